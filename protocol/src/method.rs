@@ -1,0 +1,61 @@
+//! What ties a method's name to its parameters and result, and how parameters are parsed.
+
+use schemars::{JsonSchema, Schema};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result, text};
+
+/// Implemented by each method's parameters. The type's doc comment describes the method.
+pub trait Method: Serialize + DeserializeOwned + JsonSchema {
+    const NAME: &'static str;
+    type Output: Serialize + DeserializeOwned + JsonSchema;
+}
+
+/// A result with no fields.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Empty {}
+
+/// A method's name and schemas, for the reference and for tool lists.
+#[derive(Debug, Clone, Copy)]
+pub struct Description {
+    pub name: &'static str,
+    pub params: fn() -> Schema,
+    pub result: fn() -> Schema,
+}
+
+/// Declares a family's methods as `"name": Params => Output`, and lists them in `METHODS`.
+macro_rules! methods {
+    ($($name:literal: $params:ty => $output:ty,)*) => {
+        $(impl $crate::Method for $params {
+            const NAME: &'static str = $name;
+            type Output = $output;
+        })*
+
+        /// The methods of this family.
+        pub const METHODS: &[$crate::method::Description] = &[$($crate::method::Description {
+            name: $name,
+            params: || schemars::schema_for!($params),
+            result: || schemars::schema_for!($output),
+        }),*];
+    };
+}
+pub(crate) use methods;
+
+/// Parses a JSON object of parameters. An error names the key, and for an unknown one the nearest known.
+pub fn parse_params<T: DeserializeOwned>(json: &str) -> Result<T> {
+    if !json.trim_start().starts_with('{') {
+        return Err(Error::invalid("params must be an object with named parameters"));
+    }
+    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json)).map_err(|error| {
+        let full = error.inner().to_string();
+        let cause = full.rsplit_once(" at line ").map_or(full.as_str(), |(cause, _)| cause);
+        let cause = text::suggest_known(cause);
+        let path = error.path().to_string();
+        if path == "." || cause.contains(&format!("`{path}`")) {
+            Error::invalid(cause)
+        } else {
+            Error::invalid(format!("{}: {cause}", text::shorten(&path, 200)))
+        }
+    })
+}

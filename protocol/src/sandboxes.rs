@@ -1,0 +1,216 @@
+//! Making, choosing, listing and explaining sandboxes.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::method::methods;
+use crate::spec::{NetworkMode, ProfileFile, Spec, keys, with_spec};
+use crate::{Empty, Seconds};
+
+methods! {
+    "create_sandbox": CreateSandbox => CreatedSandbox,
+    "use_sandbox": UseSandbox => CreatedSandbox,
+    "list_sandboxes": ListSandboxes => Sandboxes,
+    "destroy_sandbox": DestroySandbox => Empty,
+    "explain": Explain => Explanation,
+    "list_profiles": ListProfiles => Profiles,
+    "show_profile": ShowProfile => ShownProfile,
+}
+
+with_spec! {
+    /// Makes a sandbox that lasts until it is destroyed.
+    pub struct CreateSandbox {
+        /// A name to use in place of the id: letters, digits, `-`, `_` and `.`.
+        pub name: Option<String>,
+        /// End the sandbox with this connection.
+        pub ephemeral: bool,
+        /// End the sandbox once nothing has run in it for this long.
+        pub idle_timeout_secs: Option<Seconds>,
+    }
+}
+
+impl CreateSandbox {
+    pub fn from_spec(spec: Spec) -> Self {
+        let Spec { profile, workspace, user, umask, caller_env, filesystem, network, env, limits, layers } = spec;
+        Self {
+            profile,
+            workspace,
+            user,
+            umask,
+            caller_env,
+            filesystem,
+            network,
+            env,
+            limits,
+            layers,
+            ..Self::default()
+        }
+    }
+
+    pub fn into_spec(self) -> Spec {
+        let Self { profile, workspace, user, umask, caller_env, filesystem, network, env, limits, layers, .. } = self;
+        Spec { profile, workspace, user, umask, caller_env, filesystem, network, env, limits, layers }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct CreatedSandbox {
+    pub sandbox_id: String,
+    /// The workspace's path inside the sandbox.
+    pub workspace: String,
+    pub enforced: Enforced,
+    /// What a person should know, such as a layer that this machine lacks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}
+
+/// What holds in a sandbox. A layer or limit that does not hold is left out.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Enforced {
+    pub namespaces: Vec<String>,
+    pub seccomp: bool,
+    pub no_new_privs: bool,
+    pub capabilities_dropped: bool,
+    /// The Landlock ABI in use.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub landlock: Option<u32>,
+    /// The host uid of the commands. It is 0 only where root's files cannot be ID-mapped.
+    pub uid: u32,
+    /// Present when root's grants are ID-mapped to `uid`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub id_mapping: bool,
+    pub network: NetworkMode,
+    /// In bytes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pids: Option<u32>,
+    /// Room in the private directories, in bytes.
+    pub tmp: u64,
+}
+
+/// Sets this connection's default sandbox.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct UseSandbox {
+    /// An id or a name.
+    pub sandbox_id: String,
+    /// For good: the connection sees this sandbox alone and cannot give a spec, so that a model's
+    /// arguments can be forwarded unread.
+    #[serde(default)]
+    pub restrict: bool,
+}
+
+keys! {
+    /// Lists the caller's sandboxes, oldest first.
+    pub struct ListSandboxes {}
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Sandboxes {
+    pub sandboxes: Vec<SandboxInfo>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct SandboxInfo {
+    pub sandbox_id: String,
+    pub name: Option<String>,
+    pub state: SandboxState,
+    pub workspace: String,
+    pub profile: String,
+    /// How many commands are running.
+    pub processes: usize,
+    /// In RFC 3339 form.
+    pub created_at: String,
+    pub enforced: Enforced,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SandboxState {
+    /// It takes commands.
+    Running,
+}
+
+/// Ends a sandbox. Returns when all its processes are gone.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct DestroySandbox {
+    /// An id or a name.
+    pub sandbox_id: String,
+    /// Also when it holds changes that were never applied.
+    #[serde(default)]
+    pub discard: bool,
+}
+
+/// Says what a sandbox may do with a path or a host, by which rule, and which flag changes it.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Explain {
+    /// A path if it starts with `/`, `.` or `~`, else a host with an optional `:PORT`.
+    pub target: String,
+    /// Ask about this sandbox.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sandbox_id: Option<String>,
+    /// Ask about the sandbox that this spec would make.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sandbox: Option<Spec>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Explanation {
+    pub target: String,
+    pub access: Access,
+    /// The rule that decides.
+    pub rule: String,
+    /// How to allow more, if anything does.
+    pub hint: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Access {
+    /// Not visible, or not reachable.
+    None,
+    Read,
+    Write,
+    /// The sandbox has its own, which ends with it.
+    Private,
+    /// The host can be reached.
+    Connect,
+}
+
+keys! {
+    /// Lists the built-in profiles and the caller's own.
+    pub struct ListProfiles {
+        /// As in a spec.
+        pub caller_env: Option<std::collections::BTreeMap<String, String>>,
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Profiles {
+    pub profiles: Vec<ProfileInfo>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct ProfileInfo {
+    pub name: String,
+    /// Its file, or `built-in`.
+    pub source: String,
+}
+
+keys! {
+    /// Checks a spec, its paths included, and returns its profile with everything merged in.
+    pub struct ShowProfile {
+        /// Default: the default profile.
+        pub sandbox: Spec,
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct ShownProfile {
+    pub profile: ProfileFile,
+}

@@ -1,0 +1,187 @@
+//! What a sandbox is made from: a profile, a workspace, and overrides in the profile's own keys.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::values::Size;
+
+/// Declares a struct of optional keys: unknown ones are refused, and absent ones are not written.
+macro_rules! keys {
+    ($(#[$meta:meta])* pub struct $name:ident { $($(#[$field_meta:meta])* pub $field:ident: $type:ty,)* }) => {
+        $(#[$meta])*
+        #[derive(Debug, Clone, Default, PartialEq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+        #[serde(deny_unknown_fields)]
+        pub struct $name {
+            $($(#[$field_meta])* #[serde(default, skip_serializing_if = "crate::spec::is_default")] pub $field: $type,)*
+        }
+    };
+}
+pub(crate) use keys;
+
+/// Declares a struct with its own keys followed by the sections of a profile.
+///
+/// Serde's `flatten` would do the same, but cannot refuse unknown keys.
+macro_rules! with_sections {
+    ($(#[$meta:meta])* pub struct $name:ident { $($own:tt)* }) => {
+        $crate::spec::keys! {
+            $(#[$meta])*
+            pub struct $name {
+                $($own)*
+                /// What is visible, and what is writable.
+                pub filesystem: $crate::spec::Filesystem,
+                /// What the sandbox can reach.
+                pub network: $crate::spec::Network,
+                /// The variables that commands start with.
+                pub env: $crate::spec::Env,
+                /// Limits on the sandbox as a whole.
+                pub limits: $crate::spec::Limits,
+                /// Which layers a machine may lack.
+                pub layers: $crate::spec::Layers,
+            }
+        }
+    };
+}
+
+/// Declares a struct with its own keys followed by those of a [`Spec`].
+macro_rules! with_spec {
+    ($(#[$meta:meta])* pub struct $name:ident { $($own:tt)* }) => {
+        $crate::spec::with_sections! {
+            $(#[$meta])*
+            pub struct $name {
+                $($own)*
+                /// A profile's name, or an absolute path to a TOML file. Default: `default`.
+                pub profile: Option<String>,
+                /// An absolute host directory. Default: a private empty one at `/workspace`.
+                pub workspace: Option<String>,
+                /// For root alone: run as this uid, with no ID mapping.
+                pub user: Option<u32>,
+                /// The commands' umask, as a number. Default: 18, which is octal 022.
+                pub umask: Option<u32>,
+                /// The client's environment, which `env.inherit`, `~` and `$NAME` are looked up in.
+                /// Default: the daemon's, if it runs as the caller.
+                pub caller_env: Option<std::collections::BTreeMap<String, String>>,
+            }
+        }
+    };
+}
+pub(crate) use {with_sections, with_spec};
+
+with_spec! {
+    /// A profile, a workspace and overrides.
+    pub struct Spec {}
+}
+
+with_sections! {
+    /// One profile file.
+    pub struct ProfileFile {
+        /// The profile that this one adds to: a name, or a path from this file. Default: `default`.
+        pub extends: Option<String>,
+    }
+}
+
+keys! {
+    /// A path is absolute, starts with `~` or `$NAME`, or is relative to the workspace.
+    pub struct Filesystem {
+        /// Shown read-only. Each must exist.
+        pub read: Vec<String>,
+        /// Shown writable. Each must exist.
+        pub write: Vec<String>,
+        /// Read-only inside a writable grant, where they exist.
+        pub protect: Vec<String>,
+        /// Unreadable whatever is granted, where they exist.
+        pub hide: Vec<String>,
+        /// The operating system's directories: read-only where they exist, and never ID-mapped.
+        pub system: Vec<String>,
+        /// Shown read-only where they exist, unless `home` is `empty`.
+        pub toolchains: Vec<String>,
+        /// As `toolchains`, but writable: what is written stays in the sandbox and ends with it.
+        pub caches: Vec<String>,
+        /// What the private home directory starts with.
+        pub home: Option<Home>,
+        /// What commands may do to the workspace.
+        pub workspace_access: Option<WorkspaceAccess>,
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Home {
+    /// The toolchains, the caches, git's identity and cargo's settings.
+    Toolchains,
+    /// Nothing.
+    Empty,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum WorkspaceAccess {
+    Read,
+    Write,
+}
+
+keys! {
+    pub struct Network {
+        /// Default: `none`.
+        pub mode: Option<NetworkMode>,
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum NetworkMode {
+    /// The sandbox's own loopback only.
+    None,
+    /// The host's network, its loopback included.
+    Host,
+}
+
+keys! {
+    pub struct Env {
+        /// Names to copy from the caller's environment. A final `*` matches any ending.
+        pub inherit: Vec<String>,
+        /// Variables to set. They win over inherited ones.
+        pub set: BTreeMap<String, String>,
+        /// Directories added to `PATH`, where they exist, for a client that sends no environment.
+        pub path: Vec<String>,
+    }
+}
+
+keys! {
+    pub struct Limits {
+        /// Memory, swap and the private directories together.
+        pub memory: Option<Size>,
+        /// CPU time, in cores.
+        pub cpus: Option<f64>,
+        /// Processes and threads.
+        pub pids: Option<u32>,
+        /// Room in `/tmp`, the home directory and the other private directories, together.
+        /// Default: half of `memory`.
+        pub tmp: Option<Size>,
+    }
+}
+
+keys! {
+    pub struct Layers {
+        /// Landlock, the second wall around files.
+        pub landlock: Option<Need>,
+        /// The built-in profiles' limits. A limit that you set yourself is always required.
+        pub cgroup: Option<Need>,
+        /// For root's sandboxes: a reserved uid. Where optional and impossible, uid 0 without capabilities.
+        pub id_mapping: Option<Need>,
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Need {
+    /// Without it, nothing starts.
+    Required,
+    /// Without it, the sandbox starts and `enforced` leaves it out.
+    Optional,
+}
+
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
