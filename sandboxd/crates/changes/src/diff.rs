@@ -1,0 +1,120 @@
+//! Chooses what goes into a patch, reads it, and cuts the patch into pages.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::time::Instant;
+
+use sandboxd_protocol::changes::{Diff, DiffChanges, FileStat, Skipped, SummaryReason};
+use sandboxd_protocol::files::FileType;
+use sandboxd_protocol::{Error, Result};
+
+use crate::limits::{MAX_DIFF_FILE_BYTES, PAGE_BYTES, PAGE_ENTRIES, PAGE_TIME};
+use crate::patch::{Blob, Patch};
+use crate::path::{RelPath, Selection};
+use crate::scan::{self, Entry, Scan, Trees};
+use crate::tree::Node;
+use crate::{Layer, Workspace, list, sensitive};
+
+impl Layer {
+    /// The overlay may be mounted.
+    pub fn diff(&self, workspace: Workspace<'_>, request: &DiffChanges) -> Result<Diff> {
+        let selection = Selection::parse(request.paths.as_deref(), request.path_encoding, &self.metadata().workspace)?;
+        let cursor = RelPath::from_cursor(request.cursor.as_ref())?;
+        let _turn = self.take_turn();
+        let Scan { entries, mut trees } = self.scan(workspace)?;
+        let summed = [SummaryReason::Git, SummaryReason::Ignored];
+        let summed = if request.all == Some(true) { &summed[..1] } else { &summed };
+        let (shown, summaries) = list::review(&entries, &mut trees, &selection, summed);
+        let mut page = Diff::default();
+        if cursor.is_top() {
+            page.summaries = summaries;
+            page.skipped = list::special_files(entries.iter().filter(|entry| selection.contains(&entry.path)));
+        }
+        let renames = renames(&shown);
+        let (deadline, mut bytes) = (Instant::now() + PAGE_TIME, 0);
+        for entry in shown.iter().filter(|entry| entry.path >= cursor && !renames.contains_key(&entry.path)) {
+            let count = page.files.len() + page.skipped.len();
+            if bytes > 0 && (count >= PAGE_ENTRIES || bytes > PAGE_BYTES || Instant::now() > deadline) {
+                page.next = Some(entry.path.clone().into());
+                break;
+            }
+            bytes += entry.path.len();
+            let renamed = entry.source.as_ref().filter(|source| renames.get(source) == Some(&&entry.path));
+            let patch = match (reason_to_skip(entry, &selection), renamed) {
+                (_, Some(source)) => Ok(Patch::rename(&source.bytes(), &entry.path.bytes())),
+                (Some(reason), _) => Err(reason),
+                (None, None) => match compare(entry, &mut trees) {
+                    Err(cause) if scan::is_gone(&cause) => Err("it changed while it was being read".into()),
+                    Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => Err("it cannot be read".into()),
+                    Err(cause) => return Err(Error::io(format!("read {}", entry.path), cause)),
+                    Ok(patch) if patch.text.is_empty() => Err("a patch cannot show this change of mode".into()),
+                    Ok(patch) => Ok(patch),
+                },
+            };
+            match patch {
+                Ok(Patch { text, insertions, deletions, binary }) => {
+                    page.files.push(FileStat { change: list::describe(entry), insertions, deletions, binary });
+                    if request.stat != Some(true) {
+                        bytes += text.len();
+                        page.patch.push_str(&text);
+                    }
+                }
+                Err(reason) => page.skipped.push(Skipped { path: entry.path.lossy(), reason }),
+            }
+        }
+        Ok(page)
+    }
+}
+
+/// Files that only moved with their directory: from the old path to the new.
+fn renames<'a>(shown: &[&'a Entry]) -> BTreeMap<&'a RelPath, &'a RelPath> {
+    let rename = |entry: &&'a Entry| {
+        let source = entry.source.as_ref().filter(|_| entry.old.is_none() && blob(entry.new).is_some())?;
+        let left = shown[shown.binary_search_by(|other| other.path.cmp(source)).ok()?];
+        // `git apply` takes a rename for a file in the way of whatever replaces it or its directories.
+        let is_clear = |path: &RelPath| {
+            path.parent().prefixes().all(|above| shown.binary_search_by(|other| other.path.cmp(&above)).is_err())
+        };
+        let plain = |path| !git_refuses(path, entry.new) && is_clear(path);
+        (left.new.is_none() && plain(source) && plain(&entry.path)).then_some((source, &entry.path))
+    };
+    shown.iter().filter_map(rename).collect()
+}
+
+fn reason_to_skip(entry: &Entry, selection: &Selection) -> Option<String> {
+    let sides = [blob(entry.old), blob(entry.new)];
+    let named = || {
+        let group = sensitive::git_directory(&entry.path).unwrap_or_else(|| entry.path.clone());
+        selection.reaches_into(&group, &entry.path)
+    };
+    if sides == [None, None] {
+        Some("a patch shows only files and links, not an empty directory or a directory's mode".into())
+    } else if git_refuses(&entry.path, entry.new) && !named() {
+        let warning = if entry.sensitive { "it is sensitive, but " } else { "" };
+        Some(format!("{warning}`git apply` refuses this path; name it to see its diff"))
+    } else if sides.iter().flatten().any(|node| node.size > MAX_DIFF_FILE_BYTES) {
+        Some(format!("it is larger than {} MiB", MAX_DIFF_FILE_BYTES >> 20))
+    } else {
+        None
+    }
+}
+
+/// Git refuses `.git` however Windows might spell it, and a `.gitmodules` that is a link.
+fn git_refuses(path: &RelPath, new: Option<Node>) -> bool {
+    let is_link = new.is_some_and(|new| new.kind == FileType::Symlink);
+    path.lossy().to_ascii_lowercase().split(['/', '\\']).any(|name| {
+        let name = name.split(':').next().unwrap_or(name).trim_end_matches(['.', ' ']);
+        matches!(name, ".git" | "git~1") || is_link && name == ".gitmodules"
+    })
+}
+
+fn blob(node: Option<Node>) -> Option<Node> {
+    node.filter(|node| matches!(node.kind, FileType::File | FileType::Symlink))
+}
+
+fn compare(entry: &Entry, trees: &mut Trees) -> io::Result<Patch> {
+    let old = blob(entry.old).map(|node| trees.host.content(&entry.path, &node).map(|bytes| Blob::new(&node, bytes)));
+    let (tree, path) = trees.of(entry);
+    let new = blob(entry.new).map(|node| tree.content(path, &node).map(|bytes| Blob::new(&node, bytes)));
+    Ok(Patch::between(&entry.path.bytes(), old.transpose()?.as_ref(), new.transpose()?.as_ref()))
+}

@@ -1,0 +1,390 @@
+//! Changes the host's workspace so that, whenever we are killed, the next start can finish or undo it.
+//!
+//! 1. `Staging`: new files are written to a private directory in the workspace. Only here is much space needed.
+//! 2. `Placing`: old files are moved into that directory, and new ones out of it. Undone if interrupted.
+//! 3. `Placed`: the rebuilt upper directory takes over and the old files go. Finished if interrupted.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use rustix::fs::{self, AtFlags, Gid, Mode, RenameFlags, Uid};
+use rustix::io::Errno;
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::files::FileType;
+use sandboxd_protocol::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::baseline::{self, Baseline, Seen};
+use crate::path::RelPath;
+use crate::scan::{Entry, Trees};
+use crate::tree::{self, Access, Node, Tree};
+use crate::{Layer, rebuild, store};
+
+pub const FILE: &str = "journal.json";
+
+/// With more files than this, one sync of the filesystem is cheaper than one of each.
+const SYNC_EACH_LIMIT: usize = 64;
+
+#[derive(Serialize, Deserialize)]
+struct Journal {
+    phase: Phase,
+    /// The private directory's name. It holds `new-N` and `old-N` for step N.
+    stage: Option<String>,
+    /// Sorted by path.
+    steps: Vec<Step>,
+    rest: Rest,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Phase {
+    Staging,
+    Placing,
+    Placed,
+}
+
+/// What is left in the sandbox afterwards.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Rest {
+    Nothing,
+    Changes,
+}
+
+/// What the host has at a path, before and after.
+#[derive(Serialize, Deserialize)]
+struct Step {
+    path: RelPath,
+    old: Option<Node>,
+    new: Option<Node>,
+}
+
+/// Writes entries to the host, all or none, and then puts the rebuilt upper directory in place.
+pub fn apply(layer: &Layer, workspace: BorrowedFd<'_>, entries: &[&Entry], trees: Trees, rest: Rest) -> Result<()> {
+    let unique = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
+    let stage = format!(".sandboxd-apply-{}-{unique:x}", layer.metadata().id);
+    let mut journal = Journal { phase: Phase::Staging, stage: Some(stage.clone()), steps: Vec::new(), rest };
+    let attempt = || {
+        store::save(&layer.directory, FILE, &journal)?;
+        let mut host = Host::create(workspace, &stage).step("make a staging directory in the workspace")?;
+        journal.steps = host.stage(entries, trees)?;
+        journal.phase = Phase::Placing;
+        store::save(&layer.directory, FILE, &journal)?;
+        host.place(&journal.steps)?;
+        journal.phase = Phase::Placed;
+        store::save(&layer.directory, FILE, &journal)
+    };
+    let attempt = { attempt }();
+    match (attempt, recover(layer, workspace)) {
+        (Ok(()), Ok(_)) | (Err(_), Ok(Recovery::Finished)) => Ok(()),
+        (Ok(()), Err(error)) => Err(error.advise("the changes were applied, and the next call tidies up")),
+        (Err(error), Ok(_)) => Err(error.advise("nothing was applied")),
+        (Err(error), Err(undo)) => Err(error.advise(format!("the next call goes on undoing the apply ({undo})"))),
+    }
+}
+
+/// Puts the rebuilt upper directory in place, and accepts what the host has at the entries' paths.
+pub fn discard(layer: &Layer, workspace: BorrowedFd<'_>, entries: &[&Entry]) -> Result<()> {
+    let steps = entries.iter().map(|entry| Step { path: entry.path.clone(), old: entry.old, new: entry.old }).collect();
+    store::save(&layer.directory, FILE, &Journal { phase: Phase::Placed, stage: None, steps, rest: Rest::Changes })?;
+    recover(layer, workspace).map(drop)
+}
+
+/// What became of an interrupted apply or discard.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Recovery {
+    NotNeeded,
+    Finished,
+    /// The host is as it was before, and the changes are still in the sandbox.
+    Undone,
+}
+
+/// Takes a journal to its end. It may be interrupted and run again.
+pub fn recover(layer: &Layer, workspace: BorrowedFd<'_>) -> Result<Recovery> {
+    if !tree::exists(&layer.directory, FILE).step("look for an interrupted apply")? {
+        rebuild::tidy(layer)?;
+        return Ok(Recovery::NotNeeded);
+    }
+    let journal: Journal = store::load(&layer.directory, FILE)?;
+    if journal.phase == Phase::Placed {
+        rebuild::take_over(layer).step("replace the sandbox's changes")?;
+    }
+    if let Some(stage) = &journal.stage {
+        if journal.phase == Phase::Placing && tree::exists(workspace, stage).step("open the workspace")? {
+            Host::open(workspace, stage).step("open the staging directory")?.undo(&journal.steps)?;
+        }
+        let remove =
+            || tree::remove_all(Tree::open(workspace, ".", Access::Write)?.parent(&RelPath::default())?, stage);
+        remove().step_with(|| format!("remove {stage} from the workspace"))?;
+    }
+    match journal.phase {
+        Phase::Placed if journal.rest == Rest::Nothing => Baseline::now(&layer.directory)?.save(layer)?,
+        Phase::Placed | Phase::Placing => record(layer, workspace, &journal)?,
+        Phase::Staging => {}
+    }
+    let close = fs::unlinkat(&layer.directory, FILE, AtFlags::empty()).and_then(|()| fs::fsync(&layer.directory));
+    close.step("close the journal")?;
+    rebuild::tidy(layer)?;
+    Ok(if journal.phase == Phase::Placed { Recovery::Finished } else { Recovery::Undone })
+}
+
+/// Notes our own work in the baseline, so that it is not taken for the host's.
+fn record(layer: &Layer, workspace: BorrowedFd<'_>, journal: &Journal) -> Result<()> {
+    let mut baseline = Baseline::load(layer)?;
+    let mut host = Tree::open(workspace, ".", Access::Read).step("open the workspace")?;
+    let mut look = |path: &RelPath| host.node(path).step_with(|| format!("look at {path}"));
+    let placed = journal.phase == Phase::Placed;
+    for step in &journal.steps {
+        let now = look(&step.path)?;
+        if !is_as_expected(now, if placed { step.new } else { step.old }) {
+            baseline.seen.insert(step.path.clone(), Seen::Conflict);
+        } else if placed || baseline.seen.get(&step.path) != Some(&Seen::Conflict) && !step.is_in_conflict(&baseline) {
+            baseline.seen.insert(step.path.clone(), Seen::of(now));
+        }
+    }
+    for parent in parents(&journal.steps) {
+        let now = look(&parent)?;
+        let agrees = |seen: &Seen| matches!(seen, Seen::Present(then) if is_as_expected(now, Some(*then)));
+        if baseline.seen.get(&parent).is_none_or(agrees) {
+            baseline.seen.insert(parent, Seen::of(now));
+        }
+    }
+    baseline::next_file_time(&layer.directory).step("read the file-time clock")?;
+    baseline.save(layer)
+}
+
+impl Step {
+    /// Whether this step was only taken because the caller chose to overwrite.
+    fn is_in_conflict(&self, baseline: &Baseline) -> bool {
+        baseline.seen.get(&self.path).is_some_and(|seen| match seen {
+            Seen::Present(then) => !is_as_expected(self.old, Some(*then)),
+            _ => self.old.is_some(),
+        })
+    }
+
+    fn old_directory(&self) -> Option<Node> {
+        self.old.filter(Node::is_dir)
+    }
+
+    fn new_directory(&self) -> Option<Node> {
+        self.new.filter(Node::is_dir)
+    }
+}
+
+/// Directories are made in place, so their inodes are not known beforehand.
+fn is_as_expected(now: Option<Node>, expected: Option<Node>) -> bool {
+    match (now, expected) {
+        (Some(now), Some(expected)) if expected.is_dir() => now.is_dir() && now.mode == expected.mode,
+        (Some(now), Some(expected)) => now.is_still(&expected),
+        (now, expected) => now == expected,
+    }
+}
+
+/// The directories that the steps write in. The staging directory is in the top one.
+fn parents(steps: &[Step]) -> BTreeSet<RelPath> {
+    steps.iter().map(|step| step.path.parent()).chain([RelPath::default()]).collect()
+}
+
+/// The workspace, open for writing.
+struct Host {
+    tree: Tree,
+    stage: std::os::fd::OwnedFd,
+}
+
+impl Host {
+    fn create(workspace: BorrowedFd<'_>, stage: &str) -> io::Result<Self> {
+        let mut tree = Tree::open(workspace, ".", Access::Write)?;
+        let top = tree.parent(&RelPath::default())?;
+        fs::mkdirat(top, stage, Mode::RWXU)?;
+        drop(tree);
+        Self::open(workspace, stage)
+    }
+
+    fn open(workspace: BorrowedFd<'_>, stage: &str) -> io::Result<Self> {
+        let stage = tree::open_directory(workspace, stage)?;
+        // Whoever can write in the workspace could have put another directory in its place.
+        if fs::fstat(&stage)?.st_uid != rustix::process::geteuid().as_raw() {
+            return Err(Errno::PERM.into());
+        }
+        Ok(Self { tree: Tree::open(workspace, ".", Access::Write)?, stage })
+    }
+
+    fn stage(&mut self, entries: &[&Entry], mut trees: Trees) -> Result<Vec<Step>> {
+        let top = self.tree.node(&RelPath::default()).step("look at the workspace")?.unwrap_or_default();
+        let mut steps = Vec::new();
+        for (index, entry) in entries.iter().enumerate() {
+            let stage = |new: Node| -> io::Result<Node> {
+                let owner = if entry.source.is_some() { new.owner } else { entry.old.unwrap_or(top).owner };
+                let (name, (tree, path)) = (format!("new-{index}"), trees.of(entry));
+                if new.is_dir() {
+                    return Ok(Node { owner, ..new });
+                } else if new.kind == FileType::Symlink {
+                    fs::symlinkat(tree.target(path)?, &self.stage, &name)?;
+                    give(self.stage.as_fd(), name.as_bytes(), owner)?;
+                } else {
+                    let file = tree::create(&self.stage, &name)?;
+                    tree::copy(&tree.file(path)?, &file)?;
+                    give(self.stage.as_fd(), name.as_bytes(), owner)?;
+                    fs::fchmod(&file, Mode::from_raw_mode(new.mode))?;
+                    if entries.len() <= SYNC_EACH_LIMIT {
+                        file.sync_all()?;
+                    }
+                }
+                Ok(self.staged(&name)?.ok_or(Errno::NOENT)?)
+            };
+            let new = entry.applied().map(stage).transpose().step_with(|| format!("copy {}", entry.path))?;
+            steps.push(Step { path: entry.path.clone(), old: entry.old, new });
+        }
+        self.sync(&steps, [RelPath::default()].into())?;
+        Ok(steps)
+    }
+
+    fn place(&mut self, steps: &[Step]) -> Result<()> {
+        let failed = |step: &Step, cause: io::Error| match Errno::from_io_error(&cause) {
+            Some(Errno::STALE | Errno::EXIST | Errno::NOTEMPTY) => {
+                Error::conflict(format!("the host changed {} during the apply", step.path))
+            }
+            _ => Error::io(format!("write {}", step.path), cause),
+        };
+        for (index, step) in steps.iter().enumerate().rev() {
+            self.take_old(index, step).map_err(|cause| failed(step, cause))?;
+        }
+        for (index, step) in steps.iter().enumerate() {
+            self.put_new(index, step).map_err(|cause| failed(step, cause))?;
+        }
+        for step in steps.iter().rev() {
+            if let Some(new) = step.new_directory() {
+                self.tree.set_directory_mode(&step.path, new.mode).map_err(|cause| failed(step, cause))?;
+            }
+        }
+        self.sync(steps, parents(steps))
+    }
+
+    fn take_old(&mut self, index: usize, step: &Step) -> io::Result<()> {
+        let Some(old) = step.old else { return Ok(()) };
+        if !self.tree.node(&step.path)?.is_some_and(|now| now.is_still(&old)) {
+            return Err(Errno::STALE.into());
+        }
+        let (parent, name, kept) = (self.tree.parent(&step.path)?, step.path.name(), format!("old-{index}"));
+        match step.new {
+            Some(new) if old.is_dir() && new.is_dir() => {}
+            _ if old.is_dir() => fs::unlinkat(parent, name, AtFlags::REMOVEDIR)?,
+            // Kept by a second name where that is possible, so that a reader never finds the file missing.
+            Some(new) if !new.is_dir() && fs::linkat(parent, name, &self.stage, &kept, AtFlags::empty()).is_ok() => {}
+            _ => fs::renameat(parent, name, &self.stage, &kept)?,
+        }
+        Ok(())
+    }
+
+    fn put_new(&mut self, index: usize, step: &Step) -> io::Result<()> {
+        let Some(new) = step.new else { return Ok(()) };
+        if new.is_dir() {
+            return if step.old_directory().is_some() { Ok(()) } else { self.make_directory(&step.path, &new) };
+        }
+        let staged = format!("new-{index}");
+        match (self.tree.node(&step.path)?, step.old) {
+            (None, _) => move_in(self.stage.as_fd(), &staged, self.tree.parent(&step.path)?, step.path.name()),
+            (Some(now), Some(old)) if now.is_still(&old) => {
+                Ok(fs::renameat(&self.stage, staged, self.tree.parent(&step.path)?, step.path.name())?)
+            }
+            _ => Err(Errno::STALE.into()),
+        }
+    }
+
+    /// Whatever someone has edited or added since we were interrupted is left alone.
+    fn undo(&mut self, steps: &[Step]) -> Result<()> {
+        for (index, step) in steps.iter().enumerate().rev() {
+            self.take_back_new(index, step).step_with(|| format!("take back {}", step.path))?;
+        }
+        for (index, step) in steps.iter().enumerate() {
+            self.put_back_old(index, step).step_with(|| format!("put back {}", step.path))?;
+        }
+        for step in steps.iter().rev() {
+            let Some(old) = step.old_directory() else { continue };
+            let mut restore = || match self.tree.node(&step.path)? {
+                Some(now) if now.is_dir() => self.tree.set_directory_mode(&step.path, old.mode),
+                _ => Ok(()),
+            };
+            restore().step_with(|| format!("put back {}", step.path))?;
+        }
+        self.sync(steps, parents(steps))
+    }
+
+    fn take_back_new(&mut self, index: usize, step: &Step) -> io::Result<()> {
+        let (Some(new), Some(now)) = (step.new, self.tree.node(&step.path)?) else { return Ok(()) };
+        if new.is_dir() && now.is_dir() && step.old_directory().is_none() {
+            match fs::unlinkat(self.tree.parent(&step.path)?, step.path.name(), AtFlags::REMOVEDIR) {
+                Ok(()) | Err(Errno::NOTEMPTY | Errno::EXIST) => {}
+                Err(errno) => return Err(errno.into()),
+            }
+        } else if !new.is_dir() && now.is_still(&new) {
+            let needs_no_old = step.old.is_none_or(|old| old.is_dir());
+            if needs_no_old || self.staged(&format!("old-{index}"))?.is_some() {
+                fs::unlinkat(self.tree.parent(&step.path)?, step.path.name(), AtFlags::empty())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn put_back_old(&mut self, index: usize, step: &Step) -> io::Result<()> {
+        let (Some(old), None) = (step.old, self.tree.node(&step.path)?) else { return Ok(()) };
+        let kept = format!("old-{index}");
+        if self.tree.find(&step.path.parent())?.is_none() {
+            Ok(())
+        } else if old.is_dir() {
+            self.make_directory(&step.path, &old)
+        } else if self.staged(&kept)?.is_some_and(|file| file.inode == old.inode) {
+            move_in(self.stage.as_fd(), &kept, self.tree.parent(&step.path)?, step.path.name())
+        } else {
+            Ok(())
+        }
+    }
+
+    fn make_directory(&mut self, path: &RelPath, node: &Node) -> io::Result<()> {
+        let parent = self.tree.parent(path)?;
+        fs::mkdirat(parent, path.name(), Mode::RWXU)?;
+        give(tree::open_directory(parent, path.name())?.as_fd(), b".", node.owner)
+    }
+
+    fn staged(&self, name: &str) -> io::Result<Option<Node>> {
+        Tree::open(&self.stage, ".", Access::AsIs)?.node(&RelPath::default().join(name.as_bytes()))
+    }
+
+    fn sync(&mut self, steps: &[Step], directories: BTreeSet<RelPath>) -> Result<()> {
+        let mut sync = || -> io::Result<()> {
+            if steps.len() > SYNC_EACH_LIMIT {
+                return Ok(fs::syncfs(&self.stage)?);
+            }
+            for path in &directories {
+                if let Some(directory) = self.tree.find(path)? {
+                    fs::fsync(tree::open_directory(directory, ".")?)?;
+                }
+            }
+            Ok(fs::fsync(&self.stage)?)
+        };
+        sync().step("sync the workspace")
+    }
+}
+
+/// Renames onto a name that was just seen to be free. Some filesystems, NFS among them, cannot insist on that.
+fn move_in(stage: BorrowedFd<'_>, staged: &str, parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<()> {
+    match fs::renameat_with(stage, staged, parent, name, RenameFlags::NOREPLACE) {
+        Err(Errno::INVAL) => Ok(fs::renameat(stage, staged, parent, name)?),
+        moved => Ok(moved?),
+    }
+}
+
+/// Gives a file that we made its owner. Only root can; anyone else sets the group if they are in it.
+pub fn give(parent: BorrowedFd<'_>, name: &[u8], (user, group): (u32, u32)) -> io::Result<()> {
+    let made = fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?;
+    if (made.st_uid, made.st_gid) == (user, group) {
+        return Ok(());
+    }
+    let user = rustix::process::geteuid().is_root().then(|| Uid::from_raw(user));
+    match fs::chownat(parent, name, user, Some(Gid::from_raw(group)), AtFlags::SYMLINK_NOFOLLOW) {
+        Err(Errno::PERM | Errno::INVAL) if user.is_none() => Ok(()),
+        given => Ok(given?),
+    }
+}

@@ -1,0 +1,124 @@
+//! Sorts the changes into those that a person reads one by one and those that are summed up.
+
+use std::collections::BTreeMap;
+
+use sandboxd_protocol::Result;
+use sandboxd_protocol::changes::{Change, ChangeKind, Changes, ListChanges, Skipped, Summary, SummaryReason};
+use sandboxd_protocol::files::{Mode, name_to_wire};
+
+use crate::ignored::Ignored;
+use crate::limits::{MAX_NOTES, PAGE_BYTES, PAGE_ENTRIES};
+use crate::path::{RelPath, Selection};
+use crate::scan::{Entry, Scan, Trees};
+use crate::{Layer, Workspace, sensitive};
+
+impl Layer {
+    /// Whether there is anything to apply. Call it, or [`Layer::list`], when a command ends: it records what the host
+    /// has at the changed paths, which makes the finding of later conflicts exact.
+    pub fn has_changes(&self, workspace: Workspace<'_>) -> Result<bool> {
+        let _turn = self.take_turn();
+        Ok(self.scan(workspace)?.entries.iter().any(Entry::counts))
+    }
+
+    /// The overlay may be mounted.
+    pub fn list(&self, workspace: Workspace<'_>, request: &ListChanges) -> Result<Changes> {
+        let selection = Selection::parse(request.paths.as_deref(), request.path_encoding, &self.metadata().workspace)?;
+        let cursor = RelPath::from_cursor(request.cursor.as_ref())?;
+        let _turn = self.take_turn();
+        let Scan { entries, mut trees } = self.scan(workspace)?;
+        let summed: &[_] = if request.all == Some(true) { &[] } else { &[SummaryReason::Git, SummaryReason::Ignored] };
+        let (shown, summaries) = review(&entries, &mut trees, &selection, summed);
+        let mut page = Changes { total: shown.len() as u64, ..Changes::default() };
+        if cursor.is_top() {
+            page.summaries = summaries;
+            page.skipped = special_files(entries.iter().filter(|entry| selection.contains(&entry.path)));
+        }
+        let mut bytes = 0;
+        for entry in shown.into_iter().filter(|entry| entry.path >= cursor) {
+            if page.changes.len() == PAGE_ENTRIES || bytes > PAGE_BYTES {
+                page.next = Some(entry.path.clone().into());
+                break;
+            }
+            bytes += entry.path.len() + entry.source.as_ref().map_or(0, RelPath::len);
+            page.changes.push(describe(entry));
+        }
+        Ok(page)
+    }
+}
+
+/// The selected entries to show, and the rest summed up for one of the reasons in `summed`.
+pub fn review<'a>(
+    entries: &'a [Entry],
+    trees: &mut Trees,
+    selection: &Selection,
+    summed: &[SummaryReason],
+) -> (Vec<&'a Entry>, Vec<Summary>) {
+    let mut ignored = Ignored::new(entries);
+    let (mut shown, mut summaries) = (Vec::new(), BTreeMap::new());
+    for entry in entries.iter().filter(|entry| entry.counts() && selection.contains(&entry.path)) {
+        let group = match sensitive::git_directory(&entry.path) {
+            _ if entry.sensitive || entry.conflict => None,
+            Some(git) => Some((git, SummaryReason::Git)),
+            None if !summed.contains(&SummaryReason::Ignored) => None,
+            None => ignored.group(entry, trees).map(|group| (group, SummaryReason::Ignored)),
+        };
+        let group = group.filter(|(path, why)| summed.contains(why) && !selection.reaches_into(path, &entry.path));
+        let Some((mut path, reason)) = group else {
+            shown.push(entry);
+            continue;
+        };
+        if summaries.len() >= MAX_NOTES && !summaries.contains_key(&path) {
+            path = RelPath::default();
+        }
+        let summary = summaries.entry(path).or_insert_with_key(|path: &RelPath| Summary {
+            path: if path.is_top() { ".".into() } else { path.lossy() },
+            reason,
+            ..Summary::default()
+        });
+        match kind(entry) {
+            ChangeKind::Added => summary.added += 1,
+            ChangeKind::Modified => summary.modified += 1,
+            ChangeKind::Deleted => summary.deleted += 1,
+        }
+        let size = entry.applied().filter(|new| !new.is_dir()).map_or(0, |new| new.size);
+        summary.bytes = summary.bytes.saturating_add(size);
+    }
+    (shown, summaries.into_values().collect())
+}
+
+pub fn describe(entry: &Entry) -> Change {
+    let node = entry.applied().or(entry.old).unwrap_or_default();
+    let (path, path_base64) = name_to_wire(&entry.path.bytes());
+    Change {
+        path,
+        path_base64,
+        kind: kind(entry),
+        file_type: node.kind,
+        old_type: entry.old.map(|old| old.kind).filter(|old| *old != node.kind),
+        mode: Mode::from_bits(node.mode),
+        old_mode: entry.old.filter(|old| old.mode != node.mode).map(|old| Mode::from_bits(old.mode)),
+        size: if node.is_dir() { 0 } else { node.size },
+        renamed_from: entry.source.as_ref().map(RelPath::lossy),
+        sensitive: entry.sensitive,
+        conflict: entry.conflict,
+    }
+}
+
+pub fn special_files<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<Skipped> {
+    let mut special = entries.filter_map(|entry| Some((&entry.path, entry.new.filter(|new| new.is_special())?.kind)));
+    let note =
+        |(path, kind): (&RelPath, _)| Skipped { path: path.lossy(), reason: format!("a {kind} is never applied") };
+    let mut skipped: Vec<_> = special.by_ref().take(MAX_NOTES).map(note).collect();
+    if let more @ 1.. = special.count() {
+        skipped.push(Skipped { path: ".".into(), reason: format!("{more} more FIFOs, sockets or devices") });
+    }
+    skipped
+}
+
+fn kind(entry: &Entry) -> ChangeKind {
+    match (entry.old, entry.applied()) {
+        (None, _) => ChangeKind::Added,
+        (_, None) => ChangeKind::Deleted,
+        _ => ChangeKind::Modified,
+    }
+}

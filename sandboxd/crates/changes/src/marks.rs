@@ -1,0 +1,47 @@
+//! The extended attributes by which an overlay says how its upper directory relates to the lower.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+
+use rustix::fs::fgetxattr;
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+/// The marks on one directory or regular file of the upper directory.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Marks {
+    /// `overlay.opaque` is `y`: the directory hides the lower one.
+    pub opaque: bool,
+    /// `overlay.redirect`: the lower directory that this one was renamed from.
+    pub redirect: Option<Vec<u8>>,
+    /// `overlay.origin` exists, even empty: it was copied up, so the host once had it.
+    pub origin: bool,
+}
+
+/// Returns the marks of each descriptor, in order. They are open for reading, and there are at most
+/// [`MARKS_BATCH`](crate::limits::MARKS_BATCH).
+pub type ReadMarks<'a> = dyn Fn(&[BorrowedFd<'_>]) -> io::Result<Vec<Marks>> + 'a;
+
+/// For an overlay mounted with `userxattr`, which follows no redirect.
+pub fn user_marks(files: &[BorrowedFd<'_>]) -> io::Result<Vec<Marks>> {
+    files.iter().map(|file| Ok(Marks { redirect: None, ..read(*file, "user")? })).collect()
+}
+
+/// For an overlay mounted by root. Without `CAP_SYS_ADMIN` the kernel reports every mark as absent.
+pub fn trusted_marks(files: &[BorrowedFd<'_>]) -> io::Result<Vec<Marks>> {
+    files.iter().map(|file| read(*file, "trusted")).collect()
+}
+
+fn read(file: BorrowedFd<'_>, namespace: &str) -> io::Result<Marks> {
+    let mut buffer = [0; 4096];
+    let mut get = |name| match fgetxattr(file, format!("{namespace}.overlay.{name}"), &mut buffer) {
+        Ok(length) => Ok(Some(buffer[..length].to_vec())),
+        Err(Errno::NODATA | Errno::NOTSUP) => Ok(None),
+        Err(errno) => Err(errno),
+    };
+    Ok(Marks {
+        opaque: get("opaque")?.is_some_and(|value| value == b"y"),
+        redirect: get("redirect")?,
+        origin: get("origin")?.is_some(),
+    })
+}

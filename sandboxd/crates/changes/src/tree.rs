@@ -1,0 +1,305 @@
+//! A directory tree reached by descriptor, one name at a time. Never follows a link or opens a special file.
+
+use std::fs::{File, Metadata};
+use std::io::{self, Read, Seek};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+
+use rustix::fs::{self, AtFlags, Mode, OFlags, SeekFrom};
+use rustix::io::Errno;
+use sandboxd_protocol::files::FileType;
+use serde::{Deserialize, Serialize};
+
+use crate::limits::MAX_ENTRIES;
+use crate::path::RelPath;
+
+/// Seconds and nanoseconds.
+pub type Time = (i64, i64);
+
+/// What `lstat` says of one name.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Node {
+    #[serde(rename = "type")]
+    pub kind: FileType,
+    /// Without the set-id bits, which are never compared or copied.
+    pub mode: u32,
+    pub size: u64,
+    pub inode: u64,
+    pub links: u64,
+    pub owner: (u32, u32),
+    pub modified: Time,
+    pub changed: Time,
+    #[serde(skip)]
+    pub whiteout: bool,
+}
+
+impl Node {
+    pub fn of(file: &File) -> io::Result<Self> {
+        Ok(Self::from(file.metadata()?))
+    }
+
+    pub fn is_dir(&self) -> bool {
+        self.kind == FileType::Directory
+    }
+
+    pub fn is_special(&self) -> bool {
+        matches!(self.kind, FileType::Fifo | FileType::Socket | FileType::Device)
+    }
+
+    /// Whether it is the same file with the same content, though it may have been renamed or linked.
+    pub fn is_still(&self, earlier: &Self) -> bool {
+        (self.kind, self.inode, self.mode) == (earlier.kind, earlier.inode, earlier.mode)
+            && (self.is_dir() || (self.size, self.modified) == (earlier.size, earlier.modified))
+    }
+}
+
+impl From<Metadata> for Node {
+    fn from(stat: Metadata) -> Self {
+        Self {
+            kind: FileType::from_mode(stat.mode()),
+            mode: stat.mode() & if stat.is_dir() { 0o1777 } else { 0o777 },
+            size: stat.size(),
+            inode: stat.ino(),
+            links: stat.nlink(),
+            owner: (stat.uid(), stat.gid()),
+            modified: (stat.mtime(), stat.mtime_nsec()),
+            changed: (stat.ctime(), stat.ctime_nsec()),
+            whiteout: fs::FileType::from_raw_mode(stat.mode()) == fs::FileType::CharacterDevice && stat.rdev() == 0,
+        }
+    }
+}
+
+/// What to do about our own files whose mode shuts us out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    /// Nothing: the tree must not change.
+    AsIs,
+    /// Lend ourselves the right to read, for as long as it takes.
+    Read,
+    /// And the right to write in directories.
+    Write,
+}
+
+/// Keeps the directories of the last path open, so that visiting paths in order is cheap.
+pub struct Tree {
+    top: Handle,
+    open: Vec<(Vec<u8>, Handle)>,
+    access: Access,
+}
+
+impl Tree {
+    /// The tree at `name` in `parent`; with `.`, at `parent` itself.
+    pub fn open(parent: impl AsFd, name: &str, access: Access) -> io::Result<Self> {
+        let top = Handle::directory(parent.as_fd(), name.as_bytes(), access)?.ok_or(Errno::NOENT)?;
+        Ok(Self { top, open: Vec::new(), access })
+    }
+
+    /// An `O_PATH` descriptor, or `None` if the path is not a directory reached through directories.
+    pub fn find(&mut self, path: &RelPath) -> io::Result<Option<BorrowedFd<'_>>> {
+        let shared = self.open.iter().zip(path.names()).take_while(|((open, _), name)| open == name).count();
+        self.open.truncate(shared);
+        for name in path.names().skip(shared) {
+            let Some(next) = Handle::directory(self.deepest(), name, self.access)? else { return Ok(None) };
+            self.open.push((name.into(), next));
+        }
+        Ok(Some(self.deepest()))
+    }
+
+    /// The directory that holds `path`.
+    pub fn parent(&mut self, path: &RelPath) -> io::Result<BorrowedFd<'_>> {
+        Ok(self.find(&path.parent())?.ok_or(Errno::NOENT)?)
+    }
+
+    pub fn node(&mut self, path: &RelPath) -> io::Result<Option<Node>> {
+        if path.is_top() {
+            return Node::of(&self.top.file).map(Some);
+        }
+        let Some(parent) = self.find(&path.parent())? else { return Ok(None) };
+        locate(parent, path.name(), OFlags::empty())?.map(|file| Node::of(&file)).transpose()
+    }
+
+    /// The names in a directory, or one more than `MAX_ENTRIES` of them.
+    pub fn names(&mut self, path: &RelPath) -> io::Result<Vec<Vec<u8>>> {
+        self.find(path)?.map_or(Ok(Vec::new()), |directory| names(directory, MAX_ENTRIES + 1))
+    }
+
+    /// Opens a regular file or directory for reading. What was lent lasts as long as the first handle.
+    pub fn lend(&mut self, path: &RelPath) -> io::Result<(Handle, File)> {
+        let access = self.access;
+        let file = locate(self.parent(path)?, path.name(), OFlags::empty())?.ok_or(Errno::NOENT)?;
+        if !matches!(Node::of(&file)?.kind, FileType::File | FileType::Directory) {
+            return Err(Errno::STALE.into());
+        }
+        let handle = Handle::new(file, if access == Access::AsIs { 0 } else { 0o400 })?;
+        let opened = File::open(by_descriptor(&handle.file))?;
+        Ok((handle, opened))
+    }
+
+    pub fn file(&mut self, path: &RelPath) -> io::Result<File> {
+        Ok(self.lend(path)?.1)
+    }
+
+    pub fn target(&mut self, path: &RelPath) -> io::Result<Vec<u8>> {
+        Ok(fs::readlinkat(self.parent(path)?, path.name(), Vec::new())?.into_bytes())
+    }
+
+    /// A link's target, or a file's content up to the size in `node`.
+    pub fn content(&mut self, path: &RelPath, node: &Node) -> io::Result<Vec<u8>> {
+        if node.kind == FileType::Symlink {
+            return self.target(path);
+        }
+        let mut content = Vec::new();
+        self.file(path)?.take(node.size).read_to_end(&mut content)?;
+        Ok(content)
+    }
+
+    /// Sets a directory's mode. It keeps a set-group-id bit that it has, which grants nothing.
+    pub fn set_directory_mode(&mut self, path: &RelPath, mode: u32) -> io::Result<()> {
+        let directory = locate(self.parent(path)?, path.name(), OFlags::DIRECTORY)?.ok_or(Errno::NOENT)?;
+        let old = directory.metadata()?.mode();
+        if old & 0o1777 == mode { Ok(()) } else { chmod(&directory, mode | old & 0o2000) }
+    }
+
+    fn deepest(&self) -> BorrowedFd<'_> {
+        self.open.last().map_or(&self.top, |(_, handle)| handle).file.as_fd()
+    }
+}
+
+/// An `O_PATH` descriptor, and the mode to put back when it closes.
+pub struct Handle {
+    file: File,
+    restore: Option<u32>,
+}
+
+impl Handle {
+    fn directory(parent: BorrowedFd<'_>, name: &[u8], access: Access) -> io::Result<Option<Self>> {
+        let needed = match access {
+            Access::AsIs => 0,
+            Access::Read => 0o500,
+            Access::Write => 0o700,
+        };
+        locate(parent, name, OFlags::DIRECTORY)?.map(|file| Self::new(file, needed)).transpose()
+    }
+
+    fn new(file: File, needed: u32) -> io::Result<Self> {
+        let stat = file.metadata()?;
+        let shut_out = stat.mode() & needed != needed
+            && stat.uid() == rustix::process::geteuid().as_raw()
+            && !rustix::thread::capabilities(None)?.effective.contains(rustix::thread::CapabilitySet::DAC_OVERRIDE);
+        if shut_out {
+            chmod(&file, stat.mode() | needed)?;
+        }
+        Ok(Self { file, restore: shut_out.then_some(stat.mode()) })
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if let Some(mode) = self.restore {
+            // We own the file and changed its mode a moment ago; were this to fail, only we would gain rights.
+            let _ = chmod(&self.file, mode);
+        }
+    }
+}
+
+/// Opens a directory so that it can be read, locked and synced.
+pub fn open_directory(parent: impl AsFd, name: impl rustix::path::Arg) -> io::Result<OwnedFd> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    Ok(fs::openat(parent, name, flags, Mode::empty())?)
+}
+
+/// Makes a file that only we can read.
+pub fn create(parent: impl AsFd, name: impl rustix::path::Arg) -> io::Result<File> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    Ok(fs::openat(parent, name, flags, Mode::from_raw_mode(0o600))?.into())
+}
+
+pub fn exists(parent: impl AsFd, name: &str) -> io::Result<bool> {
+    Ok(locate(parent.as_fd(), name.as_bytes(), OFlags::empty())?.is_some())
+}
+
+pub fn names(directory: impl AsFd, limit: usize) -> io::Result<Vec<Vec<u8>>> {
+    fs::Dir::new(open_directory(directory, ".")?)?
+        .map(|entry| Ok(entry?.file_name().to_bytes().to_vec()))
+        .filter(|name| !matches!(name.as_deref(), Ok(b"." | b"..")))
+        .take(limit)
+        .collect()
+}
+
+/// Copies a file and leaves its holes as holes, so that a huge empty one costs nothing.
+pub fn copy(mut from: &File, mut to: &File) -> io::Result<()> {
+    let size = from.metadata()?.len();
+    let mut offset = 0;
+    while offset < size {
+        let start = match fs::seek(from, SeekFrom::Data(offset)) {
+            Err(Errno::NXIO) => break,
+            start => start?,
+        };
+        offset = fs::seek(from, SeekFrom::Hole(start))?;
+        from.seek(io::SeekFrom::Start(start))?;
+        to.seek(io::SeekFrom::Start(start))?;
+        io::copy(&mut from.take(offset - start), &mut to)?;
+    }
+    to.set_len(size)
+}
+
+/// Removes a tree of any depth and any modes, with a few descriptors. It is no error if there is none.
+///
+/// Nothing is descended into twice: what cannot be removed at once is moved up to the top, to wait for its turn.
+pub fn remove_all(parent: impl AsFd, name: &str) -> io::Result<()> {
+    const BATCH: usize = 4096;
+    let Some(top) = remove_or_open(parent.as_fd(), name.as_bytes())? else { return Ok(()) };
+    let mut moved = 0u64;
+    while let waiting @ [_, ..] = &names(&top, BATCH)?[..] {
+        for name in waiting {
+            while let Some(directory) = remove_or_open(top.as_fd(), name)? {
+                for child in names(&directory, BATCH)? {
+                    if remove_or_open(directory.as_fd(), &child)?.is_some() {
+                        while exists(&top, &moved.to_string())? {
+                            moved += 1;
+                        }
+                        fs::renameat(&directory, child, &top, moved.to_string())?;
+                        moved += 1;
+                    }
+                }
+            }
+        }
+    }
+    Ok(fs::unlinkat(parent, name, AtFlags::REMOVEDIR)?)
+}
+
+/// Removes a name, unless it is a directory with something in it: that is opened, with every right to it.
+fn remove_or_open(parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<Option<File>> {
+    let removed = match fs::unlinkat(parent, name, AtFlags::empty()) {
+        Err(Errno::ISDIR) => fs::unlinkat(parent, name, AtFlags::REMOVEDIR),
+        removed => removed,
+    };
+    match removed {
+        Ok(()) | Err(Errno::NOENT) => Ok(None),
+        Err(Errno::NOTEMPTY | Errno::EXIST) => {
+            let directory = locate(parent, name, OFlags::DIRECTORY)?.ok_or(Errno::STALE)?;
+            if directory.metadata()?.mode() & 0o700 != 0o700 {
+                chmod(&directory, 0o700)?;
+            }
+            Ok(Some(directory))
+        }
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+fn locate(parent: BorrowedFd<'_>, name: &[u8], flags: OFlags) -> io::Result<Option<File>> {
+    match fs::openat(parent, name, flags | OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()) {
+        Ok(file) => Ok(Some(file.into())),
+        Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+fn chmod(file: &File, mode: u32) -> io::Result<()> {
+    Ok(fs::chmod(by_descriptor(file), Mode::from_raw_mode(mode))?)
+}
+
+/// Reaches the very file that an `O_PATH` descriptor holds, whatever has happened to its name.
+fn by_descriptor(file: &File) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
+}
