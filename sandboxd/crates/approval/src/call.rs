@@ -1,0 +1,185 @@
+//! A call as the gate sees it: how it is classified, fingerprinted, shown and logged.
+
+use std::collections::BTreeMap;
+
+use sandboxd_protocol::approval::{AuditEntry, AuditEvent, Class};
+use sandboxd_protocol::text;
+use sha2::{Digest, Sha256};
+
+use crate::classify::{Analysis, Arg, Classifier, Part, Role};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Call<'a> {
+    /// The sandbox's id. For one that is made for this call, `None`, and its spec goes in `binding`.
+    pub sandbox_id: Option<&'a str>,
+    /// What remembered answers belong to: the workspace's host path, or a name for a private one.
+    pub workspace: &'a str,
+    pub cwd: Option<&'a str>,
+    /// The variables that the call itself adds.
+    pub env: Option<&'a BTreeMap<String, String>>,
+    /// A command's stdin, or the content to write.
+    pub input: Option<&'a [u8]>,
+    /// Anything else that must be the same when the call is repeated with an approval. It is only hashed.
+    pub binding: &'a [u8],
+    /// The call's label, for the log.
+    pub agent: Option<&'a str>,
+    pub action: Action<'a>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Action<'a> {
+    /// `run_command` without `args`.
+    Line(&'a str),
+    /// `run_command` with `args`.
+    Program {
+        program: &'a str,
+        args: &'a [Vec<u8>],
+    },
+    ShellExec {
+        session_id: &'a str,
+        line: &'a str,
+    },
+    OpenShell {
+        program: &'a str,
+        args: &'a [Vec<u8>],
+    },
+    /// `write_file`, `make_dir` or `remove_path`.
+    File {
+        method: &'a str,
+        path: &'a str,
+    },
+    /// `apply_changes`. It is dangerous if `sensitive`, those of `paths` that the host later executes, has any.
+    Apply {
+        paths: &'a [String],
+        sensitive: &'a [String],
+    },
+}
+
+impl<'a> Call<'a> {
+    /// A call with no directory, variables, input or label.
+    pub fn new(sandbox_id: Option<&'a str>, workspace: &'a str, action: Action<'a>) -> Self {
+        Self { sandbox_id, workspace, cwd: None, env: None, input: None, binding: &[], agent: None, action }
+    }
+
+    pub(crate) fn method(&self) -> &'a str {
+        match self.action {
+            Action::Line(_) | Action::Program { .. } => "run_command",
+            Action::ShellExec { .. } => "shell_exec",
+            Action::OpenShell { .. } => "open_shell",
+            Action::File { method, .. } => method,
+            Action::Apply { .. } => "apply_changes",
+        }
+    }
+
+    pub(crate) fn variables(&self) -> impl Iterator<Item = (&'a String, &'a String)> {
+        self.env.into_iter().flatten()
+    }
+
+    pub(crate) fn analyse(&self) -> Analysis {
+        let mut classifier = Classifier::new(self.cwd);
+        self.variables().for_each(|(name, value)| classifier.set_variable(name, value));
+        self.input.into_iter().for_each(|input| classifier.set_input(input));
+        let method_part = |class, why: String| Part {
+            words: vec![Arg::exact(self.method())],
+            elevated_by: None,
+            class,
+            why,
+            role: Role::Own,
+        };
+        match self.action {
+            Action::Line(line) | Action::ShellExec { line, .. } => classifier.line(line),
+            Action::Program { program, args } => classifier.program(program, args),
+            Action::File { method, path } => classifier.file_method(method, path),
+            Action::OpenShell { program, args } => {
+                let mut analysis = classifier.program(program, args);
+                analysis.parts.iter_mut().for_each(|part| part.role = Role::Shadow);
+                analysis.parts.insert(0, method_part(Class::Mutating, "takes keys that cannot be classified".into()));
+                analysis
+            }
+            Action::Apply { sensitive, .. } => {
+                let part = match sensitive.first() {
+                    Some(path) => {
+                        method_part(Class::Dangerous, format!("changes `{path}`, which the host may execute"))
+                    }
+                    None => method_part(Class::Mutating, "changes the host's files".into()),
+                };
+                Analysis { parts: vec![part], parsed: true }
+            }
+        }
+    }
+
+    /// The command as a person would type it. It is not yet escaped.
+    pub(crate) fn command_text(&self) -> String {
+        let words: Vec<std::borrow::Cow<str>> = match self.action {
+            Action::Line(line) | Action::ShellExec { line, .. } => return line.into(),
+            Action::Program { program, args } | Action::OpenShell { program, args } => {
+                [program.into()].into_iter().chain(args.iter().map(|arg| String::from_utf8_lossy(arg))).collect()
+            }
+            Action::File { method, path } => vec![method.into(), path.into()],
+            Action::Apply { paths, .. } => {
+                [self.method().into()].into_iter().chain(paths.iter().map(Into::into)).collect()
+            }
+        };
+        words.iter().map(|word| text::quote(word)).collect::<Vec<_>>().join(" ")
+    }
+
+    /// A hash of all that an approval is bound to. Every list and field carries its length.
+    pub(crate) fn fingerprint(&self) -> [u8; 32] {
+        let mut hash = Sha256::new();
+        let mut add = |fields: &mut dyn Iterator<Item = &[u8]>| {
+            for field in fields {
+                hash.update((field.len() as u64).to_le_bytes());
+                hash.update(field);
+            }
+            hash.update(u64::MAX.to_le_bytes());
+        };
+        add(&mut [self.method().as_bytes(), self.workspace.as_bytes(), self.binding].into_iter());
+        add(&mut self.sandbox_id.into_iter().map(str::as_bytes));
+        add(&mut self.cwd.into_iter().map(str::as_bytes));
+        add(&mut self.variables().flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()]));
+        add(&mut self.input.into_iter());
+        match self.action {
+            Action::Line(text) | Action::File { path: text, .. } => add(&mut [text.as_bytes()].into_iter()),
+            Action::ShellExec { session_id, line } => add(&mut [session_id, line].into_iter().map(str::as_bytes)),
+            Action::Program { program, args } | Action::OpenShell { program, args } => {
+                add(&mut [program.as_bytes()].into_iter());
+                add(&mut args.iter().map(Vec::as_slice));
+            }
+            Action::Apply { paths, .. } => add(&mut paths.iter().map(String::as_bytes)),
+        }
+        hash.finalize().into()
+    }
+
+    /// What the log says of this call: the names of its variables, and the size of its input.
+    pub(crate) fn audit_entry(&self) -> AuditEntry {
+        let mut entry = AuditEntry {
+            sandbox_id: self.sandbox_id.map(Into::into),
+            workspace: Some(self.workspace.into()),
+            method: Some(self.method().into()),
+            agent: self.agent.map(Into::into),
+            cwd: self.cwd.map(Into::into),
+            env_names: self.variables().map(|(name, _)| name.clone()).collect(),
+            input_bytes: self.input.map(|input| input.len() as u64),
+            ..AuditEntry::default()
+        };
+        match self.action {
+            Action::Line(line) => entry.command = Some(line.into()),
+            Action::ShellExec { session_id, line } => {
+                (entry.session_id, entry.command) = (Some(session_id.into()), Some(line.into()));
+            }
+            Action::Program { program, args } | Action::OpenShell { program, args } => {
+                entry.command = Some(program.into());
+                entry.args = Some(args.iter().map(|arg| String::from_utf8_lossy(arg).into()).collect());
+            }
+            Action::File { path, .. } => entry.paths = vec![path.into()],
+            Action::Apply { paths, .. } => entry.paths = paths.into(),
+        }
+        entry.event = match self.action {
+            Action::Line(_) | Action::Program { .. } | Action::ShellExec { .. } => AuditEvent::Command,
+            Action::OpenShell { .. } => AuditEvent::Terminal,
+            Action::File { .. } => AuditEvent::File,
+            Action::Apply { .. } => AuditEvent::Apply,
+        };
+        entry
+    }
+}

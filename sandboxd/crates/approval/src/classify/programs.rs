@@ -1,0 +1,430 @@
+//! Judges one command by its program's entry, and follows it into whatever it runs.
+
+use sandboxd_protocol::approval::Class;
+
+use super::expand::joined;
+use super::flags::{Arguments, has_subcommands};
+use super::{Arg, Classifier, Flow, UNKNOWN, danger, languages};
+use crate::knowledge::{KNOWLEDGE, Language, Phrase, Program, Runs};
+use crate::pattern::{base_name, is_flag};
+
+const RUNS_FOREIGN_CODE: &str = "runs downloaded or decoded code";
+
+impl Classifier {
+    pub(super) fn run(&mut self, words: &[Arg]) -> Flow {
+        let Some((first, args)) = words.split_first() else { return Flow::default() };
+        let general = &KNOWLEDGE.general;
+        let name = base_name(&first.text);
+        let in_system = first.text.rsplit_once('/').is_none_or(|(directory, _)| general.directories.has(directory));
+        let mut output = self.nested(|this| {
+            if first.foreign {
+                this.note(words, Class::Dangerous, RUNS_FOREIGN_CODE);
+                Flow::default()
+            } else if in_system && !first.guessed {
+                this.named(name, words, args)
+            } else {
+                // It is not the system's program, but may well do the same harm.
+                this.changes(words, "is not a known program");
+                this.shadow(|this| this.named(name, words, args))
+            }
+        });
+        let decodes = |phrase| danger::matches(phrase, words, "");
+        output.foreign |= self.input.foreign
+            || args.iter().any(|arg| arg.foreign)
+            || general.downloaders.has(name)
+            || general.decoders.iter().any(decodes);
+        output
+    }
+
+    fn named(&mut self, name: &str, words: &[Arg], args: &[Arg]) -> Flow {
+        let general = &KNOWLEDGE.general;
+        let unversioned = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+        let interpreter = || KNOWLEDGE.programs.get(unversioned).filter(|p| p.language == Some(Language::Interpreter));
+        let program = KNOWLEDGE.programs.get(name).or_else(interpreter);
+        let asks_version =
+            matches!(args, [only] if !only.guessed && matches!(only.text.as_str(), "--version" | "--help"));
+        if self.builtin(name, words, args) {
+            let text = matches!(name, "echo" | "printf").then(|| printed(name, args).into());
+            return Flow { text, foreign: false };
+        }
+        let is_query = |phrase: &Phrase| phrase.is(words.iter().map(|word| word.text.as_str()));
+        let is_query = general.queries.iter().any(is_query) && !args.iter().any(|arg| arg.guessed);
+        if general.readers.has(name) || is_query || (asks_version && general.versioned.has(name)) {
+            self.reads(words);
+        } else if let Some(program) = program {
+            return self.listed(program, words, args);
+        } else {
+            self.changes(words, "is not known to be read-only");
+        }
+        match name {
+            "ls" if args.iter().any(|arg| arg.text == "-d") => {
+                Flow { text: Some(printed(name, args).into()), foreign: false }
+            }
+            "which" => Flow { text: Some(printed(name, args).into()), foreign: false },
+            _ => self.input.clone(),
+        }
+    }
+
+    fn reads(&mut self, words: &[Arg]) {
+        self.note(words, Class::ReadOnly, "only reads");
+    }
+
+    fn conclude(&mut self, words: &[Arg], objection: Option<String>) {
+        match objection {
+            Some(why) => self.changes(words, why),
+            None => self.reads(words),
+        }
+    }
+
+    /// Judges the shell's own commands that touch its state. Returns whether this is one.
+    fn builtin(&mut self, name: &str, words: &[Arg], args: &[Arg]) -> bool {
+        let mut operands = args.iter().filter(|arg| !is_flag(&arg.text));
+        match name {
+            "echo" => self.reads(words),
+            "printf" => {
+                let assigns = args.first().is_some_and(|first| first.wild || first.text.starts_with("-v"))
+                    || args.iter().any(|arg| arg.text.contains("%n"));
+                self.conclude(words, assigns.then(|| "may set a variable".into()));
+            }
+            "test" | "[" => {
+                self.evaluates_text = true;
+                self.reads(words);
+            }
+            "cd" | "pushd" => {
+                let target = operands.next().map_or("~", |target| &target.text);
+                self.spend(self.directory.len());
+                self.directory = danger::resolve(target, &self.directory);
+                self.reads(words);
+            }
+            "export" => {
+                for operand in operands {
+                    let (name, value) = operand.text.split_once('=').unwrap_or((&operand.text, "\0"));
+                    self.export(
+                        name,
+                        &Arg { text: value.into(), guessed: operand.guessed || value == "\0", ..*operand },
+                    );
+                }
+                self.conclude(
+                    words,
+                    args.iter().any(|arg| arg.wild && arg.many).then(|| "may set any variable".into()),
+                );
+            }
+            "read" => {
+                let value = Arg { foreign: self.input.foreign, ..Arg::unknown() };
+                operands
+                    .filter(|name| crate::shell::is_name(&name.text))
+                    .for_each(|name| self.assign(&name.text, &value));
+                let odd =
+                    |arg: &Arg| arg.guessed || arg.text.contains('[') || (is_flag(&arg.text) && arg.text.contains('a'));
+                self.conclude(words, args.iter().any(odd).then(|| "may set any variable".into()));
+            }
+            "eval" | "trap" => self.opaque_line(words, &joined(args)),
+            "source" | "." => self.script_file(words, args.first(), Language::Bash),
+            "command" if args.first().is_some_and(|flag| matches!(flag.text.as_str(), "-v" | "-V")) => {
+                self.reads(words)
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    fn listed(&mut self, program: &Program, words: &[Arg], args: &[Arg]) -> Flow {
+        if program.language == Some(Language::Find) {
+            return self.find(program, words, args);
+        }
+        let arguments = Arguments::read(program, args);
+        let objection = arguments.objection(program);
+        if has_subcommands(program) {
+            return self.subcommand(program, words, &arguments, objection);
+        }
+        if let Some(runs) = program.runs {
+            return self.wrapper(runs, program, words, &arguments, objection);
+        }
+        let mut scripts: Vec<&Arg> = arguments.values(&program.script).collect();
+        match program.language {
+            Some(shell @ (Language::Bash | Language::Sh | Language::OtherShell)) => {
+                return self.shell(shell, words, &arguments, objection);
+            }
+            Some(Language::Xargs) => return self.xargs(program, words, &arguments, objection),
+            Some(Language::Interpreter) if scripts.is_empty() => {
+                self.script_file(words, arguments.rest.first(), Language::Interpreter);
+            }
+            Some(Language::Interpreter) => {
+                self.changes(words, "runs code");
+                scripts.into_iter().for_each(|script| self.embedded(words, script));
+            }
+            Some(language @ (Language::Awk | Language::Sed)) => {
+                if scripts.is_empty() {
+                    scripts.extend(arguments.operands.first());
+                }
+                let reads =
+                    if language == Language::Awk { languages::awk_only_reads } else { languages::sed_only_reads };
+                scripts.retain(|script| script.guessed || !reads(&script.text));
+                let acts = || (!scripts.is_empty()).then(|| "has a script that may write or run something".into());
+                self.conclude(words, objection.or_else(acts));
+                scripts.into_iter().for_each(|script| self.embedded(words, script));
+            }
+            Some(Language::Sql | Language::Database) => self.database(program, words, &arguments, objection),
+            Some(Language::Find) | None => self.conclude(words, objection),
+        }
+        self.input.clone()
+    }
+
+    fn subcommand(
+        &mut self,
+        program: &Program,
+        words: &[Arg],
+        arguments: &Arguments,
+        objection: Option<String>,
+    ) -> Flow {
+        let Some((name, args)) = arguments.rest.split_first() else {
+            self.conclude(words, objection.or_else(|| (!program.bare).then(|| "may change something".into())));
+            return Flow::default();
+        };
+        // The program's own writing flags count after the subcommand too.
+        let late = |arg: &Arg| arg.wild || (is_flag(&arg.text) && program.writes.has_flag(flag_name(&arg.text)));
+        let late = program.writes.iter().next().is_some() && args.iter().any(late);
+        let objection = objection.or_else(|| (late || name.guessed).then(|| "may change something".into()));
+        match (program.sub.get(&name.text), objection) {
+            (Some(sub), None) => return self.nested(|this| this.listed(sub, words, args)),
+            (Some(sub), Some(why)) => {
+                self.changes(words, why);
+                self.shadow(|this| this.nested(|this| this.listed(sub, words, args)));
+            }
+            (None, None) if program.read.as_ref().is_some_and(|read| read.has(&name.text)) => self.reads(words),
+            (None, why) => self.changes(words, why.unwrap_or_else(|| "is not known to be read-only".into())),
+        }
+        Flow::default()
+    }
+
+    /// Notes a wrapper. If it is harmless, what it runs answers for it.
+    fn wraps(&mut self, words: &[Arg], objection: Option<String>, inner: impl FnOnce(&mut Self) -> Flow) -> Flow {
+        match objection {
+            Some(why) => {
+                self.changes(words, why);
+                self.shadow(inner)
+            }
+            None => {
+                self.shadow(|this| {
+                    this.reads(words);
+                    Flow::default()
+                });
+                inner(self)
+            }
+        }
+    }
+
+    fn wrapper(
+        &mut self,
+        runs: Runs,
+        program: &Program,
+        words: &[Arg],
+        arguments: &Arguments,
+        objection: Option<String>,
+    ) -> Flow {
+        let mut inner = arguments.rest;
+        let name = words.first().map_or("", |first| base_name(&first.text));
+        while let (Some((first, rest)), "env" | "sudo") = (inner.split_first(), name) {
+            let Some((name, value)) = first.text.split_once('=').filter(|_| !first.many) else { break };
+            self.export(name, &Arg { text: value.into(), ..*first });
+            inner = rest;
+        }
+        let mut lines: Vec<Arg> = arguments.values(&program.script).cloned().collect();
+        if matches!(runs, Runs::Line | Runs::RemoteLine) && !inner.is_empty() {
+            lines.push(joined(std::mem::take(&mut inner)));
+        }
+        let idle = inner.is_empty() && lines.is_empty();
+        let has_effects = matches!(runs, Runs::WithEffects | Runs::RemoteLine)
+            || lines.iter().any(|line| line.guessed)
+            || (runs != Runs::Line && !lines.is_empty())
+            || (idle && !program.bare);
+        let objection = objection.or_else(|| has_effects.then(|| "runs a command, with effects of its own".into()));
+        let outer = self.elevated_by.clone();
+        let output = self.wraps(words, objection, |this| {
+            if runs == Runs::Elevated {
+                this.elevated_by = Some(name.into());
+            }
+            if idle && !program.bare {
+                this.script_file(words, None, Language::Bash);
+            }
+            for line in &lines {
+                this.refuse_foreign(words, line);
+                this.run_posix_line(&line.text);
+            }
+            this.run(inner)
+        });
+        self.elevated_by = outer;
+        output
+    }
+
+    fn shell(&mut self, shell: Language, words: &[Arg], arguments: &Arguments, objection: Option<String>) -> Flow {
+        let given = |wanted: &str| arguments.flags.iter().any(|(flag, _)| flag == wanted);
+        let Some(line) = arguments.rest.first().filter(|_| given("-c")) else {
+            let checks_syntax =
+                given("-n") && !arguments.rest.iter().any(|arg| arg.guessed || arg.text.starts_with('+'));
+            if checks_syntax && objection.is_none() && shell != Language::OtherShell {
+                self.reads(words);
+            } else {
+                self.script_file(words, arguments.rest.first().filter(|_| !given("-s")), shell);
+            }
+            return Flow::default();
+        };
+        self.refuse_foreign(words, line);
+        let unseen = line.guessed || shell == Language::OtherShell;
+        let objection = objection.or_else(|| unseen.then(|| "runs a line that cannot be checked".into()));
+        for (index, arg) in arguments.rest.iter().skip(1).take(10).enumerate() {
+            self.variables.insert(index.to_string(), Arg { wild: true, ..arg.clone() });
+        }
+        self.wraps(words, objection, |this| match shell {
+            Language::Sh => this.run_posix_line(&line.text),
+            _ => this.run_line(&line.text),
+        })
+    }
+
+    fn refuse_foreign(&mut self, words: &[Arg], code: &Arg) {
+        if code.foreign {
+            self.note(words, Class::Dangerous, RUNS_FOREIGN_CODE);
+        }
+    }
+
+    /// A command that runs a line, and is not read-only whatever the line is.
+    fn opaque_line(&mut self, words: &[Arg], line: &Arg) {
+        self.refuse_foreign(words, line);
+        self.wraps(words, Some("runs text as a command".into()), |this| this.run_line(&line.text));
+    }
+
+    /// A shell or interpreter that runs a file, or else its input.
+    fn script_file(&mut self, words: &[Arg], file: Option<&Arg>, language: Language) {
+        let file = file.filter(|file| !matches!(file.text.as_str(), "-" | "/dev/stdin" | "/dev/fd/0"));
+        if let Some(file) = file {
+            self.refuse_foreign(words, file);
+            return self.changes(words, "runs a script");
+        }
+        let input = self.input.clone();
+        self.input.text = None;
+        let text = input.text.filter(|text| self.spend(text.len()));
+        let code = Arg { foreign: input.foreign, ..Arg::exact(text.as_deref().unwrap_or_default()) };
+        // No words: no rule may cover a script that is not in them.
+        if !code.text.is_empty() {
+            self.note(&[], Class::Mutating, "input is run as a script");
+        }
+        if language == Language::Interpreter {
+            self.changes(words, "runs its input");
+            self.embedded(words, &code);
+        } else {
+            self.opaque_line(words, &code);
+        }
+    }
+
+    /// Looks for harm in code of another language, by reading its strings as shell lines.
+    fn embedded(&mut self, words: &[Arg], code: &Arg) {
+        self.refuse_foreign(words, code);
+        let unparsed = self.unparsed;
+        for line in languages::embedded_lines(&code.text) {
+            self.shadow(|this| this.run_line(&line));
+        }
+        self.unparsed = unparsed;
+        self.spend(0);
+    }
+
+    fn database(&mut self, program: &Program, words: &[Arg], arguments: &Arguments, objection: Option<String>) {
+        let input = self.input.text.clone().filter(|text| self.spend(text.len()));
+        let mut statements: Vec<&Arg> = arguments.values(&program.script).collect();
+        if program.skip > 0 {
+            statements.extend(arguments.operands.iter().skip(program.skip));
+        }
+        let all = joined(words);
+        let texts = statements.iter().map(|statement| statement.text.as_str());
+        if texts.chain(input.as_deref()).chain([all.text.as_str()]).any(languages::destroys_data) {
+            return self.note(words, Class::Dangerous, "destroys a database or all of a table");
+        }
+        let queries = program.language == Some(Language::Sql)
+            && (!statements.is_empty() || arguments.has(&program.lists))
+            && statements.iter().all(|statement| !statement.guessed && languages::sql_only_reads(&statement.text));
+        self.conclude(words, objection.or_else(|| (!queries).then(|| "may change a database".into())));
+    }
+
+    fn xargs(&mut self, program: &Program, words: &[Arg], arguments: &Arguments, objection: Option<String>) -> Flow {
+        let input = std::mem::take(&mut self.input);
+        let text = input.text.filter(|text| self.spend(text.len() * 8));
+        let item = |text: &str| Arg { text: text.into(), foreign: input.foreign, ..Arg::unknown() };
+        let mut items: Vec<Arg> = text.iter().flat_map(|text| text.split_whitespace()).map(item).collect();
+        items.push(item("\0"));
+        let mut inner = arguments.rest.to_vec();
+        match arguments.values(&program.script).last().filter(|mark| !mark.text.is_empty()) {
+            Some(mark) => {
+                let guess = items.first().cloned().unwrap_or_default();
+                let objection = objection.or_else(|| mark.guessed.then(|| "replaces unknown text".into()));
+                self.replace(&mut inner, &mark.text, &Arg { many: false, ..guess });
+                self.wraps(words, objection, |this| this.run(&inner))
+            }
+            None if inner.is_empty() => self.wraps(words, objection, |_| Flow::default()),
+            None => {
+                inner.extend(items);
+                self.wraps(words, objection, |this| this.run(&inner))
+            }
+        }
+    }
+
+    fn replace(&mut self, words: &mut [Arg], mark: &str, item: &Arg) {
+        for word in words.iter_mut().filter(|word| word.text.contains(mark)) {
+            if self.spend(word.text.matches(mark).count() * item.text.len()) {
+                let wild = word.wild || word.text.starts_with('-') || (item.wild && word.text.starts_with(mark));
+                let (many, foreign) = (word.many || item.many, word.foreign || item.foreign);
+                *word = Arg { text: word.text.replace(mark, &item.text), guessed: true, many, wild, foreign };
+            }
+        }
+    }
+
+    fn find(&mut self, program: &Program, words: &[Arg], args: &[Arg]) -> Flow {
+        let mut roots = args.iter().filter(|arg| !matches!(arg.text.as_str(), "-H" | "-L" | "-P"));
+        let root = roots.next().filter(|root| !is_flag(&root.text)).map_or(".", |root| &root.text);
+        // With a test that picks files out, what is found is something below the root, not all of it.
+        let picks = args.iter().any(|arg| program.lists.has(&arg.text)) && root != "/";
+        let found =
+            Arg { guessed: true, ..Arg::exact(if picks { format!("./{UNKNOWN}/{UNKNOWN}") } else { root.into() }) };
+        let (mut rest, mut objection, mut commands) = (args, None, Vec::new());
+        while let Some((arg, after)) = rest.split_first() {
+            rest = after;
+            if arg.wild || program.writes.has(&arg.text) {
+                objection = Some(format!("may change something with `{}`", arg.text));
+            } else if program.values.has(&arg.text) && rest.first().is_some_and(|value| !(value.many && value.wild)) {
+                rest = rest.get(1..).unwrap_or_default();
+            } else if program.script.has(&arg.text) {
+                let mut command: Vec<Arg> = Vec::new();
+                while let Some((word, after)) = rest.split_first() {
+                    rest = after;
+                    if word.text == ";" || (word.text == "+" && command.last().is_some_and(|last| last.text == "{}")) {
+                        command.iter_mut().rev().take(1).for_each(|last| last.many |= word.text == "+");
+                        break;
+                    }
+                    if word.wild || (word.guessed && word.text.starts_with([UNKNOWN, ';'])) {
+                        objection = Some("has an argument that is known only when it runs".into());
+                    }
+                    command.push(word.clone());
+                }
+                self.replace(&mut command, "{}", &found);
+                commands.push(command);
+            }
+        }
+        let deletes = args.iter().any(|arg| arg.text == "-delete")
+            || commands.iter().any(|command| command.first().is_some_and(|name| base_name(&name.text) == "rm"));
+        if deletes && danger::is_vital_tree(&found.text, &self.directory) {
+            self.note(words, Class::Dangerous, "deletes a system or home directory");
+        } else {
+            self.conclude(words, objection);
+        }
+        commands.iter().for_each(|command| drop(self.run(command)));
+        Flow { text: Some(found.text.into()), foreign: false }
+    }
+}
+
+fn flag_name(word: &str) -> &str {
+    word.split('=').next().unwrap_or(word)
+}
+
+/// Roughly what a command prints that prints its operands.
+fn printed(name: &str, args: &[Arg]) -> String {
+    let own = |arg: &&Arg| is_flag(&arg.text) || (name == "printf" && arg.text.starts_with('%'));
+    joined(args.get(args.iter().take_while(own).count()..).unwrap_or_default()).text.replace("\\n", "\n")
+}

@@ -1,0 +1,156 @@
+//! Walks a parsed line: every command, redirect and assignment, whichever branch would be taken.
+
+use sandboxd_protocol::approval::Class;
+
+use super::{Arg, Classifier, Flow, danger};
+use crate::knowledge::KNOWLEDGE;
+use crate::limits::MAX_COMMAND_BYTES;
+use crate::shell::{self, Command, Form, Piece, Redirect, Script, Word};
+
+impl Classifier {
+    pub(super) fn run_line(&mut self, line: &str) -> Flow {
+        self.parse(line).map(|parsed| self.script(&parsed.script)).unwrap_or_default()
+    }
+
+    /// A line for `sh`, which may or may not be bash.
+    pub(super) fn run_posix_line(&mut self, line: &str) -> Flow {
+        let Some(parsed) = self.parse(line) else { return Flow::default() };
+        if parsed.needs_bash {
+            self.note(&[], Class::Mutating, "sh may read this line differently from bash");
+        }
+        self.script(&parsed.script)
+    }
+
+    fn parse(&mut self, line: &str) -> Option<shell::Parsed> {
+        if line.len() > MAX_COMMAND_BYTES || !self.spend(line.len()) {
+            self.unparsed = true;
+            return None;
+        }
+        let parsed = shell::parse(&line.replace(super::UNKNOWN, "${_}"));
+        self.unparsed |= !parsed.complete;
+        Some(parsed)
+    }
+
+    pub(super) fn script(&mut self, script: &Script) -> Flow {
+        self.nested(|this| {
+            let (input, mut output) = (this.input.clone(), Flow::default());
+            for pipeline in script {
+                for command in &pipeline.commands {
+                    if (pipeline.background || pipeline.commands.len() > 1) && this.calls_own_function(command) {
+                        this.note(&[], Class::Dangerous, "a function starts copies of itself without end");
+                    }
+                    this.input = this.command(command);
+                }
+                let last = std::mem::replace(&mut this.input, input.clone());
+                output = Flow { text: last.text.or(output.text), foreign: last.foreign || output.foreign };
+            }
+            output
+        })
+    }
+
+    fn calls_own_function(&self, command: &Command) -> bool {
+        let Form::Simple { words, .. } = &command.form else { return false };
+        matches!(words.first().map(Vec::as_slice), Some([Piece::Bare(name)]) if Some(name) == self.function.as_ref())
+    }
+
+    fn command(&mut self, command: &Command) -> Flow {
+        command.redirects.iter().for_each(|redirect| self.redirect(redirect));
+        match &command.form {
+            Form::Simple { assignments, words } => {
+                let args = self.expand_all(words);
+                for (name, value) in assignments {
+                    let value = self.expand(value);
+                    match args.first() {
+                        Some(program) if name == "IFS" && program.text == "read" && !program.guessed => {}
+                        Some(_) => self.export(name, &value),
+                        None => self.assign(name, &value),
+                    }
+                }
+                self.run(&args)
+            }
+            Form::Compound { words, body } => {
+                self.expand_all(words);
+                self.script(body)
+            }
+            Form::For { name, values, body } => {
+                let values = self.expand_all(values);
+                let wild = values.iter().any(super::expand::may_hold_flag);
+                self.assign(name, &Arg { wild, ..super::expand::joined(&values) });
+                self.script(body)
+            }
+            Form::Test(words) => {
+                self.evaluates_text = true;
+                self.expand_all(words);
+                Flow::default()
+            }
+            Form::Function { name, body } => {
+                self.note(&[], Class::Mutating, format!("the function `{name}` can stand in for a program"));
+                let outer = self.function.replace(name.clone());
+                self.script(body);
+                self.function = outer;
+                Flow::default()
+            }
+        }
+    }
+
+    fn redirect(&mut self, redirect: &Redirect) {
+        match redirect {
+            Redirect::Read(word) => {
+                let source = self.expand(word);
+                let dials = ["/dev/tcp/", "/dev/udp/"].iter().any(|start| source.text.starts_with(start));
+                if dials || source.wild || (source.guessed && source.text.starts_with("/dev/")) {
+                    self.note(&[], Class::Mutating, "a redirect may open a connection");
+                }
+                self.input = Flow { text: None, foreign: source.foreign || dials };
+            }
+            Redirect::Write(word) => self.write_to(word),
+            Redirect::Duplicate(word) => match word.as_slice() {
+                [Piece::Bare(text)] if matches!(text.as_str(), "1" | "2" | "-") => {}
+                _ => self.write_to(word),
+            },
+            Redirect::Text(body) => {
+                let body = body.get().map(|word| self.expand(word)).unwrap_or_default();
+                self.input = Flow { text: Some(body.text.into()), foreign: body.foreign };
+            }
+        }
+    }
+
+    fn write_to(&mut self, word: &Word) {
+        let target = self.expand(word);
+        let pipe = matches!(word.as_slice(), [Piece::Process(_)]);
+        if pipe || (!target.guessed && KNOWLEDGE.general.sinks.has(&target.text)) || !self.spend(self.directory.len()) {
+            return;
+        }
+        let class =
+            if danger::is_vital_file(&target.text, &self.directory) { Class::Dangerous } else { Class::Mutating };
+        self.note(&[], class, format!("a redirect writes to `{}`", target.text));
+    }
+
+    /// Sets a variable that programs will see.
+    pub(super) fn export(&mut self, name: &str, value: &Arg) {
+        let known = &KNOWLEDGE.variables;
+        let no_pager = known.pagers.has(name) && !value.guessed && matches!(value.text.as_str(), "" | "cat");
+        if !(known.harmless.has(name) || no_pager) {
+            self.note(&[], Class::Mutating, format!("setting `{name}` can change what a program does"));
+        }
+        self.remember(name, value);
+    }
+
+    /// Sets a variable of the shell. Programs see it only if it was exported before.
+    pub(super) fn assign(&mut self, name: &str, value: &Arg) {
+        if KNOWLEDGE.variables.sensitive.has(name) || KNOWLEDGE.variables.plain.has(name) || !shell::is_name(name) {
+            self.export(name, value);
+        } else {
+            self.remember(name, value);
+        }
+    }
+
+    fn remember(&mut self, name: &str, value: &Arg) {
+        self.has_subscript |= super::expand::has_subscript(&value.text);
+        let wild = super::expand::may_hold_flag(value) || self.variables.get(name).is_some_and(|old| old.wild);
+        if wild && self.relied_on.contains(name) {
+            self.note(&[], Class::Mutating, format!("`{name}` may turn into a flag"));
+        }
+        self.variables.insert(name.into(), Arg { wild, ..value.clone() });
+    }
+}

@@ -1,0 +1,192 @@
+//! The store of remembered answers: `rules.jsonl`, one rule a line, each with its format's version.
+//!
+//! Several workers may share it. A change is made under a lock and replaces the file whole; readers notice by its
+//! metadata. A torn line is dropped alone, and a line of a later version is kept as it is.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use sandboxd_protocol::approval::Rule;
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::{Error, Result, text};
+use serde::{Deserialize, Serialize};
+
+use crate::limits::MAX_RULES;
+use crate::{lock, make_private_directory, off_thread, timestamp};
+
+const VERSION: u32 = 1;
+/// How long a change waits for another worker's: these attempts, this far apart.
+const LOCK_ATTEMPTS: (u32, Duration) = (1000, Duration::from_millis(10));
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Prefix {
+    pub words: Vec<String>,
+    /// No further argument may follow.
+    pub exact: bool,
+}
+
+impl Prefix {
+    pub fn shown(&self) -> String {
+        text::escape(self.words.iter().map(|word| text::quote(word)).collect::<Vec<_>>().join(" "))
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Stored {
+    version: u32,
+    rule_id: String,
+    workspace: String,
+    #[serde(flatten)]
+    prefix: Prefix,
+    created_at: String,
+}
+
+impl Stored {
+    fn rule(&self) -> Rule {
+        let Self { rule_id, workspace, created_at, prefix, .. } = self.clone();
+        Rule { rule_id, workspace, prefix: prefix.shown(), exact: prefix.exact, created_at }
+    }
+}
+
+#[derive(Default)]
+struct Contents {
+    rules: Vec<Stored>,
+    /// Whole lines that this version does not understand.
+    foreign: Vec<String>,
+}
+
+/// Inode, size and time of change.
+type Stamp = (u64, u64, i64, i64);
+
+pub struct RuleStore {
+    path: PathBuf,
+    cache: Mutex<Option<(Stamp, Arc<Contents>)>>,
+}
+
+impl RuleStore {
+    pub fn new(directory: &Path) -> Self {
+        Self { path: directory.join("rules.jsonl"), cache: Mutex::default() }
+    }
+
+    pub fn prefixes(&self, workspace: &str) -> Result<Vec<Prefix>> {
+        let contents = self.current()?;
+        Ok(contents.rules.iter().filter(|rule| rule.workspace == workspace).map(|rule| rule.prefix.clone()).collect())
+    }
+
+    pub fn list(&self, workspace: Option<&str>) -> Result<Vec<Rule>> {
+        let wanted = |rule: &&Stored| workspace.is_none_or(|workspace| rule.workspace == workspace);
+        Ok(self.current()?.rules.iter().filter(wanted).map(Stored::rule).collect())
+    }
+
+    pub async fn add(&self, workspace: String, prefixes: Vec<Prefix>) -> Result<Vec<Rule>> {
+        self.change(move |rules| {
+            let add = |prefix: Prefix| {
+                if let Some(known) = rules.iter().find(|rule| rule.workspace == workspace && rule.prefix == prefix) {
+                    return Ok(known.rule());
+                }
+                if rules.len() >= MAX_RULES {
+                    return Err(Error::limit(format!("{MAX_RULES} answers are remembered already; remove some first")));
+                }
+                let rule_id = format!("{:012x}", uuid::Uuid::new_v4().as_u128() >> 80);
+                let (workspace, created_at) = (workspace.clone(), timestamp(SystemTime::now()));
+                let stored = Stored { version: VERSION, rule_id, workspace, prefix, created_at };
+                rules.push(stored.clone());
+                Ok(stored.rule())
+            };
+            prefixes.into_iter().map(add).collect()
+        })
+        .await
+    }
+
+    pub async fn remove(&self, rule_id: String) -> Result<Rule> {
+        self.change(move |rules| match rules.iter().position(|rule| rule.rule_id == rule_id) {
+            Some(index) => Ok(rules.remove(index).rule()),
+            None => {
+                let rule_id = text::escape(&*text::shorten(&rule_id, 64));
+                Err(Error::not_found(format!("no rule `{rule_id}`; `sbx rules` lists them")))
+            }
+        })
+        .await
+    }
+
+    fn current(&self) -> Result<Arc<Contents>> {
+        let step = || format!("read {}", self.path.display());
+        let stamp = match fs::metadata(&self.path) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Arc::default()),
+            metadata => {
+                metadata.map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec())).step_with(step)?
+            }
+        };
+        let mut cache = lock(&self.cache);
+        if let Some((_, contents)) = cache.as_ref().filter(|(cached, _)| *cached == stamp) {
+            return Ok(Arc::clone(contents));
+        }
+        let contents = Arc::new(read(&self.path).step_with(step)?);
+        *cache = Some((stamp, Arc::clone(&contents)));
+        Ok(contents)
+    }
+
+    async fn change<T: Send + 'static>(
+        &self,
+        edit: impl FnOnce(&mut Vec<Stored>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let path = self.path.clone();
+        let changed = off_thread(move || {
+            let step = || format!("update {}", path.display());
+            let _held = take_lock(&path).step_with(step)?;
+            let mut contents = read(&path).step_with(step)?;
+            let outcome = edit(&mut contents.rules)?;
+            replace(&path, &contents).step_with(step)?;
+            Ok(outcome)
+        })
+        .await;
+        *lock(&self.cache) = None;
+        changed
+    }
+}
+
+fn read(path: &Path) -> io::Result<Contents> {
+    let bytes = fs::read(path).or_else(|cause| match cause.kind() {
+        io::ErrorKind::NotFound => Ok(Vec::new()),
+        _ => Err(cause),
+    })?;
+    let mut contents = Contents::default();
+    for line in String::from_utf8_lossy(&bytes).lines() {
+        match serde_json::from_str::<Stored>(line) {
+            Ok(rule) if rule.version == VERSION && !rule.prefix.words.is_empty() => contents.rules.push(rule),
+            _ if serde_json::from_str::<serde::de::IgnoredAny>(line).is_ok() => contents.foreign.push(line.into()),
+            _ => {}
+        }
+    }
+    Ok(contents)
+}
+
+fn create(path: &Path) -> io::Result<File> {
+    OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path)
+}
+
+fn take_lock(path: &Path) -> io::Result<File> {
+    path.parent().map_or(Ok(()), make_private_directory)?;
+    let file = create(&path.with_extension("lock"))?;
+    for _ in 0..LOCK_ATTEMPTS.0 {
+        match file.try_lock() {
+            Err(fs::TryLockError::WouldBlock) => std::thread::sleep(LOCK_ATTEMPTS.1),
+            taken => return taken.map(|()| file).map_err(Into::into),
+        }
+    }
+    Err(io::Error::other("another worker holds its lock; try again"))
+}
+
+fn replace(path: &Path, contents: &Contents) -> io::Result<()> {
+    let mut lines = contents.rules.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?;
+    lines.extend(contents.foreign.iter().cloned());
+    let draft = path.with_extension("new");
+    let mut file = create(&draft)?;
+    file.write_all(lines.iter().flat_map(|line| [line, "\n"]).collect::<String>().as_bytes())?;
+    file.sync_all()?;
+    fs::rename(draft, path)
+}
