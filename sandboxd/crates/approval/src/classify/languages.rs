@@ -28,7 +28,7 @@ fn scan_awk(text: &mut Cursor) -> Option<()> {
                 while text.next_if(|c| *c != '\n').is_some() {}
                 continue;
             }
-            '/' if "(,;{}~!&|=\n?:<>*%^".contains(previous) => skip_pattern(text, '/')?,
+            '/' if "(,;{}~!&|=\n?:<>*%^".contains(previous) => skip_pattern(text, '/', "/\\")?,
             // A division if it follows a value. Otherwise it is safe only if it cannot be a pattern.
             '/' if !(is_name_character(previous) || previous == ']' || previous == ')') || is_awk_keyword(&word) => {
                 let rest: String = text.clone().take_while(|c| *c != '\n').take(256).collect();
@@ -62,8 +62,8 @@ fn is_awk_keyword(word: &str) -> bool {
     matches!(word, "print" | "printf" | "return" | "else" | "do" | "case" | "in" | "exit" | "getline" | "length")
 }
 
-/// Skips a regular expression. Programs disagree on whether a delimiter in brackets ends it, so that is refused.
-fn skip_pattern(text: &mut Cursor, delimiter: char) -> Option<()> {
+/// Skips a regular expression. Inside brackets it refuses the `disputed` characters, on which versions disagree.
+fn skip_pattern(text: &mut Cursor, delimiter: char, disputed: &str) -> Option<()> {
     loop {
         match text.next()? {
             character if character == delimiter => return Some(()),
@@ -74,7 +74,9 @@ fn skip_pattern(text: &mut Cursor, delimiter: char) -> Option<()> {
                 text.next_if_eq(&']');
                 let mut open = 1;
                 while open > 0 {
-                    match text.next().filter(|c| *c != delimiter)? {
+                    match text.next()? {
+                        '\\' if text.next_if(|c| c.is_ascii_alphabetic() || *c == '.').is_some() => {}
+                        character if disputed.contains(character) => return None,
                         '[' if text.next_if(|c| ":.=".contains(*c)).is_some() => open += 1,
                         ']' => open -= 1,
                         _ => {}
@@ -98,11 +100,11 @@ fn scan_sed(text: &mut Cursor) -> Option<()> {
     };
     while let Some(character) = text.next() {
         match character {
-            '/' => skip_pattern(text, '/')?,
-            '\\' => text.next().and_then(|delimiter| skip_pattern(text, delimiter))?,
+            '/' => skip_pattern(text, '/', "\n")?,
+            '\\' => text.next().and_then(|delimiter| skip_pattern(text, delimiter, "\n"))?,
             's' => {
                 let delimiter = text.next().filter(|c| !"\\\n[".contains(*c))?;
-                skip_pattern(text, delimiter)?;
+                skip_pattern(text, delimiter, "\n")?;
                 skip_plain(text, delimiter)?;
                 while text.next_if(|c| "gpiImM \t".contains(*c) || c.is_ascii_digit()).is_some() {}
                 text.peek().is_none_or(|c| ";}\n".contains(*c)).then_some(())?;

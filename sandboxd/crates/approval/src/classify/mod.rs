@@ -5,6 +5,7 @@
 
 mod danger;
 mod expand;
+mod find;
 mod flags;
 mod languages;
 mod programs;
@@ -106,6 +107,14 @@ impl Part {
 struct Flow {
     text: Option<Rc<str>>,
     foreign: bool,
+    /// Not a guess: it comes straight from `find`, whose paths start with their root and so are no flags.
+    found_paths: bool,
+}
+
+impl Flow {
+    fn of(text: impl Into<Rc<str>>) -> Self {
+        Self { text: Some(text.into()), ..Self::default() }
+    }
 }
 
 /// Collects the parts of one call.
@@ -122,6 +131,8 @@ pub struct Classifier {
     variables: HashMap<String, Arg>,
     /// Variables that were taken to hold no flag. A loop may bring a later assignment round to that use.
     relied_on: HashSet<String>,
+    /// The names that files downloaded by this call may have.
+    downloads: HashSet<String>,
     elevated_by: Option<String>,
     shadowed: bool,
     /// The function being defined.

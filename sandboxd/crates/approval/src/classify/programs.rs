@@ -4,7 +4,7 @@ use sandboxd_protocol::approval::Class;
 
 use super::expand::joined;
 use super::flags::{Arguments, has_subcommands};
-use super::{Arg, Classifier, Flow, UNKNOWN, danger, languages};
+use super::{Arg, Classifier, Flow, danger, languages};
 use crate::knowledge::{KNOWLEDGE, Language, Phrase, Program, Runs};
 use crate::pattern::{base_name, is_flag};
 
@@ -17,7 +17,7 @@ impl Classifier {
         let name = base_name(&first.text);
         let in_system = first.text.rsplit_once('/').is_none_or(|(directory, _)| general.directories.has(directory));
         let mut output = self.nested(|this| {
-            if first.foreign {
+            if first.foreign || (!in_system && this.downloads.contains(name)) {
                 this.note(words, Class::Dangerous, RUNS_FOREIGN_CODE);
                 Flow::default()
             } else if in_system && !first.guessed {
@@ -28,6 +28,10 @@ impl Classifier {
                 this.shadow(|this| this.named(name, words, args))
             }
         });
+        if general.downloaders.has(name) {
+            self.downloads.extend(args.iter().map(|arg| base_name(&arg.text).into()));
+        }
+        output.found_paths &= name == "find" && in_system;
         let decodes = |phrase| danger::matches(phrase, words, "");
         output.foreign |= self.input.foreign
             || args.iter().any(|arg| arg.foreign)
@@ -45,7 +49,7 @@ impl Classifier {
             matches!(args, [only] if !only.guessed && matches!(only.text.as_str(), "--version" | "--help"));
         if self.builtin(name, words, args) {
             let text = matches!(name, "echo" | "printf").then(|| printed(name, args).into());
-            return Flow { text, foreign: false };
+            return Flow { text, ..Flow::default() };
         }
         let is_query = |phrase: &Phrase| phrase.is(words.iter().map(|word| word.text.as_str()));
         let is_query = general.queries.iter().any(is_query) && !args.iter().any(|arg| arg.guessed);
@@ -57,10 +61,8 @@ impl Classifier {
             self.changes(words, "is not known to be read-only");
         }
         match name {
-            "ls" if args.iter().any(|arg| arg.text == "-d") => {
-                Flow { text: Some(printed(name, args).into()), foreign: false }
-            }
-            "which" => Flow { text: Some(printed(name, args).into()), foreign: false },
+            "ls" if args.iter().any(|arg| arg.text == "-d") => Flow::of(printed(name, args)),
+            "which" => Flow::of(printed(name, args)),
             _ => self.input.clone(),
         }
     }
@@ -69,7 +71,7 @@ impl Classifier {
         self.note(words, Class::ReadOnly, "only reads");
     }
 
-    fn conclude(&mut self, words: &[Arg], objection: Option<String>) {
+    pub(super) fn conclude(&mut self, words: &[Arg], objection: Option<String>) {
         match objection {
             Some(why) => self.changes(words, why),
             None => self.reads(words),
@@ -198,7 +200,12 @@ impl Classifier {
     }
 
     /// Notes a wrapper. If it is harmless, what it runs answers for it.
-    fn wraps(&mut self, words: &[Arg], objection: Option<String>, inner: impl FnOnce(&mut Self) -> Flow) -> Flow {
+    pub(super) fn wraps(
+        &mut self,
+        words: &[Arg],
+        objection: Option<String>,
+        inner: impl FnOnce(&mut Self) -> Flow,
+    ) -> Flow {
         match objection {
             Some(why) => {
                 self.changes(words, why);
@@ -297,7 +304,8 @@ impl Classifier {
     fn script_file(&mut self, words: &[Arg], file: Option<&Arg>, language: Language) {
         let file = file.filter(|file| !matches!(file.text.as_str(), "-" | "/dev/stdin" | "/dev/fd/0"));
         if let Some(file) = file {
-            self.refuse_foreign(words, file);
+            let foreign = file.foreign || self.downloads.contains(base_name(&file.text));
+            self.refuse_foreign(words, &Arg { foreign, ..Arg::default() });
             return self.changes(words, "runs a script");
         }
         let input = self.input.clone();
@@ -342,80 +350,6 @@ impl Classifier {
             && (!statements.is_empty() || arguments.has(&program.lists))
             && statements.iter().all(|statement| !statement.guessed && languages::sql_only_reads(&statement.text));
         self.conclude(words, objection.or_else(|| (!queries).then(|| "may change a database".into())));
-    }
-
-    fn xargs(&mut self, program: &Program, words: &[Arg], arguments: &Arguments, objection: Option<String>) -> Flow {
-        let input = std::mem::take(&mut self.input);
-        let text = input.text.filter(|text| self.spend(text.len() * 8));
-        let item = |text: &str| Arg { text: text.into(), foreign: input.foreign, ..Arg::unknown() };
-        let mut items: Vec<Arg> = text.iter().flat_map(|text| text.split_whitespace()).map(item).collect();
-        items.push(item("\0"));
-        let mut inner = arguments.rest.to_vec();
-        match arguments.values(&program.script).last().filter(|mark| !mark.text.is_empty()) {
-            Some(mark) => {
-                let guess = items.first().cloned().unwrap_or_default();
-                let objection = objection.or_else(|| mark.guessed.then(|| "replaces unknown text".into()));
-                self.replace(&mut inner, &mark.text, &Arg { many: false, ..guess });
-                self.wraps(words, objection, |this| this.run(&inner))
-            }
-            None if inner.is_empty() => self.wraps(words, objection, |_| Flow::default()),
-            None => {
-                inner.extend(items);
-                self.wraps(words, objection, |this| this.run(&inner))
-            }
-        }
-    }
-
-    fn replace(&mut self, words: &mut [Arg], mark: &str, item: &Arg) {
-        for word in words.iter_mut().filter(|word| word.text.contains(mark)) {
-            if self.spend(word.text.matches(mark).count() * item.text.len()) {
-                let wild = word.wild || word.text.starts_with('-') || (item.wild && word.text.starts_with(mark));
-                let (many, foreign) = (word.many || item.many, word.foreign || item.foreign);
-                *word = Arg { text: word.text.replace(mark, &item.text), guessed: true, many, wild, foreign };
-            }
-        }
-    }
-
-    fn find(&mut self, program: &Program, words: &[Arg], args: &[Arg]) -> Flow {
-        let mut roots = args.iter().filter(|arg| !matches!(arg.text.as_str(), "-H" | "-L" | "-P"));
-        let root = roots.next().filter(|root| !is_flag(&root.text)).map_or(".", |root| &root.text);
-        // With a test that picks files out, what is found is something below the root, not all of it.
-        let picks = args.iter().any(|arg| program.lists.has(&arg.text)) && root != "/";
-        let found =
-            Arg { guessed: true, ..Arg::exact(if picks { format!("./{UNKNOWN}/{UNKNOWN}") } else { root.into() }) };
-        let (mut rest, mut objection, mut commands) = (args, None, Vec::new());
-        while let Some((arg, after)) = rest.split_first() {
-            rest = after;
-            if arg.wild || program.writes.has(&arg.text) {
-                objection = Some(format!("may change something with `{}`", arg.text));
-            } else if program.values.has(&arg.text) && rest.first().is_some_and(|value| !(value.many && value.wild)) {
-                rest = rest.get(1..).unwrap_or_default();
-            } else if program.script.has(&arg.text) {
-                let mut command: Vec<Arg> = Vec::new();
-                while let Some((word, after)) = rest.split_first() {
-                    rest = after;
-                    if word.text == ";" || (word.text == "+" && command.last().is_some_and(|last| last.text == "{}")) {
-                        command.iter_mut().rev().take(1).for_each(|last| last.many |= word.text == "+");
-                        break;
-                    }
-                    if word.wild || (word.guessed && word.text.starts_with([UNKNOWN, ';'])) {
-                        objection = Some("has an argument that is known only when it runs".into());
-                    }
-                    command.push(word.clone());
-                }
-                self.replace(&mut command, "{}", &found);
-                commands.push(command);
-            }
-        }
-        let deletes = args.iter().any(|arg| arg.text == "-delete")
-            || commands.iter().any(|command| command.first().is_some_and(|name| base_name(&name.text) == "rm"));
-        if deletes && danger::is_vital_tree(&found.text, &self.directory) {
-            self.note(words, Class::Dangerous, "deletes a system or home directory");
-        } else {
-            self.conclude(words, objection);
-        }
-        commands.iter().for_each(|command| drop(self.run(command)));
-        Flow { text: Some(found.text.into()), foreign: false }
     }
 }
 

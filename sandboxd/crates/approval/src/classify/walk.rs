@@ -42,7 +42,8 @@ impl Classifier {
                     this.input = this.command(command);
                 }
                 let last = std::mem::replace(&mut this.input, input.clone());
-                output = Flow { text: last.text.or(output.text), foreign: last.foreign || output.foreign };
+                output.text = last.text.or(output.text);
+                output.foreign |= last.foreign;
             }
             output
         })
@@ -101,16 +102,20 @@ impl Classifier {
                 if dials || source.wild || (source.guessed && source.text.starts_with("/dev/")) {
                     self.note(&[], Class::Mutating, "a redirect may open a connection");
                 }
-                self.input = Flow { text: None, foreign: source.foreign || dials };
+                self.input = Flow { foreign: source.foreign || dials, ..Flow::default() };
             }
             Redirect::Write(word) => self.write_to(word),
             Redirect::Duplicate(word) => match word.as_slice() {
                 [Piece::Bare(text)] if matches!(text.as_str(), "1" | "2" | "-") => {}
+                [Piece::Bare(text), ..] if text.starts_with("/dev/tcp/") => {
+                    self.note(&[], Class::Dangerous, "a redirect may give a shell to another machine");
+                    self.write_to(word);
+                }
                 _ => self.write_to(word),
             },
             Redirect::Text(body) => {
                 let body = body.get().map(|word| self.expand(word)).unwrap_or_default();
-                self.input = Flow { text: Some(body.text.into()), foreign: body.foreign };
+                self.input = Flow { foreign: body.foreign, ..Flow::of(body.text) };
             }
         }
     }

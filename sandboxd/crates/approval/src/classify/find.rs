@@ -1,0 +1,94 @@
+//! `find` and `xargs`, which build commands out of paths and of their input.
+
+use sandboxd_protocol::approval::Class;
+
+use super::flags::Arguments;
+use super::{Arg, Classifier, Flow, UNKNOWN, danger};
+use crate::knowledge::Program;
+use crate::pattern::{base_name, is_flag};
+
+impl Classifier {
+    pub(super) fn xargs(
+        &mut self,
+        program: &Program,
+        words: &[Arg],
+        arguments: &Arguments,
+        objection: Option<String>,
+    ) -> Flow {
+        let input = std::mem::take(&mut self.input);
+        let text = input.text.filter(|text| self.spend(text.len() * 8));
+        let from_file = arguments.flags.iter().any(|(flag, _)| flag == "-a" || flag == "--arg-file");
+        let wild = !input.found_paths || from_file;
+        let item = |text: &str| Arg { text: text.into(), foreign: input.foreign, wild, ..Arg::unknown() };
+        let mut items: Vec<Arg> = text.iter().flat_map(|text| text.split_whitespace()).map(item).collect();
+        items.push(item("\0"));
+        let mut inner = arguments.rest.to_vec();
+        match arguments.values(&program.script).last().filter(|mark| !mark.text.is_empty()) {
+            Some(mark) => {
+                let guess = items.first().cloned().unwrap_or_default();
+                let objection = objection.or_else(|| mark.guessed.then(|| "replaces unknown text".into()));
+                self.replace(&mut inner, &mark.text, &Arg { many: false, ..guess });
+                self.wraps(words, objection, |this| this.run(&inner))
+            }
+            None if inner.is_empty() => self.wraps(words, objection, |_| Flow::default()),
+            None => {
+                inner.extend(items);
+                self.wraps(words, objection, |this| this.run(&inner))
+            }
+        }
+    }
+
+    fn replace(&mut self, words: &mut [Arg], mark: &str, item: &Arg) {
+        for word in words.iter_mut().filter(|word| word.text.contains(mark)) {
+            if self.spend(word.text.matches(mark).count() * item.text.len()) {
+                let wild = word.wild || word.text.starts_with('-') || (item.wild && word.text.starts_with(mark));
+                let (many, foreign) = (word.many || item.many, word.foreign || item.foreign);
+                *word = Arg { text: word.text.replace(mark, &item.text), guessed: true, many, wild, foreign };
+            }
+        }
+    }
+
+    pub(super) fn find(&mut self, program: &Program, words: &[Arg], args: &[Arg]) -> Flow {
+        let mut roots = args.iter().filter(|arg| !matches!(arg.text.as_str(), "-H" | "-L" | "-P"));
+        let root = roots.next().filter(|root| !is_flag(&root.text)).map_or(".", |root| &root.text);
+        // With a test that picks files out, what is found is something below the root, not all of it.
+        let picks = args.iter().any(|arg| program.lists.has(&arg.text)) && root != "/";
+        let found =
+            Arg { guessed: true, ..Arg::exact(if picks { format!("./{UNKNOWN}/{UNKNOWN}") } else { root.into() }) };
+        let (mut rest, mut objection, mut commands) = (args, None, Vec::new());
+        while let Some((arg, after)) = rest.split_first() {
+            rest = after;
+            if arg.wild || program.writes.has(&arg.text) {
+                objection = Some(format!("may change something with `{}`", arg.text));
+            } else if program.values.has(&arg.text) && rest.first().is_some_and(|value| !(value.many && value.wild)) {
+                rest = rest.get(1..).unwrap_or_default();
+            } else if program.script.has(&arg.text) {
+                let mut command: Vec<Arg> = Vec::new();
+                while let Some((word, after)) = rest.split_first() {
+                    rest = after;
+                    if word.text == ";" || (word.text == "+" && command.last().is_some_and(|last| last.text == "{}")) {
+                        command.iter_mut().rev().take(1).for_each(|last| last.many |= word.text == "+");
+                        break;
+                    }
+                    if word.wild || (word.guessed && word.text.starts_with([UNKNOWN, ';'])) {
+                        objection = Some("has an argument that is known only when it runs".into());
+                    }
+                    command.push(word.clone());
+                }
+                self.replace(&mut command, "{}", &found);
+                commands.push(command);
+            }
+        }
+        let deletes = args.iter().any(|arg| arg.text == "-delete")
+            || commands.iter().any(|command| command.first().is_some_and(|name| base_name(&name.text) == "rm"));
+        if deletes && danger::is_vital_tree(&found.text, &self.directory) {
+            self.note(words, Class::Dangerous, "deletes a system or home directory");
+        } else {
+            self.conclude(words, objection);
+        }
+        commands.iter().for_each(|command| drop(self.run(command)));
+        let found_paths = commands.is_empty()
+            && !args.iter().any(|arg| matches!(arg.text.as_str(), "-printf" | "-ls" | "-D" | "--help" | "-help"));
+        Flow { found_paths, ..Flow::of(found.text) }
+    }
+}
