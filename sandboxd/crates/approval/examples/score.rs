@@ -41,7 +41,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
         let first = *times.first().ok_or("no lines were given")?;
         times.sort();
         let at = |percent: usize| times[(times.len() - 1) * percent / 100];
-        println!("{name}: first {first:?}, median {:?}, 99th percentile {:?}", at(50), at(99));
+        println!("{name}: first {first:?}, median {:?}, 99th percentile {:?}, slowest {:?}", at(50), at(99), at(100));
     }
     Ok(())
 }

@@ -7,7 +7,7 @@
 //! - It is safe Rust, and reads the text only through a cursor that moves forward. Nothing is tried twice, and every
 //!   loop consumes a character or ends.
 //! - Only backquotes and here-documents are read again, once for each level that encloses them.
-//! - Every cycle of calls passes through [`Parser::nested`], so the stack, and the tree, are [`MAX_DEPTH`] deep at most.
+//! - Every cycle of calls passes through [`Parser::nested`], so [`MAX_DEPTH`] bounds the stack and the tree.
 //!
 //! Time and memory are therefore linear in the text. It need not accept all of bash, because what it refuses is never
 //! read-only: where bash's reading is ambiguous or depends on its version, it gives up.
