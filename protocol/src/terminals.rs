@@ -1,1 +1,500 @@
-//! Wire types: terminals.
+//! Terminals: interactive programs on a PTY, driven by patterns, keys and the screen.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::method::methods;
+use crate::processes::{Status, Written};
+use crate::spec::{Spec, keys};
+use crate::{Empty, Encoding, Millis, Pid, Seconds, Signal};
+
+methods! {
+    "open_shell": OpenShell => Opened,
+    "shell_exec": ShellExec => Executed,
+    "shell_write": ShellWrite => Written,
+    "shell_keys": ShellKeys => Empty,
+    "shell_read": ShellRead => Unread,
+    "shell_expect": ShellExpect => Expected,
+    "shell_expect_cases": ShellExpectCases => Expected,
+    "shell_wait": ShellWait => Reached,
+    "shell_batch": ShellBatch => Batched,
+    "shell_signal": ShellSignal => Empty,
+    "shell_screen": ShellScreen => Screen,
+    "shell_resize": ShellResize => Empty,
+    "shell_close": ShellClose => Closed,
+    "list_shells": ListShells => Shells,
+}
+
+/// Declares a method's parameters twice: with `session_id` for the method, and without for a step of a batch.
+macro_rules! with_step {
+    ($(#[$meta:meta])* pub struct $name:ident, $step:ident {
+        $($(#[$field_meta:meta])* pub $field:ident: $type:ty,)*
+    }) => {
+        $(#[$meta])*
+        #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+        #[serde(deny_unknown_fields)]
+        pub struct $name {
+            pub session_id: String,
+            $($(#[$field_meta])* pub $field: $type,)*
+        }
+
+        #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+        #[serde(deny_unknown_fields)]
+        pub struct $step {
+            $($(#[$field_meta])* pub $field: $type,)*
+        }
+
+        impl From<$name> for $step {
+            fn from(params: $name) -> Self {
+                Self { $($field: params.$field,)* }
+            }
+        }
+    };
+}
+
+keys! {
+    /// Opens a terminal in a sandbox, running a shell or any interactive program. Use it when state must last
+    /// between commands or a program asks questions; otherwise `run_command` is simpler.
+    pub struct OpenShell {
+        /// Any program. Default: bash, else sh.
+        pub shell: Option<String>,
+        /// The program's arguments. No shell reads them.
+        pub args: Vec<String>,
+        /// The directory to start in, from the workspace.
+        pub cwd: Option<String>,
+        /// Variables to add.
+        pub env: BTreeMap<String, String>,
+        /// Default: 24.
+        pub rows: Option<u16>,
+        /// Default: 80.
+        pub cols: Option<u16>,
+        /// Record the output in this file, as asciicast v2. Input is never recorded.
+        pub record: Option<String>,
+        /// A label to list processes by.
+        pub agent: Option<String>,
+        /// Open it in this sandbox: an id or a name.
+        pub sandbox_id: Option<String>,
+        /// Open it in a fresh sandbox that ends with the program.
+        pub sandbox: Option<Spec>,
+        /// From an `approval_required` error: wait for that answer, then open.
+        pub approval_id: Option<String>,
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Opened {
+    pub session_id: String,
+    pub pid: Pid,
+    /// The program that was started.
+    pub shell: String,
+    pub sandbox_id: String,
+}
+
+with_step! {
+    /// Runs a command in a terminal's bash or sh, and returns only its output and exit code. The directory and
+    /// variables last. If it is `waiting_for_input`, answer with `shell_write`; if it is still `running`, follow it
+    /// with `shell_wait` or stop it with `shell_signal`.
+    pub struct ShellExec, ExecStep {
+        /// As in a script: several lines and heredocs are fine.
+        pub command: String,
+        /// Return after this long, leaving the command running. Default: 30.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub timeout_secs: Option<Seconds>,
+        /// From an `approval_required` error: wait for that answer, then run.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub approval_id: Option<String>,
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Executed {
+    pub status: ExecStatus,
+    /// Null until it has exited.
+    pub exit_code: Option<i32>,
+    /// Of a line that was redrawn, only the last version. Long output keeps its head and tail.
+    pub output: String,
+    /// The shell's directory at its last prompt.
+    pub cwd: String,
+    /// How many bytes were left out of the middle of `output`.
+    pub dropped_bytes: u64,
+    /// The terminal is taking a line without showing it.
+    pub password_prompt: bool,
+    /// The shell itself has ended.
+    pub eof: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ExecStatus {
+    Exited,
+    #[default]
+    Running,
+    WaitingForInput,
+}
+
+with_step! {
+    /// Types text into a terminal. End it with `\n` to press Enter. For arrows and control keys use `shell_keys`.
+    pub struct ShellWrite, SendStep {
+        pub input: String,
+        /// For a password: wait until the program is ready for it, and keep it out of output and recordings.
+        #[serde(default)]
+        pub secret: bool,
+        /// Of `input`.
+        #[serde(default)]
+        pub encoding: Encoding,
+    }
+}
+
+with_step! {
+    /// Presses keys in a terminal. See the effect with `shell_screen`.
+    pub struct ShellKeys, KeysStep {
+        /// Each is one character, or `Enter`, `Tab`, `Escape`, `Space`, `Backspace`, `Delete`, `Insert`, `Up`, `Down`,
+        /// `Left`, `Right`, `Home`, `End`, `PageUp`, `PageDown` or `F1` to `F12`. Prefix `C-` for Ctrl, `M-` for Alt
+        /// and `S-` for Shift, as in `C-c`.
+        pub keys: Vec<String>,
+    }
+}
+
+/// Returns a terminal's unread output. To wait for something in particular use `shell_expect` or `shell_wait`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ShellRead {
+    pub session_id: String,
+    /// If there is nothing new, wait this long for it. Default: 0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wait_ms: Option<Millis>,
+    /// Keep escape sequences and carriage returns.
+    #[serde(default)]
+    pub raw: bool,
+    /// Of `output`.
+    #[serde(default)]
+    pub encoding: Encoding,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Unread {
+    pub output: String,
+    /// Unread bytes before `output` that are no longer kept.
+    pub dropped_bytes: u64,
+    /// The program has ended and this is the last of its output.
+    pub eof: bool,
+    /// Null until the program has ended.
+    pub exit_code: Option<i32>,
+}
+
+with_step! {
+    /// Waits until a terminal's unread output matches a pattern, and consumes it through the match. A miss consumes
+    /// nothing and shows what is there. The echo of a line that you sent is not matched.
+    pub struct ShellExpect, ExpectStep {
+        /// A regular expression, without look-around. `^` and `$` anchor the unread text, or with `(?m)` a line.
+        pub pattern: String,
+        /// In total. Default: 30. With 0, look only at what is there.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub timeout_secs: Option<Seconds>,
+        /// Match and return the output with its escape sequences and carriage returns.
+        #[serde(default)]
+        pub raw: bool,
+        /// Match the echo of input too.
+        #[serde(default)]
+        pub match_echo: bool,
+    }
+}
+
+with_step! {
+    /// Waits for any of several patterns, and can answer the one that appears. Use it when a program may ask
+    /// different questions, or fail.
+    pub struct ShellExpectCases, CasesStep {
+        /// The first listed that matches wins.
+        pub cases: Vec<Case>,
+        /// In total. Default: 30. With 0, look only at what is there.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub timeout_secs: Option<Seconds>,
+        /// Match and return the output with its escape sequences and carriage returns.
+        #[serde(default)]
+        pub raw: bool,
+        /// Match the echo of input too.
+        #[serde(default)]
+        pub match_echo: bool,
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Case {
+    /// A regular expression, as in `shell_expect`.
+    pub pattern: String,
+    pub tag: Tag,
+    /// Typed when the case matches; end it with `\n`. `$0`, `$1` and `${name}` are groups, and `$$` is a dollar.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub respond: Option<String>,
+    /// Returned with the match.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
+    /// `respond` is a password, as in `shell_write`.
+    #[serde(default)]
+    pub secret: bool,
+    /// With `continue`: how often this case may match before later cases get the prompt. Default: 10.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retries: Option<u32>,
+}
+
+/// What a match means.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Tag {
+    /// Success.
+    #[default]
+    Ok,
+    /// Failure, which stops a batch.
+    Fail,
+    /// Go on waiting.
+    Continue,
+    /// Success, leaving the match unread for the next step.
+    Next,
+    /// A person is wanted: tells subscribers, and stops a batch. Then use `shell_wait` for `handback`.
+    NeedsUser,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Expected {
+    pub matched: bool,
+    /// The pattern that matched, or the only one that was given.
+    pub pattern: Option<String>,
+    /// The output through the match; after a miss, all of it.
+    pub output: String,
+    /// The whole match, then each group. One that did not take part is empty.
+    pub captures: Vec<String>,
+    /// Why nothing matched.
+    pub reason: Option<Miss>,
+    /// Null until the terminal's program has ended.
+    pub exit_code: Option<i32>,
+    /// Bytes before `output` that are no longer kept.
+    pub dropped_bytes: u64,
+    /// The index of the case that matched, from 0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub matched_case: Option<usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tag: Option<Tag>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Miss {
+    Timeout,
+    /// The program ended.
+    Eof,
+}
+
+/// Waits for a terminal to reach a state, and returns the output until then. Use `input` when you do not know what
+/// the prompt will say.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ShellWait {
+    pub session_id: String,
+    pub until: Until,
+    /// Default: 30.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout_secs: Option<Seconds>,
+    /// For `idle`: how long the silence must be. Default: 500.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub idle_ms: Option<Millis>,
+    /// Keep escape sequences and carriage returns.
+    #[serde(default)]
+    pub raw: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Until {
+    /// The foreground job is blocked reading the terminal.
+    #[default]
+    Input,
+    /// Output has paused.
+    Idle,
+    /// The shell is back at its prompt.
+    Command,
+    /// The terminal's program has ended.
+    Exit,
+    /// A person has attached and then detached.
+    Handback,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Reached {
+    pub reached: bool,
+    /// Consumed only if the state was reached.
+    pub output: String,
+    /// The program's, once it has ended; else for `command`, the command's.
+    pub exit_code: Option<i32>,
+    /// The terminal is taking a line without showing it.
+    pub password_prompt: bool,
+    /// Why the state was not reached.
+    pub reason: Option<Miss>,
+    /// Bytes before `output` that are no longer kept.
+    pub dropped_bytes: u64,
+}
+
+/// Runs a dialogue with a terminal in one call, stopping at the first step that fails. All steps are checked before
+/// the first one runs.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ShellBatch {
+    pub session_id: String,
+    pub steps: Vec<Step>,
+    /// The default for each step. Default: 30.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout_secs: Option<Seconds>,
+    /// From an `approval_required` error: wait for that answer, then run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub approval_id: Option<String>,
+}
+
+impl ShellBatch {
+    /// The commands of its `exec` steps, in order.
+    pub fn commands(&self) -> impl Iterator<Item = &str> {
+        self.steps.iter().filter_map(|step| match step {
+            Step::Exec(exec) => Some(exec.command.as_str()),
+            _ => None,
+        })
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Step {
+    /// As `shell_write`.
+    Send(SendStep),
+    /// As `shell_expect`.
+    Expect(ExpectStep),
+    /// As `shell_expect_cases`.
+    ExpectCases(CasesStep),
+    /// As `shell_signal`.
+    Signal(SignalStep),
+    /// As `shell_keys`.
+    Keys(KeysStep),
+    /// As `shell_exec`. It succeeds if the command exits with 0 or waits for input.
+    Exec(ExecStep),
+}
+
+impl Step {
+    /// Its `type`.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Send(_) => "send",
+            Self::Expect(_) => "expect",
+            Self::ExpectCases(_) => "expect_cases",
+            Self::Signal(_) => "signal",
+            Self::Keys(_) => "keys",
+            Self::Exec(_) => "exec",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Batched {
+    /// Those that ran.
+    pub steps: Vec<StepResult>,
+    /// How many ran, counting one that failed.
+    pub completed: usize,
+    pub total: usize,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct StepResult {
+    pub index: usize,
+    pub step_type: String,
+    pub success: bool,
+    /// Why it failed.
+    pub error: Option<String>,
+    /// The fields of that method's result.
+    #[serde(flatten)]
+    pub result: serde_json::Map<String, serde_json::Value>,
+}
+
+with_step! {
+    /// Signals a terminal's foreground job. By default it interrupts the command, and the shell lives on.
+    pub struct ShellSignal, SignalStep {
+        /// A name or a number. Default: `SIGINT`.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub signal: Option<Signal>,
+    }
+}
+
+/// Shows a terminal's screen as a person would see it. Use it for editors, pagers and menus. It consumes nothing.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ShellScreen {
+    pub session_id: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Screen {
+    /// One for each row, without trailing spaces.
+    pub lines: Vec<String>,
+    pub cursor: Cursor,
+    /// A full-screen program has switched to the alternate screen.
+    pub alternate: bool,
+}
+
+/// Counted from 0.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Cursor {
+    pub row: usize,
+    pub col: usize,
+}
+
+/// Changes a terminal's size, and tells the program.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ShellResize {
+    pub session_id: String,
+    pub rows: u16,
+    pub cols: u16,
+}
+
+/// Hangs up a terminal and ends everything that was started in it.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ShellClose {
+    pub session_id: String,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Closed {
+    /// Null if the program could not be ended in time.
+    pub exit_code: Option<i32>,
+}
+
+keys! {
+    /// Lists the terminals that have not been closed, oldest first.
+    pub struct ListShells {
+        /// Only those in this sandbox.
+        pub sandbox_id: Option<String>,
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Shells {
+    pub shells: Vec<ShellInfo>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct ShellInfo {
+    pub session_id: String,
+    pub pid: Pid,
+    pub sandbox_id: String,
+    pub shell: String,
+    pub agent: Option<String>,
+    pub state: Status,
+    pub exit_code: Option<i32>,
+    pub rows: u16,
+    pub cols: u16,
+    /// How many people are attached, watchers included.
+    pub attached: usize,
+    /// A person was asked for, and none has handed the terminal back yet.
+    pub needs_user: bool,
+}

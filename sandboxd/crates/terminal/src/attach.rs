@@ -1,0 +1,172 @@
+//! Raw output by offset, and people who attach. Neither moves the unread position.
+
+use sandboxd_protocol::processes::{Output, ReadProcessOutput, Stream};
+use sandboxd_protocol::{Encoding, Error, Result};
+use tokio::time::Instant;
+
+use crate::limits::{ATTACHMENTS, TRANSCRIPT_BYTES};
+use crate::pty::Size;
+use crate::ring::whole_characters;
+use crate::state::State;
+use crate::terminal::Terminal;
+use crate::transcript::View;
+
+const CHUNK_BYTES: u64 = 64 << 10;
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct AttachOptions {
+    /// Where to start in the raw output. Without it, start with a redraw of the screen.
+    pub offset: Option<u64>,
+    /// Only watch.
+    pub read_only: bool,
+    /// Slow the program down rather than lose output. A watcher cannot.
+    pub lossless: bool,
+    /// The far end is a real terminal, which answers the program's queries, so the engine must not.
+    pub answers_queries: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Chunk {
+    Output {
+        bytes: Vec<u8>,
+        /// Where to attach again to go on from here.
+        next_offset: u64,
+        /// Output that was skipped because the reader fell behind. `bytes` is then a redraw.
+        dropped_bytes: u64,
+    },
+    /// The program has ended, and all its output has been given.
+    Ended(Option<i32>),
+}
+
+/// What the terminal knows of one attachment.
+pub(crate) struct Attached {
+    pub answers_queries: bool,
+    pub lossless_at: Option<u64>,
+    read_only: bool,
+    /// `None` until the first redraw.
+    offset: Option<u64>,
+}
+
+/// A person at a terminal. When the last one who can type is dropped, the terminal is handed back.
+pub struct Attachment {
+    terminal: Terminal,
+    id: u64,
+    read_only: bool,
+}
+
+impl Terminal {
+    /// `read_process_output`. A terminal has one stream, so `stderr` is empty.
+    pub async fn read_output(&self, params: ReadProcessOutput) -> Result<Output> {
+        let text = params.encoding == Encoding::Utf8;
+        let end = |state: &State| match params.stream {
+            Stream::Stderr => 0,
+            Stream::Stdout if text => state.transcript.end(View::Raw),
+            Stream::Stdout => state.transcript.raw.end(),
+        };
+        if params.stream == Stream::Stdout {
+            check_offset(&self.lock(), params.offset)?;
+        }
+        if let Some(wait) = params.wait_ms {
+            self.within(Instant::now() + wait.0, |state| state.eof || end(state) > params.offset).await;
+        }
+        let state = self.lock();
+        let (end, oldest) = (end(&state), state.transcript.raw.start());
+        let start = params.offset.max(oldest.min(end));
+        let most = params.max_bytes.unwrap_or(TRANSCRIPT_BYTES) as u64;
+        let mut bytes = state.transcript.raw.copy(start..end.min(start.saturating_add(most)));
+        if text && start + (bytes.len() as u64) < end && whole_characters(&bytes) > 0 {
+            bytes.truncate(whole_characters(&bytes));
+        }
+        let next_offset = start + bytes.len() as u64;
+        let (data, dropped_bytes) = (params.encoding.encode(&bytes), start - params.offset);
+        Ok(Output { data, next_offset, dropped_bytes, eof: state.eof && next_offset >= end })
+    }
+
+    /// Attaches a person. To lose nothing from the first byte on, call it straight after [`Terminal::start`], before
+    /// the runtime can run another task.
+    pub fn attach(&self, options: AttachOptions) -> Result<Attachment> {
+        let AttachOptions { offset, read_only, lossless, answers_queries } = options;
+        if read_only && lossless {
+            return Err(Error::invalid("a watcher may not slow the program down; attach without read_only"));
+        }
+        let mut state = self.open()?;
+        check_offset(&state, offset.unwrap_or(0))?;
+        if state.attached.len() >= ATTACHMENTS {
+            return Err(Error::limit(format!("{ATTACHMENTS} people are attached to this terminal; detach one")));
+        }
+        let id = state.attached.last_key_value().map_or(0, |(id, _)| id + 1);
+        let lossless_at = lossless.then(|| offset.unwrap_or(state.transcript.raw.end()));
+        let answers_queries = answers_queries && !read_only;
+        state.attached.insert(id, Attached { answers_queries, lossless_at, read_only, offset });
+        state.handed_back &= read_only;
+        Ok(Attachment { terminal: self.clone(), id, read_only })
+    }
+}
+
+fn check_offset(state: &State, offset: u64) -> Result<()> {
+    match state.transcript.raw.end() {
+        end if offset > end => {
+            Err(Error::invalid(format!("offset {offset} is past the output's end; use at most {end}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+impl Attachment {
+    /// Waits for the next output. Dropping the future loses nothing.
+    pub async fn next(&self) -> Chunk {
+        self.terminal.until(|state| self.take(state)).await
+    }
+
+    /// Types the person's bytes, of which nothing is remembered. Returns how many the program took in time.
+    pub async fn write(&self, bytes: &[u8]) -> Result<usize> {
+        self.check_writable()?;
+        self.terminal.deliver(bytes, None).await
+    }
+
+    pub fn resize(&self, size: Size) -> Result<()> {
+        self.check_writable()?;
+        self.terminal.set_size(size)
+    }
+
+    fn check_writable(&self) -> Result<()> {
+        if self.read_only {
+            Err(Error::denied("this attachment only watches; attach without read_only"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn take(&self, state: &mut State) -> Option<Chunk> {
+        let (raw, lagging) = (&state.transcript.raw, state.reader_lags());
+        let person = state.attached.get_mut(&self.id)?;
+        let (bytes, next_offset, dropped_bytes) = match person.offset {
+            Some(offset) if offset == raw.end() => return state.eof.then_some(Chunk::Ended(state.exit_code)),
+            Some(offset) if offset >= raw.start() => {
+                let end = raw.end().min(offset + CHUNK_BYTES);
+                (raw.copy(offset..end), end, 0)
+            }
+            offset => {
+                let redraw = [&state.screen.redraw(), state.transcript.incomplete()].concat();
+                (redraw, raw.end(), offset.map_or(0, |offset| raw.end() - offset))
+            }
+        };
+        person.offset = Some(next_offset);
+        person.lossless_at = person.lossless_at.and(person.offset);
+        if lagging {
+            self.terminal.shared().pump.notify_one();
+        }
+        Some(Chunk::Output { bytes, next_offset, dropped_bytes })
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        self.terminal.shared().update(|state| {
+            state.attached.remove(&self.id);
+            if !self.read_only && state.attached.values().all(|person| person.read_only) {
+                (state.handed_back, state.needs_user) = (true, false);
+            }
+        });
+    }
+}

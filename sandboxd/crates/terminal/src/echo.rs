@@ -1,0 +1,156 @@
+//! Finds, in the clean text, the echo of lines that were sent, so that patterns can pass over it.
+//!
+//! The kernel repeats a line at once. A line editor repeats it after its prompt, perhaps wrapped or redrawn many
+//! times. A line typed before an editor starts to read is repeated by both.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use memchr::memmem;
+
+use crate::limits::{KNOWN_ECHOES, PENDING_ECHOES};
+
+/// How many comparisons of a line sent with a line of output may fail before the search is given up.
+const PATIENCE: usize = 50_000;
+/// How much of a line of output is looked at, and how long a line sent may be.
+const LINE_BYTES: usize = 64 << 10;
+/// How much of a line must be repeated unbroken, to tell where its echo starts.
+const HEAD_BYTES: usize = 4;
+const PROMPT_ENDS: [&[u8]; 8] = [b"$ ", b"# ", b"> ", b"% ", b") ", b"]: ", b"... ", "\u{276f} ".as_bytes()];
+
+/// Who is going to repeat a line.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Echoer {
+    Kernel,
+    Editor,
+    /// Nobody was reading, so an editor may yet repeat what the kernel has.
+    KernelThenEditor,
+}
+
+#[derive(Default)]
+pub struct Echoes {
+    /// A line that has not been ended yet, and the offset at which it was begun.
+    typing: Option<(Vec<u8>, u64)>,
+    pending: VecDeque<Sent>,
+    /// Where echoes are, each without its line end.
+    known: VecDeque<Range<u64>>,
+    /// The last line of output so far, and its offset.
+    line: Vec<u8>,
+    line_start: u64,
+    failures: usize,
+}
+
+struct Sent {
+    text: Vec<u8>,
+    from: u64,
+    echoer: Echoer,
+}
+
+impl Echoes {
+    /// Notes input that was sent when the clean text ended at `offset`.
+    pub fn sent(&mut self, input: &[u8], echoer: Echoer, offset: u64) {
+        self.failures = 0;
+        for &byte in input {
+            let (text, _) = self.typing.get_or_insert_with(|| (Vec::new(), offset));
+            match byte {
+                b'\n' | b'\r' => {
+                    if let Some((text, from)) = self.typing.take().filter(|(text, _)| !text.is_empty()) {
+                        if self.pending.len() == PENDING_ECHOES {
+                            self.pending.pop_front();
+                        }
+                        self.pending.push_back(Sent { text, from, echoer });
+                    }
+                }
+                0x08 | 0x7f => _ = text.pop(),
+                b'\t' => {}
+                ..0x20 => self.typing = None,
+                _ if text.len() < LINE_BYTES / 8 => text.push(byte),
+                _ => {}
+            }
+        }
+    }
+
+    /// Takes the next piece of clean text.
+    pub fn output(&mut self, mut text: &[u8]) {
+        while !self.pending.is_empty()
+            && let Some(end) = memchr::memchr(b'\n', text)
+        {
+            self.extend_line(&text[..end]);
+            self.judge_line();
+            self.skip(1);
+            text = &text[end + 1..];
+        }
+        if let Some(end) = memchr::memrchr(b'\n', text) {
+            self.skip(end + 1);
+            text = &text[end + 1..];
+        }
+        self.extend_line(text);
+    }
+
+    /// The echoes that end after `offset`.
+    pub fn after(&self, offset: u64) -> impl Iterator<Item = Range<u64>> {
+        self.known.range(self.known.partition_point(|echo| echo.end <= offset)..).cloned()
+    }
+
+    /// Where text starts that may turn out to be an echo once its line is complete.
+    pub fn undecided(&self) -> Option<u64> {
+        let starts = self.pending.iter().filter_map(|sent| {
+            let tail = self.line.len().saturating_sub(HEAD_BYTES)..self.line.len();
+            let begun = |start: &usize| sent.text.starts_with(&self.line[*start..]) && self.may_start(sent, *start);
+            // So long a line is not mistaken for other output, and its echo may be wrapped or redrawn.
+            let long = sent.text.len() > 2 * HEAD_BYTES;
+            self.start_of(sent).filter(|start| long || begun(start)).or_else(|| tail.into_iter().find(begun))
+        });
+        starts.min().map(|start| self.line_start + start as u64)
+    }
+
+    fn judge_line(&mut self) {
+        let found = self.pending.iter().enumerate().find_map(|(index, sent)| {
+            let start = self.start_of(sent)?;
+            let mut rest = self.line[start..].iter();
+            sent.text.iter().all(|byte| rest.any(|other| other == byte)).then_some((index, start))
+        });
+        let Some((index, start)) = found else {
+            self.failures += self.pending.len() * (1 + self.line.len() / 256);
+            if self.failures > PATIENCE {
+                self.pending.clear();
+            }
+            return;
+        };
+        let end = self.line_start + self.line.len() as u64;
+        if self.known.len() == KNOWN_ECHOES {
+            self.known.pop_front();
+        }
+        self.known.push_back(self.line_start + start as u64..end);
+        match &mut self.pending[index] {
+            sent if sent.echoer == Echoer::KernelThenEditor => (sent.echoer, sent.from) = (Echoer::Editor, end),
+            // Echoes come in order, so those of earlier lines will not come any more.
+            _ => drop(self.pending.drain(..=index)),
+        }
+    }
+
+    fn start_of(&self, sent: &Sent) -> Option<usize> {
+        let head = &sent.text[..sent.text.len().min(HEAD_BYTES)];
+        memmem::find_iter(&self.line, head).find(|&start| self.may_start(sent, start))
+    }
+
+    fn may_start(&self, sent: &Sent, start: usize) -> bool {
+        let Some(distance) = (self.line_start + start as u64).checked_sub(sent.from) else { return false };
+        let before = &self.line[..start];
+        let at_once = distance == 0 || (distance == 1 && before.ends_with(b"\r"));
+        sent.echoer != Echoer::Editor || at_once || PROMPT_ENDS.iter().any(|end| before.ends_with(end))
+    }
+
+    fn extend_line(&mut self, text: &[u8]) {
+        if self.line.len() + text.len() > LINE_BYTES {
+            self.skip(0);
+        }
+        self.line.extend_from_slice(text);
+    }
+
+    /// Moves past the line so far and `more` bytes.
+    fn skip(&mut self, more: usize) {
+        self.line_start += (self.line.len() + more) as u64;
+        self.line.clear();
+    }
+}

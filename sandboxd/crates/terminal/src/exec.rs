@@ -1,0 +1,100 @@
+//! `shell_exec`: one command in a lasting shell, with only its own output and exit code.
+
+use std::time::Duration;
+
+use sandboxd_protocol::terminals::{ExecStatus, ExecStep, Executed, ShellExec};
+use sandboxd_protocol::{Error, Result, Seconds};
+use tokio::time::Instant;
+use uuid::Uuid;
+
+use crate::capture::Capture;
+use crate::input::all_taken;
+use crate::limits::COMMAND_BYTES;
+use crate::shell::{Command, Phase};
+use crate::state::State;
+use crate::terminal::{Terminal, deadline, ended};
+use crate::transcript::View;
+use crate::wait::Woken;
+
+/// How long a shell that is away has to come back before the call is `busy`: it may just have been interrupted.
+const PROMPT_GRACE: Duration = Duration::from_secs(1);
+
+impl Terminal {
+    /// `shell_exec`. Approval is the caller's business.
+    pub async fn exec(&self, params: ShellExec) -> Result<Executed> {
+        let (_claim, step) = (self.claim()?, params.into());
+        self.check_exec(&step)?;
+        self.run_exec(&step, None).await
+    }
+
+    pub(crate) fn check_exec(&self, step: &ExecStep) -> Result<()> {
+        if step.command.len() > COMMAND_BYTES {
+            return Err(Error::limit(format!("command is longer than {COMMAND_BYTES} bytes; put it in a file")));
+        }
+        if step.command.contains('\0') {
+            return Err(Error::invalid("command has a NUL character, which no shell can take; remove it"));
+        }
+        self.lock().shell.as_ref().map(drop).ok_or_else(no_shell)
+    }
+
+    pub(crate) async fn run_exec(&self, step: &ExecStep, default_timeout: Option<Seconds>) -> Result<Executed> {
+        let deadline = deadline(step.timeout_secs.or(default_timeout));
+        let started = |state: &mut State| state.eof || state.shell.as_ref().is_some_and(|shell| shell.prompts > 0);
+        self.within(deadline, started).await;
+        if !self.prompt(Instant::now() + PROMPT_GRACE).await {
+            self.pty()?;
+            return Err(Error::busy("the shell is away from its prompt")
+                .advise("answer with shell_write, wait with shell_wait, or interrupt with shell_signal"));
+        }
+        let line = self.store_command(&step.command)?;
+        all_taken(self.deliver(line.as_bytes(), None).await?, line.len())?;
+        let done = |state: &State| state.eof || matches!(phase(state), Some(Phase::Done { .. }));
+        let woken = self.input_wanted_or(deadline, done).await;
+
+        let mut state = self.lock();
+        let (mut end, phase) = (state.transcript.clean.end(), phase(&state));
+        let (status, exit_code) = match (phase, woken) {
+            (Some(Phase::Done { status, output_end }), _) => {
+                end = output_end;
+                (ExecStatus::Exited, Some(status))
+            }
+            _ if state.eof => (ExecStatus::Exited, state.exit_code),
+            (Some(Phase::Sent), Woken::WantsInput) => {
+                return Err(Error::conflict("the shell did not start the command; see why with shell_read"));
+            }
+            (_, Woken::WantsInput) => (ExecStatus::WaitingForInput, None),
+            _ => (ExecStatus::Running, None),
+        };
+        state.transcript.consume(View::Clean, end);
+        let (password_prompt, eof) = (exit_code.is_none() && state.at_password_prompt(), state.eof);
+        let shell = state.shell.as_mut().ok_or_else(no_shell)?;
+        let capture = shell.command.as_mut().and_then(|command| command.capture.take());
+        let (output, dropped_bytes) = capture.unwrap_or_default().finish();
+        Ok(Executed { status, exit_code, output, cwd: shell.cwd.clone(), dropped_bytes, password_prompt, eof })
+    }
+
+    /// Returns what to type to run the command.
+    fn store_command(&self, command: &str) -> Result<String> {
+        let mut state = self.lock();
+        let exit_code = state.exit_code;
+        let shell = state.shell.as_mut().ok_or_else(no_shell)?;
+        let id = format!("{:012x}", Uuid::new_v4().as_u64_pair().0 >> 16);
+        let (script, line) = shell.hooks.as_ref().ok_or_else(|| ended(exit_code))?.store(&id, command)?;
+        shell.command =
+            Some(Command { id, phase: Phase::Sent, script: Some(script), capture: Some(Capture::default()) });
+        let line_begun = shell.line_begun;
+        // Ctrl-U erases what was left at the prompt. In a line editor, Ctrl-E first goes to the end of it.
+        Ok(if line_begun { format!("\x05\x15{line}") } else { line })
+    }
+}
+
+fn phase(state: &State) -> Option<Phase> {
+    Some(state.shell.as_ref()?.command.as_ref()?.phase)
+}
+
+pub(crate) fn no_shell() -> Error {
+    Error::unsupported(
+        "this terminal was not opened as an interactive bash or sh, so its commands cannot be told apart",
+    )
+    .advise("use shell_write, then shell_expect or shell_wait for input")
+}

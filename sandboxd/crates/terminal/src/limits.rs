@@ -1,0 +1,56 @@
+//! Every limit on what a client or a program can make a terminal hold or do.
+
+use std::time::Duration;
+
+/// The output that is kept, once raw and once clean, and so the longest match. Far more than a model can read.
+pub const TRANSCRIPT_BYTES: usize = 1 << 20;
+/// How far output may run ahead of a reader that must see all of it. Cleaning can triple it.
+pub const READER_LAG_BYTES: u64 = 128 << 10;
+/// How much is read after the program has ended. More than a PTY holds, so only what its orphans print is cut.
+pub const DRAIN_BYTES: u64 = 256 << 10;
+/// The most that `shell_exec` returns, half from the head and half from the tail.
+pub const EXEC_OUTPUT_BYTES: usize = 1 << 20;
+/// The longest `shell_exec` command, and the longest response to a case.
+pub const COMMAND_BYTES: usize = 1 << 20;
+/// The longest escape sequence that is understood. It leaves room for a path in the shell's mark.
+pub const SEQUENCE_BYTES: usize = 4200;
+/// The longest control string that is skipped. After that, a stray introducer stops hiding the output.
+pub const CONTROL_STRING_BYTES: usize = 1 << 20;
+/// The most rows. With the most columns, a screen takes 24 MB.
+pub const ROWS: u16 = 500;
+/// The most columns.
+pub const COLS: u16 = 1000;
+/// Combining marks on one cell of the screen. No script needs more.
+pub const COMBINING_MARKS: usize = 8;
+/// The longest pattern.
+pub const PATTERN_BYTES: usize = 8 << 10;
+/// The size of one compiled pattern.
+pub const COMPILED_PATTERN_BYTES: usize = 8 << 20;
+/// The size of all of a call's patterns, in character ranges with repetitions written out: about 16 MB compiled.
+pub const PATTERN_RANGES: usize = 250_000;
+/// Cases in one call or step.
+pub const CASES: usize = 64;
+/// The highest `retries`.
+pub const RETRIES: u32 = 1000;
+/// Steps in a batch.
+pub const STEPS: usize = 256;
+/// The output in a batch's result. Later steps keep only the tail of theirs.
+pub const BATCH_OUTPUT_BYTES: usize = 4 << 20;
+/// Keys in one call.
+pub const KEYS: usize = 4096;
+/// Lines sent whose echo is still looked for.
+pub const PENDING_ECHOES: usize = 512;
+/// Echoes whose place in the transcript is remembered.
+pub const KNOWN_ECHOES: usize = 4096;
+/// Secret lines that are masked in the output; the oldest is forgotten first.
+pub const SECRETS: usize = 64;
+/// The longest secret input: room for a private key.
+pub const SECRET_BYTES: usize = 4000;
+/// People attached to one terminal.
+pub const ATTACHMENTS: usize = 32;
+/// The size at which a recording stops, and says so.
+pub const RECORDING_BYTES: u64 = 256 << 20;
+/// A write gives up when the program has taken nothing for this long.
+pub const WRITE_STALL: Duration = Duration::from_secs(1);
+/// A write gives up after this long, however steadily the program reads.
+pub const WRITE_TIME: Duration = Duration::from_secs(10);

@@ -1,0 +1,62 @@
+//! Writes a terminal's output as asciicast v2. Input is never written, so no password can be.
+
+use std::fs::File;
+use std::io::Write;
+use std::time::{Instant, SystemTime};
+
+use serde_json::json;
+
+use crate::limits::RECORDING_BYTES;
+use crate::pty::Size;
+use crate::ring::whole_characters;
+
+/// The events that have yet to be written.
+pub struct Recording {
+    started: Instant,
+    lines: String,
+    incomplete: Vec<u8>,
+    total: u64,
+}
+
+impl Recording {
+    pub fn new(size: Size) -> Self {
+        let timestamp = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let header = json!({ "version": 2, "width": size.cols(), "height": size.rows(), "timestamp": timestamp });
+        Self { started: Instant::now(), lines: format!("{header}\n"), incomplete: Vec::new(), total: 0 }
+    }
+
+    pub fn output(&mut self, bytes: &[u8]) {
+        let mut bytes = [&self.incomplete, bytes].concat();
+        self.incomplete = bytes.split_off(whole_characters(&bytes));
+        if !bytes.is_empty() {
+            self.event("o", &String::from_utf8_lossy(&bytes));
+        }
+    }
+
+    pub fn resize(&mut self, size: Size) {
+        self.event("r", &format!("{}x{}", size.cols(), size.rows()));
+    }
+
+    pub fn take(&mut self) -> String {
+        std::mem::take(&mut self.lines)
+    }
+
+    fn event(&mut self, code: &str, data: &str) {
+        if self.total >= RECORDING_BYTES {
+            return;
+        }
+        let time = self.started.elapsed().as_micros() as f64 / 1e6;
+        let line = format!("{}\n", json!([time, code, data]));
+        self.total += line.len() as u64;
+        self.lines += &line;
+        if self.total >= RECORDING_BYTES {
+            self.lines += &format!("{}\n", json!([time, "m", "the recording reached its size limit"]));
+        }
+    }
+}
+
+/// Writes on another thread, as a disk may be slow. Returns the file if it can take more.
+pub async fn append(mut file: File, lines: String) -> Option<File> {
+    let written = tokio::task::spawn_blocking(move || file.write_all(lines.as_bytes()).map(|()| file)).await.ok()?;
+    written.inspect_err(|error| tracing::warn!("write a terminal's recording: {error}; it ends here")).ok()
+}

@@ -1,0 +1,68 @@
+//! Masks secrets in the output before anything else sees it, for when the terminal or the program repeats them.
+
+use std::borrow::Cow;
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use memchr::memmem;
+
+use crate::limits::SECRETS;
+
+/// A secret shorter than this would be found all over the output, so it is masked only as the very next output.
+const DISTINCT_BYTES: usize = 4;
+
+#[derive(Default)]
+pub struct Redactor {
+    secrets: VecDeque<Vec<u8>>,
+    /// Output that may be the start of a secret.
+    held: Vec<u8>,
+    echo_due: bool,
+}
+
+impl Redactor {
+    pub fn add(&mut self, input: &[u8]) {
+        for line in input.split(|byte| matches!(byte, b'\n' | b'\r')).filter(|line| !line.is_empty()) {
+            self.secrets.retain(|secret| secret != line);
+            if self.secrets.len() == SECRETS {
+                self.secrets.pop_front();
+            }
+            self.secrets.push_back(line.to_vec());
+            self.echo_due = true;
+        }
+    }
+
+    /// The output that can be shown now.
+    pub fn filter<'a>(&mut self, bytes: &'a [u8]) -> Cow<'a, [u8]> {
+        if self.secrets.is_empty() {
+            return bytes.into();
+        }
+        let original = [&self.held, bytes].concat();
+        let mut shown = original.clone();
+        let mut hold_from = original.len();
+        let mut masked = Vec::new();
+        self.secrets.retain(|secret| {
+            let distinct = secret.len() >= DISTINCT_BYTES;
+            let found = memmem::find_iter(&original, secret).take_while(|&start| distinct || start == 0);
+            masked.extend(found.map(|start| start..start + secret.len()));
+            let partial = (original.len().saturating_sub(secret.len() - 1)..original.len())
+                .find(|&start| (distinct || start == 0) && secret.starts_with(&original[start..]));
+            hold_from = hold_from.min(partial.unwrap_or(hold_from));
+            distinct || partial.is_some()
+        });
+        for range in masked {
+            shown[range].fill(b'*');
+            self.echo_due = false;
+        }
+        self.held = shown.split_off(hold_from);
+        shown.into()
+    }
+
+    /// How long a silence shows that the held output is not the start of a secret. `None` if nothing is held.
+    pub fn patience(&self) -> Option<Duration> {
+        (!self.held.is_empty()).then(|| Duration::from_millis(if self.echo_due { 1000 } else { 50 }))
+    }
+
+    pub fn release(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.held)
+    }
+}
