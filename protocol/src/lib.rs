@@ -1,16 +1,21 @@
 //! The wire protocol of sandboxd: one typed definition of every method.
 //!
-//! The JSON Schemas and the protocol reference are generated from these types. Nothing here does I/O.
+//! The JSON Schemas and the protocol reference are generated from these types. Only `places` looks at
+//! the machine.
 
 pub mod approval;
 pub mod changes;
+pub mod connection;
 pub mod error;
 pub mod files;
 pub mod method;
 pub mod network;
+pub mod places;
 pub mod processes;
+pub mod rpc;
 pub mod sandboxes;
 pub mod spec;
+pub mod stream;
 pub mod terminals;
 pub mod text;
 pub mod values;
@@ -21,3 +26,12 @@ pub use values::{Encoding, Millis, Pid, Seconds, Signal};
 
 /// Rises only when a change would break an existing client. Additions show in `hello`'s `features`.
 pub const PROTOCOL_VERSION: u32 = 1;
+
+/// Every method that the daemon serves, by family.
+pub const FAMILIES: &[(&str, &[method::Description])] =
+    &[("Connection", connection::METHODS), ("Sandboxes", sandboxes::METHODS), ("Processes", processes::METHODS)];
+
+/// The names of all methods.
+pub fn method_names() -> impl Iterator<Item = &'static str> {
+    FAMILIES.iter().flat_map(|(_, methods)| methods.iter().map(|method| method.name))
+}

@@ -22,7 +22,7 @@ methods! {
 
 /// Runs a command in a sandbox. By default it waits up to 30 seconds and returns the exit code and
 /// output. For servers and long jobs set `wait` to false and use the `pid`.
-#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RunCommand {
     /// A line for bash (or sh); with `args`, even empty, a program.
@@ -81,6 +81,17 @@ pub struct RunCommand {
     /// Only an empty one is accepted: a daemon serves its own machine.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target_host: Option<String>,
+}
+
+/// Refuses the two parameters with which other products' tools leave the sandbox or the machine.
+pub fn refuse_other_host(run_on_host: Option<bool>, target_host: Option<&str>) -> crate::Result<()> {
+    if run_on_host == Some(true) || target_host.is_some_and(|host| !host.is_empty()) {
+        return Err(crate::Error::unsupported(
+            "`run_on_host` and `target_host` are not supported: all runs in a sandbox on the daemon's machine; \
+            for another machine's daemon, use `sbx --host ssh://HOST`",
+        ));
+    }
+    Ok(())
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

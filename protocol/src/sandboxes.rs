@@ -3,15 +3,15 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::Seconds;
 use crate::method::methods;
 use crate::spec::{NetworkMode, ProfileFile, Spec, keys, with_spec};
-use crate::{Empty, Seconds};
 
 methods! {
     "create_sandbox": CreateSandbox => CreatedSandbox,
     "use_sandbox": UseSandbox => CreatedSandbox,
     "list_sandboxes": ListSandboxes => Sandboxes,
-    "destroy_sandbox": DestroySandbox => Empty,
+    "destroy_sandbox": DestroySandbox => Destroyed,
     "explain": Explain => Explanation,
     "list_profiles": ListProfiles => Profiles,
     "show_profile": ShowProfile => ShownProfile,
@@ -143,6 +143,13 @@ pub struct DestroySandbox {
     /// Also when it holds changes that were never applied.
     #[serde(default)]
     pub discard: bool,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Destroyed {
+    /// What a person should know, such as a new `.git/commondir`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 /// Says what a sandbox may do with a path or a host, by which rule, and which flag changes it.

@@ -73,6 +73,14 @@ with_spec! {
     pub struct Spec {}
 }
 
+impl Spec {
+    /// The overrides, as one more profile in the chain.
+    pub fn overrides(&self) -> ProfileFile {
+        let Self { filesystem, network, env, limits, layers, .. } = self.clone();
+        ProfileFile { extends: None, filesystem, network, env, limits, layers }
+    }
+}
+
 with_sections! {
     /// One profile file.
     pub struct ProfileFile {

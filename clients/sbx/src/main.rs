@@ -1,0 +1,105 @@
+//! `sbx`: the command line of sandboxd. It uses the client library and nothing else of the daemon.
+
+mod call;
+mod daemon;
+mod doctor;
+mod output;
+mod policy;
+mod processes;
+mod relay;
+mod run;
+mod sandboxes;
+mod spec;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+use self::daemon::Daemon;
+
+/// The exit code for a failure of `sbx` or the daemon, as in `env`, `timeout` and `docker run`.
+const OWN_FAILURE: u8 = 125;
+
+/// Runs commands in a Linux sandbox: the project is writable, secrets and the network are out of reach.
+#[derive(Parser)]
+#[command(name = "sbx", version = concat!(env!("CARGO_PKG_VERSION"), " (sandboxd)"))]
+struct Cli {
+    #[command(flatten)]
+    daemon: Daemon,
+    /// Print the result as JSON
+    #[arg(long, global = true, display_order = 900)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Run a command in a fresh sandbox
+    Run(run::Run),
+    /// Make a sandbox that lasts, and print its id
+    Create(sandboxes::Create),
+    /// Run a command in a lasting sandbox
+    Exec(run::Exec),
+    /// List sandboxes
+    Ls(sandboxes::Ls),
+    /// End sandboxes and all that runs in them
+    Rm(sandboxes::Rm),
+    /// List commands
+    Ps(processes::Ps),
+    /// Print a command's output
+    Logs(processes::Logs),
+    /// Wait for a command, and exit with its code
+    Wait(processes::Wait),
+    /// Signal commands
+    Kill(processes::Kill),
+    /// Say what a sandbox may do with a path or a host, and why
+    Why(policy::Why),
+    /// List, show and check profiles
+    #[command(subcommand)]
+    Profile(policy::Profile),
+    /// Try each layer of the sandbox, and say how to fix what is missing
+    Doctor(doctor::Doctor),
+    /// Call a method of the protocol
+    Call(call::Call),
+    /// Print a completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+/// What every subcommand gets.
+pub struct Context {
+    pub daemon: Daemon,
+    pub json: bool,
+}
+
+fn main() -> ExitCode {
+    let Cli { daemon, json, command } = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            return ExitCode::from(if error.use_stderr() { OWN_FAILURE } else { 0 });
+        }
+    };
+    let context = &Context { daemon, json };
+    let result = match command {
+        Command::Run(command) => command.run(context),
+        Command::Create(command) => command.run(context),
+        Command::Exec(command) => command.run(context),
+        Command::Ls(command) => command.run(context),
+        Command::Rm(command) => command.run(context),
+        Command::Ps(command) => command.run(context),
+        Command::Logs(command) => command.run(context),
+        Command::Wait(command) => command.run(context),
+        Command::Kill(command) => command.run(context),
+        Command::Why(command) => command.run(context),
+        Command::Profile(command) => command.run(context),
+        Command::Doctor(command) => command.run(context),
+        Command::Call(command) => command.run(context),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "sbx", &mut script);
+            output::print(script).map(|()| 0)
+        }
+    };
+    ExitCode::from(result.unwrap_or_else(|error| output::fail(&error)))
+}

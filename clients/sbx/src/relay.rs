@@ -1,0 +1,171 @@
+//! Joins this process's streams and signals to an attached command.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::sys::signal::{SigSet, Signal as Raw};
+use parking_lot::{Condvar, Mutex};
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use sandboxd_client::{Client, FrameWriter};
+use sandboxd_protocol::Signal;
+use sandboxd_protocol::processes::{Outcome, Stream};
+use sandboxd_protocol::stream::{Down, INPUT_WINDOW, Up};
+
+use crate::output;
+
+const READ_BYTES: usize = 128 << 10;
+
+/// What `--json` keeps of each stream, as `run_command` does.
+const KEPT_BYTES: usize = 1 << 20;
+
+/// After one of these, a run never counts as a success.
+const INTERRUPTS: [Raw; 4] = [Raw::SIGHUP, Raw::SIGINT, Raw::SIGQUIT, Raw::SIGTERM];
+const OTHER_FORWARDED: [Raw; 6] = [Raw::SIGUSR1, Raw::SIGUSR2, Raw::SIGALRM, Raw::SIGWINCH, Raw::SIGTSTP, Raw::SIGCONT];
+
+/// Where the command's output goes.
+pub enum Sink {
+    Streams,
+    Kept([Kept; 2]),
+}
+
+/// The head and tail of a stream.
+#[derive(Default)]
+pub struct Kept {
+    pub bytes: Vec<u8>,
+    pub dropped: u64,
+}
+
+/// What the threads share.
+struct Link {
+    writer: Mutex<FrameWriter>,
+    /// Input that is sent and not yet taken.
+    in_window: Mutex<usize>,
+    room: Condvar,
+    interrupted_by: AtomicI32,
+}
+
+/// Relays input, output and signals until the command ends. Returns how it did, and the code to exit with.
+pub fn drive(client: Client, sink: &mut Sink) -> Result<(Outcome, u8)> {
+    let (mut reader, writer) = client.into_frames()?;
+    let link =
+        Arc::new(Link { writer: writer.into(), in_window: 0.into(), room: Condvar::new(), interrupted_by: 0.into() });
+    let forwarded: SigSet = INTERRUPTS.into_iter().chain(OTHER_FORWARDED).collect();
+    // With SIGTTIN blocked, reading the terminal from the background fails and does not stop the job.
+    (forwarded | Raw::SIGTTIN).thread_block()?;
+    let (for_signals, for_input) = (link.clone(), link.clone());
+    std::thread::Builder::new().spawn(move || for_signals.forward_signals(forwarded))?;
+    std::thread::Builder::new().spawn(move || for_input.forward_input())?;
+
+    let mut failure = None;
+    loop {
+        match reader.receive()? {
+            Down::Output(stream, bytes) => {
+                if let Err(cause) = sink.take(stream, &bytes) {
+                    link.send(Up::CloseOutput(stream));
+                    failure = failure.or(Some(cause).filter(|cause| cause.kind() != io::ErrorKind::BrokenPipe));
+                }
+            }
+            Down::Taken(count) => {
+                *link.in_window.lock() -= count as usize;
+                link.room.notify_one();
+            }
+            Down::Exit(outcome) => {
+                // The command took its writes for done, so only `sbx` can say that they were lost.
+                failure
+                    .map_or(Ok(()), |cause| Err(sandboxd_protocol::Error::io("write the command's output", cause)))?;
+                sink.trim();
+                let code = match (output::exit_code(&outcome), link.interrupted_by.load(Ordering::Relaxed)) {
+                    (0, signal) if signal > 0 => 128 + signal as u8,
+                    (code, _) => code,
+                };
+                return Ok((outcome, code));
+            }
+            Down::Dropped(_) | Down::Failed(_) => {}
+        }
+    }
+}
+
+impl Link {
+    /// A lost connection is reported by the reader.
+    fn send(&self, frame: Up) {
+        let _ = self.writer.lock().send(frame);
+    }
+
+    fn forward_signals(&self, forwarded: SigSet) {
+        while let Ok(signal) = forwarded.wait() {
+            if signal == Raw::SIGHUP && is_under_nohup() {
+                continue;
+            }
+            if INTERRUPTS.contains(&signal) {
+                self.interrupted_by.store(signal as i32, Ordering::Relaxed);
+            }
+            // The command has no terminal, and the kernel does not let SIGTSTP stop such a job.
+            let sent = if signal == Raw::SIGTSTP { Raw::SIGSTOP } else { signal };
+            Signal::from_number(sent as i32).into_iter().for_each(|sent| self.send(Up::Signal(sent)));
+            if sent == Raw::SIGSTOP {
+                let _ = nix::sys::signal::raise(sent);
+            }
+        }
+    }
+
+    fn forward_input(&self) {
+        let stdin = io::stdin();
+        loop {
+            self.room.wait_while(&mut self.in_window.lock(), |sent| *sent + READ_BYTES > INPUT_WINDOW);
+            let mut chunk = Vec::with_capacity(READ_BYTES);
+            match rustix::io::read(&stdin, rustix::buffer::spare_capacity(&mut chunk)) {
+                Err(Errno::AGAIN | Errno::INTR) => {
+                    drop(rustix::event::poll(&mut [PollFd::new(&stdin, PollFlags::IN)], None))
+                }
+                // In the background. Nothing tells a running job that it has been brought back.
+                Err(Errno::IO) if rustix::termios::tcgetpgrp(&stdin).is_ok() => {
+                    std::thread::sleep(Duration::from_millis(200))
+                }
+                Ok(0) | Err(_) => return self.send(Up::EndOfInput),
+                Ok(count) => {
+                    *self.in_window.lock() += count;
+                    self.send(Up::Input(chunk));
+                }
+            }
+        }
+    }
+}
+
+/// A blocked signal is delivered even if it is set to be ignored.
+fn is_under_nohup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    ignored.is_some_and(|mask| mask & 1 == 1)
+}
+
+impl Sink {
+    pub fn kept() -> Self {
+        Self::Kept(Default::default())
+    }
+
+    pub fn take(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
+        match (&mut *self, stream) {
+            (Self::Streams, Stream::Stdout) => output::write_all(io::stdout().as_fd(), bytes),
+            (Self::Streams, Stream::Stderr) => output::write_all(io::stderr().as_fd(), bytes),
+            (Self::Kept([kept, _]), Stream::Stdout) | (Self::Kept([_, kept]), Stream::Stderr) => {
+                kept.bytes.extend_from_slice(bytes);
+                if kept.bytes.len() > 4 * KEPT_BYTES {
+                    self.trim();
+                }
+                Ok(())
+            }
+        }
+    }
+
+    fn trim(&mut self) {
+        let Self::Kept(streams) = self else { return };
+        for kept in streams.iter_mut().filter(|kept| kept.bytes.len() > KEPT_BYTES) {
+            kept.dropped += kept.bytes.drain(KEPT_BYTES / 2..kept.bytes.len() - KEPT_BYTES / 2).len() as u64;
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! `sbx run` and `sbx exec`: a command in a sandbox, behaving as the command itself would.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use sandboxd_client::Client;
+use sandboxd_protocol::connection::Attach;
+use sandboxd_protocol::processes::{Ran, RunCommand};
+use sandboxd_protocol::sandboxes::UseSandbox;
+use sandboxd_protocol::{Encoding, Seconds};
+
+use crate::relay::{self, Sink};
+use crate::spec::{self, PlaceArgs, SpecArgs};
+use crate::{Context, output};
+
+#[derive(clap::Args)]
+pub struct Run {
+    #[command(flatten)]
+    command: CommandArgs,
+    #[command(flatten)]
+    spec: SpecArgs,
+}
+
+#[derive(clap::Args)]
+pub struct Exec {
+    /// An id or a name
+    sandbox: String,
+    #[command(flatten)]
+    command: CommandArgs,
+    #[command(flatten)]
+    place: PlaceArgs,
+}
+
+#[derive(clap::Args)]
+struct CommandArgs {
+    /// Leave it running in the background, and print its pid
+    #[arg(short, long)]
+    detach: bool,
+    /// Kill it after this long, such as 30s, and exit with 124
+    #[arg(long, value_name = "DURATION", value_parser = spec::duration)]
+    timeout: Option<Duration>,
+    /// A label to find it by in `sbx ps`
+    #[arg(long, value_name = "LABEL")]
+    agent: Option<String>,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD", value_hint = clap::ValueHint::CommandWithArguments)]
+    words: Vec<OsString>,
+}
+
+impl Run {
+    pub fn run(self, context: &Context) -> Result<u8> {
+        let spec = self.spec.to_spec()?;
+        let cwd = self.spec.place.directory(spec.workspace.as_deref())?;
+        let request = RunCommand { cwd, sandbox: Some(spec), ..RunCommand::default() };
+        self.command.run(context, context.daemon.connect()?, request)
+    }
+}
+
+impl Exec {
+    pub fn run(self, context: &Context) -> Result<u8> {
+        let mut client = context.daemon.connect()?;
+        let sandbox = client.call(&UseSandbox { sandbox_id: self.sandbox, restrict: false })?;
+        let cwd = self.place.directory(Some(&sandbox.workspace))?;
+        self.command.run(
+            context,
+            client,
+            RunCommand { cwd, env: Some(self.place.variables()), ..RunCommand::default() },
+        )
+    }
+}
+
+impl CommandArgs {
+    fn run(self, context: &Context, client: Client, request: RunCommand) -> Result<u8> {
+        let (program, args) = self.words.split_first().ok_or_else(|| anyhow!("name a command after `--`"))?;
+        let encoding = if args.iter().all(|arg| arg.to_str().is_some()) { Encoding::Utf8 } else { Encoding::Base64 };
+        let request = RunCommand {
+            command: program
+                .to_str()
+                .ok_or_else(|| anyhow!("the program's name is not UTF-8; run it through `env`"))?
+                .to_owned(),
+            args: Some(args.iter().map(|arg| encoding.encode(arg.as_bytes())).collect()),
+            args_encoding: Some(encoding),
+            agent: self.agent,
+            ..request
+        };
+        let limit = self.timeout.map(Seconds);
+        if self.detach {
+            detach(context, client, &RunCommand { wait: Some(false), kill_after_secs: limit, ..request })
+        } else {
+            foreground(context, client, RunCommand { timeout_secs: limit, ..request })
+        }
+    }
+}
+
+fn detach(context: &Context, mut client: Client, request: &RunCommand) -> Result<u8> {
+    let ran = client.call(request)?;
+    if context.json { output::json(&ran) } else { output::line(ran.pid.to_string()) }?;
+    output::explain(&ran.outcome);
+    if ran.outcome.errno.is_none() {
+        return Ok(0);
+    }
+    output::note(format!("{} did not start; `sbx logs {}` says why", request.command, ran.pid));
+    Ok(output::exit_code(&ran.outcome))
+}
+
+fn foreground(context: &Context, mut client: Client, request: RunCommand) -> Result<u8> {
+    // Through one pipe, the two streams keep the order in which they were written.
+    let file = |fd| rustix::fs::fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
+    let merge_stderr = Some(!context.json && file(io::stdout().as_fd()) == file(io::stderr().as_fd()));
+    let attached =
+        client.call(&Attach { run: Some(Box::new(RunCommand { merge_stderr, ..request })), ..Attach::default() })?;
+    attached.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
+
+    let mut sink = if context.json { Sink::kept() } else { Sink::Streams };
+    let (outcome, code) = relay::drive(client, &mut sink)?;
+    match sink {
+        Sink::Streams => output::explain(&outcome),
+        Sink::Kept([stdout, stderr]) => {
+            let dropped_bytes = stdout.dropped + stderr.dropped;
+            let [stdout, stderr] = [stdout, stderr].map(|kept| Encoding::Utf8.encode(&kept.bytes));
+            let (pid, sandbox_id, enforced) = (attached.pid, attached.sandbox_id, attached.enforced);
+            output::json(&Ran {
+                pid,
+                sandbox_id,
+                outcome,
+                stdout,
+                stderr,
+                truncated: dropped_bytes > 0,
+                dropped_bytes,
+                enforced,
+            })?;
+        }
+    }
+    Ok(code)
+}

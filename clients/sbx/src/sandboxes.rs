@@ -1,0 +1,85 @@
+//! `sbx create`, `ls` and `rm`.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use sandboxd_protocol::Seconds;
+use sandboxd_protocol::sandboxes::{CreateSandbox, DestroySandbox, ListSandboxes};
+
+use crate::spec::{self, SpecArgs};
+use crate::{Context, output};
+
+#[derive(clap::Args)]
+pub struct Create {
+    /// A name to use in place of the id
+    #[arg(long)]
+    name: Option<String>,
+    /// End it once nothing has run in it for this long, such as 30m
+    #[arg(long, value_name = "DURATION", value_parser = spec::duration)]
+    idle_timeout: Option<Duration>,
+    #[command(flatten)]
+    spec: SpecArgs,
+}
+
+#[derive(clap::Args)]
+pub struct Ls {
+    /// Print only ids
+    #[arg(short, long)]
+    quiet: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Rm {
+    /// Ids or names
+    #[arg(required = true, value_name = "SANDBOX")]
+    sandboxes: Vec<String>,
+    /// Also throw away changes that were never applied
+    #[arg(long)]
+    discard: bool,
+}
+
+impl Create {
+    pub fn run(self, context: &Context) -> Result<u8> {
+        ensure!(!self.spec.place.has_directory(), "`-w` is for a command; give it to `sbx exec`");
+        let (name, idle_timeout_secs) = (self.name, self.idle_timeout.map(Seconds));
+        let request = CreateSandbox { name, idle_timeout_secs, ..CreateSandbox::from_spec(self.spec.to_spec()?) };
+        let created = context.daemon.connect()?.call(&request)?;
+        created.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
+        if context.json { output::json(&created) } else { output::line(created.sandbox_id) }.map(|()| 0)
+    }
+}
+
+impl Ls {
+    pub fn run(self, context: &Context) -> Result<u8> {
+        let listed = context.daemon.connect()?.call(&ListSandboxes {})?;
+        if context.json {
+            output::json(&listed)?;
+        } else if self.quiet {
+            listed.sandboxes.iter().try_for_each(|sandbox| output::line(&sandbox.sandbox_id))?;
+        } else {
+            let rows = listed.sandboxes.into_iter().map(|sandbox| {
+                let (name, state) = (sandbox.name.unwrap_or_else(|| "-".to_owned()), output::name(&sandbox.state));
+                [sandbox.sandbox_id, name, state, sandbox.processes.to_string(), sandbox.profile, sandbox.workspace]
+            });
+            output::table(["ID", "NAME", "STATE", "COMMANDS", "PROFILE", "WORKSPACE"], rows)?;
+        }
+        Ok(0)
+    }
+}
+
+impl Rm {
+    pub fn run(self, context: &Context) -> Result<u8> {
+        let mut client = context.daemon.connect()?;
+        let mut code = 0;
+        for sandbox_id in self.sandboxes {
+            match client.call(&DestroySandbox { sandbox_id, discard: self.discard }) {
+                Ok(destroyed) if context.json => output::json(&destroyed)?,
+                Ok(destroyed) => {
+                    destroyed.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")))
+                }
+                Err(error) => code = output::fail(&error.into()),
+            }
+        }
+        Ok(code)
+    }
+}

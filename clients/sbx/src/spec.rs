@@ -1,0 +1,189 @@
+//! The SPEC flags, and the choice of workspace when there is none.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use rustix::fs::Mode;
+use sandboxd_protocol::spec::{Env, Filesystem, Limits, Network, NetworkMode, Spec};
+use sandboxd_protocol::values::Size;
+
+use crate::output;
+
+#[derive(Clone, Default, PartialEq, clap::Args)]
+#[command(next_help_heading = "Sandbox")]
+pub struct SpecArgs {
+    /// default, read-only, strict, a name of your own, or a path to a TOML file
+    #[arg(long, value_name = "NAME|FILE")]
+    pub profile: Option<String>,
+    /// The writable directory [default: the git work tree around here, else the current directory]
+    #[arg(long, value_name = "DIR")]
+    workspace: Option<PathBuf>,
+    /// Show a path read-only
+    #[arg(long, value_name = "PATH")]
+    ro: Vec<PathBuf>,
+    /// Show a path writable
+    #[arg(long, value_name = "PATH")]
+    rw: Vec<PathBuf>,
+    /// Make a path unreadable
+    #[arg(long, value_name = "PATH")]
+    hide: Vec<PathBuf>,
+    /// Limit memory, such as 512M or 2G
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Size>,
+    /// Limit CPU time to this many cores
+    #[arg(long, value_name = "N")]
+    cpus: Option<f64>,
+    /// Limit processes and threads
+    #[arg(long, value_name = "N")]
+    pids: Option<u32>,
+    /// Room in /tmp and the home directory [default: half of the memory limit]
+    #[arg(long, value_name = "SIZE")]
+    tmp_size: Option<Size>,
+    /// For root: run as this user
+    #[arg(long, value_name = "UID", value_parser = user_id)]
+    user: Option<u32>,
+    /// The network: the sandbox's own loopback, or all of the host's
+    #[arg(long, value_name = "MODE")]
+    net: Option<Net>,
+    #[command(flatten)]
+    pub place: PlaceArgs,
+}
+
+/// The flags that also apply to a command in a sandbox that exists.
+#[derive(Clone, Default, PartialEq, clap::Args)]
+pub struct PlaceArgs {
+    /// Start in this directory [default: the current one, if it is in the workspace]
+    #[arg(short = 'w', long = "workdir", value_name = "CWD")]
+    cwd: Option<PathBuf>,
+    /// Set a variable, or pass on your own
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Net {
+    None,
+    Host,
+}
+
+impl SpecArgs {
+    /// Paths become absolute, from the current directory.
+    pub fn to_spec(&self) -> Result<Spec> {
+        let paths = |paths: &[PathBuf]| paths.iter().map(|path| absolute(path)).collect::<Result<Vec<_>>>();
+        let is_file =
+            |profile: &str| profile.contains('/') || (profile.ends_with(".toml") && Path::new(profile).exists());
+        let profile = self
+            .profile
+            .as_deref()
+            .map(|name| if is_file(name) { absolute(Path::new(name)) } else { Ok(name.to_owned()) });
+        let workspace = match &self.workspace {
+            Some(named) => Some(absolute(named)?),
+            None => default_workspace()?.as_deref().map(absolute).transpose()?,
+        };
+        let umask = rustix::process::umask(Mode::empty());
+        rustix::process::umask(umask);
+        let mode = self.net.map(|net| if net == Net::Host { NetworkMode::Host } else { NetworkMode::None });
+        Ok(Spec {
+            profile: profile.transpose()?,
+            workspace,
+            user: self.user,
+            umask: Some(umask.bits()),
+            caller_env: Some(own_environment()),
+            filesystem: Filesystem {
+                read: paths(&self.ro)?,
+                write: paths(&self.rw)?,
+                hide: paths(&self.hide)?,
+                ..Filesystem::default()
+            },
+            network: Network { mode },
+            env: Env { set: self.place.variables(), ..Env::default() },
+            limits: Limits { memory: self.memory, cpus: self.cpus, pids: self.pids, tmp: self.tmp_size },
+            ..Spec::default()
+        })
+    }
+}
+
+impl PlaceArgs {
+    /// A name alone that is not set here sets nothing, as in `docker run`.
+    pub fn variables(&self) -> BTreeMap<String, String> {
+        let variable = |entry: &String| match entry.split_once('=') {
+            Some((name, value)) => Some((name.to_owned(), value.to_owned())),
+            None => Some((entry.clone(), std::env::var(entry).ok()?)),
+        };
+        self.env.iter().filter_map(variable).collect()
+    }
+
+    /// Where a command starts. A relative `-w` is from where it would have started.
+    pub fn directory(&self, workspace: Option<&str>) -> Result<Option<String>> {
+        let workspace = workspace.and_then(|workspace| Path::new(workspace).canonicalize().ok());
+        let here = std::env::current_dir().ok().filter(|here| workspace.is_some_and(|top| here.starts_with(top)));
+        let cwd = match (here, &self.cwd) {
+            (Some(here), Some(named)) if !named.starts_with("~") => Some(here.join(named)),
+            (here, named) => named.clone().or(here),
+        };
+        cwd.as_deref().map(unicode).transpose()
+    }
+
+    pub fn has_directory(&self) -> bool {
+        self.cwd.is_some()
+    }
+}
+
+pub fn own_environment() -> BTreeMap<String, String> {
+    std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
+}
+
+/// A path for the daemon, which expands `~` itself.
+pub fn absolute(path: &Path) -> Result<String> {
+    if path.starts_with("~") {
+        return unicode(path);
+    }
+    unicode(&std::path::absolute(path).with_context(|| format!("find `{}`", path.display()))?)
+}
+
+/// Seconds, or a number with a unit such as `30s`, `1.5m` or `200ms`.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.or_else(|| humantime::parse_duration(text).ok()).ok_or_else(|| "write it like 30s, 5m or 200ms".to_owned())
+}
+
+fn unicode(path: &Path) -> Result<String> {
+    let text = path
+        .to_str()
+        .ok_or_else(|| anyhow!("the path {} is not UTF-8; name it through a link that is", path.display()))?;
+    Ok(text.to_owned())
+}
+
+fn user_id(text: &str) -> Result<u32, String> {
+    let id = text.parse().ok().or_else(|| Some(nix::unistd::User::from_name(text).ok()??.uid.as_raw()));
+    id.ok_or_else(|| "there is no such user".to_owned())
+}
+
+/// The git work tree around here, else this directory, but never a home directory or one above it.
+fn default_workspace() -> Result<Option<PathBuf>> {
+    let here = std::env::current_dir().context("find the current directory")?;
+    let listed_home = || Some(nix::unistd::User::from_uid(nix::unistd::geteuid()).ok()??.dir);
+    let home =
+        std::env::var_os("HOME").map(PathBuf::from).or_else(listed_home).and_then(|home| home.canonicalize().ok());
+    // Under sudo, the home directory at hand is not the one in HOME.
+    let is_too_wide = |dir: &Path| {
+        home.iter().map(PathBuf::as_path).chain([Path::new("/home")]).any(|home| home.starts_with(dir))
+            || dir.join(".ssh").is_dir()
+    };
+    // Anyone can make a `.git` in a shared directory such as /tmp.
+    let is_work_tree = |dir: &&Path| {
+        dir.join(".git").symlink_metadata().is_ok() && dir.metadata().is_ok_and(|top| top.mode() & 0o1000 == 0)
+    };
+    let workspace =
+        here.ancestors().find(is_work_tree).into_iter().chain([here.as_path()]).find(|dir| !is_too_wide(dir));
+    if workspace.is_none() {
+        output::note(format!(
+            "{} is a home directory or above one, so the workspace is a private empty one; `--workspace DIR` names another",
+            here.display()
+        ));
+    }
+    Ok(workspace.map(Path::to_owned))
+}

@@ -1,0 +1,128 @@
+//! Methods about the connection itself, and the notifications that it can carry.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::method::methods;
+use crate::processes::{Denial, Outcome, RunCommand};
+use crate::sandboxes::Enforced;
+use crate::spec::keys;
+use crate::{Empty, Pid};
+
+methods! {
+    "hello": Hello => Greeting,
+    "cancel": Cancel => Cancelled,
+    "subscribe": Subscribe => Empty,
+    "attach": Attach => Attached,
+}
+
+keys! {
+    /// Says what this daemon is and can do. No other call needs it first.
+    pub struct Hello {}
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Greeting {
+    /// Always `sandboxd`.
+    pub name: String,
+    pub version: String,
+    pub protocol: u32,
+    /// The methods that it serves.
+    pub features: Vec<String>,
+    /// Its limits, by name.
+    pub limits: BTreeMap<String, u64>,
+    /// Whether it runs in a user namespace, for one user.
+    pub rootless: bool,
+}
+
+/// Ends a request of this connection with `cancelled`. A command that the request started and was
+/// waiting on is killed.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Cancel {
+    /// The request's id.
+    pub id: serde_json::Value,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
+pub struct Cancelled {
+    /// False if no such request was in flight any more.
+    pub cancelled: bool,
+}
+
+keys! {
+    /// Starts notifications on this connection, in place of any earlier subscription.
+    pub struct Subscribe {
+        /// Only those of this sandbox.
+        pub sandbox_id: Option<String>,
+    }
+}
+
+/// A JSON-RPC notification: its `method` and `params`.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "method", content = "params", rename_all = "snake_case")]
+pub enum Event {
+    /// A command or terminal has started.
+    ProcessStarted { sandbox_id: String, pid: Pid, command: String, args: Vec<String>, agent: Option<String> },
+    /// A command or terminal has ended.
+    ProcessExited {
+        sandbox_id: String,
+        pid: Pid,
+        #[serde(flatten)]
+        outcome: Outcome,
+    },
+    /// The sandbox refused something.
+    Denial {
+        sandbox_id: String,
+        /// The command, where that is known.
+        pid: Option<Pid>,
+        #[serde(flatten)]
+        denial: Denial,
+    },
+    /// A sandbox has ended.
+    SandboxEnded { sandbox_id: String, warnings: Vec<String> },
+    /// This connection read too slowly, and missed some notifications.
+    EventsDropped { count: u64 },
+}
+
+impl Event {
+    pub fn sandbox_id(&self) -> Option<&str> {
+        match self {
+            Self::ProcessStarted { sandbox_id, .. }
+            | Self::ProcessExited { sandbox_id, .. }
+            | Self::Denial { sandbox_id, .. }
+            | Self::SandboxEnded { sandbox_id, .. } => Some(sandbox_id),
+            Self::EventsDropped { .. } => None,
+        }
+    }
+}
+
+keys! {
+    /// Turns the connection into a two-way stream of frames to one process. Give one of `pid` and `run`.
+    /// No other request may be in flight.
+    pub struct Attach {
+        /// A process in the registry.
+        pub pid: Option<Pid>,
+        /// Start this command, and lose none of its output: a slow reader slows it. It has no timeout
+        /// unless it names one, and is killed when the connection closes.
+        pub run: Option<Box<RunCommand>>,
+        /// With `pid`: where in each output stream to start. Default: 0.
+        pub offset: Option<u64>,
+        /// Only watch: input and signals are refused.
+        pub read_only: bool,
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Attached {
+    pub pid: Pid,
+    pub sandbox_id: String,
+    /// What holds in the sandbox, when the call made one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub enforced: Option<Enforced>,
+    /// What a person should know before the output starts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}

@@ -1,0 +1,120 @@
+//! The frames that follow a successful `attach`: a type byte, a big-endian 32-bit length, and that many bytes.
+
+use crate::processes::{Outcome, Stream};
+use crate::{Error, Result, Signal};
+
+pub const HEADER_BYTES: usize = 5;
+
+/// The largest payload of a frame.
+pub const PAYLOAD_BYTES: usize = 1 << 20;
+
+/// Input that a client may have sent and not yet seen `Taken`. With the window, a signal never waits
+/// behind input that the command is not reading.
+pub const INPUT_WINDOW: usize = 1 << 20;
+
+/// From the daemon to the client.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Down {
+    /// Types 1 and 2: bytes of standard output and standard error.
+    Output(Stream, Vec<u8>),
+    /// Type 3, the last: how the process ended, as JSON.
+    Exit(Outcome),
+    /// Type 4: this many bytes of input have left the window.
+    Taken(u64),
+    /// Type 5: this many bytes of output were no longer kept when the client got to them.
+    Dropped(u64),
+    /// Type 6, the last: the client broke a rule, as JSON.
+    Failed(Error),
+}
+
+/// From the client to the daemon.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Up {
+    /// Type 1.
+    Input(Vec<u8>),
+    /// Type 2, empty.
+    EndOfInput,
+    /// Type 3: one byte, the signal's number.
+    Signal(Signal),
+    /// Type 5: one byte, 1 or 2. Nobody reads that stream any more, so its writers get `SIGPIPE`.
+    CloseOutput(Stream),
+}
+
+/// One direction's frames.
+pub trait Frame: Sized {
+    fn into_parts(self) -> (u8, Vec<u8>);
+    fn from_parts(kind: u8, payload: Vec<u8>) -> Option<Self>;
+
+    fn encode(self) -> ([u8; HEADER_BYTES], Vec<u8>) {
+        let (kind, payload) = self.into_parts();
+        let [a, b, c, d] = (payload.len() as u32).to_be_bytes();
+        ([kind, a, b, c, d], payload)
+    }
+
+    fn decode(header: [u8; HEADER_BYTES], payload: Vec<u8>) -> Result<Self> {
+        Self::from_parts(header[0], payload)
+            .ok_or_else(|| Error::invalid(format!("a frame of type {} is malformed", header[0])))
+    }
+}
+
+/// How many bytes follow a header.
+pub fn payload_length([_, length @ ..]: [u8; HEADER_BYTES]) -> Result<usize> {
+    match u32::from_be_bytes(length) as usize {
+        length if length <= PAYLOAD_BYTES => Ok(length),
+        length => Err(Error::limit(format!("a frame of {length} bytes is over the limit of {PAYLOAD_BYTES}"))),
+    }
+}
+
+impl Frame for Down {
+    fn into_parts(self) -> (u8, Vec<u8>) {
+        match self {
+            Self::Output(stream, bytes) => (descriptor(stream), bytes),
+            Self::Exit(outcome) => (3, serde_json::to_vec(&outcome).unwrap_or_default()),
+            Self::Taken(count) => (4, count.to_be_bytes().into()),
+            Self::Dropped(count) => (5, count.to_be_bytes().into()),
+            Self::Failed(error) => (6, serde_json::to_vec(&error).unwrap_or_default()),
+        }
+    }
+
+    fn from_parts(kind: u8, payload: Vec<u8>) -> Option<Self> {
+        match kind {
+            3 => serde_json::from_slice(&payload).ok().map(Self::Exit),
+            4 => Some(Self::Taken(u64::from_be_bytes(payload.try_into().ok()?))),
+            5 => Some(Self::Dropped(u64::from_be_bytes(payload.try_into().ok()?))),
+            6 => serde_json::from_slice(&payload).ok().map(Self::Failed),
+            _ => Some(Self::Output(stream(kind)?, payload)),
+        }
+    }
+}
+
+impl Frame for Up {
+    fn into_parts(self) -> (u8, Vec<u8>) {
+        match self {
+            Self::Input(bytes) => (1, bytes),
+            Self::EndOfInput => (2, Vec::new()),
+            Self::Signal(signal) => (3, vec![signal.number() as u8]),
+            Self::CloseOutput(stream) => (5, vec![descriptor(stream)]),
+        }
+    }
+
+    fn from_parts(kind: u8, payload: Vec<u8>) -> Option<Self> {
+        match (kind, payload.as_slice()) {
+            (1, _) => Some(Self::Input(payload)),
+            (2, []) => Some(Self::EndOfInput),
+            (3, &[number]) => Signal::from_number(number.into()).map(Self::Signal),
+            (5, &[number]) => stream(number).map(Self::CloseOutput),
+            _ => None,
+        }
+    }
+}
+
+fn descriptor(stream: Stream) -> u8 {
+    match stream {
+        Stream::Stdout => 1,
+        Stream::Stderr => 2,
+    }
+}
+
+fn stream(number: u8) -> Option<Stream> {
+    [Stream::Stdout, Stream::Stderr].into_iter().find(|stream| descriptor(*stream) == number)
+}

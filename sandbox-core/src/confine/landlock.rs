@@ -1,0 +1,84 @@
+//! Landlock: the file rules once more, as a wall that does not depend on the mounts.
+
+use std::os::fd::AsFd;
+
+use landlock::{
+    ABI, Access as _, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr,
+    RulesetCreatedAttr, RulesetError, RulesetStatus, Scope, make_bitflags,
+};
+use sandboxd_protocol::spec::Need;
+use sandboxd_protocol::{Error, Result};
+
+/// What is allowed beneath a path. Rights add up on the way down, so a rule cannot narrow one above it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Rights {
+    /// Directory listings only.
+    List,
+    Read,
+    /// Everything but making devices.
+    Write,
+    /// As `Write`, but nothing there can be executed.
+    Data,
+    /// Reading and writing what exists.
+    Use,
+}
+
+/// Without `REFER`, from ABI 2, no file could move between directories.
+const OLDEST: u32 = 2;
+/// The newest whose rights are sorted into [`Rights`] here.
+const NEWEST: u32 = 9;
+
+/// The ABI to use, or `None` if Landlock is missing and optional.
+pub fn usable_abi(need: Need) -> Result<Option<u32>> {
+    let cause = match crate::sys::landlock_abi() {
+        Ok(abi) if abi >= OLDEST => return Ok(Some(abi.min(NEWEST))),
+        Ok(_) => "is too old in this kernel; use Linux 5.19 or later",
+        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+            "is turned off; add `landlock` to the lsm= list on the kernel's command line"
+        }
+        Err(_) => "is not in this kernel, or a container's filter blocks it; use Linux 5.19 or later with Landlock",
+    };
+    match need {
+        Need::Optional => Ok(None),
+        Need::Required => Err(Error::unsupported(format!(
+            "Landlock {cause}, or go without it with `[layers] landlock = \"optional\"` in a profile"
+        ))),
+    }
+}
+
+/// Allows this process and its children `rules` and nothing else. From ABI 6 it also keeps their signals
+/// and abstract sockets among themselves.
+pub fn restrict(abi: u32, rules: impl IntoIterator<Item = (impl AsFd, Rights)>) -> Result<()> {
+    match enforce(ABI::from(abi as i32), rules) {
+        Ok(RulesetStatus::FullyEnforced) => Ok(()),
+        Ok(status) => Err(Error::unsupported(format!("apply Landlock: {status:?}"))),
+        Err(cause) => Err(Error::unsupported(format!("apply Landlock: {cause}"))),
+    }
+}
+
+fn enforce(abi: ABI, rules: impl IntoIterator<Item = (impl AsFd, Rights)>) -> Result<RulesetStatus, RulesetError> {
+    // The crate's default is to go on silently without what the kernel lacks.
+    let strict = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+    let mut ruleset = strict.handle_access(AccessFs::from_all(abi))?;
+    if !Scope::from_all(abi).is_empty() {
+        ruleset = ruleset.scope(Scope::from_all(abi))?;
+    }
+    let mut ruleset = ruleset.create()?;
+    for (path, rights) in rules {
+        let is_file = rustix::fs::fstat(&path).is_ok_and(|stat| stat.st_mode & libc::S_IFMT != libc::S_IFDIR);
+        let possible = if is_file { AccessFs::from_file(abi) } else { AccessFs::from_all(abi) };
+        ruleset = ruleset.add_rule(PathBeneath::new(path, accesses(rights, abi) & possible))?;
+    }
+    Ok(ruleset.restrict_self()?.ruleset)
+}
+
+fn accesses(rights: Rights, abi: ABI) -> BitFlags<AccessFs> {
+    let write = AccessFs::from_all(abi) & !make_bitflags!(AccessFs::{MakeChar | MakeBlock | IoctlDev});
+    match rights {
+        Rights::List => AccessFs::ReadDir.into(),
+        Rights::Read => AccessFs::from_read(abi),
+        Rights::Write => write,
+        Rights::Data => write & !AccessFs::Execute,
+        Rights::Use => make_bitflags!(AccessFs::{ReadFile | ReadDir | WriteFile | Truncate | IoctlDev}),
+    }
+}

@@ -1,0 +1,99 @@
+//! A keeper: the subreaper above one command, so that all which the command starts stays one tree.
+//!
+//! When a command leaves nothing behind, its keeper takes the next one.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use nix::sys::signal::SigSet;
+use rustix::process::Pid;
+
+use super::messages::{Event, Exit, Request, Spawn, Usage};
+use super::{Deaths, spawn, tree};
+use crate::channel::Channel;
+use crate::sys::{self, SingleThreaded};
+
+/// Serves the worker, and returns once it has gone and the tree is empty.
+pub fn run(alone: SingleThreaded, channel: &Channel<Event, Request>) -> io::Result<()> {
+    let deaths = Deaths::watch(SigSet::all())?;
+    sys::set_title(alone, c"sbx-keeper")?;
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    let mut keeper = Keeper { channel, command: None, used: Usage::default() };
+    let mut connected = true;
+    loop {
+        if deaths.wait(connected.then(|| channel.as_fd()), None)? {
+            match channel.receive()? {
+                Some((request, fds)) => keeper.serve(request, fds),
+                None => connected = false,
+            }
+        }
+        if keeper.reap() && !connected {
+            return Ok(());
+        }
+    }
+}
+
+struct Keeper<'a> {
+    channel: &'a Channel<Event, Request>,
+    /// The running command, which leads its own session and process group.
+    command: Option<Pid>,
+    /// By the processes reaped since the command started.
+    used: Usage,
+}
+
+impl Keeper<'_> {
+    fn serve(&mut self, request: Request, fds: Vec<OwnedFd>) {
+        match request {
+            Request::Spawn(command) => self.spawn(&command, fds),
+            Request::Signal(signal) => {
+                if let Some(group) = self.command {
+                    // It fails only if the group has just emptied.
+                    let _ = sys::signal_group(group, signal);
+                }
+            }
+            Request::Measure => {
+                let live = tree::usage_below(rustix::process::getpid());
+                self.tell(&Event::Usage(Usage { cpu_ns: live.cpu_ns + self.used.cpu_ns, ..live }), None);
+            }
+        }
+    }
+
+    fn spawn(&mut self, command: &Spawn, streams: Vec<OwnedFd>) {
+        self.used = Usage::default();
+        match spawn::start(command, streams) {
+            Ok(started) => {
+                self.command = Some(started.pid);
+                self.tell(&Event::Started(started.program), started.terminal);
+            }
+            Err(failed) => self.tell(&Event::Failed(failed), None),
+        }
+    }
+
+    /// Reaps what has ended, reports the command's end, and says whether the tree is empty.
+    fn reap(&mut self) -> bool {
+        let mut status = None;
+        let left_nothing = loop {
+            match sys::reap() {
+                Ok(Some(child)) if libc::WIFSTOPPED(child.status) => {}
+                Ok(Some(child)) => {
+                    self.used.cpu_ns += child.cpu.as_nanos() as u64;
+                    self.used.memory_bytes = self.used.memory_bytes.max(child.peak_bytes);
+                    if self.command.take_if(|command| *command == child.pid).is_some() {
+                        status = Some(child.status);
+                    }
+                }
+                Ok(None) => break false,
+                Err(_) => break true,
+            }
+        };
+        if let Some(status) = status {
+            self.tell(&Event::Exited(Exit { status, usage: self.used, left_nothing }), None);
+        }
+        left_nothing
+    }
+
+    /// A worker that has gone is noticed at the next receive, and the tree must still be kept.
+    fn tell(&self, event: &Event, fd: Option<OwnedFd>) {
+        let _ = self.channel.send(event, fd.as_ref().map(AsFd::as_fd).as_slice());
+    }
+}

@@ -1,0 +1,101 @@
+//! What a worker says to init and to a keeper, and what they answer. The worker trusts none of the answers.
+
+use std::ffi::CString;
+
+use serde::{Deserialize, Serialize};
+
+/// A worker's name for one of init's children.
+pub type Key = u64;
+
+/// From the worker to init.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// Start a child that serves the channel which comes with this.
+    Start(Key, Role),
+    /// Kill that child and all below it. Answered with `Report::Ended`.
+    End(Key),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    Keeper,
+}
+
+/// From init to the worker.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    /// All of that tree is gone. It had used this much.
+    Ended(Key, Usage),
+}
+
+/// From the worker to a keeper.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Start a command. With `Streams::Given`, its three descriptors come with this.
+    Spawn(Spawn),
+    /// Signal the command's process group.
+    Signal(i32),
+    /// Answered with `Event::Usage`.
+    Measure,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Spawn {
+    /// The first of these that exists is run. A name without a `/` is looked up in `env`'s `PATH`.
+    pub programs: Vec<CString>,
+    pub args: Vec<CString>,
+    /// As `NAME=value`.
+    pub env: Vec<CString>,
+    pub cwd: CString,
+    pub streams: Streams,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum Streams {
+    Given,
+    /// A new controlling terminal, whose master comes back with `Event::Started`.
+    Terminal {
+        rows: u16,
+        cols: u16,
+    },
+}
+
+/// From a keeper to the worker.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Event {
+    /// The command runs: this one of `Spawn::programs`.
+    Started(usize),
+    Failed(Failed),
+    Exited(Exit),
+    Usage(Usage),
+}
+
+/// Why a command did not start.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Failed {
+    pub step: Step,
+    pub errno: i32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Step {
+    /// Making the keeper, the streams or the terminal.
+    Prepare,
+    EnterDirectory,
+    Execute,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Exit {
+    /// As from `wait`.
+    pub status: i32,
+    pub usage: Usage,
+    /// Whether it left no process behind, so that its keeper can take another command.
+    pub left_nothing: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    pub cpu_ns: u64,
+    pub memory_bytes: u64,
+}

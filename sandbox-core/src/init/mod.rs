@@ -1,0 +1,164 @@
+//! Init: PID 1 of a sandbox, confined like everything in it. It starts keepers and ends their trees.
+//!
+//! It opens no path that a command chose. No process in the sandbox can signal or trace it, so it is what
+//! a timeout relies on: a command can stop or kill its own keeper, and gains nothing by it.
+
+mod keeper;
+pub mod messages;
+mod spawn;
+mod tree;
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+
+use nix::sched::CloneFlags;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{DumpableBehavior, Pid};
+use sandboxd_protocol::Result;
+use sandboxd_protocol::error::Context;
+
+use self::messages::{Event, Failed, Key, Order, Report, Request, Role, Step, Usage};
+use crate::channel::Channel;
+use crate::confine::privileges;
+use crate::launcher::Privilege;
+use crate::sys::{self, SingleThreaded};
+
+/// How soon to look again while killed processes are still dying.
+const SWEEP_AGAIN: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
+
+/// Serves the worker on `channel` until it closes. Returning ends every process in the sandbox.
+pub fn run(alone: SingleThreaded, channel: BorrowedFd<'_>, oom_score: &OomScore) -> io::Result<()> {
+    sys::close_all_but(&[channel, oom_score.file.as_fd()])?;
+    let channel = Channel::<Report, Order>::from(channel.try_clone_to_owned()?);
+    let deaths = Deaths::watch(SigSet::empty())?;
+    let mut init = Init { alone, oom_score, children: HashMap::new(), ending: Vec::new(), has_strays: false };
+    loop {
+        let has_order = deaths.wait(Some(channel.as_fd()), init.has_strays.then_some(&SWEEP_AGAIN))?;
+        if has_order {
+            match channel.receive()? {
+                Some((Order::Start(key, role), mut fds)) => {
+                    fds.pop().into_iter().for_each(|fd| init.start(key, role, fd))
+                }
+                Some((Order::End(key), _)) => init.end(key),
+                None => return Ok(()),
+            }
+        }
+        init.reap();
+        if !init.has_strays {
+            for (key, usage) in init.ending.drain(..) {
+                channel.send(&Report::Ended(key, usage), &[])?;
+            }
+        }
+    }
+}
+
+struct Init<'a> {
+    alone: SingleThreaded,
+    oom_score: &'a OomScore,
+    children: HashMap<Pid, Key>,
+    /// Trees that the worker is waiting to see gone.
+    ending: Vec<(Key, Usage)>,
+    /// Whether there may be processes that are below none of `children`. Those are to be killed.
+    has_strays: bool,
+}
+
+impl Init<'_> {
+    fn start(&mut self, key: Key, role: Role, socket: OwnedFd) {
+        let channel = Channel::<Event, Request>::from(socket);
+        let child = sys::Child { namespaces: CloneFlags::empty(), cgroup: None, keep: &[channel.as_fd()] };
+        let body = || match role {
+            Role::Keeper => keeper::run(self.alone, &channel).map_or(1, |()| 0),
+        };
+        match self.oom_score.raised(|| sys::fork(self.alone, &child, body)) {
+            Ok(pid) => drop(self.children.insert(pid, key)),
+            // If this cannot be sent either, the worker sees the channel close.
+            Err(error) => drop(channel.send(&Event::Failed(Failed::new(Step::Prepare, &error)), &[])),
+        }
+    }
+
+    fn end(&mut self, key: Key) {
+        let pid = self.children.iter().find(|(_, child)| **child == key).map(|(pid, _)| *pid);
+        self.ending.push((key, pid.map(tree::usage_below).unwrap_or_default()));
+        self.children.retain(|_, child| *child != key);
+        self.has_strays = true;
+    }
+
+    fn reap(&mut self) {
+        while let Ok(Some(child)) = sys::reap() {
+            if libc::WIFSTOPPED(child.status) {
+                // It may have been killed since.
+                let _ = rustix::process::kill_process(child.pid, rustix::process::Signal::CONT);
+            } else if self.children.remove(&child.pid).is_some() && child.status != 0 {
+                // A keeper leaves in order only when its tree is empty.
+                self.has_strays = true;
+            }
+        }
+        if self.has_strays {
+            self.has_strays = tree::kill_strays(|pid| self.children.contains_key(&pid));
+        }
+    }
+}
+
+impl Failed {
+    fn new(step: Step, error: &io::Error) -> Self {
+        Self { step, errno: error.raw_os_error().unwrap_or(libc::EIO) }
+    }
+}
+
+/// Wakes a process when one of its children ends or stops.
+struct Deaths(SignalFd);
+
+impl Deaths {
+    /// Blocks `SIGCHLD`, and `also`.
+    fn watch(also: SigSet) -> io::Result<Self> {
+        let children = SigSet::from(Signal::SIGCHLD);
+        (also | Signal::SIGCHLD).thread_set_mask()?;
+        Ok(Self(SignalFd::with_flags(&children, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?))
+    }
+
+    /// Waits for a child's news, a message or the timeout, and says whether there is a message.
+    fn wait(&self, channel: Option<BorrowedFd<'_>>, timeout: Option<&Timespec>) -> io::Result<bool> {
+        let fds = [self.0.as_fd()].into_iter().chain(channel);
+        let mut watched: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, timeout))?;
+        if !watched[0].revents().is_empty() {
+            self.0.read_signal()?;
+        }
+        Ok(watched.get(1).is_some_and(|channel| !channel.revents().is_empty()))
+    }
+}
+
+/// Init's `oom_score_adj`, through which its children are made the OOM killer's first choice.
+///
+/// A non-dumpable process cannot open its own, so init raises its score for the moment of each fork.
+pub struct OomScore {
+    file: File,
+    own: i32,
+}
+
+impl OomScore {
+    pub fn open(privilege: Privilege) -> Result<Self> {
+        const PATH: &str = "/proc/self/oom_score_adj";
+        if privilege == Privilege::Rootless {
+            // Only the user who owns the daemon could use this moment.
+            rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable).step("open init's OOM score")?;
+        }
+        let file = File::options().read(true).write(true).open(PATH);
+        privileges::forbid_tracing()?;
+        let file = file.step("open init's OOM score")?;
+        let own = io::read_to_string(&file).step("read init's OOM score")?.trim().parse().unwrap_or(0);
+        Ok(Self { file, own })
+    }
+
+    fn raised<T>(&self, body: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        let set = |score: i32| self.file.write_at(score.to_string().as_bytes(), 0);
+        set((self.own.max(0) + 500).min(1000))?;
+        let result = body();
+        set(self.own).and(result)
+    }
+}

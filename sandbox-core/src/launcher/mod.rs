@@ -1,0 +1,196 @@
+//! The launcher: a child of the supervisor that turns one plan into a sandbox, and becomes its init.
+//!
+//! It does all that does not depend on the plan first, so that a worker can have one ready. It knows its
+//! caller from the supervisor, never from the plan, and the supervisor never waits for it.
+
+mod frame;
+mod id_map;
+mod mounts;
+mod network;
+mod overlay;
+pub mod trouble;
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use nix::sched::CloneFlags;
+use rustix::fs::Mode;
+use rustix::process::{Pid, Resource, Rlimit};
+use rustix::thread::CapabilitySet;
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::spec::NetworkMode;
+use sandboxd_protocol::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use self::frame::Frame;
+use crate::cgroup::{Ceilings, Cgroup};
+use crate::channel::Channel;
+use crate::confine::{self, landlock, privileges};
+use crate::init::{self, OomScore};
+use crate::plan::{Answer, Caller, Failure, Handle, Identity, Launched, Plan};
+use crate::sys::{self, SingleThreaded};
+
+pub use self::id_map::IdMap;
+
+/// What every launcher of one daemon shares.
+pub struct Host {
+    pub alone: SingleThreaded,
+    pub privilege: Privilege,
+    /// The uid and gid of root's commands.
+    pub reserved_id: u32,
+    /// Maps root's files to the reserved id. Other owners' maps are made when needed.
+    pub root_map: Option<IdMap>,
+    /// A pidfd of the supervisor.
+    pub supervisor: OwnedFd,
+    /// The descriptor limit that the daemon was started with, which commands get.
+    pub descriptor_limit: Rlimit,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Privilege {
+    /// Root, serving any user.
+    Privileged,
+    /// In a user namespace, serving one user.
+    Rootless,
+}
+
+/// Whether a launcher has a network namespace of its own. It cannot change its mind later.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum NetworkKind {
+    Own,
+    Host,
+}
+
+impl From<NetworkMode> for NetworkKind {
+    fn from(mode: NetworkMode) -> Self {
+        if mode == NetworkMode::Host { Self::Host } else { Self::Own }
+    }
+}
+
+/// One launcher's orders from the supervisor.
+pub struct Launcher<'a> {
+    pub host: &'a Host,
+    pub caller: &'a Caller,
+    pub ceilings: &'a Ceilings,
+    pub network: NetworkKind,
+    pub cgroup: &'a Cgroup,
+}
+
+/// What a launcher has made before it knows its plan.
+struct Prepared {
+    frame: Frame,
+    oom_score: OomScore,
+    handles: Vec<(Handle, OwnedFd)>,
+}
+
+impl Launcher<'_> {
+    /// Starts the launcher. Returns its pid and the channel on which it awaits a plan.
+    pub fn start(&self) -> Result<(Pid, Channel<Plan, Answer>)> {
+        let (worker_end, channel) = Channel::pair().step("make a launcher's channel")?;
+        let mut keep = vec![channel.as_fd(), self.host.supervisor.as_fd()];
+        keep.extend(self.host.root_map.as_ref().map(AsFd::as_fd));
+        keep.extend(self.cgroup.dirs().map(|(fd, _)| fd));
+        let child = sys::Child { namespaces: CloneFlags::CLONE_NEWPID, cgroup: self.cgroup.unified(), keep: &keep };
+        let pid = sys::fork(self.host.alone, &child, || self.run(&channel).map_or(1, |()| 0));
+        Ok((pid.map_err(|cause| trouble::namespaces("make a PID namespace", cause))?, worker_end))
+    }
+
+    fn run(&self, channel: &Channel<Answer, Plan>) -> std::io::Result<()> {
+        let prepared = self.prepare();
+        let Some((plan, sources)) = channel.receive()? else { return Ok(()) };
+        let (launched, handles, oom_score) = match prepared.map_err(Failure::from).and_then(|prepared| {
+            let Prepared { frame, oom_score, mut handles } = prepared;
+            Ok((self.launch(frame, &plan, sources, &mut handles)?, handles, oom_score))
+        }) {
+            Ok(sandbox) => sandbox,
+            Err(failure) => return channel.send(&Err(failure), &[]),
+        };
+        let fds: Vec<BorrowedFd<'_>> = handles.iter().map(|(_, fd)| fd.as_fd()).collect();
+        channel.send(&Ok(launched), &fds)?;
+        drop(handles);
+        init::run(self.host.alone, channel.as_fd(), &oom_score)
+    }
+
+    fn prepare(&self) -> Result<Prepared> {
+        privileges::die_with(self.host.supervisor.as_fd())?;
+        leave_the_daemon(self.host.alone)?;
+        self.cgroup.join()?;
+        let oom_score = OomScore::open(self.host.privilege)?;
+        let mut namespaces = CloneFlags::CLONE_NEWCGROUP | CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS;
+        namespaces.set(CloneFlags::CLONE_NEWNET, self.network == NetworkKind::Own);
+        nix::sched::unshare(namespaces).map_err(|cause| trouble::namespaces("make namespaces", cause.into()))?;
+        rustix::system::sethostname(crate::plan::HOSTNAME.as_bytes()).step("set the host name")?;
+        if self.network == NetworkKind::Own {
+            network::bring_up_loopback()?;
+        }
+        let mut handles = self.cgroup.event_files()?;
+        let frame = Frame::build(self.cgroup, self.network)?;
+        handles.push((Handle::SharedDir, frame.share_with(self.caller)?));
+        privileges::empty_bounding_set()?;
+        Ok(Prepared { frame, oom_score, handles })
+    }
+
+    fn launch(
+        &self,
+        frame: Frame,
+        plan: &Plan,
+        sources: Vec<OwnedFd>,
+        handles: &mut [(Handle, OwnedFd)],
+    ) -> Result<Launched, Failure> {
+        plan.check(self.caller, sources.len())?;
+        if NetworkKind::from(plan.network) != self.network {
+            return Err(Error::invalid("the plan's network is not this launcher's").into());
+        }
+        let user = self.user(plan.identity)?;
+        let abi = landlock::usable_abi(plan.landlock)?;
+        let limits = self.cgroup.apply(&plan.limits, self.ceilings)?;
+        let tmp = frame.size_scratch(plan.limits.tmp, limits.memory)?;
+        let trees = mounts::detach(self.host, &frame, plan, sources)?;
+        frame.hand_to(&user)?;
+
+        // From here on every path is walked with the user's own rights.
+        if self.host.privilege == Privilege::Privileged {
+            privileges::become_user(&user)?;
+        }
+        privileges::raise_only(CapabilitySet::SYS_ADMIN)?;
+        let rules = mounts::attach(frame, plan, trees, self.host.privilege)?;
+        rustix::process::chdir(plan.workspace.as_path()).step_with(|| format!("enter {}", plan.workspace))?;
+        rustix::process::umask(Mode::from(plan.umask & 0o777));
+        rustix::process::setrlimit(Resource::Nofile, self.host.descriptor_limit).step("limit descriptors")?;
+        privileges::drop_capabilities(CapabilitySet::empty())?; // Sets no_new_privs, which the next two need.
+        if let Some(abi) = abi {
+            landlock::restrict(abi, rules)?;
+        }
+        confine::load_seccomp()?; // Last, so that it need not allow the above.
+        privileges::die_with(self.host.supervisor.as_fd())?;
+
+        let handles = handles.iter().map(|(handle, _)| *handle).collect();
+        Ok(Launched { uid: user.uid, landlock: abi, limits, tmp, handles })
+    }
+
+    fn user(&self, identity: Identity) -> Result<Caller, Failure> {
+        let plain = |uid, gid| Caller { uid, gid, groups: Vec::new() };
+        match (identity, self.host.privilege) {
+            (Identity::Caller, _) => Ok(self.caller.clone()),
+            (Identity::Root, _) => Ok(plain(0, 0)),
+            (Identity::Reserved, Privilege::Privileged) => Ok(plain(self.host.reserved_id, self.host.reserved_id)),
+            (Identity::User { uid, gid }, Privilege::Privileged) => Ok(plain(uid, gid)),
+            (Identity::Reserved, Privilege::Rootless) => {
+                Err(Failure::Unmappable(Error::unsupported("the daemon lacks CAP_SYS_ADMIN")))
+            }
+            (Identity::User { .. }, Privilege::Rootless) => {
+                Err(Error::unsupported("`user` needs a daemon with CAP_SYS_ADMIN").into())
+            }
+        }
+    }
+}
+
+/// Lets go of the daemon's terminal, log and command line.
+fn leave_the_daemon(alone: SingleThreaded) -> Result<()> {
+    rustix::process::setsid().step("start a session")?;
+    rustix::process::umask(Mode::empty());
+    let null = std::fs::File::options().read(true).write(true).open("/dev/null").step("open /dev/null")?;
+    let (stdin, stdout, stderr) = (rustix::stdio::dup2_stdin, rustix::stdio::dup2_stdout, rustix::stdio::dup2_stderr);
+    stdin(&null).and(stdout(&null)).and(stderr(&null)).step("close the daemon's streams")?;
+    sys::set_title(alone, c"sbx-init").step("name init")
+}

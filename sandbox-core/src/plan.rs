@@ -1,0 +1,280 @@
+//! What a worker asks a launcher for, and what it gets back. A plan states intents, and is checked on arrival.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use sandboxd_protocol::spec::{Need, NetworkMode};
+use sandboxd_protocol::{Error, Result};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::bounds;
+
+/// The name that a sandbox's machine has.
+pub const HOSTNAME: &str = "sandbox";
+
+/// Where a sandbox sees, read-only, the directory that its worker writes.
+pub const SHARED_DIR: &str = "/run/sbx";
+
+/// The credentials of a connection, as the kernel reported them.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Caller {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+}
+
+/// One sandbox. A descriptor that the caller opened comes with each `Host` mount, in the same order.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    pub identity: Identity,
+    /// Applied in order.
+    pub mounts: Vec<Mount>,
+    pub workspace: AbsPath,
+    pub network: NetworkMode,
+    pub limits: Limits,
+    pub landlock: Need,
+    pub umask: u32,
+}
+
+/// Whom the commands run as. All but `Caller` are for root alone, and root cannot have `Caller`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Identity {
+    Caller,
+    /// The reserved id, with grants ID-mapped to it.
+    Reserved,
+    User {
+        uid: u32,
+        gid: u32,
+    },
+    /// Uid 0 without capabilities, where grants cannot be mapped.
+    Root,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mount {
+    pub at: AbsPath,
+    pub what: What,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum What {
+    /// A host file or tree.
+    Host { access: Access, owners: Owners },
+    /// An empty writable directory that ends with the sandbox.
+    Private,
+    /// A symbolic link with this target.
+    Link(ByteBuf),
+    /// A read-only file of root's, in place of whatever is there.
+    Replace(ByteBuf),
+    /// A file of the user's, in a private directory.
+    Seed(ByteBuf),
+    /// What is there cannot be renamed or removed.
+    Pin,
+    /// What is there becomes read-only.
+    Protect,
+    /// What is there cannot be opened.
+    Hide,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Access {
+    Read,
+    Write,
+    /// Writable, with the changes kept in the sandbox. Read-only where the kernel cannot do that.
+    Cache,
+}
+
+/// Whether a tree is ID-mapped under [`Identity::Reserved`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Owners {
+    Mapped,
+    Kept,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    pub memory: Option<Limit<u64>>,
+    pub cpus: Option<Limit<f64>>,
+    pub pids: Option<Limit<u32>>,
+    /// Without it, half of the memory limit.
+    pub tmp: Option<u64>,
+}
+
+/// A limit that is `Required` was asked for; an `Optional` one is a default, which yields to the machine.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Limit<T> {
+    pub value: T,
+    pub need: Need,
+}
+
+/// The limits that hold.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Applied {
+    pub memory: Option<u64>,
+    pub cpus: Option<f64>,
+    pub pids: Option<u32>,
+}
+
+/// A launcher's one answer.
+pub type Answer = std::result::Result<Launched, Failure>;
+
+/// A sandbox is up. One descriptor comes with this for each of `handles`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Launched {
+    pub uid: u32,
+    pub landlock: Option<u32>,
+    pub limits: Applied,
+    pub tmp: u64,
+    pub handles: Vec<Handle>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Handle {
+    /// The directory behind [`SHARED_DIR`].
+    SharedDir,
+    /// The cgroup file that counts `oom_kill`.
+    MemoryEvents,
+    /// The cgroup file that counts refused forks as `max`.
+    PidsEvents,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Failure {
+    /// A grant cannot be ID-mapped. The worker may try again as [`Identity::Root`].
+    Unmappable(Error),
+    Other(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
+    }
+}
+
+impl Plan {
+    /// Refuses what `caller` may not ask for. `sources` is how many descriptors came with the plan.
+    pub fn check(&self, caller: &Caller, sources: usize) -> Result<()> {
+        match self.identity {
+            Identity::Caller if caller.uid != 0 => {}
+            Identity::Reserved | Identity::Root if caller.uid == 0 => {}
+            Identity::User { uid, gid }
+                if caller.uid == 0 && [uid, gid].iter().all(|id| (1..u32::MAX).contains(id)) => {}
+            identity => return Err(Error::denied(format!("uid {} cannot run commands as {identity:?}", caller.uid))),
+        }
+        let grants = self.mounts.iter().filter(|mount| matches!(mount.what, What::Host { .. })).count();
+        if grants > bounds::GRANTS || self.mounts.len() > bounds::MOUNTS {
+            return Err(Error::limit(format!(
+                "a sandbox has at most {} grants and {} mounts; grant a common parent instead",
+                bounds::GRANTS,
+                bounds::MOUNTS
+            )));
+        }
+        if grants != sources {
+            return Err(Error::limit("the daemon ran out of descriptors; raise its RLIMIT_NOFILE"));
+        }
+        match self.mounts.iter().find(|mount| is_reserved(mount.at.as_path())) {
+            Some(mount) => Err(Error::denied(format!("{} is the sandbox's own and cannot be replaced", mount.at))),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Whether a path belongs to the part of a sandbox that no plan can change.
+pub fn is_reserved(path: &Path) -> bool {
+    let kernel = ["/proc", "/sys", "/dev", SHARED_DIR].iter().any(|own| path.starts_with(own));
+    path == Path::new("/") || (kernel && !path.starts_with("/dev/shm"))
+}
+
+/// An absolute path with no `.`, `..`, empty part or NUL.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "ByteBuf", into = "ByteBuf")]
+pub struct AbsPath(Vec<u8>);
+
+impl AbsPath {
+    pub fn new(path: &Path) -> Result<Self> {
+        Self::try_from(ByteBuf::from(path.as_os_str().as_bytes()))
+    }
+
+    pub fn as_path(&self) -> &Path {
+        Path::new(OsStr::from_bytes(&self.0))
+    }
+}
+
+impl TryFrom<ByteBuf> for AbsPath {
+    type Error = Error;
+
+    fn try_from(bytes: ByteBuf) -> Result<Self> {
+        let plain = |part: &[u8]| !matches!(part, b"" | b"." | b"..") && !part.contains(&0);
+        match bytes.strip_prefix(b"/") {
+            Some(rest) if bytes.len() < libc::PATH_MAX as usize && rest.split(|byte| *byte == b'/').all(plain) => {
+                Ok(Self(bytes.into_vec()))
+            }
+            _ => Err(Error::invalid(format!("{} is not a plain absolute path", Self(bytes.into_vec())))),
+        }
+    }
+}
+
+impl From<AbsPath> for ByteBuf {
+    fn from(path: AbsPath) -> Self {
+        Self::from(path.0)
+    }
+}
+
+impl std::fmt::Display for AbsPath {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.as_path().display().fmt(formatter)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn plan(identity: Identity, at: &str) -> Plan {
+        let at = AbsPath::new(Path::new(at)).unwrap();
+        Plan {
+            identity,
+            mounts: vec![Mount { at: at.clone(), what: What::Private }],
+            workspace: at,
+            network: NetworkMode::None,
+            limits: Limits { memory: None, cpus: None, pids: None, tmp: None },
+            landlock: Need::Required,
+            umask: 0o22,
+        }
+    }
+
+    #[test]
+    fn only_root_chooses_an_identity() {
+        let allowed = |uid, identity| plan(identity, "/w").check(&Caller { uid, gid: uid, groups: vec![] }, 0).is_ok();
+        let user = |uid, gid| Identity::User { uid, gid };
+        assert!(allowed(1000, Identity::Caller));
+        for identity in [Identity::Reserved, Identity::Root, user(1001, 1001)] {
+            assert!(allowed(0, identity));
+            assert!(!allowed(1000, identity));
+        }
+        // To setresuid, -1 means "leave as it is".
+        for identity in [Identity::Caller, user(0, 5), user(5, 0), user(u32::MAX, 5), user(5, u32::MAX)] {
+            assert!(!allowed(0, identity), "{identity:?}");
+        }
+    }
+
+    #[test]
+    fn the_kernel_directories_cannot_be_replaced() {
+        let caller = Caller { uid: 1, gid: 1, groups: vec![] };
+        for at in ["/proc", "/proc/sys", "/sys/fs", "/dev", "/dev/null", "/run/sbx/x"] {
+            assert!(plan(Identity::Caller, at).check(&caller, 0).is_err(), "{at}");
+        }
+        for at in ["/dev/shm/x", "/process", "/run/media"] {
+            assert_eq!(plan(Identity::Caller, at).check(&caller, 0), Ok(()), "{at}");
+        }
+    }
+
+    #[test]
+    fn paths_are_plain() {
+        for path in ["", "/", "a", "/a/../b", "/a/./b", "//a", "/a/", "/a\0b"] {
+            assert!(AbsPath::new(Path::new(path)).is_err(), "{path:?}");
+        }
+    }
+}

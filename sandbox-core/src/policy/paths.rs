@@ -1,0 +1,70 @@
+//! Opening a host path once, and learning where it really is and which links led there.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+
+use crate::bounds;
+
+#[derive(Debug)]
+pub struct Found {
+    /// Free of links.
+    pub path: PathBuf,
+    pub fd: OwnedFd,
+    pub links: Vec<Link>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Link {
+    pub at: PathBuf,
+    pub target: PathBuf,
+}
+
+/// Opens an absolute path. The descriptor is of the very file at the returned path, whatever changes meanwhile.
+pub fn open(path: &Path) -> io::Result<Found> {
+    let open = |path: &Path| {
+        rustix::fs::openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+    };
+    if !path.components().any(|part| part == Component::ParentDir) {
+        match open(path) {
+            Err(Errno::LOOP) => {}
+            other => return Ok(Found { fd: other?, path: path.components().collect(), links: Vec::new() }),
+        }
+    }
+    let (path, links) = walk(path)?;
+    Ok(Found { fd: open(&path)?, path, links })
+}
+
+/// An absolute path with its links resolved. Parts that cannot be looked at are taken as they are written.
+pub fn resolve_existing_part(path: &Path) -> PathBuf {
+    walk(path).map_or_else(|_| path.to_owned(), |(path, _)| path)
+}
+
+/// Resolves links part by part, as the kernel would, and lists them.
+pub fn walk(path: &Path) -> io::Result<(PathBuf, Vec<Link>)> {
+    let parts =
+        |path: &Path| path.components().rev().map(|part| part.as_os_str().to_owned()).collect::<Vec<OsString>>();
+    let mut pending = parts(path);
+    let mut resolved = PathBuf::from("/");
+    let mut links = Vec::new();
+    while let Some(part) = pending.pop() {
+        if part == ".." {
+            resolved.pop();
+        } else if part != "." {
+            resolved.push(part);
+            if let Ok(target) = resolved.read_link() {
+                if links.len() == bounds::LINKS {
+                    return Err(Errno::LOOP.into());
+                }
+                pending.extend(parts(&target));
+                links.push(Link { at: resolved.clone(), target });
+                resolved.pop();
+            }
+        }
+    }
+    Ok((resolved, links))
+}

@@ -1,0 +1,63 @@
+//! Notices the two ways in which a guard inside a writable grant stops guarding.
+//!
+//! A mount on a file vanishes when the host replaces that file, and a new `.git/commondir` sends git
+//! to another configuration.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use super::view::View;
+
+#[derive(Debug, Default)]
+pub struct Watch {
+    guards: Vec<Guard>,
+    commondir: Option<PathBuf>,
+}
+
+#[derive(Debug)]
+struct Guard {
+    path: PathBuf,
+    hides: bool,
+    file: Option<FileId>,
+}
+
+/// The birth time tells a file from an earlier one with the same inode number.
+type FileId = (u64, Option<SystemTime>);
+
+impl Watch {
+    pub(super) fn new(view: &View) -> Self {
+        let shown = view.covers.iter().filter(|cover| view.is_from_host(&cover.path));
+        let guard = |cover: &super::Cover| Guard {
+            path: cover.path.clone(),
+            hides: cover.kind.hides(),
+            file: file_id(&cover.path),
+        };
+        let commondir = view.workspace.join(".git/commondir");
+        let could_appear = view.has_writable_parent(&commondir) && file_id(&commondir).is_none();
+        Self { guards: shown.map(guard).collect(), commondir: could_appear.then_some(commondir) }
+    }
+
+    /// What has gone wrong since the last check. Each thing is reported once.
+    pub fn check(&mut self) -> Vec<String> {
+        let lost = self.guards.extract_if(.., |guard| file_id(&guard.path) != guard.file);
+        let mut warnings: Vec<String> = lost
+            .map(|Guard { path, hides, .. }| {
+                let state = if hides { "hidden" } else { "protected" };
+                format!("{} was replaced on the host and is no longer {state}; start a new sandbox", path.display())
+            })
+            .collect();
+        if let Some(path) = self.commondir.take_if(|path| file_id(path).is_some()) {
+            warnings.push(format!(
+                "{} has appeared, and makes git use another configuration and other hooks; \
+                read it before you run git on the host",
+                path.display()
+            ));
+        }
+        warnings
+    }
+}
+
+fn file_id(path: &Path) -> Option<FileId> {
+    path.symlink_metadata().ok().map(|metadata| (metadata.ino(), metadata.created().ok()))
+}

@@ -1,0 +1,218 @@
+//! System calls that no safe library offers, one wrapper each.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use nix::sched::CloneFlags;
+use nix::sys::signal::SigSet;
+use rustix::mount::MountAttrFlags;
+use rustix::process::Pid;
+
+/// How a child is made.
+pub struct Child<'a> {
+    pub namespaces: CloneFlags,
+    /// A cgroup v2 directory to be born in. Moving there afterwards would wait for an RCU grace period.
+    pub cgroup: Option<BorrowedFd<'a>>,
+    /// The descriptors that it keeps, beside 0 to 2. It must use no other that its parent had.
+    pub keep: &'a [BorrowedFd<'a>],
+}
+
+/// Proof that this process has one thread. It holds for good, since this crate's callers start none.
+#[derive(Clone, Copy)]
+pub struct SingleThreaded(());
+
+impl SingleThreaded {
+    pub fn check() -> io::Result<Self> {
+        // The directory has a link for each thread, and two of its own.
+        match rustix::fs::stat("/proc/self/task")?.st_nlink {
+            3 => Ok(Self(())),
+            _ => Err(io::Error::other("this process has more than one thread")),
+        }
+    }
+}
+
+/// Runs `body` in a copy of this process, which ends in `_exit` with its result, even on a panic.
+pub fn fork(_: SingleThreaded, child: &Child<'_>, body: impl FnOnce() -> i32) -> io::Result<Pid> {
+    let flags = u64::from(child.namespaces.bits().cast_unsigned());
+    let signal = libc::SIGCHLD as u64;
+    let result = if let Some(cgroup) = child.cgroup {
+        const CLONE_INTO_CGROUP: u64 = 1 << 33;
+        // `struct clone_args`: flags, then exit_signal as the fifth field and cgroup as the last.
+        let args: [u64; 11] = [flags | CLONE_INTO_CGROUP, 0, 0, 0, signal, 0, 0, 0, 0, 0, cgroup.as_raw_fd() as u64];
+        // SAFETY: without CLONE_VM the child has its own copy of memory, and no other thread holds a lock in it.
+        unsafe { libc::syscall(libc::SYS_clone3, args.as_ptr(), size_of_val(&args)) }
+    } else if flags == 0 {
+        // SAFETY: no other thread holds a lock that the child would inherit.
+        unsafe { libc::fork() }.into()
+    } else {
+        // SAFETY: as for clone3. With a null stack the child goes on in its copy of this one.
+        unsafe { libc::syscall(libc::SYS_clone, flags | signal, 0usize, 0usize, 0usize, 0usize) }
+    };
+    match Pid::from_raw(check(result)? as i32) {
+        Some(pid) => Ok(pid),
+        None => {
+            let run = || close_all_but(child.keep).map_or(1, |()| body());
+            let code = catch_unwind(AssertUnwindSafe(run)).unwrap_or(101);
+            // SAFETY: it runs no destructor, so the parent's owners of the closed descriptors never see them.
+            unsafe { libc::_exit(code) }
+        }
+    }
+}
+
+/// Closes every descriptor above 2 but `keep`. No owner of the others may use or drop them afterwards.
+pub(crate) fn close_all_but(keep: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let mut kept: Vec<u32> = keep.iter().map(|fd| fd.as_raw_fd().cast_unsigned()).collect();
+    kept.sort_unstable();
+    let mut first = 3;
+    for next in kept.into_iter().chain([u32::MAX]) {
+        if first < next {
+            // SAFETY: these have no owner that will run again, by the contract above.
+            check(unsafe { libc::syscall(libc::SYS_close_range, first, next - 1, 0) })?;
+        }
+        first = first.max(next.saturating_add(1));
+    }
+    Ok(())
+}
+
+/// Closes every descriptor above 2. Only for the start of `main`, before anything has opened one.
+pub fn close_inherited() -> io::Result<()> {
+    close_all_but(&[])
+}
+
+/// Adds attributes to a mount and all below it, and cuts them off from the host's mount events.
+pub fn restrict_tree(tree: BorrowedFd<'_>, add: MountAttrFlags, id_map: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    let attributes = libc::mount_attr {
+        attr_set: u64::from(add.bits()) | id_map.map_or(0, |_| libc::MOUNT_ATTR_IDMAP),
+        attr_clr: 0,
+        propagation: libc::MS_PRIVATE,
+        userns_fd: id_map.map_or(0, |fd| fd.as_raw_fd() as u64),
+    };
+    set_mount_attributes(tree, libc::AT_RECURSIVE, &attributes)
+}
+
+/// Makes one mount read-only, and leaves those below it as they are.
+pub fn make_read_only(mount: BorrowedFd<'_>) -> io::Result<()> {
+    let attributes = libc::mount_attr { attr_set: libc::MOUNT_ATTR_RDONLY, attr_clr: 0, propagation: 0, userns_fd: 0 };
+    set_mount_attributes(mount, 0, &attributes)
+}
+
+fn set_mount_attributes(mount: BorrowedFd<'_>, flags: i32, attributes: &libc::mount_attr) -> io::Result<()> {
+    let (fd, flags, size) = (mount.as_raw_fd(), flags | libc::AT_EMPTY_PATH, size_of_val(attributes));
+    // SAFETY: the kernel only reads the path and `size` bytes of `attributes`.
+    check(unsafe { libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), flags, &raw const *attributes, size) })
+        .map(drop)
+}
+
+/// Loads a seccomp program, given as the bytes of its instructions.
+pub fn load_seccomp(program: &[u8]) -> io::Result<()> {
+    let header = bpf_header(program)?;
+    // SAFETY: the kernel copies the instructions that `header` counts, at any alignment, before it returns.
+    check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &raw const header) }).map(drop)
+}
+
+fn bpf_header(program: &[u8]) -> io::Result<libc::sock_fprog> {
+    let len = (program.len() / size_of::<libc::sock_filter>()).try_into().map_err(io::Error::other)?;
+    Ok(libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() })
+}
+
+/// The newest Landlock ABI that the kernel speaks.
+pub fn landlock_abi() -> io::Result<u32> {
+    const VERSION: u32 = 1;
+    // SAFETY: with this flag the kernel reads no memory and makes no descriptor.
+    check(unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, VERSION) }).map(|abi| abi as u32)
+}
+
+/// The supplementary groups that a socket's peer had when it connected.
+pub fn peer_groups(socket: BorrowedFd<'_>) -> io::Result<Vec<u32>> {
+    let mut groups = vec![0u32; 64];
+    loop {
+        let mut size = size_of_val(groups.as_slice()) as libc::socklen_t;
+        let (fd, buffer) = (socket.as_raw_fd(), groups.as_mut_ptr().cast());
+        // SAFETY: the kernel writes at most `size` bytes, which is the length of `groups`.
+        let result = unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERGROUPS, buffer, &raw mut size) };
+        let result = check(result.into());
+        groups.resize(size as usize / size_of::<u32>(), 0);
+        match result {
+            Err(error) if error.raw_os_error() == Some(libc::ERANGE) => {}
+            other => return other.map(|_| groups),
+        }
+    }
+}
+
+/// A child that ended or stopped.
+pub struct Reaped {
+    pub pid: Pid,
+    pub status: i32,
+    /// Its own and that of the children it waited for.
+    pub cpu: Duration,
+    pub peak_bytes: u64,
+}
+
+/// Takes one child's news without waiting. With no children left it fails with `ECHILD`.
+pub fn reap() -> io::Result<Option<Reaped>> {
+    let mut status = 0;
+    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
+    let options = libc::WNOHANG | libc::WUNTRACED | libc::__WALL;
+    // SAFETY: the kernel writes one `int` and one `rusage`, both of which live on this frame.
+    let pid = check(unsafe { libc::wait4(-1, &raw mut status, options, usage.as_mut_ptr()) }.into())?;
+    // SAFETY: `rusage` is all integers, and was zeroed.
+    let usage = unsafe { usage.assume_init() };
+    let time = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+    Ok(Pid::from_raw(pid as i32).map(|pid| Reaped {
+        pid,
+        status,
+        cpu: time(usage.ru_utime) + time(usage.ru_stime),
+        peak_bytes: usage.ru_maxrss as u64 * 1024,
+    }))
+}
+
+/// Sends any signal, real-time ones too, to a process group.
+pub fn signal_group(group: Pid, signal: i32) -> io::Result<()> {
+    // SAFETY: it touches no memory.
+    check(unsafe { libc::killpg(group.as_raw_nonzero().get(), signal) }.into()).map(drop)
+}
+
+/// Every signal, with the two that glibc leaves out of `sigfillset` and would leave ignored in a command.
+pub fn every_signal() -> SigSet {
+    // SAFETY: a `sigset_t` is an array of integers, in which every bit pattern is a valid set.
+    let set = unsafe { std::mem::transmute::<[u8; size_of::<libc::sigset_t>()], libc::sigset_t>([0xff; _]) };
+    // SAFETY: the set is initialised.
+    unsafe { SigSet::from_sigset_t_unchecked(set) }
+}
+
+/// Gives `SIGCHLD` its default handling. Left ignored by a parent, it would make children vanish unreported.
+pub fn reset_child_signal() -> io::Result<()> {
+    use nix::sys::signal::{SigHandler, Signal, signal};
+    // SAFETY: it installs no handler.
+    Ok(unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }.map(drop)?)
+}
+
+/// Replaces the command line that `ps` shows, which would otherwise be the daemon's, paths and all.
+pub fn set_title(_: SingleThreaded, title: &std::ffi::CStr) -> io::Result<()> {
+    unsafe extern "C" {
+        static program_invocation_name: *mut u8;
+    }
+    static LENGTH: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
+    let length = *LENGTH.get_or_init(|| std::env::args_os().map(|argument| argument.len() + 1).sum());
+    // SAFETY: libc sets it to `argv[0]` before `main`, and nothing writes it afterwards.
+    let start = unsafe { program_invocation_name };
+    // SAFETY: the kernel lays the arguments end to end in writable memory, and no other thread is reading them.
+    let line = unsafe { std::slice::from_raw_parts_mut(start, length) };
+    let shown = title.count_bytes().min(length.saturating_sub(1));
+    line.fill(0);
+    line[..shown].copy_from_slice(&title.to_bytes()[..shown]);
+    Ok(rustix::thread::set_name(title)?)
+}
+
+/// The path by which this process can name one of its descriptors.
+pub fn fd_path(fd: BorrowedFd<'_>) -> String {
+    let number: RawFd = fd.as_raw_fd();
+    format!("/proc/self/fd/{number}")
+}
+
+fn check(result: libc::c_long) -> io::Result<libc::c_long> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}

@@ -1,0 +1,59 @@
+//! The size of everything that a client or a command can grow in the daemon. `hello` reports these.
+
+use std::time::Duration;
+
+macro_rules! bounds {
+    ($($(#[$doc:meta])* $name:ident = $value:expr;)*) => {
+        $($(#[$doc])* pub const $name: usize = $value;)*
+
+        /// Each limit's name in upper case, and its value.
+        pub const ALL: &[(&str, usize)] = &[$((stringify!($name), $name)),*];
+    };
+}
+
+bounds! {
+    /// Workers at once: one for each combination of uid, gid and groups.
+    WORKERS = 512;
+    /// Workers of one uid, who could otherwise take them all by changing group.
+    WORKERS_PER_USER = 16;
+    /// Connections of one worker.
+    CONNECTIONS = 4096;
+    /// One request line: room for a few MiB of input in base64.
+    REQUEST_BYTES = 16 << 20;
+    /// Requests in flight on one connection.
+    REQUESTS_IN_FLIGHT = 1024;
+    /// Parameters of all requests in flight on one connection.
+    BYTES_IN_FLIGHT = 64 << 20;
+    /// Notifications that a slow subscriber can fall behind by.
+    EVENTS = 1024;
+    /// Commands and terminals running at once for one worker.
+    RUNNING_PROCESSES = 4096;
+    /// Ended processes that the registry remembers.
+    ENDED_PROCESSES = 1000;
+    /// Output kept for all ended processes together.
+    ENDED_OUTPUT_BYTES = 32 << 20;
+    /// What is kept of each of a command's two streams, unless it asks otherwise.
+    DEFAULT_OUTPUT_BYTES = 1 << 20;
+    /// The most that it can ask for.
+    OUTPUT_BYTES = 64 << 20;
+    /// A command's arguments and variables, as in `execve`.
+    COMMAND_BYTES = 2 << 20;
+    /// How much of a command line the registry remembers.
+    SHOWN_COMMAND_BYTES = 8 << 10;
+    /// A sandbox's name, or an `agent` label.
+    NAME_BYTES = 128;
+    /// Denials reported for one command.
+    DENIALS = 16;
+}
+
+/// How long a launcher that was made ahead waits for its plan. After that, nothing of it is left.
+pub const SPARE_LAUNCHER_LIFE: Duration = Duration::from_secs(1);
+
+/// How long a launch or the start of a command may take. Only a hung filesystem takes this long.
+pub const START_DEADLINE: Duration = Duration::from_secs(30);
+
+/// How long a keeper has to answer, and killed processes to go.
+pub const ANSWER_DEADLINE: Duration = Duration::from_secs(10);
+
+/// How long a write waits for a command that is not reading.
+pub const WRITE_DEADLINE: Duration = Duration::from_secs(5);

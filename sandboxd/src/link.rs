@@ -1,0 +1,46 @@
+//! All that a supervisor and a worker say to each other.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sandbox_core::launcher::{NetworkKind, Privilege};
+use sandbox_core::plan::Caller;
+use sandboxd_protocol::Result;
+use serde::{Deserialize, Serialize};
+
+/// A worker's name for one launcher, and for the sandbox that it becomes.
+pub type LaunchId = u64;
+
+/// From a worker. Whom it is for follows from the channel that it came on.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToSupervisor {
+    /// Start a launcher. Answered with `Prepared`.
+    Prepare(LaunchId, NetworkKind),
+    /// Kill a launcher or its sandbox.
+    Kill(LaunchId),
+    /// The worker has nothing to do after this many connections, and may be let go unless another is on its way.
+    Idle(u64),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToWorker {
+    /// The first message. With it come a pidfd of the supervisor and the user's state directory.
+    Start(Settings),
+    /// A client's socket comes with this.
+    Connection,
+    /// On success, the launcher's channel comes with this.
+    Prepared(LaunchId, Result<()>),
+    /// All processes of that sandbox, and its cgroup, are gone.
+    Gone(LaunchId),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Settings {
+    pub caller: Caller,
+    pub privilege: Privilege,
+    pub reserved_id: u32,
+    /// The socket and the state directory, which no sandbox sees.
+    pub daemon_paths: Vec<PathBuf>,
+    pub idle: Duration,
+    pub sandboxes: usize,
+}

@@ -1,0 +1,192 @@
+//! The supervisor: one thread that accepts connections, hands each to its user's worker, and starts launchers.
+//!
+//! It parses no client's message and no command's output, and never blocks on a worker or a sandbox.
+
+mod launches;
+mod peer;
+mod socket;
+mod startup;
+mod workers;
+
+use std::io::Write;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use sandbox_core::launcher::Host;
+use sandbox_core::sys;
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::{Error, Result, rpc};
+
+use self::launches::Launches;
+use self::socket::Listener;
+use self::startup::State;
+use self::workers::Worker;
+use crate::bounds;
+use crate::config::Config;
+use crate::link::{ToSupervisor, ToWorker};
+
+/// How soon to try again to remove a cgroup or to accept a connection.
+const RETRY: Duration = Duration::from_millis(10);
+
+/// How long children get to leave when the daemon stops.
+const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(10);
+
+pub fn run(config: Config) -> Result<()> {
+    // First, while nothing here owns a descriptor. An inherited pipe would be held open for as long as the daemon runs.
+    sys::close_inherited().step("close inherited descriptors")?;
+    let watched: SigSet = [Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP].into_iter().collect();
+    watched.thread_block().step("block signals")?;
+    let signals =
+        SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK).step("watch signals")?;
+    let state = State::open(&config)?;
+    let (host, cgroup) = startup::take_charge(&config)?;
+    let launches = Launches::new(cgroup, &state.path);
+    let listener = Listener::bind(&config, &state)?;
+    tracing::info!("listening on {} ({:?})", listener.path.display(), host.privilege);
+    if config.exit_when_idle || config.exit_with_stdin {
+        // The program that started this daemon waits for its output to close.
+        let null = std::fs::File::options().write(true).open("/dev/null").step("open /dev/null")?;
+        rustix::stdio::dup2_stdout(null).step("close standard output")?;
+    }
+    let mut supervisor = Supervisor { config, host, state, listener, signals, launches, workers: Vec::new() };
+    let result = supervisor.serve();
+    supervisor.shut_down();
+    result
+}
+
+struct Supervisor {
+    config: Config,
+    host: Host,
+    state: State,
+    listener: Listener,
+    signals: SignalFd,
+    launches: Launches,
+    workers: Vec<Worker>,
+}
+
+impl Supervisor {
+    fn serve(&mut self) -> Result<()> {
+        // A worker has waited out its idle time before it leaves, so only a daemon that nobody calls waits here.
+        let mut leave_at = self.config.exit_when_idle.then(|| Instant::now() + self.config.worker_idle);
+        loop {
+            let is_idle = self.workers.is_empty() && self.launches.is_empty();
+            let until_leaving = leave_at.filter(|_| is_idle).map(|at| at.saturating_duration_since(Instant::now()));
+            let ready = self.wait(if self.launches.has_leftovers() { Some(RETRY) } else { until_leaving })?;
+            // In this order, since each step can change the list of workers that `ready` refers to.
+            (0..self.workers.len()).filter(|index| ready[3 + index]).for_each(|index| self.hear(index));
+            if (ready[0] && self.is_told_to_stop()) || ready[2] {
+                return Ok(());
+            }
+            self.tidy();
+            let client = match until_leaving {
+                _ if ready[1] => self.listener.accept(),
+                Some(Duration::ZERO) => match self.listener.close_unless_called() {
+                    None => return Ok(()),
+                    client => client,
+                },
+                _ => None,
+            };
+            if let Some(client) = client {
+                leave_at = leave_at.map(|_| Instant::now());
+                self.admit(client);
+            }
+        }
+    }
+
+    /// Says, for the signals, the listener, standard input and then each worker, whether it has news.
+    fn wait(&self, timeout: Option<Duration>) -> Result<Vec<bool>> {
+        let own = [self.signals.as_fd(), self.listener.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        // Only a hang-up is reported of a descriptor that nothing is asked of, and the signals never hang up.
+        let lifeline = if self.config.exit_with_stdin { rustix::stdio::stdin() } else { self.signals.as_fd() };
+        let own = own.into_iter().chain([PollFd::from_borrowed_fd(lifeline, PollFlags::empty())]);
+        let mut watched: Vec<_> = own.chain(self.workers.iter().map(Worker::poll_entry)).collect();
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, timeout.as_ref())).step("wait for events")?;
+        Ok(watched.iter().map(|entry| !entry.revents().is_empty()).collect())
+    }
+
+    fn is_told_to_stop(&self) -> bool {
+        std::iter::from_fn(|| self.signals.read_signal().ok()?).any(|signal| signal.ssi_signo != Signal::SIGCHLD as u32)
+    }
+
+    fn admit(&mut self, client: UnixStream) {
+        match self.worker_for(&client) {
+            Ok(index) => self.workers[index].hand_over(client),
+            Err(error) => {
+                tracing::warn!("refused a connection: {error}");
+                // The socket is new and the line is short, so this does not block.
+                let _ = (&client).write_all(&rpc::error_line(&serde_json::Value::Null, None, &error));
+            }
+        }
+    }
+
+    fn worker_for(&mut self, client: &UnixStream) -> Result<usize> {
+        let caller = peer::identify(client, &self.config, self.host.privilege)?;
+        if let Some(index) = self.workers.iter().position(|worker| worker.caller == caller && worker.is_serving()) {
+            return self.workers[index].check_room().map(|()| index);
+        }
+        let own = self.workers.iter().filter(|worker| worker.caller.uid == caller.uid).count();
+        if self.workers.len() >= bounds::WORKERS || own >= bounds::WORKERS_PER_USER {
+            return Err(Error::limit("the daemon has too many workers; try again when some have left"));
+        }
+        self.workers.push(Worker::start(caller, &self.config, &self.host, &self.state, &self.listener)?);
+        Ok(self.workers.len() - 1)
+    }
+
+    fn hear(&mut self, index: usize) {
+        let worker = &mut self.workers[index];
+        match worker.receive() {
+            Some(ToSupervisor::Prepare(id, network)) => {
+                match self.launches.start((worker.pid, id), &worker.caller, network, &self.host, &self.config) {
+                    Ok(channel) => worker.send(ToWorker::Prepared(id, Ok(())), vec![OwnedFd::from(channel)]),
+                    Err(error) => worker.send(ToWorker::Prepared(id, Err(error)), Vec::new()),
+                }
+            }
+            Some(ToSupervisor::Kill(id)) => self.launches.kill(|owner| owner == (worker.pid, id)),
+            Some(ToSupervisor::Idle(connections)) => worker.let_go_after(connections),
+            None => {}
+        }
+    }
+
+    /// Reaps children, and tells workers which of their sandboxes are gone.
+    fn tidy(&mut self) {
+        while let Ok(Some(child)) = sys::reap() {
+            if libc::WIFSTOPPED(child.status) {
+                continue;
+            }
+            if let Some(index) = self.workers.iter().position(|worker| worker.pid == child.pid) {
+                let worker = self.workers.swap_remove(index);
+                if child.status != 0 {
+                    tracing::warn!("the worker of uid {} ended with wait status {}", worker.caller.uid, child.status);
+                }
+                self.launches.kill(|(owner, _)| owner == child.pid);
+            } else {
+                self.launches.reaped(child.pid);
+            }
+        }
+        for (owner, id) in self.launches.remove_cgroups() {
+            if let Some(worker) = self.workers.iter_mut().find(|worker| worker.pid == owner) {
+                worker.send(ToWorker::Gone(id), Vec::new());
+            }
+        }
+    }
+
+    /// Stops listening, ends the sandboxes, and lets the workers report that before they go.
+    fn shut_down(&mut self) {
+        self.listener.withdraw();
+        self.launches.kill(|_| true);
+        let deadline = Instant::now() + SHUTDOWN_DEADLINE;
+        while !(self.workers.is_empty() && self.launches.is_empty()) && Instant::now() < deadline {
+            if self.launches.is_empty() {
+                self.workers.iter_mut().for_each(Worker::let_go);
+            }
+            std::thread::sleep(RETRY);
+            self.tidy();
+        }
+        tracing::info!("stopped");
+    }
+}

@@ -1,0 +1,124 @@
+//! What a supervisor takes hold of before it listens: its state directory, its privilege and its cgroup.
+
+use std::fs::{self, DirBuilder, File};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use nix::sched::CloneFlags;
+use rustix::fs::{Gid, Mode, OFlags, Uid};
+use rustix::mount::MountPropagationFlags;
+use rustix::process::{PidfdFlags, Resource, Rlimit};
+use rustix::thread::CapabilitySet;
+use sandbox_core::cgroup::Cgroup;
+use sandbox_core::confine::privileges;
+use sandbox_core::launcher::{Host, IdMap, Privilege, trouble};
+use sandbox_core::plan::Caller;
+use sandbox_core::sys::{self, SingleThreaded};
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::{Error, Result};
+
+use crate::config::Config;
+
+/// How long to wait for a daemon that is just leaving.
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+
+/// The state directory, locked for as long as this daemon runs.
+pub struct State {
+    pub path: PathBuf,
+    /// Holds a directory for each uid. Only the daemon's own user can change it.
+    users: File,
+}
+
+impl State {
+    pub fn open(config: &Config) -> Result<Self> {
+        let step = || format!("use the state directory {}", config.state_dir.display());
+        DirBuilder::new().recursive(true).mode(0o700).create(config.state_dir.join("users")).step_with(step)?;
+        let path = config.state_dir.canonicalize().step_with(step)?;
+        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let users = File::from(rustix::fs::open(path.join("users"), flags, Mode::empty()).step_with(step)?);
+        let metadata = users.metadata().step_with(step)?;
+        if metadata.uid() != rustix::process::geteuid().as_raw() || metadata.mode() & 0o022 != 0 {
+            return Err(Error::denied(format!(
+                "{}: another user can change its `users`; name another with --state-dir",
+                step()
+            )));
+        }
+        let deadline = Instant::now() + LOCK_PATIENCE;
+        while let Err(cause) = users.try_lock() {
+            match cause {
+                fs::TryLockError::Error(cause) => return Err(Error::io(step(), cause)),
+                _ if Instant::now() < deadline => std::thread::sleep(super::RETRY),
+                _ => {
+                    return Err(Error::busy(format!(
+                        "{}: another daemon uses it; name another with --state-dir",
+                        step()
+                    )));
+                }
+            }
+        }
+        Ok(Self { path, users })
+    }
+
+    /// The caller's own directory, which the caller owns and can reach only through this descriptor.
+    pub fn user_dir(&self, caller: &Caller) -> Result<OwnedFd> {
+        let name = caller.uid.to_string();
+        let open = || {
+            match rustix::fs::mkdirat(&self.users, &name, Mode::from(0o700)) {
+                Err(rustix::io::Errno::EXIST) => {}
+                other => other?,
+            }
+            let dir = rustix::fs::openat(
+                &self.users,
+                &name,
+                OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+                Mode::empty(),
+            )?;
+            if rustix::fs::fstat(&dir)?.st_uid != caller.uid {
+                rustix::fs::fchown(&dir, Some(Uid::from_raw(caller.uid)), Some(Gid::from_raw(caller.gid)))?;
+            }
+            rustix::io::Result::Ok(dir)
+        };
+        open().step_with(|| format!("make the state directory of uid {}", caller.uid))
+    }
+}
+
+/// Readies this process to start launchers. Without `CAP_SYS_ADMIN` it first moves into a user namespace.
+pub fn take_charge(config: &Config) -> Result<(Host, Cgroup)> {
+    let alone = SingleThreaded::check().step("check that /proc is mounted and the supervisor has one thread")?;
+    sys::reset_child_signal().step("reset SIGCHLD")?;
+    let descriptor_limit = rustix::process::getrlimit(Resource::Nofile);
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: descriptor_limit.maximum, ..descriptor_limit })
+        .step("raise the descriptor limit")?;
+
+    let is_root = rustix::process::geteuid().is_root() && privileges::holds(CapabilitySet::SYS_ADMIN);
+    let privilege = if is_root { Privilege::Privileged } else { enter_user_namespace(config)? };
+    privileges::forbid_tracing()?;
+    // If this fails, each launcher tries for itself and reports why.
+    let root_map = File::open("/proc").ok().filter(|_| is_root);
+    let root_map = root_map.and_then(|proc| IdMap::new(alone, proc.as_fd(), (0, 0), config.reserved_id).ok());
+    let supervisor =
+        rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty()).step("open a pidfd")?;
+    let host = Host { alone, privilege, reserved_id: config.reserved_id, root_map, supervisor, descriptor_limit };
+    Ok((host, Cgroup::own()))
+}
+
+/// The worker shares both namespaces, because a descriptor can be mounted from only where it was opened.
+fn enter_user_namespace(config: &Config) -> Result<Privilege> {
+    let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    // In the namespace, every other user appears as the overflow uid.
+    let overflow = fs::read_to_string("/proc/sys/kernel/overflowuid").unwrap_or_default();
+    if overflow.trim() == uid.to_string() && config.socket_mode & 0o077 != 0 {
+        return Err(Error::denied("a daemon run by `nobody` cannot tell its user from others; use --socket-mode 600"));
+    }
+    let enter = || {
+        nix::sched::unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS)?;
+        fs::write("/proc/self/setgroups", "deny")?;
+        fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))?;
+        fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))?;
+        // Disks that the host mounts later still appear. AppArmor's restriction shows itself here.
+        Ok(rustix::mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)
+    };
+    enter().map(|()| Privilege::Rootless).map_err(|cause| trouble::namespaces("enter a user namespace", cause))
+}

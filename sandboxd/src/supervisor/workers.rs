@@ -1,0 +1,128 @@
+//! The supervisor's side of one worker: starting it, and talking to it without ever blocking.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{Pid, Signal};
+use sandbox_core::channel::Channel;
+use sandbox_core::launcher::Host;
+use sandbox_core::plan::Caller;
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::{Error, Result};
+
+use super::socket::Listener;
+use super::startup::State;
+use crate::config::Config;
+use crate::link::{Settings, ToSupervisor, ToWorker};
+
+/// Messages that may wait for one worker before its user's connections are refused. Each holds a descriptor.
+const BACKLOG: usize = 256;
+
+pub struct Worker {
+    pub caller: Caller,
+    pub pid: Pid,
+    channel: Channel<ToWorker, ToSupervisor>,
+    unsent: VecDeque<(ToWorker, Vec<OwnedFd>)>,
+    connections: u64,
+    is_serving: bool,
+}
+
+impl Worker {
+    /// Runs this program afresh, so that a worker has no copy of the supervisor's memory.
+    pub fn start(caller: Caller, config: &Config, host: &Host, state: &State, listener: &Listener) -> Result<Self> {
+        let step = "start a worker";
+        let fds = vec![host.supervisor.try_clone().step(step)?, state.user_dir(&caller)?];
+        let (channel, far) = Channel::pair().step(step)?;
+        rustix::io::ioctl_fionbio(&channel, true).step(step)?;
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("sandboxd").arg(crate::WORKER_ARGUMENT).stdin(OwnedFd::from(far)).stdout(Stdio::null());
+        if caller.uid != rustix::process::geteuid().as_raw() {
+            command.env_clear();
+        }
+        let pid = Pid::from_child(&command.spawn().step(step)?);
+        let settings = Settings {
+            caller: caller.clone(),
+            privilege: host.privilege,
+            reserved_id: config.reserved_id,
+            daemon_paths: vec![listener.path.clone(), state.path.clone()],
+            idle: config.worker_idle,
+            sandboxes: config.ceilings(caller.uid).0,
+        };
+        let mut worker = Self { caller, pid, channel, unsent: VecDeque::new(), connections: 0, is_serving: true };
+        worker.send(ToWorker::Start(settings), fds);
+        Ok(worker)
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.is_serving
+    }
+
+    pub fn check_room(&self) -> Result<()> {
+        if self.unsent.len() < BACKLOG { Ok(()) } else { Err(Error::busy("your worker is not answering; try again")) }
+    }
+
+    pub fn hand_over(&mut self, client: UnixStream) {
+        self.connections += 1;
+        self.send(ToWorker::Connection, vec![client.into()]);
+    }
+
+    /// A worker is heard only while it takes what it is sent, so it cannot make its queue grow.
+    pub fn poll_entry(&self) -> PollFd<'_> {
+        PollFd::new(&self.channel, if self.unsent.is_empty() { PollFlags::IN } else { PollFlags::OUT })
+    }
+
+    /// Call this when the poll entry is ready.
+    pub fn receive(&mut self) -> Option<ToSupervisor> {
+        if !self.unsent.is_empty() {
+            self.flush();
+            return None;
+        }
+        match self.channel.receive() {
+            Ok(Some((message, _))) => return Some(message),
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
+            Ok(None) | Err(_) => self.kill(),
+        }
+        None
+    }
+
+    pub fn send(&mut self, message: ToWorker, fds: Vec<OwnedFd>) {
+        self.unsent.push_back((message, fds));
+        self.flush();
+    }
+
+    fn flush(&mut self) {
+        while let Some((message, fds)) = self.unsent.front() {
+            match self.channel.send(message, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>()) {
+                Ok(()) => drop(self.unsent.pop_front()),
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return,
+                Err(_) if !self.is_serving => self.unsent.clear(),
+                Err(_) => self.kill(),
+            }
+        }
+    }
+
+    /// Lets an idle worker go, unless a connection that it has not counted is on its way.
+    pub fn let_go_after(&mut self, connections: u64) {
+        if connections == self.connections {
+            self.let_go();
+        }
+    }
+
+    /// The worker reads end of file, finishes what it is writing, and exits.
+    pub fn let_go(&mut self) {
+        self.is_serving = false;
+        let _ = rustix::net::shutdown(&self.channel, rustix::net::Shutdown::Write);
+    }
+
+    fn kill(&mut self) {
+        self.is_serving = false;
+        self.unsent.clear();
+        // It is not reaped yet, so the pid is still its own.
+        let _ = rustix::process::kill_process(self.pid, Signal::KILL);
+    }
+}

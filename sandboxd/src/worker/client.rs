@@ -1,0 +1,114 @@
+//! What one connection has chosen and may see: its default sandbox, its restriction, and what ends with it.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sandboxd_protocol::sandboxes::CreateSandbox;
+use sandboxd_protocol::spec::Spec;
+use sandboxd_protocol::{Error, Pid, Result};
+
+use super::Worker;
+use super::process::Process;
+use super::sandbox::{self, Lease, Sandbox};
+
+pub struct Client {
+    pub worker: Arc<Worker>,
+    choices: Mutex<Choices>,
+    /// Held while the default sandbox is being made, so that calls in flight together get the same one.
+    making_default: tokio::sync::Mutex<()>,
+}
+
+#[derive(Default)]
+struct Choices {
+    default: Option<Arc<Sandbox>>,
+    is_restricted: bool,
+    /// Ephemeral sandboxes.
+    leases: Vec<Lease>,
+}
+
+/// Where a method that starts something starts it.
+pub struct Target {
+    pub sandbox: Arc<Sandbox>,
+    /// For a fresh sandbox, which ends when this is dropped.
+    pub lease: Option<Lease>,
+}
+
+impl Client {
+    pub fn new(worker: Arc<Worker>) -> Self {
+        Self { worker, choices: Mutex::default(), making_default: tokio::sync::Mutex::default() }
+    }
+
+    pub fn can_see(&self, sandbox_id: &str) -> bool {
+        let choices = self.choices.lock();
+        !choices.is_restricted || choices.default.as_ref().is_some_and(|own| own.id == sandbox_id)
+    }
+
+    /// Refuses a restricted connection. `action` completes "cannot …".
+    pub fn unrestricted(&self, action: &str) -> Result<()> {
+        if self.choices.lock().is_restricted {
+            return Err(Error::denied(format!("this connection is restricted to one sandbox and cannot {action}")));
+        }
+        Ok(())
+    }
+
+    pub fn choose(&self, sandbox: Arc<Sandbox>) {
+        self.choices.lock().default = Some(sandbox);
+    }
+
+    pub fn restrict(&self) {
+        self.choices.lock().is_restricted = true;
+    }
+
+    /// Ends a sandbox with this connection.
+    pub fn keep(&self, lease: Lease) {
+        let leases = &mut self.choices.lock().leases;
+        leases.retain(|lease| lease.sandbox.is_running());
+        leases.push(lease);
+    }
+
+    /// By id or name.
+    pub fn sandbox(&self, name: &str) -> Result<Arc<Sandbox>> {
+        self.worker.sandboxes.find(name, |sandbox| self.can_see(&sandbox.id))
+    }
+
+    /// The named sandbox, or else the connection's default, which is made on first use.
+    pub async fn sandbox_or_default(&self, name: Option<&str>) -> Result<Arc<Sandbox>> {
+        if let Some(name) = name {
+            return self.sandbox(name);
+        }
+        let _making = self.making_default.lock().await;
+        if let Some(default) = &self.choices.lock().default {
+            return Ok(default.clone());
+        }
+        let lease = sandbox::create(&self.worker, CreateSandbox::default()).await?;
+        let mut choices = self.choices.lock();
+        // `use_sandbox` may have come meanwhile, and its choice stands.
+        let default = choices.default.get_or_insert_with(|| lease.sandbox.clone()).clone();
+        choices.leases.push(lease);
+        Ok(default)
+    }
+
+    pub async fn target(&self, name: Option<&str>, spec: Option<Spec>) -> Result<Target> {
+        let Some(spec) = self.spec_alone(name, spec)? else {
+            return Ok(Target { sandbox: self.sandbox_or_default(name).await?, lease: None });
+        };
+        let lease = sandbox::create(&self.worker, CreateSandbox::from_spec(spec)).await?;
+        Ok(Target { sandbox: lease.sandbox.clone(), lease: Some(lease) })
+    }
+
+    /// The spec of a method that takes a sandbox's name or a spec, if it was given one and may be.
+    pub fn spec_alone(&self, name: Option<&str>, spec: Option<Spec>) -> Result<Option<Spec>> {
+        if spec.is_some() {
+            self.unrestricted("give a spec")?;
+            if name.is_some() {
+                return Err(Error::invalid("give `sandbox_id` or `sandbox`, not both"));
+            }
+        }
+        Ok(spec)
+    }
+
+    pub fn process(&self, pid: Pid) -> Result<Arc<Process>> {
+        let process = self.worker.registry.get(pid).filter(|process| self.can_see(&process.sandbox_id));
+        process.ok_or_else(|| Error::not_found(format!("no process has the pid {pid}; `sbx ps -a` lists them")))
+    }
+}

@@ -1,0 +1,167 @@
+//! The Processes methods.
+
+use std::time::Duration;
+
+use sandboxd_protocol::processes::{
+    KillProcess, ListProcesses, Output, ProcessInfo, ProcessStats, Processes, Ran, ReadProcessOutput, RunCommand,
+    Stats, Status, Stream, WaitForProcess, Waited, WriteProcessInput, Written,
+};
+use sandboxd_protocol::{Empty, Encoding, Error, Result, Signal};
+use tokio::task::JoinSet;
+
+use crate::bounds;
+use crate::worker::client::Client;
+use crate::worker::process::{self, Command, KillOnDrop, Process};
+
+const DEFAULT_WAIT: Duration = Duration::from_secs(30);
+
+pub async fn run_command(client: &Client, request: RunCommand) -> Result<Ran> {
+    let (waits, encoding) = (request.wait.unwrap_or(true), request.encoding.unwrap_or_default());
+    let (command, name, spec) = if waits { Command::waited_for(request) } else { Command::in_background(request) }?;
+    let process::Started { process, enforced } = process::start(client, command, name.as_deref(), spec).await?;
+    let ran = Ran { pid: process.pid, sandbox_id: process.sandbox_id.clone(), enforced, ..Ran::default() };
+    if !waits {
+        let mut outcome = process.outcome();
+        outcome.warnings.extend(process.take_warnings());
+        return Ok(Ran { outcome, ..ran });
+    }
+    let owner = KillOnDrop::new(process.clone());
+    let outcome = process.wait().await;
+    owner.release();
+    let [(stdout, lost_out), (stderr, lost_err)] =
+        [Stream::Stdout, Stream::Stderr].map(|stream| whole(&process, stream, encoding));
+    Ok(Ran { outcome, stdout, stderr, truncated: lost_out + lost_err > 0, dropped_bytes: lost_out + lost_err, ..ran })
+}
+
+/// A stream's head and tail, and how many bytes are missing between them. In text, a line marks the gap.
+fn whole(process: &Process, stream: Stream, encoding: Encoding) -> (String, u64) {
+    const ROOM_FOR_MARK: usize = 64;
+    let (head, dropped, tail) = process.whole_output(stream);
+    if dropped == 0 || encoding == Encoding::Base64 {
+        return (encoding.encode(&[head, tail].concat()), dropped);
+    }
+    // The mark takes its room from the head, so that the result stays within `max_output_bytes`.
+    let has_room = head.len() >= 2 * ROOM_FOR_MARK;
+    let kept_head = whole_characters(&head[..head.len() - if has_room { ROOM_FOR_MARK } else { 0 }]);
+    let kept_tail = &tail[tail.iter().take(3).take_while(|byte| **byte & 0xc0 == 0x80).count()..];
+    let dropped = dropped + (head.len() - kept_head.len() + tail.len() - kept_tail.len()) as u64;
+    let mark = if has_room { format!("\n[... {dropped} bytes left out ...]\n") } else { String::new() };
+    (encoding.encode(&[kept_head, mark.as_bytes(), kept_tail].concat()), dropped)
+}
+
+/// `bytes` without a character that is cut off at the end.
+fn whole_characters(bytes: &[u8]) -> &[u8] {
+    let is_cut = |start: &usize| {
+        str::from_utf8(&bytes[*start..]).is_err_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())
+    };
+    &bytes[..(bytes.len().saturating_sub(3)..bytes.len()).find(is_cut).unwrap_or(bytes.len())]
+}
+
+pub async fn list_processes(client: &Client, request: ListProcesses) -> Result<Processes> {
+    let mut listed = client.worker.registry.all();
+    listed.retain(|process| client.can_see(&process.sandbox_id));
+    if let Some(name) = request.sandbox_id {
+        // A sandbox that has ended is still known by the id on its processes.
+        let has_ended = listed.iter().any(|process| process.sandbox_id == name);
+        let id = if has_ended { name } else { client.sandbox(&name)?.id.clone() };
+        listed.retain(|process| process.sandbox_id == id);
+    }
+    listed.retain(|process| request.agent.is_none() || process.agent == request.agent);
+    listed.retain(|process| request.all || process.outcome().status == Status::Running);
+    let describe = |process: std::sync::Arc<Process>| async move {
+        let (usage, outcome) = (process.job.usage().await, process.outcome());
+        ProcessInfo {
+            pid: process.pid,
+            sandbox_id: process.sandbox_id.clone(),
+            command: process.command.clone(),
+            args: process.args.clone(),
+            agent: process.agent.clone(),
+            state: outcome.status,
+            exit_code: outcome.exit_code,
+            cpu_pct: (usage.cpu_ns as f64 / 1e3 / outcome.duration_ms.max(1) as f64).round() / 10.0,
+            mem_bytes: usage.memory_bytes,
+        }
+    };
+    let mut processes = listed.into_iter().map(describe).collect::<JoinSet<_>>().join_all().await;
+    processes.sort_by_key(|process| process.pid);
+    Ok(Processes { processes })
+}
+
+pub async fn process_stats(client: &Client, request: ProcessStats) -> Result<Stats> {
+    let process = client.process(request.pid)?;
+    let usage = process.job.usage().await;
+    Ok(Stats {
+        pid: process.pid,
+        sandbox_id: process.sandbox_id.clone(),
+        command: process.command.clone(),
+        args: process.args.clone(),
+        started_at: humantime::format_rfc3339_millis(process.started_at).to_string(),
+        status: process.outcome().status,
+        cpu_usage_ns: usage.cpu_ns,
+        memory_bytes: usage.memory_bytes,
+    })
+}
+
+pub async fn wait_for_process(client: &Client, request: WaitForProcess) -> Result<Waited> {
+    let process = client.process(request.pid)?;
+    let outcome =
+        tokio::time::timeout(request.timeout_ms.map_or(DEFAULT_WAIT, |timeout| timeout.0), process.wait()).await;
+    Ok(Waited { pid: process.pid, outcome: outcome.unwrap_or_else(|_| process.outcome()) })
+}
+
+pub async fn read_process_output(client: &Client, request: ReadProcessOutput) -> Result<Output> {
+    let process = client.process(request.pid)?;
+    let most = request.max_bytes.unwrap_or(bounds::DEFAULT_OUTPUT_BYTES);
+    if most == 0 {
+        return Err(Error::invalid("`max_bytes` must be at least 1"));
+    }
+    let deadline = tokio::time::Instant::now() + request.wait_ms.unwrap_or_default().0;
+    let patience = || Some(deadline.saturating_duration_since(tokio::time::Instant::now()));
+    let mut read = process.read_output(request.stream, request.offset, most, patience()).await;
+    // A character whose end is still to come is left for the next call, and not turned into U+FFFD.
+    while request.encoding == Encoding::Utf8 && !read.eof && whole_characters(&read.bytes).len() < read.bytes.len() {
+        let whole = whole_characters(&read.bytes).len();
+        let rest = process
+            .read_output(
+                request.stream,
+                read.next_offset,
+                1,
+                if whole == 0 { patience() } else { Some(Duration::ZERO) },
+            )
+            .await;
+        if rest.dropped > 0 || (rest.eof && rest.bytes.is_empty()) {
+            break;
+        } else if whole == 0 && !rest.bytes.is_empty() {
+            read.bytes.extend(rest.bytes);
+            (read.next_offset, read.eof) = (rest.next_offset, rest.eof);
+        } else {
+            read.next_offset -= (read.bytes.len() - whole) as u64;
+            read.bytes.truncate(whole);
+        }
+    }
+    Ok(Output {
+        data: request.encoding.encode(&read.bytes),
+        next_offset: read.next_offset,
+        dropped_bytes: read.dropped,
+        eof: read.eof,
+    })
+}
+
+pub async fn write_process_input(client: &Client, request: WriteProcessInput) -> Result<Written> {
+    let process = client.process(request.pid)?;
+    let bytes = request.encoding.decode("`data`", request.data)?;
+    let written = process.write_input(&bytes, Some(bounds::WRITE_DEADLINE)).await?;
+    if request.eof && written == bytes.len() {
+        process.close_input().await;
+    }
+    Ok(Written { written })
+}
+
+pub async fn kill_process(client: &Client, request: KillProcess) -> Result<Empty> {
+    let (process, signal) = (client.process(request.pid)?, request.signal.unwrap_or(Signal::TERM));
+    process.signal(signal).await;
+    if signal == Signal::KILL {
+        process.job.wait().await;
+    }
+    Ok(Empty {})
+}

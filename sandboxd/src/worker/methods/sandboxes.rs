@@ -1,0 +1,127 @@
+//! The Sandboxes methods.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use sandbox_core::policy::{self, Mapping, Policy, Surroundings, View};
+use sandboxd_protocol::processes::Status;
+use sandboxd_protocol::sandboxes::{
+    Access, CreateSandbox, CreatedSandbox, DestroySandbox, Destroyed, Explain, Explanation, ListProfiles,
+    ListSandboxes, Profiles, SandboxInfo, SandboxState, Sandboxes, ShowProfile, ShownProfile, UseSandbox,
+};
+use sandboxd_protocol::spec::{NetworkMode, Spec};
+use sandboxd_protocol::{Error, Result};
+
+use crate::worker::client::Client;
+use crate::worker::{blocking, sandbox};
+
+pub async fn create_sandbox(client: &Client, request: CreateSandbox) -> Result<CreatedSandbox> {
+    client.unrestricted("create another")?;
+    let is_ephemeral = request.ephemeral;
+    let lease = sandbox::create(&client.worker, request).await?;
+    let created = lease.sandbox.describe()?;
+    if is_ephemeral {
+        client.keep(lease)
+    } else {
+        lease.release()
+    }
+    Ok(created)
+}
+
+pub fn use_sandbox(client: &Client, request: &UseSandbox) -> Result<CreatedSandbox> {
+    let sandbox = client.sandbox(&request.sandbox_id)?;
+    let description = sandbox.describe()?;
+    client.choose(sandbox);
+    if request.restrict {
+        client.restrict();
+    }
+    Ok(description)
+}
+
+pub async fn list_sandboxes(client: &Client, _: ListSandboxes) -> Result<Sandboxes> {
+    let mut running: HashMap<String, usize> = HashMap::new();
+    for process in client.worker.registry.all().iter().filter(|process| process.outcome().status == Status::Running) {
+        *running.entry(process.sandbox_id.clone()).or_default() += 1;
+    }
+    let describe = |sandbox: &sandbox::Sandbox| {
+        let instance = sandbox.instance().ok()?;
+        Some(SandboxInfo {
+            sandbox_id: sandbox.id.clone(),
+            name: sandbox.name.clone(),
+            state: SandboxState::Running,
+            workspace: instance.view.workspace.to_string_lossy().into_owned(),
+            profile: instance.profile.clone(),
+            processes: running.get(&sandbox.id).copied().unwrap_or(0),
+            created_at: humantime::format_rfc3339_seconds(sandbox.created_at).to_string(),
+            enforced: instance.enforced.clone(),
+        })
+    };
+    let all = client.worker.sandboxes.all();
+    Ok(Sandboxes {
+        sandboxes: all
+            .iter()
+            .filter(|sandbox| client.can_see(&sandbox.id))
+            .filter_map(|sandbox| describe(sandbox))
+            .collect(),
+    })
+}
+
+pub async fn destroy_sandbox(client: &Client, request: DestroySandbox) -> Result<Destroyed> {
+    let sandbox = client.sandbox(&request.sandbox_id)?;
+    client.unrestricted("destroy it")?;
+    let Some((instance, warnings)) = sandbox.end(&client.worker) else { return Ok(Destroyed::default()) };
+    instance.init.launch.end().await;
+    Ok(Destroyed { warnings })
+}
+
+pub async fn explain(client: &Client, request: Explain) -> Result<Explanation> {
+    let Explain { target, sandbox_id, sandbox } = request;
+    if target.is_empty() || target.contains('\0') {
+        return Err(Error::invalid("`target` is not a path or a host"));
+    }
+    let (view, surroundings, network) = match client.spec_alone(sandbox_id.as_deref(), sandbox)? {
+        Some(spec) => {
+            let Policy { view, surroundings, plan, .. } = decide(client, spec).await?;
+            (view, surroundings, plan.network)
+        }
+        None => {
+            let instance = client.sandbox_or_default(sandbox_id.as_deref()).await?.instance()?;
+            (instance.view.clone(), instance.surroundings.clone(), instance.enforced.network)
+        }
+    };
+    if target.starts_with(['/', '.', '~']) {
+        return blocking(move || Ok(explain_path(&view, &surroundings, &target))).await;
+    }
+    let (access, rule, hint) = match network {
+        NetworkMode::Host => (Access::Connect, "network.mode is `host`", None),
+        NetworkMode::None => {
+            (Access::None, "network.mode is `none`", Some("`--net host` gives the sandbox the host's network"))
+        }
+    };
+    Ok(Explanation { target, access, rule: rule.to_owned(), hint: hint.map(str::to_owned) })
+}
+
+fn explain_path(view: &View, surroundings: &Surroundings, target: &str) -> Explanation {
+    let path = surroundings.expand(target, &view.workspace).unwrap_or_default();
+    view.explain(&policy::locate(&path, Path::new("/")))
+}
+
+pub async fn list_profiles(client: &Client, request: ListProfiles) -> Result<Profiles> {
+    client.unrestricted("list profiles")?;
+    let (spec, context) = (Spec { caller_env: request.caller_env, ..Spec::default() }, client.worker.context.clone());
+    blocking(move || {
+        Ok(Profiles { profiles: sandbox_core::profile::list(&Surroundings::new(&spec, &context).config_dir()) })
+    })
+    .await
+}
+
+pub async fn show_profile(client: &Client, request: ShowProfile) -> Result<ShownProfile> {
+    client.unrestricted("give a spec")?;
+    Ok(ShownProfile { profile: decide(client, request.sandbox).await?.profile.merged() })
+}
+
+/// The policy that a spec would give, without launching it.
+async fn decide(client: &Client, spec: Spec) -> Result<Policy> {
+    let context = client.worker.context.clone();
+    blocking(move || Policy::new(&spec, &context, Mapping::Try)).await
+}

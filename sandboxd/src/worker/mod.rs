@@ -1,0 +1,159 @@
+//! The worker: one for each caller, running as that caller. It speaks the protocol and owns that user's sandboxes.
+//!
+//! All that comes from a sandbox is untrusted here. One thread runs every task, so none may block.
+
+mod attach;
+mod channel;
+mod client;
+mod connection;
+mod launchers;
+mod methods;
+mod process;
+mod sandbox;
+#[allow(unsafe_code)]
+mod sys;
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use nix::sys::signal::SigSet;
+use rustix::thread::CapabilitySet;
+use sandbox_core::channel::Channel;
+use sandbox_core::confine::privileges;
+use sandbox_core::launcher::Privilege;
+use sandbox_core::policy::{self, Account};
+use sandboxd_protocol::connection::Event;
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::{Error, Result};
+use tokio::sync::broadcast;
+use tokio::time::Instant;
+
+use self::channel::AsyncChannel;
+use self::launchers::Launchers;
+use self::process::Registry;
+use self::sandbox::Sandboxes;
+use crate::bounds;
+use crate::link::{Settings, ToSupervisor, ToWorker};
+
+/// What root's worker keeps: root's access to files, which is what opening and applying to its paths needs.
+const ROOT_CAPABILITIES: CapabilitySet = CapabilitySet::DAC_OVERRIDE
+    .union(CapabilitySet::DAC_READ_SEARCH)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::CHOWN);
+
+/// How long clients get to hear that their commands ended, when the daemon stops.
+const FAREWELL: Duration = Duration::from_millis(200);
+
+pub struct Worker {
+    settings: Settings,
+    context: Arc<policy::Context>,
+    launchers: Arc<Launchers>,
+    sandboxes: Sandboxes,
+    registry: Registry,
+    events: broadcast::Sender<Arc<Event>>,
+    connections: AtomicUsize,
+}
+
+/// Runs as a worker, on the channel that the supervisor gave as standard input.
+pub fn run() -> Result<()> {
+    privileges::forbid_tracing()?;
+    let channel = std::io::stdin().as_fd().try_clone_to_owned().step("take the supervisor's channel")?;
+    let channel = Channel::<ToSupervisor, ToWorker>::from(channel);
+    let Ok(Some((ToWorker::Start(settings), fds))) = channel.receive() else {
+        return Err(Error::invalid(format!("{} is for the daemon's own use", crate::WORKER_ARGUMENT)));
+    };
+    let [supervisor, state] = <[OwnedFd; 2]>::try_from(fds).map_err(|_| Error::limit("out of descriptors"))?;
+    // The state directory has no path that this user could follow, so stored files have relative names.
+    rustix::process::fchdir(state).step("enter the state directory")?;
+    drop_privilege(&settings)?;
+    privileges::die_with(supervisor.as_fd())?;
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().step("start the runtime")?;
+    let result = runtime.block_on(serve(settings, channel));
+    runtime.shutdown_background();
+    result
+}
+
+fn drop_privilege(settings: &Settings) -> Result<()> {
+    rustix::process::setsid().step("start a session")?;
+    rustix::thread::set_name(c"sandboxd-worker").step("name the worker")?;
+    SigSet::empty().thread_set_mask().step("unblock signals")?;
+    if settings.privilege == Privilege::Privileged {
+        privileges::empty_bounding_set()?;
+        privileges::become_user(&settings.caller)?;
+    }
+    privileges::drop_capabilities(if settings.caller.uid == 0 { ROOT_CAPABILITIES } else { CapabilitySet::empty() })
+}
+
+async fn serve(settings: Settings, channel: Channel<ToSupervisor, ToWorker>) -> Result<()> {
+    let channel = Arc::new(AsyncChannel::new(channel).step("watch the supervisor's channel")?);
+    let worker = Arc::new(Worker::new(settings, &channel));
+    let (mut connections, mut last_busy) = (0, Instant::now());
+    let mut checks = tokio::time::interval((worker.settings.idle / 8).max(Duration::from_millis(1)));
+    loop {
+        tokio::select! {
+            message = channel.receive() => match message.step("hear the supervisor")? {
+                Some((ToWorker::Connection, fds)) => {
+                    (connections, last_busy) = (connections + 1, Instant::now());
+                    fds.into_iter().for_each(|socket| drop(tokio::spawn(connection::serve(worker.clone(), socket))));
+                }
+                Some((ToWorker::Prepared(id, result), fds)) => worker.launchers.prepared(id, result, fds),
+                Some((ToWorker::Gone(id), _)) => worker.launchers.gone(id),
+                Some((ToWorker::Start(_), _)) | None => break,
+            },
+            _ = checks.tick() => {
+                if worker.is_busy() {
+                    last_busy = Instant::now();
+                } else if last_busy.elapsed() >= worker.settings.idle {
+                    worker.launchers.tell_supervisor(ToSupervisor::Idle(connections));
+                }
+            }
+        }
+    }
+    if worker.is_busy() {
+        tokio::time::sleep(FAREWELL).await;
+    }
+    Ok(())
+}
+
+impl Worker {
+    fn new(settings: Settings, supervisor: &Arc<AsyncChannel<ToSupervisor, ToWorker>>) -> Self {
+        let variables = std::env::vars_os().map(|(name, value)| (name.into_string(), value.into_string()));
+        let context = policy::Context {
+            account: Account::of(settings.caller.uid, Some(settings.caller.gid)),
+            caller: settings.caller.clone(),
+            reserved_id: settings.reserved_id,
+            daemon_paths: settings.daemon_paths.clone(),
+            default_env: variables.filter_map(|(name, value)| name.ok().zip(value.ok())).collect(),
+        };
+        Self {
+            settings,
+            context: Arc::new(context),
+            launchers: Launchers::new(supervisor.clone()),
+            sandboxes: Sandboxes::default(),
+            registry: Registry::default(),
+            events: broadcast::Sender::new(bounds::EVENTS),
+            connections: AtomicUsize::new(0),
+        }
+    }
+
+    fn is_busy(&self) -> bool {
+        self.connections.load(Ordering::Relaxed) > 0 || self.sandboxes.any_running()
+    }
+
+    /// Tells subscribers. The event is made only if there is one.
+    fn publish(&self, event: impl FnOnce() -> Event) {
+        if self.events.receiver_count() > 0 {
+            let _ = self.events.send(Arc::new(event()));
+        }
+    }
+}
+
+/// Runs code that may block on a filesystem, off the thread that serves everyone.
+async fn blocking<T: Send + 'static>(body: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(body)
+        .await
+        .map_err(|cause| Error::io("finish the work", std::io::Error::from(cause)))?
+}

@@ -1,0 +1,102 @@
+//! The registry: every running process and the most recent ended ones, under numbers that are never reused.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::{Error, Pid, Result};
+
+use super::Process;
+use crate::bounds;
+
+/// In the user's state directory: a format version and the first number that no worker has taken.
+const COUNTER_FILE: &str = "next-pid";
+const COUNTER_VERSION: &str = "1";
+
+/// Numbers are taken from the counter in blocks, so that few commands wait for the disk.
+const BLOCK: Pid = 1000;
+
+#[derive(Default)]
+pub struct Registry(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    processes: BTreeMap<Pid, Arc<Process>>,
+    /// Oldest first, each with the size of its output.
+    ended: VecDeque<(Pid, usize)>,
+    ended_bytes: usize,
+    free: Range<Pid>,
+}
+
+impl Registry {
+    /// A number for a process that is about to start, if there is room for one.
+    pub fn next_pid(&self) -> Result<Pid> {
+        let mut state = self.0.lock();
+        if state.processes.len() - state.ended.len() >= bounds::RUNNING_PROCESSES {
+            return Err(Error::limit(format!(
+                "{} commands are running, which is the limit; end some",
+                bounds::RUNNING_PROCESSES
+            )));
+        }
+        if state.free.is_empty() {
+            state.free = take_block().step_with(|| format!("update {COUNTER_FILE} in the state directory"))?;
+        }
+        state.free.start += 1;
+        Ok(state.free.start - 1)
+    }
+
+    pub fn insert(&self, process: Arc<Process>) {
+        self.0.lock().processes.insert(process.pid, process);
+    }
+
+    pub fn get(&self, pid: Pid) -> Option<Arc<Process>> {
+        self.0.lock().processes.get(&pid).cloned()
+    }
+
+    /// Oldest first.
+    pub fn all(&self) -> Vec<Arc<Process>> {
+        self.0.lock().processes.values().cloned().collect()
+    }
+
+    /// Notes that a process has ended, and forgets the oldest ones that there is no room for.
+    pub fn ended(&self, process: &Process) {
+        let state = &mut *self.0.lock();
+        let bytes = process.bytes_held();
+        state.ended.push_back((process.pid, bytes));
+        state.ended_bytes += bytes;
+        let is_full = |state: &State| {
+            state.ended.len() > bounds::ENDED_PROCESSES || state.ended_bytes > bounds::ENDED_OUTPUT_BYTES
+        };
+        while state.ended.len() > 1
+            && is_full(state)
+            && let Some((pid, bytes)) = state.ended.pop_front()
+        {
+            state.processes.remove(&pid);
+            state.ended_bytes -= bytes;
+        }
+    }
+}
+
+fn take_block() -> io::Result<Range<Pid>> {
+    let mut file = File::options().read(true).write(true).create(true).truncate(false).open(COUNTER_FILE)?;
+    // A user has several workers when their groups differ.
+    file.lock()?;
+    let mut text = String::new();
+    file.read_to_string(&mut text)?;
+    let first = match text.trim().split_once(' ') {
+        None if text.is_empty() => Some(1),
+        Some((COUNTER_VERSION, number)) => number.parse::<Pid>().ok().filter(|first| *first < 1 << 53),
+        _ => None,
+    };
+    let first = first
+        .ok_or_else(|| io::Error::other("it is damaged or from a newer sandboxd; remove it to count from 1 again"))?;
+    // At a fixed width it is overwritten in place, which works on a full disk too.
+    file.write_all_at(format!("{COUNTER_VERSION} {:020}\n", first + BLOCK).as_bytes(), 0)?;
+    file.sync_data()?;
+    Ok(first..first + BLOCK)
+}

@@ -1,0 +1,155 @@
+//! One run of a sandbox: launching it from a spec, and what is known about it from then on.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sandbox_core::launcher::Privilege;
+use sandbox_core::plan::{Failure, Handle, Identity, Launched};
+use sandbox_core::policy::{Mapping, Policy, Surroundings, View, Watch};
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::sandboxes::Enforced;
+use sandboxd_protocol::spec::{Need, NetworkMode, Spec};
+use sandboxd_protocol::{Error, Result, text};
+
+use super::init::Init;
+use crate::bounds;
+use crate::worker::channel::AsyncChannel;
+use crate::worker::{Worker, blocking};
+
+pub struct Instance {
+    pub init: Init,
+    pub profile: String,
+    pub view: View,
+    /// What commands start with.
+    pub env: BTreeMap<String, String>,
+    pub surroundings: Surroundings,
+    pub enforced: Enforced,
+    /// The layers that are weaker than usual.
+    pub warnings: Vec<String>,
+    watch: Mutex<Watch>,
+    memory_events: Option<File>,
+    pids_events: Option<File>,
+}
+
+/// How often the sandbox's limits have struck.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Counts {
+    pub killed_for_memory: u64,
+    pub refused_forks: u64,
+}
+
+impl Instance {
+    pub async fn launch(worker: &Arc<Worker>, spec: Spec) -> Result<Self> {
+        let spec = Arc::new(spec);
+        let decide = |mapping| {
+            let (spec, context) = (spec.clone(), worker.context.clone());
+            blocking(move || Policy::new(&spec, &context, mapping))
+        };
+        let launch = async {
+            if spec.network.mode != Some(NetworkMode::Host) {
+                worker.launchers.order_ahead();
+            }
+            let policy = decide(Mapping::Try).await?;
+            let need = policy.profile.get(|file| file.layers.id_mapping);
+            let cause = match Self::start(worker, policy).await {
+                Err(Failure::Unmappable(cause)) => cause,
+                other => return other.map_err(into_error),
+            };
+            if need != Some(Need::Optional) {
+                return Err(Error::unsupported(format!(
+                    "root's files cannot be ID-mapped here ({cause}), and this profile lets no command run as uid 0; \
+                    run as a user who can write to the workspace, with `--user UID`"
+                )));
+            }
+            let mut instance = Self::start(worker, decide(Mapping::Impossible).await?).await.map_err(into_error)?;
+            instance.warnings.push(format!(
+                "commands run as uid 0 without capabilities, as root's files cannot be ID-mapped here ({cause}); \
+                `--user UID` runs them as another user"
+            ));
+            Ok(instance)
+        };
+        let late = |_| Error::busy("the sandbox did not start in time; a granted filesystem may be hung");
+        let instance = tokio::time::timeout(bounds::START_DEADLINE, launch).await.map_err(late)??;
+        worker.launchers.order_ahead();
+        Ok(instance)
+    }
+
+    async fn start(worker: &Worker, policy: Policy) -> Result<Self, Failure> {
+        let Policy { profile, view, plan, sources, env, surroundings, watch } = policy;
+        let step = "launch the sandbox";
+        let (launch, channel) = worker.launchers.take(plan.network.into()).await?;
+        let channel = AsyncChannel::new(channel).step(step)?;
+        channel.send(&plan, &sources.iter().map(AsFd::as_fd).collect::<Vec<_>>()).await.step(step)?;
+        drop(sources);
+        let died = || Error::limit("the sandbox died as it started; its memory limit may be too low");
+        let (answer, fds) = channel.receive().await.step(step)?.ok_or_else(died)?;
+        let Launched { uid, landlock, limits, tmp, handles } = answer?;
+        if fds.len() != handles.len() {
+            return Err(Error::io(step, rustix::io::Errno::MFILE).into());
+        }
+        let mut handles: Vec<(Handle, OwnedFd)> = handles.into_iter().zip(fds).collect();
+        let mut take = |wanted| handles.extract_if(.., |(handle, _)| *handle == wanted).next().map(|(_, fd)| fd);
+
+        let optional = [
+            ("network", plan.network != NetworkMode::Host),
+            ("user", worker.settings.privilege == Privilege::Rootless),
+        ];
+        let namespaces = ["mount", "pid", "ipc", "uts", "cgroup"].map(|name| (name, true)).into_iter().chain(optional);
+        // A launcher answers only once these three are on and have been read back.
+        let (seccomp, no_new_privs, capabilities_dropped) = (true, true, true);
+        let enforced = Enforced {
+            namespaces: namespaces.filter(|(_, is_used)| *is_used).map(|(name, _)| name.to_owned()).collect(),
+            seccomp,
+            no_new_privs,
+            capabilities_dropped,
+            landlock,
+            uid,
+            id_mapping: plan.identity == Identity::Reserved,
+            network: plan.network,
+            memory: limits.memory,
+            cpus: limits.cpus,
+            pids: limits.pids,
+            tmp,
+        };
+        Ok(Self {
+            init: Init::new(launch, channel.into_next().step(step)?),
+            profile: profile.name,
+            view,
+            env,
+            surroundings,
+            enforced,
+            warnings: Vec::new(),
+            watch: Mutex::new(watch),
+            memory_events: take(Handle::MemoryEvents).map(File::from),
+            pids_events: take(Handle::PidsEvents).map(File::from),
+        })
+    }
+
+    /// Which guards have stopped guarding since the last check.
+    pub fn check_guards(&self) -> Vec<String> {
+        let warnings = self.watch.lock().check();
+        warnings.iter().for_each(|warning| tracing::warn!("{}", text::escape(warning)));
+        warnings
+    }
+
+    pub fn counts(&self) -> Counts {
+        let count = |file: &Option<File>, key: &str| {
+            let mut text = [0; 256];
+            let length = file.as_ref()?.read_at(&mut text, 0).ok()?;
+            str::from_utf8(&text[..length]).ok()?.lines().find_map(|line| line.strip_prefix(key)?.parse().ok())
+        };
+        Counts {
+            killed_for_memory: count(&self.memory_events, "oom_kill ").unwrap_or(0),
+            refused_forks: count(&self.pids_events, "max ").unwrap_or(0),
+        }
+    }
+}
+
+fn into_error(failure: Failure) -> Error {
+    let (Failure::Unmappable(error) | Failure::Other(error)) = failure;
+    error
+}

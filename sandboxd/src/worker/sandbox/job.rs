@@ -1,0 +1,158 @@
+//! One command under its keeper: starting it, steering it, and learning how it ended.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandbox_core::init::messages::{Event, Exit, Failed, Request, Role, Spawn, Usage};
+use sandboxd_protocol::Signal;
+use tokio::sync::{Notify, mpsc, oneshot, watch};
+
+use super::Instance;
+use super::init::Keeper;
+
+/// A keeper that its command keeps stopping is not waited for.
+const QUESTION_DEADLINE: Duration = Duration::from_secs(2);
+
+/// A handle on a command. The command runs on when this is dropped.
+#[derive(Clone)]
+pub struct Job {
+    requests: mpsc::Sender<Question>,
+    kill: Arc<Notify>,
+    end: watch::Receiver<Option<Exit>>,
+}
+
+/// A request, and who wants the keeper's answer to it.
+type Question = (Request, Option<oneshot::Sender<Event>>);
+
+/// A command that runs: which of its programs, and the master of its terminal.
+pub type Started = (usize, Option<OwnedFd>);
+
+impl Job {
+    /// Starts a command, and returns once it runs or has failed to. If this is cancelled, the command is killed.
+    pub async fn start(
+        instance: &Arc<Instance>,
+        role: Role,
+        spawn: Spawn,
+        streams: Vec<OwnedFd>,
+    ) -> io::Result<(Self, Result<Started, Failed>)> {
+        let (request, fds) = (Request::Spawn(spawn), streams.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+        // A command can kill an idle keeper. That shows as a failure to send, and so nothing runs twice.
+        let keeper = match instance.init.take_idle(role) {
+            Some(keeper) if keeper.channel.send(&request, &fds).await.is_ok() => keeper,
+            _ => {
+                let keeper: Keeper = instance.init.start(role).await?;
+                // If init could not fork, it has said so and closed the channel.
+                match keeper.channel.send(&request, &fds).await {
+                    Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => return Err(cause),
+                    _ => keeper,
+                }
+            }
+        };
+        drop(streams);
+        let ((requests, questions), (ended, end), (started, start)) =
+            (mpsc::channel(16), watch::channel(None), oneshot::channel());
+        let job = Self { requests, kill: Arc::default(), end };
+        let (instance, kill) = (instance.clone(), job.kill.clone());
+        tokio::spawn(async move {
+            let end = match follow(&keeper, started, questions, &kill).await {
+                Some(end) => end,
+                None => Exit { status: libc::SIGKILL, usage: instance.init.end(keeper.key).await, left_nothing: true },
+            };
+            if end.left_nothing && end.status != libc::SIGKILL {
+                instance.init.keep_idle(keeper);
+            }
+            ended.send_replace(Some(end));
+        });
+        // With no word at all, the command was quick enough to kill its keeper, or the sandbox has died.
+        Ok((job, start.await.unwrap_or(Ok((0, None)))))
+    }
+
+    /// To the command's process group. `SIGKILL` ends its whole tree.
+    pub async fn signal(&self, signal: Signal) {
+        if signal == Signal::KILL {
+            self.kill();
+        } else {
+            // It fails only if the command has ended.
+            let _ = self.requests.send_timeout((Request::Signal(signal.number()), None), QUESTION_DEADLINE).await;
+        }
+    }
+
+    /// Kills the whole tree, unless the command has ended.
+    pub fn kill(&self) {
+        self.kill.notify_one();
+    }
+
+    pub async fn wait(&self) -> Exit {
+        let killed = Exit { status: libc::SIGKILL, usage: Usage::default(), left_nothing: false };
+        self.end.clone().wait_for(Option::is_some).await.ok().and_then(|end| *end).unwrap_or(killed)
+    }
+
+    /// What the tree uses now, or what it had used when it ended.
+    pub async fn usage(&self) -> Usage {
+        match self.ask(Request::Measure).await {
+            Some(Event::Usage(usage)) => usage,
+            _ => self.end.borrow().map(|end| end.usage).unwrap_or_default(),
+        }
+    }
+
+    async fn ask(&self, request: Request) -> Option<Event> {
+        let (asker, answer) = oneshot::channel();
+        let ask = async {
+            self.requests.send((request, Some(asker))).await.ok()?;
+            answer.await.ok()
+        };
+        tokio::time::timeout(QUESTION_DEADLINE, ask).await.ok()?
+    }
+}
+
+/// Follows a command to its end. `None` means that its tree is to be killed.
+async fn follow(
+    keeper: &Keeper,
+    mut started: oneshot::Sender<Result<Started, Failed>>,
+    mut questions: mpsc::Receiver<Question>,
+    kill: &Notify,
+) -> Option<Exit> {
+    let first = loop {
+        tokio::select! {
+            event = keeper.channel.receive() => match event.ok()?? {
+                (Event::Started(program), mut fds) => break Ok((program, fds.pop())),
+                (Event::Failed(failed), _) => break Err(failed),
+                // A late answer about this keeper's last command.
+                _ => {}
+            },
+            () = started.closed() => return None,
+        }
+    };
+    let has_failed = first.is_err();
+    started.send(first).ok()?;
+    if has_failed {
+        return Some(Exit { status: 0, usage: Usage::default(), left_nothing: true });
+    }
+
+    let askers = parking_lot::Mutex::new(VecDeque::new());
+    let pass_on = async {
+        while let Some((request, asker)) = questions.recv().await {
+            askers.lock().extend(asker);
+            // A keeper that has died is noticed below.
+            let _ = keeper.channel.send(&request, &[]).await;
+        }
+        std::future::pending().await
+    };
+    let hear = async {
+        loop {
+            match keeper.channel.receive().await.ok()?? {
+                (Event::Exited(exit), _) => return Some(exit),
+                (answer, _) => drop(askers.lock().pop_front()?.send(answer)),
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        end = hear => end,
+        () = kill.notified() => None,
+        never = pass_on => never,
+    }
+}

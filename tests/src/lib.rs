@@ -1,0 +1,279 @@
+//! What the end-to-end tests share: a real daemon for each kind of caller, in a directory of the test's own.
+//!
+//! The tests need root, to run the privileged daemon and to be other users.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, chown, lchown};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Gid, Uid};
+use sandboxd_client::harness::Daemon;
+use sandboxd_client::{Client, Error};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+/// The ordinary user. The machine need not know it.
+pub const USER: u32 = 61001;
+
+/// How long a test waits for something that should happen at once. An emulated CPU needs this long.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    /// Root calls the privileged daemon.
+    Root,
+    /// [`USER`] calls the privileged daemon.
+    User,
+    /// [`USER`] calls a daemon of their own.
+    Rootless,
+}
+
+/// Turns each `fn name(mode: Mode)` into the tests `name::root`, `name::user` and `name::rootless`.
+#[macro_export]
+macro_rules! in_every_mode {
+    ($($name:ident),* $(,)?) => {
+        $($crate::in_modes!($name: root = Root, user = User, rootless = Rootless);)*
+    };
+}
+
+/// As [`in_every_mode`], for the two modes with a privileged daemon.
+#[macro_export]
+macro_rules! in_privileged_modes {
+    ($($name:ident),* $(,)?) => {
+        $($crate::in_modes!($name: root = Root, user = User);)*
+    };
+}
+
+#[doc(hidden)]
+#[macro_export]
+macro_rules! in_modes {
+    ($name:ident: $($test:ident = $mode:ident),*) => {
+        mod $name {
+            $(#[test]
+            fn $test() {
+                super::$name($crate::Mode::$mode);
+            })*
+        }
+    };
+}
+
+/// A daemon, and a home directory and an empty workspace that belong to its caller.
+pub struct World {
+    pub daemon: Daemon,
+    pub mode: Mode,
+    pub home: PathBuf,
+    pub workspace: PathBuf,
+    /// Holds those two, `bin` and `daemon`. The caller owns it, and a sandbox does not see it.
+    pub top: PathBuf,
+    _dir: TempDir,
+}
+
+/// A connection that speaks plain JSON, so that tests pin the names on the wire.
+pub struct Wire(pub Client);
+
+impl World {
+    pub fn new(mode: Mode) -> Self {
+        Self::with(mode, |_, _| {})
+    }
+
+    /// `adjust` gets the daemon's command and [`Self::top`].
+    pub fn with(mode: Mode, adjust: impl FnOnce(&mut Command, &Path)) -> Self {
+        assert!(rustix::process::geteuid().is_root(), "these tests need root; run `cargo xtask test`");
+        let dir = tempfile::Builder::new().prefix("sbx-test-").tempdir_in("/tmp").unwrap();
+        let top = dir.path().canonicalize().unwrap();
+        for name in ["", "home", "workspace", "bin", "daemon"] {
+            fs::create_dir_all(top.join(name)).unwrap();
+            fs::set_permissions(top.join(name), fs::Permissions::from_mode(0o755)).unwrap();
+            chown(top.join(name), Some(mode.uid()), Some(mode.uid())).unwrap();
+        }
+        install_programs(&top.join("bin"));
+        let daemon = start_daemon(mode, &top, adjust);
+        Self { daemon, mode, home: top.join("home"), workspace: top.join("workspace"), top, _dir: dir }
+    }
+
+    /// Stops the daemon if it still runs, and starts another with the same state.
+    pub fn restart(&mut self) {
+        self.daemon.stop();
+        self.daemon = start_daemon(self.mode, &self.top, |_, _| {});
+    }
+
+    /// A program that runs as the caller, in the workspace, with a plain environment that names this daemon.
+    pub fn command(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = Command::new(program.as_ref());
+        plain_environment(&mut command, &self.top);
+        command.env("SBX_SOCKET", self.daemon.socket()).current_dir(&self.workspace).stdin(Stdio::null());
+        command.uid(self.mode.uid()).gid(self.mode.uid());
+        command
+    }
+
+    pub fn sbx(&self, args: &[&str]) -> Command {
+        let mut command = self.command(self.top.join("bin/sbx"));
+        command.args(args);
+        command
+    }
+
+    /// `sbx run FLAGS -- bash -c SCRIPT`.
+    pub fn run(&self, flags: &[&str], script: &str) -> Finished {
+        finish(self.sbx(&["run"]).args(flags).args(["--", "bash", "-c", script]))
+    }
+
+    /// Runs a script as the caller, outside any sandbox. It must succeed.
+    pub fn on_host(&self, script: &str) -> String {
+        finish(self.command("bash").args(["-ec", script])).success()
+    }
+
+    /// Writes a file of the caller's, with its directories, from [`Self::top`].
+    pub fn write(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.top.join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, content).unwrap();
+        let owner = Some(self.mode.uid());
+        path.ancestors().take_while(|part| *part != self.top).for_each(|part| lchown(part, owner, owner).unwrap());
+        path
+    }
+
+    pub fn connect(&self) -> Wire {
+        Wire(Client::over(self.socket_as(self.mode.uid()).unwrap()))
+    }
+
+    /// A bare connection with a user's credentials.
+    pub fn socket_as(&self, uid: u32) -> std::io::Result<UnixStream> {
+        // To the kernel, credentials belong to a thread.
+        let connect = || {
+            let (user, group) = (Uid::from_raw(uid), Gid::from_raw(uid));
+            rustix::thread::set_thread_groups(&[])?;
+            rustix::thread::set_thread_res_gid(group, group, group)?;
+            rustix::thread::set_thread_res_uid(user, user, user)?;
+            UnixStream::connect(self.daemon.socket())
+        };
+        let stream = std::thread::scope(|scope| scope.spawn(connect).join().unwrap())?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        Ok(stream)
+    }
+
+    /// A connection whose default is a new lasting sandbox on the workspace, with `keys` added to its spec.
+    pub fn sandbox(&self, mut keys: Value) -> (Wire, String) {
+        let mut wire = self.connect();
+        keys["workspace"] = json!(self.workspace);
+        keys["caller_env"] = keys.get("caller_env").cloned().unwrap_or_else(|| json!({ "HOME": self.home }));
+        let id = wire.call("create_sandbox", keys)["sandbox_id"].as_str().unwrap().to_owned();
+        wire.call("use_sandbox", json!({ "sandbox_id": id }));
+        (wire, id)
+    }
+}
+
+impl Mode {
+    /// The caller's uid and gid.
+    pub fn uid(self) -> u32 {
+        if self == Self::Root { 0 } else { USER }
+    }
+}
+
+impl Wire {
+    pub fn try_call(&mut self, method: &str, params: Value) -> Result<Value, Error> {
+        let id = self.0.send(method, &params)?;
+        Ok(serde_json::from_str(self.0.answer(id)?.get())?)
+    }
+
+    #[track_caller]
+    pub fn call(&mut self, method: &str, params: Value) -> Value {
+        match self.try_call(method, params) {
+            Ok(result) => result,
+            Err(error) => panic!("{method} failed: {error:?}"),
+        }
+    }
+
+    /// The error that the daemon must answer with.
+    #[track_caller]
+    pub fn refusal(&mut self, method: &str, params: Value) -> sandboxd_protocol::Error {
+        match self.try_call(method, params) {
+            Err(Error::Refused(error)) => error,
+            other => panic!("{method} was not refused: {other:?}"),
+        }
+    }
+
+    /// `run_command` of a line in the connection's default sandbox.
+    #[track_caller]
+    pub fn run(&mut self, line: &str) -> Value {
+        self.call("run_command", json!({ "command": line, "timeout_secs": PATIENCE.as_secs() }))
+    }
+}
+
+/// How a program ended.
+#[derive(Debug)]
+pub struct Finished {
+    /// `None` after a signal.
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Finished {
+    /// Its output, trimmed. It must have succeeded.
+    #[track_caller]
+    pub fn success(self) -> String {
+        assert_eq!(self.code, Some(0), "{self:#?}");
+        self.stdout.trim().to_owned()
+    }
+}
+
+impl From<Output> for Finished {
+    fn from(output: Output) -> Self {
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Self { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    }
+}
+
+pub fn finish(command: &mut Command) -> Finished {
+    command.output().unwrap().into()
+}
+
+/// Waits for something that gives no event, such as a directory going away.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// The directory that cargo built the programs into.
+pub fn built_programs() -> PathBuf {
+    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned()
+}
+
+/// Puts the programs where any user can run them, which the build directory may not be.
+fn install_programs(bin: &Path) {
+    for name in ["sandboxd", "sbx", "probe"] {
+        let built = built_programs().join(name);
+        // A copy made by this process could still be open in another thread's child, and fail with ETXTBSY.
+        if fs::hard_link(&built, bin.join(name)).is_err() {
+            let copied = Command::new("cp").arg(&built).arg(bin).status().unwrap();
+            assert!(copied.success(), "{} is not built; run `cargo build --workspace`", built.display());
+        }
+    }
+}
+
+fn plain_environment(command: &mut Command, top: &Path) {
+    let path = format!("{}/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", top.display());
+    command.env_clear().env("PATH", path).env("HOME", top.join("home")).env("LANG", "C.UTF-8").env("TERM", "xterm");
+}
+
+fn start_daemon(mode: Mode, top: &Path, adjust: impl FnOnce(&mut Command, &Path)) -> Daemon {
+    let mut command = Command::new(top.join("bin/sandboxd"));
+    plain_environment(&mut command, top);
+    match mode {
+        Mode::Rootless => command.uid(USER).gid(USER),
+        Mode::Root | Mode::User => command.args(["--socket-mode", "666"]),
+    };
+    adjust(&mut command, top);
+    if command.get_args().all(|argument| argument != "--config") {
+        command.arg("--no-config");
+    }
+    Daemon::start_in(command, &top.join("daemon")).unwrap()
+}
