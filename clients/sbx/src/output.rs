@@ -19,7 +19,7 @@ pub fn write_all(fd: BorrowedFd<'_>, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match rustix::io::write(fd, bytes) {
             Ok(count) => bytes = &bytes[count..],
-            Err(Errno::AGAIN) => drop(rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::OUT)], None)),
+            Err(Errno::AGAIN) => _ = rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::OUT)], None),
             Err(Errno::INTR) => {}
             Err(cause) => return Err(cause.into()),
         }

@@ -120,7 +120,7 @@ impl Link {
             let mut chunk = Vec::with_capacity(READ_BYTES);
             match rustix::io::read(&stdin, rustix::buffer::spare_capacity(&mut chunk)) {
                 Err(Errno::AGAIN | Errno::INTR) => {
-                    drop(rustix::event::poll(&mut [PollFd::new(&stdin, PollFlags::IN)], None))
+                    let _ = rustix::event::poll(&mut [PollFd::new(&stdin, PollFlags::IN)], None);
                 }
                 // In the background. Nothing tells a running job that it has been brought back.
                 Err(Errno::IO) if rustix::termios::tcgetpgrp(&stdin).is_ok() => {

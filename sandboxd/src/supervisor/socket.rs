@@ -91,7 +91,7 @@ fn bind_unlisted(dir: &Path, name: &str, config: &Config) -> io::Result<UnixList
     // The mode comes from the umask, since a later `chmod` would follow a link planted in a shared directory.
     rustix::process::umask(Mode::from(!config.socket_mode & 0o777));
     let socket = UnixListener::bind(name);
-    rustix::process::umask(Mode::from(0o077));
+    rustix::process::umask(Mode::from(0o022));
     let socket = socket?;
     if config.socket_group.is_some() {
         std::os::unix::fs::lchown(name, None, config.socket_group)?;

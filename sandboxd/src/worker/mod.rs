@@ -67,6 +67,7 @@ pub fn run() -> Result<()> {
     let [supervisor, state] = <[OwnedFd; 2]>::try_from(fds).map_err(|_| Error::limit("out of descriptors"))?;
     // The state directory has no path that this user could follow, so stored files have relative names.
     rustix::process::fchdir(state).step("enter the state directory")?;
+    rustix::process::umask(rustix::fs::Mode::from(0o077));
     drop_privilege(&settings)?;
     privileges::die_with(supervisor.as_fd())?;
 

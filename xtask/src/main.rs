@@ -1,0 +1,3 @@
+//! The development tasks: `cargo xtask --help`.
+
+fn main() {}
