@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::approval::{Answer, PendingApproval};
 use crate::method::methods;
 use crate::processes::{Denial, Outcome, RunCommand};
 use crate::sandboxes::Enforced;
 use crate::spec::keys;
+use crate::terminals::OpenShell;
 use crate::{Empty, Pid};
 
 methods! {
@@ -81,6 +83,18 @@ pub enum Event {
         #[serde(flatten)]
         denial: Denial,
     },
+    /// A call waits for a person's answer.
+    ApprovalRequired(PendingApproval),
+    /// A person has answered.
+    ApprovalResolved { sandbox_id: Option<String>, approval_id: String, decision: Answer },
+    /// A case tagged `needs_user` has matched: a person should attach to the terminal.
+    NeedsUser {
+        sandbox_id: String,
+        session_id: String,
+        label: Option<String>,
+        /// The text that matched. It is the program's, so escape it.
+        prompt: String,
+    },
     /// A sandbox has ended.
     SandboxEnded { sandbox_id: String, warnings: Vec<String> },
     /// This connection read too slowly, and missed some notifications.
@@ -93,22 +107,35 @@ impl Event {
             Self::ProcessStarted { sandbox_id, .. }
             | Self::ProcessExited { sandbox_id, .. }
             | Self::Denial { sandbox_id, .. }
+            | Self::NeedsUser { sandbox_id, .. }
             | Self::SandboxEnded { sandbox_id, .. } => Some(sandbox_id),
+            Self::ApprovalRequired(PendingApproval { sandbox_id, .. }) | Self::ApprovalResolved { sandbox_id, .. } => {
+                sandbox_id.as_deref()
+            }
             Self::EventsDropped { .. } => None,
         }
     }
 }
 
 keys! {
-    /// Turns the connection into a two-way stream of frames to one process. Give one of `pid` and `run`.
-    /// No other request may be in flight.
+    /// Turns the connection into a two-way stream of frames to one process. Give one of `pid`,
+    /// `session_id`, `run` and `shell`. No other request may be in flight.
     pub struct Attach {
         /// A process in the registry.
         pub pid: Option<Pid>,
         /// Start this command, and lose none of its output: a slow reader slows it. It has no timeout
         /// unless it names one, and is killed when the connection closes.
         pub run: Option<Box<RunCommand>>,
-        /// With `pid`: where in each output stream to start. Default: 0.
+        /// A terminal.
+        pub session_id: Option<String>,
+        /// Open this terminal, and lose none of its output. It is closed when the connection closes,
+        /// unless a `detach` frame came first.
+        pub shell: Option<Box<OpenShell>>,
+        /// With `shell`: kill it after this long.
+        pub timeout_secs: Option<crate::Seconds>,
+        /// The client's output is a real terminal, which answers the program's queries in the daemon's place.
+        pub on_terminal: bool,
+        /// Where in each output stream to start. Default: 0, and for a terminal a redraw of its screen.
         pub offset: Option<u64>,
         /// Only watch: input and signals are refused.
         pub read_only: bool,
@@ -119,6 +146,9 @@ keys! {
 pub struct Attached {
     pub pid: Pid,
     pub sandbox_id: String,
+    /// Of a terminal.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub session_id: Option<String>,
     /// What holds in the sandbox, when the call made one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub enforced: Option<Enforced>,

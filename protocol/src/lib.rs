@@ -18,6 +18,7 @@ pub mod spec;
 pub mod stream;
 pub mod terminals;
 pub mod text;
+pub mod tools;
 pub mod values;
 
 pub use error::{Error, ErrorKind, Result};
@@ -28,8 +29,17 @@ pub use values::{Encoding, Millis, Pid, Seconds, Signal};
 pub const PROTOCOL_VERSION: u32 = 1;
 
 /// Every method that the daemon serves, by family.
-pub const FAMILIES: &[(&str, &[method::Description])] =
-    &[("Connection", connection::METHODS), ("Sandboxes", sandboxes::METHODS), ("Processes", processes::METHODS)];
+pub const FAMILIES: &[(&str, &[method::Description])] = &[
+    ("Connection", connection::METHODS),
+    ("Sandboxes", sandboxes::METHODS),
+    ("Processes", processes::METHODS),
+    ("Terminals", terminals::METHODS),
+    ("Network", network::METHODS),
+    ("Files", files::METHODS),
+    ("Changes", changes::METHODS),
+    ("Approval", approval::METHODS),
+    ("Tools", tools::METHODS),
+];
 
 /// The names of all methods.
 pub fn method_names() -> impl Iterator<Item = &'static str> {

@@ -75,6 +75,9 @@ pub struct RunCommand {
     /// Run in a fresh sandbox that ends with the command.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sandbox: Option<Spec>,
+    /// From an `approval_required` error: wait for that answer, then run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub approval_id: Option<String>,
     /// Only false is accepted: nothing runs outside a sandbox.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub run_on_host: Option<bool>,
@@ -134,6 +137,12 @@ pub struct Outcome {
     /// What a person should know, such as a protected file that the host replaced.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
+    /// With `network.learn`: the profile lines that allow what the sandbox has reached.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub learned: Option<String>,
+    /// Present when the command ended its fresh sandbox, and that is kept for its unapplied changes.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unapplied_changes: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

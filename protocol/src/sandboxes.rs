@@ -29,27 +29,23 @@ with_spec! {
     }
 }
 
+/// Moves a spec's keys from one struct to another.
+macro_rules! move_spec {
+    ($from:expr => $to:ident { $($rest:tt)* }) => {
+        move_spec!($from => $to [profile workspace user umask caller_env filesystem network env limits layers approval] $($rest)*)
+    };
+    ($from:expr => $to:ident [$($key:ident)*] $($rest:tt)*) => {
+        $to { $($key: $from.$key,)* $($rest)* }
+    };
+}
+
 impl CreateSandbox {
     pub fn from_spec(spec: Spec) -> Self {
-        let Spec { profile, workspace, user, umask, caller_env, filesystem, network, env, limits, layers } = spec;
-        Self {
-            profile,
-            workspace,
-            user,
-            umask,
-            caller_env,
-            filesystem,
-            network,
-            env,
-            limits,
-            layers,
-            ..Self::default()
-        }
+        move_spec!(spec => Self { name: None, ephemeral: false, idle_timeout_secs: None })
     }
 
     pub fn into_spec(self) -> Spec {
-        let Self { profile, workspace, user, umask, caller_env, filesystem, network, env, limits, layers, .. } = self;
-        Spec { profile, workspace, user, umask, caller_env, filesystem, network, env, limits, layers }
+        move_spec!(self => Spec {})
     }
 }
 
@@ -59,6 +55,9 @@ pub struct CreatedSandbox {
     /// The workspace's path inside the sandbox.
     pub workspace: String,
     pub enforced: Enforced,
+    /// Its published ports, each as `HOSTPORT:PORT`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<String>,
     /// What a person should know, such as a layer that this machine lacks.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
@@ -80,6 +79,9 @@ pub struct Enforced {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub id_mapping: bool,
     pub network: NetworkMode,
+    /// Present when the workspace is a copy.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub copy_on_write: bool,
     /// In bytes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub memory: Option<u64>,
@@ -124,7 +126,14 @@ pub struct SandboxInfo {
     pub processes: usize,
     /// In RFC 3339 form.
     pub created_at: String,
-    pub enforced: Enforced,
+    /// Null while it is stopped.
+    pub enforced: Option<Enforced>,
+    /// Whether it holds copy-on-write changes that are not applied, as of the end of its last command.
+    #[serde(default)]
+    pub unapplied_changes: bool,
+    /// Its published ports, each as `HOSTPORT:PORT`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -132,6 +141,8 @@ pub struct SandboxInfo {
 pub enum SandboxState {
     /// It takes commands.
     Running,
+    /// It is kept for its unapplied changes, and starts again when it is given a command.
+    Stopped,
 }
 
 /// Ends a sandbox. Returns when all its processes are gone.

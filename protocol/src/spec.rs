@@ -39,6 +39,8 @@ macro_rules! with_sections {
                 pub limits: $crate::spec::Limits,
                 /// Which layers a machine may lack.
                 pub layers: $crate::spec::Layers,
+                /// Which calls need a person's consent.
+                pub approval: $crate::approval::Approval,
             }
         }
     };
@@ -76,8 +78,8 @@ with_spec! {
 impl Spec {
     /// The overrides, as one more profile in the chain.
     pub fn overrides(&self) -> ProfileFile {
-        let Self { filesystem, network, env, limits, layers, .. } = self.clone();
-        ProfileFile { extends: None, filesystem, network, env, limits, layers }
+        let Self { filesystem, network, env, limits, layers, approval, .. } = self.clone();
+        ProfileFile { extends: None, filesystem, network, env, limits, layers, approval }
     }
 }
 
@@ -110,6 +112,8 @@ keys! {
         pub home: Option<Home>,
         /// What commands may do to the workspace.
         pub workspace_access: Option<WorkspaceAccess>,
+        /// Commands change a copy of the workspace, and the host's changes only by `apply_changes`.
+        pub copy_on_write: Option<bool>,
     }
 }
 
@@ -131,8 +135,18 @@ pub enum WorkspaceAccess {
 
 keys! {
     pub struct Network {
-        /// Default: `none`.
+        /// Default: `allowlist` if there is an `allow` or `learn`, else `none`.
         pub mode: Option<NetworkMode>,
+        /// Hosts that can be reached: `example.com`, `*.example.org`, `db.test:5432`. Ports 80 and 443 unless named.
+        pub allow: Vec<String>,
+        /// Hosts that cannot, whatever `allow` says.
+        pub deny: Vec<String>,
+        /// Names pinned to an address on the host's side.
+        pub hosts: BTreeMap<String, String>,
+        /// Ports to open on the host's 127.0.0.1, each as `HOSTPORT:PORT`.
+        pub publish: Vec<String>,
+        /// For a trusted command: allow every public host, and note which were used.
+        pub learn: Option<bool>,
     }
 }
 
@@ -141,6 +155,8 @@ keys! {
 pub enum NetworkMode {
     /// The sandbox's own loopback only.
     None,
+    /// Also TCP to the hosts in `allow`.
+    Allowlist,
     /// The host's network, its loopback included.
     Host,
 }

@@ -36,8 +36,12 @@ pub enum Up {
     EndOfInput,
     /// Type 3: one byte, the signal's number.
     Signal(Signal),
+    /// Type 4: a terminal's rows and columns, 16 bits each.
+    Resize { rows: u16, cols: u16 },
     /// Type 5: one byte, 1 or 2. Nobody reads that stream any more, so its writers get `SIGPIPE`.
     CloseOutput(Stream),
+    /// Type 6, empty, the last: leave the process running. Input that came before is written first.
+    Detach,
 }
 
 /// One direction's frames.
@@ -93,7 +97,9 @@ impl Frame for Up {
             Self::Input(bytes) => (1, bytes),
             Self::EndOfInput => (2, Vec::new()),
             Self::Signal(signal) => (3, vec![signal.number() as u8]),
+            Self::Resize { rows, cols } => (4, [rows.to_be_bytes(), cols.to_be_bytes()].concat()),
             Self::CloseOutput(stream) => (5, vec![descriptor(stream)]),
+            Self::Detach => (6, Vec::new()),
         }
     }
 
@@ -102,6 +108,10 @@ impl Frame for Up {
             (1, _) => Some(Self::Input(payload)),
             (2, []) => Some(Self::EndOfInput),
             (3, &[number]) => Signal::from_number(number.into()).map(Self::Signal),
+            (4, &[a, b, c, d]) => {
+                Some(Self::Resize { rows: u16::from_be_bytes([a, b]), cols: u16::from_be_bytes([c, d]) })
+            }
+            (6, []) => Some(Self::Detach),
             (5, &[number]) => stream(number).map(Self::CloseOutput),
             _ => None,
         }

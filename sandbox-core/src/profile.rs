@@ -182,6 +182,7 @@ fn blame(files: &[(PathBuf, String)], written: &str, error: Error) -> Error {
 
 /// Lists add up, and `over`'s single values win. The patterns name every key, so that a new one cannot be dropped.
 fn merge(mut base: ProfileFile, over: ProfileFile) -> ProfileFile {
+    use sandboxd_protocol::approval::Approval;
     use sandboxd_protocol::spec::{Env, Filesystem, Layers, Limits, Network};
     macro_rules! section {
         ($section:ident: $type:ident { add: [$($list:ident),*], replace: [$($value:ident),*] }) => {
@@ -190,15 +191,16 @@ fn merge(mut base: ProfileFile, over: ProfileFile) -> ProfileFile {
             $(base.$section.$value = $value.or(base.$section.$value);)*
         };
     }
-    let ProfileFile { extends: _, filesystem, network, env, limits, layers } = over;
+    let ProfileFile { extends: _, filesystem, network, env, limits, layers, approval } = over;
     section!(filesystem: Filesystem {
         add: [read, write, protect, hide, system, toolchains, caches],
-        replace: [home, workspace_access]
+        replace: [home, workspace_access, copy_on_write]
     });
-    section!(network: Network { add: [], replace: [mode] });
+    section!(network: Network { add: [allow, deny, hosts, publish], replace: [mode, learn] });
     section!(env: Env { add: [inherit, set, path], replace: [] });
     section!(limits: Limits { add: [], replace: [memory, cpus, pids, tmp] });
     section!(layers: Layers { add: [], replace: [landlock, cgroup, id_mapping] });
+    section!(approval: Approval { add: [allow, deny], replace: [mode] });
     ProfileFile { extends: None, ..base }
 }
 

@@ -1,15 +1,21 @@
 //! `sbx`: the command line of sandboxd. It uses the client library and nothing else of the daemon.
 
+mod agent;
+mod approval;
 mod call;
 mod daemon;
 mod doctor;
+mod files;
+mod mcp;
 mod output;
 mod policy;
+mod ports;
 mod processes;
 mod relay;
 mod run;
 mod sandboxes;
 mod spec;
+mod terminal;
 
 use std::process::ExitCode;
 
@@ -37,6 +43,8 @@ struct Cli {
 enum Command {
     /// Run a command in a fresh sandbox
     Run(run::Run),
+    #[command(flatten)]
+    Terminal(terminal::Command),
     /// Make a sandbox that lasts, and print its id
     Create(sandboxes::Create),
     /// Run a command in a lasting sandbox
@@ -53,6 +61,16 @@ enum Command {
     Wait(processes::Wait),
     /// Signal commands
     Kill(processes::Kill),
+    #[command(flatten)]
+    Ports(ports::Command),
+    #[command(flatten)]
+    Files(files::Command),
+    #[command(flatten)]
+    Approval(approval::Command),
+    #[command(flatten)]
+    Mcp(mcp::Command),
+    #[command(flatten)]
+    Agent(agent::Command),
     /// Say what a sandbox may do with a path or a host, and why
     Why(policy::Why),
     /// List, show and check profiles
@@ -91,6 +109,12 @@ fn main() -> ExitCode {
         Command::Logs(command) => command.run(context),
         Command::Wait(command) => command.run(context),
         Command::Kill(command) => command.run(context),
+        Command::Terminal(command) => command.run(context),
+        Command::Ports(command) => command.run(context),
+        Command::Files(command) => command.run(context),
+        Command::Approval(command) => command.run(context),
+        Command::Mcp(command) => command.run(context),
+        Command::Agent(command) => command.run(context),
         Command::Why(command) => command.run(context),
         Command::Profile(command) => command.run(context),
         Command::Doctor(command) => command.run(context),

@@ -85,6 +85,10 @@ pub fn explain(outcome: &Outcome) {
             _ => note(format!("denied {}: {}", denial.target, denial.hint)),
         }
     }
+    if let Some(profile) = &outcome.learned {
+        note("these profile lines allow the hosts that were reached:");
+        profile.lines().for_each(|line| eprintln!("{}", text::escape(line)));
+    }
     if outcome.timed_out {
         note(format!("timed out after {:.1}s; `--timeout` sets the limit", outcome.duration_ms as f64 / 1000.0));
     }

@@ -15,7 +15,7 @@ use sandboxd_protocol::{Encoding, Seconds};
 
 use crate::relay::{self, Sink};
 use crate::spec::{self, PlaceArgs, SpecArgs};
-use crate::{Context, output};
+use crate::{Context, approval, files, output};
 
 #[derive(clap::Args)]
 pub struct Run {
@@ -97,7 +97,7 @@ impl CommandArgs {
 }
 
 fn detach(context: &Context, mut client: Client, request: &RunCommand) -> Result<u8> {
-    let ran = client.call(request)?;
+    let ran = approval::call(context, &mut client, request.clone(), |request, id| request.approval_id = Some(id))?;
     if context.json { output::json(&ran) } else { output::line(ran.pid.to_string()) }?;
     output::explain(&ran.outcome);
     if ran.outcome.errno.is_none() {
@@ -111,14 +111,21 @@ fn foreground(context: &Context, mut client: Client, request: RunCommand) -> Res
     // Through one pipe, the two streams keep the order in which they were written.
     let file = |fd| rustix::fs::fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
     let merge_stderr = Some(!context.json && file(io::stdout().as_fd()) == file(io::stderr().as_fd()));
-    let attached =
-        client.call(&Attach { run: Some(Box::new(RunCommand { merge_stderr, ..request })), ..Attach::default() })?;
+    let attach = Attach { run: Some(Box::new(RunCommand { merge_stderr, ..request })), ..Attach::default() };
+    let set_id =
+        |attach: &mut Attach, id: String| attach.run.iter_mut().for_each(|run| run.approval_id = Some(id.clone()));
+    let attached = approval::call(context, &mut client, attach, set_id)?;
     attached.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
 
     let mut sink = if context.json { Sink::kept() } else { Sink::Streams };
     let (outcome, code) = relay::drive(client, &mut sink)?;
     match sink {
-        Sink::Streams => output::explain(&outcome),
+        Sink::Streams => {
+            output::explain(&outcome);
+            if outcome.unapplied_changes {
+                files::summarise(context, &attached.sandbox_id)?;
+            }
+        }
         Sink::Kept([stdout, stderr]) => {
             let dropped_bytes = stdout.dropped + stderr.dropped;
             let [stdout, stderr] = [stdout, stderr].map(|kept| Encoding::Utf8.encode(&kept.bytes));

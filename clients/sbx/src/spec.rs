@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use rustix::fs::Mode;
+use sandboxd_protocol::approval;
 use sandboxd_protocol::spec::{Env, Filesystem, Limits, Network, NetworkMode, Spec};
 use sandboxd_protocol::values::Size;
 
@@ -45,9 +46,27 @@ pub struct SpecArgs {
     /// For root: run as this user
     #[arg(long, value_name = "UID", value_parser = user_id)]
     user: Option<u32>,
-    /// The network: the sandbox's own loopback, or all of the host's
-    #[arg(long, value_name = "MODE")]
-    net: Option<Net>,
+    /// The network: none (the sandbox's own loopback), allowlist or host
+    #[arg(long, value_name = "MODE", value_parser = word::<NetworkMode>)]
+    net: Option<NetworkMode>,
+    /// Let it reach a host, on ports 80 and 443 unless one is named. `*.example.org` is any name below
+    #[arg(long, value_name = "HOST[:PORT]")]
+    allow: Vec<String>,
+    /// Pin a name to an address on the host's side
+    #[arg(long, value_name = "NAME:IP", value_parser = pin)]
+    add_host: Vec<(String, String)>,
+    /// Publish a port on the host's 127.0.0.1
+    #[arg(short, long, value_name = "HOSTPORT:PORT")]
+    publish: Vec<String>,
+    /// Let a trusted command reach any public host, and print the profile lines that it needed
+    #[arg(long)]
+    learn: bool,
+    /// Work on a copy of the workspace, to review with `sbx diff` and take with `sbx apply`
+    #[arg(long)]
+    cow: bool,
+    /// When to ask a person: off, auto (dangerous commands) or ask (all but read-only ones)
+    #[arg(long, value_name = "MODE", value_parser = word::<approval::Mode>)]
+    pub approval: Option<approval::Mode>,
     #[command(flatten)]
     pub place: PlaceArgs,
 }
@@ -61,12 +80,6 @@ pub struct PlaceArgs {
     /// Set a variable, or pass on your own
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<String>,
-}
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Net {
-    None,
-    Host,
 }
 
 impl SpecArgs {
@@ -85,7 +98,6 @@ impl SpecArgs {
         };
         let umask = rustix::process::umask(Mode::empty());
         rustix::process::umask(umask);
-        let mode = self.net.map(|net| if net == Net::Host { NetworkMode::Host } else { NetworkMode::None });
         Ok(Spec {
             profile: profile.transpose()?,
             workspace,
@@ -96,9 +108,18 @@ impl SpecArgs {
                 read: paths(&self.ro)?,
                 write: paths(&self.rw)?,
                 hide: paths(&self.hide)?,
+                copy_on_write: self.cow.then_some(true),
                 ..Filesystem::default()
             },
-            network: Network { mode },
+            network: Network {
+                mode: self.net,
+                allow: self.allow.clone(),
+                deny: Vec::new(),
+                hosts: self.add_host.iter().cloned().collect(),
+                publish: self.publish.clone(),
+                learn: self.learn.then_some(true),
+            },
+            approval: approval::Approval { mode: self.approval, ..Default::default() },
             env: Env { set: self.place.variables(), ..Env::default() },
             limits: Limits { memory: self.memory, cpus: self.cpus, pids: self.pids, tmp: self.tmp_size },
             ..Spec::default()
@@ -155,6 +176,16 @@ fn unicode(path: &Path) -> Result<String> {
         .to_str()
         .ok_or_else(|| anyhow!("the path {} is not UTF-8; name it through a link that is", path.display()))?;
     Ok(text.to_owned())
+}
+
+/// A value as a profile would spell it.
+fn word<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, String> {
+    serde_json::from_value(text.into()).map_err(|cause| sandboxd_protocol::text::suggest_known(&cause.to_string()))
+}
+
+fn pin(text: &str) -> Result<(String, String), String> {
+    let (name, address) = text.split_once([':', '=']).ok_or("write it like db.test:127.0.0.1")?;
+    Ok((name.to_owned(), address.to_owned()))
 }
 
 fn user_id(text: &str) -> Result<u32, String> {

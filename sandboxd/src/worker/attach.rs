@@ -32,7 +32,7 @@ pub struct Attachment {
 }
 
 pub async fn begin(client: &Client, request: Attach) -> Result<(Attached, Attachment)> {
-    let Attach { pid, run, offset, read_only } = request;
+    let Attach { pid, run, offset, read_only, .. } = request;
     let frames = mpsc::channel(QUEUED_FRAMES);
     let (process, offset, owner, enforced) = match (pid, run, offset) {
         (Some(pid), None, offset) => (client.process(pid)?, Some(offset.unwrap_or(0)), None, None),
@@ -44,7 +44,8 @@ pub async fn begin(client: &Client, request: Attach) -> Result<(Attached, Attach
         _ => return Err(Error::invalid("give exactly one of `pid` and `run`, and `offset` only with `pid`")),
     };
     let warnings = owner.as_ref().map(|_| process.take_warnings()).unwrap_or_default();
-    let attached = Attached { pid: process.pid, sandbox_id: process.sandbox_id.clone(), enforced, warnings };
+    let attached =
+        Attached { pid: process.pid, sandbox_id: process.sandbox_id.clone(), session_id: None, enforced, warnings };
     Ok((attached, Attachment { process, read_only, frames, offset, owner }))
 }
 
@@ -156,6 +157,7 @@ async fn hear(
             Up::EndOfInput => drop(input.send(None)),
             Up::Signal(signal) => process.signal(signal).await,
             Up::CloseOutput(stream) => process.close_output(stream),
+            Up::Resize { .. } | Up::Detach => return Err(Error::invalid("this process has no terminal")),
         }
     }
     hang_up(reader.get_ref()).await;

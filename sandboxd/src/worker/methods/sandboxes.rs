@@ -53,7 +53,9 @@ pub async fn list_sandboxes(client: &Client, _: ListSandboxes) -> Result<Sandbox
             profile: instance.profile.clone(),
             processes: running.get(&sandbox.id).copied().unwrap_or(0),
             created_at: humantime::format_rfc3339_seconds(sandbox.created_at).to_string(),
-            enforced: instance.enforced.clone(),
+            enforced: Some(instance.enforced.clone()),
+            unapplied_changes: false,
+            ports: Vec::new(),
         })
     };
     let all = client.worker.sandboxes.all();
@@ -94,7 +96,7 @@ pub async fn explain(client: &Client, request: Explain) -> Result<Explanation> {
     }
     let (access, rule, hint) = match network {
         NetworkMode::Host => (Access::Connect, "network.mode is `host`", None),
-        NetworkMode::None => {
+        NetworkMode::None | NetworkMode::Allowlist => {
             (Access::None, "network.mode is `none`", Some("`--net host` gives the sandbox the host's network"))
         }
     };

@@ -110,6 +110,7 @@ impl Instance {
             uid,
             id_mapping: plan.identity == Identity::Reserved,
             network: plan.network,
+            copy_on_write: false,
             memory: limits.memory,
             cpus: limits.cpus,
             pids: limits.pids,

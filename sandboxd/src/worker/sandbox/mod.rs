@@ -92,6 +92,7 @@ impl Sandbox {
             sandbox_id: self.id.clone(),
             workspace: instance.view.workspace.to_string_lossy().into_owned(),
             enforced: instance.enforced.clone(),
+            ports: Vec::new(),
             warnings: instance.warnings.clone(),
         })
     }

@@ -1,0 +1,3 @@
+//! The tools for a model.
+
+pub const METHODS: &[crate::method::Description] = &[];
