@@ -1,0 +1,40 @@
+//! `cargo xtask lint`: all that can be checked without running a test.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::shell::{self, Run};
+use crate::{packages, workspace};
+
+const CARGO_DENY: &str = "cargo-deny=0.19";
+
+pub fn run() -> Result<()> {
+    packages::install(&[packages::BUILD])?;
+    workspace::cargo().args(["fmt", "--all", "--check"]).run()?;
+    workspace::cargo().args(["clippy", "--locked", "--workspace", "--all-targets", "--", "--deny=warnings"]).run()?;
+    check_dependencies()
+}
+
+/// Advisories are left out: they need the network, and would fail a commit that passed the day before.
+fn check_dependencies() -> Result<()> {
+    let Some(program) = cargo_deny()? else {
+        eprintln!("xtask: deny.toml is not checked, since neither cargo-deny nor micromamba is installed");
+        return Ok(());
+    };
+    Command::new(program).args(["check", "licenses", "bans", "sources"]).current_dir(workspace::root()).run()
+}
+
+/// The one in `PATH`, else a prebuilt one. Compiling it would take longer than all the tests.
+fn cargo_deny() -> Result<Option<PathBuf>> {
+    let prefix = workspace::target_dir()?.join("tools/cargo-deny");
+    let fetched = prefix.join("bin/cargo-deny");
+    if let Some(program) = shell::find("cargo-deny").or_else(|| fetched.exists().then(|| fetched.clone())) {
+        return Ok(Some(program));
+    }
+    let Some(micromamba) = shell::find("micromamba") else { return Ok(None) };
+    let create = ["create", "--yes", "--quiet", "--channel", "conda-forge", CARGO_DENY, "--prefix"];
+    Command::new(micromamba).args(create).arg(prefix).run()?;
+    Ok(Some(fetched))
+}

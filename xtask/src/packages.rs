@@ -1,0 +1,48 @@
+//! The Debian packages that each task needs, and installing those that are missing.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::shell::{self, Run};
+use crate::workspace;
+
+/// libseccomp compiles the filter at build time. The programs do not link to it.
+pub const BUILD: &[&str] = &["gcc", "libc6-dev", "libseccomp-dev", "pkg-config"];
+
+/// The real programs that the tests run, in sandboxes and beside them.
+pub const TEST: &[&str] =
+    &["curl", "gdb", "git", "less", "make", "nodejs", "openssh-client", "procps", "python3", "vim"];
+
+pub fn install(lists: &[&[&str]]) -> Result<()> {
+    let wanted = lists.concat();
+    if shell::find("apt-get").is_none() {
+        eprintln!("xtask: this is not Debian, so nothing is installed; the task needs {}", wanted.join(", "));
+        return Ok(());
+    }
+    let format = "--showformat=${db:Status-Status} ${Package}, ${Provides}\n";
+    let missing = missing(&wanted, &Command::new("dpkg-query").args(["--show", format]).read()?);
+    if missing.is_empty() {
+        return Ok(());
+    }
+    eprintln!("xtask: installing {}", missing.join(", "));
+    Command::new(workspace::root().join("xtask/install-packages")).args(missing).run()
+}
+
+/// A package that provides a name will do for it: some builds of Node.js hold npm, and conflict with Debian's.
+fn missing<'a>(wanted: &[&'a str], listing: &str) -> Vec<&'a str> {
+    let installed = listing.lines().filter_map(|line| line.strip_prefix("installed "));
+    let names: BTreeSet<_> =
+        installed.flat_map(|line| line.split(',')).filter_map(|name| name.split_whitespace().next()).collect();
+    wanted.iter().copied().filter(|name| !names.contains(name)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_installed_and_provided_names_count() {
+        let listing = "installed git, \ninstalled nodejs, npm (= 10), corepack\nconfig-files vim, editor\n";
+        assert_eq!(super::missing(&["git", "npm", "vim", "editor", "gdb"], listing), ["vim", "editor", "gdb"]);
+    }
+}

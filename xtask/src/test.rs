@@ -1,0 +1,74 @@
+//! `cargo xtask test`: builds as the user, runs the tests as root, and sees that they leave no daemon behind.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, WaitOptions};
+
+use crate::processes::{self, Process};
+use crate::shell::{self, Run};
+use crate::{packages, workspace};
+
+/// How long a process that is on its way out when the tests end may take.
+const GRACE: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Run only the tests whose names contain this
+    filter: Option<String>,
+    /// Run only this test program, such as `core`
+    #[arg(long, value_name = "NAME")]
+    test: Option<String>,
+    /// Arguments for the test programs, such as --nocapture
+    #[arg(last = true)]
+    arguments: Vec<String>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    packages::install(&[packages::BUILD, packages::TEST])?;
+    workspace::build_debug()?;
+
+    let mut cargo = workspace::cargo();
+    cargo.args(["test", "--workspace", "--no-fail-fast"]);
+    let sudo = shell::sudo()?;
+    if !sudo.is_empty() {
+        cargo.arg("--config").arg(format!("target.'cfg(unix)'.runner={}", serde_json::json!(sudo)));
+    }
+    cargo.args(options.test.iter().flat_map(|name| ["--test", name]));
+    cargo.arg("--").args(&options.filter).args(&options.arguments);
+
+    let passed = run_and_adopt_orphans(&mut cargo)?;
+    let left = end_leftovers()?;
+    ensure!(passed, "some tests failed");
+    ensure!(left.iter().all(|process| process.name != "sandboxd"), "a test left a daemon running; have it stop it");
+    Ok(())
+}
+
+/// Whatever the tests start stays beneath this process, which reaps as init would. Returns whether they passed.
+fn run_and_adopt_orphans(command: &mut Command) -> Result<bool> {
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid())).context("become a subreaper")?;
+    let cargo = Pid::from_child(&command.spawn().context("start cargo")?);
+    loop {
+        if let Some((pid, status)) = rustix::process::wait(WaitOptions::empty()).context("wait for cargo")?
+            && pid == cargo
+        {
+            return Ok(status.exit_status() == Some(0));
+        }
+    }
+}
+
+fn end_leftovers() -> Result<Vec<Process>> {
+    let deadline = Instant::now() + GRACE;
+    let mut left = processes::descendants(std::process::id())?;
+    while !left.is_empty() && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(50));
+        left = processes::descendants(std::process::id())?;
+    }
+    for Process { pid, name, .. } in &left {
+        eprintln!("xtask: the tests left {name:?} running as process {pid}; ending it");
+        // It may have gone with its parent by now.
+        let _ = shell::as_root("kill")?.arg(pid.to_string()).run();
+    }
+    Ok(left)
+}

@@ -1,0 +1,51 @@
+//! Where the checkout and its build directory are, and building the programs.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::packages;
+use crate::shell::Run;
+
+/// The top of the checkout.
+pub fn root() -> PathBuf {
+    // What `cargo run` says now wins, since a checkout can be moved with its build directory.
+    let own = std::env::var_os("CARGO_MANIFEST_DIR").unwrap_or_else(|| env!("CARGO_MANIFEST_DIR").into());
+    Path::new(&own).parent().expect("xtask is a directory in the checkout").to_owned()
+}
+
+pub fn target_dir() -> Result<PathBuf> {
+    let metadata = cargo().args(["metadata", "--no-deps", "--format-version=1"]).read()?;
+    let metadata: serde_json::Value = serde_json::from_str(&metadata)?;
+    Ok(metadata["target_directory"].as_str().context("cargo names no target directory")?.into())
+}
+
+/// Cargo, at the top of the checkout.
+pub fn cargo() -> Command {
+    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    // Build scripts watch these. If they saw xtask's own, they would run again after every plain `cargo build`.
+    for (name, _) in std::env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
+            command.env_remove(name);
+        }
+    }
+    command.current_dir(root());
+    command
+}
+
+/// Builds `sandboxd` and `sbx` for release, and returns their directory.
+pub fn build_release() -> Result<PathBuf> {
+    packages::install(&[packages::BUILD])?;
+    cargo().args(["build", "--release", "--package=sandboxd", "--package=sbx"]).run()?;
+    Ok(target_dir()?.join("release"))
+}
+
+/// Builds the programs, tests and examples, and returns the programs' directory.
+///
+/// With all targets at once, dependencies have the features that `cargo test` gives them, and are built once.
+pub fn build_debug() -> Result<PathBuf> {
+    packages::install(&[packages::BUILD])?;
+    cargo().args(["build", "--workspace", "--all-targets"]).run()?;
+    Ok(target_dir()?.join("debug"))
+}
