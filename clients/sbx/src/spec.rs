@@ -179,7 +179,7 @@ fn unicode(path: &Path) -> Result<String> {
 }
 
 /// A value as a profile would spell it.
-fn word<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, String> {
+pub fn word<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, String> {
     serde_json::from_value(text.into()).map_err(|cause| sandboxd_protocol::text::suggest_known(&cause.to_string()))
 }
 
