@@ -27,6 +27,11 @@ methods! {
     "list_shells": ListShells => Shells,
 }
 
+/// The most rows. With the most columns, a screen takes 24 MB.
+pub const MOST_ROWS: u16 = 500;
+/// The most columns.
+pub const MOST_COLS: u16 = 1000;
+
 /// Declares a method's parameters twice: with `session_id` for the method, and without for a step of a batch.
 macro_rules! with_step {
     ($(#[$meta:meta])* pub struct $name:ident, $step:ident {
@@ -72,6 +77,10 @@ keys! {
         pub cols: Option<u16>,
         /// Record the output in this file, as asciicast v2. Input is never recorded.
         pub record: Option<String>,
+        /// For a person: leave pagers on.
+        pub pagers: bool,
+        /// Start a bash or sh exactly as given, without the hooks that `shell_exec` needs.
+        pub no_hooks: bool,
         /// A label to list processes by.
         pub agent: Option<String>,
         /// Open it in this sandbox: an id or a name.

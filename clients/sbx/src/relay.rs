@@ -24,7 +24,7 @@ const READ_BYTES: usize = 128 << 10;
 const KEPT_BYTES: usize = 1 << 20;
 
 /// After one of these, a run never counts as a success.
-const INTERRUPTS: [Raw; 4] = [Raw::SIGHUP, Raw::SIGINT, Raw::SIGQUIT, Raw::SIGTERM];
+pub const INTERRUPTS: [Raw; 4] = [Raw::SIGHUP, Raw::SIGINT, Raw::SIGQUIT, Raw::SIGTERM];
 const OTHER_FORWARDED: [Raw; 6] = [Raw::SIGUSR1, Raw::SIGUSR2, Raw::SIGALRM, Raw::SIGWINCH, Raw::SIGTSTP, Raw::SIGCONT];
 
 /// Where the command's output goes.
@@ -79,14 +79,19 @@ pub fn drive(client: Client, sink: &mut Sink) -> Result<(Outcome, u8)> {
                 failure
                     .map_or(Ok(()), |cause| Err(sandboxd_protocol::Error::io("write the command's output", cause)))?;
                 sink.trim();
-                let code = match (output::exit_code(&outcome), link.interrupted_by.load(Ordering::Relaxed)) {
-                    (0, signal) if signal > 0 => 128 + signal as u8,
-                    (code, _) => code,
-                };
+                let code = exit_code(&outcome, link.interrupted_by.load(Ordering::Relaxed));
                 return Ok((outcome, code));
             }
             Down::Dropped(_) | Down::Failed(_) => {}
         }
+    }
+}
+
+/// The code to exit with. `interrupted_by` is the last of [`INTERRUPTS`] that was forwarded, or 0.
+pub fn exit_code(outcome: &Outcome, interrupted_by: i32) -> u8 {
+    match output::exit_code(outcome) {
+        0 if interrupted_by > 0 => 128 + interrupted_by as u8,
+        code => code,
     }
 }
 
@@ -137,7 +142,7 @@ impl Link {
 }
 
 /// A blocked signal is delivered even if it is set to be ignored.
-fn is_under_nohup() -> bool {
+pub fn is_under_nohup() -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
     ignored.is_some_and(|mask| mask & 1 == 1)
@@ -162,7 +167,7 @@ impl Sink {
         }
     }
 
-    fn trim(&mut self) {
+    pub fn trim(&mut self) {
         let Self::Kept(streams) = self else { return };
         for kept in streams.iter_mut().filter(|kept| kept.bytes.len() > KEPT_BYTES) {
             kept.dropped += kept.bytes.drain(KEPT_BYTES / 2..kept.bytes.len() - KEPT_BYTES / 2).len() as u64;

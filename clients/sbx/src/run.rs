@@ -6,15 +6,17 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use sandboxd_client::Client;
-use sandboxd_protocol::connection::Attach;
-use sandboxd_protocol::processes::{Ran, RunCommand};
+use sandboxd_protocol::connection::{Attach, Attached};
+use sandboxd_protocol::processes::{Outcome, Ran, RunCommand};
 use sandboxd_protocol::sandboxes::UseSandbox;
+use sandboxd_protocol::terminals::OpenShell;
 use sandboxd_protocol::{Encoding, Seconds};
 
 use crate::relay::{self, Sink};
 use crate::spec::{self, PlaceArgs, SpecArgs};
+use crate::terminal::{self, Role, TerminalArgs};
 use crate::{Context, approval, files, output};
 
 #[derive(clap::Args)]
@@ -37,9 +39,17 @@ pub struct Exec {
 
 #[derive(clap::Args)]
 struct CommandArgs {
-    /// Leave it running in the background, and print its pid
+    /// Leave it running in the background, and print its pid, or with -t its session
     #[arg(short, long)]
     detach: bool,
+    /// Give it a terminal, which has one output [default: if input, output and errors are all a terminal]
+    #[arg(short, long, overrides_with = "no_tty")]
+    tty: bool,
+    /// Give it pipes, even on a terminal
+    #[arg(short = 'T', long, conflicts_with = "record")]
+    no_tty: bool,
+    #[command(flatten)]
+    terminal: TerminalArgs,
     /// Kill it after this long, such as 30s, and exit with 124
     #[arg(long, value_name = "DURATION", value_parser = spec::duration)]
     timeout: Option<Duration>,
@@ -88,7 +98,21 @@ impl CommandArgs {
             ..request
         };
         let limit = self.timeout.map(Seconds);
-        if self.detach {
+        let is_asked = self.tty || self.terminal.record.is_some();
+        let is_text = encoding == Encoding::Utf8;
+        ensure!(is_text || !is_asked, "on a terminal, arguments must be UTF-8; run it with -T");
+        if is_asked || (is_text && !self.no_tty && !self.detach && !context.json && terminal::is_expected()) {
+            let RunCommand { command, args, cwd, env, agent, sandbox, .. } = request;
+            // A terminal's own defaults would win over the sandbox's variables.
+            let env = env.or_else(|| Some(sandbox.as_ref()?.env.set.clone())).unwrap_or_default();
+            let (shell, args) = (Some(command), args.unwrap_or_default());
+            let request = OpenShell { shell, args, cwd, env, agent, sandbox, ..OpenShell::default() };
+            if self.detach {
+                self.terminal.open_detached(context, client, request, limit)
+            } else {
+                self.terminal.open(context, client, request, limit, Role::Command)
+            }
+        } else if self.detach {
             detach(context, client, &RunCommand { wait: Some(false), kill_after_secs: limit, ..request })
         } else {
             foreground(context, client, RunCommand { timeout_secs: limit, ..request })
@@ -119,6 +143,11 @@ fn foreground(context: &Context, mut client: Client, request: RunCommand) -> Res
 
     let mut sink = if context.json { Sink::kept() } else { Sink::Streams };
     let (outcome, code) = relay::drive(client, &mut sink)?;
+    report(context, attached, outcome, sink).map(|()| code)
+}
+
+/// Says how an attached command ended.
+pub fn report(context: &Context, attached: Attached, outcome: Outcome, sink: Sink) -> Result<()> {
     match sink {
         Sink::Streams => {
             output::explain(&outcome);
@@ -142,5 +171,5 @@ fn foreground(context: &Context, mut client: Client, request: RunCommand) -> Res
             })?;
         }
     }
-    Ok(code)
+    Ok(())
 }

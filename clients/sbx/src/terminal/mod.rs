@@ -1,14 +1,271 @@
-//! `sbx shell` and `sbx attach`.
+//! `sbx shell`, `attach` and `shells`, and the terminal that `sbx run` and `exec` can take.
 
-use anyhow::Result;
+mod console;
+mod detach_key;
+mod modes;
+mod session;
 
-use crate::Context;
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow, ensure};
+use sandboxd_client::Client;
+use sandboxd_protocol::connection::{Attach, Attached};
+use sandboxd_protocol::sandboxes::UseSandbox;
+use sandboxd_protocol::stream::Up;
+use sandboxd_protocol::terminals::{ListShells, OpenShell, Opened, ShellInfo, ShellResize};
+use sandboxd_protocol::{ErrorKind, Seconds};
+
+use self::detach_key::DetachKey;
+use self::session::Ending;
+pub use self::session::Role;
+use crate::relay::Sink;
+use crate::spec::{self, SpecArgs};
+use crate::{Context, approval, output, run};
+
+const DETACH_KEY_VARIABLE: &str = "SBX_DETACH_KEY";
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Open a shell in a fresh sandbox, or in a lasting one
+    Shell(Box<Shell>),
+    /// Step into a terminal, such as an agent's; Ctrl-] hands it back
+    Attach(Visit),
+    /// List terminals
+    Shells(Shells),
+}
+
+#[derive(clap::Args)]
+pub struct Shell {
+    /// A lasting sandbox's id or name [default: a fresh one that ends with the shell]
+    sandbox: Option<String>,
+    /// The shell [default: bash, else sh]
+    #[arg(long, value_name = "PROGRAM")]
+    shell: Option<String>,
+    /// Leave it running in the background, and print its session
+    #[arg(short, long)]
+    detach: bool,
+    #[command(flatten)]
+    terminal: TerminalArgs,
+    #[command(flatten)]
+    spec: SpecArgs,
+}
+
+#[derive(clap::Args)]
+pub struct Visit {
+    /// A session or a pid from `sbx shells`
+    session: String,
+    /// Only watch; Ctrl-C leaves too
+    #[arg(long)]
+    read_only: bool,
+    #[command(flatten)]
+    key: KeyArgs,
+}
+
+#[derive(clap::Args)]
+pub struct Shells {
+    /// Only those in this sandbox
+    sandbox: Option<String>,
+}
+
+/// The flags of all that opens a terminal.
+#[derive(clap::Args)]
+pub struct TerminalArgs {
+    /// Record the terminal's output in this file, as asciicast v2
+    #[arg(long, value_name = "FILE")]
+    pub record: Option<PathBuf>,
+    #[command(flatten)]
+    key: KeyArgs,
+}
+
+#[derive(clap::Args)]
+struct KeyArgs {
+    /// Leaves the terminal running: such as ctrl-a, ctrl-p,ctrl-q or none [default: ctrl-]; for run and exec, none]
+    #[arg(long, alias = "detach-keys", value_name = "KEY", env = DETACH_KEY_VARIABLE)]
+    detach_key: Option<DetachKey>,
+}
 
 impl Command {
-    pub fn run(self, _: &Context) -> Result<u8> {
-        match self {}
+    pub fn run(self, context: &Context) -> Result<u8> {
+        match self {
+            Self::Shell(command) => command.run(context),
+            Self::Attach(command) => command.run(context),
+            Self::Shells(command) => command.run(context),
+        }
+    }
+}
+
+/// Lends the person's terminal to a session until they detach or its program ends. Returns 0, or the program's code.
+pub fn attach(context: &Context, session_id: &str) -> Result<u8> {
+    let named = std::env::var(DETACH_KEY_VARIABLE).ok();
+    let key = named.map(|key| key.parse().map_err(|advice| anyhow!("{DETACH_KEY_VARIABLE}: {advice}"))).transpose()?;
+    visit(context, session_id, Role::Guest, key.unwrap_or_else(DetachKey::usual))
+}
+
+/// Whether a command should get a terminal unasked. A terminal has one output, so both streams must lead to it.
+pub fn is_expected() -> bool {
+    console::is_interactive() && io::stderr().is_terminal() && !console::is_in_background()
+}
+
+impl Shell {
+    fn run(self, context: &Context) -> Result<u8> {
+        let place = &self.spec.place;
+        let request = OpenShell { shell: self.shell, env: place.variables(), ..OpenShell::default() };
+        let (client, request) = match self.sandbox {
+            Some(sandbox_id) => {
+                let mut only_place = SpecArgs::default();
+                only_place.place = place.clone();
+                ensure!(
+                    self.spec == only_place,
+                    "a sandbox's rules are set when it is made; leave out the sandbox's name, or all flags but -w and -e"
+                );
+                let mut client = context.daemon.connect()?;
+                let sandbox = client.call(&UseSandbox { sandbox_id, restrict: false })?;
+                (client, OpenShell { cwd: place.directory(Some(&sandbox.workspace))?, ..request })
+            }
+            None => {
+                let spec = self.spec.to_spec()?;
+                let cwd = place.directory(spec.workspace.as_deref())?;
+                (context.daemon.connect()?, OpenShell { cwd, sandbox: Some(spec), ..request })
+            }
+        };
+        if self.detach {
+            self.terminal.open_detached(context, client, request, None)
+        } else {
+            self.terminal.open(context, client, request, None, Role::Shell)
+        }
+    }
+}
+
+impl TerminalArgs {
+    /// Opens a terminal for the person, and stays until its program ends or they detach.
+    pub fn open(
+        self,
+        context: &Context,
+        mut client: Client,
+        request: OpenShell,
+        limit: Option<Seconds>,
+        role: Role,
+    ) -> Result<u8> {
+        let mut request = OpenShell { pagers: true, no_hooks: role == Role::Command, ..self.complete(request)? };
+        let is_shown = !context.json && io::stdout().is_terminal();
+        if let Some(name) = std::env::var("TERM").ok().filter(|_| is_shown) {
+            request.env.entry("TERM".to_owned()).or_insert(name);
+        }
+        let on_terminal = !context.json && console::is_interactive();
+        let attach = Attach { shell: Some(Box::new(request)), timeout_secs: limit, on_terminal, ..Attach::default() };
+        let attached = start(context, &mut client, attach)?;
+        // A command gets every key, as it would outside.
+        let key = self.key.detach_key.or_else(|| (role == Role::Shell).then(DetachKey::usual)).unwrap_or_default();
+        let mut sink = if context.json { Sink::kept() } else { Sink::Streams };
+        match session::drive(client, role, key, &mut sink)? {
+            Ending::Exited(outcome, code) => run::report(context, attached, *outcome, sink).map(|()| code),
+            Ending::Detached => Ok(say_detached(&attached)),
+        }
+    }
+
+    /// Opens a terminal for whoever drives it or attaches later, and prints its session.
+    pub fn open_detached(
+        self,
+        context: &Context,
+        mut client: Client,
+        request: OpenShell,
+        limit: Option<Seconds>,
+    ) -> Result<u8> {
+        let request = self.complete(request)?;
+        let opened = if limit.is_none() {
+            approval::call(context, &mut client, request, |request, id| request.approval_id = Some(id))?
+        } else {
+            // Only `attach` takes a time limit.
+            let shell = request.shell.clone().unwrap_or_default();
+            let attach = Attach { shell: Some(Box::new(request)), timeout_secs: limit, ..Attach::default() };
+            let Attached { pid, sandbox_id, session_id, .. } = start(context, &mut client, attach)?;
+            let (mut reader, mut writer) = client.into_frames()?;
+            // It fails if the program has ended already.
+            let _ = writer.send(Up::Detach);
+            while reader.receive().is_ok() {}
+            Opened { session_id: session_id.unwrap_or_default(), pid, shell, sandbox_id }
+        };
+        if context.json { output::json(&opened) } else { output::line(opened.session_id) }.map(|()| 0)
+    }
+
+    fn complete(&self, request: OpenShell) -> Result<OpenShell> {
+        let (rows, cols) = console::size().unzip();
+        Ok(OpenShell { rows, cols, record: self.record.as_deref().map(spec::absolute).transpose()?, ..request })
+    }
+}
+
+fn start(context: &Context, client: &mut Client, attach: Attach) -> Result<Attached> {
+    let set_id = |attach: &mut Attach, id: String| {
+        attach.shell.iter_mut().for_each(|shell| shell.approval_id = Some(id.clone()))
+    };
+    let attached = approval::call(context, client, attach, set_id)?;
+    attached.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
+    Ok(attached)
+}
+
+fn say_detached(attached: &Attached) -> u8 {
+    output::note(format!("detached; `sbx attach {}` goes back", attached.session_id.as_deref().unwrap_or_default()));
+    0
+}
+
+impl Visit {
+    fn run(self, context: &Context) -> Result<u8> {
+        ensure!(!context.json, "`sbx attach` has no result to print; `sbx call shell_screen` gives the screen as JSON");
+        match self.key.detach_key {
+            key if self.read_only => visit(context, &self.session, Role::Watcher, key.unwrap_or_else(DetachKey::usual)),
+            Some(key) => visit(context, &self.session, Role::Guest, key),
+            None => attach(context, &self.session),
+        }
+    }
+}
+
+fn visit(context: &Context, session: &str, role: Role, key: DetachKey) -> Result<u8> {
+    let mut client = context.daemon.connect()?;
+    let mut shells = client.call(&ListShells::default())?.shells.into_iter();
+    let found = shells.find(|shell| shell.session_id == session || shell.pid.to_string() == session);
+    let session_id =
+        found.ok_or_else(|| anyhow!("there is no terminal `{session}`; `sbx shells` lists them"))?.session_id;
+    let size = console::size();
+    // Before the screen is drawn, so that it fits.
+    if let Some((rows, cols)) = size.filter(|_| role == Role::Guest) {
+        match client.call(&ShellResize { session_id: session_id.clone(), rows, cols }) {
+            // The last screen of a program that has ended can still be seen.
+            Err(error) if error.kind() != Some(ErrorKind::Conflict) => return Err(error.into()),
+            _ => {}
+        }
+    }
+    let (read_only, on_terminal) = (role == Role::Watcher, console::is_interactive());
+    let attached =
+        client.call(&Attach { session_id: Some(session_id), read_only, on_terminal, ..Attach::default() })?;
+    if let Some((rows, _)) = size.filter(|_| on_terminal) {
+        // The redraw would wipe what is on the screen, so that goes into the scrollback.
+        output::print("\n".repeat(rows.into()))?;
+    }
+    match session::drive(client, role, key, &mut Sink::Streams)? {
+        Ending::Exited(outcome, code) => {
+            output::explain(&outcome);
+            Ok(code)
+        }
+        Ending::Detached => Ok(say_detached(&attached)),
+    }
+}
+
+impl Shells {
+    fn run(self, context: &Context) -> Result<u8> {
+        let listed = context.daemon.connect()?.call(&ListShells { sandbox_id: self.sandbox })?;
+        if context.json {
+            return output::json(&listed).map(|()| 0);
+        }
+        let row = |shell: ShellInfo| {
+            let state = match shell.exit_code {
+                Some(code) => format!("{} ({code})", output::name(&shell.state)),
+                None if shell.needs_user => "needs you".to_owned(),
+                None => output::name(&shell.state),
+            };
+            [shell.session_id, shell.pid.to_string(), shell.sandbox_id, state, shell.attached.to_string(), shell.shell]
+        };
+        let header = ["SESSION", "PID", "SANDBOX", "STATE", "ATTACHED", "PROGRAM"];
+        output::table(header, listed.shells.into_iter().map(row)).map(|()| 0)
     }
 }

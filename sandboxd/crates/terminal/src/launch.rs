@@ -14,8 +14,7 @@ use uuid::Uuid;
 
 use crate::pty::Size;
 
-const DEFAULT_ENV: [(&str, &str); 5] =
-    [("TERM", "xterm-256color"), ("PAGER", "cat"), ("GIT_PAGER", "cat"), ("MANPAGER", "cat"), ("SYSTEMD_PAGER", "cat")];
+const PAGER_VARIABLES: [&str; 4] = ["PAGER", "GIT_PAGER", "MANPAGER", "SYSTEMD_PAGER"];
 
 /// What to start on the slave side of a PTY, as the leader of a new session.
 #[derive(Debug)]
@@ -37,7 +36,10 @@ pub fn plan(params: &OpenShell, default_shell: &str, directory: &str, key: Uuid)
     if program.is_empty() {
         return Err(Error::invalid("shell is empty; name a program, or leave it out for bash"));
     }
-    let mut env = BTreeMap::from(DEFAULT_ENV.map(|(name, value)| (name.to_owned(), value.to_owned())));
+    let mut env = BTreeMap::from([("TERM".to_owned(), "xterm-256color".to_owned())]);
+    if !params.pagers {
+        env.extend(PAGER_VARIABLES.map(|name| (name.to_owned(), "cat".to_owned())));
+    }
     env.extend(params.env.clone());
     let mut args = params.args.clone();
     let key = format!("{:015x}", key.as_u64_pair().1 >> 4 ^ key.as_u64_pair().0 >> 4);
@@ -45,6 +47,7 @@ pub fn plan(params: &OpenShell, default_shell: &str, directory: &str, key: Uuid)
     let only = |allowed: &[&str]| params.args.iter().all(|arg| allowed.contains(&arg.as_str()));
     let has = |flag: &str| params.args.iter().any(|arg| arg == flag);
     let preamble = match program.rsplit('/').next() {
+        _ if params.no_hooks => None,
         Some("bash") if only(&["-i", "-l", "--login", "--norc", "--noprofile", "--noediting"]) => {
             // A login shell would ignore `--rcfile`, so our file reads what bash would have.
             args = vec!["--rcfile".to_owned(), path];

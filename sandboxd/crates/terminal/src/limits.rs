@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use sandboxd_protocol::terminals;
+
 /// The output that is kept, once raw and once clean, and so the longest match. Far more than a model can read.
 pub const TRANSCRIPT_BYTES: usize = 1 << 20;
 /// How far output may run ahead of a reader that must see all of it. Cleaning can triple it.
@@ -16,10 +18,10 @@ pub const COMMAND_BYTES: usize = 1 << 20;
 pub const SEQUENCE_BYTES: usize = 4200;
 /// The longest control string that is skipped. After that, a stray introducer stops hiding the output.
 pub const CONTROL_STRING_BYTES: usize = 1 << 20;
-/// The most rows. With the most columns, a screen takes 24 MB.
-pub const ROWS: u16 = 500;
+/// The most rows.
+pub const ROWS: u16 = terminals::MOST_ROWS;
 /// The most columns.
-pub const COLS: u16 = 1000;
+pub const COLS: u16 = terminals::MOST_COLS;
 /// Combining marks on one cell of the screen. No script needs more.
 pub const COMBINING_MARKS: usize = 8;
 /// The longest pattern.

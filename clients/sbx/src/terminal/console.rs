@@ -1,0 +1,124 @@
+//! The person's own terminal while it is lent to a program. However `sbx` ends, it is given back as it was.
+
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
+use std::sync::Once;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use rustix::termios::{self, OptionalActions, Termios};
+use sandboxd_protocol::terminals::{MOST_COLS, MOST_ROWS};
+
+use super::modes::Modes;
+use crate::output;
+
+/// How long restoring waits for output that is stuck.
+const STUCK: Duration = Duration::from_secs(1);
+
+// These are global because a panic hook needs them.
+/// The settings from before raw mode, while it lasts.
+static SAVED: Mutex<Option<Termios>> = Mutex::new(None);
+/// Only while standard output is a terminal that is lent.
+static MODES: Mutex<Option<Modes>> = Mutex::new(None);
+
+/// Restores the terminal when it is dropped.
+pub struct Console(());
+
+/// Rows and columns, if there is a terminal and it knows them.
+pub fn size() -> Option<(u16, u16)> {
+    let sizes = [io::stdout().as_fd(), io::stdin().as_fd(), io::stderr().as_fd()].map(termios::tcgetwinsize);
+    let size = sizes.into_iter().flatten().find(|size| size.ws_row > 0 && size.ws_col > 0)?;
+    Some((size.ws_row.min(MOST_ROWS), size.ws_col.min(MOST_COLS)))
+}
+
+/// Whether a real terminal shows the output and answers its queries.
+pub fn is_interactive() -> bool {
+    io::stdin().is_terminal() && io::stdout().is_terminal()
+}
+
+/// A job in the background is stopped if it changes the terminal's settings.
+pub fn is_in_background() -> bool {
+    termios::tcgetpgrp(io::stdin()).is_ok_and(|group| group != rustix::process::getpgrp())
+}
+
+/// Whether the next line of a message needs a line of its own.
+pub fn is_mid_line() -> bool {
+    MODES.lock().as_ref().is_some_and(Modes::is_mid_line)
+}
+
+/// Shows a program's output.
+pub fn show(bytes: &[u8]) -> io::Result<()> {
+    let mut modes = MODES.lock();
+    modes.iter_mut().for_each(|modes| modes.follow(bytes));
+    output::write_all(io::stdout().as_fd(), bytes)
+}
+
+/// Gives the terminal back while `pause` runs, and shows no output meanwhile.
+pub fn given_back(pause: impl FnOnce()) -> Result<()> {
+    let mut modes = MODES.try_lock_for(STUCK);
+    let mut modes = modes.as_deref_mut().and_then(Option::as_mut);
+    modes.iter_mut().for_each(|modes| write(&modes.undo()));
+    leave_raw_mode();
+    pause();
+    enter_raw_mode()?;
+    modes.iter().for_each(|modes| write(&modes.redo()));
+    Ok(())
+}
+
+/// Gives the terminal back for good. Any thread may call it, and more than once.
+pub fn restore() {
+    if let Some(mut modes) = MODES.try_lock_for(STUCK).and_then(|mut modes| modes.take()) {
+        write(&modes.undo());
+    }
+    leave_raw_mode();
+}
+
+impl Console {
+    pub fn take() -> Result<Self> {
+        static HOOK: Once = Once::new();
+        HOOK.call_once(|| {
+            let report = std::panic::take_hook();
+            std::panic::set_hook(Box::new(move |panic| {
+                let was_lent = SAVED.lock().is_some();
+                restore();
+                report(panic);
+                // The thread that died may be the only one that reads the keyboard.
+                if was_lent {
+                    std::process::exit(crate::OWN_FAILURE.into());
+                }
+            }));
+        });
+        enter_raw_mode()?;
+        *MODES.lock() = io::stdout().is_terminal().then(Modes::default);
+        Ok(Self(()))
+    }
+}
+
+impl Drop for Console {
+    fn drop(&mut self) {
+        restore();
+    }
+}
+
+fn enter_raw_mode() -> Result<()> {
+    let Ok(mut settings) = termios::tcgetattr(io::stdin()) else { return Ok(()) };
+    // In the background this stops us, until the shell's line editor has let go of the settings.
+    if is_in_background() && termios::tcdrain(io::stdin()).is_ok() {
+        settings = termios::tcgetattr(io::stdin()).context("read the terminal's settings")?;
+    }
+    SAVED.lock().get_or_insert_with(|| settings.clone());
+    settings.make_raw();
+    termios::tcsetattr(io::stdin(), OptionalActions::Now, &settings).context("put the terminal in raw mode")
+}
+
+// Neither can fail unless the terminal is gone.
+fn leave_raw_mode() {
+    if let Some(saved) = SAVED.lock().take() {
+        let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &saved);
+    }
+}
+
+fn write(sequences: &str) {
+    let _ = output::write_all(io::stdout().as_fd(), sequences.as_bytes());
+}

@@ -1,0 +1,162 @@
+//! Follows what a program's output changes in a terminal, in order to undo that and nothing else.
+
+use std::collections::BTreeMap;
+
+use vte::{Params, Parser, Perform};
+
+/// Private modes that are on in a terminal at rest: wrapping and the cursor.
+const ON_AT_REST: [u16; 2] = [7, 25];
+const ALTERNATE_SCREENS: [u16; 3] = [47, 1047, 1049];
+/// Cursor keys, reverse video, origin, keypad, margins, the mouse, focus, bracketed paste, held output and reports.
+const OFF_AT_REST: [u16; 19] =
+    [1, 5, 6, 9, 66, 69, 1000, 1001, 1002, 1003, 1004, 1005, 1006, 1015, 1016, 2004, 2026, 2031, 2048];
+
+#[derive(Default)]
+pub struct Modes {
+    parser: Parser,
+    changes: Changes,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Setting {
+    /// First, since each screen has its own.
+    KittyKeyboard,
+    Private(u16),
+    Region,
+    Insert,
+    Keypad,
+    OtherKeys,
+    CursorShape,
+    Charset,
+    Shift,
+    Style,
+}
+
+#[derive(Default)]
+struct Changes {
+    /// Each setting that is not at rest, and the sequence that changed it.
+    settings: BTreeMap<Setting, String>,
+    is_mid_line: bool,
+}
+
+impl Modes {
+    pub fn follow(&mut self, output: &[u8]) {
+        self.parser.advance(&mut self.changes, output);
+    }
+
+    /// What puts the terminal at rest. It is empty after a program that tidied up.
+    pub fn undo(&mut self) -> String {
+        let undo = |setting: &Setting| match *setting {
+            Setting::KittyKeyboard => "\x1b[<99u".to_owned(),
+            Setting::Private(mode) => format!("\x1b[?{mode}{}", if ON_AT_REST.contains(&mode) { 'h' } else { 'l' }),
+            // Setting the region moves the cursor.
+            Setting::Region => "\x1b7\x1b[r\x1b8".to_owned(),
+            Setting::Insert => "\x1b[4l".to_owned(),
+            Setting::Keypad => "\x1b>".to_owned(),
+            Setting::OtherKeys => "\x1b[>4m".to_owned(),
+            Setting::CursorShape => "\x1b[0 q".to_owned(),
+            Setting::Charset => "\x1b(B".to_owned(),
+            Setting::Shift => "\x0f".to_owned(),
+            Setting::Style => "\x1b[0m".to_owned(),
+        };
+        // Output that stopped inside a sequence would swallow what comes next. CAN ends the sequence.
+        let mut probe = Changes::default();
+        std::mem::take(&mut self.parser).advance(&mut probe, b" ");
+        let cancel = if probe.is_mid_line { "" } else { "\x18" };
+        cancel.to_owned() + &self.changes.settings.keys().map(undo).collect::<String>()
+    }
+
+    /// What brings the changes back after [`Self::undo`].
+    pub fn redo(&self) -> String {
+        self.changes.settings.values().rev().map(String::as_str).collect()
+    }
+
+    /// Whether a message would start in the middle of a line.
+    pub fn is_mid_line(&self) -> bool {
+        self.changes.is_mid_line
+    }
+}
+
+impl Changes {
+    fn set(&mut self, setting: Setting, sequence: Option<String>) {
+        match sequence {
+            Some(sequence) => self.settings.insert(setting, sequence),
+            None => self.settings.remove(&setting),
+        };
+    }
+}
+
+impl Perform for Changes {
+    fn print(&mut self, _: char) {
+        self.is_mid_line = true;
+    }
+
+    fn execute(&mut self, byte: u8) {
+        match byte {
+            b'\n' => self.is_mid_line = false,
+            0x0e | 0x0f => self.set(Setting::Shift, (byte == 0x0e).then(|| "\x0e".to_owned())),
+            _ => {}
+        }
+    }
+
+    fn esc_dispatch(&mut self, intermediates: &[u8], _: bool, byte: u8) {
+        match (intermediates, byte) {
+            ([], b'c') => self.settings.clear(),
+            ([], b'=' | b'>') => self.set(Setting::Keypad, (byte == b'=').then(|| "\x1b=".to_owned())),
+            (b"(", _) => self.set(Setting::Charset, (byte != b'B').then(|| format!("\x1b({}", char::from(byte)))),
+            _ => {}
+        }
+    }
+
+    fn csi_dispatch(&mut self, params: &Params, intermediates: &[u8], _: bool, action: char) {
+        let numbers = || params.iter().map(|param| param[0]);
+        let (first, second) = (numbers().next().unwrap_or(0), numbers().nth(1).unwrap_or(0));
+        match (intermediates, action) {
+            (b"?", 'h' | 'l') => {
+                let known = [&ON_AT_REST[..], &OFF_AT_REST, &ALTERNATE_SCREENS];
+                for mode in numbers().filter(|mode| known.iter().any(|modes| modes.contains(mode))) {
+                    if ALTERNATE_SCREENS.contains(&mode) {
+                        ALTERNATE_SCREENS.iter().for_each(|&screen| self.set(Setting::Private(screen), None));
+                    }
+                    let is_changed = (action == 'h') != ON_AT_REST.contains(&mode);
+                    self.set(Setting::Private(mode), is_changed.then(|| format!("\x1b[?{mode}{action}")));
+                }
+            }
+            ([], 'h' | 'l') if first == 4 => self.set(Setting::Insert, (action == 'h').then(|| "\x1b[4h".to_owned())),
+            ([], 'm') => self.set(Setting::Style, numbers().any(|number| number != 0).then(String::new)),
+            ([], 'r') => self
+                .set(Setting::Region, (first > 1 || second > 0).then(|| format!("\x1b7\x1b[{first};{second}r\x1b8"))),
+            (b">", 'm') if first == 4 => {
+                self.set(Setting::OtherKeys, (second > 0).then(|| format!("\x1b[>4;{second}m")))
+            }
+            (b">", 'u') => self.set(Setting::KittyKeyboard, Some(format!("\x1b[>{first}u"))),
+            (b"<", 'u') => self.set(Setting::KittyKeyboard, None),
+            (b" ", 'q') => self.set(Setting::CursorShape, (first > 0).then(|| format!("\x1b[{first} q"))),
+            _ => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[track_caller]
+    fn check(output: &str, undo: &str) {
+        let mut modes = Modes::default();
+        output.as_bytes().chunks(1).for_each(|byte| modes.follow(byte));
+        assert_eq!(modes.undo(), undo);
+    }
+
+    #[test]
+    fn undoes_only_what_was_left_changed() {
+        check("plain \x1b[31mred\x1b[0m\r\n", "");
+        check("\x1b[?1049h\x1b[?25l\x1b=\x1b>\x1b[?25h\x1b[?1049l", "");
+        check("\x1b[?1049h\x1b[?25l", "\x1b[?25h\x1b[?1049l");
+        check("\x1b[?1002;1006;2004h", "\x1b[?1002l\x1b[?1006l\x1b[?2004l");
+        check("\x1b[>1u\x1b[>4;2m\x1b[5 q\x1b(0\x1b[1m", "\x1b[<99u\x1b[>4m\x1b[0 q\x1b(B\x1b[0m");
+        check("\x1b[2;10r", "\x1b7\x1b[r\x1b8");
+        check("\x1b]0;half a title", "\x18");
+        check("\x1b[?25l\x1bc", "");
+    }
+}

@@ -1,0 +1,248 @@
+//! Joins this process's keyboard, screen and signals to an attached terminal.
+
+use std::io::{self, IsTerminal};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering::SeqCst};
+
+use anyhow::{Context, Result};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal as Raw};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::{EventfdFlags, PollFd, PollFlags};
+use rustix::io::Errno;
+use sandboxd_client::{Client, Error, FrameReader, FrameWriter};
+use sandboxd_protocol::Signal;
+use sandboxd_protocol::processes::{Outcome, Stream};
+use sandboxd_protocol::stream::{Down, INPUT_WINDOW, Up};
+
+use super::console::{self, Console};
+use super::detach_key::{DetachKey, Finder};
+use crate::relay::{self, INTERRUPTS, Sink};
+
+const READ_BYTES: usize = 16 << 10;
+const CTRL_C: u8 = 3;
+const OTHER_SIGNALS: [Raw; 5] = [Raw::SIGUSR1, Raw::SIGUSR2, Raw::SIGALRM, Raw::SIGWINCH, Raw::SIGTSTP];
+
+/// What `sbx` is to the terminal.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// It stands for the program, which gets its signals.
+    Command,
+    /// It opened a shell, which ends with it.
+    Shell,
+    /// It types in a terminal that goes on without it.
+    Guest,
+    Watcher,
+}
+
+pub enum Ending {
+    /// How the program ended, and the code to exit with.
+    Exited(Box<Outcome>, u8),
+    Detached,
+}
+
+/// What the two threads share.
+struct Shared {
+    /// Input that is sent and not yet taken.
+    in_window: AtomicUsize,
+    interrupted_by: AtomicI32,
+    is_detached: AtomicBool,
+    is_over: AtomicBool,
+    /// Wakes the keyboard's thread.
+    bell: OwnedFd,
+}
+
+/// The thread that sends keys and signals.
+struct Keyboard<'a> {
+    shared: &'a Shared,
+    role: Role,
+    writer: FrameWriter,
+    socket: UnixStream,
+    finder: Finder,
+    is_terminal: bool,
+    is_open: bool,
+    is_mid_line: bool,
+}
+
+/// Relays until the program ends or the person detaches. It leaves no thread behind, and the signal mask as it was.
+pub fn drive(client: Client, role: Role, key: DetachKey, sink: &mut Sink) -> Result<Ending> {
+    let socket = client.stream().try_clone()?;
+    let (mut reader, writer) = client.into_frames()?;
+    let shared = &Shared {
+        in_window: 0.into(),
+        interrupted_by: 0.into(),
+        is_detached: false.into(),
+        is_over: false.into(),
+        bell: rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?,
+    };
+    let is_terminal = io::stdin().is_terminal();
+    let finder = if is_terminal { key } else { DetachKey::default() }.finder();
+    let keyboard = Keyboard { shared, role, writer, socket, finder, is_terminal, is_open: true, is_mid_line: false };
+    let handled: SigSet = INTERRUPTS.into_iter().chain(OTHER_SIGNALS).collect();
+    let signals = SignalFd::with_flags(&handled, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+    let mask = handled.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    let ending = std::thread::scope(|scope| {
+        let console = matches!(sink, Sink::Streams).then(Console::take).transpose()?;
+        std::thread::Builder::new().spawn_scoped(scope, || keyboard.run(&signals))?;
+        let ending = show_output(&mut reader, shared, role, sink);
+        shared.is_over.store(true, SeqCst);
+        shared.ring();
+        let has_message = match &ending {
+            Ok(Ending::Exited(outcome, _)) => outcome.timed_out || !outcome.denials.is_empty(),
+            _ => true,
+        };
+        let needs_line = has_message && console::is_mid_line();
+        drop(console);
+        if needs_line {
+            crate::output::print("\n")?;
+        }
+        ending
+    });
+    mask.thread_set_mask()?;
+    ending
+}
+
+fn show_output(reader: &mut FrameReader, shared: &Shared, role: Role, sink: &mut Sink) -> Result<Ending> {
+    loop {
+        match reader.receive() {
+            Ok(Down::Output(_, bytes)) => match sink {
+                Sink::Streams => console::show(&bytes).context("write the terminal's output")?,
+                Sink::Kept(_) => sink.take(Stream::Stdout, &bytes)?,
+            },
+            Ok(Down::Taken(count)) => {
+                shared.in_window.fetch_sub(count as usize, SeqCst);
+                shared.ring();
+            }
+            Ok(Down::Exit(outcome)) => {
+                sink.trim();
+                let signal = if role == Role::Command { shared.interrupted_by.load(SeqCst) } else { 0 };
+                let code = relay::exit_code(&outcome, signal);
+                return Ok(Ending::Exited(Box::new(outcome), code));
+            }
+            // A redraw follows what was dropped.
+            Ok(_) => {}
+            Err(Error::Lost) if shared.is_detached.load(SeqCst) => return Ok(Ending::Detached),
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+impl Shared {
+    fn ring(&self) {
+        // It fails only when it has been rung 2^64 times.
+        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+}
+
+impl Keyboard<'_> {
+    fn run(mut self, signals: &SignalFd) {
+        let (stdin, shared) = (io::stdin(), self.shared);
+        // The window may have changed since the terminal was opened.
+        self.resize();
+        while !shared.is_over.load(SeqCst) {
+            let mut watched = [&shared.bell as &dyn std::os::fd::AsFd, signals, &stdin]
+                .map(|source| PollFd::from_borrowed_fd(source.as_fd(), PollFlags::IN));
+            let wants_keys = self.is_open && shared.in_window.load(SeqCst) + 2 * READ_BYTES <= INPUT_WINDOW;
+            let _ = rustix::event::poll(&mut watched[..2 + usize::from(wants_keys)], None);
+            let [is_rung, _, is_typed] = watched.map(|source| !source.revents().is_empty());
+            if is_rung {
+                let _ = rustix::io::read(&shared.bell, &mut [0; 8]);
+                continue;
+            }
+            if let Some(signal) = signals.read_signal().ok().flatten() {
+                Raw::try_from(signal.ssi_signo as i32).into_iter().for_each(|signal| self.on_signal(signal));
+            } else if is_typed {
+                let mut typed = [0; READ_BYTES];
+                match rustix::io::read(&stdin, &mut typed) {
+                    Err(Errno::AGAIN | Errno::INTR) => {}
+                    Ok(0) | Err(_) => self.on_end_of_input(),
+                    Ok(count) => self.on_keys(&typed[..count]),
+                }
+            }
+        }
+    }
+
+    fn on_keys(&mut self, typed: &[u8]) {
+        let (input, is_detach_key) = self.finder.feed(typed);
+        let is_leaving = is_detach_key || (self.role == Role::Watcher && self.is_terminal && input.contains(&CTRL_C));
+        if let Some(last) = input.last() {
+            self.is_mid_line = !matches!(last, b'\n' | b'\r');
+            if self.role != Role::Watcher {
+                self.shared.in_window.fetch_add(input.len(), SeqCst);
+            }
+            self.send(Up::Input(input));
+        }
+        if is_leaving {
+            self.detach();
+        }
+    }
+
+    fn on_end_of_input(&mut self) {
+        self.is_open = false;
+        match self.role {
+            Role::Watcher => {}
+            // An end-of-file character would end a shell that is not ours.
+            Role::Guest => self.detach(),
+            // After half a line, the first one only hands that over.
+            Role::Command | Role::Shell => (0..=u8::from(self.is_mid_line)).for_each(|_| self.send(Up::EndOfInput)),
+        }
+    }
+
+    fn on_signal(&mut self, signal: Raw) {
+        match signal {
+            Raw::SIGWINCH => self.resize(),
+            Raw::SIGTSTP => self.suspend(),
+            Raw::SIGHUP if relay::is_under_nohup() => {}
+            _ if self.role == Role::Command && signal != Raw::SIGHUP => {
+                if INTERRUPTS.contains(&signal) {
+                    self.shared.interrupted_by.store(signal as i32, SeqCst);
+                }
+                self.signal(signal);
+            }
+            // Not by way of the other thread, which may be stuck on output.
+            _ => {
+                console::restore();
+                std::process::exit(128 + signal as i32);
+            }
+        }
+    }
+
+    /// Stops `sbx` as a job of the person's own shell, and with it a program that it stands for.
+    fn suspend(&mut self) {
+        let is_command = self.role == Role::Command;
+        is_command.then(|| self.signal(Raw::SIGSTOP));
+        // Unlike SIGSTOP, this does nothing where there is no shell to continue us.
+        let stop = SigSet::from(Raw::SIGTSTP);
+        let _ = console::given_back(|| {
+            let _ = nix::sys::signal::raise(Raw::SIGTSTP).and(stop.thread_unblock()).and(stop.thread_block());
+        });
+        is_command.then(|| self.signal(Raw::SIGCONT));
+        self.resize();
+    }
+
+    /// The daemon closes the connection once it has typed what came before.
+    fn detach(&mut self) {
+        self.is_open = false;
+        self.shared.is_detached.store(true, SeqCst);
+        if self.role == Role::Watcher {
+            let _ = self.socket.shutdown(Shutdown::Both);
+        }
+        self.send(Up::Detach);
+    }
+
+    fn resize(&mut self) {
+        console::size().into_iter().for_each(|(rows, cols)| self.send(Up::Resize { rows, cols }));
+    }
+
+    fn signal(&mut self, signal: Raw) {
+        Signal::from_number(signal as i32).into_iter().for_each(|signal| self.send(Up::Signal(signal)));
+    }
+
+    /// A lost connection is reported by the reader.
+    fn send(&mut self, frame: Up) {
+        if self.role != Role::Watcher {
+            let _ = self.writer.send(frame);
+        }
+    }
+}
