@@ -59,9 +59,12 @@ impl Ls {
         } else {
             let rows = listed.sandboxes.into_iter().map(|sandbox| {
                 let (name, state) = (sandbox.name.unwrap_or_else(|| "-".to_owned()), output::name(&sandbox.state));
-                [sandbox.sandbox_id, name, state, sandbox.processes.to_string(), sandbox.profile, sandbox.workspace]
+                let changes = if sandbox.unapplied_changes { "unapplied" } else { "-" }.to_owned();
+                let ports = if sandbox.ports.is_empty() { "-".to_owned() } else { sandbox.ports.join(",") };
+                let commands = sandbox.processes.to_string();
+                [sandbox.sandbox_id, name, state, commands, changes, ports, sandbox.profile, sandbox.workspace]
             });
-            output::table(["ID", "NAME", "STATE", "COMMANDS", "PROFILE", "WORKSPACE"], rows)?;
+            output::table(["ID", "NAME", "STATE", "COMMANDS", "CHANGES", "PORTS", "PROFILE", "WORKSPACE"], rows)?;
         }
         Ok(0)
     }

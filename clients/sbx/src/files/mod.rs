@@ -1,20 +1,38 @@
 //! `sbx cp`, `diff`, `apply` and `discard`.
 
+mod changes;
+mod copy;
+mod copy_in;
+mod copy_out;
+mod diff;
+mod remote;
+mod report;
+
 use anyhow::Result;
 
+pub use self::report::summarise;
 use crate::Context;
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
-
-impl Command {
-    pub fn run(self, _: &Context) -> Result<u8> {
-        match self {}
-    }
+pub enum Command {
+    /// Copy a file or directory into or out of a sandbox
+    Cp(copy::Cp),
+    /// Show what a copy-on-write sandbox changed, as a patch
+    Diff(diff::Diff),
+    /// Write a copy-on-write sandbox's changes to the workspace
+    Apply(changes::Apply),
+    /// Drop a copy-on-write sandbox's changes
+    Discard(changes::Discard),
 }
 
-/// After a run that left unapplied changes: sums them up, and names the commands to go on with.
-pub fn summarise(_context: &Context, sandbox_id: &str) -> Result<()> {
-    crate::output::note(format!("`sbx diff {sandbox_id}` shows the changes"));
-    Ok(())
+impl Command {
+    pub fn run(self, context: &Context) -> Result<u8> {
+        match self {
+            Self::Cp(command) => command.run(context),
+            Self::Diff(command) => command.run(context),
+            Self::Apply(command) => command.run(context),
+            Self::Discard(command) => command.run(context),
+        }
+        .map(|()| 0)
+    }
 }

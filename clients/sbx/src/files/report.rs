@@ -1,0 +1,86 @@
+//! Changes in words, for a person.
+
+use anyhow::Result;
+use sandboxd_protocol::changes::{Change, ChangeKind, Changes, ListChanges, Skipped, Summary, SummaryReason};
+use sandboxd_protocol::files::{FileType, name_from_wire};
+use sandboxd_protocol::text;
+
+use crate::{Context, output};
+
+/// Lines of each sort in the summary after a run.
+const SUMMARY_LINES: usize = 10;
+
+/// After a run that left unapplied changes: sums them up, and names the commands to go on with.
+///
+/// That they cannot be listed does not change how the run ended.
+pub fn summarise(context: &Context, sandbox_id: &str) -> Result<()> {
+    output::note(format!("the workspace is untouched; the changes are kept in sandbox {sandbox_id}"));
+    let request = ListChanges { sandbox_id: Some(sandbox_id.to_owned()), ..ListChanges::default() };
+    match context.daemon.connect().and_then(|mut client| client.call(&request)) {
+        Ok(changes) => list(changes)?,
+        Err(error) => output::note(format!("they cannot be listed: {error}")),
+    }
+    for (verb, purpose) in [("diff", "read them"), ("apply", "take them"), ("discard", "drop them")] {
+        output::note(format!("to {purpose}: sbx {verb} {sandbox_id}"));
+    }
+    Ok(())
+}
+
+fn list(Changes { mut changes, summaries, total, .. }: Changes) -> Result<()> {
+    changes.sort_by_key(|change| !(change.sensitive || change.conflict));
+    changes.truncate(SUMMARY_LINES);
+    for change in &changes {
+        output::note(format!("  {}{}", label(change)?, warnings(change)));
+    }
+    let mut more = total.saturating_sub(changes.len() as u64);
+    for (index, summary) in summaries.iter().enumerate() {
+        if index < SUMMARY_LINES {
+            output::note(format!("  {}", summed_up(summary)));
+        } else {
+            more += summary.added + summary.modified + summary.deleted;
+        }
+    }
+    if more > 0 {
+        output::note(format!("  and {more} more"));
+    }
+    Ok(())
+}
+
+/// A letter for the kind of change, as git has it, and the path, escaped.
+pub fn label(change: &Change) -> Result<String> {
+    let letter = match change.kind {
+        ChangeKind::Added => 'A',
+        ChangeKind::Modified => 'M',
+        ChangeKind::Deleted => 'D',
+    };
+    let path = text::escape(name_from_wire(&change.path, change.path_base64.as_deref())?);
+    Ok(format!("{letter} {path}{}", if change.file_type == FileType::Directory { "/" } else { "" }))
+}
+
+/// What stands in the way of applying it, in brackets after a space, or nothing.
+pub fn warnings(change: &Change) -> &'static str {
+    match (change.sensitive, change.conflict) {
+        (true, true) => " (sensitive: the host may execute it; conflict: the host changed it too)",
+        (true, false) => " (sensitive: the host may execute it)",
+        (false, true) => " (conflict: the host changed it too)",
+        (false, false) => "",
+    }
+}
+
+pub fn summed_up(summary: &Summary) -> String {
+    let counts = [(summary.added, "added"), (summary.modified, "modified"), (summary.deleted, "deleted")];
+    let counts = counts.iter().filter(|(count, _)| *count > 0).map(|(count, kind)| format!("{count} {kind}"));
+    let reason = match summary.reason {
+        SummaryReason::Ignored => "ignored by git",
+        SummaryReason::Git => "git's own data",
+    };
+    format!("{} ({reason}): {}", summary.path, counts.collect::<Vec<_>>().join(", "))
+}
+
+pub fn skipped(how: &str, skipped: &[Skipped]) {
+    skipped.iter().for_each(|Skipped { path, reason }| output::note(format!("{how}: {path}: {reason}")));
+}
+
+pub fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
