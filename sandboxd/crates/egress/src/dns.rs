@@ -1,0 +1,114 @@
+//! The sandbox's resolver. It answers from the rules alone and never forwards a query.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+
+use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
+use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::sync::Semaphore;
+
+use crate::gateway::Gateway;
+use crate::host::{self, Host};
+use crate::limits::{HEAD_TIME, MAX_DNS_CONNECTIONS};
+use crate::namespace;
+
+/// One question and its options fit in far less.
+const MAX_QUERY: usize = 1232;
+/// Short, because a lookup is also what keeps a name's listeners from making room for others.
+const TTL_SECONDS: u32 = 30;
+
+pub async fn serve(gateway: Arc<Gateway>, udp: UdpSocket, tcp: TcpListener) {
+    tokio::join!(serve_udp(&gateway, udp), serve_tcp(&gateway, tcp));
+}
+
+async fn serve_udp(gateway: &Arc<Gateway>, socket: UdpSocket) {
+    // An idle sandbox holds neither a buffer nor the state of an answer.
+    while socket.readable().await.is_ok() {
+        let mut query = Vec::with_capacity(MAX_QUERY);
+        if let Ok((_, client)) = socket.try_recv_buf_from(&mut query)
+            && let Some(answer) = Box::pin(answer(gateway, &query)).await
+            && let Err(cause) = socket.send_to(&answer, client).await
+        {
+            tracing::debug!("answer a DNS query: {cause}");
+        }
+        tokio::task::coop::consume_budget().await;
+    }
+}
+
+async fn serve_tcp(gateway: &Arc<Gateway>, listener: TcpListener) {
+    let room = Arc::new(Semaphore::new(MAX_DNS_CONNECTIONS));
+    while let Ok(permit) = room.clone().acquire_owned().await {
+        let mut client = namespace::accept(&listener).await;
+        let owner = gateway.clone();
+        gateway.shared.spawn(async move {
+            while let Ok(Ok(())) = tokio::time::timeout(HEAD_TIME, exchange(&owner, &mut client)).await {}
+            drop(permit);
+        });
+    }
+}
+
+async fn exchange(gateway: &Arc<Gateway>, client: &mut TcpStream) -> io::Result<()> {
+    let length = usize::from(client.read_u16().await?);
+    if length > MAX_QUERY {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    let mut query = vec![0; length];
+    client.read_exact(&mut query).await?;
+    let answer = answer(gateway, &query).await.ok_or(io::ErrorKind::InvalidData)?;
+    let length = u16::try_from(answer.len()).map_err(io::Error::other)?;
+    client.write_all(&[&length.to_be_bytes()[..], &answer].concat()).await
+}
+
+/// `None` for anything that is not a query.
+async fn answer(gateway: &Arc<Gateway>, query: &[u8]) -> Option<Vec<u8>> {
+    let query = Message::from_vec(query).ok().filter(|query| query.metadata.message_type == MessageType::Query)?;
+    let mut reply = Message::response(query.metadata.id, query.metadata.op_code);
+    reply.metadata.recursion_desired = query.metadata.recursion_desired;
+    reply.metadata.recursion_available = true;
+    reply.metadata.authoritative = true;
+    match (query.metadata.op_code, query.queries.as_slice()) {
+        (OpCode::Query, [question]) => {
+            reply.add_query(question.clone());
+            match look_up(gateway, question).await {
+                Ok(data) => {
+                    reply.add_answers(data.map(|data| Record::from_rdata(question.name.clone(), TTL_SECONDS, data)));
+                }
+                Err(code) => reply.metadata.response_code = code,
+            }
+        }
+        (OpCode::Query, _) => reply.metadata.response_code = ResponseCode::FormErr,
+        _ => reply.metadata.response_code = ResponseCode::NotImp,
+    }
+    reply.to_vec().ok()
+}
+
+/// An allowed name has one IPv4 address and no other record.
+async fn look_up(gateway: &Arc<Gateway>, question: &Query) -> Result<Option<RData>, ResponseCode> {
+    let name = match Host::parse(&question.name.to_ascii()) {
+        Ok(Host::Name(name)) if question.query_class == DNSClass::IN => name,
+        _ => return Err(ResponseCode::NXDomain),
+    };
+    let wants_address = matches!(question.query_type, RecordType::A | RecordType::AAAA);
+    // Programs try reverse and service lookups by themselves, and go on without. Allowing those would not help.
+    if !wants_address && (host::is_below(&name, "arpa") || name.starts_with('_')) {
+        return Err(ResponseCode::NXDomain);
+    }
+    let host = Host::Name(name);
+    if host.is_loopback() {
+        return Ok((question.query_type == RecordType::A).then(|| RData::A(Ipv4Addr::LOCALHOST.into())));
+    }
+    let ports = gateway.shared.rules.ports(&host).map_err(|refusal| {
+        gateway.shared.reporter.deny(refusal);
+        ResponseCode::NXDomain
+    })?;
+    if question.query_type != RecordType::A {
+        return Ok(None);
+    }
+    Ok(Some(match gateway.open(&host, ports).await {
+        IpAddr::V4(address) => RData::A(address.into()),
+        IpAddr::V6(address) => RData::AAAA(address.into()),
+    }))
+}

@@ -1,0 +1,214 @@
+//! `fetch_url`: a GET whose every connection, redirects included, is made as the sandbox's own would be.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use http_body_util::{BodyExt, Empty};
+use hyper::body::Bytes;
+use hyper::{Request, header};
+use hyper_util::rt::TokioIo;
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::network::{FetchUrl, Fetched};
+use sandboxd_protocol::processes::Denial;
+use sandboxd_protocol::{Error, Result};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::sync::OnceCell;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::pki_types::ServerName;
+use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
+use url::{Position, Url};
+
+use crate::dial::{self, Failure};
+use crate::engine::Shared;
+use crate::host::{Host, Target, shown};
+use crate::namespace::{self, NewSocket};
+use crate::proxy::basic_authorization;
+use crate::relay::Tally;
+
+const DEFAULT_TIME: Duration = Duration::from_secs(30);
+const DEFAULT_BYTES: usize = 64 * 1024;
+/// The body is held in memory and sent in one message.
+const MAX_BYTES: usize = 8 * 1024 * 1024;
+/// Servers take no more.
+const MAX_URL: usize = 16 * 1024;
+const MAX_REDIRECTS: usize = 10;
+
+/// The certificates that HTTPS is checked against: the system's and the caller's, read at the first need.
+pub struct Trust {
+    file: Option<PathBuf>,
+    directory: Option<PathBuf>,
+    connector: OnceCell<TlsConnector>,
+}
+
+enum Answer {
+    Redirect(String),
+    Final { status: u16, content_type: Option<String>, body: Vec<u8>, truncated: bool },
+}
+
+pub async fn fetch(shared: &Shared, inside: Option<&NewSocket>, trust: &Trust, request: FetchUrl) -> Result<Fetched> {
+    let max_bytes = request.max_bytes.unwrap_or(DEFAULT_BYTES);
+    if max_bytes > MAX_BYTES {
+        return Err(Error::limit(format!("max_bytes is at most {MAX_BYTES}; download more with a command")));
+    }
+    let encoding = request.encoding.unwrap_or_default();
+    let follow = async {
+        let mut url = parse(None, request.url.trim())?;
+        for _ in 0..=MAX_REDIRECTS {
+            match get(shared, inside, trust, &url, max_bytes).await? {
+                Answer::Redirect(location) => url = parse(Some(&url), &location)?,
+                Answer::Final { status, content_type, body, truncated } => {
+                    let body = encoding.encode(&body);
+                    return Ok(Fetched { url: url.into(), status, content_type, body, truncated, encoding });
+                }
+            }
+        }
+        Err(Error::limit(format!("the server redirected more than {MAX_REDIRECTS} times; check the URL")))
+    };
+    let time = request.timeout_secs.map_or(DEFAULT_TIME, |seconds| seconds.0);
+    tokio::time::timeout(time, Box::pin(follow)).await.unwrap_or_else(|_| {
+        let step = format!("fetch within {} s", time.as_secs_f64());
+        Err(Error::io(step, rustix::io::Errno::TIMEDOUT).advise("raise timeout_secs"))
+    })
+}
+
+/// `base` is the URL that redirected to `word`.
+fn parse(base: Option<&Url>, word: &str) -> Result<Url> {
+    let why = match Url::options().base_url(base).parse(word) {
+        Ok(url) if url.as_str().len() > MAX_URL => "it is too long".into(),
+        Ok(url) if matches!(url.scheme(), "http" | "https") => return Ok(url),
+        Ok(_) | Err(url::ParseError::RelativeUrlWithoutBase) => "it must start with http:// or https://".into(),
+        Err(cause) => cause.to_string(),
+    };
+    let what = if base.is_some() { "the redirect to" } else { "the URL" };
+    Err(Error::invalid(format!("{what} `{}` cannot be fetched: {why}", shown(word))))
+}
+
+async fn get(
+    shared: &Shared,
+    inside: Option<&NewSocket>,
+    trust: &Trust,
+    url: &Url,
+    max_bytes: usize,
+) -> Result<Answer> {
+    let word = url.host_str().unwrap_or_default();
+    let host = Host::parse(word).map_err(|why| Error::invalid(format!("`{}` is not a host: {why}", shown(word))))?;
+    let target = Target { host, port: url.port_or_known_default().unwrap_or_default() };
+    let _slot = shared.admit(&target).map_err(|refusal| Error::limit(refusal.hint))?;
+    let (stream, tally) = match inside.filter(|_| target.host.is_loopback()) {
+        Some(new_socket) => (connect_inside(new_socket, &target).await?, None),
+        None => match dial::dial(shared, &target).await {
+            Ok(stream) => (stream, Some(Tally::start(&shared.reporter, &target))),
+            Err(Failure::Refused(refusal)) => return Err(denied(shared, refusal)),
+            Err(Failure::Failed(error)) => return Err(error),
+        },
+    };
+    let answer = if url.scheme() == "https" {
+        let name = match &target.host {
+            Host::Name(name) => ServerName::try_from(name.clone()).map_err(io::Error::other),
+            Host::Address(address) => Ok((*address).into()),
+        };
+        let step = || format!("start TLS with {target}");
+        let stream = trust.connector().await?.connect(name.step_with(step)?, stream).await.step_with(step);
+        let advice = "if its certificate is from an authority of your own, name that in SSL_CERT_FILE";
+        exchange(stream.map_err(|error| error.advise(advice))?, url, max_bytes).await
+    } else {
+        exchange(stream, url, max_bytes).await
+    };
+    if let Some(tally) = tally {
+        tally.sent.store(url[Position::BeforePath..Position::AfterQuery].len() as u64, Ordering::Relaxed);
+        if let Ok(Answer::Final { body, .. }) = &answer {
+            tally.received.store(body.len() as u64, Ordering::Relaxed);
+        }
+    }
+    answer.step_with(|| format!("fetch from {target}"))
+}
+
+async fn connect_inside(new_socket: &NewSocket, target: &Target) -> Result<TcpStream> {
+    let stream = match target.host {
+        Host::Name(_) => namespace::connect_to_localhost(new_socket, target.port).await,
+        Host::Address(address) => namespace::connect(new_socket, SocketAddr::new(address, target.port)).await,
+    };
+    stream.step_with(|| format!("connect to {target} in the sandbox")).map_err(|error| {
+        error.advise(format!("start the server there, or reach the host's with --allow 127.0.0.1:{}", target.port))
+    })
+}
+
+fn denied(shared: &Shared, refusal: Denial) -> Error {
+    let error = Error::denied(format!("{} is refused: {}", refusal.target, refusal.hint));
+    shared.reporter.deny(refusal);
+    error
+}
+
+async fn exchange(stream: impl AsyncRead + AsyncWrite + Unpin, url: &Url, max_bytes: usize) -> io::Result<Answer> {
+    let mut request = Request::get(&url[Position::BeforePath..Position::AfterQuery])
+        .header(header::HOST, &url[Position::BeforeHost..Position::AfterPort])
+        .header(header::USER_AGENT, concat!("sandboxd/", env!("CARGO_PKG_VERSION")))
+        .header(header::ACCEPT, "*/*")
+        .header(header::ACCEPT_ENCODING, "identity")
+        .header(header::CONNECTION, "close");
+    if let Some(credentials) = basic_authorization(url) {
+        request = request.header(header::AUTHORIZATION, credentials);
+    }
+    let request = request.body(Empty::<Bytes>::new()).map_err(io::Error::other)?;
+    let mut client = hyper::client::conn::http1::Builder::new();
+    let (mut sender, connection) =
+        client.title_case_headers(true).handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
+    let read = async {
+        let (head, mut incoming) = sender.send_request(request).await?.into_parts();
+        let text = |name| head.headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned());
+        let status = head.status.as_u16();
+        if let (301..=303 | 307 | 308, Some(location)) = (status, text(header::LOCATION)) {
+            return Ok(Answer::Redirect(location));
+        }
+        let mut body = Vec::new();
+        while body.len() <= max_bytes
+            && let Some(frame) = incoming.frame().await
+        {
+            body.extend_from_slice(&frame?.into_data().unwrap_or_default());
+        }
+        let truncated = body.len() > max_bytes;
+        body.truncate(max_bytes);
+        Ok::<_, hyper::Error>(Answer::Final { status, content_type: text(header::CONTENT_TYPE), body, truncated })
+    };
+    // The connection has to be polled for the answer to come, and may end well before it has all been read.
+    tokio::select! {
+        biased;
+        answer = read => answer.map_err(io::Error::other),
+        Err(cause) = connection => Err(io::Error::other(cause)),
+    }
+}
+
+impl Trust {
+    pub fn new(caller_env: &BTreeMap<String, String>) -> Self {
+        let path = |name| caller_env.get(name).map(PathBuf::from).filter(|path| path.is_absolute());
+        Self { file: path("SSL_CERT_FILE"), directory: path("SSL_CERT_DIR"), connector: OnceCell::new() }
+    }
+
+    async fn connector(&self) -> Result<&TlsConnector> {
+        let (file, directory) = (self.file.clone(), self.directory.clone());
+        let load = move || -> io::Result<TlsConnector> {
+            let mut roots = RootCertStore::empty();
+            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            // Reading anything but a regular file could go on for ever.
+            let file = file.filter(|file| file.is_file());
+            let own = rustls_native_certs::load_certs_from_paths(file.as_deref(), directory.as_deref());
+            roots.add_parsable_certificates(own.certs);
+            if roots.is_empty() {
+                return Err(io::Error::other("there are none; install ca-certificates, or set SSL_CERT_FILE"));
+            }
+            #[allow(deprecated, reason = "it lacks post-quantum key exchange, but is far lighter to build than AWS-LC")]
+            let provider = crypto::ring::default_provider();
+            let builder = ClientConfig::builder_with_provider(Arc::new(provider));
+            let builder = builder.with_safe_default_protocol_versions().map_err(io::Error::other)?;
+            Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()).into())
+        };
+        let loaded = self.connector.get_or_try_init(|| async { tokio::task::spawn_blocking(load).await? });
+        loaded.await.step("load the trusted certificates")
+    }
+}

@@ -1,0 +1,236 @@
+//! The listeners inside a sandbox that stand in for allowed hosts, and what happens to a connection that one accepts.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Instant;
+
+use ipnet::Ipv4Net;
+use parking_lot::Mutex;
+use rustix::net::SocketFlags;
+use sandboxd_protocol::Result;
+use sandboxd_protocol::error::Context;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::task::AbortHandle;
+
+use crate::dial::{self, Failure};
+use crate::engine::Shared;
+use crate::host::{Host, Target};
+use crate::limits::{DRAIN_TIME, Quota, Slot};
+use crate::namespace::{self, NewSocket};
+use crate::relay::{self, Tally};
+use crate::report::denial;
+
+/// The half of loopback that names resolve to.
+pub const STAND_INS: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(127, 128, 0, 0), 9);
+
+pub struct Gateway {
+    pub shared: Arc<Shared>,
+    pub new_socket: NewSocket,
+    table: Mutex<Table>,
+    /// Held while listeners are made, so that none is made twice.
+    opening: tokio::sync::Mutex<()>,
+    listeners: Arc<Quota>,
+    /// Has a receiver for each connection on which the sandbox may still have something to send.
+    sending: watch::Sender<()>,
+}
+
+#[derive(Default)]
+struct Table {
+    /// By their address inside.
+    destinations: HashMap<IpAddr, Destination>,
+    stand_ins_given: u32,
+}
+
+struct Destination {
+    host: Host,
+    listeners: BTreeMap<u16, Listener>,
+    /// `None` for a listed address, which never makes room for another.
+    last_used: Option<Instant>,
+}
+
+struct Listener {
+    socket: Arc<TcpListener>,
+    task: AbortHandle,
+    _slot: Slot,
+}
+
+impl Gateway {
+    pub async fn start(shared: Arc<Shared>, new_socket: NewSocket) -> Result<Arc<Self>> {
+        let gateway = Arc::new(Self {
+            shared,
+            new_socket,
+            table: Mutex::default(),
+            opening: tokio::sync::Mutex::default(),
+            listeners: Quota::of_listeners(),
+            sending: watch::Sender::new(()),
+        });
+        for address in gateway.shared.rules.listed_addresses() {
+            let host = Host::from(address.ip());
+            let listed = || Destination { host: host.clone(), listeners: BTreeMap::new(), last_used: None };
+            gateway.table.lock().destinations.entry(address.ip()).or_insert_with(listed);
+            gateway.listen(&host, address).await.step_with(|| format!("stand in for {address} in the sandbox"))?;
+        }
+        Ok(gateway)
+    }
+
+    /// Listens for `host` on `ports`, and returns its address inside. A port that fails becomes a denial.
+    pub async fn open(self: &Arc<Self>, host: &Host, ports: impl IntoIterator<Item = u16>) -> IpAddr {
+        let _opening = self.opening.lock().await;
+        let address = self.table.lock().place(host);
+        for port in ports {
+            let Err(cause) = self.listen(host, SocketAddr::new(address, port)).await else { continue };
+            let hint = match cause.kind() {
+                io::ErrorKind::AddrInUse => format!(
+                    "a server in the sandbox holds port {port} on every address, and gets this host's connections; \
+                     bind it to 127.0.0.1"
+                ),
+                _ => format!("the sandbox cannot be connected to it: {cause}"),
+            };
+            self.shared.reporter.deny(denial(Target { host: host.clone(), port }, hint));
+        }
+        address
+    }
+
+    /// The host that an address inside stands for, and whether the port has a listener.
+    pub fn find(&self, address: SocketAddr) -> Option<(Host, bool)> {
+        let table = self.table.lock();
+        let destination = table.destinations.get(&address.ip())?;
+        Some((destination.host.clone(), destination.listeners.contains_key(&address.port())))
+    }
+
+    /// Keeps [`Self::drain`] waiting until the result is dropped.
+    pub fn note_sending(&self) -> watch::Receiver<()> {
+        self.sending.subscribe()
+    }
+
+    pub async fn drain(self: &Arc<Self>) {
+        for destination in self.table.lock().destinations.values() {
+            for (&port, listener) in &destination.listeners {
+                // The runtime may not have heard of these yet.
+                let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+                let waiting = std::iter::from_fn(|| rustix::net::accept_with(&listener.socket, flags).ok());
+                for client in waiting.filter_map(|socket| TcpStream::from_std(socket.into()).ok()) {
+                    self.take(client, Target { host: destination.host.clone(), port });
+                }
+            }
+        }
+        if tokio::time::timeout(DRAIN_TIME, self.sending.closed()).await.is_err() {
+            tracing::debug!("a sandbox ended with bytes that no server took");
+        }
+    }
+
+    async fn listen(self: &Arc<Self>, host: &Host, address: SocketAddr) -> io::Result<()> {
+        if self.find(address).is_some_and(|(_, listening)| listening) {
+            return Ok(());
+        }
+        let slot = loop {
+            match self.listeners.take() {
+                Ok(slot) => break slot,
+                Err(_) if self.table.lock().evict_other_than(address.ip()) => {}
+                Err(who) => return Err(io::Error::other(format!("{who} listeners, which is the limit"))),
+            }
+        };
+        let socket = Arc::new(namespace::listen(&self.new_socket, address).await?);
+        let target = Target { host: host.clone(), port: address.port() };
+        let task = self.shared.spawn(self.clone().accept_all(socket.clone(), address.ip(), target));
+        let listener = Listener { socket, task, _slot: slot };
+        if let Some(destination) = self.table.lock().destinations.get_mut(&address.ip()) {
+            destination.listeners.insert(address.port(), listener);
+        }
+        Ok(())
+    }
+
+    async fn accept_all(self: Arc<Self>, socket: Arc<TcpListener>, address: IpAddr, target: Target) {
+        loop {
+            let client = namespace::accept(&socket).await;
+            self.table.lock().touch(address);
+            self.take(client, target.clone());
+        }
+    }
+
+    fn take(&self, client: TcpStream, target: Target) {
+        match self.shared.admit(&target) {
+            Ok(slot) => drop(self.shared.spawn(carry(self.shared.clone(), client, target, self.note_sending(), slot))),
+            Err(refusal) => {
+                self.shared.reporter.deny(refusal);
+                relay::reset(&client);
+            }
+        }
+    }
+}
+
+/// Dials before the client has said anything, because in many protocols the server speaks first.
+async fn carry(shared: Arc<Shared>, client: TcpStream, target: Target, sending: watch::Receiver<()>, _slot: Slot) {
+    match dial::dial(&shared, &target).await {
+        Ok(server) => {
+            let tally = Tally::start(&shared.reporter, &target);
+            let upload = async {
+                let end = relay::copy_checked(&client, &server, &tally.sent, &shared, &target).await;
+                drop(sending);
+                end
+            };
+            relay::join(&client, &server, upload, relay::copy(&server, &client, &tally.received)).await;
+        }
+        Err(failure) => {
+            match failure {
+                Failure::Refused(refusal) => shared.reporter.deny(refusal),
+                Failure::Failed(error) => tracing::debug!("{error}"),
+            }
+            relay::reset(&client);
+        }
+    }
+}
+
+impl Table {
+    /// The address of `host` inside, which it keeps for as long as it is in the table.
+    fn place(&mut self, host: &Host) -> IpAddr {
+        let known = self.destinations.iter().find(|(_, destination)| destination.host == *host);
+        if let Some((&address, _)) = known {
+            self.touch(address);
+            return address;
+        }
+        // A host whose listeners all failed holds no slot, so nothing else would bound its kind.
+        self.destinations.retain(|_, destination| !destination.listeners.is_empty());
+        let address = match host {
+            Host::Address(address) => *address,
+            Host::Name(_) => self.next_stand_in(),
+        };
+        let last_used = Some(Instant::now());
+        self.destinations.insert(address, Destination { host: host.clone(), listeners: BTreeMap::new(), last_used });
+        address
+    }
+
+    /// Goes round the whole range, so that a program with a stale address is refused and does not reach another host.
+    fn next_stand_in(&mut self) -> IpAddr {
+        loop {
+            self.stand_ins_given = self.stand_ins_given % (STAND_INS.hostmask().to_bits() - 1) + 1;
+            let address = Ipv4Addr::from_bits(STAND_INS.network().to_bits() + self.stand_ins_given).into();
+            if !self.destinations.contains_key(&address) {
+                return address;
+            }
+        }
+    }
+
+    fn touch(&mut self, address: IpAddr) {
+        if let Some(Destination { last_used: Some(last_used), .. }) = self.destinations.get_mut(&address) {
+            *last_used = Instant::now();
+        }
+    }
+
+    /// Closes the listeners of the host that was used longest ago, if there is one. Its connections stay open.
+    fn evict_other_than(&mut self, kept: IpAddr) -> bool {
+        let others = self.destinations.iter().filter(|(address, _)| **address != kept);
+        let oldest = others.filter_map(|(address, destination)| Some((destination.last_used?, *address))).min();
+        oldest.and_then(|(_, address)| self.destinations.remove(&address)).is_some()
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.task.abort();
+        namespace::stop_listening(&self.socket);
+    }
+}

@@ -1,0 +1,340 @@
+//! A sandbox's network rules: parsed once, then asked about names, ports and addresses. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+use sandboxd_protocol::processes::Denial;
+use sandboxd_protocol::sandboxes::{Access, Explanation};
+use sandboxd_protocol::{Error, Result, text};
+
+use crate::address;
+use crate::host::{self, Host, Malformed, Target, WEB_PORTS, shown};
+use crate::limits::{MAX_ADDRESS_ENTRIES, MAX_RULES};
+use crate::report::denial;
+
+/// Where `learn` listens before it has seen an attempt: SSH, mail submission, git and two databases. The ports of
+/// development servers are left out, because a listener of ours keeps a server inside from binding `0.0.0.0`.
+const LEARNING_PORTS: [u16; 9] = [80, 443, 22, 465, 587, 993, 3306, 5432, 9418];
+
+/// The default allows nothing.
+#[derive(Debug, Clone, Default)]
+pub struct Rules {
+    allow: Vec<Entry>,
+    deny: Vec<Entry>,
+    pins: BTreeMap<String, IpAddr>,
+    unlisted: Unlisted,
+}
+
+/// Why a connection may be made.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Grant {
+    Listed,
+    Learned,
+}
+
+/// What becomes of a host that no entry names.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+enum Unlisted {
+    #[default]
+    Refused,
+    Learned,
+    Allowed,
+}
+
+#[derive(Debug, Clone)]
+struct Entry {
+    pattern: Pattern,
+    /// Without one, an `allow` entry means the web's ports and a `deny` entry means all.
+    port: Option<u16>,
+}
+
+#[derive(Debug, Clone)]
+enum Pattern {
+    Name(String),
+    Below(String),
+    Range(IpNet),
+}
+
+impl Rules {
+    pub fn parse(allow: &[String], deny: &[String], hosts: &BTreeMap<String, String>, learn: bool) -> Result<Self> {
+        if allow.len() + deny.len() + hosts.len() > MAX_RULES {
+            return Err(Error::limit(format!("there are more than {MAX_RULES} network rules; use `*.` entries")));
+        }
+        let entries = |key: &str, words: &[String], parse: fn(&str) -> Result<Entry, Malformed>| {
+            let malformed = |word: &str, why| {
+                Error::invalid(format!("network.{key} entry `{}` is malformed: {why}", shown(word)))
+                    .advise("write HOST, HOST:PORT, *.DOMAIN or [IPV6]:PORT")
+            };
+            words.iter().map(|word| parse(word).map_err(|why| malformed(word, why))).collect::<Result<Vec<_>>>()
+        };
+        let rules = Self {
+            allow: entries("allow", allow, Entry::parse_allowed)?,
+            deny: entries("deny", deny, Entry::parse)?,
+            pins: parse_pins(hosts)?,
+            unlisted: if learn { Unlisted::Learned } else { Unlisted::Refused },
+        };
+        if rules.listed_addresses().len() > MAX_ADDRESS_ENTRIES {
+            let message = format!("network.allow has more than {MAX_ADDRESS_ENTRIES} pairs of address and port");
+            return Err(Error::limit(message).advise("give the addresses names in network.hosts"));
+        }
+        Ok(rules)
+    }
+
+    /// The rules of a sandbox on the host's network.
+    pub fn unrestricted() -> Self {
+        Self { unlisted: Unlisted::Allowed, ..Self::default() }
+    }
+
+    /// Which rule decides about `HOST`, `HOST:PORT` or a URL. Without a port, the question is about 443.
+    pub fn explain(&self, target: &str) -> Result<Explanation> {
+        let parse = || {
+            let (host, port) = host::split_port(host::authority(target.trim()))?;
+            let usual = if target.starts_with("http://") { 80 } else { 443 };
+            Ok(Target { host: Host::parse(host)?, port: port.unwrap_or(usual) })
+        };
+        let target = parse().map_err(|why: Malformed| {
+            Error::invalid(format!("`{}` is not a host: {why}; write HOST, HOST:PORT or a URL", shown(target)))
+        })?;
+        let (access, rule, hint) = match self.decide(&target) {
+            _ if self.unlisted == Unlisted::Allowed => (Access::Connect, "network.mode is host".into(), None),
+            Ok(_) if let Some(entry) = self.allowing(&target).filter(|_| !is_localhost(&target.host)) => {
+                let place = match (&target.host, self.pin(&target.host)) {
+                    (_, Some(address)) => format!(", and network.hosts pins the name to {address}"),
+                    (Host::Name(_), None) => ", if the name has a public address".into(),
+                    (Host::Address(_), None) => String::new(),
+                };
+                (Access::Connect, format!("network.allow has `{entry}`{place}"), None)
+            }
+            _ if target.host.is_loopback() => {
+                (Access::Private, "the sandbox has its own loopback".into(), Some(to_host_loopback(target.port)))
+            }
+            Ok(_) => (Access::Connect, "network.learn allows every public host".into(), None),
+            Err(refusal) => match refusal.hint.split_once("; ") {
+                Some((rule, hint)) => (Access::None, rule.into(), Some(hint.into())),
+                None => (Access::None, refusal.hint, None),
+            },
+        };
+        Ok(Explanation { target: target.to_string(), access, rule, hint })
+    }
+
+    /// Whether a connection may be made. A name's addresses have still to pass [`Self::check_address`].
+    pub(crate) fn decide(&self, target: &Target) -> Result<Grant, Denial> {
+        let pinned = self.pin(&target.host).map(Host::from);
+        if let Some(entry) = [&target.host].into_iter().chain(&pinned).find_map(|host| self.denying(host, target.port))
+        {
+            return Err(denial(target, entry.refusal()));
+        }
+        if self.unlisted == Unlisted::Allowed || self.allowing(target).is_some() {
+            return Ok(Grant::Listed);
+        }
+        let reason = match (self.unlisted, &target.host) {
+            (Unlisted::Learned, Host::Address(address)) => match address::why_not_public(*address, &[]) {
+                Some(what) => format!("--learn reaches only public hosts, and this is {what}"),
+                None => return Ok(Grant::Learned),
+            },
+            (Unlisted::Learned, Host::Name(_)) => return Ok(Grant::Learned),
+            _ if self.allow.iter().any(|entry| entry.pattern.matches(&target.host)) => {
+                format!("network.allow has this host, but not port {}", target.port)
+            }
+            _ => self.not_listed().into(),
+        };
+        Err(denial(target, format!("{reason}; allow it with {}", target.flag())))
+    }
+
+    /// The ports to listen on for a name. If there are none, it must not resolve.
+    pub(crate) fn ports(&self, host: &Host) -> Result<BTreeSet<u16>, Denial> {
+        let listed = self.allow.iter().filter(|entry| entry.pattern.matches(host)).flat_map(Entry::allowed_ports);
+        let learning = LEARNING_PORTS.into_iter().filter(|_| self.unlisted == Unlisted::Learned);
+        let mut ports: BTreeSet<u16> = listed.chain(learning).collect();
+        let decide = |port| self.decide(&Target { host: host.clone(), port });
+        let first = ports.first().copied();
+        ports.retain(|port| decide(*port).is_ok());
+        if !ports.is_empty() {
+            return Ok(ports);
+        }
+        let denied_whole = self.deny.iter().find(|entry| entry.port.is_none() && entry.pattern.matches(host));
+        let hint = denied_whole.map(Entry::refusal).or_else(|| Some(decide(first?).err()?.hint)).unwrap_or_else(|| {
+            format!("{}; allow it with --allow {host} (ports 80 and 443) or --allow {host}:PORT", self.not_listed())
+        });
+        Err(denial(host, hint))
+    }
+
+    /// Whether `address` may be dialled for a target that has no pin. `own` are the machine's addresses.
+    pub(crate) fn check_address(&self, target: &Target, address: IpAddr, own: &[IpAddr]) -> Result<(), Denial> {
+        let literal = Target { host: address.into(), port: target.port };
+        if let Some(entry) = self.denying(&literal.host, target.port) {
+            return Err(denial(target, format!("its address is {address}, and {}", entry.refusal())));
+        }
+        match address::why_not_public(address, own) {
+            Some(what) if self.unlisted != Unlisted::Allowed && self.allowing(&literal).is_none() => {
+                let flag = match &target.host {
+                    Host::Name(name) => format!("--add-host {}", text::quote(&format!("{name}:{address}"))),
+                    Host::Address(_) => literal.flag(),
+                };
+                Err(denial(target, format!("it leads to {address}, {what}; if that is meant, allow it with {flag}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether a client that is connected to `target` may ask it for `named`, in TLS or HTTP.
+    pub(crate) fn check_named(&self, target: &Target, named: Host) -> Result<(), Denial> {
+        let named = Target { host: named, port: target.port };
+        // A server that is listed by address may be called by any name that is listed too.
+        let is_alias = matches!(target.host, Host::Address(_))
+            && (self.decide(&named) == Ok(Grant::Listed) || target.host.is_loopback() && named.host.is_loopback());
+        if named == *target || is_alias {
+            return Ok(());
+        }
+        let hint = format!("a connection to {target} asked for this other host; connect to it by its own name");
+        Err(denial(&named, format!("{hint}, with {}", named.flag())))
+    }
+
+    /// An entry for `localhost` is most likely meant for the host's, which it cannot be.
+    pub(crate) fn check_own_loopback(&self, port: u16) -> Result<(), Denial> {
+        let target = Target { host: Host::Name("localhost".into()), port };
+        match self.allowing(&target) {
+            Some(_) => Err(denial(target, format!("localhost is the sandbox's own; {}", to_host_loopback(port)))),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn pin(&self, host: &Host) -> Option<IpAddr> {
+        match host {
+            Host::Name(name) => self.pins.get(name).copied(),
+            Host::Address(_) => None,
+        }
+    }
+
+    /// What `allow` lists by address. Nothing looks these up, so their listeners must be there from the start.
+    pub(crate) fn listed_addresses(&self) -> BTreeSet<SocketAddr> {
+        let pairs = self.allow.iter().filter_map(|entry| match entry.pattern {
+            Pattern::Range(range) => Some(entry.allowed_ports().map(move |port| SocketAddr::new(range.addr(), port))),
+            Pattern::Name(_) | Pattern::Below(_) => None,
+        });
+        pairs.flatten().filter(|pair| self.denying(&pair.ip().into(), pair.port()).is_none()).collect()
+    }
+
+    fn allowing(&self, target: &Target) -> Option<&Entry> {
+        let covers = |entry: &&Entry| entry.allowed_ports().any(|port| port == target.port);
+        self.allow.iter().filter(covers).find(|entry| entry.pattern.matches(&target.host))
+    }
+
+    /// Unlike `allow`, `deny` also covers an IPv4 address that is carried in an IPv6 one.
+    fn denying(&self, host: &Host, port: u16) -> Option<&Entry> {
+        self.deny.iter().filter(|entry| entry.port.is_none_or(|denied| denied == port)).find(|entry| match host {
+            Host::Name(_) => entry.pattern.matches(host),
+            Host::Address(address) => address::spellings(*address).any(|each| entry.pattern.matches(&each.into())),
+        })
+    }
+
+    fn not_listed(&self) -> &'static str {
+        if self.allow.is_empty() { "the sandbox has no network" } else { "network.allow does not have this host" }
+    }
+}
+
+impl Entry {
+    fn parse(word: &str) -> Result<Self, Malformed> {
+        let word = word.trim();
+        if let Ok(range) = word.parse::<IpNet>() {
+            return Ok(Self { pattern: Pattern::Range(canonical(range)), port: None });
+        }
+        let (host, port) = host::split_port(host::authority(word))?;
+        let pattern = match host.strip_prefix("*.") {
+            _ if host == "*" => return Err("`*` alone is no rule (--net host allows everything)"),
+            Some(domain) => match Host::parse(domain)? {
+                Host::Name(domain) => Pattern::Below(domain),
+                Host::Address(_) => return Err("`*.` goes before a name"),
+            },
+            None => match Host::parse(host)? {
+                Host::Name(name) => Pattern::Name(name),
+                Host::Address(address) => Pattern::Range(address.into()),
+            },
+        };
+        Ok(Self { pattern, port })
+    }
+
+    fn parse_allowed(word: &str) -> Result<Self, Malformed> {
+        let entry = Self::parse(word)?;
+        match entry.pattern {
+            Pattern::Range(range) if range.prefix_len() < range.max_prefix_len() => {
+                Err("only network.deny takes a range of addresses")
+            }
+            Pattern::Range(range) if !is_one_machine(range.addr()) => Err("that is not the address of one machine"),
+            _ => Ok(entry),
+        }
+    }
+
+    fn allowed_ports(&self) -> impl Iterator<Item = u16> {
+        self.port.into_iter().chain(WEB_PORTS.into_iter().filter(|_| self.port.is_none()))
+    }
+
+    fn refusal(&self) -> String {
+        format!("network.deny has `{self}`, which wins over --allow; remove it from the profile")
+    }
+}
+
+impl Pattern {
+    fn matches(&self, host: &Host) -> bool {
+        match (self, host) {
+            (Self::Name(listed), Host::Name(name)) => listed == name,
+            (Self::Below(domain), Host::Name(name)) => host::is_below(name, domain),
+            (Self::Range(range), Host::Address(address)) => range.contains(address),
+            _ => false,
+        }
+    }
+}
+
+impl std::fmt::Display for Entry {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.pattern {
+            Pattern::Name(name) => name.fmt(formatter),
+            Pattern::Below(domain) => write!(formatter, "*.{domain}"),
+            Pattern::Range(range) if range.prefix_len() < range.max_prefix_len() => range.fmt(formatter),
+            Pattern::Range(range) => Host::from(range.addr()).fmt(formatter),
+        }?;
+        self.port.map_or(Ok(()), |port| write!(formatter, ":{port}"))
+    }
+}
+
+fn parse_pins(hosts: &BTreeMap<String, String>) -> Result<BTreeMap<String, IpAddr>> {
+    let mut pins = BTreeMap::new();
+    for (name, address) in hosts {
+        let malformed = |why: Malformed| {
+            Error::invalid(format!("network.hosts entry `{}` = `{}` is malformed: {why}", shown(name), shown(address)))
+                .advise("pin a name to an IP address, as in --add-host db.test:127.0.0.1")
+        };
+        let name = match Host::parse(name.trim()).map_err(malformed)? {
+            host if is_localhost(&host) => return Err(malformed("localhost is always the sandbox's own loopback")),
+            Host::Name(name) => name,
+            Host::Address(_) => return Err(malformed("the name comes first")),
+        };
+        let Ok(Host::Address(address)) = Host::parse(address.trim()) else {
+            return Err(malformed("the value is not an IP address"));
+        };
+        if pins.insert(name, address).is_some_and(|other| other != address) {
+            return Err(malformed("the name is also pinned to another address"));
+        }
+    }
+    Ok(pins)
+}
+
+/// A range of mapped addresses as the IPv4 range that it is, because a [`Host`] is never mapped.
+fn canonical(range: IpNet) -> IpNet {
+    let mapped = range.prefix_len().checked_sub(96).filter(|_| range.addr().to_canonical().is_ipv4());
+    mapped.and_then(|prefix| IpNet::new(range.addr().to_canonical(), prefix).ok()).unwrap_or(range)
+}
+
+fn is_one_machine(address: IpAddr) -> bool {
+    let needs_zone = matches!(address, IpAddr::V6(address) if address.is_unicast_link_local());
+    !address.is_unspecified() && !address.is_multicast() && address != IpAddr::from([255; 4]) && !needs_zone
+}
+
+fn is_localhost(host: &Host) -> bool {
+    matches!(host, Host::Name(_)) && host.is_loopback()
+}
+
+fn to_host_loopback(port: u16) -> String {
+    format!("reach the host's with --allow 127.0.0.1:{port}")
+}
