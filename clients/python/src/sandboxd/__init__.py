@@ -1,0 +1,68 @@
+"""Run commands in Linux sandboxes, through the sandboxd daemon.
+
+>>> with Sandbox() as box:
+...     print(box.run("make test").stdout)
+"""
+
+from ._blocking import Process, Sandbox, Terminal
+from ._daemon import Daemon
+from ._options import Answer, Options
+from ._process import AsyncProcess
+from ._results import Approval, Case, Change, Denial, Executed, FileInfo, Match, Reached, Result, Screen, Stats
+from ._sandbox import AsyncSandbox
+from ._terminal import AsyncTerminal
+from .errors import (
+    ApprovalRequiredError,
+    BusyError,
+    ConflictError,
+    DaemonLostError,
+    DeniedError,
+    ExpectError,
+    InvalidError,
+    LimitError,
+    NoDaemonError,
+    NotFoundError,
+    ProtocolError,
+    SandboxError,
+    SandboxGoneError,
+    SandboxWarning,
+    UnsupportedError,
+)
+
+__all__ = [
+    "Answer",
+    "Approval",
+    "ApprovalRequiredError",
+    "AsyncProcess",
+    "AsyncSandbox",
+    "AsyncTerminal",
+    "BusyError",
+    "Case",
+    "Change",
+    "ConflictError",
+    "Daemon",
+    "DaemonLostError",
+    "Denial",
+    "DeniedError",
+    "Executed",
+    "ExpectError",
+    "FileInfo",
+    "InvalidError",
+    "LimitError",
+    "Match",
+    "NoDaemonError",
+    "NotFoundError",
+    "Options",
+    "Process",
+    "ProtocolError",
+    "Reached",
+    "Result",
+    "Sandbox",
+    "SandboxError",
+    "SandboxGoneError",
+    "SandboxWarning",
+    "Screen",
+    "Stats",
+    "Terminal",
+    "UnsupportedError",
+]

@@ -1,0 +1,105 @@
+"""A private daemon, for a test or a cluster node. It stops when its owner does, however that ends."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import shutil
+import subprocess
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+from ._discover import find_sbx, in_path
+from .errors import NoDaemonError
+
+
+class Daemon:
+    """Starts `sandboxd` in a temporary directory, and returns when it is listening.
+
+    Give its `socket` to `Sandbox`. `program` defaults to the `sandboxd` in PATH, or beside `sbx`.
+    """
+
+    def __init__(self, program: str | os.PathLike[str] | None = None) -> None:
+        program = program or next(itertools.chain(in_path("sandboxd"), _beside_sbx()))
+        directory = tempfile.mkdtemp(prefix="sandboxd-")
+        self.socket = Path(directory, "api.sock")
+        self._log = Path(directory, "daemon.log")
+        places = ["--socket", str(self.socket), "--state-dir", f"{directory}/state"]
+        try:
+            with self._log.open("wb") as log:
+                # In a session of its own, so that Ctrl-C interrupts a call and leaves the sandboxes to their owner.
+                self._child = subprocess.Popen(
+                    [program, "--no-config", "--exit-with-stdin", *places],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    start_new_session=True,
+                )
+        except OSError as cause:
+            _remove(directory)
+            raise NoDaemonError(f"start {program}: {cause.strerror}; install sandboxd") from None
+        self._stop = weakref.finalize(self, _stop, self._child, directory)
+        _DAEMONS.add(self)
+        assert self._child.stdout
+        # It closes its output when it is listening, or by exiting.
+        with self._child.stdout as output:
+            output.read()
+        if not self.socket.exists():
+            complaint = self.log.strip()
+            self.stop()
+            raise NoDaemonError(f"the daemon did not start: {complaint}")
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    @property
+    def log(self) -> str:
+        """What it has written to standard error. Empty once it is stopped."""
+        return self._log.read_text(errors="replace") if self._log.exists() else ""
+
+    def stop(self) -> None:
+        """Returns when its sandboxes and its directory are gone."""
+        self._stop()
+
+    def __enter__(self) -> Daemon:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+def _beside_sbx() -> Iterator[Path]:
+    yield find_sbx().resolve().with_name("sandboxd")
+
+
+def _stop(child: subprocess.Popen[bytes], directory: str) -> None:
+    assert child.stdin
+    child.stdin.close()
+    child.wait()
+    _remove(directory)
+
+
+def _remove(directory: str) -> None:
+    # An overlay leaves directories that not even their owner may list.
+    for parent, children, _ in os.walk(directory):
+        for child in (Path(parent, name) for name in children):
+            if not child.is_symlink():
+                with contextlib.suppress(OSError):
+                    child.chmod(0o700)
+    shutil.rmtree(directory, ignore_errors=True)
+
+
+def _after_fork() -> None:
+    """A child must neither keep the daemon alive nor remove its directory."""
+    for daemon in _DAEMONS:
+        daemon._stop.detach()
+        assert daemon._child.stdin
+        daemon._child.stdin.close()
+
+
+_DAEMONS: weakref.WeakSet[Daemon] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)

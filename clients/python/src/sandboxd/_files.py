@@ -1,0 +1,177 @@
+"""A sandbox's files, reached with exactly its rights, and the changes of a copy-on-write workspace."""
+
+from __future__ import annotations
+
+import base64
+import errno
+import os
+import posixpath
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from ._connection import Json
+from ._options import StrPath, listed
+from ._results import Change, FileInfo, as_bytes, encode, exact_name, parse
+from ._session import CHUNK_BYTES, Session
+from .errors import ConflictError
+
+# As many as the kernel follows.
+LINKS = 40
+
+
+class Files:
+    """The file methods of a sandbox. Paths are its own, from its workspace, and failures are Python's `OSError`s."""
+
+    _session: Session
+
+    async def read_bytes(self, path: StrPath, *, limit: int | None = None) -> bytes:
+        """The whole file. One of more than `limit` bytes raises an `OSError` with `EFBIG`, and is not read."""
+        data, version = bytearray(), None
+        while True:
+            most = CHUNK_BYTES if limit is None else min(CHUNK_BYTES, limit + 1)
+            piece = await self._on("read_file", path, offset=len(data), max_bytes=most, encoding="base64")
+            data += base64.b64decode(piece["content"])
+            if limit is not None and max(piece["size"], len(data)) > limit:
+                raise OSError(errno.EFBIG, f"the file is over the limit of {limit} bytes", os.fspath(path))
+            version = version or piece["version"]
+            if version != piece["version"]:
+                raise ConflictError(f"{os.fspath(path)!r} changed while it was read; read it when its writer is done")
+            if not piece["truncated"]:
+                return bytes(data)
+
+    async def read_text(self, path: StrPath, *, encoding: str = "utf-8", errors: str = "strict") -> str:
+        """Line ends are kept as they are."""
+        return (await self.read_bytes(path)).decode(encoding, errors)
+
+    async def write_bytes(self, path: StrPath, data: bytes, *, mode: int | None = None, append: bool = False) -> None:
+        """Makes the parent directories, and replaces the file atomically. An existing file keeps its mode."""
+        if len(data) > CHUNK_BYTES and not append:
+            await self._replace_in_pieces(path, data, mode)
+            return
+        for start in range(0, len(data) or 1, CHUNK_BYTES):
+            content = encode(data[start : start + CHUNK_BYTES])
+            last_mode = _octal(mode) if start + CHUNK_BYTES >= len(data) else None
+            await self._on("write_file", path, content=content, encoding="base64", mode=last_mode, append=append)
+
+    async def write_text(self, path: StrPath, text: str, *, mode: int | None = None, append: bool = False) -> None:
+        """As `write_bytes`, in UTF-8."""
+        await self.write_bytes(path, as_bytes(text), mode=mode, append=append)
+
+    async def list_dir(self, path: StrPath = ".") -> list[FileInfo]:
+        """Sorted by name. Links in it are not followed."""
+        pages = [await self._on("list_dir", path)]
+        while cursor := pages[-1].get("next"):
+            pages.append(await self._on("list_dir", path, cursor=cursor))
+        return [_file_info(entry) for page in pages for entry in page["entries"]]
+
+    async def stat(self, path: StrPath, *, follow_symlinks: bool = True) -> FileInfo:
+        return _file_info(await self._on("stat_path", path, follow=follow_symlinks))
+
+    async def exists(self, path: StrPath) -> bool:
+        """False for a link that leads nowhere, as with `os.path.exists`."""
+        try:
+            await self.stat(path)
+        except OSError as failure:
+            if failure.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                raise
+            return False
+        return True
+
+    async def make_dir(self, path: StrPath, *, mode: int | None = None) -> None:
+        """Makes its parents too. It is no error if it exists."""
+        await self._on("make_dir", path, mode=_octal(mode))
+
+    async def remove(self, path: StrPath, *, recursive: bool = False) -> None:
+        """Removes a file, a link or an empty directory; with `recursive`, any directory."""
+        await self._on("remove_path", path, recursive=recursive)
+
+    async def move(self, path: StrPath, to: StrPath, *, overwrite: bool = False) -> None:
+        await self._on("move_path", path, to=_path(to), overwrite=overwrite)
+
+    async def symlink(self, target: StrPath, path: StrPath) -> None:
+        """Makes `path` a link to `target`, in the order of `os.symlink`."""
+        await self._on("make_link", path, target=_path(target))
+
+    async def chmod(self, path: StrPath, mode: int) -> None:
+        await self._on("set_mode", path, mode=_octal(mode))
+
+    async def changes(self, paths: Sequence[StrPath] | None = None) -> list[Change]:
+        """Every change that `apply` would write, the files that git ignores included."""
+        pages = await self._pages("list_changes", all=True, **_only(paths))
+        return [parse(Change, one, path=exact_name(one, "path")) for page in pages for one in page["changes"]]
+
+    async def diff(self, paths: Sequence[StrPath] | None = None) -> str:
+        """The changes as a patch that `git apply` takes, without `.git` and what git ignores."""
+        return "".join(page["patch"] for page in await self._pages("diff_changes", **_only(paths)))
+
+    async def apply(
+        self, paths: Sequence[StrPath] | None = None, *, force: bool = False, overwrite: bool = False
+    ) -> int:
+        """Writes the changes to the host's workspace, all or none, and returns how many.
+
+        `force` takes sensitive ones too. `overwrite` replaces files that the host has changed meanwhile.
+        """
+        answer = await self._session.call("apply_changes", force=force, overwrite=overwrite, **_only(paths))
+        return int(answer["applied"])
+
+    async def discard(self, paths: Sequence[StrPath] | None = None, *, force: bool = False) -> None:
+        """Drops changes for good, so that the sandbox sees the host's files again."""
+        await self._session.call("discard_changes", force=force, **_only(paths))
+
+    async def _on(self, method: str, path: StrPath, **params: Any) -> Json:
+        try:
+            return await self._session.call(method, path=_path(path), path_encoding="base64", **params)
+        except OSError as failure:
+            failure.filename = os.fspath(path)
+            raise
+
+    async def _pages(self, method: str, **params: Any) -> list[Json]:
+        pages = [await self._session.call(method, **params)]
+        while cursor := pages[-1].get("next"):
+            pages.append(await self._session.call(method, cursor=cursor, **params))
+        return pages
+
+    async def _replace_in_pieces(self, path: StrPath, data: bytes, mode: int | None) -> None:
+        """What one `write_file` does, for a file that does not fit in one request."""
+        path, existing = await self._follow(os.fspath(path))
+        if existing:
+            # Renaming would not need the right to write to the file.
+            await self.write_bytes(path, b"", append=True)
+            mode = existing.mode if mode is None else mode
+        temporary = posixpath.join(posixpath.dirname(path), f".sandboxd-{uuid.uuid4().hex}")
+        try:
+            await self.write_bytes(temporary, b"", mode=None if mode is None else 0o600)
+            await self.write_bytes(temporary, data, mode=mode, append=True)
+            await self.move(temporary, path, overwrite=True)
+        except BaseException:
+            self._session.send("remove_path", path=_path(temporary), path_encoding="base64")
+            raise
+
+    async def _follow(self, path: str) -> tuple[str, FileInfo | None]:
+        for _ in range(LINKS):
+            try:
+                found = await self.stat(path, follow_symlinks=False)
+            except FileNotFoundError:
+                return path, None
+            if found.target is None:
+                return path, found
+            path = posixpath.join(posixpath.dirname(path), found.target)
+        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+
+
+def _path(path: StrPath) -> str:
+    return encode(os.fsencode(path))
+
+
+def _only(paths: Sequence[StrPath] | None) -> Json:
+    return {} if paths is None else {"paths": list(map(_path, listed("paths", paths))), "path_encoding": "base64"}
+
+
+def _octal(mode: int | None) -> str | None:
+    return None if mode is None else f"{mode:04o}"
+
+
+def _file_info(wire: Json) -> FileInfo:
+    names = {key: exact_name(wire, key) for key in ("name", "target")}
+    return parse(FileInfo, wire, mode=int(wire["mode"], 8), **names)

@@ -1,0 +1,153 @@
+"""A sandbox's options, and the `create_sandbox` request that they make."""
+
+from __future__ import annotations
+
+import difflib
+import enum
+import os
+import re
+import warnings
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from ._connection import Json
+from ._results import Approval
+from .errors import SandboxWarning
+
+StrPath = str | os.PathLike[str]
+
+Answer = bool | Literal["allow", "always", "deny", "wait"]
+"""True is `allow` and False is `deny`. `wait` leaves the answer to a person at `sbx approve`."""
+
+ApprovalCallback = Callable[[Approval], Answer | Awaitable[Answer]]
+
+
+class Default(enum.Enum):
+    WORKSPACE = "the current directory"
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `Sandbox` and of every adapter. Paths are the host's."""
+
+    profile: StrPath
+    """A name, or a path to a TOML file."""
+    read: Sequence[StrPath]
+    write: Sequence[StrPath]
+    hide: Sequence[StrPath]
+    copy_on_write: bool
+    network: Literal["none", "allowlist", "host"]
+    allow: Sequence[str]
+    """Hosts that can be reached, such as `example.com` or `db.test:5432`."""
+    hosts: Mapping[str, str]
+    """Names pinned to an address on the host's side."""
+    env: Mapping[str, str]
+    memory: int | str
+    cpus: float
+    pids: int
+    user: int
+    approval: Literal["off", "auto", "ask"]
+    on_approval: ApprovalCallback
+    overrides: Mapping[str, Mapping[str, Any]]
+    """Any other keys of a profile, by section."""
+    name: str
+    keep: bool
+    """Let the sandbox outlive this object and this process, until it is destroyed."""
+    idle_timeout: float
+    socket: StrPath
+
+
+_PROFILE_KEYS = {
+    "read": ("filesystem", "read"),
+    "write": ("filesystem", "write"),
+    "hide": ("filesystem", "hide"),
+    "copy_on_write": ("filesystem", "copy_on_write"),
+    "network": ("network", "mode"),
+    "allow": ("network", "allow"),
+    "hosts": ("network", "hosts"),
+    "env": ("env", "set"),
+    "memory": ("limits", "memory"),
+    "cpus": ("limits", "cpus"),
+    "pids": ("limits", "pids"),
+    "approval": ("approval", "mode"),
+}
+
+
+def creation(workspace: StrPath | Default | None, options: Options) -> Json:
+    check_names(options)
+    request: Json = {section: dict(keys) for section, keys in options.get("overrides", {}).items()}
+    for option, value in options.items():
+        if option in _PROFILE_KEYS and value is not None:
+            section, key = _PROFILE_KEYS[option]
+            keys, value = request.setdefault(section, {}), _plain(option, value)
+            if isinstance(value, list):
+                value = [*keys.get(key, []), *value]
+            elif isinstance(value, dict):
+                value = {**keys.get(key, {}), **value}
+            keys[key] = value
+    if isinstance(workspace, Default):
+        workspace = _current_directory()
+    profile = options.get("profile")
+    is_file = isinstance(profile, os.PathLike) or "/" in (profile or "")
+    return request | {
+        "workspace": None if workspace is None else os.path.abspath(os.path.expanduser(workspace)),
+        "profile": _absolute(profile) if profile and is_file else profile,
+        "name": options.get("name"),
+        "user": options.get("user"),
+        "ephemeral": not options.get("keep"),
+        "idle_timeout_secs": options.get("idle_timeout"),
+        "umask": _umask(),
+        "caller_env": {name: value for name, value in os.environ.items() if is_unicode(name + value)},
+    }
+
+
+def check_names(options: Mapping[str, object]) -> None:
+    for option in options.keys() - Options.__annotations__:
+        near = difflib.get_close_matches(option, Options.__annotations__, n=1)
+        advice = f"did you mean `{near[0]}`?" if near else "`sandboxd.Options` lists them"
+        raise TypeError(f"a sandbox has no option `{option}`; {advice}")
+
+
+def is_unicode(text: str) -> bool:
+    """Python holds the bytes of a name that is not UTF-8 as lone surrogates, which JSON cannot carry."""
+    return not re.search("[\ud800-\udfff]", text)
+
+
+def listed(name: str, values: Sequence[StrPath]) -> list[str]:
+    """One string would be taken letter by letter, and its `/` would grant everything."""
+    if isinstance(values, str | bytes | os.PathLike):
+        raise TypeError(f"`{name}` takes a list; write [{values!r}]")
+    return [os.fspath(value) for value in values]
+
+
+def _plain(option: str, value: Any) -> Any:
+    if option in ("read", "write", "hide"):
+        return [_absolute(path) for path in listed(option, value)]
+    if option == "allow":
+        return listed(option, value)
+    return dict(value) if isinstance(value, Mapping) else value
+
+
+def _absolute(path: StrPath) -> str:
+    """The daemon expands `~` itself."""
+    return os.fspath(path) if Path(path).parts[:1] == ("~",) else str(Path(path).absolute())
+
+
+def _current_directory() -> Path | None:
+    """Never a home directory or one above it, as with `sbx`."""
+    here = Path.cwd()
+    homes = [Path(os.path.expanduser("~")).resolve(), Path("/home")]
+    if not any(home.is_relative_to(here) for home in homes) and not os.path.isdir(here / ".ssh"):
+        return here
+    warnings.warn(
+        f"{here} is a home directory or above one, so the workspace is a private empty one; `workspace=` names another",
+        SandboxWarning,
+        stacklevel=4,
+    )
+    return None
+
+
+def _umask() -> int | None:
+    """`os.umask` reads it only by changing it, for every thread."""
+    found = re.search(rb"^Umask:\s*([0-7]+)$", Path("/proc/self/status").read_bytes(), re.MULTILINE)
+    return int(found[1], 8) if found else None

@@ -1,0 +1,201 @@
+"""What calls return. Fields that a newer daemon adds are ignored."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Record = TypeVar("Record", bound="DataclassInstance")
+FileType = Literal["file", "directory", "symlink", "fifo", "socket", "device"]
+Tag = Literal["ok", "fail", "continue", "next", "needs_user"]
+
+
+@dataclass(frozen=True)
+class Denial:
+    """Something that the sandbox refused, and how to allow it."""
+
+    kind: str
+    target: str
+    hint: str
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a command ended, and what it printed."""
+
+    exit_code: int
+    """128+n after signal n, 127 for a missing program, 126 for one that cannot run."""
+    stdout_bytes: bytes
+    stderr_bytes: bytes
+    timed_out: bool
+    signal: int | None
+    errno: str | None
+    """With 126 and 127: why the program did not start, such as `ENOENT`."""
+    dropped_bytes: int
+    """How much was left out of the middle of the two streams."""
+    duration_ms: int
+    denials: Sequence[Denial]
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0
+
+    @property
+    def truncated(self) -> bool:
+        return self.dropped_bytes > 0
+
+    @property
+    def stdout(self) -> str:
+        """With U+FFFD for bytes that are not UTF-8."""
+        return self.stdout_bytes.decode(errors="replace")
+
+    @property
+    def stderr(self) -> str:
+        return self.stderr_bytes.decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What a command and all its children use."""
+
+    status: Literal["running", "exited", "signaled"]
+    cpu_usage_ns: int
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    name: str
+    type: FileType
+    size: int
+    mode: int
+    modified_ms: int
+    target: str | None
+    """Where a symbolic link points."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """How one path of a copy-on-write workspace differs from the host's."""
+
+    path: str
+    kind: Literal["added", "modified", "deleted"]
+    type: FileType
+    sensitive: bool
+    """The host may later execute it, so applying it needs `force`."""
+    conflict: bool
+    """The host changed it too, so applying it needs `overwrite`."""
+
+
+@dataclass(frozen=True)
+class Approval:
+    """A question for `on_approval`. Control characters in its text are escaped."""
+
+    approval_id: str
+    method: str
+    command: str
+    cwd: str | None
+    env: Sequence[str]
+    input: str | None
+    truncated: bool
+    """Whether `command`, `env` or `input` is too long to be shown whole."""
+    reason: str
+    detail: str
+    remembers: Sequence[str]
+    """The rules that the answer `always` would add."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """A pattern for `expect_cases`, what to type when it matches, and what the match means."""
+
+    pattern: str
+    tag: Tag = "ok"
+    respond: str | None = field(default=None, repr=False)
+    label: str | None = None
+    secret: bool = False
+    retries: int | None = None
+
+
+@dataclass(frozen=True)
+class Match:
+    """What `expect` found. It is false after a miss."""
+
+    matched: bool
+    output: str
+    """Through the match; after a miss, all that is unread."""
+    captures: Sequence[str]
+    """The whole match, then each group."""
+    reason: Literal["timeout", "eof"] | None
+    exit_code: int | None
+    matched_case: int | None
+    tag: Tag | None
+    label: str | None
+
+    def __bool__(self) -> bool:
+        return self.matched
+
+    def __getitem__(self, group: int) -> str:
+        return self.captures[group]
+
+
+@dataclass(frozen=True)
+class Executed:
+    """Where a command in a terminal's shell stands."""
+
+    status: Literal["exited", "running", "waiting_for_input"]
+    exit_code: int | None
+    output: str
+    cwd: str
+    password_prompt: bool
+
+
+@dataclass(frozen=True)
+class Reached:
+    """What `Terminal.wait` found. It is false if the state was not reached."""
+
+    reached: bool
+    output: str
+    exit_code: int | None
+    password_prompt: bool
+
+    def __bool__(self) -> bool:
+        return self.reached
+
+
+@dataclass(frozen=True)
+class Screen:
+    """A terminal as a person would see it. `str` gives its text."""
+
+    lines: Sequence[str]
+    cursor: tuple[int, int]
+    """Row and column, from 0."""
+    alternate: bool
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines).rstrip("\n")
+
+
+def parse(kind: type[Record], wire: Mapping[str, Any], **converted: Any) -> Record:
+    return kind(**{field.name: wire.get(field.name) for field in dataclasses.fields(kind)} | converted)
+
+
+def exact_name(wire: Mapping[str, Any], key: str) -> Any:
+    """A name that is not UTF-8 comes back as `os.listdir` would give it."""
+    exact = wire.get(f"{key}_base64")
+    return os.fsdecode(base64.b64decode(exact)) if exact else wire.get(key)
+
+
+def encode(data: str | bytes) -> str:
+    return base64.b64encode(as_bytes(data)).decode()
+
+
+def as_bytes(data: str | bytes) -> bytes:
+    return data.encode(errors="surrogateescape") if isinstance(data, str) else data

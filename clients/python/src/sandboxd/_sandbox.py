@@ -1,0 +1,174 @@
+"""The sandbox: its life, its commands and its terminals."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from . import _process
+from ._connection import Json
+from ._files import Files
+from ._options import ApprovalCallback, Default, Options, StrPath, creation
+from ._process import AsyncProcess, Command
+from ._results import Result, as_bytes, encode
+from ._session import CHUNK_BYTES, Session, seconds, warn
+from ._terminal import AsyncTerminal
+from .errors import ConflictError
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class AsyncSandbox(Files):
+    """A sandbox for asyncio. `async with` or `open` makes it.
+
+    `workspace` is the host directory that commands start in and may write to. It is the current directory unless
+    named, and None gives a private empty one. Unless `keep` is set, the sandbox ends when it is closed or collected
+    and when this process dies.
+    """
+
+    def __init__(self, workspace: StrPath | Default | None = Default.WORKSPACE, **options: Unpack[Options]) -> None:
+        self._wanted: Json | str = creation(workspace, options)
+        self._session = Session(options.get("socket"), options.get("on_approval"))
+        self._is_kept = options.get("keep", False)
+
+    @classmethod
+    async def connect(
+        cls, sandbox: str, *, socket: StrPath | None = None, on_approval: ApprovalCallback | None = None
+    ) -> AsyncSandbox:
+        """Opens a sandbox that exists, by id or name. Closing it leaves it running."""
+        return await cls._existing(sandbox, socket, on_approval).open()
+
+    @classmethod
+    def _existing(cls, sandbox: str, socket: StrPath | None, on_approval: ApprovalCallback | None) -> AsyncSandbox:
+        box = cls.__new__(cls)
+        box._wanted, box._session, box._is_kept = sandbox, Session(socket, on_approval), True
+        return box
+
+    async def open(self) -> AsyncSandbox:
+        if not self._session.is_bound:
+            await self._session.open(self._wanted)
+        return self
+
+    @property
+    def id(self) -> str:
+        return str(self._session.description["sandbox_id"])
+
+    @property
+    def workspace(self) -> str:
+        """The workspace's path inside the sandbox."""
+        return str(self._session.description["workspace"])
+
+    @property
+    def enforced(self) -> Mapping[str, Any]:
+        """The layers and limits that hold."""
+        return dict(self._session.description["enforced"])
+
+    async def run(
+        self,
+        command: Command,
+        *,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: str | bytes = b"",
+        timeout: float | None = None,
+        merge_stderr: bool = False,
+        max_output_bytes: int | None = None,
+    ) -> Result:
+        """Runs a line for bash, or a list of a program and its arguments. A non-zero exit is a result.
+
+        A timeout, a cancellation and an interrupt kill the command's whole tree. Of each stream, the head and tail
+        are kept, 1 MiB in all unless `max_output_bytes` says otherwise.
+        """
+        request, stdin = _process.request(command, cwd, env), as_bytes(stdin)
+        request |= {"merge_stderr": merge_stderr, "max_output_bytes": max_output_bytes}
+        if len(stdin) > CHUNK_BYTES:
+            async with await self._start(request, open_stdin=True, kill_after_secs=seconds(timeout)) as process:
+                # A command need not read all its input.
+                with contextlib.suppress(BrokenPipeError, ConflictError):
+                    await process.write(stdin)
+                    await process.close_stdin()
+                return await process.wait()
+        request |= {"stdin": encode(stdin) or None, "timeout_secs": seconds(timeout)}
+        ran = await self._session.call("run_command", **request)
+        return await _process.result(self._session, ran, *(base64.b64decode(ran[key]) for key in ("stdout", "stderr")))
+
+    async def start(
+        self,
+        command: Command,
+        *,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        open_stdin: bool = False,
+        kill_after: float | None = None,
+        merge_stderr: bool = False,
+        max_output_bytes: int | None = None,
+    ) -> AsyncProcess:
+        """As `run`, in the background."""
+        return await self._start(
+            _process.request(command, cwd, env),
+            open_stdin=open_stdin,
+            kill_after_secs=seconds(kill_after),
+            merge_stderr=merge_stderr,
+            max_output_bytes=max_output_bytes,
+        )
+
+    async def terminal(
+        self,
+        command: Command | None = None,
+        *,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        rows: int = 24,
+        cols: int = 80,
+    ) -> AsyncTerminal:
+        """Opens a terminal that runs `command`, or else an interactive shell."""
+        if isinstance(command, str):
+            command = ["bash", "-c", command]
+        if command is not None and not command:
+            raise ValueError("the command is empty; give a program and its arguments, or None for a shell")
+        words = [os.fspath(word) for word in command or ()]
+        opened = await self._session.call(
+            "open_shell",
+            shell=words[0] if words else None,
+            args=words[1:],
+            cwd=None if cwd is None else os.fspath(cwd),
+            env=dict(env or {}),
+            rows=rows,
+            cols=cols,
+        )
+        return AsyncTerminal(self._session, opened["session_id"])
+
+    async def publish(self, port: int, host_port: int = 0) -> int:
+        """Leads a port on the host's 127.0.0.1 to `port` in the sandbox, and returns it. 0 picks a free one."""
+        return int((await self._session.call("publish_port", port=port, host_port=host_port))["host_port"])
+
+    async def call(self, method: str, /, **params: Any) -> dict[str, Any]:
+        """Calls any method of the protocol, with this sandbox as the default one."""
+        return await self._session.call(method, **params)
+
+    async def destroy(self) -> None:
+        """Ends the sandbox, kept or not, and drops unapplied changes. Returns when its processes are gone."""
+        try:
+            await self._session.tidy("destroy_sandbox", sandbox_id=self.id, discard=True)
+        finally:
+            self._session.close()
+
+    async def close(self) -> None:
+        """Destroys the sandbox, unless it is kept or was opened with `connect`."""
+        if self._session.is_bound and not self._is_kept:
+            await self.destroy()
+        self._session.close()
+
+    async def __aenter__(self) -> AsyncSandbox:
+        return await self.open()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _start(self, request: Json, **params: Any) -> AsyncProcess:
+        started = warn(await self._session.call("run_command", wait=False, **request, **params))
+        return AsyncProcess(self._session, started["pid"])
