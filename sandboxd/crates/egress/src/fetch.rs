@@ -202,13 +202,16 @@ impl Trust {
             if roots.is_empty() {
                 return Err(io::Error::other("there are none; install ca-certificates, or set SSL_CERT_FILE"));
             }
-            #[allow(deprecated, reason = "it lacks post-quantum key exchange, but is far lighter to build than AWS-LC")]
-            let provider = crypto::ring::default_provider();
-            let builder = ClientConfig::builder_with_provider(Arc::new(provider));
-            let builder = builder.with_safe_default_protocol_versions().map_err(io::Error::other)?;
-            Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()).into())
+            Ok(Arc::new(client_config(roots)?).into())
         };
         let loaded = self.connector.get_or_try_init(|| async { tokio::task::spawn_blocking(load).await? });
         loaded.await.step("load the trusted certificates")
     }
+}
+
+pub fn client_config(roots: RootCertStore) -> io::Result<ClientConfig> {
+    #[allow(deprecated, reason = "it lacks post-quantum key exchange, but is far lighter to build than AWS-LC")]
+    let provider = Arc::new(crypto::ring::default_provider());
+    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+    Ok(builder.map_err(io::Error::other)?.with_root_certificates(roots).with_no_client_auth())
 }

@@ -177,3 +177,6 @@ fn pass(length: u64) -> Step {
 fn number(digits: &[u8], radix: u32) -> Option<u64> {
     u64::from_str_radix(str::from_utf8(digits).ok().filter(|digits| !digits.starts_with('+'))?, radix).ok()
 }
+
+#[cfg(test)]
+mod tests;

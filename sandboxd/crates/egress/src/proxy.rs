@@ -117,3 +117,6 @@ fn exempts(entry: &str, target: &Target) -> bool {
     };
     covers_host && port.is_none_or(|port| port == target.port)
 }
+
+#[cfg(test)]
+mod tests;

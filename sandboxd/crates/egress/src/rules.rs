@@ -338,3 +338,6 @@ fn is_localhost(host: &Host) -> bool {
 fn to_host_loopback(port: u16) -> String {
     format!("reach the host's with --allow 127.0.0.1:{port}")
 }
+
+#[cfg(test)]
+mod tests;
