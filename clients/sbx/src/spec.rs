@@ -5,12 +5,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use rustix::fs::Mode;
+use anyhow::{Context, Result, anyhow, ensure};
 use sandboxd_protocol::approval;
 use sandboxd_protocol::spec::{Env, Filesystem, Limits, Network, NetworkMode, Spec};
 use sandboxd_protocol::values::Size;
 
+use crate::daemon::bridge::Caller;
+use crate::daemon::remote;
 use crate::output;
 
 #[derive(Clone, Default, PartialEq, clap::Args)]
@@ -44,8 +45,8 @@ pub struct SpecArgs {
     #[arg(long, value_name = "SIZE")]
     tmp_size: Option<Size>,
     /// For root: run as this user
-    #[arg(long, value_name = "UID", value_parser = user_id)]
-    user: Option<u32>,
+    #[arg(long, value_name = "UID")]
+    user: Option<String>,
     /// The network: none (the sandbox's own loopback), allowlist or host
     #[arg(long, value_name = "MODE", value_parser = word::<NetworkMode>)]
     net: Option<NetworkMode>,
@@ -83,27 +84,28 @@ pub struct PlaceArgs {
 }
 
 impl SpecArgs {
-    /// Paths become absolute, from the current directory.
+    /// Paths become absolute, from the current directory. With `--host`, nothing of this machine goes in.
     pub fn to_spec(&self) -> Result<Spec> {
         let paths = |paths: &[PathBuf]| paths.iter().map(|path| absolute(path)).collect::<Result<Vec<_>>>();
-        let is_file =
-            |profile: &str| profile.contains('/') || (profile.ends_with(".toml") && Path::new(profile).exists());
+        let is_file = |profile: &str| {
+            profile.contains('/') || (profile.ends_with(".toml") && (remote().is_some() || Path::new(profile).exists()))
+        };
         let profile = self
             .profile
             .as_deref()
-            .map(|name| if is_file(name) { absolute(Path::new(name)) } else { Ok(name.to_owned()) });
+            .map(|name| if is_file(name) { anchored("--profile", Path::new(name)) } else { Ok(name.to_owned()) });
         let workspace = match &self.workspace {
-            Some(named) => Some(absolute(named)?),
+            Some(named) => Some(anchored("--workspace", named)?),
             None => default_workspace()?.as_deref().map(absolute).transpose()?,
         };
-        let umask = rustix::process::umask(Mode::empty());
-        rustix::process::umask(umask);
+        let (profile, user) = (profile.transpose()?, self.user.as_deref().map(user_id).transpose()?);
+        let Caller { env, umask } = caller();
         Ok(Spec {
-            profile: profile.transpose()?,
+            profile,
             workspace,
-            user: self.user,
-            umask: Some(umask.bits()),
-            caller_env: Some(own_environment()),
+            user,
+            umask: Some(umask),
+            caller_env: Some(env),
             filesystem: Filesystem {
                 read: paths(&self.ro)?,
                 write: paths(&self.rw)?,
@@ -139,7 +141,8 @@ impl PlaceArgs {
 
     /// Where a command starts. A relative `-w` is from where it would have started.
     pub fn directory(&self, workspace: Option<&str>) -> Result<Option<String>> {
-        let workspace = workspace.and_then(|workspace| Path::new(workspace).canonicalize().ok());
+        let local = workspace.filter(|_| remote().is_none());
+        let workspace = local.and_then(|workspace| Path::new(workspace).canonicalize().ok());
         let here = std::env::current_dir().ok().filter(|here| workspace.is_some_and(|top| here.starts_with(top)));
         let cwd = match (here, &self.cwd) {
             (Some(here), Some(named)) if !named.starts_with("~") => Some(here.join(named)),
@@ -153,16 +156,41 @@ impl PlaceArgs {
     }
 }
 
+/// The variables that a profile is read against: this process's, or with `--host` those of the login there.
 pub fn own_environment() -> BTreeMap<String, String> {
-    std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
+    caller().env
 }
 
-/// A path for the daemon, which expands `~` itself.
+/// A path for the daemon, which expands `~` itself. With `--host`, a relative one stays so, and is from the workspace.
 pub fn absolute(path: &Path) -> Result<String> {
     if path.starts_with("~") {
         return unicode(path);
     }
+    if remote().is_some() {
+        return unicode(&Path::new(".").join(path).components().collect::<PathBuf>());
+    }
     unicode(&std::path::absolute(path).with_context(|| format!("find `{}`", path.display()))?)
+}
+
+/// After a failed login it is empty, and never sent: the connection reports that failure.
+fn caller() -> Caller {
+    remote().map_or_else(Caller::this_process, |remote| remote.caller().cloned().unwrap_or_default())
+}
+
+/// A path that cannot be from the workspace. On another machine there is no current directory to start from.
+fn anchored(flag: &str, path: &Path) -> Result<String> {
+    if let Ok(below) = path.strip_prefix("~") {
+        let home = caller().env.remove("HOME");
+        return unicode(
+            &home.map_or_else(|| path.to_owned(), |home| Path::new(&home).join(below).components().collect()),
+        );
+    }
+    ensure!(
+        remote().is_none() || path.is_absolute(),
+        "with --host, `{flag} {}` is a path on that machine; make it absolute, or start it with '~/' in quotes",
+        path.display()
+    );
+    absolute(path)
 }
 
 /// Seconds, or a number with a unit such as `30s`, `1.5m` or `200ms`.
@@ -188,13 +216,23 @@ fn pin(text: &str) -> Result<(String, String), String> {
     Ok((name.to_owned(), address.to_owned()))
 }
 
-fn user_id(text: &str) -> Result<u32, String> {
-    let id = text.parse().ok().or_else(|| Some(nix::unistd::User::from_name(text).ok()??.uid.as_raw()));
-    id.ok_or_else(|| "there is no such user".to_owned())
+fn user_id(text: &str) -> Result<u32> {
+    if let Ok(id) = text.parse() {
+        return Ok(id);
+    }
+    ensure!(remote().is_none(), "with --host, `--user` takes a number: `{text}` may be someone else there");
+    let user = nix::unistd::User::from_name(text).ok().flatten();
+    user.map(|user| user.uid.as_raw()).ok_or_else(|| anyhow!("--user: there is no such user as `{text}`; give a uid"))
 }
 
 /// The git work tree around here, else this directory, but never a home directory or one above it.
 fn default_workspace() -> Result<Option<PathBuf>> {
+    if let Some(remote) = remote() {
+        if remote.caller().is_some() {
+            output::note("the workspace is a private empty one; `--workspace DIR` names a directory of that machine");
+        }
+        return Ok(None);
+    }
     let here = std::env::current_dir().context("find the current directory")?;
     let listed_home = || Some(nix::unistd::User::from_uid(nix::unistd::geteuid()).ok()??.dir);
     let home =

@@ -29,6 +29,9 @@ pub enum Command {
     Rules(rules::Rules),
     /// Print the audit log
     Audit(audit::Audit),
+    /// The far end of `--host`
+    #[command(hide = true)]
+    Bridge,
 }
 
 impl Command {
@@ -40,6 +43,7 @@ impl Command {
             Self::Deny(command) => command.run(context),
             Self::Rules(command) => command.run(context),
             Self::Audit(command) => command.run(context),
+            Self::Bridge => crate::daemon::bridge::run(),
         }
         .map(|()| 0)
     }
