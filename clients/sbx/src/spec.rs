@@ -94,11 +94,11 @@ impl SpecArgs {
             .profile
             .as_deref()
             .map(|name| if is_file(name) { anchored("--profile", Path::new(name)) } else { Ok(name.to_owned()) });
+        let (profile, user) = (profile.transpose()?, self.user.as_deref().map(user_id).transpose()?);
         let workspace = match &self.workspace {
             Some(named) => Some(anchored("--workspace", named)?),
             None => default_workspace()?.as_deref().map(absolute).transpose()?,
         };
-        let (profile, user) = (profile.transpose()?, self.user.as_deref().map(user_id).transpose()?);
         let Caller { env, umask } = caller();
         Ok(Spec {
             profile,
