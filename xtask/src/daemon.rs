@@ -31,6 +31,11 @@ impl Daemon {
         Ok(daemon)
     }
 
+    /// The supervisor.
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn socket(&self) -> PathBuf {
         self.dir.path().join("api.sock")
     }

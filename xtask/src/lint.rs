@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::shell::{self, Run};
-use crate::{packages, workspace};
+use crate::{docs, packages, workspace};
 
 const CARGO_DENY: &str = "cargo-deny=0.19";
 
@@ -14,6 +14,7 @@ pub fn run() -> Result<()> {
     packages::install(&[packages::BUILD])?;
     workspace::cargo().args(["fmt", "--all", "--check"]).run()?;
     workspace::cargo().args(["clippy", "--locked", "--workspace", "--all-targets", "--", "--deny=warnings"]).run()?;
+    docs::run(&docs::Options { check: true })?;
     check_dependencies()
 }
 

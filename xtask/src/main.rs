@@ -1,6 +1,8 @@
 //! The development tasks: `cargo xtask --help`.
 
+mod bench;
 mod daemon;
+mod docs;
 mod lint;
 mod packages;
 mod processes;
@@ -21,8 +23,12 @@ enum Task {
     Setup,
     /// Build as you, and run the tests as root
     Test(test::Options),
-    /// Check formatting, clippy and the dependencies' licences
+    /// Check formatting, clippy, the generated docs and the dependencies' licences
     Lint,
+    /// Generate the protocol's reference and JSON Schema
+    Docs(docs::Options),
+    /// Measure sandboxd beside its peers
+    Bench(bench::Options),
 }
 
 fn main() -> ExitCode {
@@ -30,6 +36,8 @@ fn main() -> ExitCode {
         Task::Setup => setup::run(),
         Task::Test(options) => test::run(&options),
         Task::Lint => lint::run(),
+        Task::Docs(options) => docs::run(&options),
+        Task::Bench(options) => bench::run(&options),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -15,6 +15,9 @@ pub const BUILD: &[&str] = &["gcc", "libc6-dev", "libseccomp-dev", "pkg-config"]
 pub const TEST: &[&str] =
     &["curl", "gdb", "git", "less", "make", "nodejs", "openssh-client", "procps", "python3", "vim"];
 
+/// The peers, and what the benchmarks run.
+pub const BENCH: &[&str] = &["bubblewrap", "curl", "git", "python3-pexpect", "runc", "tmux"];
+
 pub fn install(lists: &[&[&str]]) -> Result<()> {
     let wanted = lists.concat();
     if shell::find("apt-get").is_none() {

@@ -49,9 +49,9 @@ pub fn as_root(program: impl AsRef<Path>) -> Result<Command> {
     Ok(command)
 }
 
-/// A program in `PATH`.
-pub fn find(name: &str) -> Option<PathBuf> {
-    std::env::split_paths(&std::env::var_os("PATH")?).map(|dir| dir.join(name)).find(|path| path.is_file())
+/// A program in `PATH`, or at an absolute path.
+pub fn find(name: impl AsRef<Path>) -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH")?).map(|dir| dir.join(&name)).find(|path| path.is_file())
 }
 
 fn succeeded(command: &Command, status: ExitStatus) -> Result<()> {

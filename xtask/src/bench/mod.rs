@@ -1,0 +1,90 @@
+//! `cargo xtask bench`: ours and its peers, taking turns in one run. It reports; a missed target is no failure.
+
+mod approval;
+mod changes;
+mod chart;
+mod churn;
+mod command;
+mod idle;
+mod marker;
+mod network;
+mod peers;
+mod pipe;
+mod report;
+mod sampling;
+mod scale;
+mod setting;
+mod start;
+mod terminal;
+mod wire;
+mod workloads;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+
+use self::report::Row;
+use self::setting::Setting;
+use crate::{packages, workspace};
+
+type Group = fn(&Setting) -> Result<Vec<Row>>;
+
+const GROUPS: [(&str, Group); 12] = [
+    ("start", start::run),
+    ("command", command::run),
+    ("churn", churn::run),
+    ("terminal", terminal::run),
+    ("marker", marker::run),
+    ("idle", idle::run),
+    ("pipe", pipe::run),
+    ("workloads", workloads::run),
+    ("scale", scale::run),
+    ("network", network::run),
+    ("changes", changes::run),
+    ("approval", approval::run),
+];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The groups to run [default: all]
+    #[arg(value_name = "NAME", value_parser = GROUPS.map(|(name, _)| name))]
+    names: Vec<String>,
+    /// Few rounds on small inputs, only to see that each benchmark runs
+    #[arg(long)]
+    quick: bool,
+    /// Use the debug build
+    #[arg(long)]
+    debug: bool,
+    /// Also draw the ratios in this file
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    packages::install(&[packages::BUILD, packages::BENCH])?;
+    let programs = if options.debug { workspace::build_debug()? } else { workspace::build_release()? };
+    let machine = report::machine(&Setting::new(&programs, options)?)?;
+
+    let (mut rows, mut failed) = (Vec::new(), Vec::new());
+    let is_chosen = |name: &str| options.names.is_empty() || options.names.iter().any(|chosen| chosen == name);
+    for (name, group) in GROUPS.into_iter().filter(|(name, _)| is_chosen(name)) {
+        eprintln!("xtask: measuring {name}");
+        match Setting::new(&programs, options).and_then(|setting| group(&setting)) {
+            Ok(more) => rows.extend(more),
+            Err(error) => {
+                eprintln!("xtask: {name}: {error:#}");
+                failed.push(name);
+            }
+        }
+    }
+
+    println!("{}\n{machine}", report::table(&rows));
+    if options.quick || options.debug {
+        println!("\nWith --quick or --debug, these figures only show that the benchmarks run.");
+    }
+    if let Some(path) = &options.svg {
+        std::fs::write(path, chart::draw(&rows)).with_context(|| format!("write {}", path.display()))?;
+    }
+    ensure!(failed.is_empty(), "these did not run to the end: {}", failed.join(", "));
+    Ok(())
+}

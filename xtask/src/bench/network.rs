@@ -1,0 +1,64 @@
+//! The allow-list: one download through it from a server on loopback, and what turning it on adds to a start.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+
+use super::report::{Row, Target};
+use super::sampling::{interleave, timed};
+use super::setting::Setting;
+use super::wire::PATIENCE_SECS;
+use crate::shell::Run;
+
+const CURL: [&str; 6] = ["--disable", "-fsS", "-o", "/dev/null", "--write-out", "%{size_download} %{time_total}"];
+
+pub fn run(setting: &Setting) -> Result<Vec<Row>> {
+    let mebibytes = setting.size(1024, 16);
+    let port = serve(mebibytes)?;
+    let (allowed, pinned) = (format!("bench.test:{port}"), "bench.test:127.0.0.1");
+    let mut wire =
+        setting.lasting(json!({ "network": { "allow": [allowed], "hosts": { "bench.test": "127.0.0.1" } } }))?;
+    let url = format!("http://{allowed}/");
+    let args = [&CURL[..], &[&url]].concat();
+    let inside = json!({ "command": "curl", "args": args, "timeout_secs": PATIENCE_SECS });
+    let mut outside = setting.command("curl")?;
+    outside.args(CURL).arg(format!("http://127.0.0.1:{port}/"));
+    let [through, direct] = interleave(
+        setting.turns(7),
+        [&mut || speed(&wire.run(inside.clone())?, mebibytes), &mut || speed(&outside.read()?, mebibytes)],
+    )?;
+
+    let mut with = timed(setting.sbx(&["run", "--allow", &allowed, "--add-host", pinned, "--", "/bin/true"])?);
+    let mut without = timed(setting.sbx(&["run", "--", "/bin/true"])?);
+    let [with, without] = interleave(setting.bursts(), [&mut with, &mut without])?;
+    Ok(vec![
+        Row::new(format!("{mebibytes} MiB in one stream through the allow-list"), "MiB/s", through)
+            .beside("direct loopback", direct)
+            .target(Target::AtLeast(0.5)),
+        Row::new("`sbx run --allow HOST -- /bin/true`", "ms", with)
+            .beside("no network", without)
+            .target(Target::AtMost(1.25)),
+    ])
+}
+
+/// Starts a server that answers every request with that much, and returns its port. It ends with this process.
+fn serve(mebibytes: usize) -> Result<u16> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let port = listener.local_addr()?.port();
+    let answer = move |mut stream: TcpStream| -> io::Result<()> {
+        BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
+        write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", mebibytes << 20)?;
+        let chunk = vec![b'x'; 1 << 20];
+        (0..mebibytes).try_for_each(|_| stream.write_all(&chunk))
+    };
+    std::thread::spawn(move || listener.incoming().try_for_each(|stream| answer(stream?)));
+    Ok(port)
+}
+
+fn speed(curl_said: &str, mebibytes: usize) -> Result<f64> {
+    let (bytes, seconds) = curl_said.split_once(' ').with_context(|| format!("curl said {curl_said:?}"))?;
+    ensure!(bytes.parse::<usize>()? == mebibytes << 20, "only {bytes} bytes arrived");
+    Ok(mebibytes as f64 / seconds.parse::<f64>()?)
+}

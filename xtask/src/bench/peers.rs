@@ -1,0 +1,62 @@
+//! bubblewrap and runc, each with a root like the default profile's: the system read-only, the workspace writable.
+//!
+//! Neither gets a seccomp filter, Landlock or the user's toolchains, so they do less work than we do.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use super::setting::Setting;
+use crate::shell::{self, Run};
+
+pub const BWRAP: &str = "`bwrap --unshare-all`";
+
+const SYSTEM: [&str; 7] = ["/usr", "/etc", "/opt", "/bin", "/sbin", "/lib", "/lib64"];
+
+pub fn bwrap(setting: &Setting, program: &[&str]) -> Result<Command> {
+    let mut command = setting.command("bwrap")?;
+    command.args(["--unshare-all", "--die-with-parent", "--new-session"]);
+    for dir in system() {
+        match fs::read_link(dir) {
+            Ok(target) => command.arg("--symlink").arg(target).arg(dir),
+            Err(_) => command.args(["--ro-bind", dir, dir]),
+        };
+    }
+    command.args(["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--bind"]).args([&setting.workspace; 2]);
+    command.arg("--").args(program);
+    Ok(command)
+}
+
+pub fn runc(setting: &Setting, program: &[&str]) -> Result<Command> {
+    let (runc, bundle) = (shell::find("runc").unwrap_or("/usr/sbin/runc".into()), setting.scratch().join("bundle"));
+    fs::create_dir_all(bundle.join("rootfs"))?;
+    let rootless = (!shell::is_root()).then_some("--rootless");
+    setting.command(&runc)?.arg("spec").args(rootless).current_dir(&bundle).run()?;
+
+    let mut config: Value = serde_json::from_slice(&fs::read(bundle.join("config.json"))?)?;
+    config["process"]["args"] = json!(program);
+    config["process"]["terminal"] = json!(false);
+    let bind = |dir: Value, access| json!({ "source": dir, "destination": dir, "options": ["rbind", access] });
+    let mounts = config["mounts"].as_array_mut().context("runc's spec has no mounts")?;
+    for dir in system() {
+        match fs::read_link(dir) {
+            Ok(target) => std::os::unix::fs::symlink(target, bundle.join(format!("rootfs{dir}")))?,
+            Err(_) => mounts.push(bind(json!(dir), "ro")),
+        }
+    }
+    mounts.push(json!({ "source": "tmpfs", "destination": "/tmp", "type": "tmpfs" }));
+    mounts.push(bind(json!(setting.workspace), "rw"));
+    fs::write(bundle.join("config.json"), config.to_string())?;
+
+    let mut command = setting.command(runc)?;
+    command.arg("--root").arg(setting.scratch().join("runc")).current_dir(bundle);
+    command.args(["run", &format!("sbx-bench-{}", std::process::id())]);
+    Ok(command)
+}
+
+fn system() -> impl Iterator<Item = &'static str> {
+    SYSTEM.into_iter().filter(|dir| Path::new(dir).exists())
+}

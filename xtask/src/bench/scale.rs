@@ -1,0 +1,96 @@
+//! A thousand idle sandboxes, each with a terminal: what they take of our memory, and how they slow a call.
+
+use std::io::Read;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::peers::{self, BWRAP};
+use super::report::{Row, Target};
+use super::sampling::{Samples, interleave, time};
+use super::setting::Setting;
+use super::wire::Wire;
+use crate::daemon::Daemon;
+use crate::processes;
+use crate::shell;
+
+/// A connection to a daemon that has many sandboxes, and the last of them.
+struct Crowd {
+    wire: Wire,
+    sandbox_id: String,
+    session: String,
+}
+
+type Call<'a> = &'a dyn Fn(&mut Crowd) -> Result<()>;
+
+pub fn run(setting: &Setting) -> Result<Vec<Row>> {
+    let (many, few) = setting.size((1000, 10), (20, 2));
+    let bwrap = bwrap_memory(setting, many)?;
+    let mut large = crowd(setting, &setting.daemon, many)?;
+    // The shells are the user's programs. All else beneath the daemon is ours.
+    let beneath = processes::descendants(setting.daemon.pid())?.into_iter().filter(|process| process.name != "bash");
+    let ours = mebibytes(beneath.map(|process| process.pid).chain([setting.daemon.pid()]))? / many as f64;
+    let memory = Row::new(format!("Our PSS per idle sandbox with a terminal, at {many}"), "MiB", Samples::one(ours));
+    let mut rows = vec![memory.beside(format!("{BWRAP}, no terminal"), Samples::one(bwrap)).target(Target::Under(1.0))];
+
+    let other = setting.second_daemon()?;
+    let mut small = crowd(setting, &other, few)?;
+    let calls: [(&str, Call<'_>); 4] = [
+        ("`run_command`", &|crowd| crowd.wire.run_true(&crowd.sandbox_id)),
+        ("`shell_exec`", &|crowd| crowd.wire.echo_hi(&crowd.session)),
+        ("`list_processes` of one", &|crowd| {
+            crowd.wire.call("list_processes", json!({ "sandbox_id": crowd.sandbox_id })).map(drop)
+        }),
+        ("Create and destroy", &|crowd| {
+            let id = crowd.wire.create(setting.spec(json!({})))?;
+            crowd.wire.destroy(&id)
+        }),
+    ];
+    for (name, call) in calls {
+        let [large, small] =
+            interleave(setting.bursts(), [&mut || time(|| call(&mut large)), &mut || time(|| call(&mut small))])?;
+        let row = Row::new(format!("{name}, with {many} sandboxes alive"), "ms", large);
+        rows.push(row.beside(format!("with {few}"), small).target(Target::AtMost(1.2)));
+    }
+    Ok(rows)
+}
+
+fn crowd(setting: &Setting, daemon: &Daemon, count: usize) -> Result<Crowd> {
+    let mut crowd = Crowd { wire: Wire::connect(daemon)?, sandbox_id: String::new(), session: String::new() };
+    for _ in 0..count {
+        crowd.sandbox_id = crowd.wire.create(setting.spec(json!({})))?;
+        crowd.session = crowd.wire.open_shell(&crowd.sandbox_id)?;
+    }
+    Ok(crowd)
+}
+
+fn bwrap_memory(setting: &Setting, count: usize) -> Result<f64> {
+    // They all read one pipe, and so all end when it closes.
+    let (input, lifeline) = std::io::pipe()?;
+    let start = |_| {
+        let (mut ready, output) = std::io::pipe()?;
+        let words = ["sh", "-c", "echo; exec cat"];
+        let child = peers::bwrap(setting, &words)?.stdin(input.try_clone()?).stdout(output).spawn()?;
+        ensure!(ready.read(&mut [0])? == 1, "bubblewrap did not start");
+        Ok(child)
+    };
+    let children = (0..count).map(start).collect::<Result<Vec<_>>>()?;
+    let beneath = processes::descendants(std::process::id())?.into_iter().filter(|process| process.name == "bwrap");
+    let total = mebibytes(beneath.map(|process| process.pid))?;
+    drop(lifeline);
+    for mut child in children {
+        child.wait()?;
+    }
+    Ok(total / count as f64)
+}
+
+/// The sum of the processes' PSS. Ours are not dumpable, so only root can read it.
+fn mebibytes(pids: impl Iterator<Item = u32>) -> Result<f64> {
+    let files = pids.map(|pid| format!("/proc/{pid}/smaps_rollup"));
+    // A launcher that was kept ready can go at any moment, so a missing file is no failure.
+    let listing = shell::as_root("grep")?.args(["--no-filename", "--no-messages", "^Pss:"]).args(files).output()?;
+    let sizes = String::from_utf8(listing.stdout)?;
+    let kibibytes: f64 = sizes.split_whitespace().filter_map(|word| word.parse::<f64>().ok()).sum();
+    ensure!(kibibytes > 0.0, "read smaps_rollup: {}", String::from_utf8_lossy(&listing.stderr));
+    Ok(kibibytes / 1024.0)
+}
