@@ -1,14 +1,69 @@
-//! `sbx mcp`.
+//! `sbx mcp`: serves one sandbox's tools over the Model Context Protocol, on standard input and output.
 
-use anyhow::Result;
+mod approval;
+mod server;
+pub mod toolbox;
 
-use crate::Context;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, ensure};
+use rmcp::ServiceExt;
+use rmcp::service::ServerInitializeError;
+use sandboxd_protocol::approval::Mode;
+
+use self::server::Server;
+use self::toolbox::{Toolbox, ToolboxArgs};
+use crate::{Context, spec};
+
+/// No call needs to wait longer, and a deadline this far off cannot overflow the clock.
+const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Serve a sandbox's tools to an MCP client, on standard input and output
+    Mcp(Mcp),
+}
+
+#[derive(clap::Args)]
+pub struct Mcp {
+    /// How long one call waits before it returns how things stand. Keep it below the client's timeout
+    #[arg(long, value_name = "DURATION", default_value = "50s", value_parser = spec::duration)]
+    max_wait: Duration,
+    #[command(flatten)]
+    toolbox: ToolboxArgs,
+}
 
 impl Command {
-    pub fn run(self, _: &Context) -> Result<u8> {
-        match self {}
+    pub fn run(self, context: &Context) -> Result<u8> {
+        let Self::Mcp(command) = self;
+        block_on(command.serve(context))
     }
+}
+
+impl Mcp {
+    async fn serve(self, context: &Context) -> Result<u8> {
+        ensure!(
+            !self.max_wait.is_zero() && self.max_wait <= LONGEST_WAIT,
+            "`--max-wait` must be above 0 and at most 24h"
+        );
+        let toolbox = Arc::new(Toolbox::open(context, &self.toolbox, self.toolbox.spec.to_spec()?, Mode::Auto)?);
+        let served = match Server::new(toolbox.clone(), self.max_wait)?.serve(rmcp::transport::stdio()).await {
+            Ok(service) => service.waiting().await.map(drop).context("serve MCP"),
+            // A client may leave after `server/discover`, or before it.
+            Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
+            Err(cause) => Err(cause).context("the client did not open an MCP session"),
+        };
+        toolbox.close().await;
+        served.map(|()| 0)
+    }
+}
+
+/// Runs `work` on a runtime of its own, so that the other commands pay for none.
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("start the runtime")?;
+    let result = runtime.block_on(work);
+    // A thread may still be blocked in a read that nothing can interrupt.
+    runtime.shutdown_background();
+    result
 }

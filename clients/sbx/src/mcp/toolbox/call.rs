@@ -1,0 +1,199 @@
+//! One call of a model's: how long it may wait, what cancelling it ends, and how its result is made to fit.
+
+use std::time::Duration;
+
+use sandboxd_client::{Error, Result};
+use sandboxd_protocol::terminals::{ShellSignal, ShellWait, Until};
+use sandboxd_protocol::{ErrorKind, Seconds, Signal};
+use serde_json::{Map, Value};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::link::Link;
+use super::{cancelled, command, compact};
+
+/// The largest result that a model can ask for: about the most that MCP clients pass on.
+const LARGEST_RESULT: usize = 64 << 10;
+/// What a result holds beside the bytes that a model asked for.
+const RESULT_FIELDS: usize = 1000;
+/// How long the methods wait unless told.
+pub const DEFAULT_WAIT: Duration = Duration::from_secs(30);
+/// How long an interrupted command has to end before it is killed.
+const INTERRUPT_GRACE: Duration = Duration::from_secs(1);
+
+/// What ends a call early.
+pub struct Limits {
+    pub cancel: CancellationToken,
+    /// When to stop waiting, and return how things stand.
+    pub deadline: Option<Instant>,
+}
+
+impl Limits {
+    /// The time that is left, if that is less than `wanted`.
+    pub fn shortens(&self, wanted: Duration) -> Option<Duration> {
+        self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())).filter(|left| *left < wanted)
+    }
+
+    pub async fn expired(&self) {
+        match self.deadline {
+            Some(deadline) => tokio::time::sleep_until(deadline).await,
+            None => std::future::pending().await,
+        }
+    }
+}
+
+pub struct Call<'a> {
+    pub link: &'a Link,
+    tool: &'a str,
+    pub params: Map<String, Value>,
+    /// The size of the result.
+    pub budget: usize,
+    pub limits: &'a Limits,
+}
+
+impl<'a> Call<'a> {
+    pub fn new(link: &'a Link, tool: &'a str, params: Map<String, Value>, usual: usize, limits: &'a Limits) -> Self {
+        let asked = ["max_bytes", "max_output_bytes"].iter().find_map(|key| params.get(*key)?.as_u64()).unwrap_or(0);
+        let budget = usual.max(asked.min(LARGEST_RESULT as u64) as usize + RESULT_FIELDS);
+        Self { link, tool, params, budget, limits }
+    }
+
+    pub async fn run(mut self) -> Result<Value> {
+        if self.limits.cancel.is_cancelled() {
+            return Err(cancelled());
+        }
+        let shortened = self.shorten_wait();
+        let result = match self.tool {
+            "run_command" => command::run(&self).await,
+            "read_file" | "read_process_output" => self.page("max_bytes", self.budget, shortened).await,
+            "list_dir" => self.page("max_entries", self.budget / 64, shortened).await,
+            "shell_batch" => self.batch().await,
+            _ => self.forward(shortened).await,
+        };
+        match result {
+            Err(error) if error.kind() == Some(ErrorKind::Cancelled) && self.limits.cancel.is_cancelled() => {
+                self.interrupt_terminal().await?;
+                Err(cancelled())
+            }
+            result => Ok(compact::fit(result?, self.budget, self.how_to_see_more())),
+        }
+    }
+
+    /// Brings the call's own timeout within the deadline, and returns it if it had to.
+    fn shorten_wait(&mut self) -> Option<Duration> {
+        let (key, per_second, default) = match self.tool {
+            "wait_for_process" => ("timeout_ms", 1000.0, DEFAULT_WAIT),
+            "read_process_output" | "shell_read" => ("wait_ms", 1000.0, Duration::ZERO),
+            "shell_exec" | "shell_expect" | "shell_expect_cases" | "shell_wait" | "fetch_url" => {
+                ("timeout_secs", 1.0, DEFAULT_WAIT)
+            }
+            _ => return None,
+        };
+        let wanted = match self.params.get(key) {
+            Some(given) => serde_json::from_value::<Seconds>((given.as_f64()? / per_second).into()).ok()?.0,
+            None => default,
+        };
+        let left = self.limits.shortens(wanted)?;
+        self.params.insert(key.to_owned(), (left.as_secs_f64() * per_second).into());
+        Some(left)
+    }
+
+    async fn forward(&self, shortened: Option<Duration>) -> Result<Value> {
+        let result = self.link.call_until(self.tool, &self.params, self.limits.cancel.cancelled()).await?;
+        let mut result = for_model(result);
+        if let Some(waited) = shortened.filter(|_| self.limits.shortens(Duration::from_millis(1)).is_some()) {
+            let seconds = waited.as_secs_f64();
+            compact::add_note(
+                &mut result,
+                &format!("One call could wait only {seconds:.0} s. Nothing was stopped; wait again."),
+            );
+        }
+        Ok(result)
+    }
+
+    /// Asks for less until it fits, so that the offset or cursor in the result is exact.
+    async fn page(&mut self, key: &str, most: usize, shortened: Option<Duration>) -> Result<Value> {
+        let mut amount = match self.params.get(key).map(Value::as_u64) {
+            Some(Some(asked)) => asked.min(most as u64) as usize,
+            Some(None) => return self.forward(shortened).await,
+            None => most,
+        };
+        loop {
+            self.params.insert(key.to_owned(), amount.into());
+            let mut page = self.forward(shortened).await?;
+            if let (Some(size), Some(next)) = (page["size"].as_u64(), page["next_offset"].as_u64())
+                && page["truncated"] == true
+            {
+                let more = size.saturating_sub(next);
+                compact::add_note(&mut page, &format!("{more} more bytes follow; read on with offset {next}."));
+            }
+            let size = compact::size(&page);
+            if size <= self.budget || amount <= 1 {
+                return Ok(page);
+            }
+            amount = (amount * self.budget / size * 19 / 20).max(1);
+        }
+    }
+
+    /// Each step has a timeout of its own, so the whole is stopped at the deadline instead.
+    async fn batch(&self) -> Result<Value> {
+        let stop = async {
+            tokio::select! {
+                () = self.limits.cancel.cancelled() => {}
+                () = self.limits.expired() => {}
+            }
+        };
+        match self.link.call_until(self.tool, &self.params, stop).await {
+            Err(error) if error.kind() == Some(ErrorKind::Cancelled) && !self.limits.cancel.is_cancelled() => {
+                Err(Error::Refused(sandboxd_protocol::Error::limit(
+                    "the batch took longer than one call may, so its later steps were not run; the terminal's program \
+                     goes on: see how far it got with shell_screen, and wait with shell_wait or shell_expect",
+                )))
+            }
+            result => result.map(for_model),
+        }
+    }
+
+    /// Cancelling a call that runs a command in a terminal ends that command, and leaves the shell.
+    async fn interrupt_terminal(&self) -> Result<()> {
+        let mut steps = self.params.get("steps").and_then(Value::as_array).into_iter().flatten();
+        let runs_command = self.tool == "shell_exec" || steps.any(|step| step["type"] == "exec");
+        let Some(session) = self.params.get("session_id").and_then(Value::as_str).filter(|_| runs_command) else {
+            return Ok(());
+        };
+        let timeout_secs = Some(Seconds(INTERRUPT_GRACE));
+        let prompt =
+            ShellWait { session_id: session.into(), until: Until::Command, timeout_secs, ..Default::default() };
+        for signal in [Signal::INT, Signal::KILL] {
+            self.link.call(&ShellSignal { session_id: session.into(), signal: Some(signal) }).await?;
+            if self.link.call(&prompt).await?.reached {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn how_to_see_more(&self) -> &'static str {
+        match self.tool {
+            "fetch_url" => "to see more, give a larger max_bytes",
+            "shell_screen" => "to see it all, use a smaller terminal",
+            tool if tool.starts_with("shell_") => "to see it all, send the output to a file and use read_file",
+            _ => "to see more, ask for less at once",
+        }
+    }
+}
+
+/// Leaves out what a model cannot use, and says in words what the sandbox refused.
+pub fn for_model(mut result: Value) -> Value {
+    let forget_sandbox = |value: &mut Value| drop(value.as_object_mut().map(|fields| fields.remove("sandbox_id")));
+    forget_sandbox(&mut result);
+    result.get_mut("processes").and_then(Value::as_array_mut).into_iter().flatten().for_each(forget_sandbox);
+    if result["denials"].as_array().is_some_and(|denials| !denials.is_empty()) {
+        compact::add_note(
+            &mut result,
+            "The sandbox's rules refused what `denials` lists. It is not an outage, and a retry fails the same way. \
+             Only the user can lift a rule: if you need that, pass on the hint.",
+        );
+    }
+    result
+}

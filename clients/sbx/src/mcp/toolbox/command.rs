@@ -1,0 +1,105 @@
+//! `run_command` for a model. The command starts in the background and is then waited for, so that a call which must
+//! return can give its `pid`, and all of the output stays readable.
+
+use sandboxd_client::Result;
+use sandboxd_protocol::method::parse_params;
+use sandboxd_protocol::processes::{
+    KillProcess, Ran, ReadProcessOutput, RunCommand, Status, Stream, WaitForProcess, Waited,
+};
+use sandboxd_protocol::{Encoding, Error, Method, Millis, Pid, Seconds, Signal};
+use serde_json::Value;
+use serde_json::json;
+
+use super::call::{Call, DEFAULT_WAIT, for_model};
+use super::compact::{self, Ends};
+use super::link::Link;
+use crate::output;
+
+pub async fn run(call: &Call<'_>) -> Result<Value> {
+    let Call { link, limits, budget, .. } = *call;
+    let mut request: RunCommand = parse_params(&serde_json::to_string(&call.params)?)?;
+    let most = request.max_output_bytes.take().unwrap_or(budget).min(budget);
+    let waits = request.wait.replace(false).unwrap_or(true);
+    let timeout = request.timeout_secs.map(|timeout| timeout.0).or(request.timeout_ms.map(|timeout| timeout.0));
+    let timeout = timeout.unwrap_or(DEFAULT_WAIT);
+    if waits && request.kill_after_secs.replace(Seconds(timeout)).is_some() {
+        return Err(Error::invalid("`kill_after_secs` is for `wait: false`; use `timeout_secs`").into());
+    }
+    let started = link.call_until(RunCommand::NAME, &request, limits.cancel.cancelled()).await?;
+    let Ran { pid, outcome: at_start, .. } = serde_json::from_value(started.clone())?;
+    if !waits && !limits.cancel.is_cancelled() {
+        return Ok(for_model(started));
+    }
+
+    // The command's own timeout ends it well before the longer wait is over.
+    let patience = timeout + DEFAULT_WAIT;
+    let wait = WaitForProcess { pid, timeout_ms: Some(Millis(limits.shortens(patience).unwrap_or(patience))) };
+    let waited = link.call_until(WaitForProcess::NAME, &wait, limits.cancel.cancelled()).await;
+    if limits.cancel.is_cancelled() {
+        link.call(&KillProcess { pid, signal: Some(Signal::KILL) }).await?;
+        return Err(super::cancelled());
+    }
+    let Waited { mut outcome, .. } = serde_json::from_value(waited?)?;
+    outcome
+        .warnings
+        .extend(at_start.warnings.into_iter().filter(|new| !outcome.warnings.contains(new)).collect::<Vec<_>>());
+    let streams = [Kept::read(link, pid, Stream::Stdout).await?, Kept::read(link, pid, Stream::Stderr).await?];
+
+    let mut result = for_model(serde_json::to_value(Waited { pid, outcome: outcome.clone() })?);
+    if outcome.status == Status::Running {
+        let note = format!(
+            "It is still running, until it ends or its timeout is up. Follow it with wait_for_process and \
+             read_process_output (stdout from offset {}, stderr from {}), or end it with kill_process.",
+            streams[0].total, streams[1].total
+        );
+        compact::add_note(&mut result, &note);
+    } else if outcome.timed_out {
+        compact::add_note(&mut result, "It was killed at its timeout. Give a longer timeout_secs, or wait: false.");
+    }
+    Ok(compact::largest(most, budget, |most| {
+        let mut result = result.clone();
+        for kept in &streams {
+            let name = output::name(&kept.stream);
+            let advice =
+                |offset| format!("read_process_output {}", json!({ "pid": pid, "stream": name, "offset": offset }));
+            result[&name] = request.encoding.unwrap_or_default().encode(&kept.ends().cut(most, advice)).into();
+        }
+        result["truncated"] = streams.iter().any(|kept| !kept.ends().fits(most)).into();
+        result
+    }))
+}
+
+/// What the daemon holds of one stream.
+struct Kept {
+    stream: Stream,
+    head: Vec<u8>,
+    /// What follows a gap, if there is one.
+    tail: Option<Vec<u8>>,
+    total: u64,
+}
+
+impl Kept {
+    /// The daemon keeps a head and a tail, and one read gives at most one of them.
+    async fn read(link: &Link, pid: Pid, stream: Stream) -> Result<Self> {
+        let mut kept = Self { stream, head: Vec::new(), tail: None, total: 0 };
+        for _ in ["head", "tail"] {
+            let (offset, encoding) = (kept.total, Encoding::Base64);
+            let read = link.call(&ReadProcessOutput { pid, stream, offset, encoding, ..Default::default() }).await?;
+            let part = if read.dropped_bytes > 0 {
+                kept.tail.insert(Vec::new())
+            } else {
+                kept.tail.as_mut().unwrap_or(&mut kept.head)
+            };
+            part.extend(encoding.decode("output", read.data)?);
+            kept.total = read.next_offset;
+            if read.eof {
+                break;
+            }
+        }
+        Ok(kept)
+    }
+
+    fn ends(&self) -> Ends<'_> {
+        Ends { head: &self.head, tail: self.tail.as_ref().unwrap_or(&self.head), total: self.total }
+    }
+}

@@ -1,0 +1,143 @@
+//! Cuts a result to a size that a model's context can afford. Nothing here does I/O.
+
+use serde_json::Value;
+
+/// A text is not cut shorter than this while there is a list to shorten.
+const SHORTEST_TEXT: usize = 200;
+
+/// The start and end of some bytes, and how many there were in all. The two overlap if nothing is missing.
+pub struct Ends<'a> {
+    pub head: &'a [u8],
+    pub tail: &'a [u8],
+    pub total: u64,
+}
+
+impl<'a> Ends<'a> {
+    pub fn of(whole: &'a [u8]) -> Self {
+        Self { head: whole, tail: whole, total: whole.len() as u64 }
+    }
+
+    pub fn fits(&self, most: usize) -> bool {
+        self.total <= most.min(self.head.len()) as u64
+    }
+
+    /// At most `most` of the bytes, and between head and tail a line with the count left out and `advice`, which is
+    /// given the offset of the gap.
+    pub fn cut(&self, most: usize, advice: impl Fn(usize) -> String) -> Vec<u8> {
+        if self.fits(most) {
+            return self.head.to_vec();
+        }
+        let is_inside_character = |bytes: &[u8], at: usize| bytes.get(at).is_some_and(|byte| byte & 0xc0 == 0x80);
+        let end = self.head.len().min(most / 2);
+        let end = (end.saturating_sub(3)..=end).rfind(|end| !is_inside_character(self.head, *end)).unwrap_or(end);
+        let start = self.tail.len().saturating_sub(most / 2);
+        let start = (start..start + 4).find(|start| !is_inside_character(self.tail, *start)).unwrap_or(start);
+        let (head, tail) = (&self.head[..end], &self.tail[start..]);
+        let left_out = self.total.saturating_sub((head.len() + tail.len()) as u64);
+        [head, format!("\n[... {left_out} bytes left out; {} ...]\n", advice(end)).as_bytes(), tail].concat()
+    }
+}
+
+/// The size of a result as a model gets it.
+pub fn size(result: &Value) -> usize {
+    result.to_string().len()
+}
+
+/// What `render` gives for the largest number up to `most` at which that fits in `budget`, or else for 0.
+pub fn largest(most: usize, budget: usize, render: impl Fn(usize) -> Value) -> Value {
+    let (mut fitting, mut too_large, mut next) = (0, most + 1, most);
+    while fitting + 1 < too_large {
+        if size(&render(next)) <= budget {
+            fitting = next;
+        } else {
+            too_large = next;
+        }
+        next = fitting.midpoint(too_large);
+    }
+    render(fitting)
+}
+
+/// Cuts the middle out of the longest texts, and if that is not enough, out of the longest lists.
+pub fn fit(result: Value, budget: usize, advice: &str) -> Value {
+    if size(&result) <= budget {
+        return result;
+    }
+    let render = |text_bytes, list_items| {
+        let mut left_out = 0;
+        let mut cut = cut_value(&result, text_bytes, list_items, advice, &mut left_out);
+        if left_out > 0 {
+            add_note(&mut cut, &format!("{left_out} items were left out of the middle of a list; {advice}."));
+        }
+        cut
+    };
+    if size(&render(SHORTEST_TEXT, usize::MAX)) <= budget {
+        largest(budget, budget, |more| render(SHORTEST_TEXT + more, usize::MAX))
+    } else {
+        largest(budget, budget, |items| render(SHORTEST_TEXT, items))
+    }
+}
+
+/// Adds a sentence to a result's `note`.
+pub fn add_note(result: &mut Value, sentence: &str) {
+    let note = result["note"].as_str().map_or_else(|| sentence.to_owned(), |earlier| format!("{earlier} {sentence}"));
+    result["note"] = note.into();
+}
+
+fn cut_value(value: &Value, text_bytes: usize, list_items: usize, advice: &str, left_out: &mut usize) -> Value {
+    match value {
+        Value::String(text) => {
+            let cut = Ends::of(text.as_bytes()).cut(text_bytes, |_| advice.to_owned());
+            if cut.len() < text.len() { String::from_utf8_lossy(&cut).into() } else { value.clone() }
+        }
+        Value::Array(items) => {
+            let kept = items.len().min(list_items);
+            *left_out += items.len() - kept;
+            let ends = items[..kept / 2].iter().chain(&items[items.len() - kept.div_ceil(2)..]);
+            ends.map(|item| cut_value(item, text_bytes, list_items, advice, left_out)).collect()
+        }
+        Value::Object(fields) => {
+            let mut cut = |key: &str, field: &Value| match key {
+                "note" => field.clone(),
+                _ => cut_value(field, text_bytes, list_items, advice, left_out),
+            };
+            fields.iter().map(|(key, field)| (key.clone(), cut(key, field))).collect()
+        }
+        _ => value.clone(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_cut_keeps_whole_characters_and_counts_the_rest() {
+        let cut = |text: &str, most| Ends::of(text.as_bytes()).cut(most, |offset| format!("from {offset}"));
+        assert_eq!(cut("abcdef", 6), b"abcdef");
+        assert_eq!(cut("abcdefg", 4), b"ab\n[... 3 bytes left out; from 2 ...]\nfg");
+        assert_eq!(cut("€€€€", 8), "€\n[... 6 bytes left out; from 3 ...]\n€".as_bytes());
+    }
+
+    #[test]
+    fn a_result_fills_its_budget_whatever_its_escapes_cost() {
+        for unit in ["x", "\u{1}", "é", "\"\n"] {
+            let text = format!("first{}last", unit.repeat(50_000));
+            let cut = fit(json!({ "output": text, "cwd": "/src", "exit_code": 1 }), 8000, "ask");
+            assert!((7950..=8000).contains(&size(&cut)), "{unit:?}: {}", size(&cut));
+            let output = cut["output"].as_str().unwrap();
+            assert!(output.starts_with("first") && output.ends_with("last") && !output.contains('\u{fffd}'));
+            assert_eq!((&cut["cwd"], &cut["exit_code"]), (&json!("/src"), &json!(1)));
+        }
+    }
+
+    #[test]
+    fn a_long_list_keeps_its_ends() {
+        let cut = fit(json!({ "lines": (0..5000).collect::<Vec<_>>() }), 1000, "ask");
+        let lines = cut["lines"].as_array().unwrap();
+        assert!(size(&cut) <= 1000);
+        assert_eq!((lines.first(), lines.last()), (Some(&json!(0)), Some(&json!(4999))));
+        assert!(cut["note"].as_str().unwrap().starts_with(&format!("{} items", 5000 - lines.len())));
+    }
+}

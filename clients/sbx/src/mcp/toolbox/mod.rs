@@ -1,0 +1,216 @@
+//! A model's sandbox, as `sbx mcp` and `sbx agent` share it.
+//!
+//! There are two connections. All that a model chose goes over one that is restricted to the sandbox. The other owns
+//! the sandbox and carries a person's answers, and nothing of the model's is ever sent on it.
+
+mod call;
+mod command;
+mod compact;
+mod link;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use anyhow::{Context as _, ensure};
+use parking_lot::Mutex;
+use sandboxd_client::{Error, Result};
+use sandboxd_protocol::approval::{Answer, ListApprovals, Mode, PendingApproval, ResolveApproval};
+use sandboxd_protocol::connection::Subscribe;
+use sandboxd_protocol::sandboxes::{CreateSandbox, CreatedSandbox, DestroySandbox, ShowProfile, UseSandbox};
+use sandboxd_protocol::spec::{NetworkMode, Spec};
+use sandboxd_protocol::{ErrorKind, tools};
+use serde_json::{Map, Value};
+
+use self::call::Call;
+pub use self::call::Limits;
+pub use self::compact::add_note;
+use self::link::Link;
+use crate::spec::SpecArgs;
+use crate::{Context, output};
+
+/// Room for a result's fixed fields and notes, and some output.
+const SMALLEST_RESULT: usize = 2000;
+/// Calls whose approval is remembered for when they are repeated: as many as the daemon keeps for a sandbox.
+const ASKED_CALLS: usize = 32;
+/// An approval that expires tells nobody, so one that is waited for is looked at this often.
+const EXPIRY_CHECK: Duration = Duration::from_secs(5);
+
+/// The flags that both commands have.
+#[derive(clap::Args)]
+pub struct ToolboxArgs {
+    /// The size of a tool's result, unless the model asks for more. Longer output keeps its head and tail
+    #[arg(long, value_name = "N", default_value_t = 8000, help_heading = None)]
+    result_bytes: usize,
+    #[command(flatten)]
+    pub spec: SpecArgs,
+}
+
+pub struct Toolbox {
+    pub sandbox: CreatedSandbox,
+    for_model: Link,
+    for_person: Link,
+    result_bytes: usize,
+    /// Where commands start unless the model says.
+    cwd: Option<String>,
+    allowed_hosts: Vec<String>,
+    asked: Mutex<VecDeque<Asked>>,
+}
+
+/// How a model's call went, if it was not an error.
+pub enum Progress {
+    Done(Value),
+    /// Nothing has run. Once this is answered, the same call goes ahead or is refused.
+    NeedsApproval(Box<PendingApproval>),
+}
+
+/// A call that met `approval_required`. The id is kept here because a model may not send one.
+struct Asked {
+    tool: String,
+    arguments: Map<String, Value>,
+    approval_id: String,
+}
+
+impl Toolbox {
+    /// Makes the sandbox, which ends with this process. `mode` holds if neither a flag nor the profile names one.
+    pub fn open(context: &Context, args: &ToolboxArgs, mut spec: Spec, mode: Mode) -> anyhow::Result<Self> {
+        ensure!(args.result_bytes >= SMALLEST_RESULT, "`--result-bytes` must be at least {SMALLEST_RESULT}");
+        let place = &args.spec.place;
+        let cwd = if place.has_directory() { place.directory(spec.workspace.as_deref())? } else { None };
+        let mut for_person = context.daemon.connect()?;
+        let profile = for_person.call(&ShowProfile { sandbox: spec.clone() })?.profile;
+        spec.approval.mode = spec.approval.mode.or(profile.approval.mode).or(Some(mode));
+        let sandbox = for_person.call(&CreateSandbox { ephemeral: true, ..CreateSandbox::from_spec(spec) })?;
+        sandbox.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
+        let mut for_model = context.daemon.connect()?;
+        for_model.call(&UseSandbox { sandbox_id: sandbox.sandbox_id.clone(), restrict: true })?;
+        for_person.call(&Subscribe { sandbox_id: Some(sandbox.sandbox_id.clone()) })?;
+        let link = |client| Link::new(client).context("set up the connection to the daemon");
+        Ok(Self {
+            sandbox,
+            for_model: link(for_model)?,
+            for_person: link(for_person)?,
+            result_bytes: args.result_bytes,
+            cwd,
+            allowed_hosts: profile.network.allow,
+            asked: Mutex::default(),
+        })
+    }
+
+    /// What a model should know before its first call.
+    pub fn briefing(&self) -> String {
+        let network = match self.sandbox.enforced.network {
+            NetworkMode::None => "There is no network but the sandbox's own localhost.".to_owned(),
+            NetworkMode::Allowlist if self.allowed_hosts.is_empty() => "The network is filtered.".to_owned(),
+            NetworkMode::Allowlist => format!("These hosts can be reached: {}.", self.allowed_hosts.join(", ")),
+            NetworkMode::Host => "The network is the host's.".to_owned(),
+        };
+        let start = self.cwd.as_ref().map(|cwd| format!(" Commands start in {cwd}.")).unwrap_or_default();
+        format!(
+            "These tools work in one Linux sandbox. Its workspace is {}, and relative paths start there.{start} \
+             {network} Files and background commands last between calls. Use run_command for most things, and \
+             open_shell with the shell_ tools for programs that ask questions or fill the screen. Some calls wait for \
+             the user's approval. A denial or a refusal is a decision, not an outage: do not retry it or work around \
+             it, and tell the user what you need.",
+            self.sandbox.workspace
+        )
+    }
+
+    /// Runs a model's call, and returns a result of a size that is fit for it.
+    pub async fn call(&self, tool: &str, arguments: Value, limits: &Limits) -> Result<Progress> {
+        let arguments = tools::check_call(tool, arguments)?;
+        let mut approval_id = {
+            let mut asked = self.asked.lock();
+            let index = asked.iter().position(|asked| asked.tool == tool && asked.arguments == arguments);
+            index.and_then(|index| asked.remove(index)).map(|asked| asked.approval_id)
+        };
+        loop {
+            if let Some(id) = &approval_id
+                && let Some(approval) = self.pending(id).await?
+            {
+                let mut asked = self.asked.lock();
+                asked.truncate(ASKED_CALLS - 1);
+                asked.push_front(Asked { tool: tool.to_owned(), arguments, approval_id: id.clone() });
+                return Ok(Progress::NeedsApproval(Box::new(approval)));
+            }
+            let mut params = arguments.clone();
+            if let Some(id) = &approval_id {
+                params.insert("approval_id".to_owned(), id.as_str().into());
+            }
+            if let ("run_command" | "open_shell", Some(cwd)) = (tool, &self.cwd)
+                && !params.contains_key("working_directory")
+            {
+                params.entry("cwd").or_insert_with(|| cwd.as_str().into());
+            }
+            match Call::new(&self.for_model, tool, params, self.result_bytes, limits).run().await {
+                Err(Error::Refused(error)) if error.approval_id.is_some() => approval_id = error.approval_id,
+                // The approval has expired, so the question is put again.
+                Err(error) if approval_id.is_some() && error.kind() == Some(ErrorKind::NotFound) => approval_id = None,
+                result => return result.map(Progress::Done),
+            }
+        }
+    }
+
+    /// Gives a person's answer. If the approval was answered elsewhere or has expired, that stands.
+    pub async fn answer(&self, approval_id: &str, decision: Answer) -> Result<()> {
+        match self.for_person.call(&ResolveApproval { approval_id: approval_id.to_owned(), decision }).await {
+            Err(error) if !matches!(error.kind(), Some(ErrorKind::Conflict | ErrorKind::NotFound)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Takes back the question of a call that was cancelled. The same call would ask again.
+    pub async fn withdraw(&self, approval_id: &str) -> Result<()> {
+        self.asked.lock().retain(|asked| asked.approval_id != approval_id);
+        self.answer(approval_id, Answer::Deny).await
+    }
+
+    /// Returns once an approval has been answered, from anywhere, or has expired.
+    pub async fn settled(&self, approval_id: &str) -> Result<()> {
+        let mut answered = self.for_person.approvals_answered();
+        while self.pending(approval_id).await?.is_some() {
+            let _ = tokio::time::timeout(EXPIRY_CHECK, answered.changed()).await;
+        }
+        Ok(())
+    }
+
+    /// Ends the sandbox, and says what a person should know of it.
+    pub async fn close(&self) {
+        let id = &self.sandbox.sandbox_id;
+        match self.for_person.call(&DestroySandbox { sandbox_id: id.clone(), discard: false }).await {
+            Ok(destroyed) => destroyed.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}"))),
+            Err(error) if error.kind() == Some(ErrorKind::Conflict) => output::note(format!(
+                "the changes are kept in the sandbox {id}; see them with `sbx diff {id}`, take them with `sbx apply {id}`"
+            )),
+            // It has ended already.
+            Err(_) => {}
+        }
+    }
+
+    async fn pending(&self, approval_id: &str) -> Result<Option<PendingApproval>> {
+        let request = ListApprovals { sandbox_id: Some(self.sandbox.sandbox_id.clone()) };
+        let approvals = self.for_person.call(&request).await?.approvals;
+        Ok(approvals.into_iter().find(|approval| approval.approval_id == approval_id))
+    }
+}
+
+/// The error of a call that was cancelled.
+pub fn cancelled() -> Error {
+    sandboxd_protocol::Error::new(ErrorKind::Cancelled, "the user cancelled this call").into()
+}
+
+/// An error as a model is told it.
+pub fn explain(error: &Error) -> String {
+    let message = error.to_string();
+    let message = sandboxd_protocol::text::shorten(&message, SMALLEST_RESULT / 2);
+    match error.kind() {
+        Some(ErrorKind::Denied) => format!("denied: {message}. This is a decision, not an outage: do not retry it."),
+        Some(kind) => format!("{}: {message}", output::name(&kind)),
+        None => message.into_owned(),
+    }
+}
+
+/// The terminal that a call has asked a person into, by matching a case tagged `needs_user`.
+pub fn wants_person<'a>(arguments: &'a Value, result: &Value) -> Option<&'a str> {
+    let last = result["steps"].as_array().and_then(|steps| steps.last()).unwrap_or(result);
+    arguments["session_id"].as_str().filter(|_| last["tag"] == "needs_user")
+}
