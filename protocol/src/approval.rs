@@ -81,6 +81,8 @@ pub struct Checked {
     /// The rule that decided.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rule: Option<String>,
+    /// The mode that it was decided in.
+    pub mode: Mode,
 }
 
 /// What a command does, judged from its text. A compound has the class of its worst part.

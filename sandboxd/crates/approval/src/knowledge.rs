@@ -40,6 +40,7 @@ pub struct General {
     pub decoders: Vec<Phrase>,
     pub plain_output: Vec<Phrase>,
     pub prefixes: Vec<Phrase>,
+    pub listers: HashMap<Phrase, Words>,
 }
 
 #[derive(Deserialize)]
@@ -111,6 +112,7 @@ pub enum Language {
     Awk,
     Sed,
     Find,
+    Fd,
     Xargs,
     Sql,
     Database,
@@ -174,7 +176,7 @@ impl Words {
 }
 
 /// A sequence of terms, each a choice of patterns: `git add|commit`.
-#[derive(Deserialize)]
+#[derive(PartialEq, Eq, Hash, Deserialize)]
 #[serde(from = "String")]
 pub struct Phrase(pub Vec<Vec<String>>);
 

@@ -49,7 +49,7 @@ impl Policy {
         let analysis = call.analyse();
         let class = analysis.class();
         let verdict = |decision, reason, detail: String, rule: Option<String>| Verdict {
-            checked: Checked { class, decision, reason, detail, rule },
+            checked: Checked { class, decision, reason, detail, rule, mode: self.mode },
             prefixes: Vec::new(),
         };
         let worst = analysis.parts.iter().find(|part| part.class == class && class != Class::ReadOnly);

@@ -1,4 +1,4 @@
-//! `find` and `xargs`, which build commands out of paths and of their input.
+//! `find`, `fd` and `xargs`, which build commands out of paths and of their input.
 
 use sandboxd_protocol::approval::Class;
 
@@ -46,6 +46,39 @@ impl Classifier {
                 *word = Arg { text: word.text.replace(mark, &item.text), guessed: true, many, wild, foreign };
             }
         }
+    }
+
+    /// Its command runs from a flag in `writes`, written as a word of its own, to a `;` or the end.
+    pub(super) fn fd(&mut self, program: &Program, words: &[Arg], args: &[Arg]) -> Flow {
+        const PLACEHOLDERS: [&str; 5] = ["{}", "{/}", "{//}", "{.}", "{/.}"];
+        let (mut own, mut commands) = (Vec::new(), Vec::new());
+        for stretch in args.split(|arg| arg.text == ";") {
+            let mut halves = stretch.splitn(2, |arg| program.writes.has(&arg.text));
+            own.extend_from_slice(halves.next().unwrap_or_default());
+            commands.extend(halves.next().map(<[Arg]>::to_vec));
+        }
+        let arguments = Arguments::read(program, &own);
+        let may_end = |word: &Arg| word.wild || (word.guessed && word.text.starts_with([UNKNOWN, ';']));
+        let unsure = commands.iter().flatten().any(may_end);
+        let objection = arguments.objection(program);
+        self.conclude(
+            words,
+            objection.or_else(|| unsure.then(|| "has an argument that is known only when it runs".into())),
+        );
+
+        let is_all = |pattern: &&Arg| matches!(pattern.text.as_str(), "" | "." | ".*");
+        let picks = arguments.has(&program.lists) || !arguments.operands.first().is_none_or(is_all);
+        let root = arguments.operands.get(1).map_or(".", |root| &root.text);
+        let text = if picks { format!("./{UNKNOWN}/{UNKNOWN}") } else { root.into() };
+        let found = Arg { guessed: true, many: true, ..Arg::exact(text) };
+        for mut command in commands {
+            if !command.iter().any(|word| PLACEHOLDERS.iter().any(|mark| word.text.contains(mark))) {
+                command.push(found.clone());
+            }
+            PLACEHOLDERS.iter().for_each(|mark| self.replace(&mut command, mark, &found));
+            self.run(&command);
+        }
+        Flow::of(found.text)
     }
 
     pub(super) fn find(&mut self, program: &Program, words: &[Arg], args: &[Arg]) -> Flow {

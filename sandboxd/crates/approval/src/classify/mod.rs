@@ -107,7 +107,7 @@ impl Part {
 struct Flow {
     text: Option<Rc<str>>,
     foreign: bool,
-    /// Not a guess: it comes straight from `find`, whose paths start with their root and so are no flags.
+    /// Not a guess: it comes straight from `find` or another lister of files, and so holds no flags.
     found_paths: bool,
 }
 

@@ -31,7 +31,7 @@ impl Classifier {
         if general.downloaders.has(name) {
             self.downloads.extend(args.iter().map(|arg| base_name(&arg.text).into()));
         }
-        output.found_paths &= name == "find" && in_system;
+        output.found_paths = in_system && if name == "find" { output.found_paths } else { lists_files(words) };
         let decodes = |phrase| danger::matches(phrase, words, "");
         output.foreign |= self.input.foreign
             || args.iter().any(|arg| arg.foreign)
@@ -131,12 +131,17 @@ impl Classifier {
     }
 
     fn listed(&mut self, program: &Program, words: &[Arg], args: &[Arg]) -> Flow {
-        if program.language == Some(Language::Find) {
-            return self.find(program, words, args);
+        match program.language {
+            Some(Language::Find) => return self.find(program, words, args),
+            Some(Language::Fd) => return self.fd(program, words, args),
+            _ => {}
         }
         let arguments = Arguments::read(program, args);
         let objection = arguments.objection(program);
-        if has_subcommands(program) {
+        let only_reads = |name: &Arg| program.read.as_ref().is_some_and(|read| read.has(&name.text));
+        let is_statement =
+            program.language == Some(Language::Database) && !arguments.rest.first().is_some_and(only_reads);
+        if has_subcommands(program) && !is_statement {
             return self.subcommand(program, words, &arguments, objection);
         }
         if let Some(runs) = program.runs {
@@ -167,7 +172,7 @@ impl Classifier {
                 scripts.into_iter().for_each(|script| self.embedded(words, script));
             }
             Some(Language::Sql | Language::Database) => self.database(program, words, &arguments, objection),
-            Some(Language::Find) | None => self.conclude(words, objection),
+            Some(Language::Find | Language::Fd) | None => self.conclude(words, objection),
         }
         self.input.clone()
     }
@@ -351,6 +356,14 @@ impl Classifier {
             && statements.iter().all(|statement| !statement.guessed && languages::sql_only_reads(&statement.text));
         self.conclude(words, objection.or_else(|| (!queries).then(|| "may change a database".into())));
     }
+}
+
+/// Whether the command prints nothing but the names of files.
+fn lists_files(words: &[Arg]) -> bool {
+    KNOWLEDGE.general.listers.iter().any(|(start, flags)| {
+        let is_known = |arg: &Arg| !arg.wild && (!is_flag(&arg.text) || flags.has(&arg.text));
+        start.begins(words.iter().map(|word| word.text.as_str())) && words.iter().skip(start.0.len()).all(is_known)
+    })
 }
 
 fn flag_name(word: &str) -> &str {
