@@ -57,7 +57,7 @@ fn main() -> Result<()> {
         "aarch64" => ScmpArch::Aarch64,
         other => return Err(format!("the seccomp profile is written for x86_64 and aarch64, not {other}").into()),
     };
-    build("seccomp", arch, &out)
+    ["seccomp", "seccomp-reader"].iter().try_for_each(|name| build(name, arch, &out))
 }
 
 fn build(name: &str, arch: ScmpArch, out: &Path) -> Result<()> {

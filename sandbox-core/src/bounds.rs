@@ -1,7 +1,7 @@
 //! The size of everything that a plan or a sandbox can grow. The worker's own are in the daemon's `bounds`.
 
-/// A message between our processes. It holds the 2 MiB of arguments and variables that `execve` takes.
-pub const MESSAGE_BYTES: usize = 4 << 20;
+/// A message between our processes. It holds the content of the largest `write_file`.
+pub const MESSAGE_BYTES: usize = 17 << 20;
 
 /// Host paths in one sandbox. The kernel passes at most 253 descriptors in a message.
 pub const GRANTS: usize = 240;

@@ -84,6 +84,8 @@ pub enum Access {
     Write,
     /// Writable, with the changes kept in the sandbox. Read-only where the kernel cannot do that.
     Cache,
+    /// Writable, with the changes kept in the plan's last descriptor: a directory that holds `upper` and `work`.
+    CopyOnWrite,
 }
 
 /// Whether a tree is ID-mapped under [`Identity::Reserved`].
@@ -154,6 +156,10 @@ impl From<Error> for Failure {
 }
 
 impl Plan {
+    pub fn has_copy(&self) -> bool {
+        self.mounts.iter().any(|mount| matches!(mount.what, What::Host { access: Access::CopyOnWrite, .. }))
+    }
+
     /// Refuses what `caller` may not ask for. `sources` is how many descriptors came with the plan.
     pub fn check(&self, caller: &Caller, sources: usize) -> Result<()> {
         match self.identity {
@@ -171,7 +177,7 @@ impl Plan {
                 bounds::MOUNTS
             )));
         }
-        if grants != sources {
+        if grants + usize::from(self.has_copy()) != sources {
             return Err(Error::limit("the daemon ran out of descriptors; raise its RLIMIT_NOFILE"));
         }
         match self.mounts.iter().find(|mount| is_reserved(mount.at.as_path())) {

@@ -55,5 +55,8 @@ pub const START_DEADLINE: Duration = Duration::from_secs(30);
 /// How long a keeper has to answer, and killed processes to go.
 pub const ANSWER_DEADLINE: Duration = Duration::from_secs(10);
 
+/// How long one file operation may take.
+pub const FILE_DEADLINE: Duration = Duration::from_secs(60);
+
 /// How long a write waits for a command that is not reading.
 pub const WRITE_DEADLINE: Duration = Duration::from_secs(5);

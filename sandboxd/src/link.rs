@@ -18,6 +18,8 @@ pub enum ToSupervisor {
     Prepare(LaunchId, NetworkKind),
     /// Kill a launcher or its sandbox.
     Kill(LaunchId),
+    /// Start a reader of overlay marks on the channel that comes with this, in place of any earlier one.
+    ReadMarks,
     /// The worker has nothing to do after this many connections, and may be let go unless another is on its way.
     Idle(u64),
 }
@@ -33,6 +35,9 @@ pub enum ToWorker {
     /// All processes of that sandbox, and its cgroup, are gone.
     Gone(LaunchId),
 }
+
+/// What a reader of overlay marks answers: the marks of each descriptor that it was sent, or an errno.
+pub type MarksAnswer = std::result::Result<Vec<sandboxd_changes::Marks>, i32>;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Settings {

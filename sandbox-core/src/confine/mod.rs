@@ -2,6 +2,7 @@
 
 pub mod landlock;
 pub mod privileges;
+pub mod reader;
 
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;

@@ -11,6 +11,7 @@ use rustix::process::Pid;
 use super::messages::{Event, Exit, Request, Spawn, Usage};
 use super::{Deaths, spawn, tree};
 use crate::channel::Channel;
+use crate::input_wait::{self, InputWait};
 use crate::sys::{self, SingleThreaded};
 
 /// Serves the worker, and returns once it has gone and the tree is empty.
@@ -50,6 +51,16 @@ impl Keeper<'_> {
                     // It fails only if the group has just emptied.
                     let _ = sys::signal_group(group, signal);
                 }
+            }
+            Request::SignalForeground(signal) => {
+                if let Some((_, group)) = self.command.and_then(tree::foreground_job) {
+                    let _ = sys::signal_group(group, signal);
+                }
+            }
+            Request::ProbeInput => {
+                let job = self.command.and_then(tree::foreground_job);
+                let wait = job.map(|(terminal, group)| input_wait::probe(terminal, group.as_raw_pid()));
+                self.tell(&Event::Input(wait.unwrap_or(InputWait::NotReading)), None);
             }
             Request::Measure => {
                 let live = tree::usage_below(rustix::process::getpid());

@@ -19,6 +19,10 @@ pub enum Order {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
     Keeper,
+    /// A keeper whose commands can neither write nor connect.
+    Reader,
+    /// Performs one `files::Request`, and answers with its result.
+    Files,
 }
 
 /// From init to the worker.
@@ -37,6 +41,10 @@ pub enum Request {
     Signal(i32),
     /// Answered with `Event::Usage`.
     Measure,
+    /// Signal the foreground job of the command's terminal.
+    SignalForeground(i32),
+    /// Answered with `Event::Input`.
+    ProbeInput,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -68,6 +76,8 @@ pub enum Event {
     Failed(Failed),
     Exited(Exit),
     Usage(Usage),
+    /// Whether the foreground job is blocked reading the terminal.
+    Input(crate::input_wait::InputWait),
 }
 
 /// Why a command did not start.

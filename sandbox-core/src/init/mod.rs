@@ -24,7 +24,8 @@ use sandboxd_protocol::error::Context;
 
 use self::messages::{Event, Failed, Key, Order, Report, Request, Role, Step, Usage};
 use crate::channel::Channel;
-use crate::confine::privileges;
+use crate::confine::{privileges, reader};
+use crate::files;
 use crate::launcher::Privilege;
 use crate::sys::{self, SingleThreaded};
 
@@ -70,14 +71,21 @@ struct Init<'a> {
 impl Init<'_> {
     fn start(&mut self, key: Key, role: Role, socket: OwnedFd) {
         let channel = Channel::<Event, Request>::from(socket);
-        let child = sys::Child { namespaces: CloneFlags::empty(), cgroup: None, keep: &[channel.as_fd()] };
+        // If this cannot be sent either, the worker sees the channel close.
+        let report = |error: io::Error| drop(channel.send(&Event::Failed(Failed::new(Step::Prepare, &error)), &[]));
         let body = || match role {
-            Role::Keeper => keeper::run(self.alone, &channel).map_or(1, |()| 0),
+            Role::Keeper => keeper::run(self.alone, &channel),
+            Role::Reader => match reader::restrict() {
+                Ok(()) => keeper::run(self.alone, &channel),
+                Err(_) => Ok(report(rustix::io::Errno::PERM.into())),
+            },
+            Role::Files => serve_files(channel.as_fd()),
         };
-        match self.oom_score.raised(|| sys::fork(self.alone, &child, body)) {
+        let child = sys::Child { namespaces: CloneFlags::empty(), cgroup: None, keep: &[channel.as_fd()] };
+        match self.oom_score.raised(|| sys::fork(self.alone, &child, || body().map_or(1, |()| 0))) {
             Ok(pid) => drop(self.children.insert(pid, key)),
-            // If this cannot be sent either, the worker sees the channel close.
-            Err(error) => drop(channel.send(&Event::Failed(Failed::new(Step::Prepare, &error)), &[])),
+            Err(_) if role == Role::Files => {}
+            Err(error) => report(error),
         }
     }
 
@@ -102,6 +110,12 @@ impl Init<'_> {
             self.has_strays = tree::kill_strays(|pid| self.children.contains_key(&pid));
         }
     }
+}
+
+/// Init itself must not do this: a planted link to `/proc/self/fd` would reach its descriptors.
+fn serve_files(socket: BorrowedFd<'_>) -> io::Result<()> {
+    let channel = Channel::<Result<files::Reply>, files::Request>::from(socket.try_clone_to_owned()?);
+    channel.receive()?.map_or(Ok(()), |(request, _)| channel.send(&files::perform(&request), &[]))
 }
 
 impl Failed {

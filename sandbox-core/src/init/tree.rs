@@ -33,11 +33,17 @@ pub fn kill_strays(kept: impl Fn(Pid) -> bool) -> bool {
     !strays.is_empty()
 }
 
+/// The device number of a process's terminal, and the process group that is in its foreground.
+pub fn foreground_job(pid: Pid) -> Option<(u64, Pid)> {
+    read(pid)?.foreground.filter(|(_, group)| !group.is_init())
+}
+
 #[derive(Debug, PartialEq, Eq)]
 struct Process {
     pid: Pid,
     parent: Pid,
     group: Option<Pid>,
+    foreground: Option<(u64, Pid)>,
     reaped_ticks: u64,
     resident_pages: u64,
 }
@@ -45,7 +51,11 @@ struct Process {
 fn scan() -> Vec<Process> {
     let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
     let pids = entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
-    pids.filter_map(|pid| parse(pid, &std::fs::read(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok()?)).collect()
+    pids.filter_map(read).collect()
+}
+
+fn read(pid: Pid) -> Option<Process> {
+    parse(pid, &std::fs::read(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok()?)
 }
 
 fn parse(pid: Pid, stat: &[u8]) -> Option<Process> {
@@ -58,6 +68,7 @@ fn parse(pid: Pid, stat: &[u8]) -> Option<Process> {
         pid,
         parent: pid_field(4)?,
         group: pid_field(5),
+        foreground: field(7).zip(pid_field(8)),
         reaped_ticks: field(16)? + field(17)?,
         resident_pages: field(24)?,
     })
@@ -86,8 +97,14 @@ mod tests {
     fn a_name_cannot_forge_a_parent() {
         let pid = |number| Pid::from_raw(number).unwrap();
         let stat = b"9 (a) S 1 1 \xff) R 7 8 8 0 -1 0 0 0 0 0 1 2 3 4 20 0 1 0 5 4096 11 0\n";
-        let expected =
-            Process { pid: pid(9), parent: pid(7), group: Some(pid(8)), reaped_ticks: 7, resident_pages: 11 };
+        let expected = Process {
+            pid: pid(9),
+            parent: pid(7),
+            group: Some(pid(8)),
+            foreground: None,
+            reaped_ticks: 7,
+            resident_pages: 11,
+        };
         assert_eq!(parse(pid(9), stat), Some(expected));
     }
 }

@@ -5,43 +5,65 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::sched::CloneFlags;
 use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 use rustix::process::WaitOptions;
 
+use crate::plan::Caller;
 use crate::sys::{self, SingleThreaded};
 
-/// Shows one owner's files as the reserved id's, and stores the reserved id's files as that owner's.
+/// A uid and a gid.
+type Ids = (u32, u32);
+
+/// The kernel takes a map of at most one page.
+const MAPPED_GROUPS: usize = 128;
+
 pub struct IdMap {
     namespace: OwnedFd,
-    pub(super) owner: (u32, u32),
+    /// The ids on the disk, and those that they are shown as.
+    pub(super) ends: (Ids, Ids),
 }
 
 impl IdMap {
-    /// `proc` is a `/proc` of this process's PID namespace.
-    pub fn new(alone: SingleThreaded, proc: BorrowedFd<'_>, owner: (u32, u32), reserved: u32) -> io::Result<Self> {
-        // Only a process can make a namespace. This one lives until its pipe closes.
-        let (reader, writer) = io::pipe()?;
-        let child = sys::Child { namespaces: CloneFlags::CLONE_NEWUSER, cgroup: None, keep: &[reader.as_fd()] };
-        let pid = sys::fork(alone, &child, || (&reader).read(&mut [0]).map_or(1, |_| 0))?;
-        let open = |name: &str, access: OFlags| {
-            rustix::fs::openat(
-                proc,
-                format!("{}/{name}", pid.as_raw_nonzero()),
-                access | OFlags::CLOEXEC,
-                Mode::empty(),
-            )
-        };
-        let write_map = |name: &str, id: u32| {
-            let file = open(name, OFlags::WRONLY)?;
-            // In a container that has only some ids, the rest cannot be mapped.
-            rustix::io::write(&file, full_map(id, reserved).as_bytes())
-                .or_else(|_| rustix::io::write(&file, format!("{id} {reserved} 1\n").as_bytes()))
-        };
-        let namespace =
-            write_map("uid_map", owner.0).and(write_map("gid_map", owner.1)).and(open("ns/user", OFlags::RDONLY));
-        drop(writer);
-        rustix::process::waitpid(Some(pid), WaitOptions::empty())?;
-        Ok(Self { namespace: namespace?, owner })
+    /// Shows `owner`'s files as `user`'s, and stores `user`'s as `owner`'s. `proc` is of this PID namespace.
+    pub fn between(alone: SingleThreaded, proc: BorrowedFd<'_>, owner: Ids, user: Ids) -> io::Result<Self> {
+        // In a container that has only some ids, the rest cannot be mapped.
+        let choices = |from, to| vec![full_map(from, to), format!("{from} {to} 1\n")];
+        let namespace = make_namespace(alone, proc, choices(owner.0, user.0), choices(owner.1, user.1))?;
+        Ok(Self { namespace, ends: (owner, user) })
     }
+
+    /// Leaves the caller's own ids as they are, and maps no other.
+    pub fn only(alone: SingleThreaded, proc: BorrowedFd<'_>, caller: &Caller) -> io::Result<Self> {
+        let line = |id: &u32| format!("{id} {id} 1\n");
+        let others = caller.groups.iter().filter(|group| **group != caller.gid).take(MAPPED_GROUPS);
+        let groups = [&caller.gid].into_iter().chain(others).map(line).collect();
+        let own = (caller.uid, caller.gid);
+        Ok(Self { namespace: make_namespace(alone, proc, vec![line(&caller.uid)], vec![groups])?, ends: (own, own) })
+    }
+}
+
+/// A user namespace with the first of `uid_maps` and of `gid_maps` that the kernel takes.
+fn make_namespace(
+    alone: SingleThreaded,
+    proc: BorrowedFd<'_>,
+    uid_maps: Vec<String>,
+    gid_maps: Vec<String>,
+) -> io::Result<OwnedFd> {
+    // Only a process can make a namespace. This one lives until its pipe closes.
+    let (reader, writer) = io::pipe()?;
+    let child = sys::Child { namespaces: CloneFlags::CLONE_NEWUSER, cgroup: None, keep: &[reader.as_fd()] };
+    let pid = sys::fork(alone, &child, || (&reader).read(&mut [0]).map_or(1, |_| 0))?;
+    let open = |name: &str, access: OFlags| {
+        rustix::fs::openat(proc, format!("{}/{name}", pid.as_raw_nonzero()), access | OFlags::CLOEXEC, Mode::empty())
+    };
+    let write = |name: &str, maps: Vec<String>| {
+        let file = open(name, OFlags::WRONLY)?;
+        maps.iter().fold(Err(Errno::INVAL), |result, map| result.or_else(|_| rustix::io::write(&file, map.as_bytes())))
+    };
+    let namespace = write("uid_map", uid_maps).and(write("gid_map", gid_maps)).and(open("ns/user", OFlags::RDONLY));
+    drop(writer);
+    rustix::process::waitpid(Some(pid), WaitOptions::empty())?;
+    Ok(namespace?)
 }
 
 impl AsFd for IdMap {
@@ -51,11 +73,11 @@ impl AsFd for IdMap {
 }
 
 /// Other owners keep their ids. Unmapped, their files could not be changed or removed whatever their mode.
-fn full_map(owner: u32, reserved: u32) -> String {
-    let (low, high) = (owner.min(reserved), owner.max(reserved));
+fn full_map(owner: u32, shown: u32) -> String {
+    let (low, high) = (owner.min(shown), owner.max(shown));
     let rest = [(0, low), (low.saturating_add(1), high), (high.saturating_add(1), u32::MAX)];
     let rest = rest.iter().filter(|(start, end)| start < end);
-    rest.fold(format!("{owner} {reserved} 1\n"), |map, (start, end)| format!("{map}{start} {start} {}\n", end - start))
+    rest.fold(format!("{owner} {shown} 1\n"), |map, (start, end)| format!("{map}{start} {start} {}\n", end - start))
 }
 
 #[cfg(test)]

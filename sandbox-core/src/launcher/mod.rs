@@ -8,6 +8,7 @@ mod id_map;
 mod mounts;
 mod network;
 mod overlay;
+mod trees;
 pub mod trouble;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -22,6 +23,7 @@ use sandboxd_protocol::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use self::frame::Frame;
+use self::trees::Copier;
 use crate::cgroup::{Ceilings, Cgroup};
 use crate::channel::Channel;
 use crate::confine::{self, landlock, privileges};
@@ -79,6 +81,7 @@ pub struct Launcher<'a> {
 /// What a launcher has made before it knows its plan.
 struct Prepared {
     frame: Frame,
+    own_map: Option<std::io::Result<IdMap>>,
     oom_score: OomScore,
     handles: Vec<(Handle, OwnedFd)>,
 }
@@ -99,8 +102,8 @@ impl Launcher<'_> {
         let prepared = self.prepare();
         let Some((plan, sources)) = channel.receive()? else { return Ok(()) };
         let (launched, handles, oom_score) = match prepared.map_err(Failure::from).and_then(|prepared| {
-            let Prepared { frame, oom_score, mut handles } = prepared;
-            Ok((self.launch(frame, &plan, sources, &mut handles)?, handles, oom_score))
+            let Prepared { frame, own_map, oom_score, mut handles } = prepared;
+            Ok((self.launch(frame, own_map, &plan, sources, &mut handles)?, handles, oom_score))
         }) {
             Ok(sandbox) => sandbox,
             Err(failure) => return channel.send(&Err(failure), &[]),
@@ -127,12 +130,15 @@ impl Launcher<'_> {
         let frame = Frame::build(self.cgroup, self.network)?;
         handles.push((Handle::SharedDir, frame.share_with(self.caller)?));
         privileges::empty_bounding_set()?;
-        Ok(Prepared { frame, oom_score, handles })
+        let is_ordinary = self.host.privilege == Privilege::Privileged && self.caller.uid != 0;
+        let own_map = is_ordinary.then(|| IdMap::only(self.host.alone, frame.proc.as_fd(), self.caller));
+        Ok(Prepared { frame, own_map, oom_score, handles })
     }
 
     fn launch(
         &self,
         frame: Frame,
+        own_map: Option<std::io::Result<IdMap>>,
         plan: &Plan,
         sources: Vec<OwnedFd>,
         handles: &mut [(Handle, OwnedFd)],
@@ -145,7 +151,9 @@ impl Launcher<'_> {
         let abi = landlock::usable_abi(plan.landlock)?;
         let limits = self.cgroup.apply(&plan.limits, self.ceilings)?;
         let tmp = frame.size_scratch(plan.limits.tmp, limits.memory)?;
-        let trees = mounts::detach(self.host, &frame, plan, sources)?;
+        let (host, identity, own_map) = (self.host, plan.identity, own_map.as_ref());
+        let trees =
+            Copier { host, frame: &frame, identity, user: &user, own_map, made: Vec::new() }.copy(plan, sources)?;
         frame.hand_to(&user)?;
 
         // From here on every path is walked with the user's own rights.

@@ -1,4 +1,4 @@
-//! Carries out a plan's mounts: first copies them while privileged, then attaches them as the user.
+//! Attaches a plan's mounts, as the sandbox's user.
 //!
 //! It follows no symbolic link, and creates nothing except on the sandbox's own tmpfs.
 
@@ -10,74 +10,33 @@ use std::path::Path;
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
+use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
-use sandboxd_protocol::{Error, Result};
 
+use super::Privilege;
 use super::frame::{self, Frame, INERT, READ_ONLY};
-use super::{Host, IdMap, Privilege, overlay};
+use super::overlay::Mounter;
+use super::trees::Tree;
 use crate::confine::landlock::Rights;
-use crate::plan::{Access, Failure, Identity, Mount, Owners, Plan, SHARED_DIR, What};
-use crate::sys;
+use crate::plan::{Access, Mount, Plan, SHARED_DIR, What};
 
-/// Copies each host tree and generates each replacement file: one detached mount for each, in the plan's order.
-pub fn detach(host: &Host, frame: &Frame, plan: &Plan, sources: Vec<OwnedFd>) -> Result<Vec<OwnedFd>, Failure> {
-    let copies: Vec<_> = frame.on_host(|| sources.iter().map(|fd| frame::copy_tree(fd.as_fd(), "")).collect())?;
-    let mut copies = copies.into_iter();
-    let mut maps = Vec::new();
-    let mut trees = Vec::new();
-    for (index, Mount { at, what }) in plan.mounts.iter().enumerate() {
-        match what {
-            What::Host { access, owners } => {
-                let step = || format!("bind {at}");
-                let tree = copies.next().unwrap_or(Err(Errno::BADF.into())).step_with(step)?;
-                let attributes = if *access == Access::Write { INERT } else { READ_ONLY };
-                if plan.identity == Identity::Reserved && *owners == Owners::Mapped {
-                    map_for(host, frame, tree.as_fd(), &mut maps)
-                        .and_then(|map| sys::restrict_tree(tree.as_fd(), attributes, Some(map)))
-                        .map_err(|cause| unmappable(Error::io(format!("ID-map {at}"), cause)))?;
-                } else {
-                    sys::restrict_tree(tree.as_fd(), attributes, None).step_with(step)?;
-                }
-                trees.push(tree);
-            }
-            What::Replace(content) => {
-                trees.push(frame.generate(&index.to_string(), content).step_with(|| format!("generate {at}"))?);
-            }
-            _ => {}
-        }
-    }
-    Ok(trees)
-}
-
-/// A passing shortage must not make a sandbox fall back to uid 0.
-fn unmappable(error: Error) -> Failure {
-    let lasting = ["EINVAL", "EPERM", "EOPNOTSUPP", "ENOSPC"].iter().any(|name| error.is_errno(name));
-    if lasting { Failure::Unmappable(error) } else { Failure::Other(error) }
-}
-
-fn map_for<'a>(
-    host: &'a Host,
-    frame: &Frame,
-    tree: BorrowedFd<'_>,
-    made: &'a mut Vec<IdMap>,
-) -> io::Result<BorrowedFd<'a>> {
-    let top = rustix::fs::fstat(tree)?;
-    let owner = (top.st_uid, top.st_gid);
-    if !host.root_map.iter().chain(&*made).any(|map| map.owner == owner) {
-        made.push(IdMap::new(host.alone, frame.proc.as_fd(), owner, host.reserved_id)?);
-    }
-    let map = host.root_map.iter().chain(&*made).find(|map| map.owner == owner);
-    map.map(AsFd::as_fd).ok_or(Errno::NOENT.into())
-}
+const OVERLAY_ADVICE: &str = "copy-on-write needs overlayfs, and a state directory on a local filesystem such as ext4, \
+    XFS or tmpfs that is not inside the workspace; a rootless daemon also needs a workspace with no mounts in it";
 
 /// Builds the tree in the plan's order, seals it, and returns the Landlock rules that repeat it.
-pub fn attach(frame: Frame, plan: &Plan, trees: Vec<OwnedFd>, privilege: Privilege) -> Result<Vec<(OwnedFd, Rights)>> {
+pub fn attach(frame: Frame, plan: &Plan, trees: Vec<Tree>, privilege: Privilege) -> Result<Vec<(OwnedFd, Rights)>> {
     let device = |fd: &OwnedFd| rustix::fs::fstat(fd).map(|stat| stat.st_dev).step("inspect the sandbox's root");
     let own_devices = [device(&frame.root)?, device(&frame.scratch)?];
-    let mut builder = Builder { frame: &frame, own_devices, privilege, trees: trees.into_iter(), rules: Vec::new() };
+    let overlays = Mounter { frame: &frame, privilege, identity: plan.identity };
+    let mut builder = Builder { frame: &frame, own_devices, overlays, trees: trees.into_iter(), rules: Vec::new() };
     builder.run().step("make /run")?;
     for (index, Mount { at, what }) in plan.mounts.iter().enumerate() {
-        builder.place(at.as_path(), what, &index.to_string()).step_with(|| format!("mount {at}"))?;
+        builder.place(at.as_path(), what, &index.to_string()).step_with(|| format!("mount {at}")).map_err(|error| {
+            match what {
+                What::Host { access: Access::CopyOnWrite, .. } => error.advise(OVERLAY_ADVICE),
+                _ => error,
+            }
+        })?;
     }
     let mut rules = builder.rules;
     rules.extend(frame.seal().step("make the root read-only")?);
@@ -87,8 +46,8 @@ pub fn attach(frame: Frame, plan: &Plan, trees: Vec<OwnedFd>, privilege: Privile
 struct Builder<'a> {
     frame: &'a Frame,
     own_devices: [u64; 2],
-    privilege: Privilege,
-    trees: std::vec::IntoIter<OwnedFd>,
+    overlays: Mounter<'a>,
+    trees: std::vec::IntoIter<Tree>,
     rules: Vec<(OwnedFd, Rights)>,
 }
 
@@ -102,22 +61,23 @@ impl Builder<'_> {
     /// `name` is unique to this mount, for what it keeps on the scratch tmpfs.
     fn place(&mut self, at: &Path, what: &What, name: &str) -> io::Result<()> {
         match what {
-            What::Host { access, .. } => {
+            What::Host { .. } | What::Replace(_) => {
                 let tree = self.trees.next().ok_or(Errno::BADF)?;
-                self.mount(tree.as_fd(), at)?;
-                self.rules.push(match access {
-                    Access::Read => (tree, Rights::Read),
-                    Access::Write => (tree, Rights::Write),
-                    Access::Cache => match overlay::cache(self.frame, tree.as_fd(), name, self.privilege)? {
+                let (Tree::Plain(lowest) | Tree::Cache(lowest) | Tree::Copy(lowest, _)) = &tree;
+                self.mount(lowest.as_fd(), at)?;
+                self.rules.push(match tree {
+                    Tree::Plain(tree) if matches!(what, What::Host { access: Access::Write, .. }) => {
+                        (tree, Rights::Write)
+                    }
+                    Tree::Plain(tree) => (tree, Rights::Read),
+                    Tree::Cache(lower) => match self.overlays.cache(lower.as_fd(), name)? {
                         Some(cache) => (cache, Rights::Write),
-                        None => (tree, Rights::Read),
+                        None => (lower, Rights::Read),
                     },
+                    Tree::Copy(lower, layers) => {
+                        (self.overlays.copy(lower.as_fd(), layers.as_fd(), name)?, Rights::Write)
+                    }
                 });
-            }
-            What::Replace(_) => {
-                let file = self.trees.next().ok_or(Errno::BADF)?;
-                self.mount(file.as_fd(), at)?;
-                self.rules.push((file, Rights::Read));
             }
             What::Private => {
                 let shared = ["/tmp", "/var/tmp", "/dev/shm"].iter().any(|path| at == Path::new(path));

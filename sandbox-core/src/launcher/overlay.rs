@@ -1,8 +1,8 @@
 //! Overlay mounts: a host tree that can be written to while the host's copy stays as it is.
 //!
 //! An overlay reaches its layers with the credentials that mounted it, and those must override file modes.
-//! That is safe because the user's own rights are checked first, against owners and modes copied from the
-//! lower layer. The top directory alone takes them from the upper layer, so it must be the user's own.
+//! So an ordinary caller's layers come ID-mapped to that caller's own ids alone: no capability reaches a
+//! file whose owner is not mapped. That is what a user namespace does for a rootless daemon.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -13,37 +13,56 @@ use rustix::thread::CapabilitySet;
 use super::Privilege;
 use super::frame::{self, Frame, INERT};
 use crate::confine::privileges;
+use crate::plan::Identity;
 use crate::sys::fd_path;
 
-/// Covers `lower` with an overlay whose changes stay on the scratch tmpfs, or returns `None` if it cannot.
-pub fn cache(frame: &Frame, lower: BorrowedFd<'_>, name: &str, privilege: Privilege) -> io::Result<Option<OwnedFd>> {
-    if !frame::is_dir(lower)? || rustix::fs::fstat(lower)?.st_uid != rustix::process::geteuid().as_raw() {
-        return Ok(None);
-    }
-    let layer = |role: &str| {
-        let name = format!("{name}-{role}");
-        rustix::fs::mkdirat(&frame.scratch, &name, Mode::from(0o755))?;
-        frame::open_path(frame.scratch.as_fd(), name)
-    };
-    let (upper, work) = (layer("upper")?, layer("work")?);
-    let Ok(overlay) = mount([lower, upper.as_fd(), work.as_fd()], privilege)? else { return Ok(None) };
-    frame::attach(overlay.as_fd(), lower, "")?;
-    Ok(Some(overlay))
+/// What overlays are mounted with.
+#[derive(Clone, Copy)]
+pub struct Mounter<'a> {
+    pub frame: &'a Frame,
+    pub privilege: Privilege,
+    pub identity: Identity,
 }
 
-/// The outer error is about capabilities and is fatal. The inner one is the kernel's answer to the mount.
-fn mount(layers: [BorrowedFd<'_>; 3], privilege: Privilege) -> io::Result<io::Result<OwnedFd>> {
-    let [lower, upper, work] = layers.map(fd_path);
-    let mut options = vec![("lowerdir", &*lower), ("upperdir", &upper), ("workdir", &work)];
-    options.extend([("index", "off"), ("metacopy", "off")]);
-    options.push(match privilege {
-        Privilege::Privileged => ("redirect_dir", "on"),
-        Privilege::Rootless => ("userxattr", ""),
-    });
-    // Without CHOWN, FSETID and SETFCAP, a copy-up can make nothing that the user could not.
-    let mounter = CapabilitySet::SYS_ADMIN | CapabilitySet::DAC_OVERRIDE;
-    privileges::raise_only(mounter).map_err(io::Error::other)?;
-    let overlay = frame::new_mount("overlay", &options, INERT);
-    privileges::raise_only(CapabilitySet::SYS_ADMIN).map_err(io::Error::other)?;
-    Ok(overlay)
+impl Mounter<'_> {
+    /// Covers `lower` with an overlay whose changes stay on the scratch tmpfs, or returns `None` if it cannot.
+    pub fn cache(&self, lower: BorrowedFd<'_>, name: &str) -> io::Result<Option<OwnedFd>> {
+        let layers = self.scratch_dir(name)?;
+        for role in ["upper", "work"] {
+            rustix::fs::mkdirat(&layers, role, Mode::from(0o755))?;
+        }
+        Ok(self.cover(lower, layers.as_fd())?.ok())
+    }
+
+    /// Covers `lower` with an overlay whose changes go to `layers`, a detached mount of `upper` and `work`.
+    pub fn copy(&self, lower: BorrowedFd<'_>, layers: BorrowedFd<'_>, name: &str) -> io::Result<OwnedFd> {
+        // Before Linux 6.15 a layer must be mounted somewhere. No path in the sandbox leads here.
+        frame::attach(layers, self.scratch_dir(name)?.as_fd(), "")?;
+        self.cover(lower, layers)?
+    }
+
+    fn scratch_dir(&self, name: &str) -> io::Result<OwnedFd> {
+        rustix::fs::mkdirat(&self.frame.scratch, name, Mode::from(0o700))?;
+        frame::open_path(self.frame.scratch.as_fd(), name)
+    }
+
+    /// The outer error is fatal. The inner one is the kernel's refusal of this overlay.
+    fn cover(&self, lower: BorrowedFd<'_>, layers: BorrowedFd<'_>) -> io::Result<io::Result<OwnedFd>> {
+        let (upper, work) = (frame::open_path(layers, "upper")?, frame::open_path(layers, "work")?);
+        let [lower_path, upper, work] = [lower, upper.as_fd(), work.as_fd()].map(fd_path);
+        let mut options = vec![("lowerdir", &*lower_path), ("upperdir", &upper), ("workdir", &work)];
+        options.extend([("index", "off"), ("metacopy", "off")]);
+        options.push(match self.privilege {
+            Privilege::Privileged => ("redirect_dir", "on"),
+            Privilege::Rootless => ("userxattr", ""),
+        });
+        // Without CHOWN, FSETID and SETFCAP, a copy-up can make nothing that an ordinary caller could not.
+        let mut rights = CapabilitySet::SYS_ADMIN | CapabilitySet::DAC_OVERRIDE;
+        rights.set(CapabilitySet::CHOWN | CapabilitySet::FOWNER, self.identity != Identity::Caller);
+        privileges::raise_only(rights).map_err(io::Error::other)?;
+        let overlay = frame::new_mount("overlay", &options, INERT);
+        privileges::raise_only(CapabilitySet::SYS_ADMIN).map_err(io::Error::other)?;
+        overlay.iter().try_for_each(|overlay| frame::attach(overlay.as_fd(), lower, ""))?;
+        Ok(overlay)
+    }
 }

@@ -28,6 +28,7 @@ pub fn mounts(
                 continue;
             }
             GrantKind::Cache => Access::Cache,
+            GrantKind::Copy => Access::CopyOnWrite,
             kind if kind.is_writable() => Access::Write,
             _ => Access::Read,
         };

@@ -16,6 +16,7 @@ use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use sandboxd_protocol::spec::{Need, NetworkMode, ProfileFile, Spec};
 use sandboxd_protocol::values::Size;
 use sandboxd_protocol::{Error, Result};
@@ -71,7 +72,7 @@ impl Policy {
         let profile = Profile::load(spec, &surroundings.config_dir(), workspace.as_ref().map(|found| &*found.path))?;
         let limits = limits(&profile)?;
         let (identity, account) = identity(spec, context, mapping)?;
-        let network = profile.get(|file| file.network.mode).unwrap_or(NetworkMode::None);
+        let network = network_mode(&profile)?;
         let umask = spec.umask.unwrap_or(0o022);
         if umask > 0o777 {
             return Err(Error::invalid(format!("a umask of {umask} is too large; octal 022 is 18")));
@@ -89,7 +90,7 @@ impl Policy {
             landlock: profile.get(|file| file.layers.landlock).unwrap_or(Need::Required),
             umask,
         };
-        plan.check(&context.caller, sources.len())?;
+        plan.check(&context.caller, sources.len() + usize::from(plan.has_copy()))?;
         let env = environment::for_commands(&profile, &surroundings, &account)?;
         Ok(Self { watch: Watch::new(&survey.view), view: survey.view, profile, plan, sources, env, surroundings })
     }
@@ -100,9 +101,50 @@ pub fn locate(written: &Path, cwd: &Path) -> PathBuf {
     paths::resolve_existing_part(&cwd.join(written))
 }
 
+/// Opens a new or empty file on the host for the worker to write, where no command could have redirected it.
+pub fn open_for_output(view: &View, path: &Path) -> Result<std::fs::File> {
+    let failed = |cause: std::io::Error| Error::io(format!("create {}", path.display()), cause);
+    let (resolved, links) = paths::walk(path).map_err(failed)?;
+    if let Some(link) = links.iter().find(|link| view.has_writable_parent(&link.at)) {
+        return Err(Error::denied(format!(
+            "{} is a link that a command could have made; name the real path",
+            link.at.display()
+        )));
+    }
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = rustix::fs::openat2(CWD, &resolved, flags, Mode::from(0o600), ResolveFlags::NO_SYMLINKS);
+    let file = std::fs::File::from(file.map_err(|cause| failed(cause.into()))?);
+    match file.metadata().map_err(failed)? {
+        metadata if metadata.is_file() && metadata.len() == 0 => Ok(file),
+        _ => Err(Error::conflict(format!(
+            "{} exists and is not an empty file; remove it or name another",
+            path.display()
+        ))),
+    }
+}
+
 pub fn total_memory() -> u64 {
     let machine = rustix::system::sysinfo();
     machine.totalram * u64::from(machine.mem_unit)
+}
+
+/// An `allow` or `learn` means `allowlist`. Rules that the chosen mode would not enforce are refused.
+fn network_mode(profile: &Profile) -> Result<NetworkMode> {
+    let own = &profile.own.network;
+    let wants_list = !own.allow.is_empty() || own.learn == Some(true);
+    let has_rules = wants_list || !own.deny.is_empty() || !own.hosts.is_empty();
+    let problem = match own.mode {
+        Some(NetworkMode::None) if wants_list => "network.mode is `none`, so `allow` and `learn` would do nothing",
+        Some(NetworkMode::Host) if has_rules => {
+            "network.mode is `host`, so `allow`, `deny`, `hosts` and `learn` would not hold"
+        }
+        Some(NetworkMode::Host) if !own.publish.is_empty() => {
+            "network.mode is `host`, where every port is the host's without `publish`"
+        }
+        None if wants_list => return Ok(NetworkMode::Allowlist),
+        _ => return Ok(profile.get(|file| file.network.mode).unwrap_or(NetworkMode::None)),
+    };
+    Err(profile.blame("mode", Error::invalid(format!("{problem}; remove one of them, or use the mode `allowlist`"))))
 }
 
 fn identity(spec: &Spec, context: &Context, mapping: Mapping) -> Result<(Identity, Account)> {

@@ -96,19 +96,28 @@ struct Surveyor<'a> {
 
 impl Surveyor<'_> {
     fn grant_workspace(&mut self, workspace: Option<Found>, repository: Option<&git::Repository>) -> Result<()> {
+        let is_copy = self.profile.get(|file| file.filesystem.copy_on_write) == Some(true);
         let Some(workspace) = workspace else {
+            if is_copy {
+                return Err(Error::invalid("copy-on-write needs a workspace to copy; name one with `--workspace DIR`"));
+            }
             self.insert(PRIVATE_WORKSPACE.into(), GrantKind::Private);
             return Ok(());
         };
         let kind = match self.profile.get(|file| file.filesystem.workspace_access) {
+            Some(WorkspaceAccess::Write) if is_copy => GrantKind::Copy,
             Some(WorkspaceAccess::Write) => GrantKind::Workspace,
+            _ if is_copy => {
+                return Err(Error::invalid("a read-only workspace has no use for copy-on-write; choose one"));
+            }
             _ => GrantKind::ReadOnlyWorkspace,
         };
         self.grant(workspace, kind);
         if let Some(git::Repository { dir, .. }) = repository {
             let found = paths::open(dir).map_err(|cause| Error::io(format!("open {}", dir.display()), cause))?;
             if found.links.is_empty() {
-                self.grant(found, kind);
+                // The repository is outside the copy, and the host's must not change.
+                self.grant(found, if is_copy { GrantKind::Read } else { kind });
             }
         }
         Ok(())
@@ -121,6 +130,11 @@ impl Surveyor<'_> {
         let mut followed = Vec::new();
         for (written, kind) in writes.chain(reads) {
             let found = self.open_named(written).map_err(|error| profile.blame(written, error))?;
+            if kind == GrantKind::Write && self.is_in_copy(&found.path) {
+                let problem =
+                    format!("the grant {written} is inside a copy-on-write workspace, whose host copy must not change");
+                return Err(profile.blame(written, Error::invalid(problem).advise("leave it out")));
+            }
             followed.push((written, found.path.clone(), found.links.clone()));
             if found.path == Path::new("/") {
                 self.grant_root(kind);
@@ -244,6 +258,10 @@ impl Surveyor<'_> {
                 return Err(error.advise("make its directory searchable"));
             }
         };
+        // In a copy these can be changed, and are marked when the changes are reviewed.
+        if kind == CoverKind::DefaultProtect && self.is_in_copy(&found.path) {
+            return Ok(());
+        }
         let view = &mut self.survey.view;
         let at = view.grants.iter().find(|grant| grant.path == found.path).map(|grant| grant.kind);
         let inside = |grant: &Grant| grant.path.starts_with(&found.path);
@@ -275,6 +293,10 @@ impl Surveyor<'_> {
         view.covers.push(Cover { path: found.path, kind });
         self.survey.links.extend(found.links.into_iter().filter(|link| view.is_from_host(&link.at)));
         Ok(())
+    }
+
+    fn is_in_copy(&self, path: &Path) -> bool {
+        self.survey.view.grants.iter().any(|grant| grant.kind == GrantKind::Copy && path.starts_with(&grant.path))
     }
 
     /// Whether a command could reach a path that the caller cannot, by changing the mode of the directory in its way.

@@ -33,6 +33,8 @@ pub enum GrantKind {
     Workspace,
     Read,
     Write,
+    /// The workspace, as a copy.
+    Copy,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -66,9 +68,9 @@ pub enum Rule<'a> {
 }
 
 impl GrantKind {
-    /// Whether writes reach the host.
+    /// Whether writes reach the host, at once or when they are applied.
     pub fn is_writable(self) -> bool {
-        matches!(self, Self::Workspace | Self::Write)
+        matches!(self, Self::Workspace | Self::Write | Self::Copy)
     }
 
     /// Whether the caller chose this path.
@@ -164,6 +166,9 @@ impl View {
                     ),
                     GrantKind::Private => (Access::Private, format!("the sandbox has its own {at}"), show()),
                     GrantKind::Workspace => (Access::Write, format!("the workspace is {at}"), None),
+                    GrantKind::Copy => {
+                        (Access::Write, format!("the workspace is a copy of {at}, for `sbx apply`"), None)
+                    }
                     GrantKind::Write => (Access::Write, format!("filesystem.write or --rw grants {at}"), None),
                 }
             }

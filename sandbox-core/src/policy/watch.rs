@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::view::View;
+use super::view::{GrantKind, View};
 
 #[derive(Debug, Default)]
 pub struct Watch {
@@ -27,7 +27,9 @@ type FileId = (u64, Option<SystemTime>);
 
 impl Watch {
     pub(super) fn new(view: &View) -> Self {
-        let shown = view.covers.iter().filter(|cover| view.is_from_host(&cover.path));
+        let shown = view.covers.iter().filter(|cover| {
+            view.grant(&cover.path).is_some_and(|grant| !matches!(grant.kind, GrantKind::Private | GrantKind::Copy))
+        });
         let guard = |cover: &super::Cover| Guard {
             path: cover.path.clone(),
             hides: cover.kind.hides(),

@@ -3,6 +3,7 @@
 //! It parses no client's message and no command's output, and never blocks on a worker or a sandbox.
 
 mod launches;
+mod marks;
 mod peer;
 mod socket;
 mod startup;
@@ -140,14 +141,20 @@ impl Supervisor {
     fn hear(&mut self, index: usize) {
         let worker = &mut self.workers[index];
         match worker.receive() {
-            Some(ToSupervisor::Prepare(id, network)) => {
+            Some((ToSupervisor::Prepare(id, network), _)) => {
                 match self.launches.start((worker.pid, id), &worker.caller, network, &self.host, &self.config) {
                     Ok(channel) => worker.send(ToWorker::Prepared(id, Ok(())), vec![OwnedFd::from(channel)]),
                     Err(error) => worker.send(ToWorker::Prepared(id, Err(error)), Vec::new()),
                 }
             }
-            Some(ToSupervisor::Kill(id)) => self.launches.kill(|owner| owner == (worker.pid, id)),
-            Some(ToSupervisor::Idle(connections)) => worker.let_go_after(connections),
+            Some((ToSupervisor::Kill(id), _)) => self.launches.kill(|owner| owner == (worker.pid, id)),
+            Some((ToSupervisor::ReadMarks, mut fds)) => {
+                worker.marks_reader.take().into_iter().for_each(marks::stop);
+                // If it cannot start, the worker sees the channel close.
+                worker.marks_reader =
+                    fds.pop().and_then(|channel| marks::start(&self.host, &worker.caller, channel).ok());
+            }
+            Some((ToSupervisor::Idle(connections), _)) => worker.let_go_after(connections),
             None => {}
         }
     }
@@ -163,8 +170,10 @@ impl Supervisor {
                 if child.status != 0 {
                     tracing::warn!("the worker of uid {} ended with wait status {}", worker.caller.uid, child.status);
                 }
+                worker.marks_reader.into_iter().for_each(marks::stop);
                 self.launches.kill(|(owner, _)| owner == child.pid);
             } else {
+                self.workers.iter_mut().for_each(|worker| _ = worker.marks_reader.take_if(|pid| *pid == child.pid));
                 self.launches.reaped(child.pid);
             }
         }

@@ -97,7 +97,8 @@ pub fn take_charge(config: &Config) -> Result<(Host, Cgroup)> {
     privileges::forbid_tracing()?;
     // If this fails, each launcher tries for itself and reports why.
     let root_map = File::open("/proc").ok().filter(|_| is_root);
-    let root_map = root_map.and_then(|proc| IdMap::new(alone, proc.as_fd(), (0, 0), config.reserved_id).ok());
+    let root_map = root_map
+        .and_then(|proc| IdMap::between(alone, proc.as_fd(), (0, 0), (config.reserved_id, config.reserved_id)).ok());
     let supervisor =
         rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty()).step("open a pidfd")?;
     let host = Host { alone, privilege, reserved_id: config.reserved_id, root_map, supervisor, descriptor_limit };

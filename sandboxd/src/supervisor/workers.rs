@@ -26,6 +26,8 @@ const BACKLOG: usize = 256;
 pub struct Worker {
     pub caller: Caller,
     pub pid: Pid,
+    /// Its reader of overlay marks, until that is reaped.
+    pub marks_reader: Option<Pid>,
     channel: Channel<ToWorker, ToSupervisor>,
     unsent: VecDeque<(ToWorker, Vec<OwnedFd>)>,
     connections: u64,
@@ -53,7 +55,15 @@ impl Worker {
             idle: config.worker_idle,
             sandboxes: config.ceilings(caller.uid).0,
         };
-        let mut worker = Self { caller, pid, channel, unsent: VecDeque::new(), connections: 0, is_serving: true };
+        let mut worker = Self {
+            caller,
+            pid,
+            marks_reader: None,
+            channel,
+            unsent: VecDeque::new(),
+            connections: 0,
+            is_serving: true,
+        };
         worker.send(ToWorker::Start(settings), fds);
         Ok(worker)
     }
@@ -77,13 +87,13 @@ impl Worker {
     }
 
     /// Call this when the poll entry is ready.
-    pub fn receive(&mut self) -> Option<ToSupervisor> {
+    pub fn receive(&mut self) -> Option<(ToSupervisor, Vec<OwnedFd>)> {
         if !self.unsent.is_empty() {
             self.flush();
             return None;
         }
         match self.channel.receive() {
-            Ok(Some((message, _))) => return Some(message),
+            Ok(Some(message)) => return Some(message),
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
             Ok(None) | Err(_) => self.kill(),
         }

@@ -9,7 +9,7 @@ use sandboxd_protocol::{Error, Pid, Result};
 
 use super::Worker;
 use super::process::Process;
-use super::sandbox::{self, Lease, Sandbox};
+use super::sandbox::{Blueprint, Lease, Sandbox};
 
 pub struct Client {
     pub worker: Arc<Worker>,
@@ -26,21 +26,19 @@ struct Choices {
     leases: Vec<Lease>,
 }
 
-/// Where a method that starts something starts it.
-pub struct Target {
-    pub sandbox: Arc<Sandbox>,
-    /// For a fresh sandbox, which ends when this is dropped.
-    pub lease: Option<Lease>,
-}
-
 impl Client {
     pub fn new(worker: Arc<Worker>) -> Self {
         Self { worker, choices: Mutex::default(), making_default: tokio::sync::Mutex::default() }
     }
 
     pub fn can_see(&self, sandbox_id: &str) -> bool {
+        self.own_sandbox().is_none_or(|own| own.id == sandbox_id)
+    }
+
+    /// The one sandbox that a restricted connection sees.
+    pub fn own_sandbox(&self) -> Option<Arc<Sandbox>> {
         let choices = self.choices.lock();
-        !choices.is_restricted || choices.default.as_ref().is_some_and(|own| own.id == sandbox_id)
+        choices.default.clone().filter(|_| choices.is_restricted)
     }
 
     /// Refuses a restricted connection. `action` completes "cannot …".
@@ -62,7 +60,7 @@ impl Client {
     /// Ends a sandbox with this connection.
     pub fn keep(&self, lease: Lease) {
         let leases = &mut self.choices.lock().leases;
-        leases.retain(|lease| lease.sandbox.is_running());
+        leases.retain(|lease| !lease.sandbox.has_ended());
         leases.push(lease);
     }
 
@@ -80,20 +78,12 @@ impl Client {
         if let Some(default) = &self.choices.lock().default {
             return Ok(default.clone());
         }
-        let lease = sandbox::create(&self.worker, CreateSandbox::default()).await?;
+        let lease = Blueprint::draw(&self.worker, CreateSandbox::default()).await?.build(&self.worker).await?;
         let mut choices = self.choices.lock();
         // `use_sandbox` may have come meanwhile, and its choice stands.
         let default = choices.default.get_or_insert_with(|| lease.sandbox.clone()).clone();
         choices.leases.push(lease);
         Ok(default)
-    }
-
-    pub async fn target(&self, name: Option<&str>, spec: Option<Spec>) -> Result<Target> {
-        let Some(spec) = self.spec_alone(name, spec)? else {
-            return Ok(Target { sandbox: self.sandbox_or_default(name).await?, lease: None });
-        };
-        let lease = sandbox::create(&self.worker, CreateSandbox::from_spec(spec)).await?;
-        Ok(Target { sandbox: lease.sandbox.clone(), lease: Some(lease) })
     }
 
     /// The spec of a method that takes a sandbox's name or a spec, if it was given one and may be.
@@ -105,6 +95,17 @@ impl Client {
             }
         }
         Ok(spec)
+    }
+
+    /// The id of the sandbox with this name or id, for a filter. An ended sandbox is known by its id alone.
+    pub fn filter(&self, name: Option<String>) -> Result<Option<String>> {
+        let is_id =
+            |name: &str| name.len() == super::sandbox::ID_DIGITS && name.bytes().all(|byte| byte.is_ascii_hexdigit());
+        match name.map(|name| (self.sandbox(&name), name)) {
+            None => Ok(self.own_sandbox().map(|own| own.id.clone())),
+            Some((Err(_), name)) if is_id(&name) && self.can_see(&name) => Ok(Some(name)),
+            Some((found, _)) => Ok(Some(found?.id.clone())),
+        }
     }
 
     pub fn process(&self, pid: Pid) -> Result<Arc<Process>> {

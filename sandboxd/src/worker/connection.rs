@@ -124,7 +124,7 @@ impl Connection {
                 self.writer.answer(&id, result).await;
             }
             UseSandbox::NAME => {
-                let result = parse_params(&params).and_then(|chosen| methods::use_sandbox(&self.client, &chosen));
+                let result = async { methods::use_sandbox(&self.client, parse_params(&params)?).await }.await;
                 self.writer.answer(&id, result).await;
             }
             _ if !sandboxd_protocol::method_names().any(|known| known == method) => {
@@ -186,7 +186,11 @@ impl Connection {
                     Err(RecvError::Closed) => return,
                 };
                 let is_wanted = |id| client.can_see(id) && only.as_deref().is_none_or(|only| only == id);
-                if event.sandbox_id().is_none_or(is_wanted) {
+                // An approval for a sandbox that is not made yet is for those who see every sandbox.
+                let is_general = || {
+                    matches!(*event, Event::EventsDropped { .. }) || (only.is_none() && client.own_sandbox().is_none())
+                };
+                if event.sandbox_id().map_or_else(is_general, is_wanted) {
                     writer.write_whole(rpc::event_line(&event)).await;
                 }
             }

@@ -1,7 +1,7 @@
 //! Gets launchers from the supervisor, and keeps one ready while sandboxes are being started in quick succession.
 
 use std::collections::HashMap;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -15,9 +15,11 @@ use super::channel::AsyncChannel;
 use crate::bounds;
 use crate::link::{LaunchId, ToSupervisor, ToWorker};
 
+type Outbox = mpsc::UnboundedSender<(ToSupervisor, Option<OwnedFd>)>;
+
 pub struct Launchers {
     /// It holds at most two messages for each launch.
-    to_supervisor: mpsc::UnboundedSender<ToSupervisor>,
+    to_supervisor: Outbox,
     state: Mutex<State>,
 }
 
@@ -38,16 +40,16 @@ struct Ordered {
 /// A launcher, or the sandbox that it became. Dropping this kills it.
 pub struct Launch {
     id: LaunchId,
-    to_supervisor: mpsc::UnboundedSender<ToSupervisor>,
+    to_supervisor: Outbox,
     alive: watch::Receiver<()>,
 }
 
 impl Launchers {
     pub fn new(supervisor: Arc<AsyncChannel<ToSupervisor, ToWorker>>) -> Arc<Self> {
-        let (to_supervisor, mut messages) = mpsc::unbounded_channel();
+        let (to_supervisor, mut messages): (Outbox, _) = mpsc::unbounded_channel();
         tokio::spawn(async move {
-            while let Some(message) = messages.recv().await
-                && supervisor.send(&message, &[]).await.is_ok()
+            while let Some((message, fd)) = messages.recv().await
+                && supervisor.send(&message, fd.as_ref().map(AsFd::as_fd).as_slice()).await.is_ok()
             {}
         });
         Arc::new(Self { to_supervisor, state: Mutex::default() })
@@ -88,13 +90,13 @@ impl Launchers {
         let (id, (sender, channel), (keeper, alive)) = (state.last_id, oneshot::channel(), watch::channel(()));
         state.awaited.insert(id, sender);
         state.alive.insert(id, keeper);
-        self.tell_supervisor(ToSupervisor::Prepare(id, network));
+        self.tell_supervisor(ToSupervisor::Prepare(id, network), None);
         Ordered { launch: Launch { id, to_supervisor: self.to_supervisor.clone(), alive }, channel }
     }
 
-    pub fn tell_supervisor(&self, message: ToSupervisor) {
+    pub fn tell_supervisor(&self, message: ToSupervisor, fd: Option<OwnedFd>) {
         // It fails only when the supervisor has gone, and then so does this process.
-        let _ = self.to_supervisor.send(message);
+        let _ = self.to_supervisor.send((message, fd));
     }
 
     pub fn prepared(&self, id: LaunchId, result: Result<()>, mut fds: Vec<OwnedFd>) {
@@ -127,7 +129,7 @@ impl Ordered {
 impl Launch {
     pub fn kill(&self) {
         if self.alive.has_changed().is_ok() {
-            let _ = self.to_supervisor.send(ToSupervisor::Kill(self.id));
+            let _ = self.to_supervisor.send((ToSupervisor::Kill(self.id), None));
         }
     }
 

@@ -24,6 +24,8 @@ use sandbox_core::channel::Channel;
 use sandbox_core::confine::privileges;
 use sandbox_core::launcher::Privilege;
 use sandbox_core::policy::{self, Account};
+use sandboxd_approval::Gate;
+use sandboxd_protocol::approval::{ApprovalNotice, AuditEntry};
 use sandboxd_protocol::connection::Event;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
@@ -33,7 +35,7 @@ use tokio::time::Instant;
 use self::channel::AsyncChannel;
 use self::launchers::Launchers;
 use self::process::Registry;
-use self::sandbox::Sandboxes;
+use self::sandbox::{Copies, Sandboxes};
 use crate::bounds;
 use crate::link::{Settings, ToSupervisor, ToWorker};
 
@@ -52,6 +54,8 @@ pub struct Worker {
     launchers: Arc<Launchers>,
     sandboxes: Sandboxes,
     registry: Registry,
+    gate: Gate,
+    copies: Arc<Copies>,
     events: broadcast::Sender<Arc<Event>>,
     connections: AtomicUsize,
 }
@@ -91,6 +95,7 @@ fn drop_privilege(settings: &Settings) -> Result<()> {
 async fn serve(settings: Settings, channel: Channel<ToSupervisor, ToWorker>) -> Result<()> {
     let channel = Arc::new(AsyncChannel::new(channel).step("watch the supervisor's channel")?);
     let worker = Arc::new(Worker::new(settings, &channel));
+    sandbox::restore(&worker).await;
     let (mut connections, mut last_busy) = (0, Instant::now());
     let mut checks = tokio::time::interval((worker.settings.idle / 8).max(Duration::from_millis(1)));
     loop {
@@ -108,7 +113,7 @@ async fn serve(settings: Settings, channel: Channel<ToSupervisor, ToWorker>) -> 
                 if worker.is_busy() {
                     last_busy = Instant::now();
                 } else if last_busy.elapsed() >= worker.settings.idle {
-                    worker.launchers.tell_supervisor(ToSupervisor::Idle(connections));
+                    worker.launchers.tell_supervisor(ToSupervisor::Idle(connections), None);
                 }
             }
         }
@@ -129,19 +134,40 @@ impl Worker {
             daemon_paths: settings.daemon_paths.clone(),
             default_env: variables.filter_map(|(name, value)| name.ok().zip(value.ok())).collect(),
         };
+        let (launchers, events) = (Launchers::new(supervisor.clone()), broadcast::Sender::new(bounds::EVENTS));
+        let subscribers = events.clone();
+        let notify = move |ApprovalNotice { approval, answer }| {
+            let _ = subscribers.send(Arc::new(match answer {
+                None => Event::ApprovalRequired(approval),
+                Some(decision) => Event::ApprovalResolved {
+                    sandbox_id: approval.sandbox_id,
+                    approval_id: approval.approval_id,
+                    decision,
+                },
+            }));
+        };
         Self {
+            gate: Gate::new(std::path::Path::new("."), settings.caller.uid, notify),
+            copies: Arc::new(Copies::new(settings.privilege, launchers.clone())),
             settings,
             context: Arc::new(context),
-            launchers: Launchers::new(supervisor.clone()),
+            launchers,
             sandboxes: Sandboxes::default(),
             registry: Registry::default(),
-            events: broadcast::Sender::new(bounds::EVENTS),
+            events,
             connections: AtomicUsize::new(0),
         }
     }
 
     fn is_busy(&self) -> bool {
         self.connections.load(Ordering::Relaxed) > 0 || self.sandboxes.any_running()
+    }
+
+    /// Logs what has happened already, and so cannot be refused any more.
+    fn log(&self, entry: AuditEntry) {
+        if let Err(error) = self.gate.audit().record(entry) {
+            tracing::warn!("{error}");
+        }
     }
 
     /// Tells subscribers. The event is made only if there is one.

@@ -1,7 +1,11 @@
 //! Sends each method to its family's module.
 
+mod approval;
+mod changes;
+mod files;
 mod processes;
 mod sandboxes;
+mod terminals;
 
 use sandboxd_protocol::connection::{Greeting, Hello};
 use sandboxd_protocol::method::parse_params;
@@ -9,6 +13,7 @@ use sandboxd_protocol::{Error, Method, Result};
 use serde_json::value::RawValue;
 
 pub use self::sandboxes::use_sandbox;
+pub use self::terminals::session;
 use super::client::Client;
 use crate::bounds;
 
@@ -35,6 +40,39 @@ pub async fn call(client: &Client, method: &str, params: String) -> Result<Box<R
         sandboxes::explain,
         sandboxes::list_profiles,
         sandboxes::show_profile,
+        terminals::open_shell,
+        terminals::shell_exec,
+        terminals::shell_write,
+        terminals::shell_keys,
+        terminals::shell_read,
+        terminals::shell_expect,
+        terminals::shell_expect_cases,
+        terminals::shell_wait,
+        terminals::shell_batch,
+        terminals::shell_signal,
+        terminals::shell_screen,
+        terminals::shell_resize,
+        terminals::shell_close,
+        terminals::list_shells,
+        files::read_file,
+        files::write_file,
+        files::list_dir,
+        files::stat_path,
+        files::make_dir,
+        files::remove_path,
+        files::move_path,
+        files::make_link,
+        files::set_mode,
+        changes::list_changes,
+        changes::diff_changes,
+        changes::apply_changes,
+        changes::discard_changes,
+        approval::check_command,
+        approval::list_approvals,
+        approval::resolve_approval,
+        approval::list_rules,
+        approval::remove_rule,
+        approval::read_audit,
         hello,
     }
     Err(Error::unsupported(format!("`{method}` is not served by this daemon")))

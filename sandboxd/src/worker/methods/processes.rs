@@ -11,14 +11,14 @@ use tokio::task::JoinSet;
 
 use crate::bounds;
 use crate::worker::client::Client;
-use crate::worker::process::{self, Command, KillOnDrop, Process};
+use crate::worker::process::{self, Command, KillOnDrop, Process, Streams};
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(30);
 
 pub async fn run_command(client: &Client, request: RunCommand) -> Result<Ran> {
     let (waits, encoding) = (request.wait.unwrap_or(true), request.encoding.unwrap_or_default());
-    let (command, name, spec) = if waits { Command::waited_for(request) } else { Command::in_background(request) }?;
-    let process::Started { process, enforced } = process::start(client, command, name.as_deref(), spec).await?;
+    let command = if waits { Command::waited_for(request) } else { Command::in_background(request) }?;
+    let process::Started { process, enforced } = process::run(client, command).await?;
     let ran = Ran { pid: process.pid, sandbox_id: process.sandbox_id.clone(), enforced, ..Ran::default() };
     if !waits {
         let mut outcome = process.outcome();
@@ -36,7 +36,8 @@ pub async fn run_command(client: &Client, request: RunCommand) -> Result<Ran> {
 /// A stream's head and tail, and how many bytes are missing between them. In text, a line marks the gap.
 fn whole(process: &Process, stream: Stream, encoding: Encoding) -> (String, u64) {
     const ROOM_FOR_MARK: usize = 64;
-    let (head, dropped, tail) = process.whole_output(stream);
+    let Streams::Pipes(pipes) = &process.streams else { return (String::new(), 0) };
+    let (head, dropped, tail) = pipes.output(stream).whole();
     if dropped == 0 || encoding == Encoding::Base64 {
         return (encoding.encode(&[head, tail].concat()), dropped);
     }
@@ -59,13 +60,8 @@ fn whole_characters(bytes: &[u8]) -> &[u8] {
 
 pub async fn list_processes(client: &Client, request: ListProcesses) -> Result<Processes> {
     let mut listed = client.worker.registry.all();
-    listed.retain(|process| client.can_see(&process.sandbox_id));
-    if let Some(name) = request.sandbox_id {
-        // A sandbox that has ended is still known by the id on its processes.
-        let has_ended = listed.iter().any(|process| process.sandbox_id == name);
-        let id = if has_ended { name } else { client.sandbox(&name)?.id.clone() };
-        listed.retain(|process| process.sandbox_id == id);
-    }
+    let only = client.filter(request.sandbox_id)?;
+    listed.retain(|process| only.as_ref().is_none_or(|only| *only == process.sandbox_id));
     listed.retain(|process| request.agent.is_none() || process.agent == request.agent);
     listed.retain(|process| request.all || process.outcome().status == Status::Running);
     let describe = |process: std::sync::Arc<Process>| async move {
@@ -115,20 +111,17 @@ pub async fn read_process_output(client: &Client, request: ReadProcessOutput) ->
     if most == 0 {
         return Err(Error::invalid("`max_bytes` must be at least 1"));
     }
+    let output = match &process.streams {
+        Streams::Pipes(pipes) => pipes.output(request.stream),
+        Streams::Terminal(terminal) => return terminal.read_output(request).await,
+    };
     let deadline = tokio::time::Instant::now() + request.wait_ms.unwrap_or_default().0;
     let patience = || Some(deadline.saturating_duration_since(tokio::time::Instant::now()));
-    let mut read = process.read_output(request.stream, request.offset, most, patience()).await;
+    let mut read = output.read(request.offset, most, patience()).await;
     // A character whose end is still to come is left for the next call, and not turned into U+FFFD.
     while request.encoding == Encoding::Utf8 && !read.eof && whole_characters(&read.bytes).len() < read.bytes.len() {
         let whole = whole_characters(&read.bytes).len();
-        let rest = process
-            .read_output(
-                request.stream,
-                read.next_offset,
-                1,
-                if whole == 0 { patience() } else { Some(Duration::ZERO) },
-            )
-            .await;
+        let rest = output.read(read.next_offset, 1, if whole == 0 { patience() } else { Some(Duration::ZERO) }).await;
         if rest.dropped > 0 || (rest.eof && rest.bytes.is_empty()) {
             break;
         } else if whole == 0 && !rest.bytes.is_empty() {
@@ -150,18 +143,22 @@ pub async fn read_process_output(client: &Client, request: ReadProcessOutput) ->
 pub async fn write_process_input(client: &Client, request: WriteProcessInput) -> Result<Written> {
     let process = client.process(request.pid)?;
     let bytes = request.encoding.decode("`data`", request.data)?;
-    let written = process.write_input(&bytes, Some(bounds::WRITE_DEADLINE)).await?;
+    let Streams::Pipes(pipes) = &process.streams else {
+        return Err(Error::invalid("that process is a terminal; type into it with `shell_write`"));
+    };
+    let written = pipes.write(&bytes, Some(bounds::WRITE_DEADLINE)).await?;
     if request.eof && written == bytes.len() {
-        process.close_input().await;
+        pipes.close_input().await;
     }
     Ok(Written { written })
 }
 
 pub async fn kill_process(client: &Client, request: KillProcess) -> Result<Empty> {
     let (process, signal) = (client.process(request.pid)?, request.signal.unwrap_or(Signal::TERM));
-    process.signal(signal).await;
     if signal == Signal::KILL {
-        process.job.wait().await;
+        process.job.kill_all().await
+    } else {
+        process.job.signal(signal).await
     }
     Ok(Empty {})
 }

@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::sync::Arc;
 
-use sandbox_core::policy::{self, Mapping, Policy, Surroundings, View};
+use sandbox_core::policy::{self, Policy, Surroundings, View};
 use sandboxd_protocol::processes::Status;
 use sandboxd_protocol::sandboxes::{
     Access, CreateSandbox, CreatedSandbox, DestroySandbox, Destroyed, Explain, Explanation, ListProfiles,
@@ -12,14 +13,15 @@ use sandboxd_protocol::sandboxes::{
 use sandboxd_protocol::spec::{NetworkMode, Spec};
 use sandboxd_protocol::{Error, Result};
 
+use crate::worker::blocking;
 use crate::worker::client::Client;
-use crate::worker::{blocking, sandbox};
+use crate::worker::sandbox::{Blueprint, Sandbox};
 
 pub async fn create_sandbox(client: &Client, request: CreateSandbox) -> Result<CreatedSandbox> {
     client.unrestricted("create another")?;
-    let is_ephemeral = request.ephemeral;
-    let lease = sandbox::create(&client.worker, request).await?;
-    let created = lease.sandbox.describe()?;
+    let (worker, is_ephemeral) = (&client.worker, request.ephemeral);
+    let lease = Blueprint::draw(worker, request).await?.build(worker).await?;
+    let created = lease.sandbox.describe(&lease.sandbox.enter(worker).await?.instance);
     if is_ephemeral {
         client.keep(lease)
     } else {
@@ -28,9 +30,9 @@ pub async fn create_sandbox(client: &Client, request: CreateSandbox) -> Result<C
     Ok(created)
 }
 
-pub fn use_sandbox(client: &Client, request: &UseSandbox) -> Result<CreatedSandbox> {
+pub async fn use_sandbox(client: &Client, request: UseSandbox) -> Result<CreatedSandbox> {
     let sandbox = client.sandbox(&request.sandbox_id)?;
-    let description = sandbox.describe()?;
+    let description = sandbox.describe(&sandbox.enter(&client.worker).await?.instance);
     client.choose(sandbox);
     if request.restrict {
         client.restrict();
@@ -43,37 +45,34 @@ pub async fn list_sandboxes(client: &Client, _: ListSandboxes) -> Result<Sandbox
     for process in client.worker.registry.all().iter().filter(|process| process.outcome().status == Status::Running) {
         *running.entry(process.sandbox_id.clone()).or_default() += 1;
     }
-    let describe = |sandbox: &sandbox::Sandbox| {
-        let instance = sandbox.instance().ok()?;
-        Some(SandboxInfo {
+    let describe = |sandbox: &Arc<Sandbox>| {
+        let described = sandbox.running().map(|instance| sandbox.describe(&instance));
+        let unapplied_changes = sandbox.copy.as_ref().is_some_and(|copy| copy.had_changes());
+        // One that is neither running nor kept is just starting or ending.
+        (client.can_see(&sandbox.id) && (described.is_some() || unapplied_changes)).then(|| SandboxInfo {
             sandbox_id: sandbox.id.clone(),
             name: sandbox.name.clone(),
-            state: SandboxState::Running,
-            workspace: instance.view.workspace.to_string_lossy().into_owned(),
-            profile: instance.profile.clone(),
+            state: if described.is_some() { SandboxState::Running } else { SandboxState::Stopped },
+            workspace: sandbox.workspace.clone(),
+            profile: sandbox.profile.clone(),
             processes: running.get(&sandbox.id).copied().unwrap_or(0),
             created_at: humantime::format_rfc3339_seconds(sandbox.created_at).to_string(),
-            enforced: Some(instance.enforced.clone()),
-            unapplied_changes: false,
-            ports: Vec::new(),
+            ports: described.iter().flat_map(|described| described.ports.clone()).collect(),
+            enforced: described.map(|described| described.enforced),
+            unapplied_changes,
         })
     };
-    let all = client.worker.sandboxes.all();
-    Ok(Sandboxes {
-        sandboxes: all
-            .iter()
-            .filter(|sandbox| client.can_see(&sandbox.id))
-            .filter_map(|sandbox| describe(sandbox))
-            .collect(),
-    })
+    Ok(Sandboxes { sandboxes: client.worker.sandboxes.all().iter().filter_map(describe).collect() })
 }
 
 pub async fn destroy_sandbox(client: &Client, request: DestroySandbox) -> Result<Destroyed> {
-    let sandbox = client.sandbox(&request.sandbox_id)?;
+    let (sandbox, worker) = (client.sandbox(&request.sandbox_id)?, client.worker.clone());
     client.unrestricted("destroy it")?;
-    let Some((instance, warnings)) = sandbox.end(&client.worker) else { return Ok(Destroyed::default()) };
-    instance.init.launch.end().await;
-    Ok(Destroyed { warnings })
+    // A cancelled request must not leave it half destroyed.
+    let task = tokio::spawn(async move { sandbox.destroy(&worker, request.discard).await });
+    Ok(Destroyed {
+        warnings: task.await.map_err(|cause| Error::io("destroy the sandbox", std::io::Error::from(cause)))??,
+    })
 }
 
 pub async fn explain(client: &Client, request: Explain) -> Result<Explanation> {
@@ -87,7 +86,8 @@ pub async fn explain(client: &Client, request: Explain) -> Result<Explanation> {
             (view, surroundings, plan.network)
         }
         None => {
-            let instance = client.sandbox_or_default(sandbox_id.as_deref()).await?.instance()?;
+            let instance =
+                client.sandbox_or_default(sandbox_id.as_deref()).await?.enter(&client.worker).await?.instance;
             (instance.view.clone(), instance.surroundings.clone(), instance.enforced.network)
         }
     };
@@ -124,6 +124,5 @@ pub async fn show_profile(client: &Client, request: ShowProfile) -> Result<Shown
 
 /// The policy that a spec would give, without launching it.
 async fn decide(client: &Client, spec: Spec) -> Result<Policy> {
-    let context = client.worker.context.clone();
-    blocking(move || Policy::new(&spec, &context, Mapping::Try)).await
+    Ok(Blueprint::draw(&client.worker, CreateSandbox::from_spec(spec)).await?.policy)
 }

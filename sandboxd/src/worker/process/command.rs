@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use sandbox_core::init::messages::{Spawn, Streams};
+use sandbox_core::init::messages::{Role, Spawn, Streams};
 use sandbox_core::policy::check_variable;
 use sandboxd_protocol::processes::RunCommand;
 use sandboxd_protocol::spec::Spec;
@@ -22,6 +22,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// What runs a command line: the first that exists.
 const SHELLS: [&str; 4] = ["/bin/bash", "bash", "/bin/sh", "sh"];
 
+#[derive(Default)]
 pub struct Command {
     /// A program if there are `args`, else a line for a shell.
     pub text: String,
@@ -37,13 +38,14 @@ pub struct Command {
     pub output_bytes: usize,
     /// Gets all output, and slows the command if it is slow.
     pub tap: Option<mpsc::Sender<Down>>,
+    pub approval_id: Option<String>,
+    pub sandbox_id: Option<String>,
+    /// For a fresh sandbox.
+    pub spec: Option<Spec>,
 }
 
-/// A command, and the name or spec of its sandbox.
-type Parsed = (Command, Option<String>, Option<Spec>);
-
 impl Command {
-    pub fn waited_for(request: RunCommand) -> Result<Parsed> {
+    pub fn waited_for(request: RunCommand) -> Result<Self> {
         refuse(request.kill_after_secs.is_some(), "`kill_after_secs` is for `wait: false`; use `timeout_secs`")?;
         refuse(request.open_stdin == Some(true), "`open_stdin` is for `wait: false`; use `stdin`")?;
         let timeout = timeout(&request)?.unwrap_or(DEFAULT_TIMEOUT);
@@ -51,29 +53,24 @@ impl Command {
     }
 
     /// A timeout is how long to wait, and nobody waits for this one.
-    pub fn in_background(request: RunCommand) -> Result<Parsed> {
+    pub fn in_background(request: RunCommand) -> Result<Self> {
         let limit = request.kill_after_secs.map(|limit| limit.0);
         Self::parse(request, limit)
     }
 
-    pub fn attached(request: RunCommand, tap: mpsc::Sender<Down>) -> Result<Parsed> {
+    pub fn attached(request: RunCommand, tap: mpsc::Sender<Down>) -> Result<Self> {
         let misplaced = request.wait.is_some() || request.kill_after_secs.is_some() || request.stdin.is_some();
         refuse(
             misplaced,
             "an attached command takes no `wait`, `kill_after_secs` or `stdin`; send its input as frames",
         )?;
         let (timeout, open_stdin) = (timeout(&request)?, request.open_stdin.unwrap_or(true));
-        let (command, name, spec) = Self::parse(request, timeout)?;
-        Ok((Self { open_stdin, tap: Some(tap), ..command }, name, spec))
+        Ok(Self { open_stdin, tap: Some(tap), ..Self::parse(request, timeout)? })
     }
 
-    fn parse(request: RunCommand, time_limit: Option<Duration>) -> Result<Parsed> {
+    fn parse(request: RunCommand, time_limit: Option<Duration>) -> Result<Self> {
         sandboxd_protocol::processes::refuse_other_host(request.run_on_host, request.target_host.as_deref())?;
         refuse(request.command.trim().is_empty(), "`command` is empty")?;
-        refuse(
-            time_limit == Some(Duration::ZERO),
-            "a time limit of 0 would kill the command at once; give a longer one",
-        )?;
         let output_bytes = request.max_output_bytes.unwrap_or(bounds::DEFAULT_OUTPUT_BYTES);
         if output_bytes > bounds::OUTPUT_BYTES {
             return Err(Error::limit(format!(
@@ -94,13 +91,19 @@ impl Command {
             time_limit,
             output_bytes,
             tap: None,
+            approval_id: request.approval_id,
+            sandbox_id: request.sandbox_id,
+            spec: request.sandbox,
         };
-        command.check()?;
-        Ok((command, request.sandbox_id, request.sandbox))
+        command.check().map(|()| command)
     }
 
     /// Refuses what could never be started, before a sandbox is made for it.
     pub fn check(&self) -> Result<()> {
+        refuse(
+            self.time_limit == Some(Duration::ZERO),
+            "a time limit of 0 would kill the command at once; give a longer one",
+        )?;
         let words = || {
             self.args
                 .iter()
@@ -134,7 +137,7 @@ impl Command {
         path.components().collect()
     }
 
-    pub fn spawn(&self, instance: &Instance, streams: Streams) -> Result<Spawn> {
+    pub fn spawn(&self, instance: &Instance, streams: Streams, role: Role) -> Result<Spawn> {
         let word =
             |bytes: &[u8]| CString::new(bytes).map_err(|_| Error::invalid("a command cannot hold a NUL character"));
         let words = |words: &[&str]| words.iter().map(|text| word(text.as_bytes())).collect::<Result<Vec<_>>>();
@@ -146,6 +149,9 @@ impl Command {
         let pwd = cwd.to_string_lossy();
         let mut env: BTreeMap<&str, &str> = BTreeMap::from([("PWD", &*pwd)]);
         env.extend(instance.env.iter().chain(&self.env).map(|(name, value)| (name.as_str(), value.as_str())));
+        if role == Role::Reader {
+            env.insert("TMPDIR", sandbox_core::confine::reader::SCRATCH_DIR);
+        }
         let env = env.iter().map(|(name, value)| word(format!("{name}={value}").as_bytes())).collect::<Result<_>>()?;
         Ok(Spawn { programs, args, env, cwd: word(cwd.as_os_str().as_bytes())?, streams })
     }

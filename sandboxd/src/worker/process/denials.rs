@@ -7,8 +7,8 @@ use std::path::Path;
 use sandbox_core::policy::{self, GrantKind, Rule};
 use sandboxd_protocol::processes::{Denial, DenialKind};
 use sandboxd_protocol::spec::NetworkMode;
-use sandboxd_protocol::text;
 use sandboxd_protocol::values::Size;
+use sandboxd_protocol::{Error, text};
 
 use crate::bounds;
 use crate::worker::sandbox::{Counts, Instance};
@@ -80,6 +80,20 @@ pub fn pids(instance: &Instance) -> Denial {
     Denial { kind: DenialKind::Pids, target: limit, hint }
 }
 
+/// For a command that failed after it was let run only because it seemed read-only.
+pub fn as_reader(errors: &[u8]) -> Option<Denial> {
+    let errors = String::from_utf8_lossy(errors).to_lowercase();
+    let hint = "it ran without asking because it seemed read-only, so it could neither write nor connect; \
+        an `approval.allow` rule runs it with the sandbox's full rights";
+    let is_refusal = |complaint| matches!(complaint, Complaint::ReadOnly | Complaint::Forbidden | Complaint::NoNetwork);
+    let complains = PHRASES.iter().any(|(phrase, complaint)| is_refusal(*complaint) && errors.contains(phrase));
+    complains.then(|| Denial {
+        kind: DenialKind::File,
+        target: "writing and connecting".to_owned(),
+        hint: hint.to_owned(),
+    })
+}
+
 /// This looks at the host's files, so it can block.
 pub fn inferred(instance: &Instance, cwd: &Path, errors: &[u8]) -> Vec<Denial> {
     let mut denials: Vec<Denial> = Vec::new();
@@ -97,6 +111,19 @@ pub fn inferred(instance: &Instance, cwd: &Path, errors: &[u8]) -> Vec<Denial> {
         }
     }
     denials
+}
+
+/// Adds the rule behind a file method's failure to its message, if a rule is behind it. This can block.
+pub fn hint_for_file(instance: &Instance, path: &Path, error: Error) -> Error {
+    let complaint = match error.errno.as_deref() {
+        Some("EROFS" | "EBUSY") => Complaint::ReadOnly,
+        Some("EACCES") => Complaint::Forbidden,
+        Some("ENOENT") => Complaint::Missing,
+        Some("ENOSPC") => Complaint::NoSpace,
+        _ => return error,
+    };
+    let denial = about_file(instance, &instance.view.workspace, &path.to_string_lossy(), complaint);
+    denial.into_iter().fold(error, |error, denial| error.advise(denial.hint))
 }
 
 /// The denial for a path that the host has and the sandbox does not show.

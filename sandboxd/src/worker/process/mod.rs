@@ -1,27 +1,30 @@
-//! A process in the registry: what it is, its streams, and how it ended.
+//! A process in the registry: what it is, its streams or its terminal, and how it ended.
 
 mod command;
 mod denials;
+mod finish;
+mod pipes;
 mod registry;
+mod session;
 mod start;
 mod transcript;
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use parking_lot::Mutex;
-use sandboxd_protocol::processes::{Outcome, Stream};
-use sandboxd_protocol::{Error, Pid, Result, Signal};
-use tokio::io::AsyncWriteExt;
-use tokio::net::unix::pipe;
+use sandboxd_protocol::Pid;
+use sandboxd_protocol::processes::Outcome;
+use sandboxd_terminal::Terminal;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 pub use self::command::Command;
+pub use self::denials::hint_for_file;
+pub use self::pipes::{Pipes, run};
 pub use self::registry::Registry;
-pub use self::start::{Started, start};
-pub use self::transcript::Read;
-use self::transcript::Transcript;
+pub use self::session::{Owner, open, pid_of_session, session_id};
+pub use self::start::Started;
 use super::sandbox::Job;
 
 pub struct Process {
@@ -32,14 +35,17 @@ pub struct Process {
     pub agent: Option<String>,
     pub started_at: SystemTime,
     pub job: Job,
+    pub streams: Streams,
     started: Instant,
-    stdin: tokio::sync::Mutex<Option<pipe::Sender>>,
-    stdout: Arc<Transcript>,
-    stderr: Arc<Transcript>,
     /// Found before it started, and not yet passed on.
     warnings: Mutex<Vec<String>>,
     /// Set once it has ended and its output is all in.
     outcome: watch::Sender<Option<Outcome>>,
+}
+
+pub enum Streams {
+    Pipes(Pipes),
+    Terminal(Terminal),
 }
 
 /// Kills a command when the request or the connection that waits on it goes away.
@@ -57,61 +63,12 @@ impl Process {
         self.outcome()
     }
 
-    pub async fn signal(&self, signal: Signal) {
-        self.job.signal(signal).await;
-    }
-
     pub fn take_warnings(&self) -> Vec<String> {
         std::mem::take(&mut self.warnings.lock())
     }
 
-    /// Waits for output at `offset`, for its end, or for `patience` to run out.
-    pub async fn read_output(&self, stream: Stream, offset: u64, most: usize, patience: Option<Duration>) -> Read {
-        self.transcript(stream).read(offset, most, patience).await
-    }
-
-    /// All that is kept of a stream, and how many bytes are missing from its middle.
-    pub fn whole_output(&self, stream: Stream) -> (Vec<u8>, u64, Vec<u8>) {
-        self.transcript(stream).whole()
-    }
-
-    pub fn close_output(&self, stream: Stream) {
-        self.transcript(stream).refuse_more();
-    }
-
-    /// Returns how much was written before `patience` ran out.
-    pub async fn write_input(&self, bytes: &[u8], patience: Option<Duration>) -> Result<usize> {
-        let mut rest = bytes;
-        let write = async {
-            let mut stdin = self.stdin.lock().await;
-            let closed =
-                || Error::conflict("its input is closed; start a background command with `open_stdin` to write to it");
-            let pipe = stdin.as_mut().ok_or_else(closed)?;
-            tokio::select! {
-                biased;
-                written = pipe.write_all_buf(&mut rest) => written.map_err(|cause| Error::io("write to the command", cause)),
-                _ = self.job.wait() => Err(closed()),
-            }
-        };
-        match tokio::time::timeout(patience.unwrap_or(Duration::MAX), write).await {
-            Ok(Err(error)) if rest.len() == bytes.len() => Err(error),
-            _ => Ok(bytes.len() - rest.len()),
-        }
-    }
-
-    pub async fn close_input(&self) {
-        self.stdin.lock().await.take();
-    }
-
-    fn transcript(&self, stream: Stream) -> &Transcript {
-        match stream {
-            Stream::Stdout => &self.stdout,
-            Stream::Stderr => &self.stderr,
-        }
-    }
-
-    fn bytes_held(&self) -> usize {
-        self.stdout.bytes_held() + self.stderr.bytes_held()
+    pub fn terminal(&self) -> Option<&Terminal> {
+        if let Streams::Terminal(terminal) = &self.streams { Some(terminal) } else { None }
     }
 }
 
@@ -127,6 +84,11 @@ impl KillOnDrop {
 
 impl Drop for KillOnDrop {
     fn drop(&mut self) {
-        self.0.iter().for_each(|process| process.job.kill());
+        let Some(process) = self.0.take() else { return };
+        match process.terminal().cloned() {
+            // A shell gets the hang-up that it would get from a closed window.
+            Some(terminal) => drop(tokio::spawn(async move { terminal.close().await })),
+            None => process.job.kill(),
+        }
     }
 }

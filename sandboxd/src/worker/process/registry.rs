@@ -63,11 +63,10 @@ impl Registry {
         self.0.lock().processes.values().cloned().collect()
     }
 
-    /// Notes that a process has ended, and forgets the oldest ones that there is no room for.
-    pub fn ended(&self, process: &Process) {
+    /// Notes that a process has ended with this much output kept, and forgets the oldest ones that there is no room for.
+    pub fn ended(&self, pid: Pid, bytes: usize) {
         let state = &mut *self.0.lock();
-        let bytes = process.bytes_held();
-        state.ended.push_back((process.pid, bytes));
+        state.ended.push_back((pid, bytes));
         state.ended_bytes += bytes;
         let is_full = |state: &State| {
             state.ended.len() > bounds::ENDED_PROCESSES || state.ended_bytes > bounds::ENDED_OUTPUT_BYTES

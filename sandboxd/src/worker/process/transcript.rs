@@ -126,6 +126,11 @@ impl Transcript {
         [first.bytes, kept.read(first.next_offset, count).bytes].concat()
     }
 
+    /// How much has been written.
+    pub fn total(&self) -> u64 {
+        self.kept.borrow().total
+    }
+
     /// What it takes up in memory.
     pub fn bytes_held(&self) -> usize {
         let kept = self.kept.borrow();

@@ -17,12 +17,11 @@ use sandboxd_protocol::{Error, Result, text};
 
 use super::init::Init;
 use crate::bounds;
+use crate::worker::Worker;
 use crate::worker::channel::AsyncChannel;
-use crate::worker::{Worker, blocking};
 
 pub struct Instance {
     pub init: Init,
-    pub profile: String,
     pub view: View,
     /// What commands start with.
     pub env: BTreeMap<String, String>,
@@ -30,6 +29,8 @@ pub struct Instance {
     pub enforced: Enforced,
     /// The layers that are weaker than usual.
     pub warnings: Vec<String>,
+    /// What the sandbox sees, read-only, at [`sandbox_core::plan::SHARED_DIR`].
+    pub shared_dir: Arc<OwnedFd>,
     watch: Mutex<Watch>,
     memory_events: Option<File>,
     pids_events: Option<File>,
@@ -43,19 +44,16 @@ pub struct Counts {
 }
 
 impl Instance {
-    pub async fn launch(worker: &Arc<Worker>, spec: Spec) -> Result<Self> {
-        let spec = Arc::new(spec);
-        let decide = |mapping| {
-            let (spec, context) = (spec.clone(), worker.context.clone());
-            blocking(move || Policy::new(&spec, &context, mapping))
-        };
+    /// `policy` is what `spec` gives if root's grants can be mapped. `layers` holds a copy's changes.
+    pub async fn launch(
+        worker: &Arc<Worker>,
+        spec: &Arc<Spec>,
+        policy: Policy,
+        layers: Option<OwnedFd>,
+    ) -> Result<Self> {
         let launch = async {
-            if spec.network.mode != Some(NetworkMode::Host) {
-                worker.launchers.order_ahead();
-            }
-            let policy = decide(Mapping::Try).await?;
             let need = policy.profile.get(|file| file.layers.id_mapping);
-            let cause = match Self::start(worker, policy).await {
+            let cause = match Self::start(worker, policy, layers.as_ref()).await {
                 Err(Failure::Unmappable(cause)) => cause,
                 other => return other.map_err(into_error),
             };
@@ -65,7 +63,8 @@ impl Instance {
                     run as a user who can write to the workspace, with `--user UID`"
                 )));
             }
-            let mut instance = Self::start(worker, decide(Mapping::Impossible).await?).await.map_err(into_error)?;
+            let policy = super::blueprint::decide(worker, spec, Mapping::Impossible).await?;
+            let mut instance = Self::start(worker, policy, layers.as_ref()).await.map_err(into_error)?;
             instance.warnings.push(format!(
                 "commands run as uid 0 without capabilities, as root's files cannot be ID-mapped here ({cause}); \
                 `--user UID` runs them as another user"
@@ -78,12 +77,12 @@ impl Instance {
         Ok(instance)
     }
 
-    async fn start(worker: &Worker, policy: Policy) -> Result<Self, Failure> {
-        let Policy { profile, view, plan, sources, env, surroundings, watch } = policy;
+    async fn start(worker: &Worker, policy: Policy, layers: Option<&OwnedFd>) -> Result<Self, Failure> {
+        let Policy { view, plan, sources, env, surroundings, watch, .. } = policy;
         let step = "launch the sandbox";
         let (launch, channel) = worker.launchers.take(plan.network.into()).await?;
         let channel = AsyncChannel::new(channel).step(step)?;
-        channel.send(&plan, &sources.iter().map(AsFd::as_fd).collect::<Vec<_>>()).await.step(step)?;
+        channel.send(&plan, &sources.iter().chain(layers).map(AsFd::as_fd).collect::<Vec<_>>()).await.step(step)?;
         drop(sources);
         let died = || Error::limit("the sandbox died as it started; its memory limit may be too low");
         let (answer, fds) = channel.receive().await.step(step)?.ok_or_else(died)?;
@@ -110,7 +109,7 @@ impl Instance {
             uid,
             id_mapping: plan.identity == Identity::Reserved,
             network: plan.network,
-            copy_on_write: false,
+            copy_on_write: plan.has_copy(),
             memory: limits.memory,
             cpus: limits.cpus,
             pids: limits.pids,
@@ -118,12 +117,12 @@ impl Instance {
         };
         Ok(Self {
             init: Init::new(launch, channel.into_next().step(step)?),
-            profile: profile.name,
             view,
             env,
             surroundings,
             enforced,
             warnings: Vec::new(),
+            shared_dir: Arc::new(take(Handle::SharedDir).ok_or_else(died)?),
             watch: Mutex::new(watch),
             memory_events: take(Handle::MemoryEvents).map(File::from),
             pids_events: take(Handle::PidsEvents).map(File::from),

@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use sandbox_core::init::messages::{Event, Exit, Failed, Request, Role, Spawn, Usage};
+use sandbox_core::init::messages::{Event, Exit, Failed, Key, Request, Role, Spawn, Usage};
+use sandbox_core::input_wait::InputWait;
 use sandboxd_protocol::Signal;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 
@@ -22,6 +23,8 @@ pub struct Job {
     requests: mpsc::Sender<Question>,
     kill: Arc<Notify>,
     end: watch::Receiver<Option<Exit>>,
+    instance: Weak<Instance>,
+    key: Key,
 }
 
 /// A request, and who wants the keeper's answer to it.
@@ -54,7 +57,7 @@ impl Job {
         drop(streams);
         let ((requests, questions), (ended, end), (started, start)) =
             (mpsc::channel(16), watch::channel(None), oneshot::channel());
-        let job = Self { requests, kill: Arc::default(), end };
+        let job = Self { requests, kill: Arc::default(), end, instance: Arc::downgrade(instance), key: keeper.key };
         let (instance, kill) = (instance.clone(), job.kill.clone());
         tokio::spawn(async move {
             let end = match follow(&keeper, started, questions, &kill).await {
@@ -75,8 +78,27 @@ impl Job {
         if signal == Signal::KILL {
             self.kill();
         } else {
-            // It fails only if the command has ended.
-            let _ = self.requests.send_timeout((Request::Signal(signal.number()), None), QUESTION_DEADLINE).await;
+            self.tell(Request::Signal(signal.number())).await;
+        }
+    }
+
+    /// To the foreground job of the command's terminal.
+    pub async fn signal_foreground(&self, signal: Signal) {
+        self.tell(Request::SignalForeground(signal.number())).await;
+    }
+
+    pub async fn probe_input(&self) -> Option<InputWait> {
+        if let Event::Input(wait) = self.ask(Request::ProbeInput).await? { Some(wait) } else { None }
+    }
+
+    /// Kills the whole tree, or what the command left behind when it ended, and returns when that is gone.
+    pub async fn kill_all(&self) {
+        self.kill();
+        // A keeper that was left with nothing may have another command by now.
+        if !self.wait().await.left_nothing
+            && let Some(instance) = self.instance.upgrade()
+        {
+            instance.init.end(self.key).await;
         }
     }
 
@@ -96,6 +118,11 @@ impl Job {
             Some(Event::Usage(usage)) => usage,
             _ => self.end.borrow().map(|end| end.usage).unwrap_or_default(),
         }
+    }
+
+    async fn tell(&self, request: Request) {
+        // It fails only if the command has ended.
+        let _ = self.requests.send_timeout((request, None), QUESTION_DEADLINE).await;
     }
 
     async fn ask(&self, request: Request) -> Option<Event> {

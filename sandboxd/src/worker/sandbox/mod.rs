@@ -1,32 +1,62 @@
-//! The worker's sandboxes: their names, their lifetimes, and the table that finds them.
+//! A sandbox's life in the worker: running, ended, or stopped and kept for its unapplied changes.
 
+mod blueprint;
+mod copy;
 mod init;
 mod instance;
 mod job;
+mod table;
 
-use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
+use sandbox_core::policy::{Mapping, Policy};
 use sandboxd_protocol::connection::Event;
-use sandboxd_protocol::sandboxes::{CreateSandbox, CreatedSandbox};
-use sandboxd_protocol::{Error, Result, text};
+use sandboxd_protocol::sandboxes::CreatedSandbox;
+use sandboxd_protocol::spec::Spec;
+use sandboxd_protocol::{Error, Result};
 use tokio::sync::watch;
 
+pub use self::blueprint::{Blueprint, restore};
+pub use self::copy::{Copies, Copy};
 pub use self::instance::{Counts, Instance};
 pub use self::job::Job;
+pub use self::table::Sandboxes;
 use super::Worker;
-use crate::bounds;
+
+/// The length of a sandbox's id, in hexadecimal digits.
+pub const ID_DIGITS: usize = 12;
+
+/// How long a sandbox that had ended runs on, after it was started again for a command.
+const REVIVED_IDLE: Duration = Duration::from_secs(600);
 
 pub struct Sandbox {
     pub id: String,
     pub name: Option<String>,
     pub created_at: SystemTime,
-    /// Its namespaces and processes, until it ends.
+    /// As the sandbox sees it.
+    pub workspace: String,
+    pub profile: String,
+    pub approval: sandboxd_approval::Policy,
+    /// The changes of a copy-on-write workspace.
+    pub copy: Option<Arc<Copy>>,
+    spec: Arc<Spec>,
+    idle_timeout: Option<Duration>,
+    life: Life,
+}
+
+#[derive(Default)]
+struct Life {
+    /// Its namespaces and processes, while it runs.
     instance: Mutex<Option<Arc<Instance>>>,
+    /// Held while a copy is being mounted, unmounted or changed.
+    transition: tokio::sync::Mutex<()>,
     /// How many commands and calls are using it.
     users: watch::Sender<usize>,
+    /// Once set, only unapplied changes keep it.
+    has_ended: AtomicBool,
 }
 
 /// Ends its sandbox when dropped.
@@ -35,36 +65,197 @@ pub struct Lease {
     worker: Option<Arc<Worker>>,
 }
 
-/// Keeps a sandbox from counting as idle.
-pub struct InUse(Arc<Sandbox>);
+/// A running sandbox, which does not count as idle and is not restarted while this exists.
+pub struct InUse {
+    pub instance: Arc<Instance>,
+    _user: User,
+}
 
-/// Each sandbox under its id, and again under its name.
+struct User(Arc<Sandbox>);
+
+/// What is left of a sandbox that has ended.
 #[derive(Default)]
-pub struct Sandboxes(Mutex<HashMap<String, Arc<Sandbox>>>);
+pub struct Ended {
+    pub warnings: Vec<String>,
+    pub is_kept: bool,
+}
 
-/// Starts a sandbox. It lasts until the lease is dropped, unless that is released.
-pub async fn create(worker: &Arc<Worker>, mut request: CreateSandbox) -> Result<Lease> {
-    let (name, idle_timeout) = (request.name.take(), request.idle_timeout_secs.map(|timeout| timeout.0));
-    if let Some(name) = &name {
-        worker.sandboxes.check_name(name)?;
+impl Sandbox {
+    /// Starts it again first, if it is stopped.
+    pub async fn enter(self: &Arc<Self>, worker: &Arc<Worker>) -> Result<InUse> {
+        self.life.users.send_modify(|count| *count += 1);
+        let user = User(self.clone());
+        let instance = match self.running() {
+            Some(instance) => instance,
+            None => {
+                let _transition = self.life.transition.lock().await;
+                self.restart(worker).await?
+            }
+        };
+        Ok(InUse { instance, _user: user })
     }
-    if idle_timeout == Some(Duration::ZERO) {
-        return Err(Error::invalid("an `idle_timeout_secs` of 0 would end the sandbox at once; leave it out for none"));
+
+    pub fn running(&self) -> Option<Arc<Instance>> {
+        self.life.instance.lock().clone()
     }
-    let instance = Arc::new(Instance::launch(worker, request.into_spec()).await?);
-    let id = uuid::Uuid::new_v4().simple().to_string()[..12].to_owned();
-    let (created_at, users) = (SystemTime::now(), watch::Sender::new(0));
-    let sandbox = Arc::new(Sandbox { id, name, created_at, instance: Mutex::new(Some(instance.clone())), users });
-    worker.sandboxes.insert(&sandbox)?;
-    tokio::spawn(oversee(worker.clone(), sandbox.clone(), instance, idle_timeout));
-    Ok(Lease { sandbox, worker: Some(worker.clone()) })
+
+    pub fn has_ended(&self) -> bool {
+        self.life.has_ended.load(Ordering::Relaxed)
+    }
+
+    pub fn describe(&self, instance: &Instance) -> CreatedSandbox {
+        CreatedSandbox {
+            sandbox_id: self.id.clone(),
+            workspace: self.workspace.clone(),
+            enforced: instance.enforced.clone(),
+            ports: Vec::new(),
+            warnings: instance.warnings.clone(),
+        }
+    }
+
+    /// What remembered answers belong to. Private workspaces all have one path, and are not one workspace.
+    pub fn rule_scope(&self) -> String {
+        if self.spec.workspace.is_some() { self.workspace.clone() } else { format!("sandbox:{}", self.id) }
+    }
+
+    /// Kills everything in it, and forgets it unless it has unapplied changes.
+    ///
+    /// Only for a copy does this wait for the processes to be gone.
+    pub async fn end(&self, worker: &Worker) -> Ended {
+        self.life.has_ended.store(true, Ordering::Relaxed);
+        let Some(copy) = &self.copy else { return self.end_plain(worker) };
+        let _transition = self.life.transition.lock().await;
+        let warnings = self.unmount().await;
+        let is_kept = worker.sandboxes.holds(self) && copy.check().await;
+        if !is_kept {
+            // What cannot be removed now holds no changes, and the next worker tries again.
+            let _ = self.remove(worker, warnings.clone()).await;
+        }
+        Ended { warnings, is_kept }
+    }
+
+    /// As `end`, and returns when all is gone. Unless `discard` is set, unapplied changes are a conflict.
+    pub async fn destroy(self: &Arc<Self>, worker: &Worker, discard: bool) -> Result<Vec<String>> {
+        let refusal = || {
+            let name = self.label();
+            Error::conflict(format!(
+                "the sandbox {name} has unapplied changes; take them with `sbx apply {name}`, or drop them with `sbx rm --discard {name}`"
+            ))
+        };
+        match &self.copy {
+            Some(_) if discard => {
+                let _transition = self.life.transition.lock().await;
+                let warnings = self.unmount().await;
+                self.remove(worker, warnings.clone()).await.map(|()| warnings)
+            }
+            Some(copy) if copy.check().await => Err(refusal()),
+            _ => {
+                let instance = self.running();
+                let ended = self.end(worker).await;
+                if let Some(instance) = instance {
+                    instance.init.launch.end().await;
+                }
+                if ended.is_kept { Err(refusal()) } else { Ok(ended.warnings) }
+            }
+        }
+    }
+
+    /// Runs `change` on a copy whose overlay is unmounted, and then starts the sandbox again if it should run.
+    pub async fn while_unmounted<T>(
+        self: &Arc<Self>,
+        worker: &Arc<Worker>,
+        change: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let _transition = self.life.transition.lock().await;
+        if *self.life.users.borrow() > 0 {
+            return Err(Error::busy(format!(
+                "commands are running in {0}; wait for them, or see `sbx ps {0}`",
+                self.label()
+            )));
+        }
+        self.unmount().await;
+        let result = change.await;
+        let has_changes = match &self.copy {
+            Some(copy) => copy.check().await,
+            None => false,
+        };
+        // If either fails, the change itself is done, and the next use of the sandbox says what is wrong.
+        if !self.has_ended() {
+            let _ = self.restart(worker).await;
+        } else if !has_changes {
+            let _ = self.remove(worker, Vec::new()).await;
+        }
+        result
+    }
+
+    fn end_plain(&self, worker: &Worker) -> Ended {
+        self.life.has_ended.store(true, Ordering::Relaxed);
+        let warnings = self.stop().map(|instance| instance.check_guards()).unwrap_or_default();
+        self.forget(worker, warnings.clone());
+        Ended { warnings, is_kept: false }
+    }
+
+    fn stop(&self) -> Option<Arc<Instance>> {
+        self.life.instance.lock().take().inspect(|instance| instance.init.launch.kill())
+    }
+
+    async fn unmount(&self) -> Vec<String> {
+        let Some(instance) = self.stop() else { return Vec::new() };
+        instance.init.launch.end().await;
+        instance.check_guards()
+    }
+
+    async fn remove(&self, worker: &Worker, warnings: Vec<String>) -> Result<()> {
+        let was_known = self.forget(worker, warnings);
+        match &self.copy {
+            Some(copy) if was_known => copy.remove().await,
+            _ => Ok(()),
+        }
+    }
+
+    fn forget(&self, worker: &Worker, warnings: Vec<String>) -> bool {
+        let was_known = worker.sandboxes.holds(self);
+        if was_known {
+            worker.sandboxes.remove(self);
+            worker.gate.forget_sandbox(&self.id);
+            worker.publish(|| Event::SandboxEnded { sandbox_id: self.id.clone(), warnings });
+        }
+        was_known
+    }
+
+    /// The caller holds `transition`.
+    async fn restart(self: &Arc<Self>, worker: &Arc<Worker>) -> Result<Arc<Instance>> {
+        if let Some(instance) = self.running() {
+            return Ok(instance);
+        }
+        if self.copy.is_none() || !worker.sandboxes.holds(self) {
+            return Err(Error::not_found(format!("the sandbox {} has ended; create another", self.label())));
+        }
+        self.start(worker, blueprint::decide(worker, &self.spec, Mapping::Try).await?).await
+    }
+
+    async fn start(self: &Arc<Self>, worker: &Arc<Worker>, policy: Policy) -> Result<Arc<Instance>> {
+        let layers = match &self.copy {
+            Some(copy) => Some(copy.layers().await?),
+            None => None,
+        };
+        let instance = Arc::new(Instance::launch(worker, &self.spec, policy, layers).await?);
+        *self.life.instance.lock() = Some(instance.clone());
+        tokio::spawn(oversee(worker.clone(), self.clone(), instance.clone()));
+        Ok(instance)
+    }
+
+    fn label(&self) -> &str {
+        self.name.as_ref().unwrap_or(&self.id)
+    }
 }
 
 /// Ends a sandbox whose init has died, or that has been idle for too long.
-async fn oversee(worker: Arc<Worker>, sandbox: Arc<Sandbox>, instance: Arc<Instance>, idle_timeout: Option<Duration>) {
+async fn oversee(worker: Arc<Worker>, sandbox: Arc<Sandbox>, instance: Arc<Instance>) {
     let idle = async {
-        let Some(timeout) = idle_timeout else { return std::future::pending().await };
-        let mut users = sandbox.users.subscribe();
+        let timeout = sandbox.idle_timeout.or(sandbox.has_ended().then_some(REVIVED_IDLE));
+        let Some(timeout) = timeout else { return std::future::pending().await };
+        let mut users = sandbox.life.users.subscribe();
         while users.wait_for(|count| *count == 0).await.is_ok()
             && tokio::time::timeout(timeout, users.changed()).await.is_ok()
         {}
@@ -73,47 +264,8 @@ async fn oversee(worker: Arc<Worker>, sandbox: Arc<Sandbox>, instance: Arc<Insta
         () = instance.init.serve() => {}
         () = idle => {}
     }
-    sandbox.end(&worker);
-}
-
-impl Sandbox {
-    pub fn instance(&self) -> Result<Arc<Instance>> {
-        let ended = || Error::not_found(format!("the sandbox {} has ended; create another", self.label()));
-        self.instance.lock().clone().ok_or_else(ended)
-    }
-
-    pub fn is_running(&self) -> bool {
-        self.instance.lock().is_some()
-    }
-
-    pub fn describe(&self) -> Result<CreatedSandbox> {
-        let instance = self.instance()?;
-        Ok(CreatedSandbox {
-            sandbox_id: self.id.clone(),
-            workspace: instance.view.workspace.to_string_lossy().into_owned(),
-            enforced: instance.enforced.clone(),
-            ports: Vec::new(),
-            warnings: instance.warnings.clone(),
-        })
-    }
-
-    pub fn use_now(self: &Arc<Self>) -> InUse {
-        self.users.send_modify(|count| *count += 1);
-        InUse(self.clone())
-    }
-
-    /// Kills everything in it. Returns what it was, so that the caller can wait for that to be gone.
-    pub fn end(&self, worker: &Worker) -> Option<(Arc<Instance>, Vec<String>)> {
-        let instance = self.instance.lock().take()?;
-        worker.sandboxes.remove(self);
-        instance.init.launch.kill();
-        let warnings = instance.check_guards();
-        worker.publish(|| Event::SandboxEnded { sandbox_id: self.id.clone(), warnings: warnings.clone() });
-        Some((instance, warnings))
-    }
-
-    fn label(&self) -> &str {
-        self.name.as_ref().unwrap_or(&self.id)
+    if sandbox.running().is_some_and(|current| Arc::ptr_eq(&current, &instance)) {
+        sandbox.end(&worker).await;
     }
 }
 
@@ -122,72 +274,28 @@ impl Lease {
     pub fn release(mut self) {
         self.worker = None;
     }
+
+    pub async fn end(mut self) -> Ended {
+        match self.worker.take() {
+            Some(worker) => self.sandbox.end(&worker).await,
+            None => Ended::default(),
+        }
+    }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.worker.as_ref().and_then(|worker| self.sandbox.end(worker));
+        let (Some(worker), sandbox) = (self.worker.take(), self.sandbox.clone()) else { return };
+        if sandbox.copy.is_some() {
+            tokio::spawn(async move { sandbox.end(&worker).await });
+        } else {
+            sandbox.end_plain(&worker);
+        }
     }
 }
 
-impl Drop for InUse {
+impl Drop for User {
     fn drop(&mut self) {
-        self.0.users.send_modify(|count| *count -= 1);
-    }
-}
-
-impl Sandboxes {
-    /// By id or name, among those that are `visible`.
-    pub fn find(&self, name: &str, visible: impl Fn(&Sandbox) -> bool) -> Result<Arc<Sandbox>> {
-        let found = self.0.lock().get(name).cloned();
-        found.filter(|sandbox| visible(sandbox)).ok_or_else(|| {
-            let others: Vec<_> = self.all().into_iter().filter(|sandbox| visible(sandbox)).collect();
-            let advice = text::nearest(name, others.iter().filter_map(|sandbox| sandbox.name.as_deref()))
-                .map_or_else(|| "`sbx ls` lists them".to_owned(), |near| format!("did you mean `{near}`?"));
-            Error::not_found(format!("no sandbox has the id or name `{}`; {advice}", text::shorten(name, 64)))
-        })
-    }
-
-    /// Oldest first.
-    pub fn all(&self) -> Vec<Arc<Sandbox>> {
-        let table = self.0.lock();
-        let mut all: Vec<_> =
-            table.iter().filter(|(key, sandbox)| **key == sandbox.id).map(|entry| entry.1.clone()).collect();
-        all.sort_by_key(|sandbox| sandbox.created_at);
-        all
-    }
-
-    pub fn any_running(&self) -> bool {
-        self.0.lock().values().any(|sandbox| sandbox.is_running())
-    }
-
-    fn check_name(&self, name: &str) -> Result<()> {
-        let is_plain = name.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && name.chars().all(|character| character.is_ascii_alphanumeric() || "-_.".contains(character));
-        if !is_plain || name.len() > bounds::NAME_BYTES {
-            return Err(Error::invalid(format!(
-                "`{}` cannot name a sandbox; use at most {} letters, digits, `-`, `_` and `.`, starting with a letter or digit",
-                text::shorten(name, 64),
-                bounds::NAME_BYTES
-            )));
-        }
-        if self.0.lock().contains_key(name) {
-            return Err(Error::conflict(format!(
-                "a sandbox is named `{name}` already; remove it or choose another name"
-            )));
-        }
-        Ok(())
-    }
-
-    fn insert(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
-        // Another call may have taken the name during the launch.
-        sandbox.name.iter().try_for_each(|name| self.check_name(name))?;
-        self.0.lock().extend(sandbox.name.iter().chain([&sandbox.id]).map(|key| (key.clone(), sandbox.clone())));
-        Ok(())
-    }
-
-    fn remove(&self, sandbox: &Sandbox) {
-        let mut table = self.0.lock();
-        sandbox.name.iter().chain([&sandbox.id]).for_each(|key| drop(table.remove(key)));
+        self.0.life.users.send_modify(|count| *count -= 1);
     }
 }

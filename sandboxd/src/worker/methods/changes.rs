@@ -1,0 +1,98 @@
+//! The Changes methods, for a copy-on-write sandbox.
+
+use std::sync::Arc;
+
+use sandboxd_approval::{Action, Call};
+use sandboxd_changes::{Layer, Workspace};
+use sandboxd_protocol::approval::AuditEntry;
+use sandboxd_protocol::changes::{
+    Applied, ApplyChanges, Changes, Diff, DiffChanges, DiscardChanges, Discarded, ListChanges,
+};
+use sandboxd_protocol::{Error, Result};
+
+use crate::worker::client::Client;
+use crate::worker::sandbox::{Copy, Sandbox};
+
+pub async fn list_changes(client: &Client, request: ListChanges) -> Result<Changes> {
+    let (_, copy) = find(client, request.sandbox_id.as_deref()).await?;
+    copy.with(move |layer, workspace| layer.list(workspace, &request)).await
+}
+
+pub async fn diff_changes(client: &Client, request: DiffChanges) -> Result<Diff> {
+    let (_, copy) = find(client, request.sandbox_id.as_deref()).await?;
+    copy.with(move |layer, workspace| layer.diff(workspace, &request)).await
+}
+
+pub async fn apply_changes(client: &Client, mut request: ApplyChanges) -> Result<Applied> {
+    // Copy-on-write is the boundary, and a restricted connection is on the far side of it.
+    client.unrestricted("apply its changes to the host")?;
+    let (sandbox, copy) = find(client, request.sandbox_id.take().as_deref()).await?;
+    let approval_id = request.approval_id.take();
+    let list =
+        ListChanges { paths: request.paths.clone(), path_encoding: request.path_encoding, ..ListChanges::default() };
+    let listed = copy.with(move |layer, workspace| layer.list(workspace, &list)).await?;
+    let paths: Vec<String> = listed
+        .changes
+        .iter()
+        .map(|change| &change.path)
+        .chain(listed.summaries.iter().map(|summary| &summary.path))
+        .cloned()
+        .collect();
+    let sensitive: Vec<String> = listed
+        .changes
+        .iter()
+        .filter(|change| change.sensitive && request.force == Some(true))
+        .map(|change| change.path.clone())
+        .collect();
+    let (scope, binding) = (sandbox.rule_scope(), serde_json::to_vec(&(&request, &listed)).unwrap_or_default());
+    let call = Call {
+        binding: &binding,
+        ..Call::new(Some(&sandbox.id), &scope, Action::Apply { paths: &paths, sensitive: &sensitive })
+    };
+    let admitted = client.worker.gate.admit(&sandbox.approval, &call, approval_id.as_deref()).await?;
+    let result = change(client, sandbox, copy, move |layer, workspace| layer.apply(workspace, &request)).await;
+    client
+        .worker
+        .log(AuditEntry { error: result.as_ref().err().map(|error| error.message.clone()), ..admitted.ended() });
+    result
+}
+
+pub async fn discard_changes(client: &Client, mut request: DiscardChanges) -> Result<Discarded> {
+    let (sandbox, copy) = find(client, request.sandbox_id.as_deref()).await?;
+    let (approval_id, path) =
+        (request.approval_id.take(), request.paths.as_ref().map_or(".".to_owned(), |paths| paths.join(" ")));
+    let (scope, binding) = (sandbox.rule_scope(), serde_json::to_vec(&request).unwrap_or_default());
+    let call = Call {
+        binding: &binding,
+        ..Call::new(Some(&sandbox.id), &scope, Action::File { method: "discard_changes", path: &path })
+    };
+    let admitted = client.worker.gate.admit(&sandbox.approval, &call, approval_id.as_deref()).await?;
+    let result = change(client, sandbox, copy, move |layer, workspace| layer.discard(workspace, &request)).await;
+    client
+        .worker
+        .log(AuditEntry { error: result.as_ref().err().map(|error| error.message.clone()), ..admitted.ended() });
+    result
+}
+
+async fn find(client: &Client, name: Option<&str>) -> Result<(Arc<Sandbox>, Arc<Copy>)> {
+    let sandbox = client.sandbox_or_default(name).await?;
+    let plain = || {
+        Error::invalid(
+            "this sandbox has no copy-on-write workspace; make one with `--cow` or `filesystem.copy_on_write`",
+        )
+    };
+    let copy = sandbox.copy.clone().ok_or_else(plain)?;
+    Ok((sandbox, copy))
+}
+
+/// Runs `work` with the overlay unmounted. Once begun it goes on to its end, even if the request is cancelled.
+async fn change<T: Send + 'static>(
+    client: &Client,
+    sandbox: Arc<Sandbox>,
+    copy: Arc<Copy>,
+    work: impl FnOnce(&Layer, Workspace<'_>) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let worker = client.worker.clone();
+    let task = tokio::spawn(async move { sandbox.while_unmounted(&worker, copy.with(work)).await });
+    task.await.map_err(|cause| Error::io("finish the change", std::io::Error::from(cause)))?
+}

@@ -1,0 +1,151 @@
+//! A sandbox that is decided and not yet started, and the sandboxes that an earlier worker stored.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use sandbox_core::policy::{Mapping, Policy};
+use sandboxd_changes::Metadata;
+use sandboxd_protocol::approval::Approval;
+use sandboxd_protocol::sandboxes::CreateSandbox;
+use sandboxd_protocol::spec::{NetworkMode, Spec};
+use sandboxd_protocol::{Error, Result, text};
+use serde::{Deserialize, Serialize};
+
+use super::{Copy, ID_DIGITS, Lease, Life, Sandbox};
+use crate::worker::{Worker, blocking};
+
+pub struct Blueprint {
+    pub sandbox: Sandbox,
+    pub policy: Policy,
+}
+
+/// What is stored with a copy's changes, beside its name and workspace. The rules are here in full, so that
+/// the changes can be applied when the profile's file is gone.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Stored {
+    spec: Spec,
+    approval: Approval,
+    protect: Vec<String>,
+}
+
+impl Blueprint {
+    /// Checks a request and opens its paths. Nothing is started or stored.
+    pub async fn draw(worker: &Arc<Worker>, mut request: CreateSandbox) -> Result<Self> {
+        let (name, idle_timeout) = (request.name.take(), request.idle_timeout_secs.map(|timeout| timeout.0));
+        name.iter().try_for_each(|name| worker.sandboxes.check_name(name))?;
+        if idle_timeout == Some(Duration::ZERO) {
+            return Err(Error::invalid(
+                "an `idle_timeout_secs` of 0 would end the sandbox at once; leave it out for none",
+            ));
+        }
+        let spec = Arc::new(request.into_spec());
+        if spec.network.mode != Some(NetworkMode::Host) {
+            worker.launchers.order_ahead();
+        }
+        let policy = decide(worker, &spec, Mapping::Try).await?;
+        let sandbox = Sandbox {
+            id: uuid::Uuid::new_v4().simple().to_string()[..ID_DIGITS].to_owned(),
+            name,
+            created_at: SystemTime::now(),
+            workspace: policy.view.workspace.to_string_lossy().into_owned(),
+            profile: policy.profile.name.clone(),
+            approval: sandboxd_approval::Policy::new(&policy.profile.own.approval)?,
+            copy: None,
+            spec,
+            idle_timeout,
+            life: Life::default(),
+        };
+        Ok(Self { sandbox, policy })
+    }
+
+    /// The spec, as bytes that an approval can be bound to.
+    pub fn binding(&self) -> Vec<u8> {
+        serde_json::to_vec(&(&*self.sandbox.spec, &self.policy.profile.own)).unwrap_or_default()
+    }
+
+    /// Starts the sandbox. It lasts until the lease is dropped, unless that is released.
+    pub async fn build(self, worker: &Arc<Worker>) -> Result<Lease> {
+        let Self { mut sandbox, policy } = self;
+        if policy.plan.has_copy() {
+            let stored = store(&sandbox, &policy);
+            let metadata = Metadata {
+                id: sandbox.id.clone(),
+                name: sandbox.name.clone(),
+                workspace: sandbox.workspace.clone(),
+                created_ms: sandbox.created_at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis()
+                    as u64,
+                spec: serde_json::to_value(&stored).unwrap_or_default(),
+            };
+            sandbox.copy = Some(worker.copies.create(metadata, stored.protect).await?);
+        }
+        let lease = Lease { sandbox: Arc::new(sandbox), worker: Some(worker.clone()) };
+        let sandbox = &lease.sandbox;
+        // Whoever finds it in the table meanwhile waits for this.
+        let transition = sandbox.life.transition.lock().await;
+        if let Err(error) = worker.sandboxes.insert(sandbox) {
+            if let Some(copy) = &sandbox.copy {
+                copy.remove().await?;
+            }
+            return Err(error);
+        }
+        let started = sandbox.start(worker, policy).await;
+        drop(transition);
+        match started {
+            Ok(_) if !sandbox.has_ended() => Ok(lease),
+            other => {
+                lease.end().await;
+                Err(other.err().unwrap_or_else(|| Error::not_found("the sandbox was destroyed as it started")))
+            }
+        }
+    }
+}
+
+pub async fn decide(worker: &Worker, spec: &Arc<Spec>, mapping: Mapping) -> Result<Policy> {
+    let (spec, context) = (spec.clone(), worker.context.clone());
+    blocking(move || Policy::new(&spec, &context, mapping)).await
+}
+
+/// Of the caller's variables, only those that the sandbox uses go to the disk.
+fn store(sandbox: &Sandbox, policy: &Policy) -> Stored {
+    let merged = policy.profile.merged();
+    let in_paths = serde_json::to_string(&merged.filesystem).unwrap_or_default().replace(['{', '}'], "");
+    let mut spec = Spec { workspace: Some(sandbox.workspace.clone()), ..(*sandbox.spec).clone() };
+    if let Some(variables) = &mut spec.caller_env {
+        variables.retain(|name, _| policy.env.contains_key(name) || in_paths.contains(&format!("\"${name}")));
+    }
+    let workspace = &policy.view.workspace;
+    let protected =
+        merged.filesystem.protect.iter().filter_map(|written| policy.surroundings.expand(written, workspace));
+    let protect = protected.filter_map(|path| Some(path.strip_prefix(workspace).ok()?.to_str()?.to_owned())).collect();
+    Stored { spec, approval: merged.approval, protect }
+}
+
+/// Takes up the stored sandboxes that have changes, after finishing or undoing any interrupted apply.
+pub async fn restore(worker: &Arc<Worker>) {
+    let revive = |copy: Copy| {
+        let Metadata { id, name, workspace, created_ms, spec } = copy.metadata().clone();
+        // Whatever is wrong with the spec, the changes can still be read, applied and discarded.
+        let stored: Stored = serde_json::from_value(spec).unwrap_or_default();
+        let mut spec = Spec { workspace: Some(workspace.clone()), ..stored.spec };
+        spec.filesystem.copy_on_write = Some(true);
+        let sandbox = Sandbox {
+            id,
+            name: name.filter(|name| worker.sandboxes.check_name(name).is_ok()),
+            created_at: SystemTime::UNIX_EPOCH + Duration::from_millis(created_ms),
+            workspace,
+            profile: spec.profile.clone().unwrap_or_else(|| "default".to_owned()),
+            approval: sandboxd_approval::Policy::new(&stored.approval)?,
+            copy: Some(Arc::new(copy.protecting(stored.protect))),
+            spec: Arc::new(spec),
+            idle_timeout: None,
+            life: Life { has_ended: true.into(), ..Life::default() },
+        };
+        worker.sandboxes.insert(&Arc::new(sandbox))
+    };
+    for stored in worker.copies.load_all().await {
+        if let Err(error) = stored.and_then(revive) {
+            tracing::warn!("{}", text::escape(error.message));
+        }
+    }
+}
