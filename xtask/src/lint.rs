@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::shell::{self, Run};
-use crate::{docs, packages, workspace};
+use crate::{docs, packages, python, workspace};
 
 const CARGO_DENY: &str = "cargo-deny=0.19";
 
@@ -15,6 +15,10 @@ pub fn run() -> Result<()> {
     workspace::cargo().args(["fmt", "--all", "--check"]).run()?;
     workspace::cargo().args(["clippy", "--locked", "--workspace", "--all-targets", "--", "--deny=warnings"]).run()?;
     docs::run(&docs::Options { check: true })?;
+    let ruff = python::tools()?.join("ruff");
+    for check in [&["check"][..], &["format", "--check"]] {
+        Command::new(&ruff).args(check).arg("--no-cache").current_dir(python::client_dir()).run()?;
+    }
     check_dependencies()
 }
 

@@ -2,10 +2,12 @@
 
 mod bench;
 mod daemon;
+mod dist;
 mod docs;
 mod lint;
 mod packages;
 mod processes;
+mod python;
 mod setup;
 mod shell;
 mod test;
@@ -23,12 +25,14 @@ enum Task {
     Setup,
     /// Build as you, and run the tests as root
     Test(test::Options),
-    /// Check formatting, clippy, the generated docs and the dependencies' licences
+    /// Check formatting, clippy, ruff, the generated docs and the dependencies' licences
     Lint,
     /// Generate the protocol's reference and JSON Schema
     Docs(docs::Options),
     /// Measure sandboxd beside its peers
     Bench(bench::Options),
+    /// Make a .deb, a tarball and the wheel
+    Dist(dist::Options),
 }
 
 fn main() -> ExitCode {
@@ -38,6 +42,7 @@ fn main() -> ExitCode {
         Task::Lint => lint::run(),
         Task::Docs(options) => docs::run(&options),
         Task::Bench(options) => bench::run(&options),
+        Task::Dist(options) => dist::run(&options),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

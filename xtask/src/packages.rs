@@ -12,11 +12,45 @@ use crate::workspace;
 pub const BUILD: &[&str] = &["gcc", "libc6-dev", "libseccomp-dev", "pkg-config"];
 
 /// The real programs that the tests run, in sandboxes and beside them.
-pub const TEST: &[&str] =
-    &["curl", "gdb", "git", "less", "make", "nodejs", "openssh-client", "procps", "python3", "vim"];
+pub const TEST: &[&str] = &[
+    "bsdutils",
+    "curl",
+    "dash",
+    "default-jdk-headless",
+    "gdb",
+    "git",
+    "gpg",
+    "gpg-agent",
+    "iproute2",
+    "less",
+    "make",
+    "mount",
+    "nodejs",
+    "npm",
+    "openssh-client",
+    "openssh-server",
+    "openssl",
+    "perl",
+    "postgresql",
+    "procps",
+    "python3",
+    "python3-pip",
+    "python3-venv",
+    "rsync",
+    "sqlite3",
+    "strace",
+    "tmux",
+    "util-linux",
+    "valgrind",
+    "vim",
+];
 
 /// The peers, and what the benchmarks run.
 pub const BENCH: &[&str] = &["bubblewrap", "curl", "git", "python3-pexpect", "runc", "tmux"];
+
+pub const DIST: &[&str] = &["dpkg-dev", "git", "help2man"];
+
+pub const PYTHON: &[&str] = &["python3-venv"];
 
 pub fn install(lists: &[&[&str]]) -> Result<()> {
     let wanted = lists.concat();

@@ -1,5 +1,6 @@
 //! `cargo xtask test`: builds as the user, runs the tests as root, and sees that they leave no daemon behind.
 
+use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -8,16 +9,16 @@ use rustix::process::{Pid, WaitOptions};
 
 use crate::processes::{self, Process};
 use crate::shell::{self, Run};
-use crate::{packages, workspace};
+use crate::{packages, python, workspace};
 
 /// How long a process that is on its way out when the tests end may take.
 const GRACE: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Run only the tests whose names contain this
+    /// Run only the Rust tests, or those of --test, whose names contain this
     filter: Option<String>,
-    /// Run only this test program, such as `core`
+    /// Run only this test program, such as `core`, or `python` for the Python client's
     #[arg(long, value_name = "NAME")]
     test: Option<String>,
     /// Arguments for the test programs, such as --nocapture
@@ -27,8 +28,25 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     packages::install(&[packages::BUILD, packages::TEST])?;
-    workspace::build_debug()?;
+    let programs = workspace::build_debug()?;
+    let suites = match options.test.as_deref() {
+        Some("python") => vec![pytest(options, &programs)?],
+        None if options.filter.is_none() && options.arguments.is_empty() => {
+            vec![cargo_test(options)?, pytest(options, &programs)?]
+        }
+        _ => vec![cargo_test(options)?],
+    };
+    let mut passed = true;
+    for mut suite in suites {
+        passed &= run_and_adopt_orphans(&mut suite)?;
+    }
+    let left = end_leftovers()?;
+    ensure!(passed, "some tests failed");
+    ensure!(left.iter().all(|process| process.name != "sandboxd"), "a test left a daemon running; have it stop it");
+    Ok(())
+}
 
+fn cargo_test(options: &Options) -> Result<Command> {
     let mut cargo = workspace::cargo();
     cargo.args(["test", "--workspace", "--no-fail-fast"]);
     let sudo = shell::sudo()?;
@@ -37,21 +55,26 @@ pub fn run(options: &Options) -> Result<()> {
     }
     cargo.args(options.test.iter().flat_map(|name| ["--test", name]));
     cargo.arg("--").args(&options.filter).args(&options.arguments);
+    Ok(cargo)
+}
 
-    let passed = run_and_adopt_orphans(&mut cargo)?;
-    let left = end_leftovers()?;
-    ensure!(passed, "some tests failed");
-    ensure!(left.iter().all(|process| process.name != "sandboxd"), "a test left a daemon running; have it stop it");
-    Ok(())
+fn pytest(options: &Options, programs: &Path) -> Result<Command> {
+    let mut pytest = shell::as_root("env")?;
+    // Root must leave no cache in the user's checkout.
+    pytest.arg(format!("PATH={}:{}", programs.display(), std::env::var("PATH")?)).arg("PYTHONDONTWRITEBYTECODE=1");
+    pytest.arg(python::tools()?.join("pytest")).args(["-p", "no:cacheprovider"]);
+    pytest.args(options.filter.iter().flat_map(|filter| ["-k", filter])).args(&options.arguments);
+    pytest.current_dir(python::client_dir());
+    Ok(pytest)
 }
 
 /// Whatever the tests start stays beneath this process, which reaps as init would. Returns whether they passed.
 fn run_and_adopt_orphans(command: &mut Command) -> Result<bool> {
     rustix::process::set_child_subreaper(Some(rustix::process::getpid())).context("become a subreaper")?;
-    let cargo = Pid::from_child(&command.spawn().context("start cargo")?);
+    let suite = Pid::from_child(&command.spawn().context("start the tests")?);
     loop {
-        if let Some((pid, status)) = rustix::process::wait(WaitOptions::empty()).context("wait for cargo")?
-            && pid == cargo
+        if let Some((pid, status)) = rustix::process::wait(WaitOptions::empty()).context("wait for the tests")?
+            && pid == suite
         {
             return Ok(status.exit_status() == Some(0));
         }

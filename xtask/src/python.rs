@@ -1,0 +1,36 @@
+//! Virtual environments, and the tools that check the Python client.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::shell::Run;
+use crate::{packages, workspace};
+
+/// Pinned, so that a new release of one cannot fail a commit that passed.
+const TOOLS: [&str; 2] = ["pytest==9.2.0", "ruff==0.17.8"];
+
+pub fn client_dir() -> PathBuf {
+    workspace::root().join("clients/python")
+}
+
+/// Makes one in `dir` with Debian's Python, and returns where its programs are.
+pub fn virtualenv(dir: &Path) -> Result<PathBuf> {
+    packages::install(&[packages::PYTHON])?;
+    Command::new("/usr/bin/python3").args(["-m", "venv", "--clear"]).arg(dir).run()?;
+    Ok(dir.join("bin"))
+}
+
+/// The programs of a lasting environment that has the tools, and the client as it is in the checkout.
+pub fn tools() -> Result<PathBuf> {
+    let dir = workspace::target_dir()?.join("tools/python");
+    let wanted = format!("{TOOLS:?} {dir:?}\n{}", fs::read_to_string(client_dir().join("pyproject.toml"))?);
+    if fs::read_to_string(dir.join("made-from")).ok().as_ref() != Some(&wanted) {
+        let mut pip = Command::new(virtualenv(&dir)?.join("pip"));
+        pip.args(["install", "--quiet", "--no-compile"]).args(TOOLS).arg("--editable").arg(client_dir()).run()?;
+        fs::write(dir.join("made-from"), wanted)?;
+    }
+    Ok(dir.join("bin"))
+}
