@@ -14,6 +14,9 @@ use crate::bounds;
 /// The name that a sandbox's machine has.
 pub const HOSTNAME: &str = "sandbox";
 
+/// Where the worker answers lookups, in a sandbox with its own network.
+pub const NAMESERVER: std::net::Ipv4Addr = std::net::Ipv4Addr::new(127, 0, 0, 53);
+
 /// Where a sandbox sees, read-only, the directory that its worker writes.
 pub const SHARED_DIR: &str = "/run/sbx";
 
@@ -140,6 +143,12 @@ pub enum Handle {
     MemoryEvents,
     /// The cgroup file that counts refused forks as `max`.
     PidsEvents,
+    /// The name server's sockets, in a sandbox with its own network.
+    DnsDatagrams,
+    DnsStreams,
+    /// With an allow-list: raw sockets that see each attempt to connect.
+    AttemptsV4,
+    AttemptsV6,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -113,6 +113,14 @@ pub fn load_seccomp(program: &[u8]) -> io::Result<()> {
     check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &raw const header) }).map(drop)
 }
 
+/// Attaches a packet filter, given as the bytes of its instructions.
+pub fn filter_socket(socket: BorrowedFd<'_>, program: &[u8]) -> io::Result<()> {
+    let header = bpf_header(program)?;
+    let (fd, value, size) = (socket.as_raw_fd(), (&raw const header).cast(), size_of_val(&header) as libc::socklen_t);
+    // SAFETY: as in `load_seccomp`.
+    check(unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, value, size) }.into()).map(drop)
+}
+
 fn bpf_header(program: &[u8]) -> io::Result<libc::sock_fprog> {
     let len = (program.len() / size_of::<libc::sock_filter>()).try_into().map_err(io::Error::other)?;
     Ok(libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() })

@@ -44,6 +44,10 @@ bounds! {
     NAME_BYTES = 128;
     /// Denials reported for one command.
     DENIALS = 16;
+    /// Audit entries that one sandbox's network can cause at once, so that it cannot push the history out of the log.
+    NETWORK_LOG_BURST = 2000;
+    /// And from then on, each second.
+    NETWORK_LOG_RATE = 5;
 }
 
 /// How long a launcher that was made ahead waits for its plan. After that, nothing of it is left.

@@ -4,7 +4,7 @@ use std::ffi::CString;
 
 use serde::{Deserialize, Serialize};
 
-/// A worker's name for one of init's children.
+/// A worker's name for one of init's children, or for an order.
 pub type Key = u64;
 
 /// From the worker to init.
@@ -14,6 +14,8 @@ pub enum Order {
     Start(Key, Role),
     /// Kill that child and all below it. Answered with `Report::Ended`.
     End(Key),
+    /// Make a TCP socket in the sandbox's network. Answered with `Report::Socket`.
+    Socket { key: Key, is_v6: bool },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +32,8 @@ pub enum Role {
 pub enum Report {
     /// All of that tree is gone. It had used this much.
     Ended(Key, Usage),
+    /// The socket comes with this, or else there is an errno.
+    Socket(Key, Option<i32>),
 }
 
 /// From the worker to a keeper.

@@ -18,6 +18,7 @@ use nix::sched::CloneFlags;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::process::{DumpableBehavior, Pid};
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
@@ -46,6 +47,18 @@ pub fn run(alone: SingleThreaded, channel: BorrowedFd<'_>, oom_score: &OomScore)
                     fds.pop().into_iter().for_each(|fd| init.start(key, role, fd))
                 }
                 Some((Order::End(key), _)) => init.end(key),
+                Some((Order::Socket { key, is_v6 }, _)) => {
+                    let family = if is_v6 { AddressFamily::INET6 } else { AddressFamily::INET };
+                    match rustix::net::socket_with(
+                        family,
+                        SocketType::STREAM,
+                        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+                        None,
+                    ) {
+                        Ok(socket) => channel.send(&Report::Socket(key, None), &[socket.as_fd()])?,
+                        Err(cause) => channel.send(&Report::Socket(key, Some(cause.raw_os_error())), &[])?,
+                    }
+                }
                 None => return Ok(()),
             }
         }

@@ -123,10 +123,10 @@ impl Launcher<'_> {
         namespaces.set(CloneFlags::CLONE_NEWNET, self.network == NetworkKind::Own);
         nix::sched::unshare(namespaces).map_err(|cause| trouble::namespaces("make namespaces", cause.into()))?;
         rustix::system::sethostname(crate::plan::HOSTNAME.as_bytes()).step("set the host name")?;
-        if self.network == NetworkKind::Own {
-            network::bring_up_loopback()?;
-        }
         let mut handles = self.cgroup.event_files()?;
+        if self.network == NetworkKind::Own {
+            handles.extend(network::set_up()?);
+        }
         let frame = Frame::build(self.cgroup, self.network)?;
         handles.push((Handle::SharedDir, frame.share_with(self.caller)?));
         privileges::empty_bounding_set()?;
@@ -141,7 +141,7 @@ impl Launcher<'_> {
         own_map: Option<std::io::Result<IdMap>>,
         plan: &Plan,
         sources: Vec<OwnedFd>,
-        handles: &mut [(Handle, OwnedFd)],
+        handles: &mut Vec<(Handle, OwnedFd)>,
     ) -> Result<Launched, Failure> {
         plan.check(self.caller, sources.len())?;
         if NetworkKind::from(plan.network) != self.network {
@@ -155,6 +155,9 @@ impl Launcher<'_> {
         let trees =
             Copier { host, frame: &frame, identity, user: &user, own_map, made: Vec::new() }.copy(plan, sources)?;
         frame.hand_to(&user)?;
+        if plan.network == NetworkMode::Allowlist {
+            handles.extend(network::catch_connections()?);
+        }
 
         // From here on every path is walked with the user's own rights.
         if self.host.privilege == Privilege::Privileged {

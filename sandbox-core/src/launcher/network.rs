@@ -1,19 +1,88 @@
 //! Sets up a sandbox's own network namespace, which has a loopback interface and nothing else.
+//!
+//! The worker gets a few sockets in it, through which it answers lookups and sees what was tried.
 
 use std::io;
+use std::net::{Ipv4Addr, TcpListener, UdpSocket};
+use std::os::fd::{AsFd, OwnedFd};
 
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, ipproto};
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
+
+use crate::plan::{Handle, NAMESERVER};
 
 /// The first interface of every network namespace.
 const LOOPBACK: u32 = 1;
 
-pub fn bring_up_loopback() -> Result<()> {
+const DNS_PORT: u16 = 53;
+
+/// Passes a TCP header with SYN and none of FIN, RST and ACK. Each line is an opcode, two jumps and an operand.
+/// An IPv4 raw socket sees the IP header, whose length goes in X first; an IPv6 one does not, and X stays 0.
+const SKIP_IP_HEADER: [u8; 8] = [0xb1, 0, 0, 0, 0, 0, 0, 0];
+const ONLY_SYN: [[u8; 8]; 5] = [
+    [0x50, 0, 0, 0, 13, 0, 0, 0],   // Load the flags.
+    [0x54, 0, 0, 0, 0x17, 0, 0, 0], // Keep those four.
+    [0x15, 0, 0, 1, 0x02, 0, 0, 0], // Is it SYN alone?
+    [0x06, 0, 0, 0, 80, 0, 0, 0],   // Pass the headers.
+    [0x06, 0, 0, 0, 0, 0, 0, 0],    // Drop it.
+];
+
+/// Brings up the loopback interface, and returns the name server's sockets.
+pub fn set_up() -> Result<[(Handle, OwnedFd); 2]> {
     let up = (libc::IFF_UP as u32).to_ne_bytes();
     // `struct ifinfomsg`: family and type, index, flags, and which flags to change.
     let link = [[0; 4], LOOPBACK.to_ne_bytes(), up, up].concat();
-    request(libc::RTM_NEWLINK, 0, &link).step("bring up the loopback interface")
+    request(libc::RTM_NEWLINK, 0, &link).step("bring up the loopback interface")?;
+    let listen = || {
+        let (datagrams, streams) =
+            (UdpSocket::bind((NAMESERVER, DNS_PORT))?, TcpListener::bind((NAMESERVER, DNS_PORT))?);
+        datagrams.set_nonblocking(true).and(streams.set_nonblocking(true))?;
+        io::Result::Ok([(Handle::DnsDatagrams, datagrams.into()), (Handle::DnsStreams, streams.into())])
+    };
+    listen().step("open the sandbox's name server")
+}
+
+/// For an allow-list: makes every address local, so that the worker can listen on any and a connection to the
+/// rest is reset at once. Returns the sockets that see each attempt. No packet can leave, as before.
+pub fn catch_connections() -> Result<Vec<(Handle, OwnedFd)>> {
+    // With no address but 127.0.0.1, glibc takes IPv4 for unconfigured and looks nothing up.
+    add_address(NAMESERVER).step("add the name server's address")?;
+    let catch = |family: AddressFamily, program: &[u8]| {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = rustix::net::socket_with(family, SocketType::RAW, flags, Some(ipproto::TCP))?;
+        crate::sys::filter_socket(socket.as_fd(), program)?;
+        add_local_route(family).map(|()| socket)
+    };
+    let v4 = catch(AddressFamily::INET, &[&SKIP_IP_HEADER, ONLY_SYN.as_flattened()].concat())
+        .step("watch for connections")?;
+    // Without IPv6 there is nothing to see.
+    let v6 = catch(AddressFamily::INET6, ONLY_SYN.as_flattened()).ok();
+    let v6 = v6.filter(|socket| {
+        nix::sys::socket::setsockopt(socket, nix::sys::socket::sockopt::Ipv6RecvPacketInfo, &true).is_ok()
+    });
+    Ok([(Handle::AttemptsV4, v4)].into_iter().chain(v6.map(|socket| (Handle::AttemptsV6, socket))).collect())
+}
+
+fn add_address(address: Ipv4Addr) -> io::Result<()> {
+    // `struct ifaddrmsg`: family, prefix length, flags, scope and index.
+    let header = [[libc::AF_INET as u8, 8, 0, libc::RT_SCOPE_HOST], LOOPBACK.to_ne_bytes()].concat();
+    request(libc::RTM_NEWADDR, libc::NLM_F_CREATE, &[header, attribute(libc::IFA_LOCAL, address.octets())].concat())
+}
+
+fn add_local_route(family: AddressFamily) -> io::Result<()> {
+    // `struct rtmsg`: family, two prefix lengths and a service type; table, protocol, scope and type; flags.
+    let kind = [libc::RT_TABLE_LOCAL, libc::RTPROT_BOOT, libc::RT_SCOPE_HOST, libc::RTN_LOCAL];
+    let header = [[family.as_raw() as u8, 0, 0, 0], kind, [0; 4]].concat();
+    request(
+        libc::RTM_NEWROUTE,
+        libc::NLM_F_CREATE,
+        &[header, attribute(libc::RTA_OIF, LOOPBACK.to_ne_bytes())].concat(),
+    )
+}
+
+fn attribute(kind: u16, value: [u8; 4]) -> Vec<u8> {
+    [&8u16.to_ne_bytes()[..], &kind.to_ne_bytes(), &value].concat()
 }
 
 /// Sends one routing request to the kernel and reads its verdict.

@@ -6,7 +6,7 @@ use sandboxd_protocol::spec::{Home, NetworkMode};
 
 use super::paths::{self, Link};
 use super::{Account, Surroundings};
-use crate::plan::{HOSTNAME, What};
+use crate::plan::{HOSTNAME, NAMESERVER, What};
 use crate::profile::{Profile, read_text};
 
 /// Each file with its path. The links that lead to them are added to `links`.
@@ -30,6 +30,8 @@ pub fn files(
         system.push(("/etc/resolv.conf", Some(host("/etc/resolv.conf"))));
         system.push(("/etc/hosts", Some(format!("{}\n{own_names}", host("/etc/hosts")))));
     } else {
+        // `search .` keeps a failed lookup from being tried again with a suffix.
+        system.push(("/etc/resolv.conf", Some(format!("nameserver {NAMESERVER}\nsearch .\n"))));
         system.push(("/etc/hosts", Some(own_names)));
     }
 

@@ -3,6 +3,7 @@
 mod approval;
 mod changes;
 mod files;
+mod network;
 mod processes;
 mod sandboxes;
 mod terminals;
@@ -73,6 +74,10 @@ pub async fn call(client: &Client, method: &str, params: String) -> Result<Box<R
         approval::list_rules,
         approval::remove_rule,
         approval::read_audit,
+        network::fetch_url,
+        network::publish_port,
+        network::unpublish_port,
+        network::list_learned_hosts,
         hello,
     }
     Err(Error::unsupported(format!("`{method}` is not served by this daemon")))

@@ -7,15 +7,15 @@ use std::sync::Arc;
 use sandbox_core::policy::{self, Policy, Surroundings, View};
 use sandboxd_protocol::processes::Status;
 use sandboxd_protocol::sandboxes::{
-    Access, CreateSandbox, CreatedSandbox, DestroySandbox, Destroyed, Explain, Explanation, ListProfiles,
-    ListSandboxes, Profiles, SandboxInfo, SandboxState, Sandboxes, ShowProfile, ShownProfile, UseSandbox,
+    CreateSandbox, CreatedSandbox, DestroySandbox, Destroyed, Explain, Explanation, ListProfiles, ListSandboxes,
+    Profiles, SandboxInfo, SandboxState, Sandboxes, ShowProfile, ShownProfile, UseSandbox,
 };
-use sandboxd_protocol::spec::{NetworkMode, Spec};
+use sandboxd_protocol::spec::Spec;
 use sandboxd_protocol::{Error, Result};
 
 use crate::worker::blocking;
 use crate::worker::client::Client;
-use crate::worker::sandbox::{Blueprint, Sandbox};
+use crate::worker::sandbox::{Blueprint, Sandbox, network_rules};
 
 pub async fn create_sandbox(client: &Client, request: CreateSandbox) -> Result<CreatedSandbox> {
     client.unrestricted("create another")?;
@@ -80,27 +80,22 @@ pub async fn explain(client: &Client, request: Explain) -> Result<Explanation> {
     if target.is_empty() || target.contains('\0') {
         return Err(Error::invalid("`target` is not a path or a host"));
     }
-    let (view, surroundings, network) = match client.spec_alone(sandbox_id.as_deref(), sandbox)? {
+    let (view, surroundings, rules) = match client.spec_alone(sandbox_id.as_deref(), sandbox)? {
         Some(spec) => {
-            let Policy { view, surroundings, plan, .. } = decide(client, spec).await?;
-            (view, surroundings, plan.network)
+            let policy = decide(client, spec).await?;
+            let rules = network_rules(&policy)?;
+            (policy.view, policy.surroundings, rules)
         }
         None => {
             let instance =
                 client.sandbox_or_default(sandbox_id.as_deref()).await?.enter(&client.worker).await?.instance;
-            (instance.view.clone(), instance.surroundings.clone(), instance.enforced.network)
+            (instance.view.clone(), instance.surroundings.clone(), instance.network.rules.clone())
         }
     };
     if target.starts_with(['/', '.', '~']) {
         return blocking(move || Ok(explain_path(&view, &surroundings, &target))).await;
     }
-    let (access, rule, hint) = match network {
-        NetworkMode::Host => (Access::Connect, "network.mode is `host`", None),
-        NetworkMode::None | NetworkMode::Allowlist => {
-            (Access::None, "network.mode is `none`", Some("`--net host` gives the sandbox the host's network"))
-        }
-    };
-    Ok(Explanation { target, access, rule: rule.to_owned(), hint: hint.map(str::to_owned) })
+    rules.explain(&target)
 }
 
 fn explain_path(view: &View, surroundings: &Surroundings, target: &str) -> Explanation {

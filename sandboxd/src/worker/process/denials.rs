@@ -31,7 +31,7 @@ enum Complaint {
 }
 
 /// In lower case, as libc, shells and the usual runtimes word them.
-const PHRASES: [(&str, Complaint); 20] = [
+const PHRASES: [(&str, Complaint); 21] = [
     ("read-only file", Complaint::ReadOnly),
     ("resource busy", Complaint::ReadOnly),
     ("permission denied", Complaint::Forbidden),
@@ -43,6 +43,7 @@ const PHRASES: [(&str, Complaint); 20] = [
     ("no space left", Complaint::NoSpace),
     ("network is unreachable", Complaint::NoNetwork),
     ("enetunreach", Complaint::NoNetwork),
+    ("network unreachable", Complaint::NoNetwork),
     ("could not resolve", Complaint::NoNetwork),
     ("couldn't resolve", Complaint::NoNetwork),
     ("temporary failure in name resolution", Complaint::NoNetwork),
@@ -71,7 +72,8 @@ pub fn observed(instance: &Instance, before: Counts, after: Counts) -> Vec<Denia
         let hint = format!("a process was killed at the sandbox's memory limit of {limit}; `--memory` raises it");
         Denial { kind: DenialKind::Memory, target: limit.to_string(), hint }
     });
-    memory.into_iter().chain((after.refused_forks > before.refused_forks).then(|| pids(instance))).collect()
+    let pids = (after.refused_forks > before.refused_forks).then(|| pids(instance));
+    memory.into_iter().chain(pids).chain(instance.network.refused_since(before.refused_connections)).collect()
 }
 
 pub fn pids(instance: &Instance) -> Denial {
@@ -177,7 +179,7 @@ fn file_denial(instance: &Instance, target: &Path, explained: &Path) -> Denial {
 }
 
 fn no_network(instance: &Instance) -> Option<Denial> {
-    let hint = "network.mode is `none`; `--net host` gives the sandbox the host's network".to_owned();
+    let hint = "network.mode is `none`; `--allow HOST` lets it reach one host, and `--net host` all".to_owned();
     (instance.enforced.network == NetworkMode::None).then(|| Denial {
         kind: DenialKind::Network,
         target: "the network".to_owned(),

@@ -8,7 +8,7 @@ use sandbox_core::init::messages::Exit;
 use sandboxd_protocol::Error;
 use sandboxd_protocol::approval::AuditEntry;
 use sandboxd_protocol::connection::Event;
-use sandboxd_protocol::processes::{Outcome, Status};
+use sandboxd_protocol::processes::{DenialKind, Outcome, Status};
 
 use super::start::Cleared;
 use super::{Process, denials};
@@ -43,10 +43,14 @@ impl Run {
             timed_out: is_late && exit.status == libc::SIGKILL,
             duration_ms: process.started.elapsed().as_millis() as u64,
             denials: denials::observed(cleared.instance(), cleared.counts, cleared.instance().counts()),
+            learned: cleared.instance().network.learned(),
             ..ending(exit, failure)
         };
-        if cleared.lease.is_some() && !exit.left_nothing {
-            cleared.instance().init.launch.end().await;
+        if cleared.lease.is_some() {
+            if !exit.left_nothing {
+                cleared.instance().init.launch.end().await;
+            }
+            cleared.instance().network.engine.drain().await;
         }
         outcome
     }
@@ -60,12 +64,16 @@ impl Run {
                 (in_use.instance.clone(), admitted.only_as_reader.then(|| denials::as_reader(&complaints)));
             let inferred =
                 blocking(move || Ok(denials::inferred(&instance, &cwd, &complaints))).await.unwrap_or_default();
+            let saw_network = outcome.denials.iter().any(|denial| denial.kind == DenialKind::Network);
+            let inferred: Vec<_> =
+                inferred.into_iter().filter(|denial| !(saw_network && denial.kind == DenialKind::Network)).collect();
             outcome.denials.extend(as_reader.flatten().filter(|_| inferred.is_empty()).into_iter().chain(inferred));
         }
         outcome.warnings = process.take_warnings();
         let instance = in_use.instance.clone();
         drop(in_use);
-        for denial in &outcome.denials {
+        // Those of the network were published as they happened.
+        for denial in outcome.denials.iter().filter(|denial| denial.kind != DenialKind::Network) {
             worker.publish(|| Event::Denial { sandbox_id: sandbox.id.clone(), pid: Some(pid), denial: denial.clone() });
         }
         outcome.warnings.extend(instance.check_guards());

@@ -44,6 +44,7 @@ impl Blueprint {
             worker.launchers.order_ahead();
         }
         let policy = decide(worker, &spec, Mapping::Try).await?;
+        super::network::rules(&policy)?;
         let sandbox = Sandbox {
             id: uuid::Uuid::new_v4().simple().to_string()[..ID_DIGITS].to_owned(),
             name,

@@ -1,15 +1,18 @@
 //! The worker's side of a sandbox's init: asking it for children, and for their end.
 
-use std::collections::HashMap;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use sandbox_core::channel::Channel;
 use sandbox_core::init::messages::{Event, Key, Order, Report, Request, Role, Usage};
+use sandboxd_egress::Family;
+use sandboxd_protocol::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 use crate::bounds;
 use crate::worker::channel::AsyncChannel;
@@ -17,18 +20,20 @@ use crate::worker::launchers::Launch;
 
 pub struct Init {
     pub launch: Launch,
-    channel: AsyncChannel<Order, Report>,
-    state: Mutex<State>,
+    pub link: Arc<Link>,
+    /// Keepers whose last command left nothing behind: at most one of each role.
+    idle: Mutex<Vec<Keeper>>,
 }
 
-#[derive(Default)]
-struct State {
-    last_key: Key,
+/// The channel to init, with the orders that await a report. Holding this does not keep the sandbox alive.
+pub struct Link {
+    channel: AsyncChannel<Order, Report>,
+    last_key: AtomicU64,
     /// `None` once init has died.
-    ending: Option<HashMap<Key, oneshot::Sender<Usage>>>,
-    /// Keepers whose last command left nothing behind: at most one of each role.
-    idle: Vec<Keeper>,
+    awaited: watch::Sender<Option<Awaited>>,
 }
+
+type Awaited = Vec<(Key, oneshot::Sender<(Report, Vec<OwnedFd>)>)>;
 
 /// One of init's children.
 pub struct Child<S, R> {
@@ -41,42 +46,29 @@ pub type Keeper = Child<Request, Event>;
 
 impl Init {
     pub fn new(launch: Launch, channel: AsyncChannel<Order, Report>) -> Self {
-        Self { launch, channel, state: Mutex::new(State { ending: Some(HashMap::new()), ..State::default() }) }
+        let link = Arc::new(Link { channel, last_key: 0.into(), awaited: watch::Sender::new(Some(Vec::new())) });
+        tokio::spawn(link.clone().serve());
+        Self { launch, link, idle: Mutex::default() }
     }
 
-    /// Takes init's reports until it dies.
-    pub async fn serve(&self) {
-        struct Dead<'a>(&'a Init);
-        impl Drop for Dead<'_> {
-            fn drop(&mut self) {
-                *self.0.state.lock() = State::default();
-            }
-        }
-        let _dead = Dead(self);
-        while let Ok(Some((Report::Ended(key, usage), _))) = self.channel.receive().await {
-            let waiter = self.state.lock().ending.as_mut().and_then(|ending| ending.remove(&key));
-            waiter.map(|waiter| waiter.send(usage));
-        }
+    pub async fn died(&self) {
+        let _ = self.link.awaited.subscribe().wait_for(Option::is_none).await;
     }
 
     /// The child is usable at once: what is sent to it waits in the channel.
     pub async fn start<S: Serialize, R: DeserializeOwned>(&self, role: Role) -> io::Result<Child<S, R>> {
         let (near, far) = Channel::pair()?;
-        let key = {
-            let mut state = self.state.lock();
-            state.last_key += 1;
-            state.last_key
-        };
-        self.channel.send(&Order::Start(key, role), &[far.as_fd()]).await?;
+        let key = self.link.next_key();
+        self.link.channel.send(&Order::Start(key, role), &[far.as_fd()]).await?;
         Ok(Child { key, role, channel: AsyncChannel::new(near)? })
     }
 
     pub fn take_idle(&self, role: Role) -> Option<Keeper> {
-        self.state.lock().idle.extract_if(.., |keeper| keeper.role == role).next()
+        self.idle.lock().extract_if(.., |keeper| keeper.role == role).next()
     }
 
     pub fn keep_idle(&self, keeper: Keeper) {
-        let idle = &mut self.state.lock().idle;
+        let mut idle = self.idle.lock();
         if idle.iter().all(|other| other.role != keeper.role) {
             idle.push(keeper);
         }
@@ -86,15 +78,59 @@ impl Init {
     ///
     /// If they do not go, the whole sandbox is killed: a timeout must not leave its command running.
     pub async fn end(&self, key: Key) -> Usage {
-        let (waiter, ended) = oneshot::channel();
-        self.state.lock().ending.as_mut().map(|ending| ending.insert(key, waiter));
-        let end = async {
-            self.channel.send(&Order::End(key), &[]).await.ok()?;
-            ended.await.ok()
+        match tokio::time::timeout(bounds::ANSWER_DEADLINE, self.link.ask(key, Order::End(key))).await {
+            Ok(Some((Report::Ended(_, usage), _))) => usage,
+            _ => {
+                self.launch.kill();
+                Usage::default()
+            }
+        }
+    }
+}
+
+impl Link {
+    /// A new TCP socket in the sandbox's network.
+    pub async fn socket(&self, family: Family) -> Result<OwnedFd> {
+        let key = self.next_key();
+        let errno = match self.ask(key, Order::Socket { key, is_v6: matches!(family, Family::V6) }).await {
+            Some((Report::Socket(_, errno), mut fds)) => match fds.pop() {
+                Some(socket) => return Ok(socket),
+                None => errno.unwrap_or(libc::EMFILE),
+            },
+            _ => libc::ENETDOWN,
         };
-        tokio::time::timeout(bounds::ANSWER_DEADLINE, end).await.ok().flatten().unwrap_or_else(|| {
-            self.launch.kill();
-            Usage::default()
-        })
+        Err(Error::io("make a socket in the sandbox", io::Error::from_raw_os_error(errno)))
+    }
+
+    fn next_key(&self) -> Key {
+        self.last_key.fetch_add(1, Ordering::Relaxed)
+    }
+
+    async fn ask(&self, key: Key, order: Order) -> Option<(Report, Vec<OwnedFd>)> {
+        let (waiter, report) = oneshot::channel();
+        self.edit(|awaited| awaited.push((key, waiter)));
+        self.channel.send(&order, &[]).await.ok()?;
+        report.await.ok()
+    }
+
+    /// Takes init's reports until it dies.
+    async fn serve(self: Arc<Self>) {
+        while let Ok(Some((report, fds))) = self.channel.receive().await {
+            let (Report::Ended(key, _) | Report::Socket(key, _)) = report;
+            self.edit(|awaited| {
+                _ = awaited
+                    .extract_if(.., |(awaited, _)| *awaited == key)
+                    .next()
+                    .map(|(_, waiter)| waiter.send((report, fds)))
+            });
+        }
+        self.awaited.send_replace(None);
+    }
+
+    fn edit(&self, change: impl FnOnce(&mut Awaited)) {
+        self.awaited.send_if_modified(|awaited| {
+            awaited.as_mut().map(change);
+            false
+        });
     }
 }

@@ -12,10 +12,12 @@ use sandbox_core::plan::{Failure, Handle, Identity, Launched};
 use sandbox_core::policy::{Mapping, Policy, Surroundings, View, Watch};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::sandboxes::Enforced;
-use sandboxd_protocol::spec::{Need, NetworkMode, Spec};
+use sandboxd_protocol::spec::{Need, NetworkMode};
 use sandboxd_protocol::{Error, Result, text};
 
+use super::Sandbox;
 use super::init::Init;
+use super::network::Network;
 use crate::bounds;
 use crate::worker::Worker;
 use crate::worker::channel::AsyncChannel;
@@ -31,6 +33,7 @@ pub struct Instance {
     pub warnings: Vec<String>,
     /// What the sandbox sees, read-only, at [`sandbox_core::plan::SHARED_DIR`].
     pub shared_dir: Arc<OwnedFd>,
+    pub network: Network,
     watch: Mutex<Watch>,
     memory_events: Option<File>,
     pids_events: Option<File>,
@@ -41,19 +44,20 @@ pub struct Instance {
 pub struct Counts {
     pub killed_for_memory: u64,
     pub refused_forks: u64,
+    pub refused_connections: u64,
 }
 
 impl Instance {
-    /// `policy` is what `spec` gives if root's grants can be mapped. `layers` holds a copy's changes.
+    /// `policy` is what the sandbox's spec gives if root's grants can be mapped. `layers` holds a copy's changes.
     pub async fn launch(
         worker: &Arc<Worker>,
-        spec: &Arc<Spec>,
+        sandbox: &Sandbox,
         policy: Policy,
         layers: Option<OwnedFd>,
     ) -> Result<Self> {
         let launch = async {
             let need = policy.profile.get(|file| file.layers.id_mapping);
-            let cause = match Self::start(worker, policy, layers.as_ref()).await {
+            let cause = match Self::start(worker, sandbox, policy, layers.as_ref()).await {
                 Err(Failure::Unmappable(cause)) => cause,
                 other => return other.map_err(into_error),
             };
@@ -63,8 +67,8 @@ impl Instance {
                     run as a user who can write to the workspace, with `--user UID`"
                 )));
             }
-            let policy = super::blueprint::decide(worker, spec, Mapping::Impossible).await?;
-            let mut instance = Self::start(worker, policy, layers.as_ref()).await.map_err(into_error)?;
+            let policy = super::blueprint::decide(worker, &sandbox.spec, Mapping::Impossible).await?;
+            let mut instance = Self::start(worker, sandbox, policy, layers.as_ref()).await.map_err(into_error)?;
             instance.warnings.push(format!(
                 "commands run as uid 0 without capabilities, as root's files cannot be ID-mapped here ({cause}); \
                 `--user UID` runs them as another user"
@@ -77,7 +81,13 @@ impl Instance {
         Ok(instance)
     }
 
-    async fn start(worker: &Worker, policy: Policy, layers: Option<&OwnedFd>) -> Result<Self, Failure> {
+    async fn start(
+        worker: &Arc<Worker>,
+        sandbox: &Sandbox,
+        policy: Policy,
+        layers: Option<&OwnedFd>,
+    ) -> Result<Self, Failure> {
+        let rules = (super::network::rules(&policy)?, policy.profile.own.network.learn == Some(true));
         let Policy { view, plan, sources, env, surroundings, watch, .. } = policy;
         let step = "launch the sandbox";
         let (launch, channel) = worker.launchers.take(plan.network.into()).await?;
@@ -115,8 +125,11 @@ impl Instance {
             pids: limits.pids,
             tmp,
         };
+        let init = Init::new(launch, channel.into_next().step(step)?);
+        let network = Network::start(worker, &sandbox.id, rules, &init, &mut take, &surroundings).await?;
         Ok(Self {
-            init: Init::new(launch, channel.into_next().step(step)?),
+            init,
+            network,
             view,
             env,
             surroundings,
@@ -145,6 +158,7 @@ impl Instance {
         Counts {
             killed_for_memory: count(&self.memory_events, "oom_kill ").unwrap_or(0),
             refused_forks: count(&self.pids_events, "max ").unwrap_or(0),
+            refused_connections: self.network.refusals(),
         }
     }
 }

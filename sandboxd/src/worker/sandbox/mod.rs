@@ -5,6 +5,7 @@ mod copy;
 mod init;
 mod instance;
 mod job;
+mod network;
 mod table;
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use sandbox_core::policy::{Mapping, Policy};
+use sandboxd_egress::Port;
 use sandboxd_protocol::connection::Event;
 use sandboxd_protocol::sandboxes::CreatedSandbox;
 use sandboxd_protocol::spec::Spec;
@@ -23,6 +25,7 @@ pub use self::blueprint::{Blueprint, restore};
 pub use self::copy::{Copies, Copy};
 pub use self::instance::{Counts, Instance};
 pub use self::job::Job;
+pub use self::network::rules as network_rules;
 pub use self::table::Sandboxes;
 use super::Worker;
 
@@ -55,6 +58,8 @@ struct Life {
     transition: tokio::sync::Mutex<()>,
     /// How many commands and calls are using it.
     users: watch::Sender<usize>,
+    /// What was published when it was last stopped, if it is to start again at once.
+    ports: Mutex<Option<Vec<String>>>,
     /// Once set, only unapplied changes keep it.
     has_ended: AtomicBool,
 }
@@ -108,7 +113,7 @@ impl Sandbox {
             sandbox_id: self.id.clone(),
             workspace: self.workspace.clone(),
             enforced: instance.enforced.clone(),
-            ports: Vec::new(),
+            ports: instance.network.ports(),
             warnings: instance.warnings.clone(),
         }
     }
@@ -173,6 +178,7 @@ impl Sandbox {
                 self.label()
             )));
         }
+        *self.life.ports.lock() = self.running().filter(|_| !self.has_ended()).map(|instance| instance.network.ports());
         self.unmount().await;
         let result = change.await;
         let has_changes = match &self.copy {
@@ -196,7 +202,15 @@ impl Sandbox {
     }
 
     fn stop(&self) -> Option<Arc<Instance>> {
-        self.life.instance.lock().take().inspect(|instance| instance.init.launch.kill())
+        let instance = self.life.instance.lock().take()?;
+        instance.init.launch.kill();
+        instance.network.unpublish_all();
+        let ending = instance.clone();
+        tokio::spawn(async move {
+            ending.init.launch.end().await;
+            ending.network.engine.drain().await;
+        });
+        Some(instance)
     }
 
     async fn unmount(&self) -> Vec<String> {
@@ -235,11 +249,14 @@ impl Sandbox {
     }
 
     async fn start(self: &Arc<Self>, worker: &Arc<Worker>, policy: Policy) -> Result<Arc<Instance>> {
+        let written = self.life.ports.lock().take().unwrap_or_else(|| policy.profile.own.network.publish.clone());
+        let ports = written.iter().map(|port| Port::parse_and_bind(port)).collect::<Result<Vec<_>>>()?;
         let layers = match &self.copy {
             Some(copy) => Some(copy.layers().await?),
             None => None,
         };
-        let instance = Arc::new(Instance::launch(worker, &self.spec, policy, layers).await?);
+        let instance = Arc::new(Instance::launch(worker, self, policy, layers).await?);
+        ports.into_iter().try_for_each(|port| instance.network.engine.publish(port).map(drop))?;
         *self.life.instance.lock() = Some(instance.clone());
         tokio::spawn(oversee(worker.clone(), self.clone(), instance.clone()));
         Ok(instance)
@@ -261,7 +278,7 @@ async fn oversee(worker: Arc<Worker>, sandbox: Arc<Sandbox>, instance: Arc<Insta
         {}
     };
     tokio::select! {
-        () = instance.init.serve() => {}
+        () = instance.init.died() => {}
         () = idle => {}
     }
     if sandbox.running().is_some_and(|current| Arc::ptr_eq(&current, &instance)) {
