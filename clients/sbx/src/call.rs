@@ -30,9 +30,11 @@ impl Call {
             output::json(&serde_json::json!({ "error": error }))?;
         }
         output::json(&result?)?;
-        while self.method == Subscribe::NAME {
+        if self.method != Subscribe::NAME {
+            return Ok(0);
+        }
+        loop {
             output::json(&client.next_event()?)?;
         }
-        Ok(0)
     }
 }

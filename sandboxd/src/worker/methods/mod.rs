@@ -10,6 +10,7 @@ mod terminals;
 
 use sandboxd_protocol::connection::{Greeting, Hello};
 use sandboxd_protocol::method::parse_params;
+use sandboxd_protocol::tools::{self, ListTools, Tools};
 use sandboxd_protocol::{Error, Method, Result};
 use serde_json::value::RawValue;
 
@@ -78,6 +79,7 @@ pub async fn call(client: &Client, method: &str, params: String) -> Result<Box<R
         network::publish_port,
         network::unpublish_port,
         network::list_learned_hosts,
+        list_tools,
         hello,
     }
     Err(Error::unsupported(format!("`{method}` is not served by this daemon")))
@@ -97,6 +99,10 @@ async fn run<'a, M: Method, F: Future<Output = Result<M::Output>>>(
     drop(params);
     serde_json::value::to_raw_value(&handler(client, request).await?)
         .map_err(|cause| Error::io("write the result", cause))
+}
+
+async fn list_tools(_: &Client, request: ListTools) -> Result<Tools> {
+    Ok(tools::list(&request))
 }
 
 async fn hello(client: &Client, _: Hello) -> Result<Greeting> {
