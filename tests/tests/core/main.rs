@@ -1,13 +1,25 @@
 //! The daemon, `sbx run` and the invariants of the sandbox.
+//!
+//! Whatever a test tries to reach is a dummy of its own. Where that has to be at a system path, the daemon
+//! runs in a mount namespace in which the dummy covers that path.
 
-use sandboxd_tests::{Mode, World, in_every_mode};
-use serde_json::json;
-
-in_every_mode!(a_command_runs_through_all_layers);
-
-fn a_command_runs_through_all_layers(mode: Mode) {
-    let world = World::new(mode);
-    assert_eq!(world.run(&[], "echo hi >f; cat f; grep Seccomp: /proc/self/status").success(), "hi\nSeccomp:\t2");
-    assert_eq!(world.on_host("stat -c %u f"), mode.uid().to_string());
-    assert_eq!(world.sandbox(json!({})).0.run("cat f")["stdout"], "hi\n");
-}
+mod bad_input;
+mod callers;
+mod cgroups;
+mod cli;
+mod commands;
+mod confinement;
+mod connection;
+mod fail_closed;
+mod files;
+mod host;
+mod identity;
+mod init;
+mod lifetime;
+mod limits;
+mod on_demand;
+mod processes;
+mod sandboxes;
+mod support;
+mod syscalls;
+mod workloads;

@@ -1,14 +1,80 @@
 //! Tries one action inside a sandbox, and prints `ok` or the name of the error.
 
+#[allow(unsafe_code)]
+mod sys;
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::io;
+use std::net::TcpStream;
+use std::os::fd::IntoRawFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
 fn main() {
     let args: Vec<String> = std::env::args().skip(1).collect();
-    let result = match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["read", path] => std::fs::read(path).map(drop),
-        ["write", path] => std::fs::write(path, "probe"),
-        _ => panic!("unknown action {args:?}"),
-    };
-    match result {
+    match act(&args.iter().map(String::as_str).collect::<Vec<_>>()) {
         Ok(()) => println!("ok"),
         Err(error) => println!("{:?}", nix::Error::from_raw(error.raw_os_error().unwrap_or(0))),
     }
+}
+
+fn act(words: &[&str]) -> io::Result<()> {
+    match *words {
+        ["read", path] => fs::read(path).map(drop),
+        ["open", path] => File::open(path).map(drop),
+        ["write", path] => fs::write(path, "probe"),
+        ["list", path] => fs::read_dir(path).map(drop),
+        ["remove", path] => fs::remove_file(path),
+        ["rename", from, to] => fs::rename(from, to),
+        ["link", from, to] => fs::hard_link(from, to),
+        ["execute", path] => Command::new(path).status().map(drop),
+        ["connect", path] => UnixStream::connect(path).map(drop),
+        ["connect-abstract", name] => UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?).map(drop),
+        ["connect-loopback", port] => TcpStream::connect(format!("127.0.0.1:{port}")).map(drop),
+        ["call", number, ref args @ ..] => {
+            sys::call(argument(number)?, &args.iter().map(|arg| argument(arg)).collect::<io::Result<Vec<_>>>()?)
+        }
+        ["trace-child"] => {
+            let mut child = Command::new("sleep").arg("60").spawn()?;
+            let traced = sys::call(libc::SYS_ptrace, &[libc::PTRACE_SEIZE as i64, child.id().into()]);
+            child.kill().and(child.wait()).and(traced)
+        }
+        // Takes memory, says so, and keeps it until the input ends.
+        ["hold", mebibytes] => {
+            let held = std::hint::black_box(vec![1_u8; (argument(mebibytes)? as usize) << 20]);
+            println!("holding");
+            io::copy(&mut io::stdin(), &mut io::sink()).map(|_| drop(held))
+        }
+        // Uses this much CPU time.
+        ["spin", milliseconds] => {
+            let goal = argument(milliseconds)?;
+            while sys::cpu_milliseconds()? < goal {}
+            Ok(())
+        }
+        ["threads", count] => {
+            (0..argument(count)?).try_for_each(|_| std::thread::Builder::new().spawn(std::thread::park).map(drop))
+        }
+        // Becomes a program to which the kernel seems to lack one system call.
+        ["without", number, program, ref args @ ..] => {
+            sys::remove_call(argument(number)? as u32)?;
+            Err(Command::new(program).args(args).exec())
+        }
+        _ => panic!("unknown action {words:?}"),
+    }
+}
+
+/// A number in decimal, `0x` or `0o`; `fd:PATH` for that file, open; `zeros` for a buffer; else a C string.
+fn argument(word: &str) -> io::Result<i64> {
+    let in_base = |prefix, radix| i64::from_str_radix(word.strip_prefix(prefix)?, radix).ok();
+    if let Some(number) = in_base("0x", 16).or(in_base("0o", 8)).or(word.parse().ok()) {
+        return Ok(number);
+    }
+    Ok(match word.strip_prefix("fd:") {
+        Some(path) => File::open(path)?.into_raw_fd().into(),
+        None if word == "zeros" => vec![0_u64; 512].leak().as_mut_ptr() as i64,
+        None => CString::new(word)?.into_raw() as i64,
+    })
 }

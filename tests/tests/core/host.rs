@@ -1,0 +1,46 @@
+//! A daemon's processes, as the host sees them.
+
+use std::fs;
+
+use rustix::process::{Pid, Signal};
+use sandboxd_tests::World;
+
+pub const WORKER: &str = "sandboxd-worker";
+pub const INIT: &str = "sbx-init";
+
+/// A field of `/proc/PID/status`, or nothing once the process has gone.
+pub fn status(pid: u32, field: &str) -> Option<String> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    status.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
+}
+
+/// An orphan stays a zombie on a machine whose init is slow to reap.
+pub fn is_alive(pid: u32) -> bool {
+    status(pid, "State").is_some_and(|state| !state.starts_with(['Z', 'X']))
+}
+
+/// Every process below the supervisor.
+pub fn descendants(world: &World) -> Vec<u32> {
+    let parents: Vec<(u32, u32)> = all().filter_map(|pid| Some((pid, status(pid, "PPid")?.parse().ok()?))).collect();
+    let mut found = vec![world.daemon.id()];
+    let mut next = 0;
+    while let Some(&parent) = found.get(next) {
+        found.extend(parents.iter().filter(|entry| entry.1 == parent).map(|entry| entry.0));
+        next += 1;
+    }
+    found.split_off(1)
+}
+
+/// The living descendants with this name.
+pub fn named(world: &World, name: &str) -> Vec<u32> {
+    let is_named = |pid: &u32| status(*pid, "Name").as_deref() == Some(name) && is_alive(*pid);
+    descendants(world).into_iter().filter(is_named).collect()
+}
+
+pub fn all() -> impl Iterator<Item = u32> {
+    fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
+pub fn signal(pid: u32, signal: Signal) {
+    rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}

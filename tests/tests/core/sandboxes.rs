@@ -1,0 +1,126 @@
+//! The Sandboxes methods, and how long each kind of sandbox lasts.
+
+use sandboxd_protocol::ErrorKind::{Conflict, Denied, InvalidParams, NotFound};
+use sandboxd_tests::{Mode, Wire, World, eventually, in_every_mode};
+use serde_json::{Value, json};
+
+use crate::host;
+use crate::support::{Calls, has, text};
+
+in_every_mode!(
+    a_sandbox_lasts_until_it_is_destroyed,
+    default_and_ephemeral_sandboxes_end_with_their_connection,
+    a_spec_gives_a_fresh_sandbox_that_ends_with_the_command,
+    an_idle_sandbox_ends_and_a_busy_one_does_not,
+    a_restricted_connection_sees_one_sandbox_for_good,
+);
+
+fn listed(wire: &mut Wire) -> Vec<Value> {
+    wire.call("list_sandboxes", json!({}))["sandboxes"].as_array().unwrap().clone()
+}
+
+fn a_sandbox_lasts_until_it_is_destroyed(mode: Mode) {
+    let world = World::new(mode);
+    let created = world.connect().call("create_sandbox", json!({ "name": "build" }));
+    assert_eq!(created["workspace"], "/workspace");
+    let mut wire = world.connect();
+    wire.refuses("create_sandbox", json!({ "name": "build" }), Conflict, "build");
+    wire.refuses("use_sandbox", json!({ "sandbox_id": "biuld" }), NotFound, "did you mean `build`");
+    has(&listed(&mut wire)[0], json!({ "sandbox_id": created["sandbox_id"], "name": "build", "state": "running" }));
+
+    wire.call("run_command", json!({ "sandbox_id": created["sandbox_id"], "command": "ls -A >/tmp/was; touch file" }));
+    wire.call("use_sandbox", json!({ "sandbox_id": "build" }));
+    assert_eq!(wire.output("cat /tmp/was; ls"), "file");
+    let pid = wire.start("trap '' TERM; setsid sleep 600 & echo ready; sleep 600");
+    wire.call("destroy_sandbox", json!({ "sandbox_id": "build" }));
+    assert_eq!(host::named(&world, "sleep"), [0; 0]);
+    has(&wire.wait(&pid), json!({ "status": "signaled", "signal": 9 }));
+    assert!(listed(&mut wire).is_empty());
+    wire.refuses("run_command", json!({ "command": "true" }), NotFound, "has ended");
+    wire.refuses("destroy_sandbox", json!({ "sandbox_id": "build" }), NotFound, "build");
+    assert_ne!(wire.call("create_sandbox", json!({ "name": "build" }))["sandbox_id"], created["sandbox_id"]);
+}
+
+fn default_and_ephemeral_sandboxes_end_with_their_connection(mode: Mode) {
+    let world = World::new(mode);
+    let (mut wire, mut other) = (world.connect(), world.connect());
+    wire.call("create_sandbox", json!({ "name": "lasting" }));
+    wire.call("create_sandbox", json!({ "ephemeral": true }));
+    wire.start("touch file; echo ready; exec cat");
+    assert_eq!(wire.output("ls"), "file");
+    assert_eq!(other.output("ls"), "");
+    assert_eq!(listed(&mut other).len(), 4);
+    drop(wire);
+    eventually("two have ended", || listed(&mut other).len() == 2 && host::named(&world, "cat").is_empty());
+    assert_eq!(listed(&mut other)[0]["name"], "lasting");
+}
+
+fn a_spec_gives_a_fresh_sandbox_that_ends_with_the_command(mode: Mode) {
+    let world = World::new(mode);
+    let mut wire = world.connect();
+    for _ in 0..2 {
+        let ran = wire.call("run_command", json!({ "command": "ls; touch file; setsid sleep 600 &", "sandbox": {} }));
+        assert!(ran["stdout"] == "" && ran["enforced"]["seccomp"] == true, "{ran:#}");
+        assert!(listed(&mut wire).is_empty() && host::named(&world, "sleep").is_empty());
+    }
+    let background = json!({ "command": "cat", "sandbox": {}, "wait": false, "open_stdin": true });
+    let pid = world.connect().call("run_command", background)["pid"].take();
+    assert_eq!(listed(&mut wire).len(), 1);
+    wire.call("write_process_input", json!({ "pid": pid, "eof": true }));
+    assert_eq!(wire.wait(&pid)["exit_code"], 0);
+    assert!(listed(&mut wire).is_empty());
+    wire.refuses(
+        "run_command",
+        json!({ "command": "true", "sandbox": {}, "sandbox_id": "a" }),
+        InvalidParams,
+        "not both",
+    );
+}
+
+fn an_idle_sandbox_ends_and_a_busy_one_does_not(mode: Mode) {
+    let world = World::new(mode);
+    let (mut busy, id) = world.sandbox(json!({ "idle_timeout_secs": 1.5 }));
+    let pid = busy.start("echo ready; exec cat");
+    // This one is younger, so the other's time has passed too when it ends.
+    busy.call("create_sandbox", json!({ "idle_timeout_secs": 1.5 }));
+    eventually("the idle one has ended", || listed(&mut busy).len() < 2);
+    assert_eq!(listed(&mut busy)[0]["sandbox_id"], id);
+    busy.call("kill_process", json!({ "pid": pid }));
+    eventually("the other has ended", || listed(&mut busy).is_empty());
+}
+
+fn a_restricted_connection_sees_one_sandbox_for_good(mode: Mode) {
+    let world = World::new(mode);
+    let (mut free, other) = world.sandbox(json!({ "name": "other" }));
+    let foreign = free.start("echo ready; exec cat");
+    let (mut wire, own) = world.sandbox(json!({}));
+    wire.call("subscribe", json!({}));
+    wire.call("use_sandbox", json!({ "sandbox_id": own, "restrict": true }));
+    wire.call("use_sandbox", json!({ "sandbox_id": own, "restrict": false }));
+
+    for method in ["use_sandbox", "destroy_sandbox", "subscribe", "list_processes"] {
+        wire.refuses(method, json!({ "sandbox_id": other }), NotFound, &other);
+    }
+    wire.refuses("run_command", json!({ "command": "true", "sandbox_id": "othre" }), NotFound, "`sbx ls`");
+    for method in
+        ["process_stats", "wait_for_process", "read_process_output", "write_process_input", "kill_process", "attach"]
+    {
+        wire.refuses(method, json!({ "pid": foreign }), NotFound, "pid");
+    }
+    let widening = [
+        ("create_sandbox", json!({})),
+        ("run_command", json!({ "command": "true", "sandbox": {} })),
+        ("attach", json!({ "run": { "command": "true", "sandbox": {} } })),
+        ("explain", json!({ "target": "/", "sandbox": {} })),
+        ("show_profile", json!({})),
+    ];
+    for (method, params) in widening {
+        wire.refuses(method, params, Denied, "restricted");
+    }
+    assert_eq!(listed(&mut wire).len(), 1);
+    assert_eq!(wire.call("list_processes", json!({ "all": true }))["processes"], json!([]));
+
+    free.output("true");
+    assert_eq!(text(&wire.run("true")["sandbox_id"]), own);
+    assert_eq!(wire.0.next_event().unwrap().sandbox_id(), Some(&*own));
+}
