@@ -1,10 +1,13 @@
 //! Subcommands work as they do locally, with the far side's paths and variables.
 
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::process::Stdio;
 
 use sandboxd_tests::{Mode, finish, in_every_mode};
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use crate::person::Person;
 use crate::server::Server;
 
 in_every_mode!(a_command_runs_there_as_the_login_user);
@@ -88,4 +91,40 @@ fn a_daemon_is_started_there_on_demand() {
     rustix::process::pidfd_send_signal(&daemon, rustix::process::Signal::TERM).unwrap();
     rustix::event::poll(&mut [rustix::event::PollFd::new(&daemon, rustix::event::PollFlags::IN)], None).unwrap();
     assert_eq!(ran.success(), "still here");
+}
+
+#[test]
+fn files_cross_and_a_terminal_asks_on_this_side() {
+    let server = Server::start(Mode::User);
+    server.sbx(&["create", "--name", "box", "--workspace", server.workspace(), "--approval", "ask"]).success();
+    fs::write(server.near.join("note"), "from here").unwrap();
+    let script = "sbx cp note box:note && sbx shell box && sbx cp box:answer .";
+    let mut person = Person::start(server.command("setsid"), &["sh", "-c", script], "");
+    person.sees("write_file").sees("Allow? ").types("y\n").sees("open_shell").sees("Allow? ").types("y\n");
+    person.sees("$ ").types("tr a-z A-Z <note | tee answer\r").sees("FROM HERE").types("exit\r");
+    assert_eq!(person.sees_end(), 0, "{}", person.seen);
+    assert_eq!(fs::read_to_string(server.near.join("answer")).unwrap(), "FROM HERE");
+}
+
+#[test]
+fn sbx_mcp_serves_a_sandbox_there() {
+    let server = Server::start(Mode::User);
+    server.world.write("workspace/note", "from there");
+    let mut sbx = server.command("sbx");
+    sbx.args(["mcp", "--workspace", server.workspace()]).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut child = sbx.spawn().unwrap();
+    let client = json!({ "name": "test", "version": "1" });
+    let greeting = json!({ "protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client });
+    let call = json!({ "name": "run_command", "arguments": { "command": "cat note" } });
+    for message in [
+        json!({ "jsonrpc": "2.0", "id": 1, "method": "initialize", "params": greeting }),
+        json!({ "jsonrpc": "2.0", "method": "notifications/initialized" }),
+        json!({ "jsonrpc": "2.0", "id": 2, "method": "tools/call", "params": call }),
+    ] {
+        writeln!(child.stdin.as_mut().unwrap(), "{message}").unwrap();
+    }
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let result = lines.find(|line| line.parse::<Value>().unwrap()["id"] == 2).unwrap();
+    assert!(result.contains("from there"), "{result}");
+    assert!(child.wait().unwrap().success());
 }

@@ -10,6 +10,8 @@ use crate::person::Person;
 use crate::server::{PASSWORD, Server};
 
 const WITH_PASSWORD: &str = "BatchMode no\nPreferredAuthentications password";
+const TRAPPING: &str =
+    "trap 'echo caught; read line; echo got $line; exit 3' INT; echo ready; while :; do sleep 0.1; done";
 
 /// Starts `sbx`, and returns when its command has printed a line.
 fn running(server: &Server, args: &[&str]) -> Child {
@@ -32,12 +34,24 @@ fn assert_fails(finished: Finished, messages: &[&str]) {
 fn ssh_asks_for_a_password_and_then_ctrl_c_reaches_the_command() {
     let server = Server::start(Mode::User);
     server.configure_client(WITH_PASSWORD);
-    let script = "trap 'echo caught; read line; echo got $line; exit 3' INT; echo ready; while :; do sleep 0.1; done";
-    let mut person = Person::start(server.command("setsid"), &["sbx", "run", "-T", "--", "bash", "-c", script], "");
+    let mut person = Person::start(server.command("setsid"), &["sbx", "run", "-T", "--", "bash", "-c", TRAPPING], "");
     person.sees("password: ").types(&format!("{PASSWORD}\n"));
     person.sees("ready").types("\x03").sees("caught").types("more\n").sees("got more");
     assert_eq!(person.sees_end(), 3);
     assert!(!person.seen.contains(PASSWORD));
+}
+
+#[test]
+fn ctrl_c_reaches_the_command_over_a_shared_connection() {
+    let server = Server::start(Mode::User);
+    server.configure_client(&format!(
+        "ControlMaster auto\nControlPersist 60\nControlPath {}/shared",
+        server.near.display()
+    ));
+    server.sbx(&["ls"]).success();
+    let mut person = Person::start(server.command("setsid"), &["sbx", "run", "-T", "--", "bash", "-c", TRAPPING], "");
+    person.sees("ready").types("\x03").sees("caught").types("more\n").sees("got more");
+    assert_eq!((person.sees_end(), server.logins()), (3, 1));
 }
 
 #[test]

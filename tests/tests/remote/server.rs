@@ -36,7 +36,7 @@ pub struct Server {
 
 impl Server {
     pub fn start(mode: Mode) -> Self {
-        assert!(Path::new(SSHD).exists(), "these tests need openssh-server; run `cargo xtask setup`");
+        assert!(Path::new(SSHD).exists(), "these tests need openssh-server; run `cargo xtask test`");
         let world = World::new(mode);
         let (files, near) = (world.top.join("ssh"), world.top.join("near"));
         [&files, &near.join(".git")].into_iter().for_each(|dir| fs::create_dir_all(dir).unwrap());
