@@ -113,7 +113,11 @@ fn start_daemon(socket: &Path, state: &Path) -> Result<()> {
         let mut daemon = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(File::create(&log)?).spawn()?;
         // It closes its output when it is listening, or by exiting.
         daemon.stdout.take().map(|mut output| output.read_to_end(&mut Vec::new())).transpose()?;
-        std::thread::spawn(move || daemon.wait());
+        std::thread::spawn(move || {
+            // The program may block signals later, to wait for them, and must not lose one to this thread.
+            let _ = nix::sys::signal::SigSet::all().thread_block();
+            daemon.wait()
+        });
         UnixStream::connect(socket).map(drop)
     };
     if delegated_scope(&program).is_some_and(|command| start(command).is_ok()) {

@@ -85,6 +85,7 @@ pub fn survey(
             surveyor.cover(&path, CoverKind::RootOnly)?;
         }
     }
+    surveyor.drop_needless_file_grants();
     Ok(surveyor.survey)
 }
 
@@ -297,6 +298,20 @@ impl Surveyor<'_> {
 
     fn is_in_copy(&self, path: &Path) -> bool {
         self.survey.view.grants.iter().any(|grant| grant.kind == GrantKind::Copy && path.starts_with(&grant.path))
+    }
+
+    /// A writable file in a writable directory needs no mount, and with one no program could rename a file over it.
+    fn drop_needless_file_grants(&mut self) {
+        let Survey { view, sources, .. } = &mut self.survey;
+        let is_file =
+            |fd: &OwnedFd| rustix::fs::fstat(fd).is_ok_and(|stat| stat.st_mode & libc::S_IFMT == libc::S_IFREG);
+        let needless = sources.extract_if(.., |path, fd| {
+            view.grant(path).is_some_and(|grant| grant.kind == GrantKind::Write)
+                && view.has_writable_parent(path)
+                && is_file(fd)
+        });
+        let needless: Vec<PathBuf> = needless.map(|(path, _)| path).collect();
+        view.grants.retain(|grant| !needless.contains(&grant.path));
     }
 
     /// Whether a command could reach a path that the caller cannot, by changing the mode of the directory in its way.

@@ -43,8 +43,9 @@ pub fn run(config: Config) -> Result<()> {
     watched.thread_block().step("block signals")?;
     let signals =
         SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK).step("watch signals")?;
-    let state = State::open(&config)?;
     let (host, cgroup) = startup::take_charge(&config)?;
+    // In the mount namespace that a rootless daemon has now: overlays are mounted from this directory.
+    let state = State::open(&config)?;
     let launches = Launches::new(cgroup, &state.path);
     let listener = Listener::bind(&config, &state)?;
     tracing::info!("listening on {} ({:?})", listener.path.display(), host.privilege);
