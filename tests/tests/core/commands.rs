@@ -91,7 +91,8 @@ fn exit_codes_and_signals_are_the_commands_own(mode: Mode) {
 fn only_three_descriptors_are_passed_on(mode: Mode) {
     let world = World::new(mode);
     let (mut wire, _) = world.sandbox(json!({}));
-    wire.start("exec 5<>/dev/ptmx; echo ready; exec cat");
+    wire.start("echo ready; exec cat");
+    wire.call("open_shell", json!({}));
     let ids = [(); 8].map(|()| wire.0.send("run_command", &json!({ "command": "ls /proc/self/fd" })).unwrap());
     for id in ids {
         contains(wire.0.answer(id).unwrap().get(), r#""stdout":"0\n1\n2\n3\n""#);
@@ -162,7 +163,8 @@ fn signals_reach_the_command_and_an_interrupted_run_fails(mode: Mode) {
 fn a_server_from_one_call_answers_the_next(mode: Mode) {
     let world = World::new(mode);
     let (mut wire, id) = world.sandbox(json!({}));
-    let server = r#"perl -MIO::Socket::INET -e '$| = 1; $s = IO::Socket::INET->new(LocalAddr => "127.0.0.1:80", Listen => 1)
+    let server = r#"perl -MIO::Socket::INET -e '$| = 1;
+        $s = IO::Socket::INET->new(LocalAddr => "127.0.0.1:80", Listen => 1)
         or die; print "ready\n"; print { $s->accept } "served\n"'"#;
     wire.start(server);
     drop(wire);

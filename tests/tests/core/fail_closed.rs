@@ -66,7 +66,8 @@ fn forbidden_user_namespaces_are_explained() {
     let start = |limit: u32| {
         let script = format!(
             "echo {limit} >/proc/sys/user/max_user_namespaces
-            exec setpriv --bounding-set=-sys_admin sandboxd --no-config --socket s --state-dir state --exit-when-idle 1ms"
+            exec setpriv --bounding-set=-sys_admin \
+                sandboxd --no-config --socket s --state-dir state --exit-when-idle 1ms"
         );
         finish(world.command("unshare").args(["--map-root-user", "sh", "-ec", &script]))
     };

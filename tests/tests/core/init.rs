@@ -9,6 +9,7 @@ use crate::support::{Calls, has, probing};
 
 in_every_mode!(
     init_and_keepers_cannot_be_traced_or_read,
+    file_methods_reach_no_descriptor_through_a_planted_link,
     init_outlives_every_signal,
     inits_limits_cannot_be_changed,
     the_oom_killer_prefers_commands,
@@ -31,6 +32,17 @@ fn init_and_keepers_cannot_be_traced_or_read(mode: Mode) {
     wire.probe(&[("trace-child", "ok"), ("open /proc/self/mem", "ok"), ("open /proc/self/fd/0", "ok")]);
     let command_line = wire.output("tr -d '\\0' </proc/1/cmdline");
     assert_eq!(command_line, "sbx-init");
+}
+
+fn file_methods_reach_no_descriptor_through_a_planted_link(mode: Mode) {
+    let world = World::new(mode);
+    let (mut wire, _) = world.sandbox(json!({}));
+    wire.output("echo plain >file; ln -s file link; ln -s /proc/1/fd init; ln -s /proc/self/fd own");
+    for path in (3..10).flat_map(|number| [format!("init/{number}"), format!("own/{number}")]) {
+        wire.refusal("read_file", json!({ "path": path }));
+        wire.refusal("write_file", json!({ "path": path, "content": "0", "append": true }));
+    }
+    assert_eq!(wire.call("read_file", json!({ "path": "link" }))["content"], "plain\n");
 }
 
 fn init_outlives_every_signal(mode: Mode) {

@@ -12,6 +12,7 @@ mod confinement;
 mod connection;
 mod fail_closed;
 mod files;
+mod hints;
 mod host;
 mod identity;
 mod init;

@@ -67,7 +67,8 @@ fn cargo_builds_with_a_dependency_from_the_users_cache(mode: Mode) {
         r#"mkdir -p ~/.cargo/registry/mirror/index/an/sw; cd ~/.cargo/registry/mirror
         tar czf answer-1.0.0.crate -C ~/.. answer-1.0.0; sum=$(sha256sum <answer-1.0.0.crate | cut -c-64)
         echo '{"name":"answer","vers":"1.0.0","deps":[],"features":{},"cksum":"'$sum'"}' >index/an/sw/answer
-        printf "source.crates-io.replace-with = 'mirror'\nsource.mirror.local-registry = '$PWD'" >~/.cargo/config.toml"#,
+        echo "source.crates-io.replace-with = 'mirror'" >~/.cargo/config.toml
+        echo "source.mirror.local-registry = '$PWD'" >>~/.cargo/config.toml"#,
     );
     world.write("workspace/Cargo.toml", package("app") + "[dependencies]\nanswer = '1'\n");
     world.write("workspace/build.rs", r#"fn main() { println!("cargo:rustc-env=BUILT=yes") }"#);
