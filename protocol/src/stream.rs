@@ -25,6 +25,9 @@ pub enum Down {
     Dropped(u64),
     /// Type 6, the last: the client broke a rule, as JSON.
     Failed(Error),
+    /// Type 7, empty, only to the client that opened a terminal: its Ctrl-Z found no shell there to stop the
+    /// program under. The client may stop the program, and itself.
+    Suspend,
 }
 
 /// From the client to the daemon.
@@ -77,6 +80,7 @@ impl Frame for Down {
             Self::Taken(count) => (4, count.to_be_bytes().into()),
             Self::Dropped(count) => (5, count.to_be_bytes().into()),
             Self::Failed(error) => (6, serde_json::to_vec(&error).unwrap_or_default()),
+            Self::Suspend => (7, Vec::new()),
         }
     }
 
@@ -86,6 +90,7 @@ impl Frame for Down {
             4 => Some(Self::Taken(u64::from_be_bytes(payload.try_into().ok()?))),
             5 => Some(Self::Dropped(u64::from_be_bytes(payload.try_into().ok()?))),
             6 => serde_json::from_slice(&payload).ok().map(Self::Failed),
+            7 => Some(Self::Suspend),
             _ => Some(Self::Output(stream(kind)?, payload)),
         }
     }

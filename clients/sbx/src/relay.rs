@@ -82,7 +82,7 @@ pub fn drive(client: Client, sink: &mut Sink) -> Result<(Outcome, u8)> {
                 let code = exit_code(&outcome, link.interrupted_by.load(Ordering::Relaxed));
                 return Ok((outcome, code));
             }
-            Down::Dropped(_) | Down::Failed(_) => {}
+            Down::Dropped(_) | Down::Failed(_) | Down::Suspend => {}
         }
     }
 }

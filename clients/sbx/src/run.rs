@@ -107,11 +107,12 @@ impl CommandArgs {
             let env = env.or_else(|| Some(sandbox.as_ref()?.env.set.clone())).unwrap_or_default();
             let (shell, args) = (Some(command), args.unwrap_or_default());
             let request = OpenShell { shell, args, cwd, env, agent, sandbox, ..OpenShell::default() };
-            if self.detach {
+            let opened = if self.detach {
                 self.terminal.open_detached(context, client, request, limit)
             } else {
                 self.terminal.open(context, client, request, limit, Role::Command)
-            }
+            };
+            opened.or_else(terminal::failed_to_start)
         } else if self.detach {
             detach(context, client, &RunCommand { wait: Some(false), kill_after_secs: limit, ..request })
         } else {

@@ -8,7 +8,7 @@ use sandboxd_protocol::processes::{Outcome, Stream};
 use sandboxd_protocol::stream::{self, Down, Frame, Up};
 use sandboxd_protocol::terminals::ShellSignal;
 use sandboxd_protocol::{Error, Result};
-use sandboxd_terminal::{AttachOptions, Chunk, Size};
+use sandboxd_terminal::{AttachOptions, Chunk, Size, Terminal};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::mpsc;
@@ -23,9 +23,6 @@ const QUEUED_FRAMES: usize = 2;
 
 /// The most output in one frame.
 const CHUNK_BYTES: usize = 128 << 10;
-
-/// What ends input on a terminal: Ctrl-D.
-const END_OF_FILE: &[u8] = b"\x04";
 
 pub struct Attachment {
     link: Link,
@@ -114,9 +111,10 @@ impl Attachment {
                     },
                 }
             };
-            // A terminal that its owner saw to the end is closed, and a command's leftover children live on.
-            if matches!(last, Down::Exit(_)) && link.person.is_none() {
-                owner.into_iter().for_each(KillOnDrop::release);
+            // A terminal that its owner saw to the end is closed, and leftover children live on.
+            if let (Down::Exit(_), Some(owner)) = (&last, owner) {
+                link.process.terminal().into_iter().for_each(Terminal::retire);
+                owner.release();
             }
             let _ = link.frames.send(last).await;
             std::future::pending().await
@@ -176,7 +174,13 @@ impl Link {
     async fn feed(&self, mut typed: mpsc::UnboundedReceiver<Option<Vec<u8>>>) {
         while let Some(input) = typed.recv().await {
             let written = match (&self.person, &self.process.streams, &input) {
-                (Some(person), ..) => type_all(person, input.as_deref().unwrap_or(END_OF_FILE)).await,
+                (Some(person), _, Some(bytes)) => {
+                    if self.offset.is_none() && person.asks_to_suspend(bytes) {
+                        let _ = self.frames.send(Down::Suspend).await;
+                    }
+                    type_all(person, bytes).await
+                }
+                (Some(person), _, None) => person.end_input().await,
                 (None, Streams::Pipes(pipes), Some(bytes)) => pipes.write(bytes, None).await.map(drop),
                 (None, Streams::Pipes(pipes), None) => Ok(pipes.close_input().await),
                 (None, Streams::Terminal(_), _) => return,

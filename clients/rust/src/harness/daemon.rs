@@ -21,7 +21,7 @@ impl Daemon {
     /// Starts the installed `sandboxd` in a temporary directory, and returns when it is listening.
     pub fn start() -> Result<Self> {
         let dir = tempfile::tempdir().map_err(failed)?;
-        let mut command = Command::new(crate::daemon_program()?);
+        let mut command = Command::new(built_program().map_or_else(crate::daemon_program, Ok)?);
         command.arg("--no-config");
         let mut daemon = Self::start_in(command, dir.path())?;
         daemon._dir = Some(dir);
@@ -75,6 +75,13 @@ impl Drop for Daemon {
             eprintln!("the daemon's log:\n{}", self.log());
         }
     }
+}
+
+/// Cargo puts tests and examples one directory below the programs that it builds.
+fn built_program() -> Option<PathBuf> {
+    let own = std::env::current_exe().ok()?;
+    let dir = own.parent().filter(|dir| dir.ends_with("deps") || dir.ends_with("examples"))?;
+    Some(dir.with_file_name("sandboxd")).filter(|program| program.is_file())
 }
 
 fn failed(cause: io::Error) -> Error {

@@ -1,5 +1,24 @@
 //! For integration tests: a private daemon and sandbox that end on drop.
+//!
+//! ```no_run
+//! let sandbox = sandboxd_client::harness::Sandbox::start();
+//! assert_eq!(sandbox.run("echo hi").stdout, "hi\n");
+//! ```
+//!
+//! [`Sandbox`] and [`Terminal`] panic where the client would return an error, as a test would anyway.
 
 mod daemon;
+mod sandbox;
+mod terminal;
 
 pub use self::daemon::Daemon;
+pub use self::sandbox::Sandbox;
+pub use self::terminal::Terminal;
+
+#[track_caller]
+fn or_panic<T>(step: &str, result: crate::Result<T>) -> T {
+    match result {
+        Ok(value) => value,
+        Err(error) => panic!("{step}: {error}"),
+    }
+}

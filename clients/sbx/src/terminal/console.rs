@@ -122,3 +122,41 @@ fn leave_raw_mode() {
 fn write(sequences: &str) {
     let _ = output::write_all(io::stdout().as_fd(), sequences.as_bytes());
 }
+
+#[cfg(test)]
+mod tests {
+    use rustix::pty::{self, OpenptFlags};
+
+    use super::*;
+
+    const IS_CHILD: &str = "SBX_TEST_PANICS";
+
+    /// It runs itself again, on a terminal, to do the panicking.
+    #[test]
+    fn a_panic_in_any_thread_restores_the_terminal() {
+        if std::env::var_os(IS_CHILD).is_some() {
+            let _console = Console::take().unwrap();
+            show(b"\x1b[?1049h").unwrap();
+            let _ = std::thread::spawn(|| panic!("on purpose")).join();
+            std::process::exit(0);
+        }
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let master = pty::openpt(flags).unwrap();
+        pty::unlockpt(&master).unwrap();
+        let slave = || pty::ioctl_tiocgptpeer(&master, flags).unwrap();
+        let before = termios::tcgetattr(&master).unwrap().local_modes;
+        let ended = std::process::Command::new(std::env::current_exe().unwrap())
+            .args(["--nocapture", "a_panic_in_any_thread"])
+            .env(IS_CHILD, "1")
+            .stdin(slave())
+            .stdout(slave())
+            .output()
+            .unwrap();
+        assert_eq!(ended.status.code(), Some(crate::OWN_FAILURE.into()));
+        assert_eq!(termios::tcgetattr(&master).unwrap().local_modes, before);
+        let mut shown = Vec::new();
+        // The end of a terminal's output is an error.
+        io::Read::read_to_end(&mut std::fs::File::from(master), &mut shown).unwrap_err();
+        assert!(shown.ends_with(b"\x1b[?1049h\x1b[?1049l"));
+    }
+}

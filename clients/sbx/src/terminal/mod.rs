@@ -9,7 +9,7 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
-use sandboxd_client::Client;
+use sandboxd_client::{Client, Error};
 use sandboxd_protocol::connection::{Attach, Attached};
 use sandboxd_protocol::sandboxes::UseSandbox;
 use sandboxd_protocol::stream::Up;
@@ -88,7 +88,7 @@ struct KeyArgs {
 impl Command {
     pub fn run(self, context: &Context) -> Result<u8> {
         match self {
-            Self::Shell(command) => command.run(context),
+            Self::Shell(command) => command.run(context).or_else(failed_to_start),
             Self::Attach(command) => command.run(context),
             Self::Shells(command) => command.run(context),
         }
@@ -100,6 +100,17 @@ pub fn attach(context: &Context, session_id: &str) -> Result<u8> {
     let named = std::env::var(DETACH_KEY_VARIABLE).ok();
     let key = named.map(|key| key.parse().map_err(|advice| anyhow!("{DETACH_KEY_VARIABLE}: {advice}"))).transpose()?;
     visit(context, session_id, Role::Guest, key.unwrap_or_else(DetachKey::usual))
+}
+
+/// A program that is missing or cannot run gets the exit code that a shell would give.
+pub fn failed_to_start(error: anyhow::Error) -> Result<u8> {
+    let code = match error.downcast_ref() {
+        Some(Error::Refused(cause)) if cause.errno.is_some() && cause.kind == ErrorKind::NotFound => 127,
+        Some(Error::Refused(cause)) if cause.errno.is_some() && cause.kind == ErrorKind::Denied => 126,
+        _ => return Err(error),
+    };
+    output::note(error.to_string());
+    Ok(code)
 }
 
 /// Whether a command should get a terminal unasked. A terminal has one output, so both streams must lead to it.

@@ -62,7 +62,6 @@ struct Keyboard<'a> {
     finder: Finder,
     is_terminal: bool,
     is_open: bool,
-    is_mid_line: bool,
 }
 
 /// Relays until the program ends or the person detaches. It leaves no thread behind, and the signal mask as it was.
@@ -78,7 +77,7 @@ pub fn drive(client: Client, role: Role, key: DetachKey, sink: &mut Sink) -> Res
     };
     let is_terminal = io::stdin().is_terminal();
     let finder = if is_terminal { key } else { DetachKey::default() }.finder();
-    let keyboard = Keyboard { shared, role, writer, socket, finder, is_terminal, is_open: true, is_mid_line: false };
+    let keyboard = Keyboard { shared, role, writer, socket, finder, is_terminal, is_open: true };
     let handled: SigSet = INTERRUPTS.into_iter().chain(OTHER_SIGNALS).collect();
     let signals = SignalFd::with_flags(&handled, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
     let mask = handled.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
@@ -119,6 +118,10 @@ fn show_output(reader: &mut FrameReader, shared: &Shared, role: Role, sink: &mut
                 let signal = if role == Role::Command { shared.interrupted_by.load(SeqCst) } else { 0 };
                 let code = relay::exit_code(&outcome, signal);
                 return Ok(Ending::Exited(Box::new(outcome), code));
+            }
+            Ok(Down::Suspend) if role == Role::Command && io::stdin().is_terminal() => {
+                // The whole job, as the key would outside. The other thread takes the signal.
+                rustix::process::kill_current_process_group(rustix::process::Signal::TSTP)?;
             }
             // A redraw follows what was dropped.
             Ok(_) => {}
@@ -166,8 +169,7 @@ impl Keyboard<'_> {
     fn on_keys(&mut self, typed: &[u8]) {
         let (input, is_detach_key) = self.finder.feed(typed);
         let is_leaving = is_detach_key || (self.role == Role::Watcher && self.is_terminal && input.contains(&CTRL_C));
-        if let Some(last) = input.last() {
-            self.is_mid_line = !matches!(last, b'\n' | b'\r');
+        if !input.is_empty() {
             if self.role != Role::Watcher {
                 self.shared.in_window.fetch_add(input.len(), SeqCst);
             }
@@ -184,8 +186,7 @@ impl Keyboard<'_> {
             Role::Watcher => {}
             // An end-of-file character would end a shell that is not ours.
             Role::Guest => self.detach(),
-            // After half a line, the first one only hands that over.
-            Role::Command | Role::Shell => (0..=u8::from(self.is_mid_line)).for_each(|_| self.send(Up::EndOfInput)),
+            Role::Command | Role::Shell => self.send(Up::EndOfInput),
         }
     }
 

@@ -1,15 +1,17 @@
 //! Raw output by offset, and people who attach. Neither moves the unread position.
 
+use rustix::termios::SpecialCodeIndex;
 use sandboxd_protocol::processes::{Output, ReadProcessOutput, Stream};
 use sandboxd_protocol::{Encoding, Error, Result};
 use tokio::time::Instant;
 
-use crate::limits::{ATTACHMENTS, TRANSCRIPT_BYTES};
+use crate::limits::{ATTACHMENTS, END_OF_FILE_KEYS, TRANSCRIPT_BYTES};
 use crate::pty::Size;
 use crate::ring::whole_characters;
 use crate::state::State;
-use crate::terminal::Terminal;
+use crate::terminal::{Terminal, deadline};
 use crate::transcript::View;
+use crate::wait::Woken;
 
 const CHUNK_BYTES: u64 = 64 << 10;
 
@@ -122,6 +124,30 @@ impl Attachment {
     pub async fn write(&self, bytes: &[u8]) -> Result<usize> {
         self.check_writable()?;
         self.terminal.deliver(bytes, None).await
+    }
+
+    /// Ends the input. A terminal has only a key for that, which is lost if the program changes modes before reading
+    /// it, and which ends only one read. So it is typed whenever the program waits, until the program ends.
+    pub async fn end_input(&self) -> Result<()> {
+        self.check_writable()?;
+        let mut left = END_OF_FILE_KEYS;
+        while left > 0 {
+            match self.terminal.input_wanted_or(deadline(None), |state| state.eof).await {
+                Woken::Done => break,
+                Woken::Timeout => {}
+                Woken::WantsInput => {
+                    let key = self.terminal.pty()?.modes()?.special_codes[SpecialCodeIndex::VEOF];
+                    self.write(&[key]).await?;
+                    left -= 1;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether `input` asks to stop the terminal's own program, which only the person's shell could continue.
+    pub fn asks_to_suspend(&self, input: &[u8]) -> bool {
+        self.terminal.pty().is_ok_and(|pty| pty.is_lost_stop(input))
     }
 
     pub fn resize(&self, size: Size) -> Result<()> {

@@ -1,7 +1,9 @@
 //! `shell_exec`: one command in a lasting shell, with only its own output and exit code.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
+use regex::Regex;
 use sandboxd_protocol::terminals::{ExecStatus, ExecStep, Executed, ShellExec};
 use sandboxd_protocol::{Error, Result, Seconds};
 use tokio::time::Instant;
@@ -18,6 +20,11 @@ use crate::wait::Woken;
 
 /// How long a shell that is away has to come back before the call is `busy`: it may just have been interrupted.
 const PROMPT_GRACE: Duration = Duration::from_secs(1);
+
+/// What bash prints when a background job ends during a command. No option stops it and leaves job control on.
+static JOB_REPORT: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"\[[0-9]+\][-+ ]  (?:Done|Exit [0-9]+|Terminated|Killed|Hangup) {12,}.*\n").expect("it is valid")
+});
 
 impl Terminal {
     /// `shell_exec`. Approval is the caller's business.
@@ -69,7 +76,10 @@ impl Terminal {
         let (password_prompt, eof) = (exit_code.is_none() && state.at_password_prompt(), state.eof);
         let shell = state.shell.as_mut().ok_or_else(no_shell)?;
         let capture = shell.command.as_mut().and_then(|command| command.capture.take());
-        let (output, dropped_bytes) = capture.unwrap_or_default().finish();
+        let (mut output, dropped_bytes) = capture.unwrap_or_default().finish();
+        if shell.reports_jobs && !step.command.contains("jobs") {
+            output = JOB_REPORT.replace_all(&output, "").into_owned();
+        }
         Ok(Executed { status, exit_code, output, cwd: shell.cwd.clone(), dropped_bytes, password_prompt, eof })
     }
 

@@ -7,15 +7,14 @@ __sbx_count=0
 # Comes before a command: $1 is its id and $2 is what people who watch see. Keeps $?.
 __sbx_begin() {
     set -- "$?" "$1" "$2"
-    # Otherwise bash would report jobs that ended earlier in the middle of this command's output.
-    [ -z "${BASH_VERSION-}" ] || command jobs >/dev/null
     command printf '%s\n\033]7770;@KEY@;B;%s\007' "$3" "$2" >/dev/tty
     return "$1"
 }
 
+# Comes after it, and names the last job that bash started in the background.
 __sbx_end() {
     set -- "$?" "$1"
-    command printf '\033]7770;@KEY@;E;%s\007' "$2" >/dev/tty
+    command printf '\033]7770;@KEY@;E;%s;%s\007' "$2" "${BASH_VERSION:+${!-}}" >/dev/tty
     __sbx_repair
     return "$1"
 }

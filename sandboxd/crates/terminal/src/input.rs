@@ -90,8 +90,10 @@ impl Terminal {
             pause = (pause * 2).min(25 * POLL_TIME);
         }
         let mut state = self.lock();
-        if !state.at_password_prompt() {
-            state.redactor.add(secret);
+        if state.at_password_prompt() {
+            state.redactor.add_unseen(secret);
+        } else {
+            state.redactor.add_echoed(secret);
         }
         Ok(())
     }
@@ -151,6 +153,9 @@ impl Terminal {
         }
         state.active_at = Instant::now();
         state.shell.iter_mut().for_each(|shell| shell.sent(piece));
+        if pty::is_canonical(&modes) && !pty::echoes(&modes) {
+            state.recording.iter_mut().for_each(|recording| recording.typed_unseen(piece, &modes));
+        }
         let by_editor = (!pty::is_canonical(&modes)).then_some(Echoer::Editor);
         if let Some(echoer) = echoer.and_then(|echoer| if pty::echoes(&modes) { Some(echoer) } else { by_editor }) {
             let offset = state.transcript.clean.end();

@@ -50,6 +50,8 @@ pub const SECRETS: usize = 64;
 pub const SECRET_BYTES: usize = 4000;
 /// People attached to one terminal.
 pub const ATTACHMENTS: usize = 32;
+/// How often the end of input is typed to a program that goes on reading. An editor never takes the hint.
+pub const END_OF_FILE_KEYS: u32 = 16;
 /// The size at which a recording stops, and says so.
 pub const RECORDING_BYTES: u64 = 256 << 20;
 /// A write gives up when the program has taken nothing for this long.

@@ -3,8 +3,9 @@
 use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::Signal;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer};
-use rustix::termios::{self, LocalModes, Termios, Winsize};
+use rustix::termios::{self, LocalModes, SpecialCodeIndex, Termios, Winsize};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
 use tokio::io::unix::AsyncFd;
@@ -72,6 +73,22 @@ impl Pty {
 
     pub fn output_queued(&self) -> bool {
         readable(&self.master)
+    }
+
+    /// Whether `input` has a Ctrl-Z that would stop the terminal's own program under a shell. The kernel drops it here,
+    /// as nothing in the program's session could continue it.
+    pub fn is_lost_stop(&self, input: &[u8]) -> bool {
+        let is_typed = self.modes().is_ok_and(|modes| {
+            let key = modes.special_codes[SpecialCodeIndex::VSUSP];
+            modes.local_modes.contains(LocalModes::ISIG) && key != 0 && input.contains(&key)
+        });
+        let leader_would_stop = || {
+            let leader = termios::tcgetsid(&self.master).ok()?.as_raw_pid();
+            let status = std::fs::read_to_string(format!("/proc/{leader}/status")).ok()?;
+            let mask = |name| u64::from_str_radix(status.lines().find_map(|line| line.strip_prefix(name))?, 16).ok();
+            Some((mask("SigIgn:\t")? | mask("SigCgt:\t")?) >> (Signal::TSTP.as_raw() - 1) & 1 == 0)
+        };
+        is_typed && !self.job_in_foreground() && leader_would_stop() == Some(true)
     }
 
     /// Whether a job other than the session's leader has the terminal. False if they are out of our sight.

@@ -58,6 +58,7 @@ pub async fn run(shared: Arc<Shared>, pty: Arc<Pty>, mut file: Option<File>) {
     shared.update(|state| {
         release(state);
         state.transcript.finish();
+        state.recording.iter_mut().for_each(Recording::finish);
         state.pty = None;
     });
     record(&shared, file).await;

@@ -1,14 +1,16 @@
-//! Writes a terminal's output as asciicast v2. Input is never written, so no password can be.
+//! Writes a terminal's output as asciicast v2. Input is never written, and a password that is printed back is masked.
 
 use std::fs::File;
 use std::io::Write;
 use std::time::{Instant, SystemTime};
 
+use rustix::termios::{SpecialCodeIndex, Termios};
 use serde_json::json;
 
-use crate::limits::RECORDING_BYTES;
+use crate::limits::{RECORDING_BYTES, SECRET_BYTES};
 use crate::pty::Size;
-use crate::ring::whole_characters;
+use crate::redact::Redactor;
+use crate::ring::{is_continuation, whole_characters};
 
 /// The events that have yet to be written.
 pub struct Recording {
@@ -16,16 +18,53 @@ pub struct Recording {
     lines: String,
     incomplete: Vec<u8>,
     total: u64,
+    /// Lines typed at a password prompt. They are masked only here, as not all that is typed without echo is secret.
+    passwords: Redactor,
+    /// The one that is being typed.
+    password: Vec<u8>,
 }
 
 impl Recording {
     pub fn new(size: Size) -> Self {
         let timestamp = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let header = json!({ "version": 2, "width": size.cols(), "height": size.rows(), "timestamp": timestamp });
-        Self { started: Instant::now(), lines: format!("{header}\n"), incomplete: Vec::new(), total: 0 }
+        Self {
+            started: Instant::now(),
+            lines: format!("{header}\n"),
+            incomplete: Vec::new(),
+            total: 0,
+            passwords: Redactor::default(),
+            password: Vec::new(),
+        }
+    }
+
+    /// Takes input at a password prompt, and edits it as the kernel will.
+    pub fn typed_unseen(&mut self, input: &[u8], modes: &Termios) {
+        for &byte in input {
+            let is = |code| byte == modes.special_codes[code];
+            if matches!(byte, b'\n' | b'\r') {
+                self.passwords.add_unseen(&std::mem::take(&mut self.password));
+            } else if is(SpecialCodeIndex::VERASE) {
+                while self.password.pop().is_some_and(is_continuation) {}
+            } else if is(SpecialCodeIndex::VKILL) || is(SpecialCodeIndex::VINTR) {
+                self.password.clear();
+            } else if self.password.len() < SECRET_BYTES {
+                self.password.push(byte);
+            }
+        }
     }
 
     pub fn output(&mut self, bytes: &[u8]) {
+        let shown = self.passwords.filter(bytes);
+        self.text(&shown);
+    }
+
+    pub fn finish(&mut self) {
+        let held = self.passwords.release();
+        self.text(&held);
+    }
+
+    fn text(&mut self, bytes: &[u8]) {
         let mut bytes = [&self.incomplete, bytes].concat();
         self.incomplete = bytes.split_off(whole_characters(&bytes));
         if !bytes.is_empty() {

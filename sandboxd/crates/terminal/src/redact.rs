@@ -20,15 +20,27 @@ pub struct Redactor {
 }
 
 impl Redactor {
-    pub fn add(&mut self, input: &[u8]) {
-        for line in input.split(|byte| matches!(byte, b'\n' | b'\r')).filter(|line| !line.is_empty()) {
+    /// For input that is about to be echoed.
+    pub fn add_echoed(&mut self, input: &[u8]) {
+        self.echo_due |= self.add(input, 1);
+    }
+
+    /// For input that the terminal does not show, but the program may print.
+    pub fn add_unseen(&mut self, input: &[u8]) {
+        self.add(input, DISTINCT_BYTES);
+    }
+
+    fn add(&mut self, input: &[u8], shortest: usize) -> bool {
+        let mut added = false;
+        for line in input.split(|byte| matches!(byte, b'\n' | b'\r')).filter(|line| line.len() >= shortest) {
             self.secrets.retain(|secret| secret != line);
             if self.secrets.len() == SECRETS {
                 self.secrets.pop_front();
             }
             self.secrets.push_back(line.to_vec());
-            self.echo_due = true;
+            added = true;
         }
+        added
     }
 
     /// The output that can be shown now.

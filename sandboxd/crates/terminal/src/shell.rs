@@ -16,6 +16,8 @@ pub struct Shell {
     pub typed_ahead: bool,
     /// Something may have been typed at the prompt.
     pub line_begun: bool,
+    /// It is a bash that has started a job in the background, whose end it may report at any time.
+    pub reports_jobs: bool,
     pub status: i32,
     pub cwd: String,
     /// Where the last command's output ends in the clean text.
@@ -53,6 +55,7 @@ impl Shell {
             at_prompt: false,
             typed_ahead: false,
             line_begun: false,
+            reports_jobs: false,
             status: 0,
             cwd: String::new(),
             output_end: 0,
@@ -90,8 +93,9 @@ impl Shell {
             ("B", Some(command)) if command.id == value && command.phase == Phase::Sent => {
                 (command.phase, command.script, self.at_prompt) = (Phase::Running, None, false);
             }
-            ("E", Some(command)) if command.id == value && command.phase == Phase::Running => {
-                (command.phase, self.output_end) = (Phase::Ended, offset);
+            ("E", Some(command)) if command.phase == Phase::Running => {
+                let (_, job) = value.split_once(';').filter(|(id, _)| *id == command.id)?;
+                (command.phase, self.output_end, self.reports_jobs) = (Phase::Ended, offset, !job.is_empty());
             }
             ("P", command) => {
                 let (number, status) = value.split_once(';')?;

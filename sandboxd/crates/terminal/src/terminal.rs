@@ -151,6 +151,11 @@ impl Terminal {
         Ok(Closed { exit_code: closing.await.ok().flatten() })
     }
 
+    /// Closes a terminal whose program has ended, and lets what that left behind live on.
+    pub fn retire(&self) {
+        self.shared().update(|state| state.closed |= state.eof);
+    }
+
     pub(crate) fn set_size(&self, size: Size) -> Result<()> {
         let pty = self.pty()?;
         self.shared().update(|state| {

@@ -1,0 +1,111 @@
+//! A sandbox of a test's own.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandboxd_protocol::Seconds;
+use sandboxd_protocol::processes::{Ran, RunCommand};
+use sandboxd_protocol::sandboxes::{CreateSandbox, DestroySandbox, UseSandbox};
+use sandboxd_protocol::spec::Spec;
+use sandboxd_protocol::terminals::OpenShell;
+
+use super::{Daemon, Terminal, or_panic};
+use crate::{Client, Result};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// It ends, with all that runs in it, when it and its terminals have been dropped. Threads can share it.
+#[derive(Clone)]
+pub struct Sandbox {
+    owned: Arc<Owned>,
+    pub(super) timeout: Duration,
+}
+
+struct Owned {
+    id: String,
+    /// The sandbox is ephemeral, so it ends with this connection even if the test is killed.
+    owner: Client,
+    connect: Box<dyn Fn() -> Result<Client> + Send + Sync>,
+}
+
+impl Sandbox {
+    /// Starts a private daemon, and a sandbox with the default profile and a private empty workspace.
+    #[track_caller]
+    pub fn start() -> Self {
+        Self::start_with(Spec::default())
+    }
+
+    /// As [`Self::start`], with a workspace, a profile or limits of the test's choice.
+    #[track_caller]
+    pub fn start_with(spec: Spec) -> Self {
+        let daemon = or_panic("start a private daemon", Daemon::start());
+        Self::on(move || daemon.connect(), spec)
+    }
+
+    /// Makes a sandbox on a daemon that runs already, as in `Sandbox::on(Client::discover, spec)`.
+    #[track_caller]
+    pub fn on(connect: impl Fn() -> Result<Client> + Send + Sync + 'static, mut spec: Spec) -> Self {
+        // The profile chooses from these, which is how it finds the user's toolchains.
+        let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+            name.into_string().ok().zip(value.into_string().ok())
+        };
+        spec.caller_env.get_or_insert_with(|| std::env::vars_os().filter_map(text).collect());
+        let mut owner = or_panic("connect", connect());
+        let request = CreateSandbox { ephemeral: true, ..CreateSandbox::from_spec(spec) };
+        let id = or_panic("make a sandbox", owner.call(&request)).sandbox_id;
+        Self { owned: Arc::new(Owned { id, owner, connect: Box::new(connect) }), timeout: DEFAULT_TIMEOUT }
+    }
+
+    /// Sets how long `run` and the terminals opened from now on wait. The default is 30 seconds.
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    pub fn id(&self) -> &str {
+        &self.owned.id
+    }
+
+    /// A new connection whose default sandbox is this one, for any other method.
+    #[track_caller]
+    pub fn client(&self) -> Client {
+        let mut client = or_panic("connect", (self.owned.connect)());
+        or_panic("use the sandbox", client.call(&UseSandbox { sandbox_id: self.id().to_owned(), restrict: false }));
+        client
+    }
+
+    /// Runs a line of shell. A non-zero exit is a result; a timeout is a panic.
+    #[track_caller]
+    pub fn run(&self, line: &str) -> Ran {
+        let timeout_secs = Some(Seconds(self.timeout));
+        let request = RunCommand { command: line.to_owned(), timeout_secs, ..RunCommand::default() };
+        let ran = or_panic("run a command", self.client().call(&request));
+        assert!(!ran.outcome.timed_out, "`{line}` did not end in {:?}: {ran:#?}", self.timeout);
+        ran
+    }
+
+    /// Opens a terminal with bash, or else sh.
+    #[track_caller]
+    pub fn shell(&self) -> Terminal {
+        self.open(&OpenShell::default())
+    }
+
+    /// Opens a terminal with any program.
+    #[track_caller]
+    pub fn spawn(&self, program: &str, args: &[&str]) -> Terminal {
+        let args = args.iter().map(|&arg| arg.to_owned()).collect();
+        self.open(&OpenShell { shell: Some(program.to_owned()), args, ..OpenShell::default() })
+    }
+
+    /// Opens a terminal with a size, variables or a recording of the test's choice.
+    #[track_caller]
+    pub fn open(&self, request: &OpenShell) -> Terminal {
+        Terminal::open(self.clone(), request)
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // Closing the connection would end it too, but would not wait. It fails only if the sandbox is gone.
+        let _ = self.owner.call(&DestroySandbox { sandbox_id: self.id.clone(), discard: true });
+    }
+}

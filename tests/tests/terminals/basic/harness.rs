@@ -1,0 +1,61 @@
+//! The Rust harness itself, and the client's examples.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use sandboxd_client::harness::Sandbox;
+use sandboxd_tests::{Mode, World};
+use serde_json::json;
+
+#[allow(dead_code, reason = "its `main` would look for the user's own daemon")]
+#[path = "../../../../clients/rust/examples/client.rs"]
+mod client_example;
+#[path = "../../../../clients/rust/examples/harness.rs"]
+mod harness_example;
+
+#[test]
+fn the_examples_run() {
+    harness_example::main();
+    client_example::tour(&mut World::new(Mode::User).connect().0).unwrap();
+}
+
+#[test]
+fn the_code_in_the_manual_is_from_the_examples() {
+    let examples = [
+        include_str!("../../../../clients/rust/examples/client.rs"),
+        include_str!("../../../../clients/rust/examples/harness.rs"),
+    ];
+    let unindented = examples.concat().lines().map(|line| format!("{}\n", line.trim())).collect::<String>();
+    let blocks: Vec<&str> = include_str!("../../../../docs/rust.md").split("```rust\n").skip(1).collect();
+    assert!(!blocks.is_empty());
+    for block in blocks.iter().map(|block| block.split("```").next().unwrap()) {
+        assert!(unindented.contains(block), "{block}");
+    }
+}
+
+#[test]
+fn a_failed_expect_shows_the_transcript_and_the_screen() {
+    let mut terminal = Sandbox::start().spawn("printf", &[r"gone\033[2J\033[Hshown"]);
+    let panic = catch_unwind(AssertUnwindSafe(|| terminal.expect("wanted"))).unwrap_err();
+    let message = "expected `wanted`, but the program ended with code 0\n--- unread ---\ngoneshown\n\
+        --- transcript ---\ngone\\u{1b}[2J\\u{1b}[Hshown\n--- screen ---\nshown";
+    assert_eq!(panic.downcast_ref::<String>().unwrap(), message);
+}
+
+#[test]
+fn a_timeout_fails_the_test() {
+    let sandbox = Sandbox::start().with_timeout(Duration::from_millis(50));
+    catch_unwind(AssertUnwindSafe(|| sandbox.run("sleep 1000"))).unwrap_err();
+    catch_unwind(AssertUnwindSafe(|| sandbox.shell().exec("sleep 1000"))).unwrap_err();
+}
+
+#[test]
+fn a_sandbox_ends_when_it_and_its_terminals_are_dropped() {
+    let world = std::sync::Arc::new(World::new(Mode::User));
+    let mut wire = world.connect();
+    let for_connections = world.clone();
+    let mut shell = Sandbox::on(move || Ok(for_connections.connect().0), Default::default()).shell();
+    assert_eq!(shell.exec("echo alive").output, "alive\n");
+    drop(shell);
+    assert_eq!(wire.call("list_sandboxes", json!({}))["sandboxes"], json!([]));
+}
