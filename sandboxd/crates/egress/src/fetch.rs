@@ -15,7 +15,7 @@ use hyper_util::rt::TokioIo;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::network::{FetchUrl, Fetched};
 use sandboxd_protocol::processes::Denial;
-use sandboxd_protocol::{Error, Result};
+use sandboxd_protocol::{Error, ErrorKind, Result};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::OnceCell;
@@ -135,7 +135,12 @@ async fn connect_inside(new_socket: &NewSocket, target: &Target) -> Result<TcpSt
         Host::Address(address) => namespace::connect(new_socket, SocketAddr::new(address, target.port)).await,
     };
     stream.step_with(|| format!("connect to {target} in the sandbox")).map_err(|error| {
-        error.advise(format!("start the server there, or reach the host's with --allow 127.0.0.1:{}", target.port))
+        if !error.is_errno("ECONNREFUSED") {
+            return error;
+        }
+        // With nothing there, it may be the host's loopback that was meant, and that is what the rules keep out.
+        let advice = format!("start the server there, or reach the host's with --allow 127.0.0.1:{}", target.port);
+        Error { kind: ErrorKind::Denied, ..error }.advise(advice)
     })
 }
 

@@ -16,7 +16,7 @@ use crate::limits::{MAX_DENIALS_A_SECOND, MAX_LEARNED};
 pub struct Connection {
     /// `HOST:PORT`.
     pub target: String,
-    /// Bytes that left the sandbox.
+    /// Bytes that left the sandbox. A fetch counts its path here, and the body that it kept as received.
     pub sent: u64,
     pub received: u64,
     pub duration: Duration,
