@@ -1,0 +1,119 @@
+//! What the log holds, what it never holds, and that nothing runs unrecorded.
+
+use std::fs;
+use std::net::TcpListener;
+use std::os::unix::fs::{MetadataExt, symlink};
+
+use sandboxd_protocol::ErrorKind;
+use sandboxd_tests::{Mode, PATIENCE, Wire, World, eventually, in_every_mode};
+use serde_json::{Value, json};
+
+use crate::{approved, asking, assert_has, entries, state};
+
+in_every_mode!(a_command_is_logged_before_it_starts_and_after_it_ends, a_log_that_cannot_be_written_stops_the_call);
+
+/// Waits for an entry with these keys.
+#[track_caller]
+fn entry(wire: &mut Wire, keys: Value) -> Value {
+    let fits = |entry: &Value| keys.as_object().unwrap().iter().all(|(key, value)| entry[key] == *value);
+    let mut found = None;
+    eventually(&format!("the log has {keys}"), || {
+        found = entries(wire).into_iter().find(fits);
+        found.is_some()
+    });
+    found.unwrap()
+}
+
+fn a_command_is_logged_before_it_starts_and_after_it_ends(mode: Mode) {
+    let world = World::new(mode);
+    let (mut wire, id) = world.sandbox(json!({}));
+    let line = "read line; echo four; touch /usr/refused; exit 3";
+    let start =
+        json!({ "command": line, "cwd": world.workspace, "agent": "tester", "wait": false, "open_stdin": true });
+    let pid = wire.call("run_command", start)["pid"].clone();
+    let [before] = entries(&mut wire).try_into().unwrap();
+    assert_has(&before, json!({ "version": 1, "uid": mode.uid(), "event": "command", "sandbox_id": id }));
+    assert_has(&before, json!({ "command": line, "cwd": world.workspace, "agent": "tester" }));
+    assert_has(&before, json!({ "decision": "allow", "reason": "mode_off" }));
+    assert!(before["time"].as_str().unwrap().ends_with('Z'));
+
+    wire.call("write_process_input", json!({ "pid": pid, "data": "go\n", "eof": true }));
+    let after = entry(&mut wire, json!({ "event": "exit" }));
+    assert_has(&after, json!({ "call_id": before["call_id"], "pid": pid, "exit_code": 3, "output_bytes": 5 }));
+    assert!(after["duration_ms"].is_u64() && after["error_bytes"].as_u64() > Some(0), "{after}");
+    assert_eq!(after["denials"][0]["target"], "/usr/refused");
+
+    let file = state(&world).join("audit/00000001.jsonl");
+    let lines: Vec<Value> = fs::read_to_string(&file).unwrap().lines().map(|line| line.parse().unwrap()).collect();
+    assert_eq!(lines, [before, after]);
+    assert_eq!(file.metadata().map(|file| (file.uid(), file.mode() & 0o777)).unwrap(), (mode.uid(), 0o600));
+}
+
+#[test]
+fn no_variable_input_or_content_is_logged() {
+    let world = World::new(Mode::User);
+    let spec = json!({ "approval": { "mode": "ask" }, "env": { "set": { "OF_SPEC": "hush-spec" } } });
+    let (mut wire, _) = world.sandbox(spec);
+    let env = json!({ "TOKEN": "hush-variable" });
+    let run = json!({ "command": "tee copy; echo $TOKEN $OF_SPEC", "env": env, "stdin": "hush-input " });
+    assert_eq!(approved(&mut wire, "run_command", run)["stdout"], "hush-input hush-variable hush-spec\n");
+    approved(&mut wire, "write_file", json!({ "path": "file", "content": "hush-content" }));
+    let open = json!({ "shell": "bash", "args": ["-c", "read -rsp word: word; echo ${#word}"], "env": env });
+    let session = approved(&mut wire, "open_shell", open)["session_id"].clone();
+    let expect = |pattern| json!({ "session_id": session, "pattern": pattern, "timeout_secs": PATIENCE.as_secs() });
+    wire.call("shell_expect", expect("word:"));
+    wire.call("shell_write", json!({ "session_id": session, "input": "hush-typed\n", "secret": true }));
+    assert_eq!(wire.call("shell_expect", expect("10"))["matched"], true);
+
+    let opened = entry(&mut wire, json!({ "event": "terminal", "decision": "allow", "env_names": ["TOKEN"] }));
+    entry(&mut wire, json!({ "event": "exit", "call_id": opened["call_id"], "exit_code": 0 }));
+    entry(&mut wire, json!({ "event": "command", "env_names": ["TOKEN"], "input_bytes": 11 }));
+    entry(&mut wire, json!({ "event": "file", "paths": ["file"], "input_bytes": 12 }));
+    let log = fs::read_to_string(state(&world).join("audit/00000001.jsonl")).unwrap();
+    assert!(log.contains("TOKEN") && !log.contains("hush"), "{log}");
+}
+
+#[test]
+fn egress_is_logged_whether_made_or_refused() {
+    let world = World::new(Mode::User);
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let closed = TcpListener::bind("127.0.0.1:0").unwrap();
+    let [open, other] = [&server, &closed].map(|listener| listener.local_addr().unwrap().port());
+    let network = json!({ "allow": [format!("db.test:{open}")], "hosts": { "db.test": "127.0.0.1" } });
+    let (mut wire, id) = world.sandbox(json!({ "network": network }));
+    wire.run(&format!("echo four >/dev/tcp/db.test/{open}"));
+    assert_eq!(std::io::read_to_string(server.accept().unwrap().0).unwrap(), "four\n");
+    let through_proxy = format!(r"printf 'CONNECT db.test:{other} HTTP/1.1\r\n\r\n' >&3; head -1 <&3");
+    wire.run(&format!("proxy=${{https_proxy#*//}}; exec 3<>/dev/tcp/${{proxy/://}}; {through_proxy}"));
+
+    let made = entry(&mut wire, json!({ "event": "egress", "decision": "allow" }));
+    assert_has(&made, json!({ "sandbox_id": id, "target": format!("db.test:{open}"), "input_bytes": 5 }));
+    entry(&mut wire, json!({ "event": "egress", "decision": "deny", "target": format!("db.test:{other}") }));
+}
+
+fn a_log_that_cannot_be_written_stops_the_call(mode: Mode) {
+    let world = World::new(mode);
+    let (mut wire, _) = world.sandbox(json!({}));
+    wire.run("true");
+    entry(&mut wire, json!({ "event": "exit" }));
+    let file = state(&world).join("audit/00000001.jsonl");
+    fs::remove_file(&file).and_then(|()| symlink("/dev/full", &file)).unwrap();
+    for (method, params) in [
+        ("run_command", json!({ "command": "touch made" })),
+        ("run_command", json!({ "command": "touch made", "sandbox": { "workspace": world.workspace } })),
+        ("open_shell", json!({ "shell": "touch", "args": ["made"] })),
+        ("write_file", json!({ "path": "made", "content": "" })),
+    ] {
+        let error = wire.refusal(method, params);
+        assert!(
+            error.kind == ErrorKind::Io && error.is_errno("ENOSPC") && error.message.contains("audit"),
+            "{error:?}"
+        );
+    }
+    asking(&world).0.refusal("run_command", json!({ "command": "touch made" }));
+    assert!(crate::pending(&mut wire).is_empty());
+    assert_eq!(world.on_host("ls"), "");
+
+    fs::remove_file(file).unwrap();
+    assert_eq!(wire.run("touch made")["exit_code"], 0);
+}
