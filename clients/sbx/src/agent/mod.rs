@@ -1,14 +1,155 @@
-//! `sbx agent`.
+//! `sbx agent`: a small reference loop from a model to a sandbox. The loop itself is in `turn`.
 
-use anyhow::Result;
+mod history;
+mod model;
+mod person;
+mod prompt;
+mod report;
+mod tool;
+mod turn;
 
+use anyhow::{Result, ensure};
+use sandboxd_protocol::approval::Mode;
+
+use self::history::{Entry, History};
+use self::model::{Endpoint, EndpointArgs, Model, Usage};
+use self::person::Interrupts;
+use self::report::{Event, Report};
+use self::turn::Ending;
 use crate::Context;
+use crate::mcp::toolbox::{Toolbox, ToolboxArgs};
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Let a model do a task in a sandbox, or talk with it
+    Agent(Box<Args>),
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to do. Without it, each line of standard input is a message
+    task: Vec<String>,
+    #[command(flatten)]
+    options: Options,
+    /// Go on with a saved conversation
+    #[arg(long, value_name = "ID")]
+    resume: Option<String>,
+    /// Go on with this workspace's latest conversation
+    #[arg(short = 'c', long = "continue", conflicts_with = "resume")]
+    resume_latest: bool,
+    /// The file, from the workspace, that the model keeps notes in
+    #[arg(long, value_name = "FILE", default_value = "AGENT_NOTES.md")]
+    notes: String,
+    #[command(flatten)]
+    endpoint: EndpointArgs,
+    #[command(flatten)]
+    toolbox: ToolboxArgs,
+}
+
+#[derive(clap::Args)]
+struct Options {
+    /// Go on as a conversation after the task
+    #[arg(short, long)]
+    interactive: bool,
+    /// Stop after this many replies to one message
+    #[arg(long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
+    max_rounds: u32,
+    /// Wait for `sbx approve` and `sbx attach` from elsewhere, in place of asking on this terminal
+    #[arg(long)]
+    wait_for_user: bool,
+}
+
+/// One run of `sbx agent`.
+struct Agent<'a> {
+    context: &'a Context,
+    options: Options,
+    model: Model,
+    toolbox: &'a Toolbox,
+    history: History,
+    report: Report,
+    interrupts: Interrupts,
+    /// Of this run.
+    usage: Usage,
+}
 
 impl Command {
-    pub fn run(self, _: &Context) -> Result<u8> {
-        match self {}
+    pub fn run(self, context: &Context) -> Result<u8> {
+        let Self::Agent(args) = self;
+        crate::mcp::block_on(args.run(context))
+    }
+}
+
+impl Args {
+    async fn run(mut self, context: &Context) -> Result<u8> {
+        let task = (!self.task.is_empty()).then(|| self.task.join(" "));
+        ensure!(task.as_ref().is_none_or(|task| !task.trim().is_empty()), "the task is empty; say what to do");
+        self.options.interactive |= task.is_none();
+        let endpoint = self.endpoint.resolve(|name| std::env::var(name).ok())?;
+        let mut spec = self.toolbox.spec.to_spec()?;
+        endpoint.keep_key_out_of(&mut spec)?;
+        let store = history::Store::open()?;
+        // A grant as wide as the home directory would show the conversations, and let the model rewrite them.
+        spec.filesystem.hide.push(crate::spec::absolute(store.directory())?);
+        let workspace = spec.workspace.clone();
+        let id = if self.resume_latest { Some(store.latest(workspace.as_deref())?) } else { self.resume };
+        let saved = id.map(|id| store.resume(&id, endpoint.api)).transpose()?;
+        let model = Model::new(endpoint.clone())?;
+
+        let toolbox = Toolbox::open(context, &self.toolbox, spec, Mode::Ask)?;
+        let result = async {
+            let history = match saved {
+                Some(history) => history,
+                None => store.begin(endpoint.api, workspace, prompt::system(&toolbox, &self.notes).await?),
+            };
+            let (report, interrupts, usage) = (Report::new(context), Interrupts::catch()?, Usage::default());
+            let options = self.options;
+            Agent { context, options, model, toolbox: &toolbox, history, report, interrupts, usage }
+                .run(task, &endpoint)
+                .await
+        };
+        let result = result.await;
+        toolbox.close().await;
+        result
+    }
+}
+
+impl Agent<'_> {
+    async fn run(mut self, task: Option<String>, endpoint: &Endpoint) -> Result<u8> {
+        let sandbox = &self.toolbox.sandbox;
+        self.report.event(&Event::Start {
+            conversation: self.history.id(),
+            model: &endpoint.model,
+            sandbox_id: &sandbox.sandbox_id,
+            workspace: &sandbox.workspace,
+        });
+        let ending = self.converse(task).await;
+        if let Err(error) = &ending {
+            self.report.event(&Event::Error { message: &format!("{error:#}") });
+        }
+        let conversation = Some(self.history.id()).filter(|_| !self.history.entries().is_empty());
+        self.report.event(&Event::End { conversation, usage: self.usage });
+        Ok(ending?.exit_code())
+    }
+
+    /// Returns how the last turn ended.
+    async fn converse(&mut self, mut task: Option<String>) -> Result<Ending> {
+        let mut news = (!self.history.entries().is_empty()).then(|| prompt::resumed(self.toolbox));
+        let mut ending = Ending::Done;
+        while task.is_some() || self.options.interactive {
+            let text = match task.take() {
+                Some(task) => task,
+                None => tokio::select! {
+                    message = person::next_message() => match message? {
+                        Some(message) => message,
+                        None => break,
+                    },
+                    () = self.interrupts.next() => return Ok(Ending::Interrupted),
+                },
+            };
+            self.history.push(Entry::User { text: news.take().unwrap_or_default() + &text })?;
+            ending = self.turn().await?;
+            self.report.event(&Event::TurnEnd { reason: ending.name(), advice: ending.advice().as_deref() });
+        }
+        Ok(ending)
     }
 }

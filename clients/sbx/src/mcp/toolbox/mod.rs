@@ -144,7 +144,9 @@ impl Toolbox {
             match Call::new(&self.for_model, tool, params, self.result_bytes, limits).run().await {
                 Err(Error::Refused(error)) if error.approval_id.is_some() => approval_id = error.approval_id,
                 // The approval has expired, so the question is put again.
-                Err(error) if approval_id.is_some() && error.kind() == Some(ErrorKind::NotFound) => approval_id = None,
+                Err(Error::Refused(error)) if approval_id.as_ref().is_some_and(|id| is_unknown(id, &error)) => {
+                    approval_id = None
+                }
                 result => return result.map(Progress::Done),
             }
         }
@@ -202,8 +204,11 @@ pub fn cancelled() -> Error {
 pub fn explain(error: &Error) -> String {
     let message = error.to_string();
     let message = sandboxd_protocol::text::shorten(&message, SMALLEST_RESULT / 2);
+    let is_from_system = matches!(error, Error::Refused(error) if error.errno.is_some());
     match error.kind() {
-        Some(ErrorKind::Denied) => format!("denied: {message}. This is a decision, not an outage: do not retry it."),
+        Some(ErrorKind::Denied) if !is_from_system => {
+            format!("denied: {message}. This is a decision, not an outage: do not retry it.")
+        }
         Some(kind) => format!("{}: {message}", output::name(&kind)),
         None => message.into_owned(),
     }
@@ -213,4 +218,9 @@ pub fn explain(error: &Error) -> String {
 pub fn wants_person<'a>(arguments: &'a Value, result: &Value) -> Option<&'a str> {
     let last = result["steps"].as_array().and_then(|steps| steps.last()).unwrap_or(result);
     arguments["session_id"].as_str().filter(|_| last["tag"] == "needs_user")
+}
+
+/// Whether it is this approval that was not found, and not the call's program or terminal.
+fn is_unknown(approval_id: &str, error: &sandboxd_protocol::Error) -> bool {
+    error.kind == ErrorKind::NotFound && error.message.contains(approval_id)
 }

@@ -1,0 +1,225 @@
+//! Which server, model and key to use, from the flags and the providers' usual variables.
+
+use anyhow::{Context, Result, bail, ensure};
+use sandboxd_protocol::spec::Spec;
+use serde_json::{Map, Value};
+use ureq::http::Uri;
+
+use super::Api;
+
+/// A shorter key is a placeholder for a local server, and may well be part of other text.
+const SHORTEST_SECRET: usize = 8;
+/// Sent as a bearer token, where Anthropic's own key has a header of its own.
+const ANTHROPIC_TOKEN: &str = "ANTHROPIC_AUTH_TOKEN";
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct EndpointArgs {
+    /// anthropic, deepseek, or openai for any compatible server [default: the one whose variables are set]
+    #[arg(long, value_name = "NAME", value_parser = PROVIDERS.map(|provider| provider.name), hide_possible_values = true)]
+    provider: Option<String>,
+    /// The model [default: $ANTHROPIC_MODEL, $OPENAI_MODEL or $DEEPSEEK_MODEL, else the provider's usual one]
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+    /// The server, such as http://localhost:11434/v1 [default: $ANTHROPIC_BASE_URL or the like, else the provider's]
+    #[arg(long, value_name = "URL")]
+    base_url: Option<String>,
+    /// The key. Other users can see a flag, so prefer $ANTHROPIC_API_KEY, $OPENAI_API_KEY or $DEEPSEEK_API_KEY
+    #[arg(long, value_name = "KEY")]
+    api_key: Option<String>,
+    /// Fields to set in each request, such as '{"max_tokens": 32000}'. Null removes one
+    #[arg(long, value_name = "JSON", value_parser = object)]
+    extra_body: Option<Map<String, Value>>,
+    /// How often to repeat a request that failed for a passing reason
+    #[arg(long, value_name = "N", default_value_t = 5)]
+    max_retries: u32,
+}
+
+#[derive(Clone)]
+pub struct Endpoint {
+    pub api: Api,
+    pub url: Uri,
+    pub model: String,
+    pub extra_body: Map<String, Value>,
+    pub max_retries: u32,
+    key: Option<Key>,
+}
+
+#[derive(Clone)]
+enum Key {
+    Anthropic(String),
+    Bearer(String),
+}
+
+#[derive(Clone, Copy)]
+struct Provider {
+    /// In upper case, also the start of its variables' names.
+    name: &'static str,
+    api: Api,
+    base_url: &'static str,
+    model: &'static str,
+}
+
+const PROVIDERS: [Provider; 3] = [
+    Provider {
+        name: "anthropic",
+        api: Api::Anthropic,
+        base_url: "https://api.anthropic.com",
+        model: "claude-sonnet-5-6",
+    },
+    Provider { name: "openai", api: Api::Openai, base_url: "https://api.openai.com/v1", model: "gpt-5.5" },
+    Provider { name: "deepseek", api: Api::Openai, base_url: "https://api.deepseek.com", model: "deepseek-flash" },
+];
+
+impl Provider {
+    fn variable(&self, ending: &str) -> String {
+        format!("{}_{ending}", self.name.to_uppercase())
+    }
+}
+
+impl EndpointArgs {
+    /// `lookup` gives a variable's value.
+    pub fn resolve(self, lookup: impl Fn(&str) -> Option<String>) -> Result<Endpoint> {
+        let lookup = |name: &str| lookup(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
+        let own = |provider: &Provider, ending| lookup(&provider.variable(ending));
+        let token = |provider: &Provider| lookup(ANTHROPIC_TOKEN).filter(|_| provider.api == Api::Anthropic);
+        let first = |test: &dyn Fn(&Provider) -> bool| PROVIDERS.into_iter().find(test);
+        // Compatible servers' addresses end in /v1, and Anthropic's do not.
+        let looks_compatible = self.base_url.as_ref().is_some_and(|url| url.trim_end_matches('/').ends_with("/v1"));
+        let named = self.provider.as_deref().or(looks_compatible.then_some("openai"));
+        let provider = first(&|provider| Some(provider.name) == named)
+            .or_else(|| first(&|provider| own(provider, "BASE_URL").is_some()))
+            .or_else(|| first(&|provider| own(provider, "API_KEY").or(token(provider)).is_some()))
+            .or_else(|| first(&|provider| provider.name == "openai" && self.base_url.is_some()));
+        let Some(provider) = provider else {
+            ensure!(
+                self.api_key.is_none(),
+                "say whose key that is, with `--provider anthropic`, `openai` or `deepseek`"
+            );
+            bail!(
+                "no API key is set; set ANTHROPIC_API_KEY, OPENAI_API_KEY or DEEPSEEK_API_KEY, or name a local server \
+                 with `--base-url` and `--model`"
+            );
+        };
+
+        let key = self.api_key.or_else(|| own(&provider, "API_KEY"));
+        let key = key.map(if provider.api == Api::Anthropic { Key::Anthropic } else { Key::Bearer });
+        let key = key.or_else(|| token(&provider).map(Key::Bearer));
+        let base_url = self.base_url.or_else(|| own(&provider, "BASE_URL"));
+        ensure!(key.is_some() || base_url.is_some(), "no API key is set; set {}", provider.variable("API_KEY"));
+        ensure!(
+            key.iter().flat_map(|key| key.secret().bytes()).all(|byte| byte.is_ascii_graphic()),
+            "the API key holds a space or a character that is not ASCII; copy it again"
+        );
+        Ok(Endpoint {
+            api: provider.api,
+            url: url(provider.api, base_url.as_deref().unwrap_or(provider.base_url))?,
+            model: self.model.or_else(|| own(&provider, "MODEL")).unwrap_or_else(|| provider.model.to_owned()),
+            extra_body: self.extra_body.unwrap_or_default(),
+            max_retries: self.max_retries,
+            key,
+        })
+    }
+}
+
+impl Endpoint {
+    pub fn headers(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let key = self.key.as_ref().map(|key| match key {
+            Key::Anthropic(secret) => ("x-api-key", secret.clone()),
+            Key::Bearer(secret) => ("authorization", format!("Bearer {secret}")),
+        });
+        key.into_iter().chain((self.api == Api::Anthropic).then(|| ("anthropic-version", "2023-06-01".to_owned())))
+    }
+
+    /// Takes the key out of the environment that a profile may inherit from, and refuses a spec that sets it.
+    pub fn keep_key_out_of(&self, spec: &mut Spec) -> Result<()> {
+        let holds_key = |value: &str| self.secret().is_some_and(|secret| value.contains(secret));
+        if let Some((name, _)) = spec.env.set.iter().find(|(_, value)| holds_key(value)) {
+            bail!(
+                "`-e {name}` would put the model's key in the sandbox; leave it out, or give the sandbox another key"
+            );
+        }
+        let is_key =
+            |name: &str| name == ANTHROPIC_TOKEN || PROVIDERS.iter().any(|known| known.variable("API_KEY") == name);
+        spec.caller_env.iter_mut().for_each(|all| all.retain(|name, value| !is_key(name) && !holds_key(value)));
+        Ok(())
+    }
+
+    /// A server may quote the key in an error.
+    pub fn without_key(&self, text: &str) -> String {
+        self.secret().map_or_else(|| text.to_owned(), |secret| text.replace(secret, "[key]"))
+    }
+
+    fn secret(&self) -> Option<&str> {
+        self.key.as_ref().map(Key::secret).filter(|secret| secret.len() >= SHORTEST_SECRET)
+    }
+}
+
+impl Key {
+    fn secret(&self) -> &str {
+        let (Self::Anthropic(secret) | Self::Bearer(secret)) = self;
+        secret
+    }
+}
+
+fn url(api: Api, base: &str) -> Result<Uri> {
+    let trimmed = base.trim_end_matches('/');
+    let url = match api {
+        Api::Anthropic => format!("{}/v1/messages", trimmed.strip_suffix("/v1").unwrap_or(trimmed)),
+        Api::Openai => format!("{trimmed}/chat/completions"),
+    };
+    let url = url.parse::<Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
+    url.with_context(|| format!("`{base}` is not a base URL; write it like http://localhost:11434/v1"))
+}
+
+fn object(text: &str) -> Result<Map<String, Value>, String> {
+    serde_json::from_str(text).map_err(|cause| format!("it must be a JSON object: {cause}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, FromArgMatches};
+
+    use super::*;
+
+    /// The URL and the key's header that these flags and `NAME=value` words give.
+    fn chosen(flags: &str, variables: &str) -> String {
+        let command = EndpointArgs::augment_args(clap::Command::new("agent").no_binary_name(true));
+        let args = EndpointArgs::from_arg_matches(&command.get_matches_from(flags.split_whitespace())).unwrap();
+        let value = |name: &str, word: &str| Some(word.strip_prefix(name)?.strip_prefix('=')?.to_owned());
+        match args.resolve(|name| variables.split(' ').find_map(|word| value(name, word))) {
+            Ok(endpoint) => format!("{} {:?}", endpoint.url, endpoint.headers().next()),
+            Err(error) => error.to_string(),
+        }
+    }
+
+    #[test]
+    fn each_key_goes_to_its_own_provider() {
+        let both = "ANTHROPIC_API_KEY=a OPENAI_API_KEY=o";
+        for (flags, variables, expected) in [
+            ("", both, r#"https://api.anthropic.com/v1/messages Some(("x-api-key", "a"))"#),
+            (
+                "--provider openai",
+                both,
+                r#"https://api.openai.com/v1/chat/completions Some(("authorization", "Bearer o"))"#,
+            ),
+            (
+                "",
+                "DEEPSEEK_API_KEY=d",
+                r#"https://api.deepseek.com/chat/completions Some(("authorization", "Bearer d"))"#,
+            ),
+            ("--base-url http://a.test/v1/", "ANTHROPIC_API_KEY=a", "http://a.test/v1/chat/completions None"),
+            ("", "ANTHROPIC_API_KEY=a OPENAI_BASE_URL=http://a.test", "http://a.test/chat/completions None"),
+            (
+                "",
+                "ANTHROPIC_AUTH_TOKEN=t ANTHROPIC_BASE_URL=http://a.test/v1",
+                r#"http://a.test/v1/messages Some(("authorization", "Bearer t"))"#,
+            ),
+            ("--provider deepseek", both, "no API key is set; set DEEPSEEK_API_KEY"),
+        ] {
+            assert_eq!(chosen(flags, variables), expected);
+        }
+        assert!(chosen("--base-url localhost:11434", "").contains("is not a base URL"));
+        assert!(chosen("", "ANTHROPIC_API_KEY=").starts_with("no API key is set"));
+    }
+}

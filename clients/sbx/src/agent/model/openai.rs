@@ -1,0 +1,152 @@
+//! The wire format of OpenAI's Chat Completions API, as DeepSeek, Ollama, llama.cpp and others also speak it.
+
+use std::hash::{BuildHasher, RandomState};
+
+use serde_json::{Map, Value, json};
+
+use super::http::{self, Events};
+use super::{Failure, Reply, Stop, ToolCall, Usage, append, count, parse_arguments, text};
+use crate::agent::history::{Entry, History};
+use crate::agent::report::{Event, Report};
+
+pub fn request(history: &History) -> Map<String, Value> {
+    let system = json!({ "role": "system", "content": history.system() });
+    let messages = history.entries().iter().map(|entry| match entry {
+        Entry::User { text } => json!({ "role": "user", "content": text }),
+        Entry::Assistant { message, .. } => message.clone(),
+        Entry::Result { id, content, .. } => json!({ "role": "tool", "tool_call_id": id, "content": content }),
+    });
+    let fields = [
+        ("messages", [system].into_iter().chain(messages).collect()),
+        ("stream", json!(true)),
+        ("stream_options", json!({ "include_usage": true })),
+    ];
+    fields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+}
+
+/// A reply so far.
+struct Draft {
+    message: Value,
+    /// Each with the `index` that its pieces come under.
+    calls: Vec<(Value, Value)>,
+    stop: Option<String>,
+    usage: Usage,
+}
+
+pub async fn read(mut events: Events, report: &Report) -> Result<Reply, Failure> {
+    let mut draft =
+        Draft { message: json!({ "role": "assistant" }), calls: Vec::new(), stop: None, usage: Usage::default() };
+    loop {
+        // After the stop reason only the token counts are still to come, and they are not worth a second reply.
+        let data = match events.next().await {
+            Ok(Some(data)) if data != "[DONE]" => data,
+            Ok(Some(_)) => return draft.finish(),
+            _ if draft.stop.is_some() => return draft.finish(),
+            Ok(None) => return Err(Failure::broken("the stream ended early")),
+            Err(failure) => return Err(failure),
+        };
+        let chunk: Value = serde_json::from_str(&data).map_err(Failure::broken)?;
+        if !chunk["error"].is_null() {
+            return Err(Failure::broken(http::error_message(&data)));
+        }
+        let (choice, usage) = (&chunk["choices"][0], &chunk["usage"]);
+        for (field, piece) in choice["delta"].as_object().into_iter().flatten() {
+            draft.add(field, piece, report);
+        }
+        if !text(&choice["finish_reason"]).is_empty() {
+            draft.stop = Some(text(&choice["finish_reason"]).to_owned());
+        }
+        if usage.is_object() {
+            draft.usage = Usage {
+                input_tokens: count(&usage["prompt_tokens"]),
+                cached_tokens: count(&usage["prompt_tokens_details"]["cached_tokens"]),
+                output_tokens: count(&usage["completion_tokens"]),
+            };
+        }
+    }
+}
+
+impl Draft {
+    /// Fields that we do not know are kept too, since a server may need its own back. An empty `reasoning_content`
+    /// counts: DeepSeek refuses a call that is replayed without it.
+    fn add(&mut self, field: &str, piece: &Value, report: &Report) {
+        match (field, piece) {
+            ("role", _) | (_, Value::Null) => {}
+            ("tool_calls", _) => piece.as_array().into_iter().flatten().for_each(|piece| self.add_to_call(piece)),
+            ("content" | "refusal", Value::String(text)) => {
+                report.event(&Event::Text { text });
+                append(&mut self.message[field], text);
+            }
+            ("reasoning_content" | "reasoning", Value::String(text)) => {
+                report.event(&Event::Thinking { text });
+                append(&mut self.message[field], text);
+            }
+            _ => match (&mut self.message[field], piece) {
+                (Value::Array(whole), Value::Array(more)) => whole.extend_from_slice(more),
+                (whole, _) => *whole = piece.clone(),
+            },
+        }
+    }
+
+    /// Some servers give every call the same index, or none, so a new id starts a new call.
+    fn add_to_call(&mut self, piece: &Value) {
+        let id = text(&piece["id"]);
+        let is_same = |(index, call): &(Value, Value)| {
+            *index == piece["index"] && (id.is_empty() || call["id"].is_null() || call["id"] == id)
+        };
+        let position = self.calls.iter().rposition(is_same).unwrap_or_else(|| {
+            self.calls.push((piece["index"].clone(), json!({ "type": "function", "function": { "name": "" } })));
+            self.calls.len() - 1
+        });
+        let (call, function) = (&mut self.calls[position].1, &piece["function"]);
+        for (field, value) in piece.as_object().into_iter().flatten() {
+            if !["index", "function"].contains(&field.as_str()) && !value.is_null() && value != "" {
+                call[field] = value.clone();
+            }
+        }
+        if call["function"]["name"] != function["name"] {
+            append(&mut call["function"]["name"], text(&function["name"]));
+        }
+        match &function["arguments"] {
+            whole @ Value::Object(_) => call["function"]["arguments"] = whole.to_string().into(),
+            part => append(&mut call["function"]["arguments"], text(part)),
+        }
+    }
+
+    fn finish(self) -> Result<Reply, Failure> {
+        let Self { mut message, calls: drafts, stop, usage } = self;
+        let (mut replayed, mut calls) = (Vec::new(), Vec::new());
+        for (_, mut call) in drafts {
+            if !call["id"].is_string() {
+                call["id"] = format!("call_{:016x}", RandomState::new().hash_one(calls.len())).into();
+            }
+            let written = &mut call["function"]["arguments"];
+            if text(written).trim().is_empty() {
+                *written = "{}".into();
+            }
+            let arguments = parse_arguments(text(written)).map_err(|(cause, stand_in)| {
+                *written = stand_in.to_string().into();
+                cause
+            });
+            let (id, name) = (text(&call["id"]).to_owned(), text(&call["function"]["name"]).to_owned());
+            calls.push(ToolCall { id, name, arguments });
+            replayed.push(call);
+        }
+        // `content` may be null only beside calls, and a list of calls may not be empty.
+        if message["content"].is_null() {
+            message["content"] = if replayed.is_empty() { "".into() } else { Value::Null };
+        }
+        if !replayed.is_empty() {
+            message["tool_calls"] = replayed.into();
+        }
+        let stop = match stop.as_deref() {
+            _ if !text(&message["refusal"]).is_empty() => Stop::Refused,
+            None | Some("stop" | "tool_calls" | "function_call") => Stop::Complete,
+            Some("length") => Stop::TokenLimit,
+            Some("content_filter") => Stop::Refused,
+            Some(reason @ ("insufficient_system_resource" | "error")) => return Err(Failure::broken(reason)),
+            Some(other) => Stop::Unknown(other.to_owned()),
+        };
+        Ok(Reply { message, calls, stop, usage })
+    }
+}
