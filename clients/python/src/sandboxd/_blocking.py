@@ -122,8 +122,12 @@ class Sandbox:
         cls, sandbox: str, *, socket: StrPath | None = None, on_approval: ApprovalCallback | None = None
     ) -> Sandbox:
         """Opens a sandbox that exists, by id or name. Closing it leaves it running."""
+        return cls._over(AsyncSandbox._existing(sandbox, socket, on_approval))
+
+    @classmethod
+    def _over(cls, twin: AsyncSandbox) -> Sandbox:
         box = cls.__new__(cls)
-        box._open(AsyncSandbox._existing(sandbox, socket, on_approval))
+        box._open(twin)
         return box
 
     def _open(self, twin: AsyncSandbox) -> None:
@@ -159,6 +163,7 @@ class Sandbox:
     list_dir = _blocking(AsyncSandbox.list_dir)
     stat = _blocking(AsyncSandbox.stat)
     exists = _blocking(AsyncSandbox.exists)
+    realpath = _blocking(AsyncSandbox.realpath)
     make_dir = _blocking(AsyncSandbox.make_dir)
     remove = _blocking(AsyncSandbox.remove)
     move = _blocking(AsyncSandbox.move)

@@ -28,19 +28,21 @@ REQUEST_BYTES = 16 << 20
 # Room for two streams at the daemon's largest `max_output_bytes`, with every byte escaped.
 ANSWER_BYTES = 1 << 30
 
+CLOSED = "this sandbox has been closed; make another"
+
 
 class Connection:
     """Closes when it is collected, which ends its ephemeral sandboxes."""
 
     def __init__(self, stream: socket.socket, path: str) -> None:
-        self.path = path
         self._ids = itertools.count(1)
         self._wire = _Wire(stream, path)
-        self.close = weakref.finalize(
-            self, self._wire.end, SandboxGoneError, "this sandbox has been closed; make another"
-        )
+        self._close = weakref.finalize(self, self._wire.end, SandboxGoneError, CLOSED)
         # At exit the kernel closes the socket, and a user's own exit handler may still need it before that.
-        self.close.atexit = False
+        self._close.atexit = False
+
+    def close(self) -> None:
+        self._close()
 
     def submit(self, method: str, params: Mapping[str, Any]) -> Future[Json]:
         """Sends a request without the parameters that are None. Cancelling the future cancels it in the daemon."""

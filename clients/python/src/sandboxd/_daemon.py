@@ -57,6 +57,10 @@ class Daemon:
         return self._child.pid
 
     @property
+    def is_running(self) -> bool:
+        return self._child.poll() is None
+
+    @property
     def log(self) -> str:
         """What it has written to standard error. Empty once it is stopped."""
         return self._log.read_text(errors="replace") if self._log.exists() else ""

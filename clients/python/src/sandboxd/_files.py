@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import errno
 import os
 import posixpath
@@ -14,7 +15,7 @@ from ._connection import Json
 from ._options import StrPath, listed
 from ._results import Change, FileInfo, as_bytes, encode, exact_name, parse
 from ._session import CHUNK_BYTES, Session
-from .errors import ConflictError
+from .errors import ConflictError, SandboxError
 
 # As many as the kernel follows.
 LINKS = 40
@@ -78,6 +79,22 @@ class Files:
             return False
         return True
 
+    async def realpath(self, path: StrPath) -> str:
+        """The absolute path with every link followed. Parts that do not exist are kept as written."""
+        rest = posixpath.join(self._session.description["workspace"], path).split("/")
+        resolved, links = "/", 0
+        while rest:
+            step, target = posixpath.normpath(posixpath.join(resolved, rest.pop(0))), None
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                target = (await self.stat(step, follow_symlinks=False)).target
+            if target is None:
+                resolved = step
+            elif (links := links + 1) > LINKS:
+                raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), os.fspath(path))
+            else:
+                resolved, rest = "/" if target.startswith("/") else resolved, target.split("/") + rest
+        return resolved
+
     async def make_dir(self, path: StrPath, *, mode: int | None = None) -> None:
         """Makes its parents too. It is no error if it exists."""
         await self._on("make_dir", path, mode=_octal(mode))
@@ -98,12 +115,12 @@ class Files:
 
     async def changes(self, paths: Sequence[StrPath] | None = None) -> list[Change]:
         """Every change that `apply` would write, the files that git ignores included."""
-        pages = await self._pages("list_changes", all=True, **_only(paths))
+        pages = await self._pages("list_changes", paths, all=True)
         return [parse(Change, one, path=exact_name(one, "path")) for page in pages for one in page["changes"]]
 
     async def diff(self, paths: Sequence[StrPath] | None = None) -> str:
         """The changes as a patch that `git apply` takes, without `.git` and what git ignores."""
-        return "".join(page["patch"] for page in await self._pages("diff_changes", **_only(paths)))
+        return "".join(page["patch"] for page in await self._pages("diff_changes", paths))
 
     async def apply(
         self, paths: Sequence[StrPath] | None = None, *, force: bool = False, overwrite: bool = False
@@ -112,12 +129,12 @@ class Files:
 
         `force` takes sensitive ones too. `overwrite` replaces files that the host has changed meanwhile.
         """
-        answer = await self._session.call("apply_changes", force=force, overwrite=overwrite, **_only(paths))
-        return int(answer["applied"])
+        answers = await self._pages("apply_changes", paths, force=force, overwrite=overwrite)
+        return sum(answer["applied"] for answer in answers)
 
     async def discard(self, paths: Sequence[StrPath] | None = None, *, force: bool = False) -> None:
         """Drops changes for good, so that the sandbox sees the host's files again."""
-        await self._session.call("discard_changes", force=force, **_only(paths))
+        await self._pages("discard_changes", paths, force=force)
 
     async def _on(self, method: str, path: StrPath, **params: Any) -> Json:
         try:
@@ -126,7 +143,12 @@ class Files:
             failure.filename = os.fspath(path)
             raise
 
-    async def _pages(self, method: str, **params: Any) -> list[Json]:
+    async def _pages(self, method: str, paths: Sequence[StrPath] | None, **params: Any) -> list[Json]:
+        if paths is not None:
+            params |= {"paths": list(map(_path, listed("paths", paths))), "path_encoding": "base64"}
+            # A filter that matched nothing must not mean everything.
+            if not paths:
+                return []
         pages = [await self._session.call(method, **params)]
         while cursor := pages[-1].get("next"):
             pages.append(await self._session.call(method, cursor=cursor, **params))
@@ -134,38 +156,24 @@ class Files:
 
     async def _replace_in_pieces(self, path: StrPath, data: bytes, mode: int | None) -> None:
         """What one `write_file` does, for a file that does not fit in one request."""
-        path, existing = await self._follow(os.fspath(path))
-        if existing:
+        path = await self.realpath(path)
+        if await self.exists(path):
             # Renaming would not need the right to write to the file.
             await self.write_bytes(path, b"", append=True)
-            mode = existing.mode if mode is None else mode
+            mode = (await self.stat(path)).mode if mode is None else mode
         temporary = posixpath.join(posixpath.dirname(path), f".sandboxd-{uuid.uuid4().hex}")
         try:
             await self.write_bytes(temporary, b"", mode=None if mode is None else 0o600)
             await self.write_bytes(temporary, data, mode=mode, append=True)
             await self.move(temporary, path, overwrite=True)
         except BaseException:
-            self._session.send("remove_path", path=_path(temporary), path_encoding="base64")
+            with contextlib.suppress(OSError, SandboxError):
+                await self._session.tidy("remove_path", path=_path(temporary), path_encoding="base64")
             raise
-
-    async def _follow(self, path: str) -> tuple[str, FileInfo | None]:
-        for _ in range(LINKS):
-            try:
-                found = await self.stat(path, follow_symlinks=False)
-            except FileNotFoundError:
-                return path, None
-            if found.target is None:
-                return path, found
-            path = posixpath.join(posixpath.dirname(path), found.target)
-        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
 
 
 def _path(path: StrPath) -> str:
     return encode(os.fsencode(path))
-
-
-def _only(paths: Sequence[StrPath] | None) -> Json:
-    return {} if paths is None else {"paths": list(map(_path, listed("paths", paths))), "path_encoding": "base64"}
 
 
 def _octal(mode: int | None) -> str | None:

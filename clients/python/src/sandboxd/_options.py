@@ -96,9 +96,14 @@ def creation(workspace: StrPath | Default | None, options: Options) -> Json:
         "user": options.get("user"),
         "ephemeral": not options.get("keep"),
         "idle_timeout_secs": options.get("idle_timeout"),
-        "umask": _umask(),
-        "caller_env": {name: value for name, value in os.environ.items() if is_unicode(name + value)},
+        **surroundings(),
     }
+
+
+def surroundings() -> Json:
+    """What a sandbox takes over from this process. The profile says which of the variables."""
+    variables = {name: value for name, value in os.environ.items() if _is_unicode(name + value)}
+    return {"umask": _umask(), "caller_env": variables}
 
 
 def check_names(options: Mapping[str, object]) -> None:
@@ -108,7 +113,7 @@ def check_names(options: Mapping[str, object]) -> None:
         raise TypeError(f"a sandbox has no option `{option}`; {advice}")
 
 
-def is_unicode(text: str) -> bool:
+def _is_unicode(text: str) -> bool:
     """Python holds the bytes of a name that is not UTF-8 as lone surrogates, which JSON cannot carry."""
     return not re.search("[\ud800-\udfff]", text)
 

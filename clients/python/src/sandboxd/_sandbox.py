@@ -31,8 +31,7 @@ class AsyncSandbox(Files):
     """
 
     def __init__(self, workspace: StrPath | Default | None = Default.WORKSPACE, **options: Unpack[Options]) -> None:
-        self._wanted: Json | str = creation(workspace, options)
-        self._session = Session(options.get("socket"), options.get("on_approval"))
+        self._session = Session(creation(workspace, options), options.get("socket"), options.get("on_approval"))
         self._is_kept = options.get("keep", False)
 
     @classmethod
@@ -45,12 +44,12 @@ class AsyncSandbox(Files):
     @classmethod
     def _existing(cls, sandbox: str, socket: StrPath | None, on_approval: ApprovalCallback | None) -> AsyncSandbox:
         box = cls.__new__(cls)
-        box._wanted, box._session, box._is_kept = sandbox, Session(socket, on_approval), True
+        box._session, box._is_kept = Session(sandbox, socket, on_approval), True
         return box
 
     async def open(self) -> AsyncSandbox:
-        if not self._session.is_bound:
-            await self._session.open(self._wanted)
+        """Makes the sandbox, if that is not done yet."""
+        await self._session.open()
         return self
 
     @property

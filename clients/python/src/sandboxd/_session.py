@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import inspect
+import threading
 import warnings
-from collections.abc import Coroutine
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol, TypeVar
 
-from ._connection import Connection, Json
+from ._connection import Json
 from ._discover import connect
 from ._options import ApprovalCallback, StrPath
 from ._results import Approval, parse
@@ -36,11 +38,22 @@ FOREVER_SECONDS = 1e9
 CHUNK_BYTES = 4 << 20
 
 
+class Link(Protocol):
+    """A way to a daemon: a `Connection`, or one that a Ray actor relays."""
+
+    def submit(self, method: str, params: Mapping[str, Any]) -> Future[Json]: ...
+
+    def close(self) -> object: ...
+
+
 class Session:
-    def __init__(self, socket: StrPath | None, on_approval: ApprovalCallback | None) -> None:
-        self.socket, self.on_approval = socket, on_approval
+    def __init__(self, wanted: Json | str, socket: StrPath | None, on_approval: ApprovalCallback | None) -> None:
+        """`wanted` is a request for a new sandbox, or the id or name of one that exists."""
+        self.dial: Callable[[], Link] = functools.partial(connect, socket)
         self.is_blocking = False
-        self._connection: Connection | None = None
+        self._wanted, self._on_approval = wanted, on_approval
+        self._opening = threading.Lock()
+        self.link: Link | None = None
         self._description: Json | None = None
 
     @property
@@ -53,20 +66,35 @@ class Session:
             raise _not_open()
         return self._description
 
-    async def open(self, sandbox: Json | str) -> None:
-        """Makes a sandbox from a request, or finds one by id or name."""
-        self._connection = connect(self.socket) if self.is_blocking else await asyncio.to_thread(connect, self.socket)
-        try:
+    async def open(self) -> None:
+        """Callers that come together get one sandbox, and a cancelled one does not leave it half made."""
+        if self.is_blocking:
+            self._open()
+        elif not self.is_bound:
+            # Not the loop's executor: opening may wait long for room, and would starve its other users.
+            pool = ThreadPoolExecutor(1, "sandboxd-open")
+            opened = pool.submit(self._open)
+            pool.shutdown(wait=False)
+            await asyncio.wrap_future(opened)
+
+    def _open(self) -> None:
+        with self._opening, contextlib.ExitStack() as on_failure:
+            if self.is_bound:
+                return
+            link, sandbox = self.dial(), self._wanted
+            on_failure.callback(link.close)
             if not isinstance(sandbox, str):
-                sandbox = str(warn(await self.request("create_sandbox", sandbox))["sandbox_id"])
-            self._description = await self._use(sandbox)
-        except BaseException:
-            self.close()
-            raise
+                sandbox = warn(link.submit("create_sandbox", sandbox).result())["sandbox_id"]
+            try:
+                description = link.submit("use_sandbox", {"sandbox_id": sandbox}).result()
+            except NotFoundError as missing:
+                raise SandboxGoneError(str(missing)) from None
+            self.link, self._description = link, description
+            on_failure.pop_all()
 
     def close(self) -> None:
-        if self._connection:
-            self._connection.close()
+        if self.link:
+            self.link.close()
 
     async def call(self, method: str, /, **params: Any) -> Json:
         """Calls a method in this sandbox, and asks `on_approval` if the daemon wants consent."""
@@ -74,19 +102,23 @@ class Session:
             try:
                 return await self.request(method, params)
             except ApprovalRequiredError as required:
-                if not self.on_approval:
+                if not self._on_approval:
                     raise
                 approval_id = required.approval_id
-            await self._ask(self.on_approval, approval_id)
+            await self._ask(self._on_approval, approval_id)
             return await self.request(method, params | {"approval_id": approval_id})
         except (SandboxError, OSError) as failure:
             # A call that the sandbox's end cut short can fail in any way.
-            if not isinstance(failure, SandboxGoneError) and self.is_bound:
+            if not isinstance(failure, SandboxGoneError | DaemonLostError) and self.is_bound:
                 await self.check_alive()
             raise
 
     async def check_alive(self) -> None:
-        await self._use(self.description["sandbox_id"])
+        sandbox = self.description["sandbox_id"]
+        try:
+            await self.request("use_sandbox", {"sandbox_id": sandbox})
+        except NotFoundError:
+            raise SandboxGoneError(f"the sandbox {sandbox} was destroyed or idle too long; make another") from None
 
     async def request(self, method: str, params: Json) -> Json:
         answer = self._submit(method, params)
@@ -109,16 +141,9 @@ class Session:
             warn(answer.result() if self.is_blocking else await asyncio.shield(asyncio.wrap_future(answer)))
 
     def _submit(self, method: str, params: Json) -> Future[Json]:
-        if not self._connection:
+        if not self.link:
             raise _not_open()
-        return self._connection.submit(method, params)
-
-    async def _use(self, sandbox: str) -> Json:
-        try:
-            return await self.request("use_sandbox", {"sandbox_id": sandbox})
-        except NotFoundError as missing:
-            ended = f"the sandbox {sandbox} was destroyed, or was idle for too long; make another"
-            raise SandboxGoneError(ended if self.is_bound else str(missing)) from None
+        return self.link.submit(method, params)
 
     async def _ask(self, callback: ApprovalCallback, approval_id: str) -> None:
         pending = (await self.request("list_approvals", {}))["approvals"]

@@ -1,0 +1,75 @@
+"""Terminals, and what a failed `expect` shows."""
+
+import pytest
+
+from sandboxd import Case, ExpectError, InvalidError, Sandbox, SandboxGoneError
+
+
+def test_a_dialogue(sandbox):
+    with sandbox.terminal('read -p "name? " name; read -sp "word? " word; echo "$name has ${#word}"; exit 3') as term:
+        term.expect(r"name\? ")
+        term.send_line("Ada")
+        term.expect(r"word\? ")
+        term.send_line("dummy", secret=True)
+        assert term.expect(r"(\w+) has (\d)").captures == ["Ada has 5", "Ada", "5"]
+        assert term.wait().exit_code == 3
+        assert term.close() == 3
+
+
+def test_a_shell_keeps_its_state(sandbox):
+    with sandbox.terminal(env={"A": "1"}) as term:
+        term.exec("cd /tmp; B=2")
+        done = term.exec("echo $A$B; false")
+        assert (done.status, done.exit_code, done.output.strip(), done.cwd) == ("exited", 1, "12", "/tmp")
+        assert term.exec("cat").status == "waiting_for_input"
+        term.signal()
+        assert term.wait("command").exit_code == 130
+
+
+def test_keys_size_and_the_screen(sandbox):
+    with sandbox.terminal(["sh", "-c", "stty size; read line; stty size"], rows=10, cols=40) as term:
+        term.expect("10 40\n")
+        assert term.read() == ""
+        term.resize(5, 30)
+        term.press("x", "Enter")
+        term.wait()
+        screen = term.screen()
+    assert (str(screen), screen.cursor, len(screen.lines)) == ("10 40\nx\n5 30", (3, 0), 5)
+
+
+def test_cases_answer_and_can_fail(sandbox):
+    cases = [Case(r"go\? ", "continue", respond="no\n"), Case("done", label="good"), Case("refused", "fail")]
+    script = 'read -p "go? " answer; [ $answer = {} ] && echo done || echo refused'
+    assert sandbox.terminal(script.format("no")).expect_cases(cases).label == "good"
+    with pytest.raises(ExpectError, match="tagged `fail`"):
+        sandbox.terminal(script.format("yes")).expect_cases(cases)
+
+
+def test_a_miss_shows_the_transcript_and_the_screen(sandbox):
+    term = sandbox.terminal(r"echo early; printf '\033[2J\033[Hlate\342\200\256'; exit 4")
+    term.expect("early")
+    with pytest.raises(ExpectError, match="exited with 4 before 'never' appeared") as raised:
+        term.expect("never")
+    transcript, screen = str(raised.value).split("--- screen ---")
+    assert "early" in transcript
+    assert "late\\u202e" in transcript
+    assert "late" in screen
+    assert "early" not in screen
+    assert raised.value.reason == "eof"
+
+
+def test_a_timeout_raises_unless_it_is_not_checked(sandbox):
+    with sandbox.terminal(["cat"]) as term:
+        miss = term.expect("never", timeout=0, check=False)
+        assert (bool(miss), miss.reason) == (False, "timeout")
+        with pytest.raises(ExpectError, match="time ran out"):
+            term.expect("never", timeout=0)
+        with pytest.raises(InvalidError):
+            term.expect("(")
+
+
+def test_a_terminal_of_a_destroyed_sandbox_says_so(sandbox, socket):
+    with sandbox.terminal(["cat"]) as term:
+        Sandbox.connect(sandbox.id, socket=socket).destroy()
+        with pytest.raises(SandboxGoneError):
+            term.expect("never")

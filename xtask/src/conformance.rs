@@ -1,0 +1,81 @@
+//! `cargo xtask conformance`: the Python frameworks' own suites against our adapters, a Ray cluster, and mypy.
+//!
+//! The frameworks call out by themselves, so each run has a network namespace of its own with only loopback.
+
+use std::io::{Read, Seek};
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{packages, python, shell, workspace};
+
+/// The network namespace, and the programs that the suites run in a sandbox.
+const PACKAGES: &[&str] = &["iproute2", "procps", "python3", "util-linux"];
+
+/// Runs its arguments where there is only loopback.
+const ALONE: [&str; 5] = ["--net", "sh", "-c", r#"ip link set lo up && exec "$@""#, "sh"];
+
+/// A daemon or a framework that hangs must not hang CI.
+const DEADLINE: [&str; 3] = ["timeout", "--kill-after=30s", "10m"];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Arguments for one run of pytest in place of all checks, such as conformance/test_ray.py
+    #[arg(last = true)]
+    arguments: Vec<String>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    packages::install(&[PACKAGES])?;
+    let programs = workspace::build_debug()?;
+    let started = Instant::now();
+    let tools = python::frameworks()?;
+    eprintln!("xtask: the frameworks are installed after {} s", started.elapsed().as_secs());
+
+    if !options.arguments.is_empty() {
+        return together([("pytest", pytest(&tools, &programs, &options.arguments)?)]);
+    }
+    // The suites mostly wait, and the other two mostly compute.
+    let mut mypy = Command::new(tools.join("mypy"));
+    mypy.arg("--cache-dir").arg(workspace::target_dir()?.join("tools/mypy-cache")).current_dir(python::client_dir());
+    together([
+        ("mypy", mypy),
+        ("the suites", pytest(&tools, &programs, &["conformance", "--ignore=conformance/test_ray.py"])?),
+        ("the Ray cluster", pytest(&tools, &programs, &["conformance/test_ray.py"])?),
+    ])
+}
+
+fn pytest(tools: &Path, programs: &Path, arguments: &[impl AsRef<str>]) -> Result<Command> {
+    let mut pytest = shell::as_root("unshare")?;
+    pytest.args(ALONE).args(DEADLINE).arg("env");
+    pytest.arg(format!("PATH={}:/usr/sbin:/usr/bin:/sbin:/bin", programs.display()));
+    // The frameworks bring plugins that no test uses.
+    pytest.args(["PYTHONDONTWRITEBYTECODE=1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"]);
+    pytest.arg(tools.join("pytest")).args(["-p", "sandboxd", "-p", "anyio", "-p", "no:cacheprovider", "-rxfE"]);
+    pytest.args(arguments.iter().map(AsRef::as_ref)).current_dir(python::client_dir());
+    Ok(pytest)
+}
+
+/// Runs the checks at once, and prints each one's output whole.
+fn together<const N: usize>(checks: [(&str, Command); N]) -> Result<()> {
+    let mut running = Vec::new();
+    for (name, mut command) in checks {
+        let log = tempfile::tempfile()?;
+        let child = command.stdout(log.try_clone()?).stderr(log.try_clone()?).spawn();
+        running.push((name, child.with_context(|| format!("start {name}"))?, log));
+    }
+    let mut failed = Vec::new();
+    for (name, mut child, mut log) in running {
+        if !child.wait()?.success() {
+            failed.push(name);
+        }
+        let mut output = Vec::new();
+        log.rewind()?;
+        log.read_to_end(&mut output)?;
+        println!("xtask: {name}\n{}", String::from_utf8_lossy(&output));
+    }
+    ensure!(failed.is_empty(), "{} failed", failed.join(" and "));
+    Ok(())
+}
