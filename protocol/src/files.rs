@@ -34,7 +34,7 @@ pub const DEFAULT_LIST_ENTRIES: usize = 1000;
 /// The most that one `list_dir` returns.
 pub const MAX_LIST_ENTRIES: usize = 2000;
 
-/// Reads a file in the sandbox, 64 KiB at a time by default. If `truncated` is true, go on from `next_offset`.
+/// Reads a file in the sandbox, a piece at a time. If `truncated` is true, go on from `next_offset`.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ReadFile {

@@ -3,12 +3,11 @@
 //! Meant for a confined child of the sandbox's init whose current directory is the workspace. Nothing here opens
 //! that process's own `/proc` entries or waits on a FIFO or device.
 
-#[path = "files/operations.rs"]
 mod operations;
-#[path = "files/resolve.rs"]
 mod resolve;
 
 use sandboxd_protocol::files::{self as wire, FileContent, FileInfo, FileWritten, Listing, Mode};
+use sandboxd_protocol::processes::refuse_other_host;
 use sandboxd_protocol::{Empty, Encoding, Error, Result, text};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -119,7 +118,7 @@ impl TryFrom<wire::ReadFile> for Request {
     type Error = Error;
 
     fn try_from(params: wire::ReadFile) -> Result<Self> {
-        refuse_host(params.run_on_host, params.target_host)?;
+        refuse_other_host(params.run_on_host, params.target_host.as_deref())?;
         let action = Action::Read {
             offset: params.offset.unwrap_or(0),
             max_bytes: params.max_bytes.unwrap_or(wire::DEFAULT_READ_BYTES),
@@ -133,7 +132,7 @@ impl TryFrom<wire::WriteFile> for Request {
     type Error = Error;
 
     fn try_from(params: wire::WriteFile) -> Result<Self> {
-        refuse_host(params.run_on_host, params.target_host)?;
+        refuse_other_host(params.run_on_host, params.target_host.as_deref())?;
         let write = Write {
             content: params.encoding.unwrap_or_default().decode("content", params.content)?.into(),
             mode: params.mode.map(refuse_set_id).transpose()?,
@@ -264,13 +263,4 @@ fn refuse_set_id(mode: Mode) -> Result<Mode> {
             Err(Error::invalid(format!("mode {mode} has a set-id bit, which a sandbox cannot set; use {plain}")))
         }
     }
-}
-
-fn refuse_host(run_on_host: Option<bool>, target_host: Option<String>) -> Result<()> {
-    if run_on_host == Some(true) || target_host.is_some_and(|host| !host.is_empty()) {
-        return Err(Error::unsupported(
-            "files are reached only inside a sandbox on this machine; for another machine use `sbx --host ssh://HOST`",
-        ));
-    }
-    Ok(())
 }

@@ -1,14 +1,11 @@
 //! The file methods, from JSON parameters through the binary channel to JSON results.
 
-#[path = "../../../../sandbox-core/src/files.rs"]
-mod files;
-
 use std::fs;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
-use files::{Output, Reply, Request};
+use sandbox_core::files::{self, Output, Reply, Request};
 use sandboxd_protocol::files::*;
 use sandboxd_protocol::method::parse_params;
 use sandboxd_protocol::{Encoding, Error, ErrorKind, Method, Result};
