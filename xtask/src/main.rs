@@ -1,6 +1,7 @@
 //! The development tasks: `cargo xtask --help`.
 
 mod bench;
+mod conformance;
 mod daemon;
 mod dist;
 mod docs;
@@ -27,6 +28,8 @@ enum Task {
     Test(test::Options),
     /// Check formatting, clippy, ruff, the generated docs and the dependencies' licences
     Lint,
+    /// Run the Python frameworks' own suites against the adapters, a Ray cluster, and mypy
+    Conformance(conformance::Options),
     /// Generate the protocol's reference and JSON Schema
     Docs(docs::Options),
     /// Measure sandboxd beside its peers
@@ -40,6 +43,7 @@ fn main() -> ExitCode {
         Task::Setup => setup::run(),
         Task::Test(options) => test::run(&options),
         Task::Lint => lint::run(),
+        Task::Conformance(options) => conformance::run(&options),
         Task::Docs(options) => docs::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Dist(options) => dist::run(&options),

@@ -10,7 +10,7 @@ use crate::shell::Run;
 use crate::{packages, workspace};
 
 /// Pinned, so that a new release of one cannot fail a commit that passed.
-const TOOLS: [&str; 2] = ["pytest==9.2.0", "ruff==0.17.8"];
+const TOOLS: [&str; 3] = ["pytest==9.2.0", "ruff==0.17.8", "uv==0.13.15"];
 
 pub fn client_dir() -> PathBuf {
     workspace::root().join("clients/python")
@@ -25,11 +25,28 @@ pub fn virtualenv(dir: &Path) -> Result<PathBuf> {
 
 /// The programs of a lasting environment that has the tools, and the client as it is in the checkout.
 pub fn tools() -> Result<PathBuf> {
-    let dir = workspace::target_dir()?.join("tools/python");
-    let wanted = format!("{TOOLS:?} {dir:?}\n{}", fs::read_to_string(client_dir().join("pyproject.toml"))?);
+    lasting("python", &format!("{TOOLS:?}"), |programs| {
+        let mut pip = Command::new(programs.join("pip"));
+        pip.args(["install", "--quiet", "--no-compile"]).args(TOOLS).arg("--editable").arg(client_dir()).run()
+    })
+}
+
+/// As [`tools`], with the frameworks that the adapters are for, and mypy.
+pub fn frameworks() -> Result<PathBuf> {
+    let (uv, pins) = (tools()?.join("uv"), client_dir().join("conformance/requirements.txt"));
+    lasting("frameworks", &fs::read_to_string(&pins)?, |programs| {
+        let mut install = Command::new(uv);
+        install.args(["pip", "install", "--quiet", "--no-deps", "--python"]).arg(programs.join("python"));
+        install.arg("--requirements").arg(&pins).arg("--editable").arg(client_dir()).run()
+    })
+}
+
+/// An environment that is made again only when `pins` or the client's metadata change.
+fn lasting(name: &str, pins: &str, install: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    let dir = workspace::target_dir()?.join("tools").join(name);
+    let wanted = format!("{pins} {dir:?}\n{}", fs::read_to_string(client_dir().join("pyproject.toml"))?);
     if fs::read_to_string(dir.join("made-from")).ok().as_ref() != Some(&wanted) {
-        let mut pip = Command::new(virtualenv(&dir)?.join("pip"));
-        pip.args(["install", "--quiet", "--no-compile"]).args(TOOLS).arg("--editable").arg(client_dir()).run()?;
+        install(&virtualenv(&dir)?)?;
         fs::write(dir.join("made-from"), wanted)?;
     }
     Ok(dir.join("bin"))

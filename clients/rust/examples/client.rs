@@ -5,10 +5,7 @@ use sandboxd_client::protocol::terminals::{ExecStatus, OpenShell, ShellExec, She
 use sandboxd_client::{Client, Result};
 
 fn main() -> Result<()> {
-    tour(&mut Client::discover()?)
-}
-
-pub fn tour(client: &mut Client) -> Result<()> {
+    let mut client = Client::discover()?;
     let ran = client.call(&RunCommand { command: "echo hi; exit 3".into(), ..Default::default() })?;
     assert_eq!((ran.stdout.as_str(), ran.outcome.exit_code), ("hi\n", Some(3)));
 

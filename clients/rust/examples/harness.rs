@@ -3,7 +3,7 @@
 use sandboxd_client::harness::Sandbox;
 use sandboxd_client::protocol::terminals::Until;
 
-pub fn main() {
+fn main() {
     let sandbox = Sandbox::start();
     assert_eq!(sandbox.run("echo hi | tee note").stdout, "hi\n");
 

@@ -98,7 +98,6 @@ pub fn call<M: Method>(
 }
 
 /// Puts the question on the controlling terminal. `None` means that there is nobody to ask.
-#[allow(dead_code, reason = "for `sbx agent`")]
 pub fn ask_on_terminal(approval: &PendingApproval) -> Result<Option<Answer>> {
     let Some(terminal) = Terminal::open() else { return Ok(None) };
     match terminal.ask(approval, || Ok(true))? {

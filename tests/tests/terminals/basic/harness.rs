@@ -4,19 +4,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use sandboxd_client::harness::Sandbox;
-use sandboxd_tests::{Mode, World};
+use sandboxd_tests::{Mode, World, built_programs, finish};
 use serde_json::json;
-
-#[allow(dead_code, reason = "its `main` would look for the user's own daemon")]
-#[path = "../../../../clients/rust/examples/client.rs"]
-mod client_example;
-#[path = "../../../../clients/rust/examples/harness.rs"]
-mod harness_example;
 
 #[test]
 fn the_examples_run() {
-    harness_example::main();
-    client_example::tour(&mut World::new(Mode::User).connect().0).unwrap();
+    let world = World::new(Mode::Root);
+    let run = |name| finish(&mut world.command(built_programs().join("examples").join(name))).success();
+    assert_eq!(run("client"), "Name? Ada\nHello, Ada");
+    run("harness");
 }
 
 #[test]
