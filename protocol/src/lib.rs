@@ -45,3 +45,16 @@ pub const FAMILIES: &[(&str, &[method::Description])] = &[
 pub fn method_names() -> impl Iterator<Item = &'static str> {
     FAMILIES.iter().flat_map(|(_, methods)| methods.iter().map(|method| method.name))
 }
+
+/// Shows `visitor` the type of every method.
+pub fn visit(visitor: &mut impl method::Visitor) {
+    connection::visit(visitor);
+    sandboxes::visit(visitor);
+    processes::visit(visitor);
+    terminals::visit(visitor);
+    network::visit(visitor);
+    files::visit(visitor);
+    changes::visit(visitor);
+    approval::visit(visitor);
+    tools::visit(visitor);
+}

@@ -24,6 +24,11 @@ pub struct Description {
     pub result: fn() -> Schema,
 }
 
+/// Something to do with the type of every method. See [`crate::visit`].
+pub trait Visitor {
+    fn visit<M: Method>(&mut self);
+}
+
 /// Declares a family's methods as `"name": Params => Output`, and lists them in `METHODS`.
 macro_rules! methods {
     ($($name:literal: $params:ty => $output:ty,)*) => {
@@ -38,6 +43,11 @@ macro_rules! methods {
             params: || schemars::schema_for!($params),
             result: || schemars::schema_for!($output),
         }),*];
+
+        /// Shows `visitor` the type of each method of this family.
+        pub fn visit(visitor: &mut impl $crate::method::Visitor) {
+            $(visitor.visit::<$params>();)*
+        }
     };
 }
 pub(crate) use methods;

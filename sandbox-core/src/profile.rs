@@ -1,7 +1,9 @@
 //! Finding, reading and merging profiles. Nothing is read from the workspace unless the caller names that file.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{self, Read};
+use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -11,7 +13,7 @@ use sandboxd_protocol::sandboxes::ProfileInfo;
 use sandboxd_protocol::spec::{ProfileFile, Spec};
 use sandboxd_protocol::{Error, Result, text};
 
-use crate::bounds;
+use crate::{bounds, sys};
 
 /// A chain of profiles and a spec's overrides, merged.
 #[derive(Debug, Clone)]
@@ -108,13 +110,17 @@ pub fn list(config_dir: &Path) -> Vec<ProfileInfo> {
 
 /// Reads a small regular file as editors save text: UTF-8 or UTF-16, with or without a BOM, any line ends.
 pub fn read_text(path: &Path) -> io::Result<String> {
-    let file = std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
-    let metadata = file.metadata()?;
+    // The path may be a planted link. Some devices act on being opened, and the kernel's files on being read.
+    let place = File::options().read(true).custom_flags(libc::O_PATH).open(path)?;
+    let metadata = place.metadata()?;
     if !metadata.is_file() || metadata.len() > bounds::SETTINGS_FILE_BYTES {
         return Err(io::Error::other("it is not a regular file of at most 1 MiB"));
     }
     let mut bytes = Vec::new();
-    file.take(bounds::SETTINGS_FILE_BYTES).read_to_end(&mut bytes)?;
+    if metadata.len() > 0 {
+        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(sys::fd_path(place.as_fd()))?;
+        file.take(bounds::SETTINGS_FILE_BYTES).read_to_end(&mut bytes)?;
+    }
     let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
     };
@@ -239,6 +245,15 @@ mod tests {
         for bytes in [text.as_bytes(), &wide, latin_comment] {
             assert_eq!(load(&[("a", bytes)]).unwrap().own.filesystem.hide, ["é"]);
         }
+    }
+
+    #[test]
+    fn only_a_regular_file_is_ever_opened() {
+        // Opening a socket fails with ENXIO, so another error shows that it was not tried.
+        let dir = tempfile::tempdir().unwrap();
+        let _socket = std::os::unix::net::UnixListener::bind(dir.path().join("socket")).unwrap();
+        assert!(read_text(&dir.path().join("socket")).unwrap_err().to_string().contains("not a regular file"));
+        assert_eq!(read_text(Path::new("/proc/self/status")).unwrap(), "");
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
@@ -196,6 +196,42 @@ pub fn reset_child_signal() -> io::Result<()> {
     use nix::sys::signal::{SigHandler, Signal, signal};
     // SAFETY: it installs no handler.
     Ok(unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }.map(drop)?)
+}
+
+/// A socket that a stranger has written to. Its queue can hold other sockets that are set to linger, and whoever closes
+/// it last waits for them, unless a signal comes. So it is closed under a timer.
+pub struct Untrusted(Option<OwnedFd>);
+
+impl Untrusted {
+    pub fn new(_: SingleThreaded, socket: impl Into<OwnedFd>) -> Self {
+        Self(Some(socket.into()))
+    }
+}
+
+impl AsFd for Untrusted {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_ref().expect("it is taken only on drop").as_fd()
+    }
+}
+
+impl Drop for Untrusted {
+    fn drop(&mut self) {
+        use nix::sys::signal::{SigHandler, Signal, signal};
+        extern "C" fn interrupt(_: libc::c_int) {}
+        let every = |microseconds| {
+            let time = libc::timeval { tv_sec: 0, tv_usec: microseconds };
+            let timer = libc::itimerval { it_interval: time, it_value: time };
+            // SAFETY: the kernel only reads `timer`.
+            unsafe { libc::syscall(libc::SYS_setitimer, libc::ITIMER_REAL, &raw const timer, 0usize) };
+        };
+        // SAFETY: the handler does nothing.
+        let before = unsafe { signal(Signal::SIGALRM, SigHandler::Handler(interrupt)) };
+        every(10_000);
+        self.0 = None;
+        every(0);
+        // SAFETY: this was the signal's handling a moment ago, and no other thread has changed it.
+        let _ = before.and_then(|before| unsafe { signal(Signal::SIGALRM, before) });
+    }
 }
 
 /// Replaces the command line that `ps` shows, which would otherwise be the daemon's, paths and all.

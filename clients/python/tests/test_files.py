@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from sandboxd import ConflictError, Sandbox, SandboxError, _files
+from sandboxd import ConflictError, Sandbox, SandboxError, _files, SandboxWarning
 
 
 @pytest.fixture
@@ -117,6 +117,7 @@ def test_changes_reach_the_host_only_when_applied(socket, tmp_path):
         assert sorted(os.listdir(tmp_path)) == ["deleted", "edited"]
         box.discard(["deleted"])
         assert box.apply(["edited", "added"]) == 2
+        box.discard()
     found = {path.name: path.read_text() for path in tmp_path.iterdir()}
     assert found == {"added": "new\n", "deleted": "old\n", "edited": "new\n"}
 
@@ -127,6 +128,15 @@ def test_an_empty_list_of_paths_is_not_all_paths(socket, tmp_path):
         box.discard([])
         assert (box.apply([]), box.changes([]), box.diff([])) == (0, [], "")
         assert (len(box.changes()), os.listdir(tmp_path)) == (1, [])
+        box.destroy()
+
+
+def test_unapplied_changes_outlive_the_block(socket, tmp_path):
+    with pytest.warns(SandboxWarning, match="sbx apply"), Sandbox(tmp_path, socket=socket, copy_on_write=True) as box:
+        box.run("echo work > new")
+    with Sandbox.connect(box.id, socket=socket) as again:
+        assert again.apply() == 1
+    assert (tmp_path / "new").read_text() == "work\n"
 
 
 def test_conflicts_and_sensitive_changes_need_a_word(socket, tmp_path):

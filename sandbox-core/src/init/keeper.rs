@@ -105,6 +105,8 @@ impl Keeper<'_> {
 
     /// A worker that has gone is noticed at the next receive, and the tree must still be kept.
     fn tell(&self, event: &Event, fd: Option<OwnedFd>) {
-        let _ = self.channel.send(event, fd.as_ref().map(AsFd::as_fd).as_slice());
+        let sent = self.channel.send(event, fd.as_ref().map(AsFd::as_fd).as_slice());
+        // With too many descriptors in flight, the worker is to hear at least that this one is missing.
+        let _ = sent.or_else(|_| self.channel.send(event, &[]));
     }
 }

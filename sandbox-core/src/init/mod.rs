@@ -19,7 +19,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use rustix::process::{DumpableBehavior, Pid};
+use rustix::process::{DumpableBehavior, Pid, Resource, Rlimit};
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 
@@ -34,11 +34,17 @@ use crate::sys::{self, SingleThreaded};
 const SWEEP_AGAIN: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 
 /// Serves the worker on `channel` until it closes. Returning ends every process in the sandbox.
-pub fn run(alone: SingleThreaded, channel: BorrowedFd<'_>, oom_score: &OomScore) -> io::Result<()> {
+pub fn run(
+    alone: SingleThreaded,
+    channel: BorrowedFd<'_>,
+    oom_score: &OomScore,
+    descriptor_limit: Rlimit,
+) -> io::Result<()> {
     sys::close_all_but(&[channel, oom_score.file.as_fd()])?;
     let channel = Channel::<Report, Order>::from(channel.try_clone_to_owned()?);
     let deaths = Deaths::watch(SigSet::empty())?;
-    let mut init = Init { alone, oom_score, children: HashMap::new(), ending: Vec::new(), has_strays: false };
+    let mut init =
+        Init { alone, oom_score, descriptor_limit, children: HashMap::new(), ending: Vec::new(), has_strays: false };
     loop {
         let has_order = deaths.wait(Some(channel.as_fd()), init.has_strays.then_some(&SWEEP_AGAIN))?;
         if has_order {
@@ -47,18 +53,7 @@ pub fn run(alone: SingleThreaded, channel: BorrowedFd<'_>, oom_score: &OomScore)
                     fds.pop().into_iter().for_each(|fd| init.start(key, role, fd))
                 }
                 Some((Order::End(key), _)) => init.end(key),
-                Some((Order::Socket { key, is_v6 }, _)) => {
-                    let family = if is_v6 { AddressFamily::INET6 } else { AddressFamily::INET };
-                    match rustix::net::socket_with(
-                        family,
-                        SocketType::STREAM,
-                        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
-                        None,
-                    ) {
-                        Ok(socket) => channel.send(&Report::Socket(key, None), &[socket.as_fd()])?,
-                        Err(cause) => channel.send(&Report::Socket(key, Some(cause.raw_os_error())), &[])?,
-                    }
-                }
+                Some((Order::Socket { key, is_v6 }, _)) => send_socket(&channel, key, is_v6)?,
                 None => return Ok(()),
             }
         }
@@ -74,6 +69,7 @@ pub fn run(alone: SingleThreaded, channel: BorrowedFd<'_>, oom_score: &OomScore)
 struct Init<'a> {
     alone: SingleThreaded,
     oom_score: &'a OomScore,
+    descriptor_limit: Rlimit,
     children: HashMap<Pid, Key>,
     /// Trees that the worker is waiting to see gone.
     ending: Vec<(Key, Usage)>,
@@ -86,11 +82,14 @@ impl Init<'_> {
         let channel = Channel::<Event, Request>::from(socket);
         // If this cannot be sent either, the worker sees the channel close.
         let report = |error: io::Error| drop(channel.send(&Event::Failed(Failed::new(Step::Prepare, &error)), &[]));
-        let body = || match role {
+        let body = || match rustix::process::setrlimit(Resource::Nofile, self.descriptor_limit).map(|()| role)? {
             Role::Keeper => keeper::run(self.alone, &channel),
             Role::Reader => match reader::restrict() {
                 Ok(()) => keeper::run(self.alone, &channel),
-                Err(_) => Ok(report(rustix::io::Errno::PERM.into())),
+                Err(_) => {
+                    report(rustix::io::Errno::PERM.into());
+                    Ok(())
+                }
             },
             Role::Files => serve_files(channel.as_fd()),
         };
@@ -123,6 +122,16 @@ impl Init<'_> {
             self.has_strays = tree::kill_strays(|pid| self.children.contains_key(&pid));
         }
     }
+}
+
+fn send_socket(channel: &Channel<Report, Order>, key: Key, is_v6: bool) -> io::Result<()> {
+    let family = if is_v6 { AddressFamily::INET6 } else { AddressFamily::INET };
+    let send = || {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
+        channel.send(&Report::Socket(key, None), &[socket.as_fd()])
+    };
+    send().or_else(|cause| channel.send(&Report::Socket(key, cause.raw_os_error()), &[]))
 }
 
 /// Init itself must not do this: a planted link to `/proc/self/fd` would reach its descriptors.

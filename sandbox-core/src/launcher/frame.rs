@@ -121,6 +121,21 @@ impl Frame {
         Ok(())
     }
 
+    /// For commands that run as uid 0. They own the files of `/proc`, whose modes are the whole machine's.
+    pub fn guard_proc(&self, network: NetworkKind) -> io::Result<()> {
+        if network == NetworkKind::Host {
+            // The host's network has files beneath each process, where no mount could cover them.
+            return sys::make_read_only(self.proc.as_fd());
+        }
+        for entry in std::fs::read_dir("/proc")? {
+            let (name, kind) = entry.and_then(|entry| Ok((entry.file_name(), entry.file_type()?)))?;
+            if let Some(name) = name.to_str().filter(|name| !kind.is_symlink() && name.parse::<u32>().is_err()) {
+                attach(copy_mount(self.proc.as_fd(), name, READ_ONLY)?.as_fd(), self.proc.as_fd(), name)?;
+            }
+        }
+        Ok(())
+    }
+
     fn build_dev(&self) -> io::Result<()> {
         make_dirs(self.root.as_fd(), "dev/shm")?;
         // Read-only stops a change of the host node's mode or times, and does not stop writes to the device.

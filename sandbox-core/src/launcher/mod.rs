@@ -15,7 +15,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::sched::CloneFlags;
 use rustix::fs::Mode;
-use rustix::process::{Pid, Resource, Rlimit};
+use rustix::process::{Pid, Rlimit};
 use rustix::thread::CapabilitySet;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::spec::NetworkMode;
@@ -43,7 +43,7 @@ pub struct Host {
     pub root_map: Option<IdMap>,
     /// A pidfd of the supervisor.
     pub supervisor: OwnedFd,
-    /// The descriptor limit that the daemon was started with, which commands get.
+    /// The descriptor limit of commands.
     pub descriptor_limit: Rlimit,
 }
 
@@ -111,7 +111,7 @@ impl Launcher<'_> {
         let fds: Vec<BorrowedFd<'_>> = handles.iter().map(|(_, fd)| fd.as_fd()).collect();
         channel.send(&Ok(launched), &fds)?;
         drop(handles);
-        init::run(self.host.alone, channel.as_fd(), &oom_score)
+        init::run(self.host.alone, channel.as_fd(), &oom_score, self.host.descriptor_limit)
     }
 
     fn prepare(&self) -> Result<Prepared> {
@@ -155,6 +155,9 @@ impl Launcher<'_> {
         let trees =
             Copier { host, frame: &frame, identity, user: &user, own_map, made: Vec::new() }.copy(plan, sources)?;
         frame.hand_to(&user)?;
+        if user.uid == 0 {
+            frame.guard_proc(self.network).step("guard /proc")?;
+        }
         if plan.network == NetworkMode::Allowlist {
             handles.extend(network::catch_connections()?);
         }
@@ -167,7 +170,6 @@ impl Launcher<'_> {
         let rules = mounts::attach(frame, plan, trees, self.host.privilege)?;
         rustix::process::chdir(plan.workspace.as_path()).step_with(|| format!("enter {}", plan.workspace))?;
         rustix::process::umask(Mode::from(plan.umask & 0o777));
-        rustix::process::setrlimit(Resource::Nofile, self.host.descriptor_limit).step("limit descriptors")?;
         privileges::drop_capabilities(CapabilitySet::empty())?; // Sets no_new_privs, which the next two need.
         if let Some(abi) = abi {
             landlock::restrict(abi, rules)?;

@@ -21,7 +21,7 @@ use crate::confine::landlock::Rights;
 use crate::plan::{Access, Mount, Plan, SHARED_DIR, What};
 
 const OVERLAY_ADVICE: &str = "copy-on-write needs overlayfs, and a state directory on a local filesystem such as ext4, \
-    XFS or tmpfs that is not inside the workspace; a rootless daemon also needs a workspace with no mounts in it";
+    XFS or tmpfs that is not inside the workspace; for any user but root, the workspace must have no mounts in it";
 
 /// Builds the tree in the plan's order, seals it, and returns the Landlock rules that repeat it.
 pub fn attach(frame: Frame, plan: &Plan, trees: Vec<Tree>, privilege: Privilege) -> Result<Vec<(OwnedFd, Rights)>> {

@@ -7,7 +7,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::fs::Mode;
+use rustix::fs::{AtFlags, Mode, StatxFlags};
 use rustix::thread::CapabilitySet;
 
 use super::Privilege;
@@ -48,6 +48,10 @@ impl Mounter<'_> {
 
     /// The outer error is fatal. The inner one is the kernel's refusal of this overlay.
     fn cover(&self, lower: BorrowedFd<'_>, layers: BorrowedFd<'_>) -> io::Result<io::Result<OwnedFd>> {
+        // An overlay shows what is beneath a mount point. The kernel refuses that by itself only in a user namespace.
+        if (self.privilege, self.identity) == (Privilege::Privileged, Identity::Caller) && has_submounts(lower)? {
+            return Ok(Err(rustix::io::Errno::INVAL.into()));
+        }
         let (upper, work) = (frame::open_path(layers, "upper")?, frame::open_path(layers, "work")?);
         let [lower_path, upper, work] = [lower, upper.as_fd(), work.as_fd()].map(fd_path);
         let mut options = vec![("lowerdir", &*lower_path), ("upperdir", &upper), ("workdir", &work)];
@@ -65,4 +69,11 @@ impl Mounter<'_> {
         overlay.iter().try_for_each(|overlay| frame::attach(overlay.as_fd(), lower, ""))?;
         Ok(overlay)
     }
+}
+
+fn has_submounts(mount: BorrowedFd<'_>) -> io::Result<bool> {
+    let id = rustix::fs::statx(mount, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id.to_string();
+    let mounts = std::fs::read("/proc/self/mountinfo")?;
+    // The second field is the parent's id.
+    Ok(mounts.split(|byte| *byte == b'\n').any(|line| line.split(|byte| *byte == b' ').nth(1) == Some(id.as_bytes())))
 }

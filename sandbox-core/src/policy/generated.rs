@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use sandboxd_protocol::spec::{Home, NetworkMode};
 
-use super::paths::{self, Link};
+use super::paths::{self, Found, Link};
 use super::{Account, Surroundings};
 use crate::plan::{HOSTNAME, NAMESERVER, What};
 use crate::profile::{Profile, read_text};
@@ -37,7 +37,10 @@ pub fn files(
 
     let mut files = Vec::new();
     for (path, content) in system {
-        if let Some((content, found)) = content.and_then(|content| Some((content, paths::open(Path::new(path)).ok()?)))
+        // Nothing can be mounted on a bind mount of a file that has since been removed, as a container may have.
+        let is_linked = |found: &Found| rustix::fs::fstat(&found.fd).is_ok_and(|stat| stat.st_nlink > 0);
+        if let Some(content) = content
+            && let Some(found) = paths::open(Path::new(path)).ok().filter(is_linked)
         {
             links.extend(found.links);
             files.push((found.path, What::Replace(content.into_bytes().into())));

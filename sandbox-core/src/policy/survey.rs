@@ -145,7 +145,7 @@ impl Surveyor<'_> {
             }
         }
         for (written, path, links) in followed {
-            if let Some(link) = self.planted(&links).filter(|_| !path.starts_with(&self.survey.view.workspace)) {
+            if let Some(link) = self.planted(&links) {
                 return Err(Error::denied(format!(
                     "the grant {written} goes through the link {}, which a command could have made; \
                     if you mean {}, grant that path",

@@ -12,7 +12,7 @@ use super::view::{GrantKind, View};
 #[derive(Debug, Default)]
 pub struct Watch {
     guards: Vec<Guard>,
-    commondir: Option<PathBuf>,
+    commondirs: Vec<PathBuf>,
 }
 
 #[derive(Debug)]
@@ -35,9 +35,13 @@ impl Watch {
             hides: cover.kind.hides(),
             file: file_id(&cover.path),
         };
-        let commondir = view.workspace.join(".git/commondir");
-        let could_appear = view.has_writable_parent(&commondir) && file_id(&commondir).is_none();
-        Self { guards: shown.map(guard).collect(), commondir: could_appear.then_some(commondir) }
+        // A second grant of this kind is the repository of a linked worktree or a submodule.
+        let outside =
+            view.grants.iter().filter(|grant| grant.kind == GrantKind::Workspace && grant.path != view.workspace);
+        let repositories = outside.map(|grant| grant.path.clone()).chain([view.workspace.join(".git")]);
+        let could_appear = |path: &PathBuf| view.has_writable_parent(path) && file_id(path).is_none();
+        let commondirs = repositories.map(|dir| dir.join("commondir")).filter(could_appear).collect();
+        Self { guards: shown.map(guard).collect(), commondirs }
     }
 
     /// What has gone wrong since the last check. Each thing is reported once.
@@ -49,7 +53,7 @@ impl Watch {
                 format!("{} was replaced on the host and is no longer {state}; start a new sandbox", path.display())
             })
             .collect();
-        if let Some(path) = self.commondir.take_if(|path| file_id(path).is_some()) {
+        for path in self.commondirs.extract_if(.., |path| file_id(path).is_some()) {
             warnings.push(format!(
                 "{} has appeared, and makes git use another configuration and other hooks; \
                 read it before you run git on the host",

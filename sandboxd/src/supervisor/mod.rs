@@ -9,16 +9,14 @@ mod socket;
 mod startup;
 mod workers;
 
-use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use sandbox_core::launcher::Host;
-use sandbox_core::sys;
+use sandbox_core::sys::{self, Untrusted};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result, rpc};
 
@@ -41,6 +39,7 @@ pub fn run(config: Config) -> Result<()> {
     sys::close_inherited().step("close inherited descriptors")?;
     let watched: SigSet = [Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP].into_iter().collect();
     watched.thread_block().step("block signals")?;
+    SigSet::from(Signal::SIGALRM).thread_unblock().step("unblock SIGALRM")?;
     let signals =
         SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK).step("watch signals")?;
     let (host, cgroup) = startup::take_charge(&config)?;
@@ -57,6 +56,8 @@ pub fn run(config: Config) -> Result<()> {
     let mut supervisor = Supervisor { config, host, state, listener, signals, launches, workers: Vec::new() };
     let result = supervisor.serve();
     supervisor.shut_down();
+    // Connections that were never accepted are `Untrusted` too. A process that is exiting waits for none of them.
+    std::mem::forget(supervisor);
     result
 }
 
@@ -94,7 +95,7 @@ impl Supervisor {
             };
             if let Some(client) = client {
                 leave_at = leave_at.map(|_| Instant::now());
-                self.admit(client);
+                self.admit(Untrusted::new(self.host.alone, client));
             }
         }
     }
@@ -115,18 +116,18 @@ impl Supervisor {
         std::iter::from_fn(|| self.signals.read_signal().ok()?).any(|signal| signal.ssi_signo != Signal::SIGCHLD as u32)
     }
 
-    fn admit(&mut self, client: UnixStream) {
+    fn admit(&mut self, client: Untrusted) {
         match self.worker_for(&client) {
             Ok(index) => self.workers[index].hand_over(client),
             Err(error) => {
                 tracing::warn!("refused a connection: {error}");
                 // The socket is new and the line is short, so this does not block.
-                let _ = (&client).write_all(&rpc::error_line(&serde_json::Value::Null, None, &error));
+                let _ = rustix::io::write(&client, &rpc::error_line(&serde_json::Value::Null, None, &error));
             }
         }
     }
 
-    fn worker_for(&mut self, client: &UnixStream) -> Result<usize> {
+    fn worker_for(&mut self, client: &Untrusted) -> Result<usize> {
         let caller = peer::identify(client, &self.config, self.host.privilege)?;
         if let Some(index) = self.workers.iter().position(|worker| worker.caller == caller && worker.is_serving()) {
             return self.workers[index].check_room().map(|()| index);

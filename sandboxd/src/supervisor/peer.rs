@@ -1,18 +1,18 @@
 //! Who is on the other end of a connection, from the kernel, and whether they may be served.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
 
 use nix::sys::socket::{getsockopt, sockopt};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use sandbox_core::launcher::Privilege;
 use sandbox_core::plan::Caller;
+use sandbox_core::sys::Untrusted;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
 
 use crate::config::Config;
 
-pub fn identify(client: &UnixStream, config: &Config, privilege: Privilege) -> Result<Caller> {
+pub fn identify(client: &Untrusted, config: &Config, privilege: Privilege) -> Result<Caller> {
     let peer = getsockopt(client, sockopt::PeerCredentials).step("read the peer's credentials")?;
     if !config.allow_other_pid_namespaces && !shares_pid_namespace(client, peer.pid()) {
         return Err(Error::denied(
@@ -41,7 +41,7 @@ pub fn identify(client: &UnixStream, config: &Config, privilege: Privilege) -> R
 }
 
 /// A process that has a pid here, and as many pids as this process has, is in this namespace.
-fn shares_pid_namespace(client: &UnixStream, pid: i32) -> bool {
+fn shares_pid_namespace(client: &Untrusted, pid: i32) -> bool {
     let depth = |process: &str| {
         let status = std::fs::read(format!("/proc/{process}/status")).ok()?;
         let pids = status.split(|byte| *byte == b'\n').find_map(|line| line.strip_prefix(b"NSpid:"))?;

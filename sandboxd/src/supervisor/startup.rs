@@ -88,9 +88,7 @@ impl State {
 pub fn take_charge(config: &Config) -> Result<(Host, Cgroup)> {
     let alone = SingleThreaded::check().step("check that /proc is mounted and the supervisor has one thread")?;
     sys::reset_child_signal().step("reset SIGCHLD")?;
-    let descriptor_limit = rustix::process::getrlimit(Resource::Nofile);
-    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: descriptor_limit.maximum, ..descriptor_limit })
-        .step("raise the descriptor limit")?;
+    let descriptor_limit = raise_descriptor_limit()?;
 
     let is_root = rustix::process::geteuid().is_root() && privileges::holds(CapabilitySet::SYS_ADMIN);
     let privilege = if is_root { Privilege::Privileged } else { enter_user_namespace(config)? };
@@ -103,6 +101,16 @@ pub fn take_charge(config: &Config) -> Result<(Host, Cgroup)> {
         rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty()).step("open a pidfd")?;
     let host = Host { alone, privilege, reserved_id: config.reserved_id, root_map, supervisor, descriptor_limit };
     Ok((host, Cgroup::own()))
+}
+
+/// Returns the limit for commands, which stays below the daemon's. The kernel counts a user's descriptors in flight
+/// against each sender's own limit, so a command that could reach ours could stop that user's other sandboxes.
+fn raise_descriptor_limit() -> Result<Rlimit> {
+    let Rlimit { current, maximum } = rustix::process::getrlimit(Resource::Nofile);
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
+        .step("raise the descriptor limit")?;
+    let maximum = maximum.map(|own| own - own / 4);
+    Ok(Rlimit { current: current.min(maximum), maximum })
 }
 
 /// The worker shares both namespaces, because a descriptor can be mounted from only where it was opened.

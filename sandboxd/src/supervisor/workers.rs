@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
@@ -12,6 +11,7 @@ use rustix::process::{Pid, Signal};
 use sandbox_core::channel::Channel;
 use sandbox_core::launcher::Host;
 use sandbox_core::plan::Caller;
+use sandbox_core::sys::Untrusted;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
 
@@ -29,7 +29,7 @@ pub struct Worker {
     /// Its reader of overlay marks, until that is reaped.
     pub marks_reader: Option<Pid>,
     channel: Channel<ToWorker, ToSupervisor>,
-    unsent: VecDeque<(ToWorker, Vec<OwnedFd>)>,
+    unsent: VecDeque<(ToWorker, Vec<Box<dyn AsFd>>)>,
     connections: u64,
     is_serving: bool,
 }
@@ -76,9 +76,10 @@ impl Worker {
         if self.unsent.len() < BACKLOG { Ok(()) } else { Err(Error::busy("your worker is not answering; try again")) }
     }
 
-    pub fn hand_over(&mut self, client: UnixStream) {
+    pub fn hand_over(&mut self, client: Untrusted) {
         self.connections += 1;
-        self.send(ToWorker::Connection, vec![client.into()]);
+        self.unsent.push_back((ToWorker::Connection, vec![Box::new(client)]));
+        self.flush();
     }
 
     /// A worker is heard only while it takes what it is sent, so it cannot make its queue grow.
@@ -101,7 +102,7 @@ impl Worker {
     }
 
     pub fn send(&mut self, message: ToWorker, fds: Vec<OwnedFd>) {
-        self.unsent.push_back((message, fds));
+        self.unsent.push_back((message, fds.into_iter().map(|fd| Box::new(fd) as _).collect()));
         self.flush();
     }
 

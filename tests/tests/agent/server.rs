@@ -162,7 +162,11 @@ fn play(
         reply.stream(api, number)
     };
     let (events, is_whole) = match step {
-        Step::Silence => return stream.read(&mut [0]).map(drop),
+        Step::Silence => {
+            let mut held = stream.try_clone()?;
+            std::thread::spawn(move || held.read(&mut [0]));
+            return Ok(());
+        }
         Step::Status(status, headers, message) => {
             let body = json!({ "error": { "type": "scripted", "message": message } }).to_string();
             let head = format!("HTTP/1.1 {status} Scripted\r\nconnection: close\r\ncontent-type: application/json\r\n");

@@ -83,8 +83,7 @@ fn egress_is_logged_whether_made_or_refused() {
     let (mut wire, id) = world.sandbox(json!({ "network": network }));
     wire.run(&format!("echo four >/dev/tcp/db.test/{open}"));
     assert_eq!(std::io::read_to_string(server.accept().unwrap().0).unwrap(), "four\n");
-    let through_proxy = format!(r"printf 'CONNECT db.test:{other} HTTP/1.1\r\n\r\n' >&3; head -1 <&3");
-    wire.run(&format!("proxy=${{https_proxy#*//}}; exec 3<>/dev/tcp/${{proxy/://}}; {through_proxy}"));
+    wire.run(&format!("echo >/dev/tcp/db.test/{other}"));
 
     let made = entry(&mut wire, json!({ "event": "egress", "decision": "allow" }));
     assert_has(&made, json!({ "sandbox_id": id, "target": format!("db.test:{open}"), "input_bytes": 5 }));

@@ -62,7 +62,8 @@ fn sbx_audit_filters_and_reads_past_one_page() {
         printed.parse::<Value>().unwrap()["entries"].as_array().unwrap().len()
     };
     assert_eq!(["", "-n 1050", "-n 5000"].map(count), [100, 1050, 1100]);
-    let filters = ["--event exit", "--decision deny", "--pid 7", "--since 2026-01-31T09:02:00Z", "--sandbox other"];
+    let filters =
+        ["--event exit", "--decision deny", "--pid 7", "--since 2026-01-31T09:02:00Z", "--sandbox 0123456789ab"];
     assert_eq!(filters.map(|filter| count(&format!("-n 5000 {filter}"))), [200, 100, 100, 200, 0]);
 
     let table = finish(&mut world.sbx(&["audit", "-n", "9"])).success();

@@ -86,6 +86,11 @@ fn a_new_commondir_is_reported(mode: Mode) {
     world.write("workspace/.git/config", "");
     assert_eq!(world.run(&[], "touch .git/other").stderr, "");
     failed(&world.run(&[], "echo elsewhere >.git/commondir"), 0, &["warning", ".git/commondir has appeared"]);
+
+    world.on_host("git init -q ../main; git -C ../main -c user.name=n -c user.email=e commit -q --allow-empty -m m");
+    world.on_host("git -C ../main worktree add -q ../linked");
+    let ran = world.run(&["--workspace", "../linked"], "echo elsewhere >../main/.git/commondir");
+    failed(&ran, 0, &["warning", "main/.git/commondir has appeared"]);
 }
 
 fn a_linked_hooks_directory_is_protected_at_both_ends(mode: Mode) {
@@ -197,6 +202,8 @@ fn a_planted_link_widens_no_grant(mode: Mode) {
     for flag in ["--rw", "--ro"] {
         failed(&world.run(&[flag, "build"], "true"), 125, &["goes through the link"]);
     }
+    world.on_host("mkdir -p .git/hooks; ln -s .git/hooks out");
+    failed(&world.run(&["--rw", "out"], "touch out/hook"), 125, &["goes through the link"]);
     // Nor does a toolchain or a protected path that has become a link show where it leads.
     let caller_env = json!({ "HOME": world.home, "VIRTUAL_ENV": world.workspace.join(".venv") });
     probing(&world, json!({ "caller_env": caller_env })).probe(&[

@@ -124,6 +124,9 @@ fn an_unmappable_workspace_falls_back_to_uid_0_and_says_so() {
         (&format!("call {} -100 /usr/src/secret 0o644", libc::SYS_fchmodat), "EROFS"),
         (&format!("call {} -100 f 0o4755", libc::SYS_fchmodat), "EPERM"),
         ("open /proc/1/mem", "EACCES"),
+        // The mode that it has anyway.
+        (&format!("call {} -100 /proc/uptime 0o444", libc::SYS_fchmodat), "EROFS"),
+        ("write /proc/self/comm", "ok"),
     ]);
 
     // The fallback is for that filesystem alone.

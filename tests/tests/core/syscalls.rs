@@ -43,7 +43,8 @@ fn calls_outside_the_list_are_refused(mode: Mode) {
     }
     let sockets = [(AF_PACKET, SOCK_RAW, 0), (AF_ALG, SOCK_SEQPACKET, 0), (AF_VSOCK, SOCK_STREAM, 0)];
     let protocols = [(AF_NETLINK, SOCK_RAW, NETLINK_KOBJECT_UEVENT), (AF_INET, SOCK_STREAM, IPPROTO_SCTP)];
-    for (family, kind, protocol) in sockets.into_iter().chain(protocols) {
+    let kinds = [(AF_INET, SOCK_DCCP, 0), (AF_INET6, SOCK_SEQPACKET | SOCK_CLOEXEC, 0)];
+    for (family, kind, protocol) in sockets.into_iter().chain(protocols).chain(kinds) {
         for family in [i64::from(family), i64::from(family) | 1 << 32] {
             wire.probe(&[(&format!("call {SYS_socket} {family} {kind} {protocol}"), "EAFNOSUPPORT")]);
         }
@@ -106,6 +107,9 @@ fn no_call_leaves_a_set_id_file_or_a_device(mode: Mode) {
         for (call, (bits, answer)) in calls.iter().flat_map(|call| modes.map(|case| (call, case))) {
             wire.probe(&[(&format!("call {}", call.replace("MODE", bits)), answer)]);
         }
+    }
+    for (flags, answer) in [(RENAME_WHITEOUT, "EPERM"), (RENAME_NOREPLACE, "ok")] {
+        wire.probe(&[(&format!("call {SYS_renameat2} {AT_FDCWD} openat-0755 {AT_FDCWD} moved {flags}"), answer)]);
     }
     // An older libseccomp does not know this call, and leaves it out of the list.
     let newest = wire.output(&format!("probe call {SYS_FCHMODAT2} {AT_FDCWD} file 0o4755"));

@@ -135,6 +135,55 @@ fn what_the_host_executes_needs_force(mode: Mode) {
     assert_eq!(world.on_host("test ! -e .git/commondir; echo $(LC_ALL=C ls -A)"), ".envrc .git f");
 }
 
+#[test]
+fn what_a_hook_or_a_repository_leads_to_needs_force() {
+    let world = World::new(Mode::User);
+    world.on_host("mkdir .git tools; ln -s ../tools .git/hooks; git init -q --bare --template= hub; mkdir hub/hooks");
+    inside(&mut world.sandbox(cow()).0, "touch plain tools/pre-commit hub/hooks/update; echo >>hub/config");
+    assert_eq!(status(&world, "box"), "*M hub/config *A hub/hooks/update A plain *A tools/pre-commit");
+}
+
+#[test]
+fn an_approval_to_force_is_bound_to_the_sensitive_content() {
+    let world = World::new(Mode::User);
+    let mut spec = cow();
+    spec["approval"] = json!({ "mode": "ask", "allow": ["tee", "echo"] });
+    let (mut wire, _) = world.sandbox(spec);
+    inside(&mut wire, "echo one | tee .envrc");
+    let approval_id = wire.refusal("apply_changes", json!({ "force": true })).approval_id;
+    let waiting = wire.0.send("apply_changes", &json!({ "force": true, "approval_id": approval_id })).unwrap();
+    inside(&mut wire, "echo two | tee .envrc");
+    wire.call("resolve_approval", json!({ "approval_id": approval_id, "decision": "allow" }));
+    assert!(wire.0.answer(waiting).is_err());
+    assert_eq!(world.on_host("ls -A"), "");
+}
+
+#[test]
+fn a_restricted_diff_quotes_only_what_commands_can_read() {
+    let world = World::new(Mode::Root);
+    world.on_host("echo shown >own; echo dummy >theirs; chmod 600 own theirs; chown 61002 theirs");
+    let (mut wire, id) = world.sandbox(cow());
+    inside(&mut wire, "! cat theirs && rm -f own theirs");
+    assert!(wire.call("diff_changes", json!({}))["patch"].as_str().unwrap().contains("dummy"));
+    wire.call("use_sandbox", json!({ "sandbox_id": id, "restrict": true }));
+    let diff = wire.call("diff_changes", json!({}));
+    assert!(diff.to_string().contains("-shown") && !diff.to_string().contains("dummy"), "{diff:#}");
+    assert_eq!(diff["skipped"][0]["path"], "theirs");
+}
+
+#[test]
+fn a_copy_does_not_uncover_what_a_mount_covers() {
+    nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).unwrap();
+    finish(std::process::Command::new("mount").args(["--make-rprivate", "/"])).success();
+    let world = World::new(Mode::User);
+    let covered = world.write("workspace/covered/dummy", "").parent().unwrap().to_owned();
+    let cover = world.write("cover/other", "").parent().unwrap().to_owned();
+    assert_eq!(world.run(&["--cow"], "ls covered").success(), "dummy");
+    rustix::mount::mount_bind(cover, &covered).unwrap();
+    sbx_fails(&world, &["run", "--cow", "--", "ls", "covered"], "no mounts in it");
+    rustix::mount::unmount(covered, rustix::mount::UnmountFlags::DETACH).unwrap();
+}
+
 fn protect_and_hide_hold(mode: Mode) {
     let world = World::new(mode);
     world.on_host("mkdir -p up/kept up/secrets; echo dummy secret | tee .env up/secrets/key; touch up/kept/f");

@@ -23,6 +23,7 @@ pub struct Internet {
     /// The names whose IPv4 address the name server was asked for, in order.
     lookups: Arc<Mutex<Vec<String>>>,
     web: Option<Child>,
+    _resolver: tempfile::NamedTempFile,
 }
 
 impl Internet {
@@ -42,7 +43,7 @@ impl Internet {
         let lookups = Arc::<Mutex<Vec<String>>>::default();
         let (socket, log) = (UdpSocket::bind("127.0.0.1:53").unwrap(), lookups.clone());
         thread::spawn(move || serve_names(&socket, &log));
-        Self { world: World::new(mode), lookups, web: None }
+        Self { world: World::new(mode), lookups, web: None, _resolver: resolver }
     }
 
     /// Also serves `top/site` on ports 80 and 443 of every address. The workspace has the authority as `ca.pem`.

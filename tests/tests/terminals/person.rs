@@ -1,9 +1,11 @@
 //! A person at a terminal of their own, played by expectrl, who starts `sbx` from a shell with job control.
 
 use std::process::Stdio;
+use std::time::Instant;
 
 use expectrl::session::OsSession;
 use expectrl::{Expect, Regex};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal};
 use sandboxd_protocol::text::quote;
 use sandboxd_tests::{PATIENCE, World, eventually};
@@ -19,7 +21,6 @@ impl Person {
         let mut command = world.command("dash");
         command.arg("-i").env("PS1", "outside> ").stdin(Stdio::inherit());
         let mut person = Self { session: OsSession::spawn(command).unwrap(), sbx: None };
-        person.session.set_expect_timeout(Some(PATIENCE));
         person.resize(30, 100);
         person.send("stty sane erase ^H; settings=$(stty -g); echo set$?\n");
         person.expect("set0\r\noutside> ");
@@ -40,7 +41,7 @@ impl Person {
     /// Waits until the outer shell is back, checks the exit code and the settings, and returns the output until then.
     #[track_caller]
     pub fn check_end(&mut self, code: i32) -> String {
-        let (output, report) = self.expect(r"ended:(\d+:\w+)\r\noutside> ");
+        let (output, report) = self.expect(r"ended:(\d+:\w+)\r\n(?:.*Stopped.*\n)?outside> ");
         assert_eq!(report, format!("{code}:restored"), "{output:?}");
         output
     }
@@ -58,14 +59,19 @@ impl Person {
     #[track_caller]
     pub fn expect(&mut self, pattern: &str) -> (String, String) {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        match self.session.expect(Regex(pattern)) {
-            Ok(found) => (text(found.before()), found.get(1).map(text).unwrap_or_default()),
-            Err(error) => {
-                let mut unread = [0; 8192];
-                let count = self.session.try_read(&mut unread).unwrap_or(0);
-                panic!("expected {pattern:?}: {error}; unread: {:?}", text(&unread[..count]))
+        let deadline = Instant::now() + PATIENCE;
+        // expectrl's own wait spins.
+        while Instant::now() < deadline {
+            let found = self.session.check(Regex(pattern)).unwrap();
+            if !found.is_empty() {
+                return (text(found.before()), found.get(1).map(text).unwrap_or_default());
             }
+            let terminal = self.session.get_process().get_raw_handle().unwrap();
+            poll(&mut [PollFd::new(&terminal, PollFlags::IN)], Some(&Timespec { tv_sec: 1, tv_nsec: 0 })).unwrap();
         }
+        let mut unread = [0; 8192];
+        let count = self.session.try_read(&mut unread).unwrap_or(0);
+        panic!("expected {pattern:?}; unread: {:?}", text(&unread[..count]))
     }
 
     pub fn resize(&mut self, rows: u16, cols: u16) {

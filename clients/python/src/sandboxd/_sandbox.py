@@ -157,10 +157,15 @@ class AsyncSandbox(Files):
             self._session.close()
 
     async def close(self) -> None:
-        """Destroys the sandbox, unless it is kept or was opened with `connect`."""
-        if self._session.is_bound and not self._is_kept:
-            await self.destroy()
-        self._session.close()
+        """Ends the sandbox, unless it is kept or was opened with `connect`. Unapplied changes stay, with a warning."""
+        try:
+            if self._session.is_bound and not self._is_kept:
+                await self._session.tidy("destroy_sandbox", sandbox_id=self.id)
+        except ConflictError as unapplied:
+            # Closing the connection stops it.
+            warn({"warnings": [str(unapplied)]})
+        finally:
+            self._session.close()
 
     async def __aenter__(self) -> AsyncSandbox:
         return await self.open()

@@ -1,15 +1,20 @@
 //! Decides what an apply or a discard takes, and whether it may.
 
+use std::hash::{BuildHasher, Hash, Hasher, RandomState};
 use std::os::fd::BorrowedFd;
+use std::sync::LazyLock;
 
 use sandboxd_protocol::changes::{Applied, ApplyChanges, DiscardChanges, Discarded, Skipped};
 use sandboxd_protocol::error::Context;
+use sandboxd_protocol::files::FileType;
 use sandboxd_protocol::{Error, Result};
 
 use crate::baseline::Baseline;
 use crate::journal::{self, Recovery, Rest};
+use crate::limits::MAX_DIFF_FILE_BYTES;
 use crate::path::Selection;
 use crate::scan::{self, Entry, Scan};
+use crate::tree::Node;
 use crate::{Layer, Workspace, list, rebuild, sensitive};
 
 impl Layer {
@@ -87,6 +92,24 @@ impl Layer {
         drop(trees);
         journal::discard(self, workspace.directory, &taken)?;
         Ok(Discarded { discarded: Some(count(&taken)), remaining: count(&remaining) })
+    }
+
+    /// A number that changes with the name, mode or content of any sensitive change. It is for this process alone.
+    pub fn sensitive_digest(&self, workspace: Workspace<'_>) -> Result<u64> {
+        static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        let _turn = self.take_turn();
+        let Scan { entries, mut trees } = self.scan(workspace)?;
+        let mut digest = KEY.build_hasher();
+        for entry in entries.iter().filter(|entry| entry.sensitive) {
+            (entry.path.bytes(), entry.new.map(|new| new.mode)).hash(&mut digest);
+            if let Some(new) = entry.applied().filter(|new| !new.is_dir()) {
+                // Of a file too large to have been shown, the start will do.
+                let (start, (tree, path)) = (Node { size: new.size.min(MAX_DIFF_FILE_BYTES), ..new }, trees.of(entry));
+                let content = tree.content(path, &start).step_with(|| format!("read {}", entry.path))?;
+                (new.kind == FileType::Symlink, new.size, content).hash(&mut digest);
+            }
+        }
+        Ok(digest.finish())
     }
 
     pub(crate) fn scan(&self, workspace: Workspace<'_>) -> Result<Scan> {

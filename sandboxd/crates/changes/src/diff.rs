@@ -12,12 +12,20 @@ use crate::limits::{MAX_DIFF_FILE_BYTES, PAGE_BYTES, PAGE_ENTRIES, PAGE_TIME};
 use crate::patch::{Blob, Patch};
 use crate::path::{RelPath, Selection};
 use crate::scan::{self, Entry, Scan, Trees};
-use crate::tree::Node;
+use crate::tree::{Node, Tree};
 use crate::{Layer, Workspace, list, sensitive};
+
+/// Whose rights decide which of the host's files a patch may quote.
+#[derive(Debug, Clone, Copy)]
+pub enum Reader {
+    Caller,
+    WorkspaceOwner,
+    User(u32),
+}
 
 impl Layer {
     /// The overlay may be mounted.
-    pub fn diff(&self, workspace: Workspace<'_>, request: &DiffChanges) -> Result<Diff> {
+    pub fn diff(&self, workspace: Workspace<'_>, request: &DiffChanges, reader: Reader) -> Result<Diff> {
         let selection = Selection::parse(request.paths.as_deref(), request.path_encoding, &self.metadata().workspace)?;
         let cursor = RelPath::from_cursor(request.cursor.as_ref())?;
         let _turn = self.take_turn();
@@ -43,7 +51,7 @@ impl Layer {
             let patch = match (reason_to_skip(entry, &selection), renamed) {
                 (_, Some(source)) => Ok(Patch::rename(&source.bytes(), &entry.path.bytes())),
                 (Some(reason), _) => Err(reason),
-                (None, None) => match compare(entry, &mut trees) {
+                (None, None) => match compare(entry, &mut trees, reader) {
                     Err(cause) if scan::is_gone(&cause) => Err("it changed while it was being read".into()),
                     Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => Err("it cannot be read".into()),
                     Err(cause) => return Err(Error::io(format!("read {}", entry.path), cause)),
@@ -112,7 +120,28 @@ fn blob(node: Option<Node>) -> Option<Node> {
     node.filter(|node| matches!(node.kind, FileType::File | FileType::Symlink))
 }
 
-fn compare(entry: &Entry, trees: &mut Trees) -> io::Result<Patch> {
+/// Groups are left out, so it may refuse what the kernel would allow.
+fn check_access(host: &mut Tree, path: &RelPath, reader: Reader) -> io::Result<()> {
+    let uid = match reader {
+        Reader::Caller => return Ok(()),
+        Reader::WorkspaceOwner => host.node(&RelPath::default())?.unwrap_or_default().owner.0,
+        Reader::User(uid) => uid,
+    };
+    for part in path.prefixes() {
+        let node = host.node(&part)?.ok_or(io::ErrorKind::NotFound)?;
+        let needed = if node.is_dir() { 0o011 } else { 0o044 };
+        // An owner can change the mode.
+        if node.owner.0 != uid && node.mode & needed != needed {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+    }
+    Ok(())
+}
+
+fn compare(entry: &Entry, trees: &mut Trees, reader: Reader) -> io::Result<Patch> {
+    for path in entry.old.map(|_| &entry.path).into_iter().chain(&entry.source) {
+        check_access(&mut trees.host, path, reader)?;
+    }
     let old = blob(entry.old).map(|node| trees.host.content(&entry.path, &node).map(|bytes| Blob::new(&node, bytes)));
     let (tree, path) = trees.of(entry);
     let new = blob(entry.new).map(|node| tree.content(path, &node).map(|bytes| Blob::new(&node, bytes)));

@@ -256,7 +256,9 @@ impl Host {
         }
         for step in steps.iter().rev() {
             if let Some(new) = step.new_directory() {
-                self.tree.set_directory_mode(&step.path, new.mode).map_err(|cause| failed(step, cause))?;
+                self.tree
+                    .set_directory_mode(&step.path, new.mode, Some(new.owner.0))
+                    .map_err(|cause| failed(step, cause))?;
             }
         }
         self.sync(steps, parents(steps))
@@ -304,7 +306,7 @@ impl Host {
         for step in steps.iter().rev() {
             let Some(old) = step.old_directory() else { continue };
             let mut restore = || match self.tree.node(&step.path)? {
-                Some(now) if now.is_dir() => self.tree.set_directory_mode(&step.path, old.mode),
+                Some(now) if now.is_dir() => self.tree.set_directory_mode(&step.path, old.mode, Some(old.owner.0)),
                 _ => Ok(()),
             };
             restore().step_with(|| format!("put back {}", step.path))?;
@@ -345,7 +347,12 @@ impl Host {
     fn make_directory(&mut self, path: &RelPath, node: &Node) -> io::Result<()> {
         let parent = self.tree.parent(path)?;
         fs::mkdirat(parent, path.name(), Mode::RWXU)?;
-        give(tree::open_directory(parent, path.name())?.as_fd(), b".", node.owner)
+        let made = tree::open_directory(parent, path.name())?;
+        // Whoever can write here could have put another directory in its place, for root to give away.
+        if !tree::names(&made, 1)?.is_empty() {
+            return Err(Errno::STALE.into());
+        }
+        give(made.as_fd(), b".", node.owner)
     }
 
     fn staged(&self, name: &str) -> io::Result<Option<Node>> {

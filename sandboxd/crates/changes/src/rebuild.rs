@@ -45,7 +45,7 @@ pub fn build(
         }
     }
     for (path, mode) in builder.modes.iter().rev() {
-        builder.next.set_directory_mode(path, *mode).step(step)?;
+        builder.next.set_directory_mode(path, *mode, None).step(step)?;
     }
     if remaining.is_empty() { fs::fsync(&layer.directory) } else { fs::syncfs(&layer.directory) }.step(step)
 }

@@ -89,7 +89,7 @@ impl Scan {
         let mut scan = walk.scan;
         scan.entries.sort_unstable_by(|a, b| a.path.cmp(&b.path));
         baseline::find_conflicts(layer, &mut scan, workspace.marks)?;
-        sensitive::mark(&mut scan.entries, workspace.protect);
+        sensitive::mark(&mut scan.entries, &mut scan.trees.host, workspace.protect);
         for index in 1..scan.entries.len() {
             let [entry, next] = &mut scan.entries[index - 1..=index] else { continue };
             entry.implied = entry.old.is_some() != entry.new.is_some()

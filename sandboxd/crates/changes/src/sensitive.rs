@@ -4,6 +4,7 @@ use sandboxd_protocol::files::FileType;
 
 use crate::path::RelPath;
 use crate::scan::{self, Entry};
+use crate::tree::Tree;
 
 /// Files and directories, at any depth, that shells, editors, agents and hook managers load by themselves.
 const LOADED: &[&str] = &[
@@ -96,7 +97,7 @@ const GIT_SETTINGS: &[&str] = &[
     "sequencer",
 ];
 
-pub fn mark(entries: &mut [Entry], protect: &[String]) {
+pub fn mark(entries: &mut [Entry], host: &mut Tree, protect: &[String]) {
     let protect: Vec<_> = protect.iter().filter_map(|path| RelPath::parse(path.as_bytes())).collect();
     for index in 0..entries.len() {
         let Entry { path, old, new, .. } = &entries[index];
@@ -105,8 +106,11 @@ pub fn mark(entries: &mut [Entry], protect: &[String]) {
             !protected.is_top() && path.is_within(protected) || kind == FileType::Symlink && protected.is_within(path)
         });
         // Git takes any directory with a HEAD for a repository, and obeys its configuration.
-        let bare_repository = matches!(path.name(), b"config" | b"commondir")
-            && scan::position(entries, &path.parent().join(b"HEAD")).is_some();
+        let setting = if path.parent().name() == b"hooks" { path.parent() } else { path.clone() };
+        let head = setting.parent().join(b"HEAD");
+        let bare_repository = matches!(setting.name(), b"config" | b"commondir" | b"hooks")
+            && git_directory(path).is_none()
+            && (scan::position(entries, &head).is_some() || host.node(&head).is_ok_and(|node| node.is_some()));
         entries[index].sensitive = protected || bare_repository || is_sensitive(path, kind);
     }
 }

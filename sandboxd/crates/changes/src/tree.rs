@@ -154,10 +154,18 @@ impl Tree {
     }
 
     /// Sets a directory's mode. It keeps a set-group-id bit that it has, which grants nothing.
-    pub fn set_directory_mode(&mut self, path: &RelPath, mode: u32) -> io::Result<()> {
+    /// Root changes it only if it is still `owner`'s.
+    pub fn set_directory_mode(&mut self, path: &RelPath, mode: u32, owner: Option<u32>) -> io::Result<()> {
         let directory = locate(self.parent(path)?, path.name(), OFlags::DIRECTORY)?.ok_or(Errno::NOENT)?;
-        let old = directory.metadata()?.mode();
-        if old & 0o1777 == mode { Ok(()) } else { chmod(&directory, mode | old & 0o2000) }
+        let found = directory.metadata()?;
+        if found.mode() & 0o1777 == mode {
+            Ok(())
+        } else if rustix::process::geteuid().is_root() && owner.is_some_and(|owner| found.uid() != owner) {
+            // Another user's directory has been put in its place.
+            Err(Errno::STALE.into())
+        } else {
+            chmod(&directory, mode | found.mode() & 0o2000)
+        }
     }
 
     fn deepest(&self) -> BorrowedFd<'_> {

@@ -64,39 +64,43 @@ async fn exchange(gateway: &Arc<Gateway>, client: &mut TcpStream) -> io::Result<
 
 /// `None` for anything that is not a query.
 async fn answer(gateway: &Arc<Gateway>, query: &[u8]) -> Option<Vec<u8>> {
+    let mut reply = begin_reply(query)?;
+    if let Some(question) = reply.queries.first().cloned() {
+        match look_up(gateway, &question).await {
+            Ok(data) => _ = reply.add_answers(data.map(|data| Record::from_rdata(question.name, TTL_SECONDS, data))),
+            Err(code) => reply.metadata.response_code = code,
+        }
+    }
+    reply.to_vec().ok()
+}
+
+/// A reply that has the one question to be answered, or else an error code.
+pub fn begin_reply(query: &[u8]) -> Option<Message> {
     let query = Message::from_vec(query).ok().filter(|query| query.metadata.message_type == MessageType::Query)?;
     let mut reply = Message::response(query.metadata.id, query.metadata.op_code);
     reply.metadata.recursion_desired = query.metadata.recursion_desired;
     reply.metadata.recursion_available = true;
     reply.metadata.authoritative = true;
     match (query.metadata.op_code, query.queries.as_slice()) {
-        (OpCode::Query, [question]) => {
-            reply.add_query(question.clone());
-            match look_up(gateway, question).await {
-                Ok(data) => {
-                    reply.add_answers(data.map(|data| Record::from_rdata(question.name.clone(), TTL_SECONDS, data)));
-                }
-                Err(code) => reply.metadata.response_code = code,
-            }
-        }
+        (OpCode::Query, [question]) => _ = reply.add_query(question.clone()),
         (OpCode::Query, _) => reply.metadata.response_code = ResponseCode::FormErr,
         _ => reply.metadata.response_code = ResponseCode::NotImp,
     }
-    reply.to_vec().ok()
+    Some(reply)
+}
+
+/// The host that a question is about, if it is one that a rule could allow.
+pub fn host_asked(question: &Query) -> Option<Host> {
+    let Ok(Host::Name(name)) = Host::parse(&question.name.to_ascii()) else { return None };
+    let wants_address = matches!(question.query_type, RecordType::A | RecordType::AAAA);
+    // Programs try reverse and service lookups by themselves, and go on without. Allowing those would not help.
+    let is_incidental = !wants_address && (host::is_below(&name, "arpa") || name.starts_with('_'));
+    (question.query_class == DNSClass::IN && !is_incidental).then_some(Host::Name(name))
 }
 
 /// An allowed name has one IPv4 address and no other record.
 async fn look_up(gateway: &Arc<Gateway>, question: &Query) -> Result<Option<RData>, ResponseCode> {
-    let name = match Host::parse(&question.name.to_ascii()) {
-        Ok(Host::Name(name)) if question.query_class == DNSClass::IN => name,
-        _ => return Err(ResponseCode::NXDomain),
-    };
-    let wants_address = matches!(question.query_type, RecordType::A | RecordType::AAAA);
-    // Programs try reverse and service lookups by themselves, and go on without. Allowing those would not help.
-    if !wants_address && (host::is_below(&name, "arpa") || name.starts_with('_')) {
-        return Err(ResponseCode::NXDomain);
-    }
-    let host = Host::Name(name);
+    let host = host_asked(question).ok_or(ResponseCode::NXDomain)?;
     if host.is_loopback() {
         return Ok((question.query_type == RecordType::A).then(|| RData::A(Ipv4Addr::LOCALHOST.into())));
     }

@@ -21,9 +21,10 @@ use crate::wait::Woken;
 /// How long a shell that is away has to come back before the call is `busy`: it may just have been interrupted.
 const PROMPT_GRACE: Duration = Duration::from_secs(1);
 
-/// What bash prints when a background job ends during a command. No option stops it and leaves job control on.
+/// What a shell prints when a background job ends during a command. No option stops it and leaves job control on.
 static JOB_REPORT: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"\[[0-9]+\][-+ ]  (?:Done|Exit [0-9]+|Terminated|Killed|Hangup) {12,}.*\n").expect("it is valid")
+    Regex::new(r"\[[0-9]+\][-+ ]{3}(?:Done|Done\([0-9]+\)|Exit [0-9]+|Terminated|Killed|Hangup) {12,}.*\n")
+        .expect("it is valid")
 });
 
 impl Terminal {

@@ -11,10 +11,10 @@ __sbx_begin() {
     return "$1"
 }
 
-# Comes after it, and names the last job that bash started in the background.
+# Comes after it, and names the last job that was started in the background.
 __sbx_end() {
     set -- "$?" "$1"
-    command printf '\033]7770;@KEY@;E;%s;%s\007' "$2" "${BASH_VERSION:+${!-}}" >/dev/tty
+    command printf '\033]7770;@KEY@;E;%s;%s\007' "$2" "${!-}" >/dev/tty
     __sbx_repair
     return "$1"
 }

@@ -16,7 +16,7 @@ pub struct Shell {
     pub typed_ahead: bool,
     /// Something may have been typed at the prompt.
     pub line_begun: bool,
-    /// It is a bash that has started a job in the background, whose end it may report at any time.
+    /// It has started a job in the background, whose end it may report at any time.
     pub reports_jobs: bool,
     pub status: i32,
     pub cwd: String,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sandboxd_approval::{Action, Call};
-use sandboxd_changes::{Layer, Workspace};
+use sandboxd_changes::{Layer, Reader, Workspace};
 use sandboxd_protocol::approval::AuditEntry;
 use sandboxd_protocol::changes::{
     Applied, ApplyChanges, Changes, Diff, DiffChanges, DiscardChanges, Discarded, ListChanges,
@@ -19,8 +19,14 @@ pub async fn list_changes(client: &Client, request: ListChanges) -> Result<Chang
 }
 
 pub async fn diff_changes(client: &Client, request: DiffChanges) -> Result<Diff> {
-    let (_, copy) = find(client, request.sandbox_id.as_deref()).await?;
-    copy.with(move |layer, workspace| layer.diff(workspace, &request)).await
+    let (sandbox, copy) = find(client, request.sandbox_id.as_deref()).await?;
+    // Root can read more than its commands, and a restricted connection stands for those.
+    let reader = match sandbox.user() {
+        _ if client.worker.settings.caller.uid != 0 || client.own_sandbox().is_none() => Reader::Caller,
+        Some(uid) => Reader::User(uid),
+        None => Reader::WorkspaceOwner,
+    };
+    copy.with(move |layer, workspace| layer.diff(workspace, &request, reader)).await
 }
 
 pub async fn apply_changes(client: &Client, mut request: ApplyChanges) -> Result<Applied> {
@@ -44,13 +50,27 @@ pub async fn apply_changes(client: &Client, mut request: ApplyChanges) -> Result
         .filter(|change| change.sensitive && request.force == Some(true))
         .map(|change| change.path.clone())
         .collect();
-    let (scope, binding) = (sandbox.rule_scope(), serde_json::to_vec(&(&request, &listed)).unwrap_or_default());
+    // A leftover process can go on writing while a person decides, until the sandbox is stopped.
+    let approved = match request.force {
+        Some(true) if !sandbox.approval.is_off() => Some(copy.with(Layer::sensitive_digest).await?),
+        _ => None,
+    };
+    let binding = serde_json::to_vec(&(&request, &listed, approved)).unwrap_or_default();
+    let scope = sandbox.rule_scope();
     let call = Call {
         binding: &binding,
         ..Call::new(Some(&sandbox.id), &scope, Action::Apply { paths: &paths, sensitive: &sensitive })
     };
     let admitted = client.worker.gate.admit(&sandbox.approval, &call, approval_id.as_deref()).await?;
-    let result = change(client, sandbox, copy, move |layer, workspace| layer.apply(workspace, &request)).await;
+    let apply = move |layer: &Layer, workspace: Workspace<'_>| {
+        if approved.is_some() && approved != Some(layer.sensitive_digest(workspace)?) {
+            return Err(Error::conflict(
+                "a sensitive file changed after the apply was asked for; read the changes again",
+            ));
+        }
+        layer.apply(workspace, &request)
+    };
+    let result = change(client, sandbox, copy, apply).await;
     client
         .worker
         .log(AuditEntry { error: result.as_ref().err().map(|error| error.message.clone()), ..admitted.ended() });

@@ -1,9 +1,10 @@
 //! A sandbox that is decided and not yet started, and the sandboxes that an earlier worker stored.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use sandbox_core::policy::{Mapping, Policy};
+use sandbox_core::policy::{self, Mapping, Policy};
 use sandboxd_changes::Metadata;
 use sandboxd_protocol::approval::Approval;
 use sandboxd_protocol::sandboxes::CreateSandbox;
@@ -118,7 +119,10 @@ fn store(sandbox: &Sandbox, policy: &Policy) -> Stored {
     let workspace = &policy.view.workspace;
     let protected =
         merged.filesystem.protect.iter().filter_map(|written| policy.surroundings.expand(written, workspace));
-    let protect = protected.filter_map(|path| Some(path.strip_prefix(workspace).ok()?.to_str()?.to_owned())).collect();
+    // Where one is a link, it is the link's target that the host executes.
+    let protected: BTreeSet<_> = protected.flat_map(|path| [policy::locate(&path, workspace), path]).collect();
+    let protect =
+        protected.iter().filter_map(|path| Some(path.strip_prefix(workspace).ok()?.to_str()?.to_owned())).collect();
     Stored { spec, approval: merged.approval, protect }
 }
 

@@ -118,6 +118,11 @@ impl Sandbox {
         }
     }
 
+    /// The uid that root chose for its commands.
+    pub fn user(&self) -> Option<u32> {
+        self.spec.user
+    }
+
     /// What remembered answers belong to. Private workspaces all have one path, and are not one workspace.
     pub fn rule_scope(&self) -> String {
         if self.spec.workspace.is_some() { self.workspace.clone() } else { format!("sandbox:{}", self.id) }

@@ -195,7 +195,7 @@ impl Sandbox {
     }
 
     pub fn diff(&self, request: Value) -> Diff {
-        self.layer.diff(workspace(&self.directory), &params(request)).unwrap()
+        self.layer.diff(workspace(&self.directory), &params(request), sandboxd_changes::Reader::Caller).unwrap()
     }
 
     pub fn apply(&self, request: Value) -> Result<Applied> {
