@@ -5,6 +5,7 @@ mod conformance;
 mod daemon;
 mod dist;
 mod docs;
+mod fuzz;
 mod lint;
 mod packages;
 mod processes;
@@ -30,6 +31,8 @@ enum Task {
     Lint,
     /// Run the Python frameworks' own suites against the adapters, a Ray cluster, and mypy
     Conformance(conformance::Options),
+    /// Fuzz each parser
+    Fuzz(fuzz::Options),
     /// Generate the protocol's reference and JSON Schema
     Docs(docs::Options),
     /// Measure sandboxd beside its peers
@@ -44,6 +47,7 @@ fn main() -> ExitCode {
         Task::Test(options) => test::run(&options),
         Task::Lint => lint::run(),
         Task::Conformance(options) => conformance::run(&options),
+        Task::Fuzz(options) => fuzz::run(&options),
         Task::Docs(options) => docs::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Dist(options) => dist::run(&options),

@@ -12,6 +12,8 @@ mod dial;
 mod dns;
 mod engine;
 mod fetch;
+#[doc(hidden)]
+pub mod fuzzing;
 mod gateway;
 mod host;
 mod inspect;

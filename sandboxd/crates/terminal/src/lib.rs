@@ -9,6 +9,8 @@ mod capture;
 mod echo;
 mod exec;
 mod expect;
+#[doc(hidden)]
+pub mod fuzzing;
 mod input;
 mod keys;
 mod launch;
