@@ -247,10 +247,16 @@ pub fn built_programs() -> PathBuf {
     std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned()
 }
 
+/// `full` under `cargo xtask stress`, which names the directory of a release build in `SBX_STRESS`.
+pub fn sized(quick: usize, full: usize) -> usize {
+    if std::env::var_os("SBX_STRESS").is_some() { full } else { quick }
+}
+
 /// Puts the programs where any user can run them, which the build directory may not be.
 fn install_programs(bin: &Path) {
     for name in ["sandboxd", "sbx", "probe"] {
-        let built = built_programs().join(name);
+        let release = std::env::var_os("SBX_STRESS").filter(|_| name != "probe");
+        let built = release.map_or_else(built_programs, PathBuf::from).join(name);
         // A copy made by this process could still be open in another thread's child, and fail with ETXTBSY.
         if fs::hard_link(&built, bin.join(name)).is_err() {
             let copied = Command::new("cp").arg(&built).arg(bin).status().unwrap();

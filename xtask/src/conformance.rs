@@ -22,6 +22,9 @@ const DEADLINE: [&str; 3] = ["timeout", "--kill-after=30s", "10m"];
 
 #[derive(clap::Args)]
 pub struct Options {
+    /// Run 10 sandboxes on the Ray cluster, and not 100
+    #[arg(long)]
+    quick: bool,
     /// Arguments for one run of pytest in place of all checks, such as conformance/test_ray.py
     #[arg(last = true)]
     arguments: Vec<String>,
@@ -40,10 +43,12 @@ pub fn run(options: &Options) -> Result<()> {
     // The suites mostly wait, and the other two mostly compute.
     let mut mypy = Command::new(tools.join("mypy"));
     mypy.arg("--cache-dir").arg(workspace::target_dir()?.join("tools/mypy-cache")).current_dir(python::client_dir());
+    let mut ray = pytest(&tools, &programs, &["conformance/test_ray.py"])?;
+    ray.envs(options.quick.then_some(("SBX_QUICK", "1")));
     together([
         ("mypy", mypy),
         ("the suites", pytest(&tools, &programs, &["conformance", "--ignore=conformance/test_ray.py"])?),
-        ("the Ray cluster", pytest(&tools, &programs, &["conformance/test_ray.py"])?),
+        ("the Ray cluster", ray),
     ])
 }
 

@@ -13,6 +13,7 @@ mod python;
 mod setup;
 mod shell;
 mod test;
+mod vm;
 mod workspace;
 
 use std::process::ExitCode;
@@ -31,6 +32,10 @@ enum Task {
     Lint,
     /// Run the Python frameworks' own suites against the adapters, a Ray cluster, and mypy
     Conformance(conformance::Options),
+    /// Run the fault and load tests at their full size
+    Stress,
+    /// Run tests on Debian's kernel, under QEMU
+    Vm(vm::Options),
     /// Fuzz each parser
     Fuzz(fuzz::Options),
     /// Generate the protocol's reference and JSON Schema
@@ -48,6 +53,8 @@ fn main() -> ExitCode {
         Task::Lint => lint::run(),
         Task::Conformance(options) => conformance::run(&options),
         Task::Fuzz(options) => fuzz::run(&options),
+        Task::Stress => test::stress(),
+        Task::Vm(options) => vm::run(&options),
         Task::Docs(options) => docs::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Dist(options) => dist::run(&options),

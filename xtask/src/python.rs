@@ -37,7 +37,10 @@ pub fn frameworks() -> Result<PathBuf> {
     lasting("frameworks", &fs::read_to_string(&pins)?, |programs| {
         let mut install = Command::new(uv);
         install.args(["pip", "install", "--quiet", "--no-deps", "--python"]).arg(programs.join("python"));
-        install.arg("--requirements").arg(&pins).arg("--editable").arg(client_dir()).run()
+        install.arg("--requirements").arg(&pins).arg("--editable").arg(client_dir()).run()?;
+        // Compiling everything would take longer than the suites, and compiling nothing would cost each Ray actor.
+        let used = "import pytest, ray._private.workers.default_worker, ray.cluster_utils, sandboxd.ray";
+        Command::new(programs.join("python")).args(["-c", used]).run()
     })
 }
 

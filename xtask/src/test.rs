@@ -40,6 +40,19 @@ pub fn run(options: &Options) -> Result<()> {
     for mut suite in suites {
         passed &= run_and_adopt_orphans(&mut suite)?;
     }
+    finish(passed)
+}
+
+/// The fault and load tests at their full size, one at a time, against a release build.
+pub fn stress() -> Result<()> {
+    let programs = workspace::build_release()?;
+    workspace::build_debug()?;
+    let arguments = ["faults::", "load::", "--test-threads=1", "--nocapture"].map(str::to_owned).into();
+    let mut suite = cargo_test(&Options { filter: None, test: Some("core".to_owned()), arguments })?;
+    finish(run_and_adopt_orphans(suite.env("SBX_STRESS", programs))?)
+}
+
+fn finish(passed: bool) -> Result<()> {
     let left = end_leftovers()?;
     ensure!(passed, "some tests failed");
     ensure!(left.iter().all(|process| process.name != "sandboxd"), "a test left a daemon running; have it stop it");

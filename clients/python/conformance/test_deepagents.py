@@ -8,7 +8,17 @@ from sandboxd.deepagents import SandboxBackend
 
 pytestmark = pytest.mark.anyio
 
-DISAGREEMENTS = {}
+# `BaseSandbox` does these itself, so they fail for any backend.
+RELATIVE = "the suite expects paths from the searched directory, and deepagents returns absolute ones"
+DISAGREEMENTS = {
+    "test_glob": RELATIVE,
+    "test_glob_basic_pattern": RELATIVE,
+    "test_glob_hidden_files_explicitly": RELATIVE,
+    "test_glob_with_character_class": RELATIVE,
+    "test_glob_with_question_mark": RELATIVE,
+    "test_glob_with_directories": "the suite expects directories among the matches, and deepagents lists files only",
+    "test_write_existing_file_fails": "the suite expects a refusal, and deepagents' `write` replaces the file",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +30,9 @@ def _expected_failures(request):
 class TestPublishedSuite(SandboxIntegrationTests):
     @pytest.fixture(scope="class")
     def sandbox(self):
-        with Sandbox(None) as box:
+        # The suite calls `python`, and Debian has only `python3`.
+        with Sandbox(None, env={"PATH": "/usr/bin:/bin:/workspace"}) as box:
+            box.symlink("/usr/bin/python3", "python")
             yield SandboxBackend(box)
 
 

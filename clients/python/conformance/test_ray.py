@@ -18,7 +18,8 @@ from sandboxd.ray import Cluster, NodeLostError
 
 pytestmark = pytest.mark.anyio
 
-SANDBOXES = 100
+# Each is a Python process, which takes seconds to start.
+SANDBOXES = 10 if os.environ.get("SBX_QUICK") else 100
 
 # Memory is the scarce resource: a node has room for half of the sandboxes, and no more.
 NEEDS = {"cpus": 0.25, "memory": "64M"}
@@ -72,7 +73,7 @@ def test_a_sandbox_that_cannot_be_placed_says_so(nodes):
             cluster.sandbox(memory="50%")
 
 
-async def test_a_hundred_sandboxes_and_a_lost_node(nodes):
+async def test_many_sandboxes_and_a_lost_node(nodes):
     with Cluster() as cluster:
         boxes = await asyncio.gather(*(cluster.async_sandbox(**NEEDS).open() for _ in range(SANDBOXES)))
         await asyncio.gather(*(box.write_text("own", box.id) for box in boxes))

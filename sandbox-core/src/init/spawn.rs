@@ -48,7 +48,9 @@ fn connect(kind: Streams, given: &[OwnedFd]) -> io::Result<(PosixSpawnFileAction
         }
         (Streams::Given, _) => Err(Errno::MFILE.into()),
         (Streams::Terminal { rows, cols }, _) => {
-            let master = rustix::pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
+            let master = rustix::pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC);
+            // POSIX has `EAGAIN` for "no terminal left", which would be taken for the limit on processes.
+            let master = master.map_err(|cause| if cause == Errno::AGAIN { Errno::NOSPC } else { cause })?;
             rustix::pty::unlockpt(&master)?;
             rustix::termios::tcsetwinsize(&master, Winsize { ws_row: rows, ws_col: cols, ws_xpixel: 0, ws_ypixel: 0 })?;
             let mut modes = rustix::termios::tcgetattr(&master)?;

@@ -58,7 +58,11 @@ fn make_namespace(
     };
     let write = |name: &str, maps: Vec<String>| {
         let file = open(name, OFlags::WRONLY)?;
-        maps.iter().fold(Err(Errno::INVAL), |result, map| result.or_else(|_| rustix::io::write(&file, map.as_bytes())))
+        let mut result = Err(Errno::INVAL);
+        for map in maps {
+            result = result.or_else(|_| rustix::io::write(&file, map.as_bytes()));
+        }
+        result
     };
     let namespace = write("uid_map", uid_maps).and(write("gid_map", gid_maps)).and(open("ns/user", OFlags::RDONLY));
     drop(writer);

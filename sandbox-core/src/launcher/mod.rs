@@ -119,7 +119,7 @@ impl Launcher<'_> {
         leave_the_daemon(self.host.alone)?;
         self.cgroup.join()?;
         let oom_score = OomScore::open(self.host.privilege)?;
-        let mut namespaces = CloneFlags::CLONE_NEWCGROUP | CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS;
+        let mut namespaces = CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS;
         namespaces.set(CloneFlags::CLONE_NEWNET, self.network == NetworkKind::Own);
         nix::sched::unshare(namespaces).map_err(|cause| trouble::namespaces("make namespaces", cause.into()))?;
         rustix::system::sethostname(crate::plan::HOSTNAME.as_bytes()).step("set the host name")?;
@@ -150,6 +150,9 @@ impl Launcher<'_> {
         let user = self.user(plan.identity)?;
         let abi = landlock::usable_abi(plan.landlock)?;
         let limits = self.cgroup.apply(&plan.limits, self.ceilings)?;
+        // Only now: where v2 is mounted with `nsdelegate`, as by systemd, no namespace can set its own root's limits.
+        nix::sched::unshare(CloneFlags::CLONE_NEWCGROUP)
+            .map_err(|cause| trouble::namespaces("make a cgroup namespace", cause.into()))?;
         let tmp = frame.size_scratch(plan.limits.tmp, limits.memory)?;
         let (host, identity, own_map) = (self.host, plan.identity, own_map.as_ref());
         let trees =

@@ -182,7 +182,10 @@ impl Link {
                 }
                 (Some(person), _, None) => person.end_input().await,
                 (None, Streams::Pipes(pipes), Some(bytes)) => pipes.write(bytes, None).await.map(drop),
-                (None, Streams::Pipes(pipes), None) => Ok(pipes.close_input().await),
+                (None, Streams::Pipes(pipes), None) => {
+                    pipes.close_input().await;
+                    Ok(())
+                }
                 (None, Streams::Terminal(_), _) => return,
             };
             let (Ok(()), Some(bytes)) = (written, input) else { return };

@@ -1,6 +1,7 @@
 //! A daemon's processes, as the host sees them.
 
 use std::fs;
+use std::path::Path;
 
 use rustix::process::{Pid, Signal};
 use sandboxd_tests::World;
@@ -41,6 +42,34 @@ pub fn all() -> impl Iterator<Item = u32> {
     fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
 }
 
+#[track_caller]
 pub fn signal(pid: u32, signal: Signal) {
-    rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+    assert!(try_signal(pid, signal), "process {pid} has gone");
+}
+
+pub fn try_signal(pid: u32, signal: Signal) -> bool {
+    rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), signal).is_ok()
+}
+
+pub fn uid(pid: u32) -> Option<u32> {
+    status(pid, "Uid")?.split_whitespace().next()?.parse().ok()
+}
+
+pub fn anonymous_kib(pid: u32) -> usize {
+    status(pid, "RssAnon").unwrap().trim_end_matches(" kB").parse().unwrap()
+}
+
+pub fn descriptors(pid: u32) -> usize {
+    fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
+}
+
+pub fn sockets(pid: u32) -> usize {
+    let targets =
+        fs::read_dir(format!("/proc/{pid}/fd")).unwrap().filter_map(|entry| entry.ok()?.path().read_link().ok());
+    targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count()
+}
+
+/// The host's mounts that mention a directory.
+pub fn mounts_beneath(dir: &Path) -> usize {
+    fs::read_to_string("/proc/self/mountinfo").unwrap().matches(dir.to_str().unwrap()).count()
 }

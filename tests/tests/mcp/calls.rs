@@ -82,14 +82,14 @@ fn long_output_keeps_its_ends_and_says_how_to_read_the_rest() {
     let world = World::new(Mode::User);
     let mut session = Session::start(&world, &[]);
     // The second is more than the daemon keeps.
+    let gap = regex::Regex::new(r"(?s)^(.*)\n\[\.\.\. (\d+) bytes left out; read_process_output (.*) \.\.\.\]\n(.*)$")
+        .unwrap();
     for lines in [20_000, 400_000] {
         let whole: String = (1..=lines).map(|line| format!("{line}\n")).collect();
         let ran = session.call("run_command", json!({ "command": format!("seq {lines}; echo oops >&2") }));
         assert!((7900..=8000).contains(&ran.to_string().len()));
         assert_eq!((&ran["stderr"], &ran["truncated"]), (&json!("oops\n"), &json!(true)));
-        let gap =
-            regex::Regex::new(r"(?s)^(.*)\n\[\.\.\. (\d+) bytes left out; read_process_output (.*) \.\.\.\]\n(.*)$");
-        let (_, [head, count, call, tail]) = gap.unwrap().captures(text(&ran["stdout"])).unwrap().extract();
+        let (_, [head, count, call, tail]) = gap.captures(text(&ran["stdout"])).unwrap().extract();
         assert!(whole.starts_with(head) && whole.ends_with(tail));
         assert_eq!(head.len() + count.parse::<usize>().unwrap() + tail.len(), whole.len());
         let more = session.call("read_process_output", serde_json::from_str(call).unwrap());

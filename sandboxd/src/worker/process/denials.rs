@@ -105,6 +105,8 @@ pub fn inferred(instance: &Instance, cwd: &Path, errors: &[u8]) -> Vec<Denial> {
         let denial = match complaint {
             Complaint::NoNetwork => no_network(instance),
             Complaint::NotPermitted => not_permitted(&lower),
+            // After a redirection, the program does not know the path.
+            Complaint::NoSpace if is_redirected(&lower) => Some(no_space(instance, "a redirected output".to_owned())),
             _ => candidates(line).find_map(|word| about_file(instance, cwd, word, *complaint)),
         };
         denials.extend(denial.filter(|new| denials.iter().all(|known| known.hint != new.hint)));
@@ -159,9 +161,7 @@ fn about_file(instance: &Instance, cwd: &Path, word: &str, complaint: Complaint)
         (Complaint::Missing | Complaint::NoProgram, _) if exists => return unseen(instance, &path),
         (Complaint::Missing, _) => return unseen(instance, parent?).map(|_| file_denial(instance, &path, nearest)),
         (Complaint::NoSpace, Rule::Grant(grant)) if matches!(grant.kind, GrantKind::Private | GrantKind::Cache) => {
-            let size = Size::Bytes(instance.enforced.tmp);
-            let hint = format!("the sandbox's private directories hold {size} together; `--tmp-size` raises that");
-            return Some(Denial { kind: DenialKind::File, target: path.to_string_lossy().into_owned(), hint });
+            return Some(no_space(instance, path.to_string_lossy().into_owned()));
         }
         (Complaint::ReadOnly | Complaint::Forbidden, Rule::Cover(_)) | (Complaint::ReadOnly, Rule::Nothing) => true,
         (Complaint::ReadOnly | Complaint::Forbidden, Rule::Grant(grant)) => {
@@ -176,6 +176,16 @@ fn file_denial(instance: &Instance, target: &Path, explained: &Path) -> Denial {
     let why = instance.view.explain(if explained == Path::new("/") { target } else { explained });
     let hint = why.hint.map_or(why.rule.clone(), |hint| format!("{}; {hint}", why.rule));
     Denial { kind: DenialKind::File, target: target.to_string_lossy().into_owned(), hint }
+}
+
+fn is_redirected(line: &str) -> bool {
+    line.contains("standard output") || line.contains("write error")
+}
+
+fn no_space(instance: &Instance, target: String) -> Denial {
+    let size = Size::Bytes(instance.enforced.tmp);
+    let hint = format!("/tmp and the other private directories hold {size} together; `--tmp-size` raises that");
+    Denial { kind: DenialKind::File, target, hint }
 }
 
 fn no_network(instance: &Instance) -> Option<Denial> {

@@ -161,7 +161,10 @@ async fn serve(mut inbox: mpsc::Receiver<Request>, job: Job) {
                         Some(input_wait::InputWait::NotReading) | None => InputWait::NotReading,
                     });
                 }
-                Request::KillTree(reply) => _ = reply.send(job.kill_all().await),
+                Request::KillTree(reply) => {
+                    job.kill_all().await;
+                    _ = reply.send(());
+                }
             }
         });
     }

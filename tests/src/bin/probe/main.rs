@@ -7,11 +7,14 @@ use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
 use std::net::TcpStream;
-use std::os::fd::IntoRawFd;
+use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+
+use nix::sys::socket::ControlMessage::ScmRights;
+use nix::sys::socket::{MsgFlags, sendmsg};
 
 fn main() {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -47,6 +50,16 @@ fn act(words: &[&str]) -> io::Result<()> {
             let held = std::hint::black_box(vec![1_u8; (argument(mebibytes)? as usize) << 20]);
             println!("holding");
             io::copy(&mut io::stdin(), &mut io::sink()).map(|_| drop(held))
+        }
+        // Sends descriptors that nobody receives until the kernel refuses, says why, and waits for the input's end.
+        ["park-descriptors"] => {
+            let (sender, _receiver) = UnixStream::pair()?;
+            let (null, bytes) = (File::open("/dev/null")?, [io::IoSlice::new(b"x")]);
+            let fds = [null.as_raw_fd(); 100];
+            let send =
+                |_| sendmsg::<()>(sender.as_raw_fd(), &bytes, &[ScmRights(&fds)], MsgFlags::MSG_DONTWAIT, None).err();
+            (0..100).find_map(send).into_iter().for_each(|refusal| println!("{refusal:?}"));
+            io::copy(&mut io::stdin(), &mut io::sink()).map(drop)
         }
         // Uses this much CPU time.
         ["spin", milliseconds] => {

@@ -1,0 +1,73 @@
+//! Many sandboxes, many commands, and runaways. `cargo xtask stress` runs these at their full size.
+
+use std::time::Instant;
+
+use sandboxd_tests::{Mode, World, eventually, in_every_mode, sized};
+use serde_json::{Value, json};
+
+use crate::cgroups::Delegated;
+use crate::host;
+use crate::support::{Calls, has, probing};
+
+in_every_mode!(runaways_stop_at_their_own_sandboxs_limits);
+
+#[test]
+fn many_sandboxes_with_terminals_live_at_once() {
+    let (world, count, started) = (World::new(Mode::Root), sized(50, 1000), Instant::now());
+    let mut wire = world.connect();
+    let mut open = |index| {
+        let spec =
+            json!({ "workspace": world.workspace, "ephemeral": true, "env": { "set": { "N": format!("{index}") } } });
+        let id = wire.call("create_sandbox", spec)["sandbox_id"].take();
+        wire.call("open_shell", json!({ "sandbox_id": id }))["session_id"].take()
+    };
+    let sessions: Vec<Value> = (0..count).map(&mut open).collect();
+    for (index, session_id) in sessions.iter().enumerate() {
+        let ran = wire.call("shell_exec", json!({ "session_id": session_id, "command": "echo $N" }));
+        assert_eq!(ran["output"], format!("{index}\n"));
+    }
+    assert_eq!(wire.call("list_sandboxes", json!({}))["sandboxes"].as_array().unwrap().len(), count);
+    drop(wire);
+    eventually("only the worker is left", || host::descendants(&world).len() == 1);
+    println!("{count} sandboxes with terminals came and went in {:.1?}", started.elapsed());
+}
+
+#[test]
+fn memory_and_descriptors_stay_flat_over_many_commands() {
+    let (world, count, started) = (World::new(Mode::Root), sized(1000, 100_000), Instant::now());
+    let (mut wire, _) = world.sandbox(json!({}));
+    let mut run = |count: usize| {
+        for index in 0..count {
+            let sandbox = index.is_multiple_of(100).then(|| json!({}));
+            let ran = wire.call("run_command", json!({ "command": "/bin/echo", "args": ["hi"], "sandbox": sandbox }));
+            has(&ran, json!({ "exit_code": 0, "stdout": "hi\n" }));
+        }
+        eventually("no launcher is kept ready", || host::named(&world, host::INIT).len() == 1);
+        let ours = host::descendants(&world).into_iter().chain([world.daemon.id()]);
+        ours.fold((0, 0), |(memory, open), pid| (memory + host::anonymous_kib(pid), open + host::descriptors(pid)))
+    };
+    // By then the registry is full.
+    let (before, after) = (run(1100), run(count));
+    println!("{count} commands in {:.1?}; (KiB, descriptors) went from {before:?} to {after:?}", started.elapsed());
+    assert!(after.0 <= before.0 + sized(512, 2048) && after.1 <= before.1, "{before:?} {after:?}");
+}
+
+fn runaways_stop_at_their_own_sandboxs_limits(mode: Mode) {
+    let Some(daemon) = Delegated::new(mode, "") else { return };
+    let mut bystander = probing(&daemon.world, json!({}));
+    let held = bystander.start("echo ready; exec cat");
+    let mut wire = probing(&daemon.world, json!({ "limits": { "memory": "64M", "pids": 32, "cpus": 0.5 } }));
+    let tree = "tree() { [ $1 = 0 ] || { tree $(($1 - 1)) & tree $(($1 - 1)) & }; sleep 600; }; tree 8";
+    for (line, timeout_secs, denial) in
+        [(tree, 2, "pids"), ("exec probe hold 512", 60, "memory"), ("head -c 512M /dev/zero >/tmp/file", 60, "file")]
+    {
+        let ran = wire.call("run_command", json!({ "command": line, "timeout_secs": timeout_secs }));
+        assert!(ran["denials"].as_array().unwrap().iter().any(|seen| seen["kind"] == denial), "{line}: {ran:#}");
+        bystander.probe(&[("threads 40", "ok"), ("write /tmp/file", "ok")]);
+    }
+    let ran =
+        wire.call("run_command", json!({ "command": "rm /tmp/file; head -c 64M /dev/zero", "max_output_bytes": 1024 }));
+    has(&ran, json!({ "exit_code": 0, "truncated": true }));
+    assert_eq!(bystander.call("process_stats", json!({ "pid": held }))["status"], "running");
+    assert_eq!(wire.output("cat /proc/[0-9]*/comm | grep -c sleep || true"), "0");
+}

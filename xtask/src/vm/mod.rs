@@ -1,0 +1,112 @@
+//! `cargo xtask vm`: Debian's kernel under QEMU's software emulation, with no network device.
+//!
+//! It has what this machine may lack: cgroup v2, an old Landlock, systemd, and layers that can be turned off. The
+//! guest sees this machine's `/usr` and `/etc` read-only, and runs one of the scripts in `xtask/vm`.
+
+mod parts;
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+
+use self::parts::Parts;
+use crate::shell::Run;
+use crate::{packages, workspace};
+
+/// Each script, and what it adds to the kernel's command line.
+const BOOTS: [(&str, &str); 5] = [
+    ("tests", ""),
+    ("cgroups", ""),
+    ("no-landlock", "lsm=yama"),
+    ("no-user-namespaces", "sysctl.user.max_user_namespaces=0"),
+    ("systemd", ""),
+];
+
+/// The test programs that the guest runs.
+const SUITES: [&str; 3] = ["core", "terminals", "files"];
+
+/// What a script prints last if all went well.
+const PASSED: &str = "sandboxd-vm: passed";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The boots to run [default: all]
+    #[arg(value_name = "NAME", value_parser = BOOTS.map(|(name, _)| name))]
+    names: Vec<String>,
+    /// In `tests`, run only the chief test of each layer
+    #[arg(long)]
+    quick: bool,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    packages::install(&[packages::TEST, packages::VM])?;
+    let (parts, scratch) = (Parts::fetch()?, tempfile::tempdir_in(workspace::target_dir()?)?);
+    let content = scratch.path().join("content");
+    fill(&content.join("opt/vm"))?;
+    let mut failed = Vec::new();
+    for (name, flags) in BOOTS {
+        if options.names.is_empty() || options.names.iter().any(|chosen| chosen == name) {
+            let (disk, started) = (scratch.path().join(name), Instant::now());
+            let format = ["-q", "-t", "ext4", "-O", "^has_journal", "-E", "root_owner=0:0", "-d"];
+            Command::new("/sbin/mke2fs").args(format).args([&content, &disk]).arg("4G").stdout(Stdio::null()).run()?;
+            let size = if options.quick { "quick" } else { "full" };
+            let passed = boot(&parts, &disk, &format!("SCRIPT={name} SIZE={size} {flags}"))?;
+            println!("xtask: {name} {} in {:.0?}", if passed { "passed" } else { "failed" }, started.elapsed());
+            failed.extend((!passed).then_some(name));
+        }
+    }
+    ensure!(failed.is_empty(), "these boots failed: {}", failed.join(", "));
+    Ok(())
+}
+
+/// The guest's own files: the programs, the tests, the scripts and the packaging.
+fn fill(top: &Path) -> Result<()> {
+    let programs = workspace::build_debug()?;
+    fs::create_dir_all(top.join("bin/deps"))?;
+    let mut files = Vec::from(["sandboxd", "sbx", "probe"].map(|name| (programs.join(name), format!("bin/{name}"))));
+    files.extend(suites()?.into_iter().map(|(name, path)| (path, format!("bin/deps/{name}"))));
+    for (from, to) in files {
+        fs::copy(from, top.join(to))?;
+    }
+    let sources = ["xtask/vm/.", "packaging"].map(|dir| workspace::root().join(dir));
+    Command::new("cp").arg("-r").args(sources).arg(top).run()?;
+    Command::new("chmod").args(["-R", "a+rX"]).arg(top.parent().unwrap_or(top)).run()
+}
+
+fn suites() -> Result<Vec<(String, PathBuf)>> {
+    let build = ["build", "--quiet", "--workspace", "--all-targets", "--message-format=json"];
+    let suite = |line: &str| {
+        let built: serde_json::Value = serde_json::from_str(line).ok()?;
+        let name = built["target"]["name"].as_str().filter(|name| SUITES.contains(name))?;
+        Some((name.to_owned(), built["executable"].as_str()?.into()))
+    };
+    Ok(workspace::cargo().args(build).read()?.lines().filter_map(suite).collect())
+}
+
+/// Shows the guest's console, and returns whether its script passed.
+fn boot(parts: &Parts, disk: &Path, flags: &str) -> Result<bool> {
+    let mut qemu = parts.qemu();
+    qemu.args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-serial", "stdio"]);
+    qemu.args(["-accel", "tcg,thread=multi", "-smp", "2", "-m", "2G"]);
+    qemu.arg("-kernel").arg(parts.kernel()?).arg("-initrd").arg(parts.initramfs());
+    // The defences against side channels only slow an emulated processor down.
+    qemu.arg("-append").arg(format!("console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off {flags}"));
+    let disk = disk.to_str().context("the build directory's path is not UTF-8")?.replace(',', ",,");
+    qemu.arg("-drive").arg(format!("file={disk},format=raw,if=virtio,cache=unsafe"));
+    for name in ["usr", "etc"] {
+        let share = format!("local,path=/{name},mount_tag={name},security_model=none,readonly=on,multidevs=remap");
+        qemu.args(["-virtfs", &share]);
+    }
+    let mut guest = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("start QEMU")?;
+    let mut passed = false;
+    for line in BufReader::new(guest.stdout.take().context("QEMU has no output")?).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
+        passed |= line.ends_with(PASSED);
+        println!("  {line}");
+    }
+    Ok(guest.wait()?.success() && passed)
+}
