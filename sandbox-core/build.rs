@@ -1,5 +1,6 @@
 //! Compiles the seccomp profiles to BPF, so that the daemon needs no libseccomp and starts no slower.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -8,6 +9,16 @@ use libseccomp::{ScmpAction, ScmpArch, ScmpArgCompare, ScmpCompareOp, ScmpFilter
 use serde::Deserialize;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+/// Classic BPF's opcodes. The word that `LOAD` takes at offset 0 is the call's number.
+const LOAD: u8 = 0x20;
+const JUMP: u8 = 0x05;
+const JUMP_IF_ABOVE: u8 = 0x25;
+const RETURN: u8 = 0x06;
+
+/// Seccomp's verdicts.
+const ALLOW: u32 = 0x7fff_0000;
+const ERRNO: u32 = 0x0005_0000;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -69,27 +80,59 @@ fn build(name: &str, arch: ScmpArch, out: &Path) -> Result<()> {
     Ok(fs::write(output, program)?)
 }
 
-/// One libseccomp filter cannot allow a call except for some arguments, and loading two would cost twice.
-/// So the refusals are one program and the allow-list another, joined here.
+/// One libseccomp filter cannot allow a call except for some arguments, and loading two would cost twice. So the rules
+/// on arguments are one program, and what it lets through goes on to a table of verdicts by number.
 fn compile(profile: &Profile, arch: ScmpArch, scratch: &Path) -> Result<Vec<u8>> {
-    let mut refusals = filter(ScmpAction::Allow, arch)?;
+    let (mut refusals, mut verdicts) = (filter(ScmpAction::Allow, arch)?, BTreeMap::new());
+    for call in calls(profile.allow.as_deref().unwrap_or_default(), profile)? {
+        verdicts.extend(number(call, arch)?.map(|number| (number, ALLOW)));
+    }
     for rule in &profile.refuse {
         for call in calls(&rule.calls, profile)? {
+            if rule.when.is_empty() && profile.allow.is_some() {
+                verdicts.extend(number(call, arch)?.map(|number| (number, ERRNO | rule.errno as u32)));
+                continue;
+            }
             for tests in combinations(&rule.when) {
                 refusals.add_rule_conditional(ScmpAction::Errno(rule.errno as i32), call, &tests)?;
             }
         }
     }
     let mut program = export(&refusals, scratch)?;
-    if let Some(allow) = &profile.allow {
-        let mut allowed = filter(ScmpAction::Errno(Errno::Enosys as i32), arch)?;
-        for call in calls(allow, profile)? {
-            allowed.add_rule(ScmpAction::Allow, call)?;
-        }
+    if profile.allow.is_some() {
         jump_to_end_instead_of_allowing(&mut program);
-        program.extend(export(&allowed, scratch)?);
+        program.extend(table(&verdicts)?.concat());
     }
     Ok(program)
+}
+
+/// `None` for a call that this architecture does not have.
+fn number(call: ScmpSyscall, arch: ScmpArch) -> Result<Option<u32>> {
+    Ok(u32::try_from(i32::from(ScmpSyscall::from_name_by_arch(&call.get_name()?, arch)?)).ok())
+}
+
+/// A program that returns each number's verdict, and `ENOSYS` for any other. The kernel takes over a microsecond to
+/// load an instruction, so it has one for each run of numbers, where libseccomp would have one for each number.
+fn table(verdicts: &BTreeMap<u32, u32>) -> Result<Vec<[u8; 8]>> {
+    let unknown = ERRNO | Errno::Enosys as u32;
+    let verdict = |number| verdicts.get(&number).copied().unwrap_or(unknown);
+    let last = *verdicts.keys().max().ok_or("no call is allowed")?;
+    let ends: Vec<u32> = (0..=last).filter(|number| verdict(*number) != verdict(number + 1)).collect();
+    // A number past the last run falls through to the first of these.
+    let returns: Vec<u32> = [unknown].into_iter().chain(BTreeSet::from_iter(verdicts.values().copied())).collect();
+    let mut program = vec![instruction(LOAD, 0, 0)];
+    for (index, end) in ends.iter().enumerate() {
+        let place = returns.iter().position(|known| *known == verdict(*end)).ok_or("a verdict is missing")?;
+        program.push(instruction(JUMP_IF_ABOVE, u8::try_from(ends.len() - 1 - index + place)?, *end));
+    }
+    program.extend(returns.into_iter().map(|verdict| instruction(RETURN, 0, verdict)));
+    Ok(program)
+}
+
+/// A 16-bit opcode, how far to jump if true and if false, and a 32-bit operand, little-endian.
+fn instruction(opcode: u8, if_false: u8, operand: u32) -> [u8; 8] {
+    let [a, b, c, d] = operand.to_le_bytes();
+    [opcode, 0, 0, if_false, a, b, c, d]
 }
 
 fn filter(default: ScmpAction, arch: ScmpArch) -> Result<ScmpFilterContext> {
@@ -97,8 +140,7 @@ fn filter(default: ScmpAction, arch: ScmpArch) -> Result<ScmpFilterContext> {
     if arch != ScmpArch::native() {
         filter.add_arch(arch)?.remove_arch(ScmpArch::Native)?;
     }
-    // Level 2 is a binary search in place of a list.
-    filter.set_act_badarch(ScmpAction::KillProcess)?.set_ctl_optimize(2)?;
+    filter.set_act_badarch(ScmpAction::KillProcess)?;
     Ok(filter)
 }
 
@@ -144,13 +186,9 @@ fn export(filter: &ScmpFilterContext, scratch: &Path) -> Result<Vec<u8>> {
 }
 
 fn jump_to_end_instead_of_allowing(program: &mut [u8]) {
-    // An instruction is a 16-bit opcode, two jump offsets and a 32-bit operand, little-endian.
-    const RETURN_ALLOW: [u8; 8] = [0x06, 0, 0, 0, 0, 0, 0xff, 0x7f];
-    const JUMP: [u8; 4] = [0x05, 0, 0, 0];
-    for (after, instruction) in program.chunks_exact_mut(8).rev().enumerate() {
-        if instruction == RETURN_ALLOW {
-            instruction[..4].copy_from_slice(&JUMP);
-            instruction[4..].copy_from_slice(&(after as u32).to_le_bytes());
+    for (after, step) in program.chunks_exact_mut(8).rev().enumerate() {
+        if step == instruction(RETURN, 0, ALLOW) {
+            step.copy_from_slice(&instruction(JUMP, 0, after as u32));
         }
     }
 }

@@ -116,7 +116,7 @@ pub fn read_text(path: &Path) -> io::Result<String> {
     if !metadata.is_file() || metadata.len() > bounds::SETTINGS_FILE_BYTES {
         return Err(io::Error::other("it is not a regular file of at most 1 MiB"));
     }
-    let mut bytes = Vec::new();
+    let mut bytes = Vec::with_capacity(metadata.len() as usize + 1);
     if metadata.len() > 0 {
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(sys::fd_path(place.as_fd()))?;
         file.take(bounds::SETTINGS_FILE_BYTES).read_to_end(&mut bytes)?;

@@ -40,6 +40,7 @@ struct Cli {
 }
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run a command in a fresh sandbox
     Run(run::Run),

@@ -22,6 +22,7 @@ pub struct Why {
 }
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Profile {
     /// List the built-in profiles and your own
     List,

@@ -6,6 +6,7 @@ use sandboxd_protocol::network::{PublishPort, UnpublishPort};
 use crate::{Context, output};
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Publish or close a port of a live sandbox
     #[command(subcommand)]
@@ -13,6 +14,7 @@ pub enum Command {
 }
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Action {
     /// Publish a port on the host's 127.0.0.1, and print its address
     Add {

@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nix::sys::signal::{SigSet, Signal as Raw};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 use parking_lot::{Condvar, Mutex};
 use rustix::event::{PollFd, PollFlags};
+use rustix::fs::{FileType, Stat};
 use rustix::io::Errno;
-use sandboxd_client::{Client, FrameWriter};
+use sandboxd_client::{Client, FrameReader, FrameWriter};
 use sandboxd_protocol::Signal;
 use sandboxd_protocol::processes::{Outcome, Stream};
 use sandboxd_protocol::stream::{Down, INPUT_WINDOW, Up};
@@ -57,13 +59,21 @@ pub fn drive(client: Client, sink: &mut Sink) -> Result<(Outcome, u8)> {
     let forwarded: SigSet = INTERRUPTS.into_iter().chain(OTHER_FORWARDED).collect();
     // With SIGTTIN blocked, reading the terminal from the background fails and does not stop the job.
     (forwarded | Raw::SIGTTIN).thread_block()?;
-    let (for_signals, for_input) = (link.clone(), link.clone());
-    std::thread::Builder::new().spawn(move || for_signals.forward_signals(forwarded))?;
-    std::thread::Builder::new().spawn(move || for_input.forward_input())?;
+    let has_input = !rustix::fs::fstat(io::stdin()).is_ok_and(|input| is_null(&input));
+    if !has_input {
+        link.send(Up::EndOfInput);
+    }
+    // A short and silent command is over before the threads would have started.
+    let mut first = first_news(&mut reader, forwarded, has_input)?;
+    if !matches!(first, Some(Down::Exit(_))) {
+        let (for_signals, for_input) = (link.clone(), link.clone());
+        std::thread::Builder::new().spawn(move || for_signals.forward_signals(forwarded))?;
+        has_input.then(|| std::thread::Builder::new().spawn(move || for_input.forward_input())).transpose()?;
+    }
 
     let mut failure = None;
     loop {
-        match reader.receive()? {
+        match first.take().map_or_else(|| reader.receive(), Ok)? {
             Down::Output(stream, bytes) => {
                 if let Err(cause) = sink.take(stream, &bytes) {
                     link.send(Up::CloseOutput(stream));
@@ -85,6 +95,24 @@ pub fn drive(client: Client, sink: &mut Sink) -> Result<(Outcome, u8)> {
             Down::Dropped(_) | Down::Failed(_) | Down::Suspend => {}
         }
     }
+}
+
+/// Waits for a signal, input or a frame, and returns the frame if only that has come.
+fn first_news(reader: &mut FrameReader, forwarded: SigSet, has_input: bool) -> Result<Option<Down>> {
+    if let Some(socket) = reader.idle_socket() {
+        let (signals, stdin) = (SignalFd::with_flags(&forwarded, SfdFlags::SFD_CLOEXEC)?, io::stdin());
+        let mut watched =
+            [socket.as_fd(), signals.as_fd(), stdin.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched[..2 + usize::from(has_input)], None))?;
+        if watched[1..].iter().any(|source| !source.revents().is_empty()) {
+            return Ok(None);
+        }
+    }
+    Ok(Some(reader.receive()?))
+}
+
+fn is_null(file: &Stat) -> bool {
+    FileType::from_raw_mode(file.st_mode) == FileType::CharacterDevice && file.st_rdev == rustix::fs::makedev(1, 3)
 }
 
 /// The code to exit with. `interrupted_by` is the last of [`INTERRUPTS`] that was forwarded, or 0.

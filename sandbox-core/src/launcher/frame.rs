@@ -32,21 +32,16 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
     ("dev/ptmx", "pts/ptmx"),
 ];
 
-/// Settings of the whole machine, which uid 0 could change even without capabilities.
-const PROC_READ_ONLY: [&str; 5] = ["sys", "irq", "bus", "fs", "driver"];
-const PROC_HIDDEN: [&str; 16] = [
-    "acpi",
-    "asound",
-    "cmdline",
-    "dynamic_debug",
+/// What anyone may read in `/proc` that tells of the host, or of the user's keys.
+const PROC_HIDDEN: [&str; 7] = ["acpi", "asound", "cmdline", "dynamic_debug", "keys", "latency_stats", "scsi"];
+
+/// What only uid 0 may open there. For any other user, the modes keep these shut.
+const PROC_ROOT_ONLY: [&str; 9] = [
     "kcore",
-    "keys",
     "kmsg",
     "kpagecgroup",
     "kpagecount",
     "kpageflags",
-    "latency_stats",
-    "scsi",
     "slabinfo",
     "sysrq-trigger",
     "timer_list",
@@ -108,12 +103,13 @@ impl Frame {
                 b"0",
             )?;
         }
-        for name in PROC_READ_ONLY {
-            if let Some(copy) = if_present(copy_mount(self.proc.as_fd(), name, READ_ONLY))? {
-                attach(copy.as_fd(), self.proc.as_fd(), name)?;
-            }
-        }
-        for name in PROC_HIDDEN {
+        // A rootless sandbox's user owns the settings of its own namespaces.
+        attach(copy_mount(self.proc.as_fd(), "sys", READ_ONLY)?.as_fd(), self.proc.as_fd(), "sys")?;
+        self.hide_in_proc(&PROC_HIDDEN)
+    }
+
+    fn hide_in_proc(&self, names: &[&str]) -> io::Result<()> {
+        for name in names {
             if let Some(target) = if_present(open_path(self.proc.as_fd(), name))? {
                 self.hide(target.as_fd())?;
             }
@@ -123,6 +119,7 @@ impl Frame {
 
     /// For commands that run as uid 0. They own the files of `/proc`, whose modes are the whole machine's.
     pub fn guard_proc(&self, network: NetworkKind) -> io::Result<()> {
+        self.hide_in_proc(&PROC_ROOT_ONLY)?;
         if network == NetworkKind::Host {
             // The host's network has files beneath each process, where no mount could cover them.
             return sys::make_read_only(self.proc.as_fd());

@@ -73,6 +73,8 @@ impl From<NetworkMode> for NetworkKind {
 pub struct Launcher<'a> {
     pub host: &'a Host,
     pub caller: &'a Caller,
+    /// For an ordinary caller of a privileged daemon: [`IdMap::only`] of that caller, or why there is none.
+    pub own_map: Option<&'a std::io::Result<IdMap>>,
     pub ceilings: &'a Ceilings,
     pub network: NetworkKind,
     pub cgroup: &'a Cgroup,
@@ -81,7 +83,6 @@ pub struct Launcher<'a> {
 /// What a launcher has made before it knows its plan.
 struct Prepared {
     frame: Frame,
-    own_map: Option<std::io::Result<IdMap>>,
     oom_score: OomScore,
     handles: Vec<(Handle, OwnedFd)>,
 }
@@ -91,7 +92,7 @@ impl Launcher<'_> {
     pub fn start(&self) -> Result<(Pid, Channel<Plan, Answer>)> {
         let (worker_end, channel) = Channel::pair().step("make a launcher's channel")?;
         let mut keep = vec![channel.as_fd(), self.host.supervisor.as_fd()];
-        keep.extend(self.host.root_map.as_ref().map(AsFd::as_fd));
+        keep.extend(self.host.root_map.iter().chain(self.own_map.into_iter().flatten()).map(AsFd::as_fd));
         keep.extend(self.cgroup.dirs().map(|(fd, _)| fd));
         let child = sys::Child { namespaces: CloneFlags::CLONE_NEWPID, cgroup: self.cgroup.unified(), keep: &keep };
         let pid = sys::fork(self.host.alone, &child, || self.run(&channel).map_or(1, |()| 0));
@@ -102,8 +103,8 @@ impl Launcher<'_> {
         let prepared = self.prepare();
         let Some((plan, sources)) = channel.receive()? else { return Ok(()) };
         let (launched, handles, oom_score) = match prepared.map_err(Failure::from).and_then(|prepared| {
-            let Prepared { frame, own_map, oom_score, mut handles } = prepared;
-            Ok((self.launch(frame, own_map, &plan, sources, &mut handles)?, handles, oom_score))
+            let Prepared { frame, oom_score, mut handles } = prepared;
+            Ok((self.launch(frame, &plan, sources, &mut handles)?, handles, oom_score))
         }) {
             Ok(sandbox) => sandbox,
             Err(failure) => return channel.send(&Err(failure), &[]),
@@ -130,15 +131,12 @@ impl Launcher<'_> {
         let frame = Frame::build(self.cgroup, self.network)?;
         handles.push((Handle::SharedDir, frame.share_with(self.caller)?));
         privileges::empty_bounding_set()?;
-        let is_ordinary = self.host.privilege == Privilege::Privileged && self.caller.uid != 0;
-        let own_map = is_ordinary.then(|| IdMap::only(self.host.alone, frame.proc.as_fd(), self.caller));
-        Ok(Prepared { frame, own_map, oom_score, handles })
+        Ok(Prepared { frame, oom_score, handles })
     }
 
     fn launch(
         &self,
         frame: Frame,
-        own_map: Option<std::io::Result<IdMap>>,
         plan: &Plan,
         sources: Vec<OwnedFd>,
         handles: &mut Vec<(Handle, OwnedFd)>,
@@ -154,7 +152,7 @@ impl Launcher<'_> {
         nix::sched::unshare(CloneFlags::CLONE_NEWCGROUP)
             .map_err(|cause| trouble::namespaces("make a cgroup namespace", cause.into()))?;
         let tmp = frame.size_scratch(plan.limits.tmp, limits.memory)?;
-        let (host, identity, own_map) = (self.host, plan.identity, own_map.as_ref());
+        let (host, identity, own_map) = (self.host, plan.identity, self.own_map);
         let trees =
             Copier { host, frame: &frame, identity, user: &user, own_map, made: Vec::new() }.copy(plan, sources)?;
         frame.hand_to(&user)?;

@@ -38,7 +38,7 @@ pub fn attach(frame: Frame, plan: &Plan, trees: Vec<Tree>, privilege: Privilege)
             }
         })?;
     }
-    let mut rules = builder.rules;
+    let mut rules: Vec<_> = builder.rules.into_iter().map(|(_, top, rights)| (top, rights)).collect();
     rules.extend(frame.seal().step("make the root read-only")?);
     Ok(rules)
 }
@@ -48,10 +48,10 @@ struct Builder<'a> {
     own_devices: [u64; 2],
     overlays: Mounter<'a>,
     trees: std::vec::IntoIter<Tree>,
-    rules: Vec<(OwnedFd, Rights)>,
+    rules: Vec<(&'a Path, OwnedFd, Rights)>,
 }
 
-impl Builder<'_> {
+impl<'a> Builder<'a> {
     /// Covers the stage with a private `/run`, which no plan can leave out.
     fn run(&mut self) -> io::Result<()> {
         self.place(Path::new("/run"), &What::Private, "run")?;
@@ -59,13 +59,13 @@ impl Builder<'_> {
     }
 
     /// `name` is unique to this mount, for what it keeps on the scratch tmpfs.
-    fn place(&mut self, at: &Path, what: &What, name: &str) -> io::Result<()> {
+    fn place(&mut self, at: &'a Path, what: &What, name: &str) -> io::Result<()> {
         match what {
             What::Host { .. } | What::Replace(_) => {
                 let tree = self.trees.next().ok_or(Errno::BADF)?;
                 let (Tree::Plain(lowest) | Tree::Cache(lowest) | Tree::Copy(lowest, _)) = &tree;
                 self.mount(lowest.as_fd(), at)?;
-                self.rules.push(match tree {
+                let (top, rights) = match tree {
                     Tree::Plain(tree) if matches!(what, What::Host { access: Access::Write, .. }) => {
                         (tree, Rights::Write)
                     }
@@ -77,7 +77,8 @@ impl Builder<'_> {
                     Tree::Copy(lower, layers) => {
                         (self.overlays.copy(lower.as_fd(), layers.as_fd(), name)?, Rights::Write)
                     }
-                });
+                };
+                self.allow(at, top, rights);
             }
             What::Private => {
                 let shared = ["/tmp", "/var/tmp", "/dev/shm"].iter().any(|path| at == Path::new(path));
@@ -85,7 +86,7 @@ impl Builder<'_> {
                 let dir = frame::copy_tree(self.frame.scratch.as_fd(), name)?;
                 self.mount(dir.as_fd(), at)?;
                 let no_programs = ["/run", "/dev/shm"].iter().any(|path| at == Path::new(path));
-                self.rules.push((dir, if no_programs { Rights::Data } else { Rights::Write }));
+                self.allow(at, dir, if no_programs { Rights::Data } else { Rights::Write });
             }
             What::Link(target) => {
                 let (dir, name) = self.own_parent(at)?;
@@ -103,6 +104,16 @@ impl Builder<'_> {
             What::Hide => self.frame.hide(self.open(at)?.as_fd())?,
         }
         Ok(())
+    }
+
+    /// Landlock's rights add up on the way down, so a rule that adds none is left out.
+    fn allow(&mut self, at: &'a Path, top: OwnedFd, rights: Rights) {
+        let adds_none = |(above, _, held): &(&Path, _, Rights)| {
+            [Rights::Write, rights].contains(held) && at.starts_with(above) && at != *above
+        };
+        if !self.rules.iter().any(adds_none) {
+            self.rules.push((at, top, rights));
+        }
     }
 
     fn mount(&self, tree: BorrowedFd<'_>, at: &Path) -> io::Result<()> {

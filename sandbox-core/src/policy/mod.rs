@@ -3,6 +3,7 @@
 //! `survey` looks at the host, [`View`] holds what was decided, and `layout` turns it into mounts.
 
 mod environment;
+mod footing;
 mod generated;
 mod git;
 mod layout;
@@ -22,6 +23,7 @@ use sandboxd_protocol::values::Size;
 use sandboxd_protocol::{Error, Result};
 
 pub use self::environment::{Account, Surroundings, check_variable};
+pub use self::footing::Footing;
 pub use self::view::{Cover, CoverKind, Grant, GrantKind, Rule, View};
 pub use self::watch::Watch;
 use crate::bounds;
@@ -59,6 +61,8 @@ pub struct Policy {
     pub plan: Plan,
     /// One for each host mount in the plan.
     pub sources: Vec<OwnedFd>,
+    /// What the mounts stand on. A copy has none, since its changes are its own.
+    pub footing: Option<Footing>,
     /// What commands start with.
     pub env: BTreeMap<String, String>,
     pub surroundings: Surroundings,
@@ -92,7 +96,9 @@ impl Policy {
         };
         plan.check(&context.caller, sources.len() + usize::from(plan.has_copy()))?;
         let env = environment::for_commands(&profile, &surroundings, &account)?;
-        Ok(Self { watch: Watch::new(&survey.view), view: survey.view, profile, plan, sources, env, surroundings })
+        let (watch, footing) =
+            (Watch::new(&survey.view), Footing::of(&plan.mounts, &sources).filter(|_| !plan.has_copy()));
+        Ok(Self { watch, view: survey.view, profile, plan, sources, footing, env, surroundings })
     }
 }
 

@@ -9,9 +9,10 @@ use rustix::process::{Pid, Signal};
 use sandbox_core::cgroup::Cgroup;
 use sandbox_core::channel::Channel;
 use sandbox_core::launcher::{Host, Launcher, NetworkKind};
-use sandbox_core::plan::{Answer, Caller, Plan};
+use sandbox_core::plan::{Answer, Plan};
 use sandboxd_protocol::{Error, Result};
 
+use super::workers::Worker;
 use crate::config::Config;
 use crate::link::LaunchId;
 
@@ -59,12 +60,13 @@ impl Launches {
 
     pub fn start(
         &mut self,
-        owner: Owner,
-        caller: &Caller,
+        id: LaunchId,
+        worker: &Worker,
         network: NetworkKind,
         host: &Host,
         config: &Config,
     ) -> Result<Channel<Plan, Answer>> {
+        let (owner, caller, own_map) = ((worker.pid, id), &worker.caller, worker.own_map.as_ref());
         let (most, ceilings) = config.ceilings(caller.uid);
         let count = self.per_user.entry(caller.uid).or_default();
         if *count >= most {
@@ -75,9 +77,9 @@ impl Launches {
         self.started += 1;
         let name = format!("{}{}-{}", self.prefix, std::process::id(), self.started);
         let started = self.own_cgroup.create(&name);
-        match started
-            .and_then(|cgroup| Launcher { host, caller, ceilings: &ceilings, network, cgroup: &cgroup }.start())
-        {
+        match started.and_then(|cgroup| {
+            Launcher { host, caller, own_map, ceilings: &ceilings, network, cgroup: &cgroup }.start()
+        }) {
             Ok((pid, channel)) => {
                 *count += 1;
                 self.running.insert(pid, Launch { owner, uid: caller.uid, cgroup: name });

@@ -144,7 +144,8 @@ impl Supervisor {
         let worker = &mut self.workers[index];
         match worker.receive() {
             Some((ToSupervisor::Prepare(id, network), _)) => {
-                match self.launches.start((worker.pid, id), &worker.caller, network, &self.host, &self.config) {
+                worker.make_own_map(&self.host);
+                match self.launches.start(id, worker, network, &self.host, &self.config) {
                     Ok(channel) => worker.send(ToWorker::Prepared(id, Ok(())), vec![OwnedFd::from(channel)]),
                     Err(error) => worker.send(ToWorker::Prepared(id, Err(error)), Vec::new()),
                 }

@@ -1,6 +1,9 @@
 //! Who is on the other end of a connection, from the kernel, and whether they may be served.
 
+use std::fs::File;
+use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::OnceLock;
 
 use nix::sys::socket::{getsockopt, sockopt};
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -42,12 +45,15 @@ pub fn identify(client: &Untrusted, config: &Config, privilege: Privilege) -> Re
 
 /// A process that has a pid here, and as many pids as this process has, is in this namespace.
 fn shares_pid_namespace(client: &Untrusted, pid: i32) -> bool {
+    static OWN_DEPTH: OnceLock<usize> = OnceLock::new();
     let depth = |process: &str| {
-        let status = std::fs::read(format!("/proc/{process}/status")).ok()?;
+        let mut status = Vec::with_capacity(4096);
+        File::open(format!("/proc/{process}/status")).ok()?.read_to_end(&mut status).ok()?;
         let pids = status.split(|byte| *byte == b'\n').find_map(|line| line.strip_prefix(b"NSpid:"))?;
         Some(pids.iter().filter(|byte| **byte == b'\t').count())
     };
-    let same = pid > 0 && depth(&pid.to_string()).is_some_and(|theirs| Some(theirs) == depth("self"));
+    let own = OWN_DEPTH.get().copied().or_else(|| depth("self").map(|depth| *OWN_DEPTH.get_or_init(|| depth)));
+    let same = pid > 0 && own.is_some() && depth(&pid.to_string()) == own;
     // If the peer is still alive now, its pid was not another process's a moment ago. Linux has told since 6.5.
     same && match getsockopt(client, sockopt::PeerPidfd) {
         Ok(pidfd) => is_alive(&pidfd),

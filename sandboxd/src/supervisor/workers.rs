@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal};
 use sandbox_core::channel::Channel;
-use sandbox_core::launcher::Host;
+use sandbox_core::launcher::{Host, IdMap, Privilege};
 use sandbox_core::plan::Caller;
 use sandbox_core::sys::Untrusted;
 use sandboxd_protocol::error::Context;
@@ -28,6 +28,8 @@ pub struct Worker {
     pub pid: Pid,
     /// Its reader of overlay marks, until that is reaped.
     pub marks_reader: Option<Pid>,
+    /// What its launchers get as `Launcher::own_map`.
+    pub own_map: Option<io::Result<IdMap>>,
     channel: Channel<ToWorker, ToSupervisor>,
     unsent: VecDeque<(ToWorker, Vec<Box<dyn AsFd>>)>,
     connections: u64,
@@ -59,6 +61,7 @@ impl Worker {
             caller,
             pid,
             marks_reader: None,
+            own_map: None,
             channel,
             unsent: VecDeque::new(),
             connections: 0,
@@ -66,6 +69,14 @@ impl Worker {
         };
         worker.send(ToWorker::Start(settings), fds);
         Ok(worker)
+    }
+
+    /// After a failure it tries again, as the cause may have passed.
+    pub fn make_own_map(&mut self, host: &Host) {
+        if host.privilege == Privilege::Privileged && self.caller.uid != 0 && !matches!(self.own_map, Some(Ok(_))) {
+            let proc = std::fs::File::open("/proc");
+            self.own_map = Some(proc.and_then(|proc| IdMap::only(host.alone, proc.as_fd(), &self.caller)));
+        }
     }
 
     pub fn is_serving(&self) -> bool {

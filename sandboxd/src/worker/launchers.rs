@@ -1,19 +1,28 @@
 //! Gets launchers from the supervisor, and keeps one ready while sandboxes are being started in quick succession.
+//!
+//! When two in a row have had the same plan, the spare gets that plan at once. It is a fresh sandbox like any other,
+//! in which nothing has run, and it is used only if the next plan and the files beneath it are the same again.
 
 use std::collections::HashMap;
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use sandbox_core::channel::Channel;
+use sandbox_core::init::messages::{Event, Key, Order, Report, Request, Role};
 use sandbox_core::launcher::NetworkKind;
 use sandbox_core::plan::{Answer, Plan};
+use sandbox_core::policy::Footing;
+use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, ErrorKind, Result};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::channel::AsyncChannel;
 use crate::bounds;
 use crate::link::{LaunchId, ToSupervisor, ToWorker};
+
+const STEP: &str = "launch the sandbox";
 
 type Outbox = mpsc::UnboundedSender<(ToSupervisor, Option<OwnedFd>)>;
 
@@ -26,16 +35,46 @@ pub struct Launchers {
 #[derive(Default)]
 struct State {
     last_id: LaunchId,
-    awaited: HashMap<LaunchId, oneshot::Sender<Result<Channel<Plan, Answer>>>>,
+    awaited: HashMap<LaunchId, Awaited>,
     /// Dropping one of these says that its launch is gone.
     alive: HashMap<LaunchId, watch::Sender<()>>,
     spare: Option<Ordered>,
+    last: Option<Arc<Intent>>,
 }
+
+/// What a sandbox is to be.
+#[derive(PartialEq)]
+pub struct Intent {
+    pub plan: Plan,
+    pub footing: Option<Footing>,
+}
+
+/// A plan for a spare, with its descriptors.
+type Ahead = (Arc<Intent>, Arc<[OwnedFd]>);
+
+/// Who wants a launcher, and the plan to give it on arrival.
+type Awaited = (oneshot::Sender<Result<Arrived>>, Option<Ahead>);
+
+/// A launcher's channel, and that of the keeper which was ordered behind its plan.
+type Arrived = (Channel<Plan, Answer>, Option<Channel<Request, Event>>);
 
 struct Ordered {
     launch: Launch,
-    channel: oneshot::Receiver<Result<Channel<Plan, Answer>>>,
+    arrived: oneshot::Receiver<Result<Arrived>>,
+    /// What it is being made into already.
+    intent: Option<Arc<Intent>>,
 }
+
+/// A launcher that has had its plan, with its answer.
+pub struct Answered {
+    pub launch: Launch,
+    pub channel: AsyncChannel<Plan, Answer>,
+    pub answer: (Answer, Vec<OwnedFd>),
+    /// It has the key [`FIRST_KEEPER`].
+    pub keeper: Option<Channel<Request, Event>>,
+}
+
+pub const FIRST_KEEPER: Key = 0;
 
 /// A launcher, or the sandbox that it became. Dropping this kills it.
 pub struct Launch {
@@ -56,42 +95,77 @@ impl Launchers {
     }
 
     /// Orders a launcher for the next sandbox, unless one is ready. It is killed if none comes soon.
-    pub fn order_ahead(self: &Arc<Self>) {
+    pub fn order_ahead(self: &Arc<Self>, plan: Option<Ahead>) {
         let mut state = self.state.lock();
         if state.spare.is_none() {
-            state.spare = Some(self.order(&mut state, NetworkKind::Own));
+            let network = plan.as_ref().map_or(NetworkKind::Own, |(intent, _)| intent.plan.network.into());
+            state.spare = Some(self.order(&mut state, network, plan));
             let (launchers, id) = (self.clone(), state.last_id);
             tokio::spawn(async move {
                 tokio::time::sleep(bounds::SPARE_LAUNCHER_LIFE).await;
-                launchers.state.lock().spare.take_if(|spare| spare.launch.id == id);
+                let state = &mut *launchers.state.lock();
+                if state.spare.take_if(|spare| spare.launch.id == id).is_some() {
+                    state.last = None;
+                }
             });
         }
     }
 
-    pub async fn take(&self, network: NetworkKind) -> Result<(Launch, Channel<Plan, Answer>)> {
-        let spare = self.state.lock().spare.take_if(|_| network == NetworkKind::Own);
-        // What stopped a launcher that was ordered earlier, such as the ceiling, may have passed.
-        if let Some(spare) = spare
-            && let Ok(ready) = spare.arrival().await
+    /// Has a launcher carry out a plan. `sources` are the plan's descriptors.
+    pub async fn launch(self: &Arc<Self>, intent: Intent, sources: Vec<OwnedFd>) -> Result<Answered> {
+        let (intent, sources) = (Arc::new(intent), Arc::<[OwnedFd]>::from(sources));
+        let is_same = |other: &Option<Arc<Intent>>| intent.footing.is_some() && other.as_ref() == Some(&intent);
+        let (made, is_repeated) = {
+            let state = &mut *self.state.lock();
+            (state.spare.take_if(|spare| is_same(&spare.intent)), is_same(&state.last.replace(intent.clone())))
+        };
+        let order_next = || self.order_ahead(is_repeated.then(|| (intent.clone(), sources.clone())));
+        made.iter().for_each(|_| order_next());
+        // What went wrong a moment ago, such as the ceiling, may have passed.
+        if let Some(made) = made
+            && let Ok((launch, (channel, keeper))) = made.arrival().await
+            && let Ok(answered @ Answered { answer: (Ok(_), _), .. }) = hear(launch, channel, keeper).await
         {
-            return Ok(ready);
+            return Ok(answered);
         }
-        let ordered = self.order(&mut self.state.lock(), network);
+        let (launch, (channel, _)) = self.take(intent.plan.network.into()).await?;
+        send_plan(&channel, &intent.plan, &sources).step(STEP)?;
+        let answered = hear(launch, channel, None).await?;
+        order_next();
+        Ok(answered)
+    }
+
+    /// A launcher that has no plan yet.
+    async fn take(&self, network: NetworkKind) -> Result<(Launch, Arrived)> {
+        let is_of_use = |spare: &mut Ordered| spare.intent.is_some() || network == NetworkKind::Own;
+        let spare = self.state.lock().spare.take_if(is_of_use);
+        let mistaken = match spare {
+            Some(Ordered { launch, intent: Some(_), .. }) => Some(launch).inspect(Launch::kill),
+            Some(spare) => match spare.arrival().await {
+                Ok(ready) => return Ok(ready),
+                Err(_) => None,
+            },
+            None => None,
+        };
+        let ordered = self.order(&mut self.state.lock(), network, None);
         let result = ordered.arrival().await;
-        let in_the_way = self.state.lock().spare.take_if(|_| is_limit(&result));
-        let Some(spare) = in_the_way else { return result };
-        spare.launch.end().await;
-        let ordered = self.order(&mut self.state.lock(), network);
+        if !result.as_ref().is_err_and(|error| error.kind == ErrorKind::LimitExceeded) {
+            return result;
+        }
+        let Some(in_the_way) = mistaken.or_else(|| Some(self.state.lock().spare.take()?.launch)) else { return result };
+        in_the_way.end().await;
+        let ordered = self.order(&mut self.state.lock(), network, None);
         ordered.arrival().await
     }
 
-    fn order(&self, state: &mut State, network: NetworkKind) -> Ordered {
+    fn order(&self, state: &mut State, network: NetworkKind, plan: Option<Ahead>) -> Ordered {
         state.last_id += 1;
-        let (id, (sender, channel), (keeper, alive)) = (state.last_id, oneshot::channel(), watch::channel(()));
-        state.awaited.insert(id, sender);
+        let (id, (sender, arrived), (keeper, alive)) = (state.last_id, oneshot::channel(), watch::channel(()));
+        let intent = plan.as_ref().map(|(intent, _)| intent.clone());
+        state.awaited.insert(id, (sender, plan));
         state.alive.insert(id, keeper);
         self.tell_supervisor(ToSupervisor::Prepare(id, network), None);
-        Ordered { launch: Launch { id, to_supervisor: self.to_supervisor.clone(), alive }, channel }
+        Ordered { launch: Launch { id, to_supervisor: self.to_supervisor.clone(), alive }, arrived, intent }
     }
 
     pub fn tell_supervisor(&self, message: ToSupervisor, fd: Option<OwnedFd>) {
@@ -107,7 +181,13 @@ impl Launchers {
         let no_room =
             || Error::limit("the daemon ran out of descriptors; end some sandboxes or raise its RLIMIT_NOFILE");
         let channel = result.and_then(|()| fds.pop().map(Channel::from).ok_or_else(no_room));
-        state.awaited.remove(&id).map(|awaited| awaited.send(channel));
+        if let Some((awaited, plan)) = state.awaited.remove(&id) {
+            let begin = |channel| match plan {
+                Some((intent, sources)) => begin_ahead(channel, &intent.plan, &sources).step(STEP),
+                None => Ok((channel, None)),
+            };
+            let _ = awaited.send(channel.and_then(begin));
+        }
     }
 
     pub fn gone(&self, id: LaunchId) {
@@ -115,14 +195,34 @@ impl Launchers {
     }
 }
 
-fn is_limit<T>(result: &Result<T>) -> bool {
-    result.as_ref().is_err_and(|error| error.kind == ErrorKind::LimitExceeded)
+/// A new channel has room, so this does not wait.
+fn send_plan(channel: &Channel<Plan, Answer>, plan: &Plan, sources: &[OwnedFd]) -> io::Result<()> {
+    channel.send(plan, &sources.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+}
+
+/// Sends the plan, and behind it the first order for the init that the launcher will be.
+fn begin_ahead(channel: Channel<Plan, Answer>, plan: &Plan, sources: &[OwnedFd]) -> io::Result<Arrived> {
+    send_plan(&channel, plan, sources)?;
+    let (init, (keeper, far)) = (Channel::<Order, Report>::from(OwnedFd::from(channel)), Channel::pair()?);
+    init.send(&Order::Start(FIRST_KEEPER, Role::Keeper), &[far.as_fd()])?;
+    Ok((OwnedFd::from(init).into(), Some(keeper)))
+}
+
+async fn hear(
+    launch: Launch,
+    channel: Channel<Plan, Answer>,
+    keeper: Option<Channel<Request, Event>>,
+) -> Result<Answered> {
+    let channel = AsyncChannel::new(channel).step(STEP)?;
+    let died = || Error::limit("the sandbox died as it started; its memory limit may be too low");
+    let answer = channel.receive().await.step(STEP)?.ok_or_else(died)?;
+    Ok(Answered { launch, channel, answer, keeper })
 }
 
 impl Ordered {
-    async fn arrival(self) -> Result<(Launch, Channel<Plan, Answer>)> {
-        let channel = self.channel.await.map_err(|_| Error::not_found("the daemon is stopping"))??;
-        Ok((self.launch, channel))
+    async fn arrival(self) -> Result<(Launch, Arrived)> {
+        let arrived = self.arrived.await.map_err(|_| Error::not_found("the daemon is stopping"))??;
+        Ok((self.launch, arrived))
     }
 }
 

@@ -3,6 +3,7 @@
 //! Whatever a test tries to reach is a dummy of its own. Where that has to be at a system path, the daemon
 //! runs in a mount namespace in which the dummy covers that path.
 
+mod ahead;
 mod bad_input;
 mod callers;
 mod cgroups;

@@ -9,6 +9,7 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -18,12 +19,13 @@ use crate::shell::Run;
 use crate::{packages, workspace};
 
 /// Each script, and what it adds to the kernel's command line.
-const BOOTS: [(&str, &str); 5] = [
-    ("tests", ""),
+const BOOTS: [(&str, &str); 6] = [
+    ("confinement", ""),
+    ("terminals-and-copies", ""),
+    ("systemd", ""),
     ("cgroups", ""),
     ("no-landlock", "lsm=yama"),
     ("no-user-namespaces", "sysctl.user.max_user_namespaces=0"),
-    ("systemd", ""),
 ];
 
 /// The test programs that the guest runs.
@@ -37,7 +39,7 @@ pub struct Options {
     /// The boots to run [default: all]
     #[arg(value_name = "NAME", value_parser = BOOTS.map(|(name, _)| name))]
     names: Vec<String>,
-    /// In `tests`, run only the chief test of each layer
+    /// Of the tests, run only a few of each layer
     #[arg(long)]
     quick: bool,
 }
@@ -46,28 +48,40 @@ pub fn run(options: &Options) -> Result<()> {
     packages::install(&[packages::TEST, packages::VM])?;
     let (parts, scratch) = (Parts::fetch()?, tempfile::tempdir_in(workspace::target_dir()?)?);
     let content = scratch.path().join("content");
-    fill(&content.join("opt/vm"))?;
-    let mut failed = Vec::new();
-    for (name, flags) in BOOTS {
-        if options.names.is_empty() || options.names.iter().any(|chosen| chosen == name) {
+    fill(&parts, &content.join("opt/vm"))?;
+    let is_chosen = |(name, _): &(&str, &str)| options.names.is_empty() || options.names.iter().any(|own| own == name);
+    let (waiting, size) =
+        (Mutex::new(BOOTS.into_iter().filter(is_chosen)), if options.quick { "quick" } else { "full" });
+    let work = || {
+        let mut failed = Vec::new();
+        while let Some((name, flags)) = waiting.lock().ok().and_then(|mut boots| boots.next()) {
             let (disk, started) = (scratch.path().join(name), Instant::now());
             let format = ["-q", "-t", "ext4", "-O", "^has_journal", "-E", "root_owner=0:0", "-d"];
             Command::new("/sbin/mke2fs").args(format).args([&content, &disk]).arg("4G").stdout(Stdio::null()).run()?;
-            let size = if options.quick { "quick" } else { "full" };
-            let passed = boot(&parts, &disk, &format!("SCRIPT={name} SIZE={size} {flags}"))?;
+            let passed = boot(&parts, name, &disk, &format!("SCRIPT={name} SIZE={size} {flags}"))?;
             println!("xtask: {name} {} in {:.0?}", if passed { "passed" } else { "failed" }, started.elapsed());
             failed.extend((!passed).then_some(name));
         }
-    }
+        Ok(failed)
+    };
+    // Two guests of one processor each are quicker than one of two.
+    let failed: Result<Vec<_>> = std::thread::scope(|scope| {
+        [scope.spawn(work), scope.spawn(work)]
+            .map(|guests| guests.join().expect("it does not panic"))
+            .into_iter()
+            .collect()
+    });
+    let failed = failed?.concat();
     ensure!(failed.is_empty(), "these boots failed: {}", failed.join(", "));
     Ok(())
 }
 
 /// The guest's own files: the programs, the tests, the scripts and the packaging.
-fn fill(top: &Path) -> Result<()> {
+fn fill(parts: &Parts, top: &Path) -> Result<()> {
     let programs = workspace::build_debug()?;
     fs::create_dir_all(top.join("bin/deps"))?;
     let mut files = Vec::from(["sandboxd", "sbx", "probe"].map(|name| (programs.join(name), format!("bin/{name}"))));
+    files.push((parts.busybox(), "busybox".to_owned()));
     files.extend(suites()?.into_iter().map(|(name, path)| (path, format!("bin/deps/{name}"))));
     for (from, to) in files {
         fs::copy(from, top.join(to))?;
@@ -88,17 +102,17 @@ fn suites() -> Result<Vec<(String, PathBuf)>> {
 }
 
 /// Shows the guest's console, and returns whether its script passed.
-fn boot(parts: &Parts, disk: &Path, flags: &str) -> Result<bool> {
+fn boot(parts: &Parts, name: &str, disk: &Path, flags: &str) -> Result<bool> {
     let mut qemu = parts.qemu();
     qemu.args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-serial", "stdio"]);
-    qemu.args(["-accel", "tcg,thread=multi", "-smp", "2", "-m", "2G"]);
+    qemu.args(["-accel", "tcg", "-m", "2G"]);
     qemu.arg("-kernel").arg(parts.kernel()?).arg("-initrd").arg(parts.initramfs());
     // The defences against side channels only slow an emulated processor down.
     qemu.arg("-append").arg(format!("console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off {flags}"));
     let disk = disk.to_str().context("the build directory's path is not UTF-8")?.replace(',', ",,");
     qemu.arg("-drive").arg(format!("file={disk},format=raw,if=virtio,cache=unsafe"));
-    for name in ["usr", "etc"] {
-        let share = format!("local,path=/{name},mount_tag={name},security_model=none,readonly=on,multidevs=remap");
+    for dir in ["usr", "etc"] {
+        let share = format!("local,path=/{dir},mount_tag={dir},security_model=none,readonly=on,multidevs=remap");
         qemu.args(["-virtfs", &share]);
     }
     let mut guest = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("start QEMU")?;
@@ -106,7 +120,7 @@ fn boot(parts: &Parts, disk: &Path, flags: &str) -> Result<bool> {
     for line in BufReader::new(guest.stdout.take().context("QEMU has no output")?).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
         passed |= line.ends_with(PASSED);
-        println!("  {line}");
+        println!("{name}: {line}");
     }
     Ok(guest.wait()?.success() && passed)
 }

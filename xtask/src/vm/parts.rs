@@ -48,6 +48,10 @@ impl Parts {
         Ok(self.0.join(format!("root/boot/vmlinuz-{}", self.release()?)))
     }
 
+    pub fn busybox(&self) -> PathBuf {
+        self.0.join("root/bin/busybox")
+    }
+
     pub fn initramfs(&self) -> PathBuf {
         self.0.join("initramfs.cpio")
     }
@@ -91,7 +95,7 @@ impl Parts {
             names.push(format!("{index:02}.ko"));
             fs::copy(module, top.join(&names[names.len() - 1]))?;
         }
-        fs::copy(root.join("bin/busybox"), top.join("busybox"))?;
+        fs::copy(self.busybox(), top.join("busybox"))?;
         fs::copy(workspace::root().join("xtask/vm/init"), top.join("init"))?;
         let mut cpio = Command::new(top.join("busybox"));
         cpio.args(["cpio", "-o", "-H", "newc"]).current_dir(&top).stdout(File::create(self.initramfs())?);

@@ -20,6 +20,7 @@ use crate::Context;
 use crate::mcp::toolbox::{Toolbox, ToolboxArgs};
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Let a model do a task in a sandbox, or talk with it
     Agent(Box<Args>),

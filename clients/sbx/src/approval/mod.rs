@@ -16,6 +16,7 @@ use self::prompt::{Reply, Terminal};
 use crate::Context;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Say whether a command only reads, and whether it would need approval. Nothing runs
     Check(Box<check::Check>),

@@ -12,6 +12,7 @@ pub struct Rules {
 }
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 enum Action {
     /// List them, as `sbx rules` alone does
     #[command(visible_alias = "list")]

@@ -14,6 +14,7 @@ pub use self::report::summarise;
 use crate::Context;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Copy a file or directory into or out of a sandbox
     Cp(copy::Cp),

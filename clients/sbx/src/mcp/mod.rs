@@ -20,6 +20,7 @@ use crate::{Context, spec};
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Serve a sandbox's tools to an MCP client, on standard input and output
     Mcp(Mcp),

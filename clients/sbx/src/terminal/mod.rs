@@ -26,6 +26,7 @@ use crate::{Context, approval, output, run};
 const DETACH_KEY_VARIABLE: &str = "SBX_DETACH_KEY";
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Open a shell in a fresh sandbox, or in a lasting one
     Shell(Box<Shell>),

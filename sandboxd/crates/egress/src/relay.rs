@@ -26,6 +26,8 @@ use crate::report::{Connection, Reporter, denial};
 const TURN: usize = 1024 * 1024;
 /// How much is read at a time while a head is looked for.
 const HEAD_READ: usize = 4096;
+/// What a pipe holds, where the kernel allows.
+const PIPE_BYTES: usize = 256 * 1024;
 /// Empty pipes that are kept for the next burst of any connection.
 const MAX_SPARE_PIPES: usize = 4;
 /// How long the last words of a peer that has gone may take to be delivered.
@@ -252,6 +254,8 @@ impl Pipe {
             return Ok(pipe);
         }
         let (reader, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        // Fewer, larger moves. The user's allowance of pipe memory may not stretch to it.
+        let _ = rustix::pipe::fcntl_setpipe_size(&writer, PIPE_BYTES);
         Ok(Self { reader, writer })
     }
 

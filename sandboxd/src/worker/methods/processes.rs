@@ -59,9 +59,7 @@ fn whole_characters(bytes: &[u8]) -> &[u8] {
 }
 
 pub async fn list_processes(client: &Client, request: ListProcesses) -> Result<Processes> {
-    let mut listed = client.worker.registry.all();
-    let only = client.filter(request.sandbox_id)?;
-    listed.retain(|process| only.as_ref().is_none_or(|only| *only == process.sandbox_id));
+    let mut listed = client.worker.registry.list(client.filter(request.sandbox_id)?.as_deref());
     listed.retain(|process| request.agent.is_none() || process.agent == request.agent);
     listed.retain(|process| request.all || process.outcome().status == Status::Running);
     let describe = |process: std::sync::Arc<Process>| async move {

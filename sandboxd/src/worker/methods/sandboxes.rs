@@ -42,7 +42,9 @@ pub async fn use_sandbox(client: &Client, request: UseSandbox) -> Result<Created
 
 pub async fn list_sandboxes(client: &Client, _: ListSandboxes) -> Result<Sandboxes> {
     let mut running: HashMap<String, usize> = HashMap::new();
-    for process in client.worker.registry.all().iter().filter(|process| process.outcome().status == Status::Running) {
+    for process in
+        client.worker.registry.list(None).iter().filter(|process| process.outcome().status == Status::Running)
+    {
         *running.entry(process.sandbox_id.clone()).or_default() += 1;
     }
     let describe = |sandbox: &Arc<Sandbox>| {

@@ -128,7 +128,7 @@ pub async fn list_shells(client: &Client, request: ListShells) -> Result<Shells>
             needs_user: summary.needs_user,
         })
     };
-    Ok(Shells { shells: client.worker.registry.all().iter().filter_map(describe).collect() })
+    Ok(Shells { shells: client.worker.registry.list(None).iter().filter_map(describe).collect() })
 }
 
 /// Passes each line through the gate by itself, since a quote that one line opens could hide the next.

@@ -22,6 +22,8 @@ use super::{Command, Streams, denials};
 use crate::worker::client::Client;
 use crate::worker::sandbox::Job;
 
+const USUAL_PIPE_BYTES: usize = 64 << 10;
+
 pub struct Pipes {
     stdin: tokio::sync::Mutex<Option<pipe::Sender>>,
     input_bytes: AtomicU64,
@@ -117,6 +119,9 @@ impl Pipes {
             let closed =
                 || Error::conflict("its input is closed; start a background command with `open_stdin` to write to it");
             let pipe = stdin.as_mut().ok_or_else(closed)?;
+            if bytes.len() >= USUAL_PIPE_BYTES {
+                super::transcript::enlarge(&*pipe);
+            }
             tokio::select! {
                 biased;
                 written = pipe.write_all_buf(&mut rest) => written.step("write to the command"),

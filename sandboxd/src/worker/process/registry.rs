@@ -1,6 +1,6 @@
 //! The registry: every running process and the most recent ended ones, under numbers that are never reused.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
@@ -27,6 +27,7 @@ pub struct Registry(Mutex<State>);
 #[derive(Default)]
 struct State {
     processes: BTreeMap<Pid, Arc<Process>>,
+    by_sandbox: BTreeSet<(String, Pid)>,
     /// Oldest first, each with the size of its output.
     ended: VecDeque<(Pid, usize)>,
     ended_bytes: usize,
@@ -51,16 +52,21 @@ impl Registry {
     }
 
     pub fn insert(&self, process: Arc<Process>) {
-        self.0.lock().processes.insert(process.pid, process);
+        let mut state = self.0.lock();
+        state.by_sandbox.insert((process.sandbox_id.clone(), process.pid));
+        state.processes.insert(process.pid, process);
     }
 
     pub fn get(&self, pid: Pid) -> Option<Arc<Process>> {
         self.0.lock().processes.get(&pid).cloned()
     }
 
-    /// Oldest first.
-    pub fn all(&self) -> Vec<Arc<Process>> {
-        self.0.lock().processes.values().cloned().collect()
+    /// Those of one sandbox or of all, oldest first.
+    pub fn list(&self, sandbox_id: Option<&str>) -> Vec<Arc<Process>> {
+        let state = self.0.lock();
+        let Some(id) = sandbox_id else { return state.processes.values().cloned().collect() };
+        let own = state.by_sandbox.range((id.to_owned(), 0)..=(id.to_owned(), Pid::MAX));
+        own.filter_map(|(_, pid)| state.processes.get(pid).cloned()).collect()
     }
 
     /// Notes that a process has ended with this much output kept, and forgets the oldest ones that there is no room for.
@@ -75,7 +81,9 @@ impl Registry {
             && is_full(state)
             && let Some((pid, bytes)) = state.ended.pop_front()
         {
-            state.processes.remove(&pid);
+            if let Some(process) = state.processes.remove(&pid) {
+                state.by_sandbox.remove(&(process.sandbox_id.clone(), pid));
+            }
             state.ended_bytes -= bytes;
         }
     }

@@ -3,6 +3,7 @@
 //! Of a stream that is too long it keeps the head and the tail, which is where a log says what matters.
 
 use std::collections::VecDeque;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -150,11 +151,15 @@ async fn read_some(pipe: &mut pipe::Receiver, chunk: &mut Vec<u8>, size: &mut us
     if count == *size && *size < LARGEST_READ_BYTES {
         *size *= 4;
         if *size == LARGEST_READ_BYTES {
-            // Fewer, larger reads. The user's allowance of pipe memory may not stretch to it.
-            let _ = rustix::pipe::fcntl_setpipe_size(&*pipe, LARGEST_READ_BYTES);
+            enlarge(&*pipe);
         }
     }
     count
+}
+
+/// For fewer, larger reads and writes. The user's allowance of pipe memory may not stretch to it.
+pub fn enlarge(pipe: impl AsFd) {
+    let _ = rustix::pipe::fcntl_setpipe_size(pipe, LARGEST_READ_BYTES);
 }
 
 impl Kept {

@@ -42,7 +42,7 @@ impl Blueprint {
         }
         let spec = Arc::new(request.into_spec());
         if spec.network.mode != Some(NetworkMode::Host) {
-            worker.launchers.order_ahead();
+            worker.launchers.order_ahead(None);
         }
         let policy = decide(worker, &spec, Mapping::Try).await?;
         super::network::rules(&policy)?;

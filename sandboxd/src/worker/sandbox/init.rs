@@ -16,7 +16,7 @@ use tokio::sync::{oneshot, watch};
 
 use crate::bounds;
 use crate::worker::channel::AsyncChannel;
-use crate::worker::launchers::Launch;
+use crate::worker::launchers::{FIRST_KEEPER, Launch};
 
 pub struct Init {
     pub launch: Launch,
@@ -46,7 +46,11 @@ pub type Keeper = Child<Request, Event>;
 
 impl Init {
     pub fn new(launch: Launch, channel: AsyncChannel<Order, Report>) -> Self {
-        let link = Arc::new(Link { channel, last_key: 0.into(), awaited: watch::Sender::new(Some(Vec::new())) });
+        let link = Arc::new(Link {
+            channel,
+            last_key: (FIRST_KEEPER + 1).into(),
+            awaited: watch::Sender::new(Some(Vec::new())),
+        });
         tokio::spawn(link.clone().serve());
         Self { launch, link, idle: Mutex::default() }
     }

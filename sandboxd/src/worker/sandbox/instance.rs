@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use sandbox_core::init::messages::Role;
 use sandbox_core::launcher::Privilege;
 use sandbox_core::plan::{Failure, Handle, Identity, Launched};
 use sandbox_core::policy::{Mapping, Policy, Surroundings, View, Watch};
@@ -16,11 +17,12 @@ use sandboxd_protocol::spec::{Need, NetworkMode};
 use sandboxd_protocol::{Error, Result, text};
 
 use super::Sandbox;
-use super::init::Init;
+use super::init::{Init, Keeper};
 use super::network::Network;
 use crate::bounds;
 use crate::worker::Worker;
 use crate::worker::channel::AsyncChannel;
+use crate::worker::launchers::{Answered, FIRST_KEEPER, Intent};
 
 pub struct Instance {
     pub init: Init,
@@ -55,29 +57,29 @@ impl Instance {
         policy: Policy,
         layers: Option<OwnedFd>,
     ) -> Result<Self> {
-        let launch = async {
-            let need = policy.profile.get(|file| file.layers.id_mapping);
-            let cause = match Self::start(worker, sandbox, policy, layers.as_ref()).await {
-                Err(Failure::Unmappable(cause)) => cause,
-                other => return other.map_err(into_error),
-            };
-            if need != Some(Need::Optional) {
-                return Err(Error::unsupported(format!(
-                    "root's files cannot be ID-mapped here ({cause}), and this profile lets no command run as uid 0; \
-                    run as a user who can write to the workspace, with `--user UID`"
-                )));
-            }
-            let policy = super::blueprint::decide(worker, &sandbox.spec, Mapping::Impossible).await?;
-            let mut instance = Self::start(worker, sandbox, policy, layers.as_ref()).await.map_err(into_error)?;
-            instance.warnings.push(format!(
-                "commands run as uid 0 without capabilities, as root's files cannot be ID-mapped here ({cause}); \
-                `--user UID` runs them as another user"
-            ));
-            Ok(instance)
+        let start = async |policy| {
+            let late = |_| Error::busy("the sandbox did not start in time; a granted filesystem may be hung");
+            let start = Self::start(worker, sandbox, policy, layers.as_ref());
+            tokio::time::timeout(bounds::START_DEADLINE, start).await.map_err(late)?
         };
-        let late = |_| Error::busy("the sandbox did not start in time; a granted filesystem may be hung");
-        let instance = tokio::time::timeout(bounds::START_DEADLINE, launch).await.map_err(late)??;
-        worker.launchers.order_ahead();
+        let need = policy.profile.get(|file| file.layers.id_mapping);
+        let cause = match start(policy).await {
+            Err(Failure::Unmappable(cause)) => cause,
+            other => return other.map_err(into_error),
+        };
+        if need != Some(Need::Optional) {
+            return Err(Error::unsupported(format!(
+                "root's files cannot be ID-mapped here ({cause}), and this profile lets no command run as uid 0; \
+                run as a user who can write to the workspace, with `--user UID`"
+            )));
+        }
+        // The first time, this reads every system directory, which on a cold disk can outlast the deadline.
+        let policy = super::blueprint::decide(worker, &sandbox.spec, Mapping::Impossible).await?;
+        let mut instance = start(policy).await.map_err(into_error)?;
+        instance.warnings.push(format!(
+            "commands run as uid 0 without capabilities, as root's files cannot be ID-mapped here ({cause}); \
+            `--user UID` runs them as another user"
+        ));
         Ok(instance)
     }
 
@@ -88,14 +90,12 @@ impl Instance {
         layers: Option<&OwnedFd>,
     ) -> Result<Self, Failure> {
         let rules = (super::network::rules(&policy)?, policy.profile.own.network.learn == Some(true));
-        let Policy { view, plan, sources, env, surroundings, watch, .. } = policy;
+        let Policy { view, plan, mut sources, footing, env, surroundings, watch, .. } = policy;
         let step = "launch the sandbox";
-        let (launch, channel) = worker.launchers.take(plan.network.into()).await?;
-        let channel = AsyncChannel::new(channel).step(step)?;
-        channel.send(&plan, &sources.iter().chain(layers).map(AsFd::as_fd).collect::<Vec<_>>()).await.step(step)?;
-        drop(sources);
-        let died = || Error::limit("the sandbox died as it started; its memory limit may be too low");
-        let (answer, fds) = channel.receive().await.step(step)?.ok_or_else(died)?;
+        sources.extend(layers.map(OwnedFd::try_clone).transpose().step(step)?);
+        let (identity, mode, copy_on_write) = (plan.identity, plan.network, plan.has_copy());
+        let Answered { launch, channel, answer: (answer, fds), keeper } =
+            worker.launchers.launch(Intent { plan, footing }, sources).await?;
         let Launched { uid, landlock, limits, tmp, handles } = answer?;
         if fds.len() != handles.len() {
             return Err(Error::io(step, rustix::io::Errno::MFILE).into());
@@ -103,10 +103,8 @@ impl Instance {
         let mut handles: Vec<(Handle, OwnedFd)> = handles.into_iter().zip(fds).collect();
         let mut take = |wanted| handles.extract_if(.., |(handle, _)| *handle == wanted).next().map(|(_, fd)| fd);
 
-        let optional = [
-            ("network", plan.network != NetworkMode::Host),
-            ("user", worker.settings.privilege == Privilege::Rootless),
-        ];
+        let optional =
+            [("network", mode != NetworkMode::Host), ("user", worker.settings.privilege == Privilege::Rootless)];
         let namespaces = ["mount", "pid", "ipc", "uts", "cgroup"].map(|name| (name, true)).into_iter().chain(optional);
         // A launcher answers only once these three are on and have been read back.
         let (seccomp, no_new_privs, capabilities_dropped) = (true, true, true);
@@ -117,15 +115,22 @@ impl Instance {
             capabilities_dropped,
             landlock,
             uid,
-            id_mapping: plan.identity == Identity::Reserved,
-            network: plan.network,
-            copy_on_write: plan.has_copy(),
+            id_mapping: identity == Identity::Reserved,
+            network: mode,
+            copy_on_write,
             memory: limits.memory,
             cpus: limits.cpus,
             pids: limits.pids,
             tmp,
         };
         let init = Init::new(launch, channel.into_next().step(step)?);
+        if let Some(channel) = keeper {
+            init.keep_idle(Keeper {
+                key: FIRST_KEEPER,
+                role: Role::Keeper,
+                channel: AsyncChannel::new(channel).step(step)?,
+            });
+        }
         let network = Network::start(worker, &sandbox.id, rules, &init, &mut take, &surroundings).await?;
         Ok(Self {
             init,
@@ -135,7 +140,7 @@ impl Instance {
             surroundings,
             enforced,
             warnings: Vec::new(),
-            shared_dir: Arc::new(take(Handle::SharedDir).ok_or_else(died)?),
+            shared_dir: Arc::new(take(Handle::SharedDir).ok_or(rustix::io::Errno::BADF).step(step)?),
             watch: Mutex::new(watch),
             memory_events: take(Handle::MemoryEvents).map(File::from),
             pids_events: take(Handle::PidsEvents).map(File::from),
