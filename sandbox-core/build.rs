@@ -63,12 +63,16 @@ struct Test {
 
 fn main() -> Result<()> {
     let out = PathBuf::from(std::env::var("OUT_DIR")?);
-    let arch = match std::env::var("CARGO_CFG_TARGET_ARCH")?.as_str() {
-        "x86_64" => ScmpArch::X8664,
-        "aarch64" => ScmpArch::Aarch64,
-        other => return Err(format!("the seccomp profile is written for x86_64 and aarch64, not {other}").into()),
-    };
-    ["seccomp", "seccomp-reader"].iter().try_for_each(|name| build(name, arch, &out))
+    let target = std::env::var("CARGO_CFG_TARGET_ARCH")?;
+    let mut known = [("x86_64", ScmpArch::X8664), ("aarch64", ScmpArch::Aarch64)];
+    if known.iter().all(|(name, _)| *name != target) {
+        return Err(format!("the seccomp profile is written for x86_64 and aarch64, not {target}").into());
+    }
+    // Each build shows that the profiles compile for both. The target's is written last, and so is the one that stays.
+    known.sort_by_key(|(name, _)| *name == target);
+    known
+        .iter()
+        .try_for_each(|(_, arch)| ["seccomp", "seccomp-reader"].iter().try_for_each(|name| build(name, *arch, &out)))
 }
 
 fn build(name: &str, arch: ScmpArch, out: &Path) -> Result<()> {

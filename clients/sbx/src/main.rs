@@ -128,3 +128,20 @@ fn main() -> ExitCode {
     };
     ExitCode::from(result.unwrap_or_else(|error| output::fail(&error)))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Flags are built late, and a doc comment on their struct would then replace the subcommand's own.
+    #[test]
+    fn each_subcommand_keeps_its_description() {
+        let describe = |cli: &clap::Command| -> Vec<_> {
+            let own = cli.get_subcommands().filter(|command| command.get_name() != "help");
+            own.map(|command| command.get_about().map(ToString::to_string)).collect()
+        };
+        let (mut cli, listed) = (Cli::command(), describe(&Cli::command()));
+        cli.build();
+        assert_eq!(describe(&cli), listed);
+    }
+}

@@ -72,7 +72,7 @@ pub struct SpecArgs {
     pub place: PlaceArgs,
 }
 
-/// The flags that also apply to a command in a sandbox that exists.
+// The flags that also apply to a command in a sandbox that exists.
 #[derive(Clone, Default, PartialEq, clap::Args)]
 pub struct PlaceArgs {
     /// Start in this directory [default: the current one, if it is in the workspace]

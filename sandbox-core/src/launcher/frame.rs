@@ -1,36 +1,24 @@
 //! The part of a sandbox's file tree that no plan changes: a fresh root with `/proc`, `/dev` and `/sys`.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
 
 use nix::sched::CloneFlags;
 use rustix::fs::{CWD, Gid, Mode, OFlags, Uid};
-use rustix::mount::{
-    FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags,
-    UnmountFlags,
-};
+use rustix::mount::{FsPickFlags, MountAttrFlags};
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 
-use super::{NetworkKind, trouble};
+use super::calls::{
+    self, INERT, READ_ONLY, attach, attach_on_new_dir, copy_mount, create_file, if_present, is_dir, make_dirs,
+    new_mount, open_path,
+};
+use super::{NetworkKind, stock, trouble};
 use crate::cgroup::Cgroup;
 use crate::confine::landlock::Rights;
 use crate::plan::Caller;
 use crate::{bounds, sys};
-
-pub const INERT: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
-pub const READ_ONLY: MountAttrFlags = INERT.union(MountAttrFlags::MOUNT_ATTR_RDONLY);
-
-const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
-const DEVICE_LINKS: [(&str, &str); 5] = [
-    ("dev/fd", "/proc/self/fd"),
-    ("dev/stdin", "/proc/self/fd/0"),
-    ("dev/stdout", "/proc/self/fd/1"),
-    ("dev/stderr", "/proc/self/fd/2"),
-    ("dev/ptmx", "pts/ptmx"),
-];
 
 /// What anyone may read in `/proc` that tells of the host, or of the user's keys.
 const PROC_HIDDEN: [&str; 7] = ["acpi", "asound", "cmdline", "dynamic_debug", "keys", "latency_stats", "scsi"];
@@ -48,10 +36,6 @@ const PROC_ROOT_ONLY: [&str; 9] = [
     "vmallocinfo",
 ];
 
-/// What runtimes read to count CPUs and size their heaps.
-const SYS_SHOWN: [&str; 3] =
-    ["sys/devices/system/cpu", "sys/devices/system/node", "sys/kernel/mm/transparent_hugepage"];
-
 /// A launcher's new root, which it has already entered.
 pub struct Frame {
     pub root: OwnedFd,
@@ -65,16 +49,13 @@ pub struct Frame {
 }
 
 impl Frame {
-    /// Makes a mount namespace with a new root, and lets go of the host's tree.
-    pub fn build(cgroup: &Cgroup, network: NetworkKind) -> Result<Self> {
+    /// Makes a mount namespace with a new root. `stock` is from [`stock::make`].
+    pub fn build(stock: Option<&File>, cgroup: &Cgroup, network: NetworkKind) -> Result<Self> {
         let host_namespace = File::open("/proc/self/ns/mnt").step("open the mount namespace")?;
         // A descriptor can be mounted from only in the namespace where it was opened.
         let cgroups = cgroup.dirs().map(|(dir, name)| Ok((copy_mount(dir, "", READ_ONLY)?, name)));
         let cgroups = cgroups.collect::<io::Result<Vec<_>>>().step("copy the cgroup's mount")?;
-        nix::sched::unshare(CloneFlags::CLONE_NEWNS)
-            .map_err(|cause| trouble::namespaces("make a mount namespace", cause.into()))?;
-        rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
-            .map_err(|cause| trouble::namespaces("make the mounts private", cause.into()))?;
+        stock::copy(stock)?;
         let own_namespace = File::open("/proc/self/ns/mnt").step("open the mount namespace")?;
 
         let size = bounds::FRAME_BYTES.to_string();
@@ -87,14 +68,12 @@ impl Frame {
         frame.build_proc(network).step("mask /proc")?;
         frame.build_dev().step("make /dev")?;
         frame.build_sys(cgroups).step("make /sys")?;
-        frame.enter().step("enter the sandbox's root").map_err(|error| {
-            error.advise("the daemon's root must be a mount point, so not a plain chroot or an initramfs")
-        })?;
+        calls::enter(frame.root.as_fd()).step("enter the sandbox's root")?;
         Ok(frame)
     }
 
     fn build_proc(&self, network: NetworkKind) -> io::Result<()> {
-        self.mount_on_new_dir(self.proc.as_fd(), "proc")?;
+        attach_on_new_dir(self.proc.as_fd(), self.root.as_fd(), "proc")?;
         if network == NetworkKind::Own {
             // Any port can be served, as the network is the sandbox's own.
             let name = "sys/net/ipv4/ip_unprivileged_port_start";
@@ -134,50 +113,28 @@ impl Frame {
     }
 
     fn build_dev(&self) -> io::Result<()> {
-        make_dirs(self.root.as_fd(), "dev/shm")?;
-        // Read-only stops a change of the host node's mode or times, and does not stop writes to the device.
-        let attributes = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_RDONLY;
-        for name in DEVICES {
-            let path = format!("dev/{name}");
-            create_file(self.root.as_fd(), &path, 0, b"")?;
-            attach(copy_mount(CWD, format!("/{path}"), attributes)?.as_fd(), self.root.as_fd(), &path)?;
-        }
-        for (path, target) in DEVICE_LINKS {
-            rustix::fs::symlinkat(target, &self.root, path)?;
-        }
+        self.take_from_stock("dev")?;
         let options = [("ptmxmode", "666"), ("mode", "600"), ("max", &bounds::TERMINALS.to_string())];
         let terminals = new_mount("devpts", &options, MountAttrFlags::MOUNT_ATTR_NOSUID)?;
-        self.mount_on_new_dir(terminals.as_fd(), "dev/pts")?;
+        attach(terminals.as_fd(), self.root.as_fd(), "dev/pts")?;
         // Landlock allows message queues only through a rule on their filesystem.
         match new_mount("mqueue", &[], INERT) {
-            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => make_dirs(self.root.as_fd(), "dev/mqueue"),
-            queues => self.mount_on_new_dir(queues?.as_fd(), "dev/mqueue"),
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(()),
+            queues => attach(queues?.as_fd(), self.root.as_fd(), "dev/mqueue"),
         }
     }
 
     fn build_sys(&self, cgroups: Vec<(OwnedFd, &str)>) -> io::Result<()> {
-        make_dirs(self.root.as_fd(), "sys")?;
-        for path in SYS_SHOWN {
-            if let Some(copy) = if_present(copy_mount(CWD, format!("/{path}"), READ_ONLY))? {
-                self.mount_on_new_dir(copy.as_fd(), path)?;
-            }
-        }
+        self.take_from_stock("sys")?;
         cgroups
             .iter()
-            .try_for_each(|(tree, name)| self.mount_on_new_dir(tree.as_fd(), &format!("sys/fs/cgroup/{name}")))
+            .try_for_each(|(tree, name)| attach(tree.as_fd(), self.root.as_fd(), &format!("sys/fs/cgroup/{name}")))
     }
 
-    fn mount_on_new_dir(&self, mount: BorrowedFd<'_>, path: &str) -> io::Result<()> {
-        make_dirs(self.root.as_fd(), path)?;
-        attach(mount, self.root.as_fd(), path)
-    }
-
-    fn enter(&self) -> io::Result<()> {
-        // This stacks the old root on the new one, from where it can be unmounted.
-        rustix::process::fchdir(&self.root)?;
-        rustix::process::pivot_root(".", ".")?;
-        rustix::mount::unmount(".", UnmountFlags::DETACH)?;
-        Ok(rustix::process::chdir("/")?)
+    /// Every sandbox has the same files there, so none may write to them.
+    fn take_from_stock(&self, name: &str) -> io::Result<()> {
+        let tree = copy_mount(CWD, format!("/{name}"), MountAttrFlags::MOUNT_ATTR_RDONLY)?;
+        attach_on_new_dir(tree.as_fd(), self.root.as_fd(), name)
     }
 
     /// Runs `body` in the daemon's mount namespace, where the worker's descriptors can be mounted from.
@@ -256,72 +213,7 @@ fn build_stage(root: BorrowedFd<'_>) -> io::Result<(OwnedFd, OwnedFd)> {
     Ok((stage, scratch))
 }
 
-/// A new filesystem, attached nowhere yet. An option with an empty value is a flag.
-pub fn new_mount(kind: &str, options: &[(&str, &str)], attributes: MountAttrFlags) -> io::Result<OwnedFd> {
-    let settings = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-    rustix::mount::fsconfig_set_string(&settings, "source", kind)?;
-    for &(key, value) in options {
-        match value {
-            "" => rustix::mount::fsconfig_set_flag(&settings, key)?,
-            value => rustix::mount::fsconfig_set_string(&settings, key, value)?,
-        }
-    }
-    rustix::mount::fsconfig_create(&settings)?;
-    Ok(rustix::mount::fsmount(&settings, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
-}
-
-/// A bind mount of a path and all mounts below it, attached nowhere yet. Leaving those out would uncover files.
-pub fn copy_tree(dir: BorrowedFd<'_>, path: impl AsRef<Path>) -> io::Result<OwnedFd> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE
-        | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_RECURSIVE
-        | OpenTreeFlags::AT_EMPTY_PATH;
-    Ok(rustix::mount::open_tree(dir, path.as_ref(), flags)?)
-}
-
-/// As [`copy_tree`], private and with `attributes` added. It never removes one that the original has.
-pub fn copy_mount(dir: BorrowedFd<'_>, path: impl AsRef<Path>, attributes: MountAttrFlags) -> io::Result<OwnedFd> {
-    let tree = copy_tree(dir, path)?;
-    sys::restrict_tree(tree.as_fd(), attributes, None)?;
-    Ok(tree)
-}
-
-pub fn attach(mount: BorrowedFd<'_>, dir: BorrowedFd<'_>, path: &str) -> io::Result<()> {
-    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    Ok(rustix::mount::move_mount(mount, "", dir, path, flags)?)
-}
-
-pub fn open_path(dir: BorrowedFd<'_>, path: impl AsRef<Path>) -> io::Result<OwnedFd> {
-    Ok(rustix::fs::openat(dir, path.as_ref(), OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?)
-}
-
-pub fn create_file(dir: BorrowedFd<'_>, path: impl AsRef<Path>, mode: u32, content: &[u8]) -> io::Result<()> {
-    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    File::from(rustix::fs::openat(dir, path.as_ref(), flags, Mode::from(mode))?).write_all(content)
-}
-
-pub fn is_dir(fd: BorrowedFd<'_>) -> io::Result<bool> {
-    Ok(rustix::fs::fstat(fd)?.st_mode & libc::S_IFMT == libc::S_IFDIR)
-}
-
-fn make_dirs(dir: BorrowedFd<'_>, path: &str) -> io::Result<()> {
-    for end in path.match_indices('/').map(|(index, _)| index).chain([path.len()]) {
-        match rustix::fs::mkdirat(dir, &path[..end], Mode::from(0o755)) {
-            Err(rustix::io::Errno::EXIST) => {}
-            other => other?,
-        }
-    }
-    Ok(())
-}
-
 fn give(dir: BorrowedFd<'_>, path: &str, user: &Caller) -> io::Result<()> {
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     Ok(rustix::fs::chownat(dir, path, Some(uid), Some(gid), rustix::fs::AtFlags::empty())?)
-}
-
-fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
-    }
 }

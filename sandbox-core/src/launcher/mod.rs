@@ -3,11 +3,13 @@
 //! It does all that does not depend on the plan first, so that a worker can have one ready. It knows its
 //! caller from the supervisor, never from the plan, and the supervisor never waits for it.
 
+mod calls;
 mod frame;
 mod id_map;
 mod mounts;
 mod network;
 mod overlay;
+pub mod stock;
 mod trees;
 pub mod trouble;
 
@@ -41,6 +43,8 @@ pub struct Host {
     pub reserved_id: u32,
     /// Maps root's files to the reserved id. Other owners' maps are made when needed.
     pub root_map: Option<IdMap>,
+    /// From [`stock::make`].
+    pub stock: Option<std::fs::File>,
     /// A pidfd of the supervisor.
     pub supervisor: OwnedFd,
     /// The descriptor limit of commands.
@@ -93,6 +97,7 @@ impl Launcher<'_> {
         let (worker_end, channel) = Channel::pair().step("make a launcher's channel")?;
         let mut keep = vec![channel.as_fd(), self.host.supervisor.as_fd()];
         keep.extend(self.host.root_map.iter().chain(self.own_map.into_iter().flatten()).map(AsFd::as_fd));
+        keep.extend(self.host.stock.as_ref().map(AsFd::as_fd));
         keep.extend(self.cgroup.dirs().map(|(fd, _)| fd));
         let child = sys::Child { namespaces: CloneFlags::CLONE_NEWPID, cgroup: self.cgroup.unified(), keep: &keep };
         let pid = sys::fork(self.host.alone, &child, || self.run(&channel).map_or(1, |()| 0));
@@ -128,7 +133,7 @@ impl Launcher<'_> {
         if self.network == NetworkKind::Own {
             handles.extend(network::set_up()?);
         }
-        let frame = Frame::build(self.cgroup, self.network)?;
+        let frame = Frame::build(self.host.stock.as_ref(), self.cgroup, self.network)?;
         handles.push((Handle::SharedDir, frame.share_with(self.caller)?));
         privileges::empty_bounding_set()?;
         Ok(Prepared { frame, oom_score, handles })

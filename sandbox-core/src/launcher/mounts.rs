@@ -14,7 +14,8 @@ use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 
 use super::Privilege;
-use super::frame::{self, Frame, INERT, READ_ONLY};
+use super::calls::{self, INERT, READ_ONLY};
+use super::frame::Frame;
 use super::overlay::Mounter;
 use super::trees::Tree;
 use crate::confine::landlock::Rights;
@@ -83,7 +84,7 @@ impl<'a> Builder<'a> {
             What::Private => {
                 let shared = ["/tmp", "/var/tmp", "/dev/shm"].iter().any(|path| at == Path::new(path));
                 rustix::fs::mkdirat(&self.frame.scratch, name, Mode::from(if shared { 0o1777 } else { 0o755 }))?;
-                let dir = frame::copy_tree(self.frame.scratch.as_fd(), name)?;
+                let dir = calls::copy_tree(self.frame.scratch.as_fd(), name)?;
                 self.mount(dir.as_fd(), at)?;
                 let no_programs = ["/run", "/dev/shm"].iter().any(|path| at == Path::new(path));
                 self.allow(at, dir, if no_programs { Rights::Data } else { Rights::Write });
@@ -94,12 +95,12 @@ impl<'a> Builder<'a> {
             }
             What::Seed(content) => {
                 let (dir, name) = self.own_parent(at)?;
-                frame::create_file(dir.as_fd(), name, 0o644, content)?;
+                calls::create_file(dir.as_fd(), name, 0o644, content)?;
             }
             What::Pin | What::Protect => {
                 let target = self.open(at)?;
                 let attributes = if *what == What::Pin { INERT } else { READ_ONLY };
-                frame::attach(frame::copy_mount(target.as_fd(), "", attributes)?.as_fd(), target.as_fd(), "")?;
+                calls::attach(calls::copy_mount(target.as_fd(), "", attributes)?.as_fd(), target.as_fd(), "")?;
             }
             What::Hide => self.frame.hide(self.open(at)?.as_fd())?,
         }
@@ -117,12 +118,12 @@ impl<'a> Builder<'a> {
     }
 
     fn mount(&self, tree: BorrowedFd<'_>, at: &Path) -> io::Result<()> {
-        let point = if frame::is_dir(tree)? {
+        let point = if calls::is_dir(tree)? {
             self.dir(at)?
         } else {
-            self.open_or(at, |dir, name| frame::create_file(dir, name, 0o644, b""))?
+            self.open_or(at, |dir, name| calls::create_file(dir, name, 0o644, b""))?
         };
-        frame::attach(tree, point.as_fd(), "")
+        calls::attach(tree, point.as_fd(), "")
     }
 
     /// Opens a path without following any link. If it ends in one, that link is what is opened.
@@ -140,7 +141,7 @@ impl<'a> Builder<'a> {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 let (dir, name) = self.own_parent(path)?;
                 create(dir.as_fd(), name)?;
-                frame::open_path(dir.as_fd(), name)
+                calls::open_path(dir.as_fd(), name)
             }
             other => other,
         }

@@ -8,7 +8,8 @@ use rustix::mount::MountAttrFlags;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, ErrorKind};
 
-use super::frame::{self, Frame, INERT, READ_ONLY};
+use super::calls::{self, INERT, READ_ONLY};
+use super::frame::Frame;
 use super::{Host, IdMap};
 use crate::plan::{AbsPath, Access, Caller, Failure, Identity, Mount, Owners, Plan, What};
 use crate::sys;
@@ -37,7 +38,7 @@ impl Copier<'_> {
     /// One tree for each `Host` and `Replace` mount, in the plan's order.
     pub fn copy(mut self, plan: &Plan, sources: Vec<OwnedFd>) -> Result<Vec<Tree>, Failure> {
         let copies: Vec<_> =
-            self.frame.on_host(|| sources.iter().map(|fd| frame::copy_tree(fd.as_fd(), "")).collect())?;
+            self.frame.on_host(|| sources.iter().map(|fd| calls::copy_tree(fd.as_fd(), "")).collect())?;
         let mut copies = copies.into_iter();
         let mut layers = if plan.has_copy() { copies.next_back() } else { None };
         let mut trees = Vec::new();

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use sandboxd_protocol::{Error, ErrorKind};
 
@@ -46,6 +47,12 @@ fn setting(name: &str) -> Option<u64> {
     std::fs::read_to_string(Path::new("/proc/sys").join(name)).ok()?.trim().parse().ok()
 }
 
+/// Looks at what a launcher, which leaves the host's files behind, will need for its advice.
+pub fn note_surroundings() {
+    in_container();
+}
+
 fn in_container() -> bool {
-    ["/.dockerenv", "/run/.containerenv"].iter().any(|marker| Path::new(marker).exists())
+    static FOUND: OnceLock<bool> = OnceLock::new();
+    *FOUND.get_or_init(|| ["/.dockerenv", "/run/.containerenv"].iter().any(|marker| Path::new(marker).exists()))
 }

@@ -13,7 +13,7 @@ use rustix::process::{PidfdFlags, Resource, Rlimit};
 use rustix::thread::CapabilitySet;
 use sandbox_core::cgroup::Cgroup;
 use sandbox_core::confine::privileges;
-use sandbox_core::launcher::{Host, IdMap, Privilege, trouble};
+use sandbox_core::launcher::{Host, IdMap, Privilege, stock, trouble};
 use sandbox_core::plan::Caller;
 use sandbox_core::sys::{self, SingleThreaded};
 use sandboxd_protocol::error::Context;
@@ -92,6 +92,8 @@ pub fn take_charge(config: &Config) -> Result<(Host, Cgroup)> {
 
     let is_root = rustix::process::geteuid().is_root() && privileges::holds(CapabilitySet::SYS_ADMIN);
     let privilege = if is_root { Privilege::Privileged } else { enter_user_namespace(config)? };
+    trouble::note_surroundings();
+    let stock = stock::make(alone);
     privileges::forbid_tracing()?;
     // If this fails, each launcher tries for itself and reports why.
     let root_map = File::open("/proc").ok().filter(|_| is_root);
@@ -99,7 +101,8 @@ pub fn take_charge(config: &Config) -> Result<(Host, Cgroup)> {
         .and_then(|proc| IdMap::between(alone, proc.as_fd(), (0, 0), (config.reserved_id, config.reserved_id)).ok());
     let supervisor =
         rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty()).step("open a pidfd")?;
-    let host = Host { alone, privilege, reserved_id: config.reserved_id, root_map, supervisor, descriptor_limit };
+    let host =
+        Host { alone, privilege, reserved_id: config.reserved_id, root_map, stock, supervisor, descriptor_limit };
     Ok((host, Cgroup::own()))
 }
 

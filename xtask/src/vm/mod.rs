@@ -107,8 +107,8 @@ fn boot(parts: &Parts, name: &str, disk: &Path, flags: &str) -> Result<bool> {
     qemu.args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-serial", "stdio"]);
     qemu.args(["-accel", "tcg", "-m", "2G"]);
     qemu.arg("-kernel").arg(parts.kernel()?).arg("-initrd").arg(parts.initramfs());
-    // The defences against side channels only slow an emulated processor down.
-    qemu.arg("-append").arg(format!("console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off {flags}"));
+    // The emulator translates code again at each new address, and defences against side channels only slow it down.
+    qemu.arg("-append").arg(format!("console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off norandmaps {flags}"));
     let disk = disk.to_str().context("the build directory's path is not UTF-8")?.replace(',', ",,");
     qemu.arg("-drive").arg(format!("file={disk},format=raw,if=virtio,cache=unsafe"));
     for dir in ["usr", "etc"] {

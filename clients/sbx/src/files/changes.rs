@@ -10,7 +10,7 @@ use sandboxd_protocol::changes::{ApplyChanges, DiscardChanges};
 use super::{remote, report};
 use crate::{Context, approval, output};
 
-/// Which changes a subcommand is about.
+// Which changes a subcommand is about.
 #[derive(clap::Args)]
 pub struct Selection {
     /// An id or a name

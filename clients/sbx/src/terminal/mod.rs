@@ -69,7 +69,7 @@ pub struct Shells {
     sandbox: Option<String>,
 }
 
-/// The flags of all that opens a terminal.
+// The flags of all that opens a terminal.
 #[derive(clap::Args)]
 pub struct TerminalArgs {
     /// Record the terminal's output in this file, as asciicast v2

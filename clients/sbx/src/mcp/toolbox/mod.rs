@@ -35,7 +35,7 @@ const ASKED_CALLS: usize = 32;
 /// An approval that expires tells nobody, so one that is waited for is looked at this often.
 const EXPIRY_CHECK: Duration = Duration::from_secs(5);
 
-/// The flags that both commands have.
+// The flags that both commands have.
 #[derive(clap::Args)]
 pub struct ToolboxArgs {
     /// The size of a tool's result, unless the model asks for more. Longer output keeps its head and tail
