@@ -43,9 +43,11 @@ fn it_outlives_its_connection_and_closing_ends_all_that_it_started(mode: Mode) {
     assert_eq!(&wire.call("list_shells", json!({}))["shells"][0]["session_id"], session_id);
     assert_eq!(&wire.call("list_processes", json!({ "agent": "tester" }))["processes"][0]["pid"], pid);
     assert_eq!(wire.run("kill -0 $(cat child)")["exit_code"], 0);
-    assert_eq!(wire.call("shell_close", json!({ "session_id": session_id }))["exit_code"], 129);
+    // The kernel wakes a reader just before it sends SIGHUP, so bash may see the end of its input first.
+    let code = wire.call("shell_close", json!({ "session_id": session_id }))["exit_code"].take();
+    assert!(code == 129 || code == 0, "{code}");
     assert_eq!(wire.run("kill -0 $(cat child)")["exit_code"], 1);
-    assert_eq!(wire.call("wait_for_process", json!({ "pid": pid }))["exit_code"], 129);
+    assert_eq!(wire.call("wait_for_process", json!({ "pid": pid }))["exit_code"], code);
     assert_eq!(wire.call("list_shells", json!({}))["shells"], json!([]));
     for session_id in [session_id, &json!("unknown")] {
         assert_eq!(wire.refusal("shell_read", json!({ "session_id": session_id })).kind, NotFound);
