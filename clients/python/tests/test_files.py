@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from sandboxd import ConflictError, Sandbox, SandboxError, _files, SandboxWarning
+from sandboxd import ConflictError, Sandbox, SandboxError, SandboxWarning, _files
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ const TURN: usize = 1024 * 1024;
 /// How much is read at a time while a head is looked for.
 const HEAD_READ: usize = 4096;
 /// What a pipe holds, where the kernel allows.
-const PIPE_BYTES: usize = 256 * 1024;
+const PIPE_BYTES: usize = TURN;
 /// Empty pipes that are kept for the next burst of any connection.
 const MAX_SPARE_PIPES: usize = 4;
 /// How long the last words of a peer that has gone may take to be delivered.
