@@ -54,7 +54,7 @@ pub fn run(options: &Options) -> Result<()> {
 
 fn pytest(tools: &Path, programs: &Path, arguments: &[impl AsRef<str>]) -> Result<Command> {
     let mut pytest = shell::as_root("unshare")?;
-    pytest.args(ALONE).args(DEADLINE).arg("env");
+    pytest.args(ALONE).args(DEADLINE).args(["env", crate::test::DEFAULT_SIGNALS]);
     pytest.arg(format!("PATH={}:/usr/sbin:/usr/bin:/sbin:/bin", programs.display()));
     // The frameworks bring plugins that no test uses.
     pytest.args(["PYTHONDONTWRITEBYTECODE=1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"]);

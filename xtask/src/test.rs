@@ -14,6 +14,9 @@ use crate::{packages, python, workspace};
 /// How long a process that is on its way out when the tests end may take.
 const GRACE: Duration = Duration::from_secs(10);
 
+/// For `env`. A background job or `nohup` leaves signals ignored, and the tests send those.
+pub const DEFAULT_SIGNALS: &str = "--default-signal";
+
 #[derive(clap::Args)]
 pub struct Options {
     /// Run only the Rust tests, or those of --test, whose names contain this
@@ -62,10 +65,8 @@ fn finish(passed: bool) -> Result<()> {
 fn cargo_test(options: &Options) -> Result<Command> {
     let mut cargo = workspace::cargo();
     cargo.args(["test", "--workspace", "--no-fail-fast"]);
-    let sudo = shell::sudo()?;
-    if !sudo.is_empty() {
-        cargo.arg("--config").arg(format!("target.'cfg(unix)'.runner={}", serde_json::json!(sudo)));
-    }
+    let runner = [shell::sudo()?, ["env", DEFAULT_SIGNALS].map(str::to_owned).into()].concat();
+    cargo.arg("--config").arg(format!("target.'cfg(unix)'.runner={}", serde_json::json!(runner)));
     cargo.args(options.test.iter().flat_map(|name| ["--test", name]));
     cargo.arg("--").args(&options.filter).args(&options.arguments);
     Ok(cargo)
@@ -73,6 +74,7 @@ fn cargo_test(options: &Options) -> Result<Command> {
 
 fn pytest(options: &Options, programs: &Path) -> Result<Command> {
     let mut pytest = shell::as_root("env")?;
+    pytest.arg(DEFAULT_SIGNALS);
     // Root must leave no cache in the user's checkout.
     pytest.arg(format!("PATH={}:{}", programs.display(), std::env::var("PATH")?)).arg("PYTHONDONTWRITEBYTECODE=1");
     pytest.arg(python::tools()?.join("pytest")).args(["-p", "no:cacheprovider"]);
