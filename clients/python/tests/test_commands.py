@@ -151,6 +151,9 @@ def test_cancelling_a_task_kills_the_command(socket):
             await box.run("mkfifo started")
             task = asyncio.create_task(box.run("echo > started; sleep 600"))
             await box.run("cat started")
+            # It can be running a moment before the daemon has heard so.
+            while not (await box.call("list_processes", sandbox_id=box.id))["processes"]:
+                await asyncio.sleep(0)
             task.cancel()
             with pytest.raises(asyncio.CancelledError):
                 await task
