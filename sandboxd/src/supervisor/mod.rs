@@ -53,6 +53,7 @@ pub fn run(config: Config) -> Result<()> {
         let null = std::fs::File::options().write(true).open("/dev/null").step("open /dev/null")?;
         rustix::stdio::dup2_stdout(null).step("close standard output")?;
     }
+    startup::notify_ready();
     let mut supervisor = Supervisor { config, host, state, listener, signals, launches, workers: Vec::new() };
     let result = supervisor.serve();
     supervisor.shut_down();

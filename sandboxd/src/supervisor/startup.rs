@@ -2,7 +2,9 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -104,6 +106,18 @@ pub fn take_charge(config: &Config) -> Result<(Host, Cgroup)> {
     let host =
         Host { alone, privilege, reserved_id: config.reserved_id, root_map, stock, supervisor, descriptor_limit };
     Ok((host, Cgroup::own()))
+}
+
+/// Tells systemd that the socket is there. A client that came before that would start a daemon of its own.
+pub fn notify_ready() {
+    let Some(name) = std::env::var_os("NOTIFY_SOCKET") else { return };
+    let address = match name.as_encoded_bytes() {
+        [b'@', name @ ..] => SocketAddr::from_abstract_name(name),
+        _ => SocketAddr::from_pathname(&name),
+    };
+    if let Err(cause) = address.and_then(|address| UnixDatagram::unbound()?.send_to_addr(b"READY=1", &address)) {
+        tracing::warn!("{}", Error::io("tell the service manager that the daemon is ready", cause));
+    }
 }
 
 /// Returns the limit for commands, which stays below the daemon's. The kernel counts a user's descriptors in flight

@@ -107,7 +107,8 @@ pub fn inferred(instance: &Instance, cwd: &Path, errors: &[u8]) -> Vec<Denial> {
             Complaint::NotPermitted => not_permitted(&lower),
             // After a redirection, the program does not know the path.
             Complaint::NoSpace if is_redirected(&lower) => Some(no_space(instance, "a redirected output".to_owned())),
-            _ => candidates(line).find_map(|word| about_file(instance, cwd, word, *complaint)),
+            // BusyBox writes "can't", whose apostrophe opens no quotation.
+            _ => candidates(&line.replace("n't ", "nt ")).find_map(|word| about_file(instance, cwd, word, *complaint)),
         };
         denials.extend(denial.filter(|new| denials.iter().all(|known| known.hint != new.hint)));
         if denials.len() == bounds::DENIALS {
