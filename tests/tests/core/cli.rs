@@ -145,7 +145,8 @@ fn the_users_terminal_is_never_handed_in() {
     let world = World::new(Mode::User);
     let line = "stat -Lc %d /proc/self/fd/0; sbx run -- stat -Lc %d /proc/self/fd/0 /proc/self/fd/1 /proc/self/fd/2";
     let seen = world.on_host(&format!("script -qec '{line}' /dev/null | tr -d '\\r\\0'"));
-    let devices: Vec<_> = seen.lines().collect();
+    // `script` types an end of file. If that comes before raw mode, it is read as NUL and echoed as `^@`.
+    let devices: Vec<u64> = seen.replace("^@", "").lines().map(|line| line.parse().unwrap()).collect();
     assert!(devices.len() == 4 && !devices[1..].contains(&devices[0]), "{seen}");
 }
 

@@ -98,8 +98,9 @@ fn every_tmpfs_has_a_size(mode: Mode) {
 fn process_stats_are_real(mode: Mode) {
     let world = World::new(mode);
     let mut wire = probing(&world, json!({}));
-    let (busy, idle) =
-        (wire.start("probe spin 200 >/dev/null; probe hold 32; true"), wire.start("echo ready; exec cat"));
+    let busy = wire.start("probe spin 200 >/dev/null; probe hold 32; true");
+    // It starts no program once it is ready: in the middle of an exec, a process has no memory.
+    let idle = wire.start("echo ready; read -r line");
     let mut figures = |pid| {
         let stats = wire.call("process_stats", json!({ "pid": pid }));
         (stats["cpu_usage_ns"].as_u64().unwrap(), stats["memory_bytes"].as_u64().unwrap())
