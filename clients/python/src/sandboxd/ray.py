@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class NodeLostError(DaemonLostError):
-    """A sandbox's node or actor died. Sandboxes on other nodes go on."""
+    """A sandbox's node, its actor or its node's daemon died. Sandboxes on other nodes go on."""
 
 
 class Cluster:
@@ -126,7 +126,8 @@ class _Link:
             with contextlib.suppress(InvalidStateError):
                 try:
                     answer.set_result(_unwrap(done.result()))
-                except RayActorError:
+                except (RayActorError, DaemonLostError):
+                    # A dying node loses its daemon and its actors in either order.
                     answer.set_exception(SandboxGoneError(CLOSED) if self._is_closed else _lost(self.node))
                 except Exception as failure:
                     answer.set_exception(failure)
@@ -195,7 +196,7 @@ def _unwrap(outcome: Any) -> Any:
 
 
 def _lost(node: str) -> NodeLostError:
-    return NodeLostError(f"the Ray node {node}, or this sandbox's actor on it, was lost; make a new sandbox")
+    return NodeLostError(f"the Ray node {node}, or this sandbox's actor or daemon on it, was lost; make a new sandbox")
 
 
 def _bytes(size: int | str) -> int:
