@@ -9,7 +9,7 @@ use sandboxd_protocol::terminals::{SendStep, ShellKeys, ShellWrite};
 use sandboxd_protocol::{Empty, Error, Result};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::echo::Echoer;
+use crate::echo::{Echoer, Timing};
 use crate::keys::{self, Key};
 use crate::limits::{SECRET_BYTES, WRITE_STALL, WRITE_TIME};
 use crate::link::InputWait;
@@ -71,12 +71,15 @@ impl Terminal {
         if input.secret {
             self.prepare_for_secret(&input.bytes).await?;
         }
-        let modes = self.pty()?.modes()?;
-        let may_be_early = pty::is_canonical(&modes) && pty::echoes(&modes) && input.bytes.iter().any(ends_line);
-        let early = may_be_early && !input.secret && self.probe().await != InputWait::Reading;
-        let echoer = if early { Echoer::KernelThenEditor } else { Echoer::Kernel };
-        let written = self.deliver(&input.bytes, Some(echoer).filter(|_| !input.secret)).await?;
-        Ok(Written { written })
+        let timing = if input.secret { None } else { Some(self.timing(&input.bytes).await?) };
+        Ok(Written { written: self.deliver(&input.bytes, timing).await? })
+    }
+
+    /// The modes cannot tell: a program that is not waiting may change them before the input arrives.
+    async fn timing(&self, input: &[u8]) -> Result<Timing> {
+        let has_line = input.iter().any(ends_line);
+        let ahead = has_line && (self.pty()?.input_queued() || self.probe().await != InputWait::Reading);
+        Ok(if ahead { Timing::Ahead } else { Timing::Awaited })
     }
 
     /// Programs print their prompt and only then turn echo off, which also discards what was typed.
@@ -98,9 +101,8 @@ impl Terminal {
         Ok(())
     }
 
-    /// Writes as much as the program takes in time. `echoer` is who repeats it if the terminal's echo is on; with
-    /// `None`, nothing of the input is remembered.
-    pub(crate) async fn deliver(&self, bytes: &[u8], echoer: Option<Echoer>) -> Result<usize> {
+    /// Writes as much as the program takes in time. With no `timing`, nothing of the input is remembered.
+    pub(crate) async fn deliver(&self, bytes: &[u8], mut timing: Option<Timing>) -> Result<usize> {
         let deadline = Instant::now() + WRITE_TIME;
         let Ok(mut line) = timeout_at(deadline, self.shared().writer.lock()).await else { return Ok(0) };
         let (mut written, mut progress_at) = (0, Instant::now());
@@ -110,7 +112,7 @@ impl Terminal {
             if Instant::now() >= give_up_at {
                 break;
             }
-            match self.write_piece(&pty, &bytes[written..], &mut line, echoer)? {
+            match self.write_piece(&pty, &bytes[written..], &mut line, timing.as_mut())? {
                 0 if *line >= LINE_BYTES => sleep(POLL_TIME).await,
                 0 => tokio::select! {
                     Ok(mut ready) = pty.master.writable() => ready.clear_ready(),
@@ -128,7 +130,7 @@ impl Terminal {
     }
 
     /// Writes without waiting, at most to where the line would be too long. `line` is its length so far.
-    fn write_piece(&self, pty: &Pty, bytes: &[u8], line: &mut usize, echoer: Option<Echoer>) -> Result<usize> {
+    fn write_piece(&self, pty: &Pty, bytes: &[u8], line: &mut usize, timing: Option<&mut Timing>) -> Result<usize> {
         let modes = pty.modes()?;
         if *line >= LINE_BYTES && !break_line(pty, &modes)? {
             return Ok(0);
@@ -157,9 +159,9 @@ impl Terminal {
             state.recording.iter_mut().for_each(|recording| recording.typed_unseen(piece, &modes));
         }
         let by_editor = (!pty::is_canonical(&modes)).then_some(Echoer::Editor);
-        if let Some(echoer) = echoer.and_then(|echoer| if pty::echoes(&modes) { Some(echoer) } else { by_editor }) {
+        if let Some((echoer, timing)) = pty::echoes(&modes).then_some(Echoer::Kernel).or(by_editor).zip(timing) {
             let offset = state.transcript.clean.end();
-            state.echoes.sent(piece, echoer, offset);
+            state.echoes.sent(piece, echoer, timing, offset);
         }
         Ok(piece.len())
     }
