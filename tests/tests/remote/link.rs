@@ -63,6 +63,18 @@ fn ctrl_c_at_the_password_prompt_ends_both_and_restores_echo() {
 }
 
 #[test]
+fn ctrl_c_ends_an_ssh_that_misses_a_signal_or_all() {
+    let server = Server::start(Mode::User);
+    let misses_one = r#"$SIG{ALRM} = sub { $SIG{ALRM} = sub { system "stty echo </dev/tty"; exit } };
+        system "stty -echo </dev/tty";"#;
+    for start in [misses_one, "$SIG{ALRM} = 'IGNORE';"] {
+        server.set_ssh(&format!("#!/usr/bin/perl\n{start} print STDERR 'password: '; sleep 1 for 1..300"));
+        let mut person = Person::start(server.command("setsid"), &["sbx", "ls"], "");
+        assert_eq!(person.sees("password: ").types("\x03").sees_end(), -libc::SIGINT);
+    }
+}
+
+#[test]
 fn a_lost_link_is_an_error_and_a_lasting_sandbox_is_picked_up_again() {
     let server = Server::start(Mode::User);
     server.sbx(&["create", "--name", "kept"]).success();

@@ -126,8 +126,12 @@ impl Server {
         fs::write(self.files.join("passwd"), passwd).unwrap();
         fs::write(self.files.join("shadow"), format!("root:*:1::::::\ndev:{hash}:1::::::\n")).unwrap();
         fs::write(self.files.join("known"), format!("far {host_key}")).unwrap();
+        self.set_ssh("#!/bin/sh\nexec /usr/bin/ssh -F \"${0%/*}/ssh_config\" \"$@\"");
+    }
+
+    /// Makes a script the `ssh` in `PATH`.
+    pub fn set_ssh(&self, script: &str) {
         // Written by another process: a child of this one could still hold it open, and running it would fail.
-        let script = "#!/bin/sh\nexec /usr/bin/ssh -F \"${0%/*}/ssh_config\" \"$@\"";
         let ssh = self.files.join("ssh");
         finish(Command::new("sh").args(["-c", r#"echo "$0" >"$1""#, script]).arg(&ssh)).success();
         fs::set_permissions(ssh, fs::Permissions::from_mode(0o755)).unwrap();

@@ -9,6 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -43,6 +44,9 @@ const OTHER_BLOCKED: [Signal; 3] = [Signal::SIGTSTP, Signal::SIGUSR1, Signal::SI
 
 /// The greeting, which holds an environment, and all that login scripts print before it.
 const MAX_GREETING_BYTES: usize = 4 << 20;
+/// `ssh` gets two seconds to end, and as long to finish speaking.
+const PAUSES: u32 = 400;
+const PAUSE: Duration = Duration::from_millis(5);
 /// A shell's exit code for a program that it cannot find.
 const NOT_FOUND: i32 = 127;
 /// The exit code of `ssh` for a failure of its own.
@@ -68,8 +72,7 @@ fn log_in(host: &Host, socket: Option<&Path>) -> io::Result<(Client, Caller)> {
     }
     drop(near);
     if greeting.is_err() {
-        // Unlike SIGKILL, this lets it turn echo back on if it is asking for a password.
-        rustix::process::kill_process(rustix::process::Pid::from_child(&ssh), rustix::process::Signal::ALARM)?;
+        end(&mut ssh)?;
     }
     let status = ssh.wait()?;
     let failure = match (greeting?, status.code()) {
@@ -94,6 +97,19 @@ fn start(host: &Host, far: UnixStream) -> io::Result<Child> {
     command.stdin(far.try_clone()?).stdout(far).stderr(stderr).spawn().map_err(|cause| {
         io::Error::other(sandboxd_protocol::Error::io("run ssh", cause).advise("install the OpenSSH client").message)
     })
+}
+
+/// Unlike SIGKILL, SIGALRM lets `ssh` turn echo back on if it is asking for a password. It is repeated, since one that
+/// comes between the prompt and the read is only noted.
+fn end(ssh: &mut Child) -> io::Result<()> {
+    for _ in 0..PAUSES {
+        rustix::process::kill_process(rustix::process::Pid::from_child(ssh), rustix::process::Signal::ALARM)?;
+        std::thread::sleep(PAUSE);
+        if ssh.try_wait()?.is_some() {
+            return Ok(());
+        }
+    }
+    ssh.kill()
 }
 
 /// Takes no byte past the greeting's line. `None` if the link ends first.
@@ -134,8 +150,8 @@ fn pass_on(mut messages: impl Read) {
 }
 
 fn finish_briefly(thread: &JoinHandle<()>) {
-    for _ in (0..200).take_while(|_| !thread.is_finished()) {
-        std::thread::sleep(std::time::Duration::from_millis(5));
+    for _ in (0..PAUSES).take_while(|_| !thread.is_finished()) {
+        std::thread::sleep(PAUSE);
     }
 }
 
