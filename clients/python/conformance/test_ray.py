@@ -13,7 +13,7 @@ os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTE
 import ray
 from ray.cluster_utils import Cluster as Nodes
 
-from sandboxd import InvalidError, LimitError, SandboxGoneError
+from sandboxd import DaemonLostError, InvalidError, LimitError, SandboxGoneError
 from sandboxd.ray import Cluster, NodeLostError
 
 pytestmark = pytest.mark.anyio
@@ -63,6 +63,16 @@ async def test_a_remote_sandbox_is_like_a_local_one(nodes, monkeypatch):
             await watcher.read()
             running.cancel()
             assert (await watcher.wait()).ok
+
+
+def test_a_lost_daemon_is_reported_as_its_node_and_replaced(nodes):
+    with Cluster() as cluster:
+        box = cluster.sandbox()
+        ray.get(cluster._daemons[cluster.node_of(box)].stop.remote())
+        with pytest.raises(NodeLostError, match=cluster.node_of(box)) as lost:
+            box.run("true")
+        assert type(lost.value.__cause__) is DaemonLostError
+        assert cluster.sandbox().run("true").ok
 
 
 def test_a_sandbox_that_cannot_be_placed_says_so(nodes):

@@ -27,6 +27,9 @@ from .errors import DaemonLostError, InvalidError, LimitError, SandboxError, San
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+# A dying node loses its daemon and its actors in either order.
+_LOSSES = (RayActorError, ActorUnschedulableError, DaemonLostError)
+
 
 class NodeLostError(DaemonLostError):
     """A sandbox's node, its actor or its node's daemon died. Sandboxes on other nodes go on."""
@@ -92,8 +95,8 @@ class Cluster:
             except GetTimeoutError:
                 advice = "close some sandboxes, ask for less, or give the Cluster more `patience`"
                 raise LimitError(f"no node had room for {dict(needs)} in {self._patience} s; {advice}") from None
-            except (RayActorError, ActorUnschedulableError) as cause:
-                raise _lost(node) from cause
+            except _LOSSES as cause:
+                raise _lost(node, cause) from cause
             on_failure.pop_all()
         with self._lock:
             self._links.add(link := _Link(actor, node))
@@ -126,9 +129,8 @@ class _Link:
             with contextlib.suppress(InvalidStateError):
                 try:
                     answer.set_result(_unwrap(done.result()))
-                except (RayActorError, DaemonLostError):
-                    # A dying node loses its daemon and its actors in either order.
-                    answer.set_exception(SandboxGoneError(CLOSED) if self._is_closed else _lost(self.node))
+                except _LOSSES as cause:
+                    answer.set_exception(SandboxGoneError(CLOSED) if self._is_closed else _lost(self.node, cause))
                 except Exception as failure:
                     answer.set_exception(failure)
 
@@ -195,8 +197,10 @@ def _unwrap(outcome: Any) -> Any:
     return outcome
 
 
-def _lost(node: str) -> NodeLostError:
-    return NodeLostError(f"the Ray node {node}, or this sandbox's actor or daemon on it, was lost; make a new sandbox")
+def _lost(node: str, cause: Exception) -> NodeLostError:
+    lost = NodeLostError(f"the Ray node {node}, or this sandbox's actor or daemon on it, was lost; make a new sandbox")
+    lost.__cause__ = cause
+    return lost
 
 
 def _bytes(size: int | str) -> int:
