@@ -347,12 +347,7 @@ impl Host {
     fn make_directory(&mut self, path: &RelPath, node: &Node) -> io::Result<()> {
         let parent = self.tree.parent(path)?;
         fs::mkdirat(parent, path.name(), Mode::RWXU)?;
-        let made = tree::open_directory(parent, path.name())?;
-        // Whoever can write here could have put another directory in its place, for root to give away.
-        if !tree::names(&made, 1)?.is_empty() {
-            return Err(Errno::STALE.into());
-        }
-        give(made.as_fd(), b".", node.owner)
+        give_new_directory(parent, path.name(), node.owner)
     }
 
     fn staged(&self, name: &str) -> io::Result<Option<Node>> {
@@ -383,6 +378,15 @@ fn move_in(stage: BorrowedFd<'_>, staged: &str, parent: BorrowedFd<'_>, name: &[
     }
 }
 
+/// Whoever can write in `parent` could have put another directory in place of ours, for root to give away.
+fn give_new_directory(parent: BorrowedFd<'_>, name: &[u8], owner: (u32, u32)) -> io::Result<()> {
+    let made = tree::open_directory(parent, name)?;
+    if !tree::names(&made, 1)?.is_empty() {
+        return Err(Errno::STALE.into());
+    }
+    give(made.as_fd(), b".", owner)
+}
+
 /// Gives a file that we made its owner. Only root can; anyone else sets the group if they are in it.
 pub fn give(parent: BorrowedFd<'_>, name: &[u8], (user, group): (u32, u32)) -> io::Result<()> {
     let made = fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?;
@@ -393,5 +397,41 @@ pub fn give(parent: BorrowedFd<'_>, name: &[u8], (user, group): (u32, u32)) -> i
     match fs::chownat(parent, name, user, Some(Gid::from_raw(group)), AtFlags::SYMLINK_NOFOLLOW) {
         Err(Errno::PERM | Errno::INVAL) if user.is_none() => Ok(()),
         given => Ok(given?),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{File, create_dir, metadata, write};
+    use std::os::unix::fs::{MetadataExt, chown};
+
+    use super::*;
+
+    const USER: u32 = 61001;
+    const OTHER: u32 = 61002;
+
+    #[test]
+    fn root_does_nothing_to_a_directory_that_was_swapped_in() {
+        let top = tempfile::tempdir().unwrap();
+        let (ours, theirs) = (top.path().join("ours"), top.path().join("theirs"));
+        [&ours, &theirs].into_iter().for_each(|dir| create_dir(dir).unwrap());
+        write(theirs.join("private"), "").unwrap();
+        chown(&theirs, Some(OTHER), None).expect("this test needs root; run `cargo xtask test`");
+        let state = |dir| metadata(dir).map(|found| (found.uid(), found.mode() & 0o777)).unwrap();
+        let (workspace, before) = (File::open(top.path()).unwrap(), state(&theirs));
+
+        let try_all = |name: &str| {
+            let path = RelPath::default().join(name.as_bytes());
+            let mut tree = Tree::open(&workspace, ".", Access::Write).unwrap();
+            [
+                Host::open(workspace.as_fd(), name).map(drop),
+                give_new_directory(workspace.as_fd(), name.as_bytes(), (USER, USER)),
+                tree.set_directory_mode(&path, 0o777, Some(USER)),
+            ]
+            .map(|result| result.err().and_then(|cause| Errno::from_io_error(&cause)))
+        };
+        assert_eq!(try_all("theirs"), [Errno::PERM, Errno::STALE, Errno::STALE].map(Some));
+        assert_eq!(try_all("ours"), [None; 3]);
+        assert_eq!((state(&theirs), state(&ours)), (before, (USER, 0o777)));
     }
 }
