@@ -1,16 +1,16 @@
-//! Ordinary work under the default profile.
+//! Ordinary work under the default profile, in place and in a copy-on-write workspace.
 //!
 //! The cases are in `workloads.toml`. `SBX_WORKLOADS` names a file of others to run in their place, with one JSON
 //! object a line and the same keys.
 
 use std::path::Path;
 
-use sandboxd_tests::{Mode, World, finish, in_every_mode};
+use sandboxd_tests::{Finished, Mode, World, finish, in_every_mode};
 use serde_json::Value;
 
 use crate::support::{text, world_after};
 
-in_every_mode!(ordinary_work_runs, cargo_builds_with_a_dependency_from_the_users_cache);
+in_every_mode!(ordinary_work_runs, ordinary_work_runs_in_a_copy, cargo_builds_with_a_dependency_from_the_users_cache);
 
 fn workloads() -> Vec<Value> {
     match std::env::var_os("SBX_WORKLOADS") {
@@ -35,27 +35,49 @@ fn world_with_rust(mode: Mode) -> World {
     world_after(mode, &prelude)
 }
 
-/// Runs a script in a directory of the caller's, and says what went wrong.
-fn check(world: &World, dir: &Path, script: &str, expected: &str) -> Result<(), String> {
+/// Runs a script in a directory of the caller's.
+fn run(world: &World, dir: &Path, flags: &[&str], script: &str) -> Finished {
     let path = format!("{}/.cargo/bin:/usr/bin:/bin:/usr/sbin:/sbin:/usr/local/bin", world.home.display());
-    let mut command = world.sbx(&["run", "--timeout", "2m", "--", "bash", "-c", script]);
-    let ran = finish(command.current_dir(dir).env("PATH", path));
-    if ran.code == Some(0) && ran.stdout.trim() == expected.trim() { Ok(()) } else { Err(format!("{ran:#?}")) }
+    let mut command = world.sbx(&["run", "--timeout", "2m"]);
+    finish(command.args(flags).args(["--", "bash", "-c", script]).current_dir(dir).env("PATH", path))
 }
 
-fn ordinary_work_runs(mode: Mode) {
-    let (world, workloads) = (world_with_rust(mode), workloads());
+/// Runs each workload in an empty directory, which `afterwards` gets with the result.
+fn check(world: &World, workloads: &[Value], flags: &[&str], afterwards: impl Fn(&Path, &Finished)) {
     assert!(!workloads.is_empty());
     let failure = |(index, workload): (usize, &Value)| {
         world.on_host(&format!("mkdir {index}"));
         let needs = workload["needs"].as_array().into_iter().flatten().map(text);
         let needs: String = needs.map(|program| format!("hash {program} || exit\n")).collect();
         let script = format!("{needs}set -e\n{}", text(&workload["script"]));
-        let result = check(&world, &world.workspace.join(index.to_string()), &script, text(&workload["expect"]));
-        result.err().map(|error| format!("{}: {error}", workload["name"]))
+        let dir = world.workspace.join(index.to_string());
+        let ran = run(world, &dir, flags, &script);
+        afterwards(&dir, &ran);
+        let passed = ran.code == Some(0) && ran.stdout.trim() == text(&workload["expect"]).trim();
+        (!passed).then(|| format!("{}: {ran:#?}", workload["name"]))
     };
     let failures: Vec<String> = workloads.iter().enumerate().filter_map(failure).collect();
     assert!(failures.is_empty(), "{} of {} failed:\n{}", failures.len(), workloads.len(), failures.join("\n"));
+}
+
+fn ordinary_work_runs(mode: Mode) {
+    check(&world_with_rust(mode), &workloads(), &[], |_, _| {});
+}
+
+/// It leaves the host alone, and can be applied. Each mode takes a third of our own cases.
+fn ordinary_work_runs_in_a_copy(mode: Mode) {
+    let (world, mut workloads) = (world_with_rust(mode), workloads());
+    if std::env::var_os("SBX_WORKLOADS").is_none() {
+        workloads = workloads.into_iter().skip(mode as usize).step_by(3).collect();
+    }
+    check(&world, &workloads, &["--cow"], |dir, ran| {
+        let is_empty = || dir.read_dir().unwrap().next().is_none();
+        assert!(is_empty(), "the host changed: {ran:#?}");
+        if let Some((_, id)) = ran.stderr.split_once("sbx apply ") {
+            finish(&mut world.sbx(&["apply", "--force", id.lines().next().unwrap()])).success();
+            assert!(!is_empty(), "nothing was applied: {ran:#?}");
+        }
+    });
 }
 
 fn cargo_builds_with_a_dependency_from_the_users_cache(mode: Mode) {
@@ -79,6 +101,8 @@ fn cargo_builds_with_a_dependency_from_the_users_cache(mode: Mode) {
 
     // Cargo unpacks the dependency into its cache, and that stays in the sandbox.
     let script = "cargo test -q --offline | grep -c '1 passed'; ls ~/.cargo/registry/src/*";
-    check(&world, &world.workspace, script, "1\nanswer-1.0.0").unwrap_or_else(|error| panic!("{error}"));
+    assert_eq!(run(&world, &world.workspace, &["--cow"], script).success(), "1\nanswer-1.0.0");
+    assert!(!world.workspace.join("target").exists());
+    assert_eq!(run(&world, &world.workspace, &[], script).success(), "1\nanswer-1.0.0");
     assert_eq!(world.on_host("ls ~/.cargo/registry; stat -c %u target"), format!("mirror\n{}", mode.uid()));
 }

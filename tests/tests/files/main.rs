@@ -7,4 +7,3 @@ mod random;
 mod review;
 mod stored;
 mod support;
-mod workloads;
