@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::shell::{self, Run};
-use crate::{docs, packages, python, workspace};
+use crate::{conda, docs, packages, python, workspace};
 
 const CARGO_DENY: &str = "cargo-deny=0.19";
 
@@ -33,13 +33,8 @@ fn check_dependencies() -> Result<()> {
 
 /// The one in `PATH`, else a prebuilt one. Compiling it would take longer than all the tests.
 fn cargo_deny() -> Result<Option<PathBuf>> {
-    let prefix = workspace::target_dir()?.join("tools/cargo-deny");
-    let fetched = prefix.join("bin/cargo-deny");
-    if let Some(program) = shell::find("cargo-deny").or_else(|| fetched.exists().then(|| fetched.clone())) {
+    if let Some(program) = shell::find("cargo-deny") {
         return Ok(Some(program));
     }
-    let Some(micromamba) = shell::find("micromamba") else { return Ok(None) };
-    let create = ["create", "--yes", "--quiet", "--channel", "conda-forge", CARGO_DENY, "--prefix"];
-    Command::new(micromamba).args(create).arg(prefix).run()?;
-    Ok(Some(fetched))
+    Ok(conda::environment("cargo-deny", &[CARGO_DENY])?.map(|programs| programs.join("cargo-deny")))
 }

@@ -1,7 +1,9 @@
 //! The development tasks: `cargo xtask --help`.
 
 mod bench;
+mod conda;
 mod conformance;
+mod cross;
 mod daemon;
 mod dist;
 mod docs;
@@ -36,6 +38,8 @@ enum Task {
     Stress,
     /// Run tests on Debian's kernel, under QEMU
     Vm(vm::Options),
+    /// Type-check both programs for AArch64
+    Cross,
     /// Fuzz each parser
     Fuzz(fuzz::Options),
     /// Generate the protocol's reference and JSON Schema
@@ -53,6 +57,7 @@ fn main() -> ExitCode {
         Task::Lint => lint::run(),
         Task::Conformance(options) => conformance::run(&options),
         Task::Fuzz(options) => fuzz::run(&options),
+        Task::Cross => cross::run(),
         Task::Stress => test::stress(),
         Task::Vm(options) => vm::run(&options),
         Task::Docs(options) => docs::run(&options),

@@ -48,6 +48,9 @@ pub const TEST: &[&str] = &[
 /// The peers, and what the benchmarks run.
 pub const BENCH: &[&str] = &["bubblewrap", "curl", "git", "python3-pexpect", "runc", "tmux"];
 
+/// Some dependencies compile C, even for a type check.
+pub const CROSS: &[&str] = &["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"];
+
 pub const DIST: &[&str] = &["dpkg-dev", "git", "help2man"];
 
 /// What the guest runs from this machine's `/usr`, and what makes its disk.
