@@ -108,6 +108,22 @@ def test_a_character_may_come_in_pieces(sandbox):
     assert list(lines) == ["é"]
 
 
+def test_half_a_line_outlasts_a_timeout(sandbox):
+    process = sandbox.start("printf 'a\\nhel'; read; echo lo", open_stdin=True)
+    assert next(process.lines()) == "a"
+    with pytest.raises(TimeoutError):
+        next(process.lines(timeout=0))
+    process.close_stdin()
+    assert list(process.lines()) == ["hello"]
+
+
+def test_an_endless_line_comes_in_pieces_of_whole_characters(sandbox):
+    process = sandbox.start("printf x; yes é | tr -d '\\n' | head -c 6000000", max_output_bytes=8 << 20)
+    pieces = list(process.lines())
+    assert len(pieces) > 1
+    assert "".join(pieces) == "x" + "é" * 3000000
+
+
 def test_a_slow_reader_is_told_what_it_missed(sandbox):
     process = sandbox.start("seq 100000 >&2", max_output_bytes=1000)
     process.wait()
@@ -134,6 +150,9 @@ def test_an_interrupt_kills_the_command(sandbox):
 
     def interrupt():
         sandbox.run("cat started")
+        # It can be running a moment before the daemon has heard so.
+        while not sandbox.call("list_processes", sandbox_id=sandbox.id)["processes"]:
+            pass
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     # A shell's background job starts with SIGINT ignored.

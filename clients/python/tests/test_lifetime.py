@@ -50,6 +50,12 @@ def test_options_reach_the_sandbox(socket, tmp_path, monkeypatch):
     assert overrides["env"]["set"] == {"A": "a"}
 
 
+def test_a_relative_path_is_from_the_workspace(socket, tmp_path):
+    (tmp_path / ".env").write_text("dummy")
+    with Sandbox(tmp_path, socket=socket, hide=[".env"]) as box:
+        assert box.run("ls -A; cat .env").stdout == ".env\n"
+
+
 @pytest.mark.sandbox(profile="read-only")
 def test_the_marker_gives_the_fixture_options(sandbox):
     assert not sandbox.run("touch new").ok
@@ -80,6 +86,18 @@ def test_a_kept_sandbox_lasts_until_it_is_destroyed(socket):
     Sandbox.connect(box.id, socket=socket).destroy()
     with pytest.raises(SandboxGoneError, match="kept"):
         Sandbox.connect("kept", socket=socket)
+
+
+def test_what_closing_left_can_be_destroyed(socket, tmp_path):
+    with pytest.warns(SandboxWarning), Sandbox(tmp_path, socket=socket, copy_on_write=True) as changed:
+        changed.run("touch new")
+    with Sandbox(None, socket=socket, keep=True) as kept:
+        pass
+    for box in changed, kept:
+        Sandbox.connect(box.id, socket=socket).close()
+        box.destroy()
+        with pytest.raises(SandboxGoneError):
+            Sandbox.connect(box.id, socket=socket)
 
 
 def test_destruction_fails_the_running_call_and_later_ones(sandbox, socket):

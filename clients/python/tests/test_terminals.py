@@ -2,7 +2,7 @@
 
 import pytest
 
-from sandboxd import Case, ExpectError, InvalidError, Sandbox, SandboxGoneError
+from sandboxd import BusyError, Case, ExpectError, InvalidError, Sandbox, SandboxGoneError
 
 
 def test_a_dialogue(sandbox):
@@ -24,6 +24,11 @@ def test_a_shell_keeps_its_state(sandbox):
         assert term.exec("cat").status == "waiting_for_input"
         term.signal()
         assert term.wait("command").exit_code == 130
+
+
+def test_input_that_is_not_taken_is_an_error(sandbox):
+    with sandbox.terminal(["sleep", "600"]) as term, pytest.raises(BusyError, match="took only"):
+        term.send("x" * 300000)
 
 
 def test_keys_size_and_the_screen(sandbox):

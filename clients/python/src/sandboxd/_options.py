@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import enum
 import os
+import pwd
 import re
 import warnings
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -28,7 +30,10 @@ class Default(enum.Enum):
 
 
 class Options(TypedDict, total=False):
-    """The keyword arguments of `Sandbox` and of every adapter. Paths are the host's."""
+    """The keyword arguments of `Sandbox` and of every adapter. Paths are the host's.
+
+    Relative ones in `read`, `write` and `hide` are from the workspace, or with none from the current directory.
+    """
 
     profile: StrPath
     """A name, or a path to a TOML file."""
@@ -75,22 +80,23 @@ _PROFILE_KEYS = {
 
 def creation(workspace: StrPath | Default | None, options: Options) -> Json:
     check_names(options)
+    if isinstance(workspace, Default):
+        workspace = _current_directory()
+    top = None if workspace is None else os.path.abspath(os.path.expanduser(workspace))
     request: Json = {section: dict(keys) for section, keys in options.get("overrides", {}).items()}
     for option, value in options.items():
         if option in _PROFILE_KEYS and value is not None:
             section, key = _PROFILE_KEYS[option]
-            keys, value = request.setdefault(section, {}), _plain(option, value)
+            keys, value = request.setdefault(section, {}), _plain(option, value, top)
             if isinstance(value, list):
                 value = [*keys.get(key, []), *value]
             elif isinstance(value, dict):
                 value = {**keys.get(key, {}), **value}
             keys[key] = value
-    if isinstance(workspace, Default):
-        workspace = _current_directory()
     profile = options.get("profile")
     is_file = isinstance(profile, os.PathLike) or "/" in (profile or "")
     return request | {
-        "workspace": None if workspace is None else os.path.abspath(os.path.expanduser(workspace)),
+        "workspace": top,
         "profile": _absolute(profile) if profile and is_file else profile,
         "name": options.get("name"),
         "user": options.get("user"),
@@ -125,23 +131,26 @@ def listed(name: str, values: Sequence[StrPath]) -> list[str]:
     return [os.fspath(value) for value in values]
 
 
-def _plain(option: str, value: Any) -> Any:
+def _plain(option: str, value: Any, top: str | None) -> Any:
     if option in ("read", "write", "hide"):
-        return [_absolute(path) for path in listed(option, value)]
+        return [_absolute(path, top) for path in listed(option, value)]
     if option == "allow":
         return listed(option, value)
     return dict(value) if isinstance(value, Mapping) else value
 
 
-def _absolute(path: StrPath) -> str:
+def _absolute(path: StrPath, start: str | None = None) -> str:
     """The daemon expands `~` itself."""
-    return os.fspath(path) if Path(path).parts[:1] == ("~",) else str(Path(path).absolute())
+    return os.fspath(path) if Path(path).parts[:1] == ("~",) else str(Path(start or "", path).absolute())
 
 
 def _current_directory() -> Path | None:
     """Never a home directory or one above it, as with `sbx`."""
     here = Path.cwd()
     homes = [Path(os.path.expanduser("~")).resolve(), Path("/home")]
+    # Under sudo, the home directory at hand is not the one in HOME.
+    with contextlib.suppress(KeyError):
+        homes.append(Path(pwd.getpwuid(here.stat().st_uid).pw_dir).resolve())
     if not any(home.is_relative_to(here) for home in homes) and not os.path.isdir(here / ".ssh"):
         return here
     warnings.warn(

@@ -18,7 +18,7 @@ Command = str | Sequence[StrPath]
 Stream = Literal["stdout", "stderr"]
 
 # `lines` yields a longer line in pieces, so that a command cannot fill the client's memory.
-LINE_CHARACTERS = 1 << 20
+LINE_BYTES = 1 << 20
 
 
 class AsyncProcess:
@@ -27,6 +27,8 @@ class AsyncProcess:
     def __init__(self, session: Session, pid: int) -> None:
         self._session = session
         self._offsets = {"stdout": 0, "stderr": 0}
+        # What has been fetched and not yet handed out.
+        self._held = {"stdout": bytearray(), "stderr": bytearray()}
         self.pid = pid
         """A number in the daemon's registry, not a host PID."""
         self.dropped_bytes = 0
@@ -47,12 +49,12 @@ class AsyncProcess:
 
     async def read(self, stream: Stream = "stdout", *, timeout: float | None = None) -> bytes:
         """Waits for output that has not been read yet. Returns b"" at its end, or raises `TimeoutError`."""
-        piece = await self._read(stream, self._offsets[stream], timeout)
-        self._offsets[stream] = piece["next_offset"]
-        self.dropped_bytes += piece["dropped_bytes"]
-        if not piece["data"] and not piece["eof"]:
-            raise TimeoutError(f"process {self.pid} wrote nothing to {stream} in {timeout} s")
-        return base64.b64decode(piece["data"])
+        held = self._held[stream]
+        if not held:
+            await self._fetch(stream, timeout)
+        data = bytes(held)
+        held.clear()
+        return data
 
     async def chunks(self, stream: Stream = "stdout", *, timeout: float | None = None) -> AsyncIterator[bytes]:
         """Yields output as it comes, until the command ends. `timeout` is for each wait."""
@@ -61,21 +63,16 @@ class AsyncProcess:
 
     async def lines(self, stream: Stream = "stdout", *, timeout: float | None = None) -> AsyncIterator[str]:
         """As `chunks`, in lines of text without their `\\n`. A loop that is left early can be taken up again."""
-        decoder, line = codecs.getincrementaldecoder("utf-8")("replace"), ""
-        while chunk := await self.read(stream, timeout=timeout):
-            *whole, rest = chunk.split(b"\n")
-            # What has not been yielded stays unread.
-            self._offsets[stream] -= len(chunk)
-            for ending in whole:
-                self._offsets[stream] += len(ending) + 1
-                yield line + decoder.decode(ending, final=True)
-                line = ""
-            self._offsets[stream] += len(rest)
-            line += decoder.decode(rest)
-            if len(line) >= LINE_CHARACTERS:
-                yield line
-                line = ""
-        if line := line + decoder.decode(b"", final=True):
+        held = self._held[stream]
+        while True:
+            end = held.find(b"\n")
+            is_cut = end < 0 and len(held) >= LINE_BYTES
+            if end < 0 and not is_cut and await self._fetch(stream, timeout):
+                continue
+            if not held:
+                return
+            line, used = codecs.utf_8_decode(held if end < 0 else held[:end], "replace", not is_cut)
+            del held[: used if end < 0 else end + 1]
             yield line
 
     async def write(self, data: str | bytes) -> None:
@@ -101,6 +98,16 @@ class AsyncProcess:
 
     async def __aexit__(self, *_: object) -> None:
         await self._session.tidy("kill_process", pid=self.pid, signal="SIGKILL")
+
+    async def _fetch(self, stream: Stream, timeout: float | None) -> bool:
+        """Adds to what is held. Returns false at the end."""
+        piece = await self._read(stream, self._offsets[stream], timeout)
+        self._offsets[stream] = piece["next_offset"]
+        self.dropped_bytes += piece["dropped_bytes"]
+        if not piece["data"] and not piece["eof"]:
+            raise TimeoutError(f"process {self.pid} wrote nothing to {stream} in {timeout} s")
+        self._held[stream] += base64.b64decode(piece["data"])
+        return bool(piece["data"])
 
     async def _read(self, stream: Stream, offset: int, timeout: float | None) -> Json:
         return await self._session.call(

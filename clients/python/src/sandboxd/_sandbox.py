@@ -30,6 +30,9 @@ class AsyncSandbox(Files):
     and when this process dies.
     """
 
+    # It was closed, and is still there.
+    _is_left = False
+
     def __init__(self, workspace: StrPath | Default | None = Default.WORKSPACE, **options: Unpack[Options]) -> None:
         self._session = Session(creation(workspace, options), options.get("socket"), options.get("on_approval"))
         self._is_kept = options.get("keep", False)
@@ -152,17 +155,22 @@ class AsyncSandbox(Files):
     async def destroy(self) -> None:
         """Ends the sandbox, kept or not, and drops unapplied changes. Returns when its processes are gone."""
         try:
+            if self._is_left:
+                await self._session.redial()
             await self._session.tidy("destroy_sandbox", sandbox_id=self.id, discard=True)
+            self._is_left = self._is_kept = False
         finally:
             self._session.close()
 
     async def close(self) -> None:
         """Ends the sandbox, unless it is kept or was opened with `connect`. Unapplied changes stay, with a warning."""
+        self._is_left |= self._is_kept and self._session.is_bound
         try:
             if self._session.is_bound and not self._is_kept:
                 await self._session.tidy("destroy_sandbox", sandbox_id=self.id)
         except ConflictError as unapplied:
             # Closing the connection stops it.
+            self._is_left = True
             warn({"warnings": [str(unapplied)]})
         finally:
             self._session.close()

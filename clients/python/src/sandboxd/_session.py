@@ -92,6 +92,10 @@ class Session:
             self.link, self._description = link, description
             on_failure.pop_all()
 
+    async def redial(self) -> None:
+        """Makes another connection after `close`, with no default sandbox."""
+        self.link = self.dial() if self.is_blocking else await asyncio.to_thread(self.dial)
+
     def close(self) -> None:
         if self.link:
             self.link.close()

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from ._connection import Json
-from ._results import Case, Executed, Match, Reached, Screen, encode, parse
+from ._results import Case, Executed, Match, Reached, Screen, as_bytes, encode, parse
 from ._session import Session, seconds
-from .errors import ExpectError
+from .errors import BusyError, ExpectError
 
 # How much of what was read a failure shows: a few screens.
 TRANSCRIPT_CHARACTERS = 16 << 10
@@ -30,8 +30,16 @@ class AsyncTerminal:
         """What `sbx attach` takes."""
 
     async def send(self, text: str | bytes, *, secret: bool = False) -> None:
-        """Types `text`. A `secret` waits until the program is ready for it, and is kept out of all output."""
-        await self._call("shell_write", input=encode(text), encoding="base64", secret=secret)
+        """Types `text`. A `secret` waits until the program is ready for it, and is kept out of all output.
+
+        Raises `BusyError` if the program stops reading before it has taken all.
+        """
+        data = as_bytes(text)
+        written = (await self._call("shell_write", input=encode(data), encoding="base64", secret=secret))["written"]
+        if written < len(data):
+            raise BusyError(
+                f"the program took only {written} of {len(data)} bytes, as it is not reading; wait, or signal it"
+            )
 
     async def send_line(self, text: str = "", *, secret: bool = False) -> None:
         await self.send(text + "\n", secret=secret)
