@@ -1,4 +1,4 @@
-//! Text for people: spelling suggestions, and untrusted text made safe for a terminal.
+//! Text for people: spelling suggestions, cuts that keep characters whole, and untrusted text made safe for a terminal.
 
 use std::borrow::Cow;
 use std::fmt::Write;
@@ -34,6 +34,34 @@ pub fn shorten(text: &str, limit: usize) -> Cow<'_, str> {
         Some((end, _)) => format!("{}…", &text[..end]).into(),
         None => text.into(),
     }
+}
+
+/// The head and tail of a text, with a line between them if `dropped` bytes are missing. Returns how many are then.
+///
+/// The line takes its room from the head, so the result is no longer than the two.
+pub fn mark_gap(head: &[u8], dropped: u64, tail: &[u8]) -> (Vec<u8>, u64) {
+    const ROOM_FOR_MARK: usize = 64;
+    if dropped == 0 {
+        return ([head, tail].concat(), 0);
+    }
+    let has_room = head.len() >= 2 * ROOM_FOR_MARK;
+    let kept_head = &head[..whole_characters(&head[..head.len() - if has_room { ROOM_FOR_MARK } else { 0 }])];
+    let kept_tail = &tail[tail.iter().take(3).take_while(|byte| is_continuation(**byte)).count()..];
+    let dropped = dropped + (head.len() - kept_head.len() + tail.len() - kept_tail.len()) as u64;
+    let mark = if has_room { format!("\n[... {dropped} bytes left out ...]\n") } else { String::new() };
+    ([kept_head, mark.as_bytes(), kept_tail].concat(), dropped)
+}
+
+/// Whether a byte of UTF-8 is not the first of its character.
+pub fn is_continuation(byte: u8) -> bool {
+    byte & 0xc0 == 0x80
+}
+
+/// The length of `bytes` without a last character that is still incomplete.
+pub fn whole_characters(bytes: &[u8]) -> usize {
+    let lead = (bytes.len().saturating_sub(3)..bytes.len()).rfind(|&index| !is_continuation(bytes[index]));
+    lead.filter(|&lead| str::from_utf8(&bytes[lead..]).is_err_and(|error| error.error_len().is_none()))
+        .unwrap_or(bytes.len())
 }
 
 /// Shows control characters, direction overrides and bytes that are not UTF-8 as escapes.

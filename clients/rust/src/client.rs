@@ -1,9 +1,12 @@
 //! One connection: typed calls, answers in any order, and notifications.
 
 use std::collections::{HashMap, VecDeque};
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, ErrorKind};
 use std::os::unix::net::UnixStream;
 
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+use rustix::net::SendFlags;
 use sandboxd_protocol::Method;
 use sandboxd_protocol::connection::Event;
 use sandboxd_protocol::rpc::{self, Incoming};
@@ -19,6 +22,8 @@ const KEPT_EVENTS: usize = 4096;
 #[derive(Debug)]
 pub struct Client {
     stream: BufReader<UnixStream>,
+    /// What has come of a line when a read timed out.
+    line: Vec<u8>,
     last_id: u64,
     answers: HashMap<u64, sandboxd_protocol::Result<Box<RawValue>>>,
     events: VecDeque<Event>,
@@ -27,7 +32,8 @@ pub struct Client {
 impl Client {
     /// Speaks over a stream that already leads to a daemon.
     pub fn over(stream: UnixStream) -> Self {
-        Self { stream: BufReader::new(stream), last_id: 0, answers: HashMap::new(), events: VecDeque::new() }
+        let (stream, line) = (BufReader::new(stream), Vec::new());
+        Self { stream, line, last_id: 0, answers: HashMap::new(), events: VecDeque::new() }
     }
 
     /// The stream, to set timeouts on.
@@ -43,13 +49,29 @@ impl Client {
     /// Sends a request without waiting, and returns its id for [`Self::answer`] or `cancel`.
     pub fn send(&mut self, method: &str, params: &impl Serialize) -> Result<u64> {
         self.last_id += 1;
-        if self.stream().write_all(&rpc::request_line(self.last_id, method, params)).is_err() {
-            // A daemon that refuses a connection says why before it closes it.
-            loop {
-                self.receive()?;
+        let line = rpc::request_line(self.last_id, method, params);
+        let mut rest = line.as_slice();
+        while !rest.is_empty() {
+            match rustix::net::send(self.stream(), rest, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+                Ok(count) => rest = &rest[count..],
+                Err(Errno::AGAIN) => self.wait_for_room()?,
+                // A daemon that refuses a connection says why before it closes it.
+                Err(_) => self.receive()?,
             }
         }
         Ok(self.last_id)
+    }
+
+    /// The daemon stops reading while its answers are not taken, so they are taken meanwhile.
+    fn wait_for_room(&mut self) -> Result<()> {
+        let timeout = self.stream().write_timeout().ok().flatten().and_then(|timeout| Timespec::try_from(timeout).ok());
+        let mut socket = [PollFd::new(self.stream.get_ref(), PollFlags::IN | PollFlags::OUT)];
+        match rustix::io::retry_on_intr(|| rustix::event::poll(&mut socket, timeout.as_ref())) {
+            // Half a request cannot be taken back.
+            Ok(0) | Err(_) => Err(Error::Lost),
+            Ok(_) if socket[0].revents().contains(PollFlags::IN) => self.receive(),
+            Ok(_) => Ok(()),
+        }
     }
 
     /// Waits for the result of a request that was sent, as JSON.
@@ -79,11 +101,12 @@ impl Client {
     }
 
     fn receive(&mut self) -> Result<()> {
-        let mut line = Vec::new();
-        if self.stream.read_until(b'\n', &mut line).is_err() || !line.ends_with(b"\n") {
-            return Err(Error::Lost);
+        match self.stream.read_until(b'\n', &mut self.line) {
+            Ok(_) if self.line.ends_with(b"\n") => {}
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Err(Error::TimedOut),
+            _ => return Err(Error::Lost),
         }
-        match Incoming::parse(&line)? {
+        match Incoming::parse(&std::mem::take(&mut self.line))? {
             Incoming::Response(id, answer) => match id.as_u64() {
                 Some(id) => drop(self.answers.insert(id, answer)),
                 None => drop(answer?),

@@ -33,6 +33,9 @@ pub enum Error {
     /// The daemon went away in the middle of a call.
     #[error("the connection to the daemon was lost; if the daemon has stopped, its commands ended with it")]
     Lost,
+    /// The read timeout that was set on [`Client::stream`] has passed. The answer can be waited for again.
+    #[error("the daemon did not answer in time")]
+    TimedOut,
     /// The other side does not speak this protocol.
     #[error("the daemon's answer is not understood ({0}); make sure that sbx and sandboxd are the same release")]
     Garbled(String),

@@ -6,6 +6,7 @@ mod call;
 mod daemon;
 mod doctor;
 mod files;
+mod interrupt;
 mod mcp;
 mod output;
 mod policy;
@@ -16,6 +17,7 @@ mod run;
 mod sandboxes;
 mod spec;
 mod terminal;
+mod workspace;
 
 use std::process::ExitCode;
 
@@ -126,7 +128,9 @@ fn main() -> ExitCode {
             output::print(script).map(|()| 0)
         }
     };
-    ExitCode::from(result.unwrap_or_else(|error| output::fail(&error)))
+    let code = result.unwrap_or_else(|error| output::fail(&error));
+    interrupt::die_as_the_command_did();
+    ExitCode::from(code)
 }
 
 #[cfg(test)]

@@ -85,13 +85,16 @@ pub fn explain(outcome: &Outcome) {
             _ => note(format!("denied {}: {}", denial.target, denial.hint)),
         }
     }
-    if let Some(profile) = &outcome.learned {
-        note("these profile lines allow the hosts that were reached:");
-        profile.lines().for_each(|line| eprintln!("{}", text::escape(line)));
-    }
+    outcome.learned.as_deref().into_iter().for_each(learned);
     if outcome.timed_out {
         note(format!("timed out after {:.1}s; `--timeout` sets the limit", outcome.duration_ms as f64 / 1000.0));
     }
+}
+
+/// What `--learn` found.
+pub fn learned(profile: &str) {
+    note("these profile lines allow the hosts that were reached:");
+    profile.lines().for_each(|line| eprintln!("{}", text::escape(line)));
 }
 
 pub fn exit_code(outcome: &Outcome) -> u8 {

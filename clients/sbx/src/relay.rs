@@ -3,7 +3,6 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -18,6 +17,7 @@ use sandboxd_protocol::Signal;
 use sandboxd_protocol::processes::{Outcome, Stream};
 use sandboxd_protocol::stream::{Down, INPUT_WINDOW, Up};
 
+use crate::interrupt::{self, Watch};
 use crate::output;
 
 const READ_BYTES: usize = 128 << 10;
@@ -25,8 +25,6 @@ const READ_BYTES: usize = 128 << 10;
 /// What `--json` keeps of each stream, as `run_command` does.
 const KEPT_BYTES: usize = 1 << 20;
 
-/// After one of these, a run never counts as a success.
-pub const INTERRUPTS: [Raw; 4] = [Raw::SIGHUP, Raw::SIGINT, Raw::SIGQUIT, Raw::SIGTERM];
 const OTHER_FORWARDED: [Raw; 6] = [Raw::SIGUSR1, Raw::SIGUSR2, Raw::SIGALRM, Raw::SIGWINCH, Raw::SIGTSTP, Raw::SIGCONT];
 
 /// Where the command's output goes.
@@ -38,8 +36,8 @@ pub enum Sink {
 /// The head and tail of a stream.
 #[derive(Default)]
 pub struct Kept {
-    pub bytes: Vec<u8>,
-    pub dropped: u64,
+    bytes: Vec<u8>,
+    dropped: u64,
 }
 
 /// What the threads share.
@@ -48,26 +46,25 @@ struct Link {
     /// Input that is sent and not yet taken.
     in_window: Mutex<usize>,
     room: Condvar,
-    interrupted_by: AtomicI32,
 }
 
 /// Relays input, output and signals until the command ends. Returns how it did, and the code to exit with.
 pub fn drive(client: Client, sink: &mut Sink) -> Result<(Outcome, u8)> {
     let (mut reader, writer) = client.into_frames()?;
-    let link =
-        Arc::new(Link { writer: writer.into(), in_window: 0.into(), room: Condvar::new(), interrupted_by: 0.into() });
-    let forwarded: SigSet = INTERRUPTS.into_iter().chain(OTHER_FORWARDED).collect();
+    let link = Arc::new(Link { writer: writer.into(), in_window: 0.into(), room: Condvar::new() });
+    let forwarded: SigSet = interrupt::SIGNALS.into_iter().chain(OTHER_FORWARDED).collect();
     // With SIGTTIN blocked, reading the terminal from the background fails and does not stop the job.
     (forwarded | Raw::SIGTTIN).thread_block()?;
+    let signals = SignalFd::with_flags(&forwarded, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
     let has_input = !rustix::fs::fstat(io::stdin()).is_ok_and(|input| is_null(&input));
     if !has_input {
         link.send(Up::EndOfInput);
     }
     // A short and silent command is over before the threads would have started.
-    let mut first = first_news(&mut reader, forwarded, has_input)?;
+    let mut first = first_news(&mut reader, &signals, has_input)?;
     if !matches!(first, Some(Down::Exit(_))) {
         let (for_signals, for_input) = (link.clone(), link.clone());
-        std::thread::Builder::new().spawn(move || for_signals.forward_signals(forwarded))?;
+        std::thread::Builder::new().spawn(move || for_signals.forward_signals(&signals))?;
         has_input.then(|| std::thread::Builder::new().spawn(move || for_input.forward_input())).transpose()?;
     }
 
@@ -75,7 +72,7 @@ pub fn drive(client: Client, sink: &mut Sink) -> Result<(Outcome, u8)> {
     loop {
         match first.take().map_or_else(|| reader.receive(), Ok)? {
             Down::Output(stream, bytes) => {
-                if let Err(cause) = sink.take(stream, &bytes) {
+                if let Err(cause) = interrupt::writing(|| sink.take(stream, &bytes)) {
                     link.send(Up::CloseOutput(stream));
                     failure = failure.or(Some(cause).filter(|cause| cause.kind() != io::ErrorKind::BrokenPipe));
                 }
@@ -89,7 +86,7 @@ pub fn drive(client: Client, sink: &mut Sink) -> Result<(Outcome, u8)> {
                 failure
                     .map_or(Ok(()), |cause| Err(sandboxd_protocol::Error::io("write the command's output", cause)))?;
                 sink.trim();
-                let code = exit_code(&outcome, link.interrupted_by.load(Ordering::Relaxed));
+                let code = interrupt::exit_code(&outcome);
                 return Ok((outcome, code));
             }
             Down::Dropped(_) | Down::Failed(_) | Down::Suspend => {}
@@ -98,9 +95,9 @@ pub fn drive(client: Client, sink: &mut Sink) -> Result<(Outcome, u8)> {
 }
 
 /// Waits for a signal, input or a frame, and returns the frame if only that has come.
-fn first_news(reader: &mut FrameReader, forwarded: SigSet, has_input: bool) -> Result<Option<Down>> {
+fn first_news(reader: &mut FrameReader, signals: &SignalFd, has_input: bool) -> Result<Option<Down>> {
     if let Some(socket) = reader.idle_socket() {
-        let (signals, stdin) = (SignalFd::with_flags(&forwarded, SfdFlags::SFD_CLOEXEC)?, io::stdin());
+        let stdin = io::stdin();
         let mut watched =
             [socket.as_fd(), signals.as_fd(), stdin.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched[..2 + usize::from(has_input)], None))?;
@@ -115,28 +112,21 @@ fn is_null(file: &Stat) -> bool {
     FileType::from_raw_mode(file.st_mode) == FileType::CharacterDevice && file.st_rdev == rustix::fs::makedev(1, 3)
 }
 
-/// The code to exit with. `interrupted_by` is the last of [`INTERRUPTS`] that was forwarded, or 0.
-pub fn exit_code(outcome: &Outcome, interrupted_by: i32) -> u8 {
-    match output::exit_code(outcome) {
-        0 if interrupted_by > 0 => 128 + interrupted_by as u8,
-        code => code,
-    }
-}
-
 impl Link {
     /// A lost connection is reported by the reader.
     fn send(&self, frame: Up) {
         let _ = self.writer.lock().send(frame);
     }
 
-    fn forward_signals(&self, forwarded: SigSet) {
-        while let Ok(signal) = forwarded.wait() {
-            if signal == Raw::SIGHUP && is_under_nohup() {
+    fn forward_signals(&self, signals: &SignalFd) {
+        let mut watch = Watch::default();
+        loop {
+            let caught = watch.next_signal(signals).unwrap_or_else(|code| std::process::exit(code));
+            let Ok(signal) = Raw::try_from(caught.ssi_signo as i32) else { continue };
+            if signal == Raw::SIGHUP && interrupt::is_under_nohup() {
                 continue;
             }
-            if INTERRUPTS.contains(&signal) {
-                self.interrupted_by.store(signal as i32, Ordering::Relaxed);
-            }
+            interrupt::note(&caught);
             // The command has no terminal, and the kernel does not let SIGTSTP stop such a job.
             let sent = if signal == Raw::SIGTSTP { Raw::SIGSTOP } else { signal };
             Signal::from_number(sent as i32).into_iter().for_each(|sent| self.send(Up::Signal(sent)));
@@ -169,11 +159,13 @@ impl Link {
     }
 }
 
-/// A blocked signal is delivered even if it is set to be ignored.
-pub fn is_under_nohup() -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    ignored.is_some_and(|mask| mask & 1 == 1)
+impl Kept {
+    /// As `run_command` gives it, and how many bytes are missing.
+    pub fn text(&self) -> (String, u64) {
+        let (head, tail) = self.bytes.split_at(self.bytes.len().min(KEPT_BYTES / 2));
+        let (bytes, dropped) = sandboxd_protocol::text::mark_gap(head, self.dropped, tail);
+        (sandboxd_protocol::Encoding::Utf8.encode(&bytes), dropped)
+    }
 }
 
 impl Sink {

@@ -122,7 +122,7 @@ impl CommandArgs {
 }
 
 fn detach(context: &Context, mut client: Client, request: &RunCommand) -> Result<u8> {
-    let ran = approval::call(context, &mut client, request.clone(), |request, id| request.approval_id = Some(id))?;
+    let ran = approval::call(&mut client, request.clone(), |request, id| request.approval_id = Some(id))?;
     if context.json { output::json(&ran) } else { output::line(ran.pid.to_string()) }?;
     output::explain(&ran.outcome);
     if ran.outcome.errno.is_none() {
@@ -139,7 +139,7 @@ fn foreground(context: &Context, mut client: Client, request: RunCommand) -> Res
     let attach = Attach { run: Some(Box::new(RunCommand { merge_stderr, ..request })), ..Attach::default() };
     let set_id =
         |attach: &mut Attach, id: String| attach.run.iter_mut().for_each(|run| run.approval_id = Some(id.clone()));
-    let attached = approval::call(context, &mut client, attach, set_id)?;
+    let attached = approval::call(&mut client, attach, set_id)?;
     attached.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
 
     let mut sink = if context.json { Sink::kept() } else { Sink::Streams };
@@ -157,8 +157,8 @@ pub fn report(context: &Context, attached: Attached, outcome: Outcome, sink: Sin
             }
         }
         Sink::Kept([stdout, stderr]) => {
-            let dropped_bytes = stdout.dropped + stderr.dropped;
-            let [stdout, stderr] = [stdout, stderr].map(|kept| Encoding::Utf8.encode(&kept.bytes));
+            let [(stdout, lost_out), (stderr, lost_err)] = [stdout.text(), stderr.text()];
+            let dropped_bytes = lost_out + lost_err;
             let (pid, sandbox_id, enforced) = (attached.pid, attached.sandbox_id, attached.enforced);
             output::json(&Ran {
                 pid,

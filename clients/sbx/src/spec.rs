@@ -1,7 +1,6 @@
-//! The SPEC flags, and the choice of workspace when there is none.
+//! The SPEC flags.
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -12,7 +11,7 @@ use sandboxd_protocol::values::Size;
 
 use crate::daemon::bridge::Caller;
 use crate::daemon::remote;
-use crate::output;
+use crate::{output, workspace};
 
 #[derive(Clone, Default, PartialEq, clap::Args)]
 #[command(next_help_heading = "Sandbox")]
@@ -97,8 +96,14 @@ impl SpecArgs {
         let (profile, user) = (profile.transpose()?, self.user.as_deref().map(user_id).transpose()?);
         let workspace = match &self.workspace {
             Some(named) => Some(anchored("--workspace", named)?),
-            None => default_workspace()?.as_deref().map(absolute).transpose()?,
+            None => workspace::choose()?.as_deref().map(absolute).transpose()?,
         };
+        let is_missing = |path: &&PathBuf| {
+            path.is_relative() && !path.starts_with("~") && remote().is_none() && path.symlink_metadata().is_err()
+        };
+        for path in self.hide.iter().filter(is_missing) {
+            output::note(format!("warning: `--hide {}` hides nothing: it is not in this directory", path.display()));
+        }
         let Caller { env, umask } = caller();
         Ok(Spec {
             profile,
@@ -223,36 +228,4 @@ fn user_id(text: &str) -> Result<u32> {
     ensure!(remote().is_none(), "with --host, `--user` takes a number: `{text}` may be someone else there");
     let user = nix::unistd::User::from_name(text).ok().flatten();
     user.map(|user| user.uid.as_raw()).ok_or_else(|| anyhow!("--user: there is no such user as `{text}`; give a uid"))
-}
-
-/// The git work tree around here, else this directory, but never a home directory or one above it.
-fn default_workspace() -> Result<Option<PathBuf>> {
-    if let Some(remote) = remote() {
-        if remote.caller().is_some() {
-            output::note("the workspace is a private empty one; `--workspace DIR` names a directory of that machine");
-        }
-        return Ok(None);
-    }
-    let here = std::env::current_dir().context("find the current directory")?;
-    let listed_home = || Some(nix::unistd::User::from_uid(nix::unistd::geteuid()).ok()??.dir);
-    let home =
-        std::env::var_os("HOME").map(PathBuf::from).or_else(listed_home).and_then(|home| home.canonicalize().ok());
-    // Under sudo, the home directory at hand is not the one in HOME.
-    let is_too_wide = |dir: &Path| {
-        home.iter().map(PathBuf::as_path).chain([Path::new("/home")]).any(|home| home.starts_with(dir))
-            || dir.join(".ssh").is_dir()
-    };
-    // Anyone can make a `.git` in a shared directory such as /tmp.
-    let is_work_tree = |dir: &&Path| {
-        dir.join(".git").symlink_metadata().is_ok() && dir.metadata().is_ok_and(|top| top.mode() & 0o1000 == 0)
-    };
-    let workspace =
-        here.ancestors().find(is_work_tree).into_iter().chain([here.as_path()]).find(|dir| !is_too_wide(dir));
-    if workspace.is_none() {
-        output::note(format!(
-            "{} is a home directory or above one, so the workspace is a private empty one; `--workspace DIR` names another",
-            here.display()
-        ));
-    }
-    Ok(workspace.map(Path::to_owned))
 }

@@ -3,10 +3,11 @@
 use std::io::{BufRead, Write};
 use std::process::Stdio;
 
-use sandboxd_tests::{Mode, World, finish, in_every_mode};
+use rustix::process::{Pid, Signal};
+use sandboxd_tests::{Mode, World, eventually, finish, in_every_mode};
 use serde_json::{Value, json};
 
-use crate::support::{contains, failed, has, sbx, spawn_until_ready, utf8};
+use crate::support::{OTHER, after, contains, failed, has, sbx, spawn_until_ready, utf8};
 
 in_every_mode!(
     create_exec_ls_and_rm,
@@ -90,6 +91,52 @@ fn the_workspace_is_the_work_tree_and_never_home(mode: Mode) {
     contains(from("home", &["--workspace", "."]).stdout, "notes");
 }
 
+#[test]
+fn a_command_cannot_widen_the_next_workspace() {
+    let world = World::new(Mode::User);
+    world.on_host("git init -q; git init -q inner; cd inner; sbx run -- chmod +t .; sbx run -- touch ../out || true");
+    assert!(!world.workspace.join("out").exists());
+}
+
+#[test]
+fn its_owners_home_is_no_workspace_whatever_home_says() {
+    let world = World::new(Mode::Root);
+    world.write("passwd", format!("other:x:{OTHER}:{OTHER}::{}:/bin/sh\n", utf8(&world.workspace)));
+    let pwd = || finish(&mut after("mount --bind $TOP/passwd /etc/passwd", 0, &world.sbx(&["run", "pwd"]))).success();
+    assert_eq!(pwd(), utf8(&world.workspace));
+    std::os::unix::fs::chown(&world.workspace, Some(OTHER), None).unwrap();
+    assert_eq!(pwd(), "/workspace");
+}
+
+#[test]
+fn a_relative_hide_that_misses_is_reported() {
+    let world = World::new(Mode::User);
+    world.write("workspace/.env", "dummy");
+    assert_eq!(world.on_host("sbx run --hide .env -- true 2>&1"), "");
+    contains(world.on_host("mkdir sub; cd sub; sbx run --hide .env -- true 2>&1"), "`--hide .env` hides nothing");
+}
+
+#[test]
+fn a_signal_ends_a_run_whose_output_nobody_reads() {
+    let world = World::new(Mode::User);
+    let start = |flag| {
+        let mut client = world.sbx(&["run", flag, "--", "yes"]).stdout(Stdio::piped()).spawn().unwrap();
+        let pipe = client.stdout.take().unwrap();
+        let mut held = (0, 0);
+        eventually("the pipe is full and stays so", || {
+            let now = rustix::io::ioctl_fionread(&pipe).unwrap();
+            held = (now, if now > 0 && now == held.0 { held.1 + 1 } else { 0 });
+            held.1 > 20
+        });
+        rustix::process::kill_process(Pid::from_child(&client), Signal::TERM).unwrap();
+        (client, pipe)
+    };
+    for (mut client, _unread) in ["-T", "-t"].map(start) {
+        eventually("sbx has ended", || client.try_wait().unwrap().is_some());
+        assert_eq!(client.wait().unwrap().code(), Some(143));
+    }
+}
+
 fn doctor_tries_each_layer(mode: Mode) {
     let world = World::new(mode);
     let report = json_of(&world, &["doctor", "--json"]);
@@ -121,6 +168,7 @@ fn our_own_failures_have_codes_of_their_own() {
         failed(&ran, code, &[words]);
         assert!(ran.stdout.is_empty() && !ran.stderr.contains('\x1b'), "{ran:#?}");
     }
+    failed(&sbx(&world, &["run", "-d", "--", "no-such-program"]), 127, &["did not start"]);
     assert_eq!(world.on_host("sbx run -- echo lost >/dev/full 2>/dev/null || echo $?"), "125");
 }
 
@@ -132,6 +180,9 @@ fn a_run_feels_like_the_command() {
     assert_eq!(world.on_host("umask 077; sbx run -- touch file; stat -c %a file"), "600");
     let ran = json_of(&world, &["run", "--json", "--", "sh", "-c", "echo a; echo b >&2; exit 2"]);
     has(&ran, json!({ "stdout": "a\n", "stderr": "b\n", "exit_code": 2, "timed_out": false }));
+    let (long, called) = (["run", "--json", "--", "seq", "400000"], json!({ "command": "seq 400000" }));
+    let (ran, called) = (json_of(&world, &long), world.connect().call("run_command", called));
+    assert!(ran["stdout"] == called["stdout"] && ran["dropped_bytes"] == called["dropped_bytes"]);
 
     let mut dialogue = world.sbx(&["run", "--", "sh", "-c", "echo ready; while read line; do echo got $line; done"]);
     let (mut client, output) = spawn_until_ready(dialogue.stdin(Stdio::piped()));

@@ -180,3 +180,18 @@ fn a_half_closed_connection_gets_its_answers(mode: Mode) {
         assert!(answer["jsonrpc"] == "2.0" && answer["result"]["exit_code"] == 0, "{answer:#}");
     }
 }
+
+#[test]
+fn the_rust_client_sends_much_before_it_reads_and_outlasts_a_timeout() {
+    let world = World::new(Mode::User);
+    let Wire(mut client) = world.sandbox(json!({})).0;
+    let request = json!({ "command": "cat", "stdin": "x".repeat(200_000), "timeout_secs": 120 });
+    let ids: Vec<u64> = (0..100).map(|_| client.send("run_command", &request).unwrap()).collect();
+    assert!(ids.into_iter().all(|id| client.answer(id).unwrap().get().len() > 200_000));
+
+    let waiting = client.send("run_command", &json!({ "command": "until [ -e go ]; do sleep 0.01; done" })).unwrap();
+    client.stream().set_read_timeout(Some(std::time::Duration::from_millis(1))).unwrap();
+    assert!(matches!(client.answer(waiting), Err(Error::TimedOut)));
+    world.write("workspace/go", "");
+    eventually("the answer comes", || client.answer(waiting).is_ok());
+}

@@ -19,6 +19,19 @@ fn the_printed_profile_is_enough_to_run_again(mode: Mode) {
     assert_eq!(internet.world.run(&["--profile", path.to_str().unwrap()], script).success(), "hello\nrow");
 }
 
+#[test]
+fn sbx_mcp_prints_the_profile_when_it_ends() {
+    let internet = Internet::with_web(Mode::User);
+    let script = r#"coproc sbx mcp --learn 2>said
+        ask() { echo "{\"jsonrpc\":\"2.0\",$1}" >&${COPROC[1]}; [ "$2" ] || read -r -u ${COPROC[0]}; }
+        ask '"id":1,"method":"initialize","params":{"protocolVersion":"2025-06-18","capabilities":{},"clientInfo":{"name":"t","version":"1"}}'
+        ask '"method":"notifications/initialized"' alone
+        ask '"id":2,"method":"tools/call","params":{"name":"run_command","arguments":{"command":"curl web.test/hello"}}'
+        input=${COPROC[1]}; exec {input}>&-; wait; cat said"#;
+    let said = internet.world.on_host(script);
+    assert!(said.contains("allow = [\n  \"web.test\",\n]"), "{said}");
+}
+
 fn only_public_hosts_are_reached_and_learned(mode: Mode) {
     let internet = Internet::with_web(mode);
     serve("[::]:7000", echo);

@@ -22,7 +22,8 @@ impl Person {
         command.arg("-i").env("PS1", "outside> ").stdin(Stdio::inherit());
         let mut person = Self { session: OsSession::spawn(command).unwrap(), sbx: None };
         person.resize(30, 100);
-        person.send("stty sane erase ^H; settings=$(stty -g); echo set$?\n");
+        // Without the trap, a command that Ctrl-C killed would take the rest of its line with it.
+        person.send("trap : INT; stty sane erase ^H; settings=$(stty -g); echo set$?\n");
         person.expect("set0\r\noutside> ");
         person
     }

@@ -51,12 +51,7 @@ impl Command {
 }
 
 /// Makes a call that may need approval. `set_id` puts an `approval_id` in the request, to repeat it with.
-pub fn call<M: Method>(
-    _context: &Context,
-    client: &mut Client,
-    mut request: M,
-    set_id: impl Fn(&mut M, String),
-) -> Result<M::Output> {
+pub fn call<M: Method>(client: &mut Client, mut request: M, set_id: impl Fn(&mut M, String)) -> Result<M::Output> {
     let id = match client.call(&request) {
         Err(Error::Refused(sandboxd_protocol::Error {
             kind: ErrorKind::ApprovalRequired,

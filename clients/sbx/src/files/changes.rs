@@ -62,8 +62,8 @@ impl Apply {
             approval_id: None,
         };
         let mut client = context.daemon.connect()?;
-        let applied = approval::call(context, &mut client, request, |request, id| request.approval_id = Some(id))
-            .map_err(name_flags)?;
+        let applied =
+            approval::call(&mut client, request, |request, id| request.approval_id = Some(id)).map_err(name_flags)?;
         if context.json {
             return output::json(&applied);
         }
@@ -78,8 +78,8 @@ impl Discard {
         let (force, sandbox_id) = (Some(self.force), Some(self.selection.sandbox));
         let request = DiscardChanges { paths, path_encoding, force, sandbox_id, approval_id: None };
         let mut client = context.daemon.connect()?;
-        let discarded = approval::call(context, &mut client, request, |request, id| request.approval_id = Some(id))
-            .map_err(name_flags)?;
+        let discarded =
+            approval::call(&mut client, request, |request, id| request.approval_id = Some(id)).map_err(name_flags)?;
         if context.json {
             return output::json(&discarded);
         }

@@ -33,8 +33,8 @@ pub struct Cp {
 }
 
 /// One copy in progress.
-pub struct Transfer<'a> {
-    pub remote: Remote<'a>,
+pub struct Transfer {
+    pub remote: Remote,
     /// The name under which things are built.
     pub draft: Vec<u8>,
     pub totals: Totals,
@@ -66,8 +66,8 @@ impl Cp {
     }
 }
 
-impl<'a> Transfer<'a> {
-    fn new(remote: Remote<'a>) -> Self {
+impl Transfer {
+    fn new(remote: Remote) -> Self {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
         Self { remote, draft: format!(".sbx-cp-{}-{now:x}", std::process::id()).into(), totals: Totals::default() }
     }

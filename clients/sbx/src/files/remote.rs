@@ -14,8 +14,7 @@ use crate::{Context, approval};
 /// How much of a file is moved in one call, and so about what each side holds in memory.
 pub const CHUNK_BYTES: usize = 1 << 20;
 
-pub struct Remote<'a> {
-    context: &'a Context,
+pub struct Remote {
     client: Client,
 }
 
@@ -36,16 +35,15 @@ pub enum Link {
 /// Makes a call that writes.
 macro_rules! write_call {
     ($remote:ident, $request:expr) => {
-        approval::call($remote.context, &mut $remote.client, $request, |request, id| request.approval_id = Some(id))
-            .map(drop)
+        approval::call(&mut $remote.client, $request, |request, id| request.approval_id = Some(id)).map(drop)
     };
 }
 
-impl<'a> Remote<'a> {
-    pub fn open(context: &'a Context, sandbox_id: String) -> Result<Self> {
+impl Remote {
+    pub fn open(context: &Context, sandbox_id: String) -> Result<Self> {
         let mut client = context.daemon.connect()?;
         client.call(&UseSandbox { sandbox_id, restrict: false })?;
-        Ok(Self { context, client })
+        Ok(Self { client })
     }
 
     pub fn stat(&mut self, path: &[u8], link: Link) -> Result<FileInfo, Error> {

@@ -79,11 +79,20 @@ pub struct TerminalArgs {
     key: KeyArgs,
 }
 
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 struct KeyArgs {
-    /// Leaves the terminal running: such as ctrl-a, ctrl-p,ctrl-q or none [default: ctrl-]; for run and exec, none]
-    #[arg(long, alias = "detach-keys", value_name = "KEY", env = DETACH_KEY_VARIABLE)]
+    /// Leaves the terminal running: such as ctrl-a, ctrl-p,ctrl-q or none [default: SBX_DETACH_KEY, else ctrl-]; for
+    /// run and exec, else none]
+    #[arg(long, alias = "detach-keys", value_name = "KEY")]
     detach_key: Option<DetachKey>,
+}
+
+impl KeyArgs {
+    fn chosen(self) -> Result<Option<DetachKey>> {
+        let named = std::env::var(DETACH_KEY_VARIABLE).ok().filter(|key| !key.is_empty());
+        let parse = |key: String| key.parse().map_err(|advice| anyhow!("{DETACH_KEY_VARIABLE}: {advice}"));
+        self.detach_key.map(Ok).or_else(|| named.map(parse)).transpose()
+    }
 }
 
 impl Command {
@@ -98,9 +107,7 @@ impl Command {
 
 /// Lends the person's terminal to a session until they detach or its program ends. Returns 0, or the program's code.
 pub fn attach(context: &Context, session_id: &str) -> Result<u8> {
-    let named = std::env::var(DETACH_KEY_VARIABLE).ok();
-    let key = named.map(|key| key.parse().map_err(|advice| anyhow!("{DETACH_KEY_VARIABLE}: {advice}"))).transpose()?;
-    visit(context, session_id, Role::Guest, key.unwrap_or_else(DetachKey::usual))
+    visit(context, session_id, Role::Guest, KeyArgs::default().chosen()?.unwrap_or_else(DetachKey::usual))
 }
 
 /// A program that is missing or cannot run gets the exit code that a shell would give.
@@ -166,9 +173,9 @@ impl TerminalArgs {
         }
         let on_terminal = !context.json && console::is_interactive();
         let attach = Attach { shell: Some(Box::new(request)), timeout_secs: limit, on_terminal, ..Attach::default() };
-        let attached = start(context, &mut client, attach)?;
         // A command gets every key, as it would outside.
-        let key = self.key.detach_key.or_else(|| (role == Role::Shell).then(DetachKey::usual)).unwrap_or_default();
+        let key = self.key.chosen()?.or_else(|| (role == Role::Shell).then(DetachKey::usual)).unwrap_or_default();
+        let attached = start(&mut client, attach)?;
         let mut sink = if context.json { Sink::kept() } else { Sink::Streams };
         match session::drive(client, role, key, &mut sink)? {
             Ending::Exited(outcome, code) => run::report(context, attached, *outcome, sink).map(|()| code),
@@ -186,12 +193,12 @@ impl TerminalArgs {
     ) -> Result<u8> {
         let request = self.complete(request)?;
         let opened = if limit.is_none() {
-            approval::call(context, &mut client, request, |request, id| request.approval_id = Some(id))?
+            approval::call(&mut client, request, |request, id| request.approval_id = Some(id))?
         } else {
             // Only `attach` takes a time limit.
             let shell = request.shell.clone().unwrap_or_default();
             let attach = Attach { shell: Some(Box::new(request)), timeout_secs: limit, ..Attach::default() };
-            let Attached { pid, sandbox_id, session_id, .. } = start(context, &mut client, attach)?;
+            let Attached { pid, sandbox_id, session_id, .. } = start(&mut client, attach)?;
             let (mut reader, mut writer) = client.into_frames()?;
             // It fails if the program has ended already.
             let _ = writer.send(Up::Detach);
@@ -207,11 +214,11 @@ impl TerminalArgs {
     }
 }
 
-fn start(context: &Context, client: &mut Client, attach: Attach) -> Result<Attached> {
+fn start(client: &mut Client, attach: Attach) -> Result<Attached> {
     let set_id = |attach: &mut Attach, id: String| {
         attach.shell.iter_mut().for_each(|shell| shell.approval_id = Some(id.clone()))
     };
-    let attached = approval::call(context, client, attach, set_id)?;
+    let attached = approval::call(client, attach, set_id)?;
     attached.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
     Ok(attached)
 }
@@ -224,11 +231,8 @@ fn say_detached(attached: &Attached) -> u8 {
 impl Visit {
     fn run(self, context: &Context) -> Result<u8> {
         ensure!(!context.json, "`sbx attach` has no result to print; `sbx call shell_screen` gives the screen as JSON");
-        match self.key.detach_key {
-            key if self.read_only => visit(context, &self.session, Role::Watcher, key.unwrap_or_else(DetachKey::usual)),
-            Some(key) => visit(context, &self.session, Role::Guest, key),
-            None => attach(context, &self.session),
-        }
+        let role = if self.read_only { Role::Watcher } else { Role::Guest };
+        visit(context, &self.session, role, self.key.chosen()?.unwrap_or_else(DetachKey::usual))
     }
 }
 

@@ -4,11 +4,11 @@ use std::io::{self, IsTerminal};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal as Raw};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
 use rustix::event::{EventfdFlags, PollFd, PollFlags};
 use rustix::io::Errno;
 use sandboxd_client::{Client, Error, FrameReader, FrameWriter};
@@ -18,7 +18,8 @@ use sandboxd_protocol::stream::{Down, INPUT_WINDOW, Up};
 
 use super::console::{self, Console};
 use super::detach_key::{DetachKey, Finder};
-use crate::relay::{self, INTERRUPTS, Sink};
+use crate::interrupt::{self, Watch};
+use crate::relay::Sink;
 
 const READ_BYTES: usize = 16 << 10;
 const CTRL_C: u8 = 3;
@@ -46,7 +47,6 @@ pub enum Ending {
 struct Shared {
     /// Input that is sent and not yet taken.
     in_window: AtomicUsize,
-    interrupted_by: AtomicI32,
     is_detached: AtomicBool,
     is_over: AtomicBool,
     /// Wakes the keyboard's thread.
@@ -70,7 +70,6 @@ pub fn drive(client: Client, role: Role, key: DetachKey, sink: &mut Sink) -> Res
     let (mut reader, writer) = client.into_frames()?;
     let shared = &Shared {
         in_window: 0.into(),
-        interrupted_by: 0.into(),
         is_detached: false.into(),
         is_over: false.into(),
         bell: rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?,
@@ -78,7 +77,7 @@ pub fn drive(client: Client, role: Role, key: DetachKey, sink: &mut Sink) -> Res
     let is_terminal = io::stdin().is_terminal();
     let finder = if is_terminal { key } else { DetachKey::default() }.finder();
     let keyboard = Keyboard { shared, role, writer, socket, finder, is_terminal, is_open: true };
-    let handled: SigSet = INTERRUPTS.into_iter().chain(OTHER_SIGNALS).collect();
+    let handled: SigSet = interrupt::SIGNALS.into_iter().chain(OTHER_SIGNALS).collect();
     let signals = SignalFd::with_flags(&handled, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
     let mask = handled.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     let ending = std::thread::scope(|scope| {
@@ -106,7 +105,7 @@ fn show_output(reader: &mut FrameReader, shared: &Shared, role: Role, sink: &mut
     loop {
         match reader.receive() {
             Ok(Down::Output(_, bytes)) => match sink {
-                Sink::Streams => console::show(&bytes).context("write the terminal's output")?,
+                Sink::Streams => interrupt::writing(|| console::show(&bytes)).context("write the terminal's output")?,
                 Sink::Kept(_) => sink.take(Stream::Stdout, &bytes)?,
             },
             Ok(Down::Taken(count)) => {
@@ -115,8 +114,7 @@ fn show_output(reader: &mut FrameReader, shared: &Shared, role: Role, sink: &mut
             }
             Ok(Down::Exit(outcome)) => {
                 sink.trim();
-                let signal = if role == Role::Command { shared.interrupted_by.load(SeqCst) } else { 0 };
-                let code = relay::exit_code(&outcome, signal);
+                let code = interrupt::exit_code(&outcome);
                 return Ok(Ending::Exited(Box::new(outcome), code));
             }
             Ok(Down::Suspend) if role == Role::Command && io::stdin().is_terminal() => {
@@ -131,6 +129,12 @@ fn show_output(reader: &mut FrameReader, shared: &Shared, role: Role, sink: &mut
     }
 }
 
+/// Not by way of the other thread, which may be stuck on output.
+fn leave(code: i32) -> ! {
+    console::restore();
+    std::process::exit(code)
+}
+
 impl Shared {
     fn ring(&self) {
         // It fails only when it has been rung 2^64 times.
@@ -141,20 +145,21 @@ impl Shared {
 impl Keyboard<'_> {
     fn run(mut self, signals: &SignalFd) {
         let (stdin, shared) = (io::stdin(), self.shared);
+        let mut watch = Watch::default();
         // The window may have changed since the terminal was opened.
         self.resize();
         while !shared.is_over.load(SeqCst) {
             let mut watched = [&shared.bell as &dyn std::os::fd::AsFd, signals, &stdin]
                 .map(|source| PollFd::from_borrowed_fd(source.as_fd(), PollFlags::IN));
             let wants_keys = self.is_open && shared.in_window.load(SeqCst) + 2 * READ_BYTES <= INPUT_WINDOW;
-            let _ = rustix::event::poll(&mut watched[..2 + usize::from(wants_keys)], None);
+            watch.poll(&mut watched[..2 + usize::from(wants_keys)]).unwrap_or_else(|code| leave(code));
             let [is_rung, _, is_typed] = watched.map(|source| !source.revents().is_empty());
             if is_rung {
                 let _ = rustix::io::read(&shared.bell, &mut [0; 8]);
                 continue;
             }
             if let Some(signal) = signals.read_signal().ok().flatten() {
-                Raw::try_from(signal.ssi_signo as i32).into_iter().for_each(|signal| self.on_signal(signal));
+                self.on_signal(&signal);
             } else if is_typed {
                 let mut typed = [0; READ_BYTES];
                 match rustix::io::read(&stdin, &mut typed) {
@@ -169,6 +174,9 @@ impl Keyboard<'_> {
     fn on_keys(&mut self, typed: &[u8]) {
         let (input, is_detach_key) = self.finder.feed(typed);
         let is_leaving = is_detach_key || (self.role == Role::Watcher && self.is_terminal && input.contains(&CTRL_C));
+        if self.role == Role::Command && self.is_terminal && input.contains(&CTRL_C) {
+            interrupt::note_relayed_key();
+        }
         if !input.is_empty() {
             if self.role != Role::Watcher {
                 self.shared.in_window.fetch_add(input.len(), SeqCst);
@@ -190,22 +198,17 @@ impl Keyboard<'_> {
         }
     }
 
-    fn on_signal(&mut self, signal: Raw) {
+    fn on_signal(&mut self, caught: &siginfo) {
+        let Ok(signal) = Raw::try_from(caught.ssi_signo as i32) else { return };
         match signal {
             Raw::SIGWINCH => self.resize(),
             Raw::SIGTSTP => self.suspend(),
-            Raw::SIGHUP if relay::is_under_nohup() => {}
+            Raw::SIGHUP if interrupt::is_under_nohup() => {}
             _ if self.role == Role::Command && signal != Raw::SIGHUP => {
-                if INTERRUPTS.contains(&signal) {
-                    self.shared.interrupted_by.store(signal as i32, SeqCst);
-                }
+                interrupt::note(caught);
                 self.signal(signal);
             }
-            // Not by way of the other thread, which may be stuck on output.
-            _ => {
-                console::restore();
-                std::process::exit(128 + signal as i32);
-            }
+            _ => leave(128 + signal as i32),
         }
     }
 

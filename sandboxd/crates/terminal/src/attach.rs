@@ -2,12 +2,12 @@
 
 use rustix::termios::SpecialCodeIndex;
 use sandboxd_protocol::processes::{Output, ReadProcessOutput, Stream};
+use sandboxd_protocol::text::whole_characters;
 use sandboxd_protocol::{Encoding, Error, Result};
 use tokio::time::Instant;
 
 use crate::limits::{ATTACHMENTS, END_OF_FILE_KEYS, TRANSCRIPT_BYTES};
 use crate::pty::Size;
-use crate::ring::whole_characters;
 use crate::state::State;
 use crate::terminal::{Terminal, deadline};
 use crate::transcript::View;

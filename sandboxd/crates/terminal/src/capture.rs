@@ -1,7 +1,8 @@
 //! The output of one command as it would be left on an endless screen, bounded by keeping its head and tail.
 
+use sandboxd_protocol::text::is_continuation;
+
 use crate::limits::EXEC_OUTPUT_BYTES;
-use crate::ring::is_continuation;
 use crate::scanner::Token;
 
 const HALF: usize = EXEC_OUTPUT_BYTES / 2;

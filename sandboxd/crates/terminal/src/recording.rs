@@ -5,12 +5,12 @@ use std::io::Write;
 use std::time::{Instant, SystemTime};
 
 use rustix::termios::{SpecialCodeIndex, Termios};
+use sandboxd_protocol::text::{is_continuation, whole_characters};
 use serde_json::json;
 
 use crate::limits::{RECORDING_BYTES, SECRET_BYTES};
 use crate::pty::Size;
 use crate::redact::Redactor;
-use crate::ring::{is_continuation, whole_characters};
 
 /// The events that have yet to be written.
 pub struct Recording {

@@ -48,14 +48,3 @@ impl Ring {
         bytes
     }
 }
-
-pub fn is_continuation(byte: u8) -> bool {
-    byte & 0xc0 == 0x80
-}
-
-/// The length of `bytes` without a last character that is still incomplete.
-pub fn whole_characters(bytes: &[u8]) -> usize {
-    let lead = (bytes.len().saturating_sub(3)..bytes.len()).rfind(|&index| !is_continuation(bytes[index]));
-    lead.filter(|&lead| str::from_utf8(&bytes[lead..]).is_err_and(|error| error.error_len().is_none()))
-        .unwrap_or(bytes.len())
-}

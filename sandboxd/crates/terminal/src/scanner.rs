@@ -2,8 +2,9 @@
 //!
 //! Text passes in bulk and nothing here grows, which is why the screen's own parser is not used for this.
 
+use sandboxd_protocol::text::whole_characters;
+
 use crate::limits::{CONTROL_STRING_BYTES, SEQUENCE_BYTES};
-use crate::ring::whole_characters;
 
 const ESC: u8 = 0x1b;
 const REPLACEMENT: &[u8] = "\u{fffd}".as_bytes();

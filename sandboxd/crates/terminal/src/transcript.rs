@@ -5,7 +5,9 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use crate::ring::{Ring, is_continuation, whole_characters};
+use sandboxd_protocol::text::{is_continuation, whole_characters};
+
+use crate::ring::Ring;
 use crate::scanner::{Scanner, Token};
 
 /// The least distance between checkpoints, and so about the work of converting an offset.

@@ -6,7 +6,7 @@ use sandboxd_protocol::processes::{
     KillProcess, ListProcesses, Output, ProcessInfo, ProcessStats, Processes, Ran, ReadProcessOutput, RunCommand,
     Stats, Status, Stream, WaitForProcess, Waited, WriteProcessInput, Written,
 };
-use sandboxd_protocol::{Empty, Encoding, Error, Result, Signal};
+use sandboxd_protocol::{Empty, Encoding, Error, Result, Signal, text};
 use tokio::task::JoinSet;
 
 use crate::bounds;
@@ -35,27 +35,13 @@ pub async fn run_command(client: &Client, request: RunCommand) -> Result<Ran> {
 
 /// A stream's head and tail, and how many bytes are missing between them. In text, a line marks the gap.
 fn whole(process: &Process, stream: Stream, encoding: Encoding) -> (String, u64) {
-    const ROOM_FOR_MARK: usize = 64;
     let Streams::Pipes(pipes) = &process.streams else { return (String::new(), 0) };
     let (head, dropped, tail) = pipes.output(stream).whole();
-    if dropped == 0 || encoding == Encoding::Base64 {
+    if encoding == Encoding::Base64 {
         return (encoding.encode(&[head, tail].concat()), dropped);
     }
-    // The mark takes its room from the head, so that the result stays within `max_output_bytes`.
-    let has_room = head.len() >= 2 * ROOM_FOR_MARK;
-    let kept_head = whole_characters(&head[..head.len() - if has_room { ROOM_FOR_MARK } else { 0 }]);
-    let kept_tail = &tail[tail.iter().take(3).take_while(|byte| **byte & 0xc0 == 0x80).count()..];
-    let dropped = dropped + (head.len() - kept_head.len() + tail.len() - kept_tail.len()) as u64;
-    let mark = if has_room { format!("\n[... {dropped} bytes left out ...]\n") } else { String::new() };
-    (encoding.encode(&[kept_head, mark.as_bytes(), kept_tail].concat()), dropped)
-}
-
-/// `bytes` without a character that is cut off at the end.
-fn whole_characters(bytes: &[u8]) -> &[u8] {
-    let is_cut = |start: &usize| {
-        str::from_utf8(&bytes[*start..]).is_err_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())
-    };
-    &bytes[..(bytes.len().saturating_sub(3)..bytes.len()).find(is_cut).unwrap_or(bytes.len())]
+    let (bytes, dropped) = text::mark_gap(&head, dropped, &tail);
+    (encoding.encode(&bytes), dropped)
 }
 
 pub async fn list_processes(client: &Client, request: ListProcesses) -> Result<Processes> {
@@ -117,8 +103,8 @@ pub async fn read_process_output(client: &Client, request: ReadProcessOutput) ->
     let patience = || Some(deadline.saturating_duration_since(tokio::time::Instant::now()));
     let mut read = output.read(request.offset, most, patience()).await;
     // A character whose end is still to come is left for the next call, and not turned into U+FFFD.
-    while request.encoding == Encoding::Utf8 && !read.eof && whole_characters(&read.bytes).len() < read.bytes.len() {
-        let whole = whole_characters(&read.bytes).len();
+    while request.encoding == Encoding::Utf8 && !read.eof && text::whole_characters(&read.bytes) < read.bytes.len() {
+        let whole = text::whole_characters(&read.bytes);
         let rest = output.read(read.next_offset, 1, if whole == 0 { patience() } else { Some(Duration::ZERO) }).await;
         if rest.dropped > 0 || (rest.eof && rest.bytes.is_empty()) {
             break;

@@ -53,7 +53,12 @@ pub async fn run(client: &Client, mut command: Command) -> Result<Started> {
     let [stdout, stderr] = [(); 2].map(|()| Arc::new(Transcript::new(command.output_bytes)));
     let pipes = Pipes { stdin: ends.stdin.into(), input_bytes: 0.into(), stdout, stderr, job: job.clone() };
     let (started, run) = cleared.register(&command, job, Streams::Pipes(pipes));
+    let is_over = failure.is_some() && command.tap.is_none();
     tokio::spawn(see_through(run, command, ends.stdout, ends.stderr, failure));
+    if is_over {
+        // A caller that does not wait must not be told that it is running.
+        started.process.wait().await;
+    }
     Ok(started)
 }
 

@@ -91,6 +91,22 @@ fn run_takes_a_terminal_only_where_the_streams_allow() {
 }
 
 #[test]
+fn ctrl_c_stops_the_script_around_a_command_that_it_kills() {
+    let world = World::new(Mode::User);
+    let mut person = Person::new(&world);
+    world.write("workspace/dies", "echo ready; exec sleep 1000");
+    world.write("workspace/copes", "trap 'exit 3' INT; echo ready; while :; do sleep 0.05; done");
+    for (flag, (script, code)) in
+        ["-t", "-T"].into_iter().flat_map(|flag| [(flag, ("dies", 130)), (flag, ("copes", 7))])
+    {
+        person.start(&format!("env SBX_DETACH_KEY= bash -c 'sbx run {flag} -- sh {script}; exit 7'"));
+        person.expect("ready");
+        person.send("\x03");
+        person.check_end(code);
+    }
+}
+
+#[test]
 fn a_command_on_a_terminal_ends_as_it_would_on_pipes() {
     let world = World::new(Mode::User);
     let mut person = Person::new(&world);

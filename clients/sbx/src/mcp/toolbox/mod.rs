@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use sandboxd_client::{Error, Result};
 use sandboxd_protocol::approval::{Answer, ListApprovals, Mode, PendingApproval, ResolveApproval};
 use sandboxd_protocol::connection::Subscribe;
+use sandboxd_protocol::network::ListLearnedHosts;
 use sandboxd_protocol::sandboxes::{CreateSandbox, CreatedSandbox, DestroySandbox, ShowProfile, UseSandbox};
 use sandboxd_protocol::spec::{NetworkMode, Spec};
 use sandboxd_protocol::{ErrorKind, tools};
@@ -178,6 +179,12 @@ impl Toolbox {
     /// Ends the sandbox, and says what a person should know of it.
     pub async fn close(&self) {
         let id = &self.sandbox.sandbox_id;
+        // A sandbox that does not learn has none.
+        let learned = self.for_person.call(&ListLearnedHosts { sandbox_id: Some(id.clone()) }).await;
+        learned
+            .iter()
+            .filter(|learned| !learned.allow.is_empty())
+            .for_each(|learned| output::learned(&learned.profile));
         match self.for_person.call(&DestroySandbox { sandbox_id: id.clone(), discard: false }).await {
             Ok(destroyed) => destroyed.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}"))),
             Err(error) if error.kind() == Some(ErrorKind::Conflict) => output::note(format!(

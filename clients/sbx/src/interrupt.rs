@@ -1,0 +1,113 @@
+//! What an interrupt means for `sbx` itself, once it has passed it on to the command that it stands for.
+
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SignalFd, siginfo};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use sandboxd_protocol::processes::Outcome;
+
+use crate::output;
+
+/// After one of these, a run never counts as a success.
+pub const SIGNALS: [Signal; 4] = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM];
+
+/// How long one write may be stuck after an interrupt. The command's end is queued behind it.
+const PATIENCE: Duration = Duration::from_secs(2);
+/// The `si_code` of a signal that a terminal sent.
+const SI_KERNEL: i32 = 0x80;
+
+/// The last of [`SIGNALS`] that was passed on, or 0.
+static LAST: AtomicI32 = AtomicI32::new(0);
+/// The terminal sent SIGINT to the whole job.
+static SIGNALLED_BY_KEY: AtomicBool = AtomicBool::new(false);
+/// Ctrl-C was read in raw mode, so nobody on this side got a signal.
+static KEY_RELAYED: AtomicBool = AtomicBool::new(false);
+static DIED_OF_SIGINT: AtomicBool = AtomicBool::new(false);
+/// Writes begun and ended: odd during one.
+static WRITES: AtomicU64 = AtomicU64::new(0);
+
+/// Notes a signal that is being passed on.
+pub fn note(signal: &siginfo) {
+    if SIGNALS.iter().any(|known| *known as u32 == signal.ssi_signo) {
+        LAST.store(signal.ssi_signo as i32, SeqCst);
+    }
+    if signal.ssi_signo == Signal::SIGINT as u32 && signal.ssi_code == SI_KERNEL {
+        SIGNALLED_BY_KEY.store(true, SeqCst);
+    }
+}
+
+pub fn note_relayed_key() {
+    KEY_RELAYED.store(true, SeqCst);
+}
+
+/// The code to exit with for the command.
+pub fn exit_code(outcome: &Outcome) -> u8 {
+    DIED_OF_SIGINT.store(outcome.signal.is_some_and(|signal| i32::from(signal) == Signal::SIGINT as i32), SeqCst);
+    match (output::exit_code(outcome), LAST.load(SeqCst)) {
+        (0, signal @ 1..) => 128 + signal as u8,
+        (code, _) => code,
+    }
+}
+
+/// Dies of SIGINT if Ctrl-C killed the command, since only that makes a shell give up its loop or script.
+pub fn die_as_the_command_did() {
+    let leads_session = || rustix::process::getsid(None) == Ok(rustix::process::getpid());
+    // The leader of a session has no shell above it to tell.
+    if !DIED_OF_SIGINT.load(SeqCst) || leads_session() {
+        return;
+    }
+    // If any of this fails, the exit code says as much.
+    if KEY_RELAYED.load(SeqCst) {
+        let _ = rustix::process::kill_current_process_group(rustix::process::Signal::INT);
+    } else if SIGNALLED_BY_KEY.load(SeqCst) {
+        let _ = nix::sys::signal::raise(Signal::SIGINT).and(SigSet::from(Signal::SIGINT).thread_unblock());
+    }
+}
+
+/// Runs a write of the command's output, which may block for as long as its reader likes.
+pub fn writing<T>(write: impl FnOnce() -> T) -> T {
+    WRITES.fetch_add(1, SeqCst);
+    let result = write();
+    WRITES.fetch_add(1, SeqCst);
+    result
+}
+
+/// Lets the thread that takes signals see that the other is stuck in [`writing`] after an interrupt.
+#[derive(Default)]
+pub struct Watch(Option<(u64, Instant)>);
+
+impl Watch {
+    /// Waits for one of `sources`, or for a while. Fails with the code to exit with once it is time to give up.
+    pub fn poll(&mut self, sources: &mut [PollFd]) -> Result<(), i32> {
+        let (signal, writes) = (LAST.load(SeqCst), WRITES.load(SeqCst));
+        match self.0 {
+            Some((seen, since)) if seen == writes && since.elapsed() >= PATIENCE => return Err(128 + signal),
+            Some((seen, _)) if seen == writes => {}
+            _ => self.0 = (signal > 0 && writes % 2 == 1).then(|| (writes, Instant::now())),
+        }
+        let timeout = Timespec::try_from(PATIENCE).ok().filter(|_| signal > 0);
+        // After a failure no source is ready, and the caller comes back.
+        let _ = rustix::event::poll(sources, timeout.as_ref());
+        Ok(())
+    }
+
+    /// The next signal of a descriptor that does not block.
+    pub fn next_signal(&mut self, signals: &SignalFd) -> Result<siginfo, i32> {
+        loop {
+            if let Ok(Some(signal)) = signals.read_signal() {
+                return Ok(signal);
+            }
+            self.poll(&mut [PollFd::from_borrowed_fd(signals.as_fd(), PollFlags::IN)])?;
+        }
+    }
+}
+
+/// A blocked signal is delivered even if it is set to be ignored.
+pub fn is_under_nohup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    ignored.is_some_and(|mask| mask & 1 == 1)
+}

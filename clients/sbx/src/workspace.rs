@@ -1,0 +1,48 @@
+//! The choice of workspace when none is named.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use nix::unistd::{Uid, User};
+
+use crate::daemon::remote;
+use crate::output;
+
+const STICKY: u32 = 0o1000;
+
+/// The git work tree around here, else this directory, but never a home directory or one above it.
+pub fn choose() -> Result<Option<PathBuf>> {
+    if let Some(remote) = remote() {
+        if remote.caller().is_some() {
+            output::note("the workspace is a private empty one; `--workspace DIR` names a directory of that machine");
+        }
+        return Ok(None);
+    }
+    let here = std::env::current_dir().context("find the current directory")?;
+    let home = std::env::var_os("HOME").and_then(|home| Path::new(&home).canonicalize().ok());
+    let workspace = work_tree(&here).into_iter().chain([here.as_path()]).find(|dir| !is_too_wide(dir, home.as_deref()));
+    if workspace.is_none() {
+        output::note(format!(
+            "{} is a home directory or above one, so the workspace is a private empty one; `--workspace DIR` names another",
+            here.display()
+        ));
+    }
+    Ok(workspace.map(Path::to_owned))
+}
+
+/// Anyone can make a `.git` in a shared directory such as /tmp, so that one is not believed. The search still ends
+/// there: a command could make its workspace look shared, to be given the work tree around it next time.
+fn work_tree(here: &Path) -> Option<&Path> {
+    let nearest = here.ancestors().find(|dir| dir.join(".git").symlink_metadata().is_ok());
+    nearest.filter(|dir| dir.metadata().is_ok_and(|top| top.mode() & STICKY == 0))
+}
+
+/// Under sudo, the home directory at hand is not the one in `HOME`, so the directory's owner is looked up too.
+fn is_too_wide(dir: &Path, home: Option<&Path>) -> bool {
+    let owners_home = || User::from_uid(Uid::from_raw(dir.metadata().ok()?.uid())).ok()??.dir.canonicalize().ok();
+    let is_below_home = home.is_some_and(|home| dir.starts_with(home) && home.parent().is_some());
+    home.into_iter().chain([Path::new("/home")]).any(|home| home.starts_with(dir))
+        || dir.join(".ssh").is_dir()
+        || (!is_below_home && owners_home().is_some_and(|home| home.starts_with(dir)))
+}
