@@ -6,11 +6,13 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-/// How long one probe may look. An ordinary sandbox takes well under a millisecond.
+/// How much processor time one probe may take, so that a busy machine changes no answer. An ordinary sandbox takes
+/// well under a millisecond.
 const MAX_TIME: Duration = Duration::from_millis(200);
 /// How many descriptors of one `poll` or `select` are looked at. A terminal is nearly always among the first.
 const MAX_DESCRIPTORS: u64 = 4096;
@@ -35,7 +37,7 @@ pub enum InputWait {
 ///
 /// The caller must be allowed to trace the processes, and `/proc` must be that of its PID namespace.
 pub fn probe(terminal_rdev: u64, foreground_pgid: i32) -> InputWait {
-    let mut probe = Probe { terminal_rdev, deadline: Instant::now() + MAX_TIME, incomplete: false };
+    let mut probe = Probe { terminal_rdev, deadline: time_used() + MAX_TIME, incomplete: false };
     match probe.group(foreground_pgid) {
         Ok(true) => InputWait::Reading,
         Ok(false) if !probe.incomplete => InputWait::NotReading,
@@ -43,9 +45,13 @@ pub fn probe(terminal_rdev: u64, foreground_pgid: i32) -> InputWait {
     }
 }
 
+fn time_used() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default()
+}
+
 struct Probe {
     terminal_rdev: u64,
-    deadline: Instant,
+    deadline: Duration,
     incomplete: bool,
 }
 
@@ -154,7 +160,7 @@ impl Probe {
     }
 
     fn check_time(&self) -> io::Result<()> {
-        if Instant::now() < self.deadline { Ok(()) } else { Err(io::ErrorKind::TimedOut.into()) }
+        if time_used() < self.deadline { Ok(()) } else { Err(io::ErrorKind::TimedOut.into()) }
     }
 }
 

@@ -21,6 +21,7 @@ pub struct Profile {
     pub name: String,
     /// The built-in profile at the end of the chain. Its limits and covers are defaults.
     pub built_in: &'static ProfileFile,
+    built_in_name: &'static str,
     /// What the caller added.
     pub own: ProfileFile,
     /// Each file of the chain with its text, to point at a line.
@@ -50,8 +51,8 @@ impl Profile {
         let mut files: Vec<(PathBuf, String)> = Vec::new();
         let mut next = name.clone();
         loop {
-            if let Some(built_in) = BUILT_IN.get(next.as_str()) {
-                return Ok(Self { name, built_in, own, files });
+            if let Some((&built_in_name, built_in)) = BUILT_IN.get_key_value(next.as_str()) {
+                return Ok(Self { name, built_in, built_in_name, own, files });
             }
             let blame = |error| blame(&files, &next, error);
             let path = match files.last().and_then(|(path, _)| path.parent()) {
@@ -73,6 +74,26 @@ impl Profile {
     /// Everything in one, as if it were a file that extends nothing.
     pub fn merged(&self) -> ProfileFile {
         merge(self.built_in.clone(), self.own.clone())
+    }
+
+    /// `spec`, which this was loaded for, in a form that gives the same rules whatever becomes of the files.
+    pub fn pin(&self, spec: Spec) -> Spec {
+        let ProfileFile { extends: _, filesystem, network, env, limits, layers, approval } = self.own.clone();
+        Spec {
+            profile: Some(self.built_in_name.to_owned()),
+            filesystem,
+            network,
+            env,
+            limits,
+            layers,
+            approval,
+            ..spec
+        }
+    }
+
+    /// The files of the chain.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.files.iter().map(|(path, _)| path.as_path())
     }
 
     /// The caller's choice for a key, or else the built-in one.

@@ -69,10 +69,25 @@ impl Client {
         self.worker.sandboxes.find(name, |sandbox| self.can_see(&sandbox.id))
     }
 
+    /// As `sandbox`, and it may be a stored one that another worker has let go of.
+    pub async fn sandbox_or_stored(&self, name: &str) -> Result<Arc<Sandbox>> {
+        if self.sandbox(name).is_err() {
+            self.take_up_stored().await;
+        }
+        self.sandbox(name)
+    }
+
+    pub async fn take_up_stored(&self) {
+        if self.own_sandbox().is_none() {
+            // What is damaged was logged when the worker started.
+            super::sandbox::restore(&self.worker).await;
+        }
+    }
+
     /// The named sandbox, or else the connection's default, which is made on first use.
     pub async fn sandbox_or_default(&self, name: Option<&str>) -> Result<Arc<Sandbox>> {
         if let Some(name) = name {
-            return self.sandbox(name);
+            return self.sandbox_or_stored(name).await;
         }
         let _making = self.making_default.lock().await;
         if let Some(default) = &self.choices.lock().default {

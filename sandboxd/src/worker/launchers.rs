@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use sandbox_core::channel::Channel;
@@ -24,6 +25,9 @@ use crate::link::{LaunchId, ToSupervisor, ToWorker};
 
 const STEP: &str = "launch the sandbox";
 
+/// The room that was made can go to another call first.
+const RETRIES_AT_THE_CEILING: usize = 3;
+
 type Outbox = mpsc::UnboundedSender<(ToSupervisor, Option<OwnedFd>)>;
 
 pub struct Launchers {
@@ -36,10 +40,15 @@ pub struct Launchers {
 struct State {
     last_id: LaunchId,
     awaited: HashMap<LaunchId, Awaited>,
-    /// Dropping one of these says that its launch is gone.
-    alive: HashMap<LaunchId, watch::Sender<()>>,
+    alive: HashMap<LaunchId, Life>,
     spare: Option<Ordered>,
     last: Option<Arc<Intent>>,
+}
+
+struct Life {
+    /// Dropping it says that the launch is gone.
+    gone: watch::Sender<()>,
+    is_killed: Arc<AtomicBool>,
 }
 
 /// What a sandbox is to be.
@@ -81,6 +90,7 @@ pub struct Launch {
     id: LaunchId,
     to_supervisor: Outbox,
     alive: watch::Receiver<()>,
+    is_killed: Arc<AtomicBool>,
 }
 
 impl Launchers {
@@ -128,44 +138,61 @@ impl Launchers {
         {
             return Ok(answered);
         }
-        let (launch, (channel, _)) = self.take(intent.plan.network.into()).await?;
-        send_plan(&channel, &intent.plan, &sources).step(STEP)?;
-        let answered = hear(launch, channel, None).await?;
-        order_next();
-        Ok(answered)
+        let carry_out = async |ordered: Ordered| {
+            let (launch, (channel, _)) = ordered.arrival().await?;
+            send_plan(&channel, &intent.plan, &sources).step(STEP)?;
+            hear(launch, channel, None).await
+        };
+        let network = intent.plan.network.into();
+        let fresh = async || {
+            let ordered = self.order(&mut self.state.lock(), network, None);
+            carry_out(ordered).await
+        };
+        // The spare may have been killed while it waited.
+        let mut result = if let Some(spare) = self.take_spare(network)
+            && let Ok(answered) = carry_out(spare).await
+        {
+            Ok(answered)
+        } else {
+            fresh().await
+        };
+        for _ in 0..RETRIES_AT_THE_CEILING {
+            if result.as_ref().is_err_and(|error| error.kind == ErrorKind::LimitExceeded) {
+                self.make_room().await;
+                result = fresh().await;
+            }
+        }
+        result.inspect(|_| order_next())
     }
 
-    /// A launcher that has no plan yet.
-    async fn take(&self, network: NetworkKind) -> Result<(Launch, Arrived)> {
-        let is_of_use = |spare: &mut Ordered| spare.intent.is_some() || network == NetworkKind::Own;
-        let spare = self.state.lock().spare.take_if(is_of_use);
-        let mistaken = match spare {
-            Some(Ordered { launch, intent: Some(_), .. }) => Some(launch).inspect(Launch::kill),
-            Some(spare) => match spare.arrival().await {
-                Ok(ready) => return Ok(ready),
-                Err(_) => None,
-            },
-            None => None,
+    /// The spare, if it has no plan yet and is of use. One that was made for another plan is killed.
+    fn take_spare(&self, network: NetworkKind) -> Option<Ordered> {
+        let is_taken = |spare: &mut Ordered| spare.intent.is_some() || network == NetworkKind::Own;
+        self.state.lock().spare.take_if(is_taken).filter(|spare| spare.intent.is_none())
+    }
+
+    /// Gives up the spare, and waits for all that was killed: until it is gone, it counts against the ceiling.
+    async fn make_room(&self) {
+        let dying: Vec<_> = {
+            let state = &mut *self.state.lock();
+            state.spare = None;
+            let killed = state.alive.values().filter(|life| life.is_killed.load(Ordering::Relaxed));
+            killed.map(|life| life.gone.subscribe()).collect()
         };
-        let ordered = self.order(&mut self.state.lock(), network, None);
-        let result = ordered.arrival().await;
-        if !result.as_ref().is_err_and(|error| error.kind == ErrorKind::LimitExceeded) {
-            return result;
+        for mut gone in dying {
+            let _ = gone.changed().await;
         }
-        let Some(in_the_way) = mistaken.or_else(|| Some(self.state.lock().spare.take()?.launch)) else { return result };
-        in_the_way.end().await;
-        let ordered = self.order(&mut self.state.lock(), network, None);
-        ordered.arrival().await
     }
 
     fn order(&self, state: &mut State, network: NetworkKind, plan: Option<Ahead>) -> Ordered {
         state.last_id += 1;
-        let (id, (sender, arrived), (keeper, alive)) = (state.last_id, oneshot::channel(), watch::channel(()));
+        let (id, (sender, arrived), (gone, alive)) = (state.last_id, oneshot::channel(), watch::channel(()));
         let intent = plan.as_ref().map(|(intent, _)| intent.clone());
         state.awaited.insert(id, (sender, plan));
-        state.alive.insert(id, keeper);
+        let is_killed = Arc::<AtomicBool>::default();
+        state.alive.insert(id, Life { gone, is_killed: is_killed.clone() });
         self.tell_supervisor(ToSupervisor::Prepare(id, network), None);
-        Ordered { launch: Launch { id, to_supervisor: self.to_supervisor.clone(), alive }, arrived, intent }
+        Ordered { launch: Launch { id, to_supervisor: self.to_supervisor.clone(), alive, is_killed }, arrived, intent }
     }
 
     pub fn tell_supervisor(&self, message: ToSupervisor, fd: Option<OwnedFd>) {
@@ -228,7 +255,7 @@ impl Ordered {
 
 impl Launch {
     pub fn kill(&self) {
-        if self.alive.has_changed().is_ok() {
+        if self.alive.has_changed().is_ok() && !self.is_killed.swap(true, Ordering::Relaxed) {
             let _ = self.to_supervisor.send((ToSupervisor::Kill(self.id), None));
         }
     }

@@ -7,6 +7,7 @@ mod channel;
 mod client;
 mod connection;
 mod launchers;
+mod logged;
 mod methods;
 mod process;
 mod sandbox;
@@ -95,7 +96,9 @@ fn drop_privilege(settings: &Settings) -> Result<()> {
 async fn serve(settings: Settings, channel: Channel<ToSupervisor, ToWorker>) -> Result<()> {
     let channel = Arc::new(AsyncChannel::new(channel).step("watch the supervisor's channel")?);
     let worker = Arc::new(Worker::new(settings, &channel));
-    sandbox::restore(&worker).await;
+    for error in sandbox::restore(&worker).await {
+        tracing::warn!("{}", sandboxd_protocol::text::escape(error.message));
+    }
     let (mut connections, mut last_busy) = (0, Instant::now());
     let mut checks = tokio::time::interval((worker.settings.idle / 8).max(Duration::from_millis(1)));
     loop {

@@ -116,3 +116,18 @@ fn a_log_that_cannot_be_written_stops_the_call(mode: Mode) {
     fs::remove_file(file).unwrap();
     assert_eq!(wire.run("touch made")["exit_code"], 0);
 }
+
+#[test]
+fn a_cancelled_call_has_its_closing_entry() {
+    let world = World::new(Mode::User);
+    let (mut wire, _) = world.sandbox(json!({}));
+    let session_id = wire.call("open_shell", json!({}))["session_id"].take();
+    let id =
+        wire.0.send("shell_exec", &json!({ "session_id": session_id, "command": "touch begun; sleep 600" })).unwrap();
+    sandboxd_tests::eventually("it runs", || world.workspace.join("begun").exists());
+    wire.call("cancel", json!({ "id": id }));
+    wire.0.answer(id).unwrap_err();
+    let entries = wire.call("read_audit", json!({}))["entries"].take();
+    let [.., command, exit] = &entries.as_array().unwrap()[..] else { panic!("{entries:#}") };
+    assert_eq!((&exit["event"], &exit["call_id"]), (&json!("exit"), &command["call_id"]), "{entries:#}");
+}

@@ -29,7 +29,7 @@ fn changes_outlive_the_command_the_connection_and_idleness(mode: Mode) {
     let ran = world.connect().call("run_command", json!({ "command": "echo 2 >f", "sandbox": spec }));
     assert_eq!(ran["unapplied_changes"], true);
     let mut ids = vec![ran["sandbox_id"].as_str().unwrap().to_owned()];
-    for mut keys in [json!({ "ephemeral": true }), json!({ "idle_timeout_secs": 1 })] {
+    for mut keys in [json!({ "ephemeral": true }), json!({ "idle_timeout_secs": 3 })] {
         keys["filesystem"] = spec["filesystem"].clone();
         let (mut wire, id) = world.sandbox(keys);
         wire.call("write_file", json!({ "path": "f", "content": "2\n" }));
@@ -66,6 +66,7 @@ fn changes_outlive_a_crash_and_a_restart(mode: Mode) {
 
     for _ in 0..2 {
         world.restart();
+        eventually("the old worker has let go", || !sandboxes(&world).is_empty());
         let [kept] = &sandboxes(&world)[..] else { panic!("{:?}", sandboxes(&world)) };
         assert_eq!(json!([kept["name"], kept["state"], kept["unapplied_changes"]]), json!(["box", "stopped", true]));
         assert_eq!(status(&world, "box"), "D d/f A e/f M f D gone");
@@ -74,6 +75,54 @@ fn changes_outlive_a_crash_and_a_restart(mode: Mode) {
     }
     sbx(&world, &["apply", "box"]);
     assert_eq!(world.on_host("cat f e/f; ls"), "2\n1\ne\nf");
+}
+
+#[test]
+fn changes_pass_to_another_worker_of_the_user() {
+    let world = World::new(Mode::Root);
+    let mut earlier = world.connect();
+    earlier.call("hello", json!({}));
+    let own = daemon_children(&world);
+    world.on_host("setpriv --groups 61003 sbx run --cow -- touch f 2>/dev/null");
+    assert_eq!(earlier.call("list_sandboxes", json!({}))["sandboxes"], json!([]));
+    for pid in daemon_children(&world).into_iter().filter(|pid| !own.contains(pid)) {
+        // One that is not the worker may have ended by itself.
+        let _ = rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL);
+    }
+    eventually("they are listed", || earlier.call("list_sandboxes", json!({}))["sandboxes"] != json!([]));
+    assert_eq!(status(&world, &sbx(&world, &["ls", "-q"])), "A f");
+}
+
+#[test]
+fn a_copy_starts_again_with_the_rules_and_workspace_that_it_had() {
+    let mut world = World::new(Mode::User);
+    let outside = world.write("outside/file", "dummy");
+    world.on_host("mkdir a b; echo a >a/f; echo b >b/f; ln -s a now; echo filesystem.copy_on_write = true >a/own.toml");
+    sbx(&world, &["create", "--name", "box", "--workspace", "now", "--profile", "./a/own.toml"]);
+    world.on_host("ln -sfn b now");
+    let widen = format!("echo 'filesystem.read = [{outside:?}]' >own.toml");
+    sbx(&world, &["exec", "box", "--", "sh", "-c", &widen]);
+    sbx_fails(&world, &["apply", "box"], "sensitive: own.toml");
+    sbx(&world, &["apply", "--force", "box"]);
+    for _ in 0..2 {
+        let script = format!("cat f; touch new; ! cat {} 2>/dev/null", outside.display());
+        assert_eq!(sbx(&world, &["exec", "box", "--", "sh", "-c", &script]), "a");
+        assert!(sandboxes(&world)[0]["profile"].as_str().unwrap().ends_with("own.toml"));
+        assert_eq!(status(&world, "box"), "A new");
+        world.restart();
+    }
+}
+
+#[test]
+fn many_copies_can_be_made_and_removed_at_once() {
+    let world = World::new(Mode::User);
+    let mut wire = world.connect();
+    let spec = json!({ "workspace": world.workspace, "filesystem": { "copy_on_write": true } });
+    let calls = [("run_command", json!({ "command": "true", "sandbox": spec })), ("list_sandboxes", json!({}))];
+    let sent: Vec<u64> =
+        calls.iter().cycle().take(80).map(|(name, params)| wire.0.send(name, params).unwrap()).collect();
+    sent.into_iter().for_each(|id| drop(wire.0.answer(id).unwrap()));
+    assert_eq!(sandboxes(&world), Vec::<serde_json::Value>::new());
 }
 
 fn a_killed_apply_is_finished_or_undone(mode: Mode) {

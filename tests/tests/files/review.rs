@@ -5,7 +5,7 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 
 use sandboxd_protocol::ErrorKind;
-use sandboxd_tests::{Mode, World, finish, in_every_mode};
+use sandboxd_tests::{Mode, World, eventually, finish, in_every_mode};
 use serde_json::json;
 
 use crate::support::*;
@@ -94,6 +94,33 @@ fn a_conflict_applies_nothing(mode: Mode) {
     sbx(&world, &["discard", "box", "lost", "new"]);
     sbx(&world, &["apply", "--overwrite", "box"]);
     assert_eq!(world.on_host("echo $(grep . *)"), "both:2 mine:2 new:3 theirs:3");
+}
+
+#[test]
+fn a_directory_that_the_host_moved_in_is_a_conflict() {
+    let world = World::new(Mode::User);
+    world.on_host(
+        "mkdir -p ../built/deep ../other swapped busy; echo 1 | tee ../built/deep/f ../other/f swapped/f busy/f",
+    );
+    let (mut wire, _) = world.sandbox(cow());
+    // The daemon looks at the host only once the command has ended.
+    let command = "mkdir -p out/deep; echo 2 | tee out/deep/f swapped/f busy/f >/dev/null; echo done; exec cat";
+    let pid = wire.call("run_command", json!({ "command": command, "wait": false, "open_stdin": true }))["pid"].clone();
+    eventually("it has written", || wire.call("read_process_output", json!({ "pid": pid }))["data"] == "done\n");
+    world.on_host("mv ../built out; mv swapped ../old; mv ../other swapped; touch busy/more");
+    assert_eq!(status(&world, "box"), "M busy/f !M out/deep/f !M swapped/f");
+}
+
+#[test]
+fn a_forced_apply_asks_about_a_sensitive_file_behind_many_others() {
+    let world = World::new(Mode::User);
+    let mut spec = cow();
+    spec["approval"] = json!({ "mode": "auto" });
+    let (mut wire, _) = world.sandbox(spec);
+    inside(&mut wire, "mkdir a z; touch a/{1..5001} z/.envrc");
+    let asked = wire.refusal("apply_changes", json!({ "force": true }));
+    assert!(asked.kind == ErrorKind::ApprovalRequired && asked.message.contains("z/.envrc"), "{:.500}", asked.message);
+    assert_eq!(wire.call("apply_changes", json!({ "force": true, "paths": ["a/1"] }))["applied"], 1);
 }
 
 fn git_moves_a_directory_and_commits(mode: Mode) {

@@ -55,6 +55,17 @@ fn the_proxy_carries_all_but_pinned_and_exempt_names(mode: Mode) {
     assert_eq!(finish(sbx.env("ALL_PROXY", PROXY)).success(), "127.0.0.2");
 }
 
+#[test]
+fn a_stored_copy_keeps_its_proxy() {
+    let mut internet = Internet::with_web(Mode::User);
+    let _asked = start_proxy();
+    let mut create = internet.world.sbx(&["create", "--name", "box", "--cow", "--allow", "web.test"]);
+    finish(create.env("ALL_PROXY", PROXY)).success();
+    internet.world.on_host("sbx exec box -- touch changed");
+    internet.world.restart();
+    assert_eq!(internet.world.on_host("sbx exec box -- curl -fsS web.test/address"), "127.0.0.2");
+}
+
 fn a_proxy_that_refuses_is_not_gone_round(mode: Mode) {
     let internet = Internet::with_web(mode);
     let _asked = start_proxy();

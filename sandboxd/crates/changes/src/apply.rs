@@ -11,11 +11,19 @@ use sandboxd_protocol::{Error, Result};
 
 use crate::baseline::Baseline;
 use crate::journal::{self, Recovery, Rest};
-use crate::limits::MAX_DIFF_FILE_BYTES;
+use crate::limits::{MAX_DIFF_FILE_BYTES, MAX_NOTES};
 use crate::path::Selection;
 use crate::scan::{self, Entry, Scan};
 use crate::tree::Node;
 use crate::{Layer, Workspace, list, rebuild, sensitive};
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Sensitive {
+    /// The first of them.
+    pub paths: Vec<String>,
+    /// It changes with the name, mode or content of any sensitive change, and is for this process alone.
+    pub digest: u64,
+}
 
 impl Layer {
     /// Finishes or undoes an apply or discard that was interrupted. Call it at start, before mounting; every call
@@ -94,9 +102,10 @@ impl Layer {
         Ok(Discarded { discarded: Some(count(&taken)), remaining: count(&remaining) })
     }
 
-    /// A number that changes with the name, mode or content of any sensitive change. It is for this process alone.
-    pub fn sensitive_digest(&self, workspace: Workspace<'_>) -> Result<u64> {
+    /// The sensitive changes that an apply would take, however many others there are.
+    pub fn sensitive(&self, workspace: Workspace<'_>, request: &ApplyChanges) -> Result<Sensitive> {
         static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        let selection = Selection::parse(request.paths.as_deref(), request.path_encoding, &self.metadata().workspace)?;
         let _turn = self.take_turn();
         let Scan { entries, mut trees } = self.scan(workspace)?;
         let mut digest = KEY.build_hasher();
@@ -109,7 +118,11 @@ impl Layer {
                 (new.kind == FileType::Symlink, new.size, content).hash(&mut digest);
             }
         }
-        Ok(digest.finish())
+        let taken = entries.iter().filter(|entry| entry.sensitive && entry.counts() && selection.contains(&entry.path));
+        Ok(Sensitive {
+            paths: taken.take(MAX_NOTES).map(|entry| entry.path.lossy()).collect(),
+            digest: digest.finish(),
+        })
     }
 
     pub(crate) fn scan(&self, workspace: Workspace<'_>) -> Result<Scan> {

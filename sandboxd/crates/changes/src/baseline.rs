@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use crate::limits::{MAX_ENTRIES, MAX_PATH_BYTES};
 use crate::path::RelPath;
 use crate::scan::{self, Scan};
-use crate::tree::{self, Node, Time};
+use crate::tree::{self, Node, Time, Tree};
 use crate::{Layer, ReadMarks, store};
 
 pub const FILE: &str = "baseline.json";
@@ -75,6 +75,24 @@ impl Baseline {
         time >= self.since || time == (self.since.0, 0)
     }
 
+    /// Whether the host has renamed a directory to `path`, or to one above it. That leaves its files' times alone.
+    fn was_moved_in(&self, host: &mut Tree, path: &RelPath) -> io::Result<bool> {
+        let mut above = (RelPath::default(), host.node(&RelPath::default())?.unwrap_or_default());
+        for path in path.prefixes() {
+            let Some(directory) = host.node(&path)? else { break };
+            let is_another = match self.seen.get(&path) {
+                Some(Seen::Present(then)) => then.inode != directory.inode,
+                // A new name inside moves both of its times, and a rename only one.
+                _ => self.is_recent(directory.changed) && directory.changed != directory.modified,
+            };
+            if is_another && self.had_names_changed(&above.0, &above.1) {
+                return Ok(true);
+            }
+            above = (path, directory);
+        }
+        Ok(false)
+    }
+
     fn had_names_changed(&self, path: &RelPath, directory: &Node) -> bool {
         match self.seen.get(path) {
             Some(Seen::Present(then)) => then.modified != directory.modified,
@@ -90,11 +108,18 @@ pub fn find_conflicts(layer: &Layer, scan: &mut Scan, marks: &ReadMarks<'_>) -> 
     // A renamed file was copied up too, but keeps the size and time of one that is gone from its place.
     let moved: BTreeSet<_> = entries.iter().filter_map(|entry| entry.old).map(|old| (old.size, old.modified)).collect();
     let (mut unrecorded, mut suspects) = (Vec::new(), Vec::new());
+    let mut moved_in: Option<(RelPath, bool)> = None;
     for (index, entry) in entries.iter_mut().enumerate() {
         if let Some(seen) = baseline.seen.get(&entry.path) {
             entry.conflict |= !seen.matches(entry.old);
         } else if let Some(old) = entry.old {
-            entry.conflict |= baseline.is_recent(old.changed);
+            let parent = entry.path.parent();
+            if moved_in.as_ref().is_none_or(|(asked, _)| *asked != parent) {
+                let answer =
+                    baseline.was_moved_in(&mut trees.host, &parent).step_with(|| format!("look at {parent}"))?;
+                moved_in = Some((parent, answer));
+            }
+            entry.conflict |= baseline.is_recent(old.changed) || matches!(moved_in, Some((_, true)));
             unrecorded.push(index);
         } else {
             let parent = entry.path.parent();

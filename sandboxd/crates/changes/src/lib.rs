@@ -22,6 +22,7 @@ mod tree;
 
 use std::os::fd::BorrowedFd;
 
+pub use apply::Sensitive;
 pub use diff::Reader;
 pub use journal::Recovery;
 pub use marks::{Marks, ReadMarks, trusted_marks, user_marks};

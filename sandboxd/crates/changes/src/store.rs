@@ -60,18 +60,22 @@ pub struct Layer {
 }
 
 impl Store {
-    /// Makes the directory if need be, and clears away what an interrupted `create` or `remove` left.
+    /// Makes the directory if need be.
     pub fn open(path: &Path) -> Result<Self> {
         let step = || format!("open {}", text::escape(path.as_os_str().as_encoded_bytes()));
         DirBuilder::new().recursive(true).mode(0o700).create(path).step_with(step)?;
-        let store = Self { directory: File::open(path).step_with(step)?.into() };
-        for name in store.names()?.iter().filter(|name| name.starts_with(".new-") || name.starts_with(".gone-")) {
-            if let Ok(_lock) = store.lock(name) {
-                // It holds nobody's data, and the next start tries again.
-                let _ = tree::remove_all(&store.directory, name);
+        Ok(Self { directory: File::open(path).step_with(step)?.into() })
+    }
+
+    /// Clears away what an interrupted `create` or `remove` left.
+    pub fn sweep(&self) -> Result<()> {
+        for name in self.names()?.iter().filter(|name| name.starts_with(".new-") || name.starts_with(".gone-")) {
+            if let Ok(_lock) = self.without_drafting(|| self.lock(name)) {
+                // It holds nobody's data, and the next sweep tries again.
+                let _ = tree::remove_all(&self.directory, name);
             }
         }
-        Ok(store)
+        Ok(())
     }
 
     /// The ids of the stored layers, sorted.
@@ -88,8 +92,10 @@ impl Store {
             return Err(Error::conflict(format!("sandbox {id} is stored already; choose another id")));
         }
         let draft = format!(".new-{id}");
-        fs::mkdirat(&self.directory, &draft, Mode::RWXU).step_with(step)?;
-        let directory = self.lock(&draft)?;
+        let directory = self.without_drafting(|| {
+            fs::mkdirat(&self.directory, &draft, Mode::RWXU).step_with(step)?;
+            self.lock(&draft)
+        })?;
         let fill = || {
             make_upper(&directory, UPPER, workspace).step_with(step)?;
             fs::mkdirat(&directory, WORK, Mode::RWXU).step_with(step)?;
@@ -127,6 +133,14 @@ impl Store {
         let mut names: Vec<_> = names.into_iter().filter_map(|name| String::from_utf8(name).ok()).collect();
         names.sort();
         Ok(names)
+    }
+
+    /// Runs `work` while nobody else has a draft that is made and not yet locked.
+    fn without_drafting<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let step = "lock the stored sandboxes";
+        let store = tree::open_directory(&self.directory, ".").step(step)?;
+        rustix::io::retry_on_intr(|| fs::flock(&store, FlockOperation::LockExclusive)).step(step)?;
+        work()
     }
 
     fn lock(&self, name: &str) -> Result<OwnedFd> {

@@ -62,11 +62,6 @@ impl Port {
             Error { kind, ..error }.advise(format!("choose another host port, or -p 0:{port} for any free one"))
         })
     }
-
-    /// The port on the host, and the port in the sandbox.
-    pub fn numbers(&self) -> (u16, u16) {
-        (self.numbers.host_port, self.numbers.port)
-    }
 }
 
 impl Ports {

@@ -107,12 +107,11 @@ impl Terminal {
         let Ok(mut line) = timeout_at(deadline, self.shared().writer.lock()).await else { return Ok(0) };
         let (mut written, mut progress_at) = (0, Instant::now());
         let pty = self.pty()?;
-        while written < bytes.len() && self.pty().is_ok() {
+        while written < bytes.len() && self.pty().is_ok() && Instant::now() < deadline {
             let give_up_at = deadline.min(progress_at + WRITE_STALL);
-            if Instant::now() >= give_up_at {
-                break;
-            }
             match self.write_piece(&pty, &bytes[written..], &mut line, timing.as_mut())? {
+                // Only after a try, or a stall of our own would count as the program's.
+                0 if Instant::now() >= give_up_at => break,
                 0 if *line >= LINE_BYTES => sleep(POLL_TIME).await,
                 0 => tokio::select! {
                     Ok(mut ready) = pty.master.writable() => ready.clear_ready(),

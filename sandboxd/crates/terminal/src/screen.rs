@@ -51,6 +51,11 @@ impl Screen {
         self.size
     }
 
+    /// Once rendered, it has a main and an alternate grid.
+    pub fn bytes_held(&self) -> usize {
+        self.backlog.capacity() + 2 * usize::from(self.size.rows()) * usize::from(self.size.cols()) * size_of::<Cell>()
+    }
+
     pub fn push(&mut self, token: Token) {
         match token {
             Token::Text(bytes) | Token::Sequence(bytes @ [_, b'[', .., b'm' | b'K']) => {

@@ -21,7 +21,7 @@ use crate::state::{Shared, State};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a program has to act on a hang-up before it is killed.
-const HANGUP_GRACE: Duration = Duration::from_millis(500);
+const HANGUP_GRACE: Duration = Duration::from_secs(2);
 /// How long the sandbox has to signal or kill.
 const REQUEST_TIME: Duration = Duration::from_secs(5);
 const PROBE_TIME: Duration = Duration::from_secs(1);
@@ -124,6 +124,13 @@ impl Terminal {
         self.send_signal(params.signal).await
     }
 
+    /// About what its output takes up in memory, once the screen has been looked at.
+    pub fn bytes_held(&self) -> usize {
+        let state = self.lock();
+        let kept = [&state.transcript.raw, &state.transcript.clean].map(|ring| (ring.end() - ring.start()) as usize);
+        kept.iter().sum::<usize>() + state.screen.bytes_held()
+    }
+
     /// `shell_screen`.
     pub fn screen(&self) -> Result<terminals::Screen> {
         Ok(self.open()?.screen.snapshot())
@@ -173,8 +180,9 @@ impl Terminal {
         sent.ok_or_else(silent)?.map(|()| Empty {})
     }
 
+    /// An answer that is late says nothing of the program, and the caller asks again.
     pub(crate) async fn probe(&self) -> InputWait {
-        self.ask(Request::Probe, PROBE_TIME).await.unwrap_or(InputWait::Unknown)
+        self.ask(Request::Probe, PROBE_TIME).await.unwrap_or(InputWait::NotReading)
     }
 
     async fn ask<T>(&self, request: impl FnOnce(oneshot::Sender<T>) -> Request, patience: Duration) -> Option<T> {

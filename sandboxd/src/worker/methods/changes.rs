@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use sandboxd_approval::{Action, Call};
 use sandboxd_changes::{Layer, Reader, Workspace};
-use sandboxd_protocol::approval::AuditEntry;
 use sandboxd_protocol::changes::{
     Applied, ApplyChanges, Changes, Diff, DiffChanges, DiscardChanges, Discarded, ListChanges,
 };
@@ -37,33 +36,29 @@ pub async fn apply_changes(client: &Client, mut request: ApplyChanges) -> Result
     let list =
         ListChanges { paths: request.paths.clone(), path_encoding: request.path_encoding, ..ListChanges::default() };
     let listed = copy.with(move |layer, workspace| layer.list(workspace, &list)).await?;
-    let paths: Vec<String> = listed
-        .changes
-        .iter()
-        .map(|change| &change.path)
-        .chain(listed.summaries.iter().map(|summary| &summary.path))
-        .cloned()
-        .collect();
-    let sensitive: Vec<String> = listed
-        .changes
-        .iter()
-        .filter(|change| change.sensitive && request.force == Some(true))
-        .map(|change| change.path.clone())
-        .collect();
     // A leftover process can go on writing while a person decides, until the sandbox is stopped.
-    let approved = match request.force {
-        Some(true) if !sandbox.approval.is_off() => Some(copy.with(Layer::sensitive_digest).await?),
+    let approved = match request.clone() {
+        request if request.force == Some(true) => {
+            Some(copy.with(move |layer, workspace| layer.sensitive(workspace, &request)).await?)
+        }
         _ => None,
     };
-    let binding = serde_json::to_vec(&(&request, &listed, approved)).unwrap_or_default();
+    let sensitive = approved.as_ref().map(|approved| approved.paths.clone()).unwrap_or_default();
+    let others = listed.changes.iter().map(|change| &change.path).filter(|path| !sensitive.contains(path));
+    let summed = listed.summaries.iter().map(|summary| &summary.path);
+    let more = listed.next.as_ref().map(|_| format!("and more, {} in all", listed.total));
+    let paths: Vec<String> = sensitive.iter().chain(others).chain(summed).chain(&more).cloned().collect();
+    let approved = approved.filter(|_| !sandbox.approval.is_off());
+    let digest = approved.as_ref().map(|approved| approved.digest);
+    let binding = serde_json::to_vec(&(&request, &listed, digest)).unwrap_or_default();
     let scope = sandbox.rule_scope();
     let call = Call {
         binding: &binding,
         ..Call::new(Some(&sandbox.id), &scope, Action::Apply { paths: &paths, sensitive: &sensitive })
     };
-    let admitted = client.worker.gate.admit(&sandbox.approval, &call, approval_id.as_deref()).await?;
+    let call = client.worker.admit(&sandbox.approval, &call, approval_id.as_deref()).await?;
     let apply = move |layer: &Layer, workspace: Workspace<'_>| {
-        if approved.is_some() && approved != Some(layer.sensitive_digest(workspace)?) {
+        if approved.is_some() && approved != Some(layer.sensitive(workspace, &request)?) {
             return Err(Error::conflict(
                 "a sensitive file changed after the apply was asked for; read the changes again",
             ));
@@ -71,9 +66,7 @@ pub async fn apply_changes(client: &Client, mut request: ApplyChanges) -> Result
         layer.apply(workspace, &request)
     };
     let result = change(client, sandbox, copy, apply).await;
-    client
-        .worker
-        .log(AuditEntry { error: result.as_ref().err().map(|error| error.message.clone()), ..admitted.ended() });
+    call.end_with(result.as_ref().err());
     result
 }
 
@@ -86,11 +79,9 @@ pub async fn discard_changes(client: &Client, mut request: DiscardChanges) -> Re
         binding: &binding,
         ..Call::new(Some(&sandbox.id), &scope, Action::File { method: "discard_changes", path: &path })
     };
-    let admitted = client.worker.gate.admit(&sandbox.approval, &call, approval_id.as_deref()).await?;
+    let call = client.worker.admit(&sandbox.approval, &call, approval_id.as_deref()).await?;
     let result = change(client, sandbox, copy, move |layer, workspace| layer.discard(workspace, &request)).await;
-    client
-        .worker
-        .log(AuditEntry { error: result.as_ref().err().map(|error| error.message.clone()), ..admitted.ended() });
+    call.end_with(result.as_ref().err());
     result
 }
 

@@ -5,7 +5,6 @@ use std::path::Path;
 use sandbox_core::files::{Action as FileAction, Output, Reply, Request};
 use sandbox_core::init::messages::Role;
 use sandboxd_approval::{Action, Call};
-use sandboxd_protocol::approval::AuditEntry;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::files::{
     FileContent, FileInfo, FileWritten, ListDir, Listing, MakeDir, MakeLink, MovePath, ReadFile, RemovePath, SetMode,
@@ -66,7 +65,7 @@ async fn serve(
             (sandbox.rule_scope(), String::from_utf8_lossy(path), [&request.path, options.as_bytes()].join(&0));
         let call = Call::new(Some(&sandbox.id), &scope, Action::File { method, path: &path });
         let call = Call { input: input.map(|input| &input[..]), binding: &binding, ..call };
-        Some(worker.gate.admit(&sandbox.approval, &call, approval_id.as_deref()).await?)
+        Some(worker.admit(&sandbox.approval, &call, approval_id.as_deref()).await?)
     } else {
         None
     };
@@ -81,7 +80,7 @@ async fn serve(
     };
     let result: Result<Output> = result.await;
     if let Some(admitted) = admitted {
-        worker.log(AuditEntry { error: result.as_ref().err().map(|error| error.message.clone()), ..admitted.ended() });
+        admitted.end_with(result.as_ref().err());
         if let Some(copy) = &sandbox.copy {
             copy.check().await;
         }

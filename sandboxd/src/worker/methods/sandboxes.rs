@@ -31,7 +31,7 @@ pub async fn create_sandbox(client: &Client, request: CreateSandbox) -> Result<C
 }
 
 pub async fn use_sandbox(client: &Client, request: UseSandbox) -> Result<CreatedSandbox> {
-    let sandbox = client.sandbox(&request.sandbox_id)?;
+    let sandbox = client.sandbox_or_stored(&request.sandbox_id).await?;
     let description = sandbox.describe(&sandbox.enter(&client.worker).await?.instance);
     client.choose(sandbox);
     if request.restrict {
@@ -41,6 +41,7 @@ pub async fn use_sandbox(client: &Client, request: UseSandbox) -> Result<Created
 }
 
 pub async fn list_sandboxes(client: &Client, _: ListSandboxes) -> Result<Sandboxes> {
+    client.take_up_stored().await;
     let mut running: HashMap<String, usize> = HashMap::new();
     for process in
         client.worker.registry.list(None).iter().filter(|process| process.outcome().status == Status::Running)
@@ -68,7 +69,7 @@ pub async fn list_sandboxes(client: &Client, _: ListSandboxes) -> Result<Sandbox
 }
 
 pub async fn destroy_sandbox(client: &Client, request: DestroySandbox) -> Result<Destroyed> {
-    let (sandbox, worker) = (client.sandbox(&request.sandbox_id)?, client.worker.clone());
+    let (sandbox, worker) = (client.sandbox_or_stored(&request.sandbox_id).await?, client.worker.clone());
     client.unrestricted("destroy it")?;
     // A cancelled request must not leave it half destroyed.
     let task = tokio::spawn(async move { sandbox.destroy(&worker, request.discard).await });

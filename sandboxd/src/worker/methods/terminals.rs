@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sandboxd_approval::{Action, Admitted, Call};
+use sandboxd_approval::{Action, Call};
 use sandboxd_protocol::approval::{AuditEntry, AuditEvent, Decision, Reason};
 use sandboxd_protocol::processes::Written;
 use sandboxd_protocol::terminals::{
@@ -15,6 +15,7 @@ use sandboxd_terminal::Terminal;
 use tokio::time::Instant;
 
 use crate::worker::client::Client;
+use crate::worker::logged::Logged;
 use crate::worker::process::{self, Process};
 
 pub fn session(client: &Client, session_id: &str) -> Result<(Arc<Process>, Terminal)> {
@@ -84,7 +85,7 @@ pub async fn shell_exec(client: &Client, mut request: ShellExec) -> Result<Execu
         },
         Err(error) => AuditEntry { error: Some(error.message.clone()), ..AuditEntry::default() },
     };
-    admitted.iter().for_each(|admitted| log_end(client, &process, admitted, started, entry.clone()));
+    admitted.iter().for_each(|admitted| log_end(&process, admitted, started, entry.clone()));
     result
 }
 
@@ -105,7 +106,7 @@ pub async fn shell_batch(client: &Client, request: ShellBatch) -> Result<Batched
                 AuditEntry { error: Some("the batch stopped before this step".to_owned()), ..AuditEntry::default() }
             }
         };
-        log_end(client, &process, admitted, started, entry);
+        log_end(&process, admitted, started, entry);
     }
     result
 }
@@ -139,7 +140,7 @@ async fn admit(
     process: &Process,
     lines: &[&str],
     approval_id: Option<&str>,
-) -> Result<Vec<Option<Admitted>>> {
+) -> Result<Vec<Option<Logged>>> {
     if lines.is_empty() {
         return Ok(Vec::new());
     }
@@ -152,7 +153,7 @@ async fn admit(
         ..Call::new(Some(&sandbox.id), &scope, Action::ShellExec { session_id, line })
     };
     if let [line] = lines {
-        return Ok(vec![Some(gate.admit(&sandbox.approval, &call(line), approval_id).await?)]);
+        return Ok(vec![Some(client.worker.admit(&sandbox.approval, &call(line), approval_id).await?)]);
     }
     let checks = lines.iter().map(|line| gate.check(&sandbox.approval, &call(line))).collect::<Result<Vec<_>>>()?;
     let rank = |index: &usize| {
@@ -165,7 +166,7 @@ async fn admit(
         binding: &binding,
         ..call(lines[worst])
     };
-    let mut leading = Some(gate.admit(&sandbox.approval, &leading, approval_id).await?);
+    let mut leading = Some(client.worker.admit(&sandbox.approval, &leading, approval_id).await?);
     let mut admitted = Vec::new();
     for (index, (line, checked)) in lines.iter().zip(checks).enumerate() {
         admitted.push(match checked.decision {
@@ -184,23 +185,16 @@ async fn admit(
                 })?;
                 None
             }
-            _ => Some(gate.admit(&sandbox.approval, &call(line), None).await?),
+            _ => Some(client.worker.admit(&sandbox.approval, &call(line), None).await?),
         });
     }
     Ok(admitted)
 }
 
-fn log_end(client: &Client, process: &Process, admitted: &Option<Admitted>, started: Instant, entry: AuditEntry) {
-    let Some(AuditEntry { event, call_id, sandbox_id, .. }) = admitted.as_ref().map(Admitted::ended) else { return };
+fn log_end(process: &Process, logged: &Option<Logged>, started: Instant, entry: AuditEntry) {
+    let Some(logged) = logged else { return };
+    let AuditEntry { event, call_id, sandbox_id, .. } = logged.admitted.ended();
     let (session_id, duration_ms) =
         (Some(process::session_id(process.pid)), Some(started.elapsed().as_millis() as u64));
-    client.worker.log(AuditEntry {
-        event,
-        call_id,
-        sandbox_id,
-        pid: Some(process.pid),
-        session_id,
-        duration_ms,
-        ..entry
-    });
+    logged.end(AuditEntry { event, call_id, sandbox_id, pid: Some(process.pid), session_id, duration_ms, ..entry });
 }

@@ -12,6 +12,7 @@ use sandboxd_protocol::processes::{DenialKind, Outcome, Status};
 
 use super::start::Cleared;
 use super::{Process, denials};
+use crate::bounds;
 use crate::worker::blocking;
 
 pub(super) struct Run {
@@ -28,8 +29,6 @@ pub(super) struct Traffic {
     pub error_bytes: Option<u64>,
     /// The end of its error output.
     pub complaints: Vec<u8>,
-    /// What the registry's copy of the output takes up.
-    pub bytes_held: usize,
 }
 
 impl Run {
@@ -57,8 +56,9 @@ impl Run {
 
     /// Completes the outcome, now that the output is in, and tells all who wait for it.
     pub async fn report(self, mut outcome: Outcome, traffic: Traffic) {
-        let Self { cleared: Cleared { worker, pid, sandbox, in_use, lease, admitted, .. }, process, cwd, .. } = self;
-        let Traffic { input_bytes, output_bytes, error_bytes, complaints, bytes_held } = traffic;
+        let Self { cleared: Cleared { worker, pid, sandbox, in_use, lease, logged, .. }, process, cwd, .. } = self;
+        let admitted = &logged.admitted;
+        let Traffic { input_bytes, output_bytes, error_bytes, complaints } = traffic;
         if outcome.exit_code != Some(0) && !complaints.is_empty() {
             let (instance, as_reader) =
                 (in_use.instance.clone(), admitted.only_as_reader.then(|| denials::as_reader(&complaints)));
@@ -69,6 +69,7 @@ impl Run {
                 inferred.into_iter().filter(|denial| !(saw_network && denial.kind == DenialKind::Network)).collect();
             outcome.denials.extend(as_reader.flatten().filter(|_| inferred.is_empty()).into_iter().chain(inferred));
         }
+        outcome.denials.truncate(bounds::DENIALS);
         outcome.warnings = process.take_warnings();
         let instance = in_use.instance.clone();
         drop(in_use);
@@ -78,7 +79,7 @@ impl Run {
         }
         outcome.warnings.extend(instance.check_guards());
         let (sandbox_id, output_bytes) = (Some(sandbox.id.clone()), Some(output_bytes));
-        worker.log(AuditEntry { sandbox_id, input_bytes, output_bytes, error_bytes, ..admitted.exited(pid, &outcome) });
+        logged.end(AuditEntry { sandbox_id, input_bytes, output_bytes, error_bytes, ..admitted.exited(pid, &outcome) });
 
         // A plain sandbox is taken down after the answer. Whether a copy is kept is part of the answer.
         let _lease = match (lease, &sandbox.copy) {
@@ -94,7 +95,7 @@ impl Run {
         };
         worker.publish(|| Event::ProcessExited { sandbox_id: sandbox.id.clone(), pid, outcome: outcome.clone() });
         process.outcome.send_replace(Some(outcome));
-        worker.registry.ended(pid, bytes_held);
+        worker.registry.ended(&process);
     }
 }
 

@@ -67,6 +67,14 @@ impl Process {
         std::mem::take(&mut self.warnings.lock())
     }
 
+    /// What its output takes up in memory.
+    fn bytes_held(&self) -> usize {
+        match &self.streams {
+            Streams::Pipes(pipes) => pipes.bytes_held(),
+            Streams::Terminal(terminal) => terminal.bytes_held(),
+        }
+    }
+
     pub fn terminal(&self) -> Option<&Terminal> {
         if let Streams::Terminal(terminal) = &self.streams { Some(terminal) } else { None }
     }

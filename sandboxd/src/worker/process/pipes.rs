@@ -78,7 +78,8 @@ async fn see_through(
         pipes.output(errors).record(errors, message, tap.as_ref()).await;
     }
     let collect = async |stream, pipe: Option<pipe::Receiver>| {
-        pipes.output(stream).collect(pipe?, stream, tap.as_ref(), &pipes.job).await;
+        let (worker, pid) = (run.cleared.worker.clone(), process.pid);
+        pipes.output(stream).collect(pipe?, stream, tap.as_ref(), &pipes.job, move || worker.registry.grew(pid)).await;
         Some(())
     };
     let feed = async move {
@@ -101,7 +102,6 @@ async fn see_through(
         } else {
             pipes.output(errors).last(denials::EXAMINED_BYTES)
         },
-        bytes_held: pipes.stdout.bytes_held() + pipes.stderr.bytes_held(),
     };
     run.report(outcome, traffic).await;
     pipes.stdout.finish();
@@ -114,6 +114,10 @@ impl Pipes {
             Stream::Stdout => &self.stdout,
             Stream::Stderr => &self.stderr,
         }
+    }
+
+    pub fn bytes_held(&self) -> usize {
+        self.stdout.bytes_held() + self.stderr.bytes_held()
     }
 
     /// Returns how much was written before `patience` ran out.

@@ -69,22 +69,35 @@ impl Registry {
         own.filter_map(|(_, pid)| state.processes.get(pid).cloned()).collect()
     }
 
-    /// Notes that a process has ended with this much output kept, and forgets the oldest ones that there is no room for.
-    pub fn ended(&self, pid: Pid, bytes: usize) {
-        let state = &mut *self.0.lock();
-        state.ended.push_back((pid, bytes));
+    /// Notes that a process has ended, and forgets the oldest ones that there is no room for.
+    pub fn ended(&self, process: &Process) {
+        let (bytes, state) = (process.bytes_held(), &mut *self.0.lock());
+        state.ended.push_back((process.pid, bytes));
         state.ended_bytes += bytes;
-        let is_full = |state: &State| {
-            state.ended.len() > bounds::ENDED_PROCESSES || state.ended_bytes > bounds::ENDED_OUTPUT_BYTES
-        };
-        while state.ended.len() > 1
-            && is_full(state)
-            && let Some((pid, bytes)) = state.ended.pop_front()
+        state.make_room();
+    }
+
+    /// Notes that the children of a process, which may have ended, have added to its output.
+    pub fn grew(&self, pid: Pid) {
+        let Some(bytes) = self.get(pid).map(|process| process.bytes_held()) else { return };
+        let state = &mut *self.0.lock();
+        if let Some((_, charged)) = state.ended.iter_mut().rfind(|(ended, _)| *ended == pid) {
+            state.ended_bytes = state.ended_bytes - std::mem::replace(charged, bytes) + bytes;
+            state.make_room();
+        }
+    }
+}
+
+impl State {
+    fn make_room(&mut self) {
+        while self.ended.len() > 1
+            && (self.ended.len() > bounds::ENDED_PROCESSES || self.ended_bytes > bounds::ENDED_OUTPUT_BYTES)
+            && let Some((pid, bytes)) = self.ended.pop_front()
         {
-            if let Some(process) = state.processes.remove(&pid) {
-                state.by_sandbox.remove(&(process.sandbox_id.clone(), pid));
+            if let Some(process) = self.processes.remove(&pid) {
+                self.by_sandbox.remove(&(process.sandbox_id.clone(), pid));
             }
-            state.ended_bytes -= bytes;
+            self.ended_bytes -= bytes;
         }
     }
 }

@@ -178,8 +178,6 @@ async fn see_through(run: Run, terminal: Terminal) {
     let output = terminal.read_output(request).await.ok();
     let output_bytes = output.as_ref().map_or(0, |output| output.next_offset);
     let mut kept = output.and_then(|output| Encoding::Base64.decode("output", output.data).ok()).unwrap_or_default();
-    // It is kept both raw and as clean text, and there is the screen.
-    let bytes_held = 2 * kept.len() + (32 << 10);
     let complaints = kept.split_off(kept.len().saturating_sub(denials::EXAMINED_BYTES));
-    run.report(outcome, Traffic { input_bytes: None, output_bytes, error_bytes: None, complaints, bytes_held }).await;
+    run.report(outcome, Traffic { input_bytes: None, output_bytes, error_bytes: None, complaints }).await;
 }

@@ -7,8 +7,7 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use sandbox_core::init::messages::{Failed, Role, Step, Streams as Wiring};
-use sandboxd_approval::{Action, Admitted, Call};
-use sandboxd_protocol::approval::AuditEntry;
+use sandboxd_approval::{Action, Call};
 use sandboxd_protocol::connection::Event;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::sandboxes::{CreateSandbox, Enforced};
@@ -21,6 +20,7 @@ use super::{Command, Process, Streams, denials};
 use crate::bounds;
 use crate::worker::Worker;
 use crate::worker::client::Client;
+use crate::worker::logged::Logged;
 use crate::worker::sandbox::{Blueprint, Counts, InUse, Instance, Job, Lease, Sandbox};
 
 pub struct Started {
@@ -37,7 +37,7 @@ pub(super) struct Cleared {
     pub in_use: InUse,
     /// For a fresh sandbox, which ends with the command.
     pub lease: Option<Lease>,
-    pub admitted: Admitted,
+    pub logged: Logged,
     /// From before the command started.
     pub counts: Counts,
     warnings: Vec<String>,
@@ -71,12 +71,12 @@ pub(super) async fn clear(
         ..Call::new(None, "", action(command))
     };
     let (approval_id, mut binding) = (command.approval_id.as_deref(), vec![u8::from(command.open_stdin)]);
-    let (admitted, found) = match spec {
+    let (logged, found) = match spec {
         None => {
             let sandbox = client.sandbox_or_default(command.sandbox_id.as_deref()).await?;
             let call =
                 Call { sandbox_id: Some(&sandbox.id), workspace: &sandbox.rule_scope(), binding: &binding, ..call };
-            (worker.gate.admit(&sandbox.approval, &call, approval_id).await?, Ok((sandbox, None)))
+            (worker.admit(&sandbox.approval, &call, approval_id).await?, Ok((sandbox, None)))
         }
         Some(spec) => {
             let blueprint = Blueprint::draw(worker, CreateSandbox::from_spec(spec)).await?;
@@ -85,26 +85,22 @@ pub(super) async fn clear(
             let sandbox_id = Some(sandbox.id.as_str()).filter(|_| sandbox.approval.is_off());
             binding.extend(if sandbox_id.is_none() { blueprint.binding() } else { Vec::new() });
             let call = Call { sandbox_id, workspace: &sandbox.workspace, binding: &binding, ..call };
-            let admitted = worker.gate.admit(&sandbox.approval, &call, approval_id).await?;
-            (admitted, blueprint.build(worker).await.map(|lease| (lease.sandbox.clone(), Some(lease))))
+            let logged = worker.admit(&sandbox.approval, &call, approval_id).await?;
+            (logged, blueprint.build(worker).await.map(|lease| (lease.sandbox.clone(), Some(lease))))
         }
     };
     let enter = async {
         let (sandbox, lease) = found?;
         Ok((sandbox.enter(worker).await?, sandbox, lease))
     };
-    let (in_use, sandbox, lease) = enter.await.inspect_err(|error| log_failure(worker, &admitted, error))?;
+    let (in_use, sandbox, lease) = enter.await.inspect_err(|error| logged.end_with(Some(error)))?;
     let instance = &in_use.instance;
     let (warnings, counts) = match lease {
         Some(_) => (instance.warnings.clone(), Counts::default()),
         None => (instance.check_guards(), instance.counts()),
     };
     let started = (SystemTime::now(), Instant::now());
-    Ok(Cleared { worker: worker.clone(), pid, sandbox, in_use, lease, admitted, counts, warnings, started })
-}
-
-fn log_failure(worker: &Worker, admitted: &Admitted, error: &Error) {
-    worker.log(AuditEntry { error: Some(error.message.clone()), ..admitted.ended() });
+    Ok(Cleared { worker: worker.clone(), pid, sandbox, in_use, lease, logged, counts, warnings, started })
 }
 
 impl Cleared {
@@ -114,13 +110,13 @@ impl Cleared {
 
     /// Notes in the audit log that the command did not start after all.
     pub fn failed(&self, error: Error) -> Error {
-        log_failure(&self.worker, &self.admitted, &error);
+        self.logged.end_with(Some(&error));
         error
     }
 
     pub async fn spawn(&self, command: &Command, wiring: Wiring, streams: Vec<OwnedFd>) -> Result<Spawned> {
         let instance = self.instance();
-        let role = if self.admitted.only_as_reader { Role::Reader } else { Role::Keeper };
+        let role = if self.logged.admitted.only_as_reader { Role::Reader } else { Role::Keeper };
         if role == Role::Reader && instance.enforced.landlock.is_none() {
             return Err(Error::unsupported(
                 "without Landlock a command cannot be held to reading; allow it with an `approval.allow` rule",

@@ -49,13 +49,15 @@ impl Transcript {
 
     /// Reads `pipe` until the command has ended and all that it wrote is in.
     ///
-    /// A child that still holds the pipe then is read in the background, so that it can go on writing.
+    /// A child that still holds the pipe then is read in the background, so that it can go on writing. `grew` is
+    /// called whenever that takes more memory.
     pub async fn collect(
         self: &Arc<Self>,
         mut pipe: pipe::Receiver,
         stream: Stream,
         tap: Option<&mpsc::Sender<Down>>,
         job: &Job,
+        grew: impl Fn() + Send + 'static,
     ) {
         let mut size = FIRST_READ_BYTES;
         let mut ended = std::pin::pin!(job.wait());
@@ -80,7 +82,11 @@ impl Transcript {
             tokio::spawn(async move {
                 let mut chunk = Vec::new();
                 while read_some(&mut pipe, &mut chunk, &mut size).await > 0 {
-                    transcript.upgrade().inspect(|transcript| transcript.kept.send_modify(|kept| kept.push(&chunk)));
+                    if let Some(transcript) = transcript.upgrade() {
+                        let before = transcript.bytes_held();
+                        transcript.kept.send_modify(|kept| kept.push(&chunk));
+                        (transcript.bytes_held() > before).then(&grew);
+                    }
                     chunk = Vec::new();
                 }
             });

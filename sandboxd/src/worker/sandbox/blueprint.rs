@@ -1,6 +1,7 @@
 //! A sandbox that is decided and not yet started, and the sandboxes that an earlier worker stored.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -9,7 +10,7 @@ use sandboxd_changes::Metadata;
 use sandboxd_protocol::approval::Approval;
 use sandboxd_protocol::sandboxes::CreateSandbox;
 use sandboxd_protocol::spec::{NetworkMode, Spec};
-use sandboxd_protocol::{Error, Result, text};
+use sandboxd_protocol::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Copy, ID_DIGITS, Lease, Life, Sandbox};
@@ -26,6 +27,8 @@ pub struct Blueprint {
 #[serde(default)]
 struct Stored {
     spec: Spec,
+    /// The name that it was asked for by.
+    profile: Option<String>,
     approval: Approval,
     protect: Vec<String>,
 }
@@ -70,6 +73,9 @@ impl Blueprint {
     pub async fn build(self, worker: &Arc<Worker>) -> Result<Lease> {
         let Self { mut sandbox, policy } = self;
         if policy.plan.has_copy() {
+            // It starts again after each apply, when its profile's files and the links to its workspace may have changed.
+            let spec = Spec { workspace: Some(sandbox.workspace.clone()), ..(*sandbox.spec).clone() };
+            sandbox.spec = Arc::new(policy.profile.pin(spec));
             let stored = store(&sandbox, &policy);
             let metadata = Metadata {
                 id: sandbox.id.clone(),
@@ -112,22 +118,30 @@ pub async fn decide(worker: &Worker, spec: &Arc<Spec>, mapping: Mapping) -> Resu
 fn store(sandbox: &Sandbox, policy: &Policy) -> Stored {
     let merged = policy.profile.merged();
     let in_paths = serde_json::to_string(&merged.filesystem).unwrap_or_default().replace(['{', '}'], "");
-    let mut spec = Spec { workspace: Some(sandbox.workspace.clone()), ..(*sandbox.spec).clone() };
+    let mut spec = (*sandbox.spec).clone();
+    let is_proxy =
+        |name: &str| policy.plan.network == NetworkMode::Allowlist && name.to_lowercase().ends_with("_proxy");
     if let Some(variables) = &mut spec.caller_env {
-        variables.retain(|name, _| policy.env.contains_key(name) || in_paths.contains(&format!("\"${name}")));
+        variables.retain(|name, _| {
+            policy.env.contains_key(name) || is_proxy(name) || in_paths.contains(&format!("\"${name}"))
+        });
     }
     let workspace = &policy.view.workspace;
     let protected =
         merged.filesystem.protect.iter().filter_map(|written| policy.surroundings.expand(written, workspace));
+    let protected = protected.chain(policy.profile.paths().map(Path::to_owned));
     // Where one is a link, it is the link's target that the host executes.
     let protected: BTreeSet<_> = protected.flat_map(|path| [policy::locate(&path, workspace), path]).collect();
     let protect =
         protected.iter().filter_map(|path| Some(path.strip_prefix(workspace).ok()?.to_str()?.to_owned())).collect();
-    Stored { spec, approval: merged.approval, protect }
+    Stored { spec, profile: Some(sandbox.profile.clone()), approval: merged.approval, protect }
 }
 
 /// Takes up the stored sandboxes that have changes, after finishing or undoing any interrupted apply.
-pub async fn restore(worker: &Arc<Worker>) {
+///
+/// Another worker of this user may let go of one at any time. Returns why some could not be taken up.
+pub async fn restore(worker: &Arc<Worker>) -> Vec<Error> {
+    let _restoring = worker.copies.restoring.lock().await;
     let revive = |copy: Copy| {
         let Metadata { id, name, workspace, created_ms, spec } = copy.metadata().clone();
         // Whatever is wrong with the spec, the changes can still be read, applied and discarded.
@@ -139,7 +153,7 @@ pub async fn restore(worker: &Arc<Worker>) {
             name: name.filter(|name| worker.sandboxes.check_name(name).is_ok()),
             created_at: SystemTime::UNIX_EPOCH + Duration::from_millis(created_ms),
             workspace,
-            profile: spec.profile.clone().unwrap_or_else(|| "default".to_owned()),
+            profile: stored.profile.or_else(|| spec.profile.clone()).unwrap_or_else(|| "default".to_owned()),
             approval: sandboxd_approval::Policy::new(&stored.approval)?,
             copy: Some(Arc::new(copy.protecting(stored.protect))),
             spec: Arc::new(spec),
@@ -148,9 +162,5 @@ pub async fn restore(worker: &Arc<Worker>) {
         };
         worker.sandboxes.insert(&Arc::new(sandbox))
     };
-    for stored in worker.copies.load_all().await {
-        if let Err(error) = stored.and_then(revive) {
-            tracing::warn!("{}", text::escape(error.message));
-        }
-    }
+    worker.copies.load_all().await.into_iter().filter_map(|stored| stored.and_then(revive).err()).collect()
 }

@@ -28,6 +28,8 @@ pub struct Copies {
     privilege: Privilege,
     launchers: Arc<Launchers>,
     marks_reader: Mutex<Option<Channel<(), MarksAnswer>>>,
+    /// Held from loading stored copies until they are in the table.
+    pub(super) restoring: tokio::sync::Mutex<()>,
 }
 
 pub struct Copy {
@@ -40,7 +42,7 @@ pub struct Copy {
 
 impl Copies {
     pub fn new(privilege: Privilege, launchers: Arc<Launchers>) -> Self {
-        Self { privilege, launchers, marks_reader: Mutex::default() }
+        Self { privilege, launchers, marks_reader: Mutex::default(), restoring: tokio::sync::Mutex::default() }
     }
 
     pub async fn create(self: &Arc<Self>, metadata: Metadata, protect: Vec<String>) -> Result<Arc<Copy>> {
@@ -51,7 +53,7 @@ impl Copies {
         Ok(Arc::new(Copy { copies: self.clone(), layer: layer.await?, protect, has_changes: false.into() }))
     }
 
-    /// The stored copies that no other worker has. Those that were never written to are removed.
+    /// The stored copies that no worker has. Those that were never written to are removed.
     pub async fn load_all(self: &Arc<Self>) -> Vec<Result<Copy>> {
         let copies = self.clone();
         let load_all = move || {
@@ -59,6 +61,7 @@ impl Copies {
                 return Ok(Vec::new());
             }
             let store = Store::open(Path::new(STORE))?;
+            store.sweep()?;
             let load = |id: &String| {
                 let layer = match store.load(id) {
                     Err(error) if error.kind == ErrorKind::Busy => return Ok(None),
