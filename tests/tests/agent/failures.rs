@@ -118,8 +118,7 @@ fn a_missing_key_or_server_is_a_plain_message() {
     let world = World::new(Mode::User);
     let run = finish(&mut world.sbx(&["agent", "Try"]));
     assert!(run.code == Some(125) && run.stderr.starts_with("sbx: no API key is set"), "{run:?}");
-    let server = Server::start(Api::Openai, []);
-    server.stop();
+    let server = Server::absent(Api::Openai);
     let run = server.run(&world, &["--max-retries", "1", "Try"]);
     assert!(run.code == Some(125) && run.stderr.contains("cannot reach http://127.0.0.1:"), "{run:?}");
     assert_eq!(world.connect().call("list_sandboxes", json!({}))["sandboxes"], json!([]));

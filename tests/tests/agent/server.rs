@@ -1,10 +1,11 @@
 //! A server on loopback that plays a script, and refuses a request as the real ones would.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{Ipv4Addr, SocketAddrV4, TcpListener, TcpStream};
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 
+use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with};
 use sandboxd_tests::{Finished, World, finish};
 use serde_json::{Value, json};
 
@@ -68,15 +69,17 @@ impl Server {
         parts.map(|part| part["content"].as_str().unwrap().to_owned()).collect()
     }
 
-    /// Takes no more connections, and keeps its port from other tests.
-    pub fn stop(&self) {
-        let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
+    /// It holds a port of its own, and never listens.
+    pub fn absent(api: Api) -> Self {
+        let socket = socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None).unwrap();
+        bind(&socket, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0)).unwrap();
+        Self { api, listener: socket.into(), requests: Arc::default() }
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.stop();
+        let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
     }
 }
 

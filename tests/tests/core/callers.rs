@@ -198,3 +198,12 @@ fn the_worker_is_the_caller_and_only_one_thread_clones(mode: Mode) {
         assert_eq!(host::status(pid, "Threads").unwrap(), "1");
     }
 }
+
+#[test]
+fn a_sandbox_that_has_ended_leaves_room_at_once() {
+    let world = World::with(Mode::User, |command, top| configure(command, top, "[ceilings]\nsandboxes = 1\n"));
+    let mut wire = world.connect();
+    for _ in 0..40 {
+        assert_eq!(wire.call("run_command", json!({ "command": "true", "sandbox": {} }))["exit_code"], 0);
+    }
+}

@@ -52,11 +52,13 @@ fn store_data(world: &World) {
 
 fn check_stored_data(world: &World) {
     let mut wire = world.connect();
-    let listed = wire.call("list_sandboxes", json!({}));
-    let kept = listed["sandboxes"].as_array().unwrap().iter().filter(|sandbox| sandbox["unapplied_changes"] == true);
-    let patches: Vec<Value> =
-        kept.map(|sandbox| wire.call("diff_changes", json!({ "sandbox_id": sandbox["sandbox_id"] }))).collect();
-    assert!(patches.iter().any(|diff| text(&diff["patch"]).contains("+precious\n")), "{patches:#?}");
+    // A worker that is still dying holds its changes for a moment.
+    eventually("the changes are there", || {
+        let listed = wire.call("list_sandboxes", json!({}));
+        let kept = listed["sandboxes"].as_array().unwrap().iter().filter(|one| one["unapplied_changes"] == true);
+        let mut diff = |one: &Value| wire.call("diff_changes", json!({ "sandbox_id": one["sandbox_id"] }));
+        kept.filter(|one| text(&diff(one)["patch"]).contains("+precious\n")).count() == 1
+    });
     assert_eq!(wire.call("list_rules", json!({}))["rules"][0]["prefix"], "cargo test");
     assert_ne!(wire.call("read_audit", json!({}))["entries"], json!([]));
 }

@@ -1,7 +1,7 @@
 //! A command can neither reach init nor get away from its keeper.
 
 use libc::{PTRACE_SEIZE, RLIMIT_CORE, RLIMIT_NOFILE, SYS_prlimit64, SYS_ptrace};
-use sandboxd_tests::{Mode, World, in_every_mode};
+use sandboxd_tests::{Mode, World, eventually, in_every_mode};
 use serde_json::json;
 
 use crate::host;
@@ -68,7 +68,8 @@ fn the_oom_killer_prefers_commands(mode: Mode) {
     assert_eq!(wire.run("echo 1000 >/proc/1/oom_score_adj")["exit_code"], 1);
     wire.output("echo 1000 >/proc/self/oom_score_adj");
     let mut score = |process| wire.output(&format!("cat /proc/{process}/oom_score_adj")).parse::<i32>().unwrap();
-    assert!(score("self") > score("1"));
+    // Init takes the higher score while it forks a keeper.
+    eventually("a command scores higher", || score("self") > score("1"));
 }
 
 fn a_command_that_stops_its_keeper_still_times_out(mode: Mode) {

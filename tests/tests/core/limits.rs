@@ -64,8 +64,12 @@ fn cgroups_are_beneath_the_daemons_own_whose_limits_hold(mode: Mode) {
     let own_limit = own_limit.unwrap();
     fs::write(&own_limit, "40").unwrap();
     let mut wires = [(); 2].map(|()| probing(&daemon.world, json!({ "limits": { "pids": 100 } })));
-    eventually("each sandbox has one cgroup", || daemon.sandbox_cgroups().len() == 2 * daemon.cgroups.len());
-    for cgroup in daemon.sandbox_cgroups() {
+    let mut cgroups = Vec::new();
+    eventually("each sandbox has one cgroup", || {
+        cgroups = daemon.sandbox_cgroups();
+        cgroups.len() == 2 * daemon.cgroups.len()
+    });
+    for cgroup in cgroups {
         let member = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap().trim().parse().unwrap();
         assert_eq!(host::status(member, "Name").unwrap(), host::INIT);
     }

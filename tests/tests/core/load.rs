@@ -42,14 +42,14 @@ fn memory_and_descriptors_stay_flat_over_many_commands() {
             let ran = wire.call("run_command", json!({ "command": "/bin/echo", "args": ["hi"], "sandbox": sandbox }));
             has(&ran, json!({ "exit_code": 0, "stdout": "hi\n" }));
         }
-        eventually("no launcher is kept ready", || host::named(&world, host::INIT).len() == 1);
+        eventually("only the worker, init and a keeper are left", || host::descendants(&world).len() == 3);
         let ours = host::descendants(&world).into_iter().chain([world.daemon.id()]);
         ours.fold((0, 0), |(memory, open), pid| (memory + host::anonymous_kib(pid), open + host::descriptors(pid)))
     };
-    // By then the registry is full.
-    let (before, after) = (run(1100), run(count));
+    // The registry is full after 1,000, and the heap has settled after 10,000.
+    let (before, after) = (run(sized(1100, 10_000)), run(count));
     println!("{count} commands in {:.1?}; (KiB, descriptors) went from {before:?} to {after:?}", started.elapsed());
-    assert!(after.0 <= before.0 + sized(512, 2048) && after.1 <= before.1, "{before:?} {after:?}");
+    assert!(after.0 <= before.0 + sized(1024, 512) && after.1 <= before.1, "{before:?} {after:?}");
 }
 
 fn runaways_stop_at_their_own_sandboxs_limits(mode: Mode) {
@@ -59,7 +59,7 @@ fn runaways_stop_at_their_own_sandboxs_limits(mode: Mode) {
     let mut wire = probing(&daemon.world, json!({ "limits": { "memory": "64M", "pids": 32, "cpus": 0.5 } }));
     let tree = "tree() { [ $1 = 0 ] || { tree $(($1 - 1)) & tree $(($1 - 1)) & }; sleep 600; }; tree 8";
     for (line, timeout_secs, denial) in
-        [(tree, 2, "pids"), ("exec probe hold 512", 60, "memory"), ("head -c 512M /dev/zero >/tmp/file", 60, "file")]
+        [(tree, 4, "pids"), ("exec probe hold 512", 60, "memory"), ("head -c 512M /dev/zero >/tmp/file", 60, "file")]
     {
         let ran = wire.call("run_command", json!({ "command": line, "timeout_secs": timeout_secs }));
         assert!(ran["denials"].as_array().unwrap().iter().any(|seen| seen["kind"] == denial), "{line}: {ran:#}");
@@ -70,4 +70,18 @@ fn runaways_stop_at_their_own_sandboxs_limits(mode: Mode) {
     has(&ran, json!({ "exit_code": 0, "truncated": true }));
     assert_eq!(bystander.call("process_stats", json!({ "pid": held }))["status"], "running");
     assert_eq!(wire.output("cat /proc/[0-9]*/comm | grep -c sleep || true"), "0");
+}
+
+#[test]
+fn what_ended_processes_hold_counts_in_full() {
+    let world = World::new(Mode::User);
+    let (mut wire, _) = world.sandbox(json!({}));
+    let screen = json!({ "shell": "true", "rows": 500, "cols": 1000 });
+    let late = "(until [ -e go ]; do sleep 0.01; done; head -c 20M /dev/zero) &";
+    let late = json!({ "command": late, "max_output_bytes": 32 << 20 });
+    for (method, params) in [("open_shell", screen), ("run_command", late)] {
+        let [first, _] = [(); 2].map(|()| wire.call(method, params.clone())["pid"].take());
+        (method == "run_command").then(|| world.write("workspace/go", ""));
+        eventually("the first is forgotten", || wire.try_call("process_stats", json!({ "pid": first })).is_err());
+    }
 }

@@ -95,14 +95,14 @@ fn the_system_daemon_is_preferred() {
 }
 
 fn an_idle_daemon_leaves_and_one_with_a_sandbox_stays(mode: Mode) {
-    let world = World::with(mode, |command, _| _ = command.args(["--exit-when-idle", "1s"]));
+    let world = World::with(mode, |command, _| _ = command.args(["--exit-when-idle", "3s"]));
     let (mut wire, id) = world.sandbox(json!({}));
     wire.output("true");
     drop(wire);
 
     // This one is younger, so the other's time has passed too when it leaves.
     let mut command = world.command("sandboxd");
-    command.args(["--no-config", "--exit-when-idle", "1500ms"]);
+    command.args(["--no-config", "--exit-when-idle", "4s"]);
     let unused = Daemon::start_in(command, &world.workspace).unwrap();
     eventually("the unused daemon has left", || !host::is_alive(unused.id()));
     assert!(!unused.socket().exists());

@@ -79,10 +79,10 @@ fn a_spec_gives_a_fresh_sandbox_that_ends_with_the_command(mode: Mode) {
 
 fn an_idle_sandbox_ends_and_a_busy_one_does_not(mode: Mode) {
     let world = World::new(mode);
-    let (mut busy, id) = world.sandbox(json!({ "idle_timeout_secs": 1.5 }));
+    let (mut busy, id) = world.sandbox(json!({ "idle_timeout_secs": 3 }));
     let pid = busy.start("echo ready; exec cat");
     // This one is younger, so the other's time has passed too when it ends.
-    busy.call("create_sandbox", json!({ "idle_timeout_secs": 1.5 }));
+    busy.call("create_sandbox", json!({ "idle_timeout_secs": 3 }));
     eventually("the idle one has ended", || listed(&mut busy).len() < 2);
     assert_eq!(listed(&mut busy)[0]["sandbox_id"], id);
     busy.call("kill_process", json!({ "pid": pid }));

@@ -94,14 +94,15 @@ fn a_batch_runs_every_kind_of_step() {
         { "type": "keys", "keys": ["Enter"] },
         { "type": "expect", "pattern": "ping\n" },
         { "type": "signal" },
+        { "type": "expect", "pattern": "[$#] $" },
         { "type": "exec", "command": "echo $?" },
         { "type": "expect", "pattern": "never", "timeout_secs": 0 },
     ]);
     let steps_wanted = json!([
         { "status": "waiting_for_input" }, { "written": 4 }, { "step_type": "keys" }, { "output": "ping\nping\n" },
-        { "index": 4 }, { "output": "130\n", "success": true }, { "success": false, "reason": "timeout" },
+        { "index": 4 }, { "matched": true }, { "output": "130\n", "success": true }, { "success": false, "reason": "timeout" },
     ]);
-    lab.open("bash", &[]).check("batch", json!({ "steps": steps }), json!({ "completed": 7, "steps": steps_wanted }));
+    lab.open("bash", &[]).check("batch", json!({ "steps": steps }), json!({ "completed": 8, "steps": steps_wanted }));
 }
 
 #[test]
@@ -157,13 +158,16 @@ fn random_bytes_leave_the_terminal_usable_and_the_daemon_small() {
     let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
     let mut bytes: Vec<u8> = (0..300_000).map(|_| random.next_u32() as u8).collect();
     bytes.extend((0..200_000).flat_map(|_| parts[random.next_u32() as usize % parts.len()].bytes()));
-    bytes.extend(format!("\x1b]0;{}\x18\x1bce{}\r\nEND", "x".repeat(2_000_000), "\u{301}".repeat(100_000)).bytes());
+    let last = format!("\x1b]0;{}\x18\x1bce{}\r\nEND", "x".repeat(2_000_000), "\u{301}".repeat(100_000));
+    lab.world.write("workspace/last", last);
     lab.world.write("workspace/noise", bytes);
-    let mut session = lab.script("stty raw -echo; cat noise; sleep 1000");
+    let mut session =
+        lab.script("stty raw -echo; cat noise; until [ -e sized ]; do sleep 0.01; done; cat last; sleep 1000");
     let before = peak_memory(&lab);
     for (rows, cols) in [(1, 1), (30, 7), (2, 100), (24, 80)] {
         session.check("resize", json!({ "rows": rows, "cols": cols }), json!({}));
     }
+    lab.world.write("workspace/sized", "");
     session.expect("\nEND$");
     assert_eq!(session.screen().lines[..2], [format!("e{}", "\u{301}".repeat(8)), "END".to_owned()]);
     assert!(peak_memory(&lab) - before < MOST_GROWTH);

@@ -101,6 +101,7 @@ fn signals_and_job_control_reach_the_foreground_job(mode: Mode) {
             session.check("signal", json!({}), json!({}));
             session.send("echo $?\n");
             session.expect("130");
+            session.wait(Until::Command);
         }
         session.check_exec("stty isig", "", 0);
         session.send(job);
@@ -128,6 +129,7 @@ fn echo_is_shown_but_not_matched() {
         for padding in [String::new(), format!(": {}; ", "pad ".repeat(50))] {
             session.send(&format!("{padding}sleep 0.2 && touch flag && echo finished\n"));
             assert_eq!(session.expect("finished").output.replace('\n', "").matches("finished").count(), 2);
+            session.wait(Until::Command);
             session.check_exec("rm flag", "", 0);
         }
         session.send("sleep 0.2\n");
@@ -161,6 +163,7 @@ fn long_lines_arrive_whole() {
     for length in [3999, 4000, 5000, 20_000] {
         let mut session = lab.script("stty -echo; echo ready; wc -c");
         session.expect("ready\n");
+        session.wait(Until::Input);
         session.send(&format!("{}\n\x04", "x".repeat(length)));
         assert_eq!(session.expect(r"\d+\n").output, format!("{}\n", length + 1));
     }
