@@ -45,7 +45,7 @@ pub fn note_relayed_key() {
 
 /// The code to exit with for the command.
 pub fn exit_code(outcome: &Outcome) -> u8 {
-    DIED_OF_SIGINT.store(outcome.signal.is_some_and(|signal| i32::from(signal) == Signal::SIGINT as i32), SeqCst);
+    DIED_OF_SIGINT.store(outcome.signal == Some(Signal::SIGINT as i32), SeqCst);
     match (output::exit_code(outcome), LAST.load(SeqCst)) {
         (0, signal @ 1..) => 128 + signal as u8,
         (code, _) => code,
