@@ -202,8 +202,9 @@ impl Link {
     ) -> Result<Parting> {
         let (mut header, mut has_ended) = ([0; stream::HEADER_BYTES], false);
         while reader.read_exact(&mut header).await.is_ok() {
-            let mut payload = vec![0; stream::payload_length(header)?];
-            if reader.read_exact(&mut payload).await.is_err() {
+            let length = stream::payload_length(header)?;
+            let mut payload = Vec::with_capacity(length);
+            if reader.take(length as u64).read_to_end(&mut payload).await.ok() != Some(length) {
                 break;
             }
             match (Up::decode(header, payload)?, &self.process.streams) {

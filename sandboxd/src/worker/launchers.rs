@@ -18,6 +18,7 @@ use sandbox_core::policy::Footing;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, ErrorKind, Result};
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::Instant;
 
 use super::channel::AsyncChannel;
 use crate::bounds;
@@ -42,7 +43,8 @@ struct State {
     awaited: HashMap<LaunchId, Awaited>,
     alive: HashMap<LaunchId, Life>,
     spare: Option<Ordered>,
-    last: Option<Arc<Intent>>,
+    /// The latest launch, and when it last began or ended.
+    last: Option<(Arc<Intent>, Instant)>,
 }
 
 struct Life {
@@ -113,10 +115,7 @@ impl Launchers {
             let (launchers, id) = (self.clone(), state.last_id);
             tokio::spawn(async move {
                 tokio::time::sleep(bounds::SPARE_LAUNCHER_LIFE).await;
-                let state = &mut *launchers.state.lock();
-                if state.spare.take_if(|spare| spare.launch.id == id).is_some() {
-                    state.last = None;
-                }
+                launchers.state.lock().spare.take_if(|spare| spare.launch.id == id);
             });
         }
     }
@@ -125,11 +124,19 @@ impl Launchers {
     pub async fn launch(self: &Arc<Self>, intent: Intent, sources: Vec<OwnedFd>) -> Result<Answered> {
         let (intent, sources) = (Arc::new(intent), Arc::<[OwnedFd]>::from(sources));
         let is_same = |other: &Option<Arc<Intent>>| intent.footing.is_some() && other.as_ref() == Some(&intent);
-        let (made, is_repeated) = {
+        let (made, recent) = {
             let state = &mut *self.state.lock();
-            (state.spare.take_if(|spare| is_same(&spare.intent)), is_same(&state.last.replace(intent.clone())))
+            let last = state.last.replace((intent.clone(), Instant::now()));
+            let recent = last.filter(|(_, at)| at.elapsed() < bounds::SPARE_LAUNCHER_LIFE).map(|(last, _)| last);
+            (state.spare.take_if(|spare| is_same(&spare.intent)), recent)
         };
-        let order_next = || self.order_ahead(is_repeated.then(|| (intent.clone(), sources.clone())));
+        // After a lone start, a spare would only slow its command down.
+        let order_next = || {
+            self.state.lock().last.iter_mut().for_each(|(_, at)| *at = Instant::now());
+            if recent.is_some() {
+                self.order_ahead(is_same(&recent).then(|| (intent.clone(), sources.clone())));
+            }
+        };
         made.iter().for_each(|_| order_next());
         // What went wrong a moment ago, such as the ceiling, may have passed.
         if let Some(made) = made
