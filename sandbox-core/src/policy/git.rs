@@ -14,11 +14,7 @@ pub struct Repository {
 }
 
 pub fn repository(workspace: &Path) -> Option<Repository> {
-    let pointer = workspace.join(".git");
-    // Through a link, another worktree's pointer would pass for this one's.
-    pointer.symlink_metadata().ok().filter(|metadata| metadata.is_file())?;
-    let follow = |from: &Path, written: &str| from.join(written.trim_end_matches('\n')).canonicalize().ok();
-    let git_dir = follow(workspace, read_text(&pointer).ok()?.strip_prefix("gitdir: ")?)?;
+    let git_dir = pointed_to(workspace)?;
     let dir = match read_text(&git_dir.join("gitdir")) {
         Ok(back) => {
             let worktrees = git_dir.parent().filter(|parent| parent.ends_with("worktrees"))?;
@@ -36,8 +32,30 @@ pub fn repository(workspace: &Path) -> Option<Repository> {
         return None;
     }
     let own = ["commondir", "gitdir", "config.worktree"].map(|name| git_dir.join(name));
-    let protect = [pointer, dir.join("hooks"), dir.join("config")].into_iter().chain(own).collect();
+    let protect = [dir.join("hooks"), dir.join("config")].into_iter().chain(own).collect();
     Some(Repository { dir: dir.to_owned(), protect })
+}
+
+/// A `.git` that is a file, and the hooks and configuration that it leads to inside the workspace.
+///
+/// They are guarded whether or not the pointer is believed, since the host's git follows it.
+pub fn steering(workspace: &Path) -> Vec<PathBuf> {
+    let inside = pointed_to(workspace).filter(|git_dir| git_dir.starts_with(workspace));
+    let files = inside.into_iter().flat_map(|git_dir| ["hooks", "config"].map(|name| git_dir.join(name)));
+    pointer(workspace).into_iter().chain(files).collect()
+}
+
+/// Through a link, another worktree's pointer would pass for this one's.
+fn pointer(workspace: &Path) -> Option<PathBuf> {
+    Some(workspace.join(".git")).filter(|path| path.symlink_metadata().is_ok_and(|metadata| metadata.is_file()))
+}
+
+fn pointed_to(workspace: &Path) -> Option<PathBuf> {
+    follow(workspace, read_text(&pointer(workspace)?).ok()?.strip_prefix("gitdir: ")?)
+}
+
+fn follow(from: &Path, written: &str) -> Option<PathBuf> {
+    from.join(written.trim_end_matches('\n')).canonicalize().ok()
 }
 
 /// The section, key and raw value of each line of a git configuration, with the names in lower case.

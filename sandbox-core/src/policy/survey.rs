@@ -51,6 +51,7 @@ pub fn survey(
     let survey = Survey { view, sources: BTreeMap::new(), links: Vec::new() };
     let mut surveyor = Surveyor { profile, caller, survey };
     let repository = workspace.as_ref().and_then(|found| git::repository(&found.path));
+    let steering = workspace.as_ref().map(|found| git::steering(&found.path)).unwrap_or_default();
 
     surveyor.grant_workspace(workspace, repository.as_ref())?;
     surveyor.grant_named()?;
@@ -77,7 +78,7 @@ pub fn survey(
             }
         }
     }
-    for path in repository.iter().flat_map(|repository| &repository.protect) {
+    for path in repository.iter().flat_map(|repository| &repository.protect).chain(&steering) {
         surveyor.cover(path, CoverKind::DefaultProtect)?;
     }
     if identity == Identity::Root {
@@ -128,7 +129,7 @@ impl Surveyor<'_> {
         let profile = self.profile;
         let writes = profile.list(|file| &file.filesystem.write).map(|written| (written, GrantKind::Write));
         let reads = profile.list(|file| &file.filesystem.read).map(|written| (written, GrantKind::Read));
-        let mut followed = Vec::new();
+        let (mut followed, mut of_root) = (Vec::new(), None);
         for (written, kind) in writes.chain(reads) {
             let found = self.open_named(written).map_err(|error| profile.blame(written, error))?;
             if kind == GrantKind::Write && self.is_in_copy(&found.path) {
@@ -138,12 +139,14 @@ impl Surveyor<'_> {
             }
             followed.push((written, found.path.clone(), found.links.clone()));
             if found.path == Path::new("/") {
-                self.grant_root(kind);
+                of_root = of_root.max(Some(kind));
             } else {
                 refuse_reserved(&found.path).map_err(|error| profile.blame(written, error))?;
                 self.grant(found, kind);
             }
         }
+        // Last, since a grant of one of its entries is deeper.
+        of_root.into_iter().for_each(|kind| self.grant_root(kind));
         for (written, path, links) in followed {
             if let Some(link) = self.planted(&links) {
                 return Err(Error::denied(format!(
@@ -174,6 +177,10 @@ impl Surveyor<'_> {
                 && found.path != self.caller.home
             {
                 let path = found.path.clone();
+                if self.survey.view.grants.iter().any(|grant| grant.path == path) {
+                    self.survey.links.extend(found.links);
+                    continue;
+                }
                 self.grant(found, kind);
                 self.mark_system(&path);
             }

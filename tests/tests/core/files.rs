@@ -245,3 +245,29 @@ fn a_forged_git_pointer_grants_nothing(mode: Mode) {
         ("write .git", "EROFS"),
     ]);
 }
+
+#[test]
+fn a_git_pointer_is_guarded_even_where_it_is_not_believed() {
+    let world = World::new(Mode::User);
+    world.on_host("git init -q --separate-git-dir ../elsewhere");
+    probing(&world, json!({})).probe(&[("rename .git moved", "EBUSY"), ("read ../elsewhere/config", "ENOENT")]);
+    world.on_host("git init -q --separate-git-dir .bare");
+    let cases = [("write .bare/config", "EROFS"), ("write .bare/hooks/new", "EROFS"), ("write .bare/new", "ok")];
+    probing(&world, json!({})).probe(&cases);
+}
+
+#[test]
+fn a_grant_of_one_entry_of_the_root_is_deeper_than_one_of_the_root() {
+    let prelude = "mkdir -m 777 $TOP/dummy; mount --bind $TOP/dummy /srv";
+    let world = crate::support::world_after(Mode::User, prelude);
+    let access = |workspace: &str, filesystem| {
+        let spec = json!({ "workspace": workspace, "filesystem": filesystem });
+        world.connect().call("explain", json!({ "target": "/srv/file", "sandbox": spec }))["access"].take()
+    };
+    let writable = access("/srv", json!({}));
+    let read_only = access("/srv", json!({ "workspace_access": "read" }));
+    assert_ne!(writable, read_only);
+    assert_eq!(access("/srv", json!({ "read": ["/"] })), writable);
+    assert_eq!(access("/srv", json!({ "workspace_access": "read", "write": ["/"] })), read_only);
+    assert_eq!(access("/usr/share", json!({ "read": ["/srv"], "write": ["/"] })), read_only);
+}
