@@ -25,27 +25,6 @@ pub enum Echoer {
     Editor,
     /// Nobody was reading, so an editor may yet repeat what the kernel has.
     KernelThenEditor,
-    /// An editor had the terminal but was busy. If it gives the terminal back before the line arrives, the kernel
-    /// repeats it too.
-    BusyEditor,
-}
-
-/// Whether a program was waiting for a line when it was sent.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Timing {
-    Awaited,
-    Ahead,
-}
-
-impl Echoer {
-    /// `self` is who would repeat a line that was awaited.
-    fn at(self, timing: Timing) -> Self {
-        match (self, timing) {
-            (Self::Kernel, Timing::Ahead) => Self::KernelThenEditor,
-            (Self::Editor, Timing::Ahead) => Self::BusyEditor,
-            _ => self,
-        }
-    }
 }
 
 #[derive(Default)]
@@ -68,8 +47,8 @@ struct Sent {
 }
 
 impl Echoes {
-    /// Notes input that was sent when the clean text ended at `offset`. All that follows its first line is ahead.
-    pub fn sent(&mut self, input: &[u8], echoer: Echoer, timing: &mut Timing, offset: u64) {
+    /// Notes input that was sent when the clean text ended at `offset`.
+    pub fn sent(&mut self, input: &[u8], mut echoer: Echoer, offset: u64) {
         self.failures = 0;
         for &byte in input {
             let (text, _) = self.typing.get_or_insert_with(|| (Vec::new(), offset));
@@ -79,9 +58,12 @@ impl Echoes {
                         if self.pending.len() == PENDING_ECHOES {
                             self.pending.pop_front();
                         }
-                        self.pending.push_back(Sent { text, from, echoer: echoer.at(*timing) });
+                        self.pending.push_back(Sent { text, from, echoer });
                     }
-                    *timing = Timing::Ahead;
+                    // That line may start an editor, which would read the next.
+                    if echoer == Echoer::Kernel {
+                        echoer = Echoer::KernelThenEditor;
+                    }
                 }
                 0x08 | 0x7f => _ = text.pop(),
                 b'\t' => {}
@@ -146,7 +128,6 @@ impl Echoes {
         self.known.push_back(self.line_start + start as u64..end);
         match &mut self.pending[index] {
             sent if sent.echoer == Echoer::KernelThenEditor => (sent.echoer, sent.from) = (Echoer::Editor, end),
-            sent if sent.echoer == Echoer::BusyEditor && start == 0 => (sent.echoer, sent.from) = (Echoer::Editor, end),
             // Echoes come in order, so those of earlier lines will not come any more.
             _ => drop(self.pending.drain(..=index)),
         }
@@ -161,12 +142,7 @@ impl Echoes {
         let Some(distance) = (self.line_start + start as u64).checked_sub(sent.from) else { return false };
         let before = &self.line[..start];
         let at_once = distance == 0 || (distance == 1 && before.ends_with(b"\r"));
-        let by_editor = || at_once || PROMPT_ENDS.iter().any(|end| before.ends_with(end));
-        match sent.echoer {
-            Echoer::Kernel | Echoer::KernelThenEditor => true,
-            Echoer::Editor => by_editor(),
-            Echoer::BusyEditor => by_editor() || (start == 0 && sent.text.starts_with(&self.line)),
-        }
+        sent.echoer != Echoer::Editor || at_once || PROMPT_ENDS.iter().any(|end| before.ends_with(end))
     }
 
     fn extend_line(&mut self, text: &[u8]) {
@@ -187,35 +163,25 @@ impl Echoes {
 mod tests {
     use super::*;
 
-    /// Sends each input after the prompt `$ `, and checks what is left of the output without its echoes.
+    /// Sends input after the prompt `$ `, and checks what is left of the output without its echoes.
     #[track_caller]
-    fn check(inputs: &[(&str, Echoer, Timing)], output: &str, left: &str) {
+    fn check(input: &str, echoer: Echoer, output: &str, left: &str) {
         let mut echoes = Echoes::default();
         echoes.output(b"$ ");
-        for &(input, echoer, mut timing) in inputs {
-            echoes.sent(input.as_bytes(), echoer, &mut timing, 2);
-        }
+        echoes.sent(input.as_bytes(), echoer, 2);
         output.bytes().for_each(|byte| echoes.output(&[byte]));
         let kept = (2..).zip(output.chars()).filter(|(at, _)| !echoes.after(0).any(|echo| echo.contains(at)));
         assert_eq!(kept.map(|(_, character)| character).collect::<String>(), left);
     }
 
     #[test]
-    fn a_line_sent_as_an_editor_leaves_may_be_repeated_once_or_twice() {
-        let inputs = [("sleep 2\n", Echoer::Editor, Timing::Awaited), ("echo ahead\n", Echoer::Editor, Timing::Ahead)];
-        check(&inputs, "sleep 2\n$ echo ahead\nahead\n", "\n$ \nahead\n");
-        check(&inputs, "sleep 2\necho ahead\n$ echo ahead\nahead\n", "\n\n$ \nahead\n");
-    }
-
-    #[test]
     fn a_second_line_may_reach_an_editor_that_the_first_starts() {
-        let inputs = [("python3\n6 * 7\n", Echoer::Kernel, Timing::Awaited)];
-        check(&inputs, "python3\n6 * 7\n>>> 6 * 7\n42\n", "\n\n>>> \n42\n");
+        check("python3\n6 * 7\n", Echoer::Kernel, "python3\n6 * 7\n>>> 6 * 7\n42\n", "\n\n>>> \n42\n");
     }
 
     #[test]
-    fn what_a_program_says_about_its_input_is_no_echo() {
-        check(&[("word\n", Echoer::Editor, Timing::Awaited)], "\nword\n", "\nword\n");
-        check(&[("word\n", Echoer::Editor, Timing::Ahead)], "\ngot word\nword it is\n", "\ngot word\nword it is\n");
+    fn what_a_program_prints_of_its_input_is_no_echo() {
+        check("cat\nping\n", Echoer::Editor, "cat\nping\n", "\nping\n");
+        check("word\n", Echoer::Editor, "\ngot word\n", "\ngot word\n");
     }
 }

@@ -9,7 +9,7 @@ use sandboxd_protocol::terminals::{SendStep, ShellKeys, ShellWrite};
 use sandboxd_protocol::{Empty, Error, Result};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::echo::{Echoer, Timing};
+use crate::echo::Echoer;
 use crate::keys::{self, Key};
 use crate::limits::{SECRET_BYTES, WRITE_STALL, WRITE_TIME};
 use crate::link::InputWait;
@@ -20,6 +20,8 @@ use crate::terminal::Terminal;
 const LINE_BYTES: usize = 4000;
 /// How long input waits for a new shell's first prompt.
 const STARTUP_TIME: Duration = Duration::from_secs(2);
+/// How long a line waits for a line editor to finish with the one before.
+const SETTLE_TIME: Duration = Duration::from_millis(300);
 /// How long a secret waits for a program to turn echo off or start reading.
 const SECRET_TIME: Duration = Duration::from_secs(5);
 /// The kernel has no event for a change of modes, or for input having been read.
@@ -71,15 +73,31 @@ impl Terminal {
         if input.secret {
             self.prepare_for_secret(&input.bytes).await?;
         }
-        let timing = if input.secret { None } else { Some(self.timing(&input.bytes).await?) };
-        Ok(Written { written: self.deliver(&input.bytes, timing).await? })
+        let echoer = match input.secret {
+            true => None,
+            false if input.bytes.iter().any(ends_line) => Some(self.settle().await?),
+            false => Some(Echoer::Kernel),
+        };
+        Ok(Written { written: self.deliver(&input.bytes, echoer).await? })
     }
 
-    /// The modes cannot tell: a program that is not waiting may change them before the input arrives.
-    async fn timing(&self, input: &[u8]) -> Result<Timing> {
-        let has_line = input.iter().any(ends_line);
-        let ahead = has_line && (self.pty()?.input_queued() || self.probe().await != InputWait::Reading);
-        Ok(if ahead { Timing::Ahead } else { Timing::Awaited })
+    /// Tells who would repeat a line if the terminal's echo is on.
+    ///
+    /// An editor that is busy with the line before may be about to turn it on, and its output would not show whether
+    /// it had. So this waits a little for it to read again or to leave.
+    async fn settle(&self) -> Result<Echoer> {
+        let (deadline, mut pause) = (Instant::now() + SETTLE_TIME, POLL_TIME / 2);
+        loop {
+            let answer = if self.pty()?.input_queued() { InputWait::NotReading } else { self.probe().await };
+            if answer == InputWait::Reading {
+                return Ok(Echoer::Kernel);
+            }
+            if answer == InputWait::Unknown || pty::is_canonical(&self.pty()?.modes()?) || Instant::now() >= deadline {
+                return Ok(Echoer::KernelThenEditor);
+            }
+            sleep(pause).await;
+            pause = (pause * 2).min(10 * POLL_TIME);
+        }
     }
 
     /// Programs print their prompt and only then turn echo off, which also discards what was typed.
@@ -101,15 +119,16 @@ impl Terminal {
         Ok(())
     }
 
-    /// Writes as much as the program takes in time. With no `timing`, nothing of the input is remembered.
-    pub(crate) async fn deliver(&self, bytes: &[u8], mut timing: Option<Timing>) -> Result<usize> {
+    /// Writes as much as the program takes in time. `echoer` is who repeats it if the terminal's echo is on; with
+    /// `None`, nothing of the input is remembered.
+    pub(crate) async fn deliver(&self, bytes: &[u8], echoer: Option<Echoer>) -> Result<usize> {
         let deadline = Instant::now() + WRITE_TIME;
         let Ok(mut line) = timeout_at(deadline, self.shared().writer.lock()).await else { return Ok(0) };
         let (mut written, mut progress_at) = (0, Instant::now());
         let pty = self.pty()?;
         while written < bytes.len() && self.pty().is_ok() && Instant::now() < deadline {
             let give_up_at = deadline.min(progress_at + WRITE_STALL);
-            match self.write_piece(&pty, &bytes[written..], &mut line, timing.as_mut())? {
+            match self.write_piece(&pty, &bytes[written..], &mut line, echoer)? {
                 // Only after a try, or a stall of our own would count as the program's.
                 0 if Instant::now() >= give_up_at => break,
                 0 if *line >= LINE_BYTES => sleep(POLL_TIME).await,
@@ -129,7 +148,7 @@ impl Terminal {
     }
 
     /// Writes without waiting, at most to where the line would be too long. `line` is its length so far.
-    fn write_piece(&self, pty: &Pty, bytes: &[u8], line: &mut usize, timing: Option<&mut Timing>) -> Result<usize> {
+    fn write_piece(&self, pty: &Pty, bytes: &[u8], line: &mut usize, echoer: Option<Echoer>) -> Result<usize> {
         let modes = pty.modes()?;
         if *line >= LINE_BYTES && !break_line(pty, &modes)? {
             return Ok(0);
@@ -158,9 +177,9 @@ impl Terminal {
             state.recording.iter_mut().for_each(|recording| recording.typed_unseen(piece, &modes));
         }
         let by_editor = (!pty::is_canonical(&modes)).then_some(Echoer::Editor);
-        if let Some((echoer, timing)) = pty::echoes(&modes).then_some(Echoer::Kernel).or(by_editor).zip(timing) {
+        if let Some(echoer) = echoer.and_then(|echoer| if pty::echoes(&modes) { Some(echoer) } else { by_editor }) {
             let offset = state.transcript.clean.end();
-            state.echoes.sent(piece, echoer, timing, offset);
+            state.echoes.sent(piece, echoer, offset);
         }
         Ok(piece.len())
     }

@@ -142,6 +142,18 @@ fn echo_is_shown_but_not_matched() {
         session.send(": unsaid\n");
         session.check("expect", json!({ "pattern": "unsaid", "match_echo": true }), json!({ "matched": true }));
     }
+    let mut session = lab.open("bash", &[]);
+    for round in 0..50 {
+        session.send(":\n");
+        session.send(&format!("echo round{round}\n"));
+        assert!(session.expect(&format!("round{round}\n")).output.ends_with(&format!("\nround{round}\n")));
+        for parts in [&["head -1\nping\n"][..], &["head -1\n", "ping\n"]] {
+            session.wait(Until::Command);
+            parts.iter().for_each(|part| session.send(part));
+            session.expect("ping");
+        }
+        session.wait(Until::Command);
+    }
     let mut session = lab.open("cat", &[]);
     session.send("twice\n");
     assert_eq!(session.expect("^twice\n").output, "twice\ntwice\n");
