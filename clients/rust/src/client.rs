@@ -69,7 +69,10 @@ impl Client {
         match rustix::io::retry_on_intr(|| rustix::event::poll(&mut socket, timeout.as_ref())) {
             // Half a request cannot be taken back.
             Ok(0) | Err(_) => Err(Error::Lost),
-            Ok(_) if socket[0].revents().contains(PollFlags::IN) => self.receive(),
+            Ok(_) if socket[0].revents().contains(PollFlags::IN) => match self.receive() {
+                Err(Error::TimedOut) => Ok(()),
+                received => received,
+            },
             Ok(_) => Ok(()),
         }
     }

@@ -20,7 +20,8 @@ pub fn choose() -> Result<Option<PathBuf>> {
         return Ok(None);
     }
     let here = std::env::current_dir().context("find the current directory")?;
-    let home = std::env::var_os("HOME").and_then(|home| Path::new(&home).canonicalize().ok());
+    let home = std::env::var_os("HOME").map(PathBuf::from).or_else(|| listed_home(Uid::effective()));
+    let home = home.and_then(|home| home.canonicalize().ok());
     let workspace = work_tree(&here).into_iter().chain([here.as_path()]).find(|dir| !is_too_wide(dir, home.as_deref()));
     if workspace.is_none() {
         output::note(format!(
@@ -40,9 +41,13 @@ fn work_tree(here: &Path) -> Option<&Path> {
 
 /// Under sudo, the home directory at hand is not the one in `HOME`, so the directory's owner is looked up too.
 fn is_too_wide(dir: &Path, home: Option<&Path>) -> bool {
-    let owners_home = || User::from_uid(Uid::from_raw(dir.metadata().ok()?.uid())).ok()??.dir.canonicalize().ok();
+    let owners_home = || listed_home(Uid::from_raw(dir.metadata().ok()?.uid()))?.canonicalize().ok();
     let is_below_home = home.is_some_and(|home| dir.starts_with(home) && home.parent().is_some());
     home.into_iter().chain([Path::new("/home")]).any(|home| home.starts_with(dir))
         || dir.join(".ssh").is_dir()
         || (!is_below_home && owners_home().is_some_and(|home| home.starts_with(dir)))
+}
+
+fn listed_home(uid: Uid) -> Option<PathBuf> {
+    Some(User::from_uid(uid).ok()??.dir)
 }

@@ -80,7 +80,9 @@ fn what_ended_processes_hold_counts_in_full() {
     let late = "(until [ -e go ]; do sleep 0.01; done; head -c 20M /dev/zero) &";
     let late = json!({ "command": late, "max_output_bytes": 32 << 20 });
     for (method, params) in [("open_shell", screen), ("run_command", late)] {
-        let [first, _] = [(); 2].map(|()| wire.call(method, params.clone())["pid"].take());
+        let first = wire.call(method, params.clone())["pid"].take();
+        wire.wait(&first);
+        wire.call(method, params);
         (method == "run_command").then(|| world.write("workspace/go", ""));
         eventually("the first is forgotten", || wire.try_call("process_stats", json!({ "pid": first })).is_err());
     }

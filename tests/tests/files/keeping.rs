@@ -99,6 +99,8 @@ fn a_copy_starts_again_with_the_rules_and_workspace_that_it_had() {
     let outside = world.write("outside/file", "dummy");
     world.on_host("mkdir a b; echo a >a/f; echo b >b/f; ln -s a now; echo filesystem.copy_on_write = true >a/own.toml");
     sbx(&world, &["create", "--name", "box", "--workspace", "now", "--profile", "./a/own.toml"]);
+    sbx(&world, &["discard", "box"]);
+    assert_eq!(sbx(&world, &["exec", "box", "--", "cat", "../now/f"]), "a");
     world.on_host("ln -sfn b now");
     let widen = format!("echo 'filesystem.read = [{outside:?}]' >own.toml");
     sbx(&world, &["exec", "box", "--", "sh", "-c", &widen]);

@@ -55,6 +55,8 @@ const PHRASES: [(&str, Complaint); 21] = [
     ("must be owned by uid 0", Complaint::NotPermitted),
 ];
 
+const QUOTES: [char; 5] = ['\'', '"', '`', '‘', '’'];
+
 /// Words in a `NotPermitted` line, and what no sandbox may do.
 const ACTIONS: [(&[&str], &str, &str); 3] = [
     (&["sudo", "su"], "becoming root", "install what it needs on the host"),
@@ -213,14 +215,14 @@ fn not_permitted(line: &str) -> Option<Denial> {
 fn candidates(line: &str) -> impl Iterator<Item = &str> {
     let line = line
         .split_once(": ")
-        .filter(|(_, rest)| rest.contains(": ") || rest.contains(['\'', '"', '`', '‘']))
+        .filter(|(_, rest)| rest.contains(": ") || rest.contains(QUOTES))
         .map_or(line, |(_, rest)| rest);
-    let quoted = line.split(['\'', '"', '`', '‘', '’']).skip(1).step_by(2);
-    let fields = line.rsplit(": ").skip(1).take(1);
+    let quoted = line.split(QUOTES).skip(1).step_by(2);
+    let fields = line.rsplit(": ").skip(1).take(1).map(|field| field.trim_matches(QUOTES));
     let words = line
         .split_whitespace()
         .rev()
-        .map(|word| word.trim_matches([':', ',', ';', '(', ')']))
+        .map(|word| word.trim_matches([':', ',', ';', '(', ')']).trim_matches(QUOTES))
         .filter(|word| word.contains(['/', '.']));
     let is_plausible = |word: &&str| {
         (word.starts_with('/') || !word.contains(' ') || line.contains(&format!("{word}'")))
@@ -251,6 +253,7 @@ mod tests {
         ];
         for (line, path) in cases {
             assert_eq!(super::candidates(line).next(), Some(path), "{line}");
+            assert!(super::candidates(line).all(|word| !word.starts_with(super::QUOTES)), "{line}");
         }
     }
 }

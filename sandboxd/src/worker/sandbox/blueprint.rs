@@ -47,7 +47,8 @@ impl Blueprint {
         if spec.network.mode != Some(NetworkMode::Host) {
             worker.launchers.order_ahead(None);
         }
-        let policy = decide(worker, &spec, Mapping::Try).await?;
+        let (asked, context) = (spec.clone(), worker.context.clone());
+        let policy = blocking(move || Policy::new(&asked, &context, Mapping::Try)).await?;
         super::network::rules(&policy)?;
         let sandbox = Sandbox {
             id: uuid::Uuid::new_v4().simple().to_string()[..ID_DIGITS].to_owned(),
@@ -73,9 +74,8 @@ impl Blueprint {
     pub async fn build(self, worker: &Arc<Worker>) -> Result<Lease> {
         let Self { mut sandbox, policy } = self;
         if policy.plan.has_copy() {
-            // It starts again after each apply, when its profile's files and the links to its workspace may have changed.
-            let spec = Spec { workspace: Some(sandbox.workspace.clone()), ..(*sandbox.spec).clone() };
-            sandbox.spec = Arc::new(policy.profile.pin(spec));
+            // It starts again after each apply, when its profile's files may have changed.
+            sandbox.spec = Arc::new(policy.profile.pin((*sandbox.spec).clone()));
             let stored = store(&sandbox, &policy);
             let metadata = Metadata {
                 id: sandbox.id.clone(),
@@ -109,9 +109,22 @@ impl Blueprint {
     }
 }
 
-pub async fn decide(worker: &Worker, spec: &Arc<Spec>, mapping: Mapping) -> Result<Policy> {
-    let (spec, context) = (spec.clone(), worker.context.clone());
-    blocking(move || Policy::new(&spec, &context, mapping)).await
+/// The policy of a sandbox that exists. A link that led to its workspace is used only if it still does.
+pub async fn decide_again(worker: &Worker, sandbox: &Sandbox, mapping: Mapping) -> Result<Policy> {
+    let (mut spec, real, context) = ((*sandbox.spec).clone(), sandbox.workspace.clone(), worker.context.clone());
+    blocking(move || {
+        if let Some(named) = &mut spec.workspace
+            && !Path::new(named).canonicalize().is_ok_and(|now| now == Path::new(&real))
+        {
+            named.clone_from(&real);
+        }
+        let policy = Policy::new(&spec, &context, mapping)?;
+        if policy.view.workspace != Path::new(&real) {
+            return Err(Error::conflict(format!("the workspace {real} now leads elsewhere; put it back")));
+        }
+        Ok(policy)
+    })
+    .await
 }
 
 /// Of the caller's variables, only those that the sandbox uses go to the disk.
@@ -146,7 +159,8 @@ pub async fn restore(worker: &Arc<Worker>) -> Vec<Error> {
         let Metadata { id, name, workspace, created_ms, spec } = copy.metadata().clone();
         // Whatever is wrong with the spec, the changes can still be read, applied and discarded.
         let stored: Stored = serde_json::from_value(spec).unwrap_or_default();
-        let mut spec = Spec { workspace: Some(workspace.clone()), ..stored.spec };
+        let mut spec = stored.spec;
+        spec.workspace.get_or_insert_with(|| workspace.clone());
         spec.filesystem.copy_on_write = Some(true);
         let sandbox = Sandbox {
             id,

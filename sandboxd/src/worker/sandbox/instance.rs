@@ -74,7 +74,7 @@ impl Instance {
             )));
         }
         // The first time, this reads every system directory, which on a cold disk can outlast the deadline.
-        let policy = super::blueprint::decide(worker, &sandbox.spec, Mapping::Impossible).await?;
+        let policy = super::blueprint::decide_again(worker, sandbox, Mapping::Impossible).await?;
         let mut instance = start(policy).await.map_err(into_error)?;
         instance.warnings.push(format!(
             "commands run as uid 0 without capabilities, as root's files cannot be ID-mapped here ({cause}); \

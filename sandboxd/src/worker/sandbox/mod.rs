@@ -250,7 +250,7 @@ impl Sandbox {
         if self.copy.is_none() || !worker.sandboxes.holds(self) {
             return Err(Error::not_found(format!("the sandbox {} has ended; create another", self.label())));
         }
-        self.start(worker, blueprint::decide(worker, &self.spec, Mapping::Try).await?).await
+        self.start(worker, blueprint::decide_again(worker, self, Mapping::Try).await?).await
     }
 
     async fn start(self: &Arc<Self>, worker: &Arc<Worker>, policy: Policy) -> Result<Arc<Instance>> {
