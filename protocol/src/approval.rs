@@ -21,8 +21,8 @@ methods! {
 
 keys! {
     /// Which calls need a person's consent. A rule is the first words of a command, such as `cargo test`; `*` in a
-    /// word matches any text. `write_file`, `make_dir`, `remove_path`, `apply_changes` and `open_shell` name those
-    /// methods.
+    /// word matches any text. A gated method, such as `write_file`, `move_path`, `apply_changes` or `open_shell`,
+    /// counts as a command of that name.
     pub struct Approval {
         /// Default: `off`.
         pub mode: Option<Mode>,

@@ -265,3 +265,43 @@ fn always_outlasts_a_restart(mode: Mode) {
     assert_eq!(list(&mut wire, "list_rules", "rules"), rules[..3]);
     ask(&mut wire, "run_command", line("touch made"));
 }
+
+#[test]
+fn a_file_call_shows_its_options_and_always_covers_no_others() {
+    let world = World::new(Mode::User);
+    let (mut wire, _) = asking(&world);
+    let cases = [
+        ("remove_path", json!({}), json!({ "recursive": true }), "remove_path a --recursive"),
+        ("set_mode", json!({ "mode": "0644" }), json!({ "mode": "0777" }), "set_mode a --mode=0777"),
+        ("make_link", json!({ "target": "b" }), json!({ "target": "c" }), "make_link a --target=c"),
+        (
+            "move_path",
+            json!({ "to": "b" }),
+            json!({ "to": "b", "overwrite": true }),
+            "move_path b --from=a --overwrite",
+        ),
+    ];
+    for (method, mut first, mut second, shown) in cases {
+        (first["path"], second["path"]) = (json!("a"), json!("a"));
+        let asked = ask(&mut wire, method, first);
+        assert_eq!(answer(&mut wire, &asked, "always")["rules"].as_array().unwrap().len(), 1);
+        let asked = ask(&mut wire, method, second);
+        assert_eq!(pending(&mut wire)[0]["command"], shown);
+        answer(&mut wire, &asked, "deny");
+    }
+}
+
+#[test]
+fn a_shells_lines_are_judged_in_its_directory() {
+    let world = World::new(Mode::User);
+    let (mut wire, _) = world.sandbox(json!({ "approval": { "mode": "auto" } }));
+    let session_id = wire.call("open_shell", json!({}))["session_id"].take();
+    // Harmless if a fault let it run: the program is not there.
+    let exec = |command: &str| json!({ "type": "exec", "command": command });
+    let line = "./absent/rm -r *";
+    ask(&mut wire, "shell_batch", json!({ "session_id": session_id, "steps": [exec("cd /"), exec(line)] }));
+    let call = |command| json!({ "session_id": session_id, "command": command });
+    assert_eq!(wire.call("check_command", json!({ "command": line }))["decision"], "allow");
+    wire.call("shell_exec", call("cd /"));
+    ask(&mut wire, "shell_exec", call(line));
+}

@@ -43,16 +43,25 @@ pub enum Action<'a> {
         program: &'a str,
         args: &'a [Vec<u8>],
     },
-    /// `write_file`, `make_dir` or `remove_path`.
-    File {
-        method: &'a str,
-        path: &'a str,
-    },
+    File(FileChange<'a>),
     /// `apply_changes`. It is dangerous if `sensitive`, those of `paths` that the host later executes, has any.
     Apply {
         paths: &'a [String],
         sensitive: &'a [String],
     },
+}
+
+/// A method that changes files.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct FileChange<'a> {
+    pub method: &'a str,
+    /// The workspace as the sandbox sees it, which relative paths are from.
+    pub top: &'a str,
+    pub path: &'a str,
+    /// What a move takes away.
+    pub from: Option<&'a str>,
+    /// The rest of the request, written as flags such as `--recursive`.
+    pub options: &'a [String],
 }
 
 impl<'a> Call<'a> {
@@ -61,12 +70,17 @@ impl<'a> Call<'a> {
         Self { sandbox_id, workspace, cwd: None, env: None, input: None, binding: &[], agent: None, action }
     }
 
+    /// The directory that a shell is likely to be in after this call.
+    pub fn directory_after(&self) -> String {
+        self.analyse().directory
+    }
+
     pub(crate) fn method(&self) -> &'a str {
         match self.action {
             Action::Line(_) | Action::Program { .. } => "run_command",
             Action::ShellExec { .. } => "shell_exec",
             Action::OpenShell { .. } => "open_shell",
-            Action::File { method, .. } => method,
+            Action::File(change) => change.method,
             Action::Apply { .. } => "apply_changes",
         }
     }
@@ -85,11 +99,13 @@ impl<'a> Call<'a> {
             class,
             why,
             role: Role::Own,
+            directory: String::new(),
+            runs_input: false,
         };
         match self.action {
             Action::Line(line) | Action::ShellExec { line, .. } => classifier.line(line),
             Action::Program { program, args } => classifier.program(program, args),
-            Action::File { method, path } => classifier.file_method(method, path),
+            Action::File(change) => classifier.file_method(change),
             Action::OpenShell { program, args } => {
                 let mut analysis = classifier.program(program, args);
                 analysis.parts.iter_mut().for_each(|part| part.role = Role::Shadow);
@@ -103,7 +119,7 @@ impl<'a> Call<'a> {
                     }
                     None => method_part(Class::Mutating, "changes the host's files".into()),
                 };
-                Analysis { parts: vec![part], parsed: true }
+                Analysis { parts: vec![part], parsed: true, directory: String::new() }
             }
         }
     }
@@ -115,7 +131,10 @@ impl<'a> Call<'a> {
             Action::Program { program, args } | Action::OpenShell { program, args } => {
                 [program.into()].into_iter().chain(args.iter().map(|arg| String::from_utf8_lossy(arg))).collect()
             }
-            Action::File { method, path } => vec![method.into(), path.into()],
+            Action::File(FileChange { method, path, from, options, .. }) => {
+                let from = from.map(|from| format!("--from={from}").into());
+                [method.into(), path.into()].into_iter().chain(from).chain(options.iter().map(Into::into)).collect()
+            }
             Action::Apply { paths, .. } => {
                 [self.method().into()].into_iter().chain(paths.iter().map(Into::into)).collect()
             }
@@ -139,7 +158,7 @@ impl<'a> Call<'a> {
         add(&mut self.variables().flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()]));
         add(&mut self.input.into_iter());
         match self.action {
-            Action::Line(text) | Action::File { path: text, .. } => add(&mut [text.as_bytes()].into_iter()),
+            Action::Line(_) | Action::File(_) => add(&mut [self.command_text().as_bytes()].into_iter()),
             Action::ShellExec { session_id, line } => add(&mut [session_id, line].into_iter().map(str::as_bytes)),
             Action::Program { program, args } | Action::OpenShell { program, args } => {
                 add(&mut [program.as_bytes()].into_iter());
@@ -171,13 +190,15 @@ impl<'a> Call<'a> {
                 entry.command = Some(program.into());
                 entry.args = Some(args.iter().map(|arg| String::from_utf8_lossy(arg).into()).collect());
             }
-            Action::File { path, .. } => entry.paths = vec![path.into()],
+            Action::File(FileChange { path, from, .. }) => {
+                entry.paths = from.into_iter().chain([path]).map(Into::into).collect()
+            }
             Action::Apply { paths, .. } => entry.paths = paths.into(),
         }
         entry.event = match self.action {
             Action::Line(_) | Action::Program { .. } | Action::ShellExec { .. } => AuditEvent::Command,
             Action::OpenShell { .. } => AuditEvent::Terminal,
-            Action::File { .. } => AuditEvent::File,
+            Action::File(_) => AuditEvent::File,
             Action::Apply { .. } => AuditEvent::Apply,
         };
         entry

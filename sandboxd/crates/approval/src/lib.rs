@@ -17,7 +17,7 @@ mod rules;
 mod shell;
 
 pub use audit::AuditLog;
-pub use call::{Action, Call};
+pub use call::{Action, Call, FileChange};
 pub use gate::{Admitted, Gate};
 pub use policy::Policy;
 

@@ -87,7 +87,7 @@ impl Policy {
         if !open.is_empty() && self.mode == Mode::Ask {
             let remembered = remembered()?;
             open.retain(|part| {
-                let covering = remembered.iter().find(|prefix| covers(prefix, part));
+                let covering = remembered.iter().find(|prefix| covers(prefix, part, call.workspace));
                 covering.map(|prefix| (rule, reason) = (Some(prefix.shown()), Reason::Remembered)).is_none()
             });
         }
@@ -100,7 +100,7 @@ impl Policy {
                 let (reason, prefixes) = match call.action {
                     Action::OpenShell { .. } => (Reason::Terminal, Vec::new()),
                     Action::Apply { .. } => (Reason::Mutating, Vec::new()),
-                    _ => (Reason::Mutating, prefixes(&open)),
+                    _ => (Reason::Mutating, prefixes(&open, call.workspace)),
                 };
                 Verdict { prefixes, ..verdict(Decision::Ask, reason, part.describe(), None) }
             }
@@ -187,15 +187,15 @@ fn words_of(part: &Part) -> impl Iterator<Item = std::borrow::Cow<'_, Arg>> {
     part.elevated_by.iter().map(|name| Cow::Owned(Arg::exact(name))).chain(part.words.iter().map(Cow::Borrowed))
 }
 
-fn covers(prefix: &Prefix, part: &Part) -> bool {
+fn covers(prefix: &Prefix, part: &Part, workspace: &str) -> bool {
     let mut words = words_of(part);
     prefix.words.iter().all(|wanted| words.next().is_some_and(|word| !word.guessed && word.text == *wanted))
-        && (!prefix.exact || words.next().is_none())
+        && (!prefix.exact || (words.next().is_none() && part.place(workspace).as_ref() == Some(&prefix.directory)))
 }
 
-fn prefixes(parts: &[&Part]) -> Vec<Prefix> {
+fn prefixes(parts: &[&Part], workspace: &str) -> Vec<Prefix> {
     let mut prefixes = Vec::new();
-    for prefix in parts.iter().filter_map(|part| narrow_prefix(part)) {
+    for prefix in parts.iter().filter_map(|part| narrow_prefix(part, workspace)) {
         if !prefixes.contains(&prefix) && prefixes.len() < MAX_RULES_PER_ANSWER {
             prefixes.push(prefix);
         }
@@ -203,8 +203,10 @@ fn prefixes(parts: &[&Part]) -> Vec<Prefix> {
     prefixes
 }
 
-/// A listed prefix, or else the whole command. Never one that ends in a program that runs whatever it is given.
-fn narrow_prefix(part: &Part) -> Option<Prefix> {
+/// A listed prefix, or else the whole command in its directory.
+///
+/// Never one that ends in a program that runs whatever it is given.
+fn narrow_prefix(part: &Part, workspace: &str) -> Option<Prefix> {
     let texts = || part.words.iter().map(|word| word.text.as_str());
     let listed = KNOWLEDGE.general.prefixes.iter().filter(|phrase| phrase.begins(texts())).map(|phrase| phrase.0.len());
     let is_narrow = |last| !is_flag(last) && !runs_anything(last);
@@ -212,9 +214,10 @@ fn narrow_prefix(part: &Part) -> Option<Prefix> {
     let kept = part.words.get(..listed.unwrap_or(part.words.len()))?;
     let last = kept.iter().rfind(|word| !is_flag(&word.text) && word.text != "-")?;
     let words: Vec<String> = part.elevated_by.iter().chain(kept.iter().map(|word| &word.text)).cloned().collect();
-    let fits = words.iter().map(|word| word.len() + 1).sum::<usize>() <= MAX_RULE_BYTES;
+    let directory = if listed.is_some() { String::new() } else { part.place(workspace)? };
+    let fits = words.iter().chain([&directory]).map(|word| word.len() + 1).sum::<usize>() <= MAX_RULE_BYTES;
     let narrow = !runs_anything(&last.text) && !kept.iter().any(|word| word.guessed || word.text.starts_with("/dev/"));
-    (fits && narrow).then_some(Prefix { words, exact: listed.is_none() })
+    (fits && narrow && !part.runs_input).then_some(Prefix { words, exact: listed.is_none(), directory })
 }
 
 fn runs_anything(word: &str) -> bool {

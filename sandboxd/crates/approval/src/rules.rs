@@ -27,11 +27,18 @@ pub struct Prefix {
     pub words: Vec<String>,
     /// No further argument may follow.
     pub exact: bool,
+    /// Where an exact one holds, from the workspace.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub directory: String,
 }
 
 impl Prefix {
     pub fn shown(&self) -> String {
-        text::escape(self.words.iter().map(|word| text::quote(word)).collect::<Vec<_>>().join(" "))
+        let command = self.words.iter().map(|word| text::quote(word)).collect::<Vec<_>>().join(" ");
+        match self.directory.as_str() {
+            "" => text::escape(command),
+            directory => text::escape(format!("cd {} && {command}", text::quote(directory))),
+        }
     }
 }
 

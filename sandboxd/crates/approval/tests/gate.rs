@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use sandboxd_approval::limits::{APPROVAL_LIFETIME, MAX_PENDING_PER_SANDBOX};
-use sandboxd_approval::{Action, Call, Gate, Policy};
+use sandboxd_approval::{Action, Call, FileChange, Gate, Policy};
 use sandboxd_protocol::ErrorKind;
 use sandboxd_protocol::approval::{
     Answer, Approval, Decision, ListRules, Mode, ReadAudit, Reason, RemoveRule, ResolveApproval, Rule,
@@ -27,6 +27,10 @@ fn asking() -> Policy {
 
 fn line(line: &str) -> Call<'_> {
     Call::new(Some("box"), "/w", Action::Line(line))
+}
+
+fn file<'a>(method: &'a str, path: &'a str) -> Action<'a> {
+    Action::File(FileChange { method, top: "/w", path, ..FileChange::default() })
 }
 
 async fn ask(gate: &Gate, call: &Call<'_>) -> String {
@@ -91,9 +95,9 @@ fn terminals_files_and_applies_are_gated() {
         (Action::OpenShell { program: "cat", args: &[] }, Reason::Terminal, Reason::ModeAuto),
         (Action::OpenShell { program: "sh", args: &reboot }, Reason::Dangerous, Reason::Dangerous),
         (Action::ShellExec { session_id: "s", line: "touch a" }, Reason::Mutating, Reason::ModeAuto),
-        (Action::File { method: "write_file", path: "notes/a" }, Reason::AllowRule, Reason::AllowRule),
-        (Action::File { method: "write_file", path: "notes/../a" }, Reason::Mutating, Reason::ModeAuto),
-        (Action::File { method: "remove_path", path: "/etc" }, Reason::Dangerous, Reason::Dangerous),
+        (file("write_file", "notes/a"), Reason::AllowRule, Reason::AllowRule),
+        (file("write_file", "notes/../a"), Reason::Mutating, Reason::ModeAuto),
+        (file("remove_path", "/etc"), Reason::Dangerous, Reason::Dangerous),
         (Action::Apply { paths: &paths, sensitive: &[] }, Reason::Mutating, Reason::ModeAuto),
         (Action::Apply { paths: &paths, sensitive: &paths }, Reason::Dangerous, Reason::Dangerous),
     ] {
@@ -254,4 +258,41 @@ async fn workers_share_rules_and_a_torn_line_loses_no_other() {
     assert_eq!(reason(&second, &line("tsc -b")), Reason::Mutating);
     assert_eq!(second.remove_rule(RemoveRule { rule_id: "a".into() }).await.unwrap_err().kind, ErrorKind::NotFound);
     assert!(std::fs::read_to_string(path).unwrap().contains(later));
+}
+
+#[tokio::test]
+async fn always_never_covers_code_that_comes_as_input() {
+    let (gate, _directory) = gate();
+    for command in ["cat a.py | python3 - arg", "bash -s x <a.sh", "psql app <a.sql", "cat a.sql | sqlite3 app.db"] {
+        assert_eq!(always(&gate, command).await, [], "{command}");
+    }
+}
+
+#[tokio::test]
+async fn an_exact_answer_holds_in_its_own_directory() {
+    let (gate, _directory) = gate();
+    assert_eq!(always(&gate, "cd build; rm -r src").await[0].prefix, "cd build && rm -r src");
+    let in_directory = |cwd| reason(&gate, &Call { cwd, ..line("rm -r src") });
+    assert_eq!([Some("build/"), Some("/w/build")].map(in_directory), [Reason::Remembered; 2]);
+    assert_eq!([None, Some("/w"), Some("/build")].map(in_directory), [Reason::Mutating; 3]);
+    assert_eq!(always(&gate, "cd $(cat place); rm -r src").await, []);
+}
+
+#[test]
+fn rules_and_danger_see_through_runners_and_spellings() {
+    let (gate, _directory) = gate();
+    let policy = policy(Mode::Auto, &[], &["git push", "write_file conf/*", "move_path /w/keep"]);
+    let reason = |action| gate.check(&policy, &Call::new(Some("box"), "/w", action)).unwrap().reason;
+    for runner in ["uv run", "poetry run", "pipenv run", "bundle exec", "npx -y", "uvx", "pnpm exec"] {
+        let reason = |command| gate.check(&policy, &line(&format!("{runner} {command}"))).unwrap().reason;
+        let wanted = [Reason::DenyRule, Reason::Dangerous, Reason::ModeAuto];
+        assert_eq!(["git push", "rm -rf ~", "pytest -x"].map(reason), wanted, "{runner}");
+    }
+    for path in ["conf/a", "/w/conf/a", "../w/conf/a"] {
+        assert_eq!(reason(file("write_file", path)), Reason::DenyRule, "{path}");
+    }
+    assert_eq!(reason(file("write_file", "/wide/conf/a")), Reason::ModeAuto);
+    let away = FileChange { method: "move_path", top: "/w", path: "other", from: Some("keep"), options: &[] };
+    assert_eq!(reason(Action::File(away)), Reason::DenyRule);
+    assert_eq!(reason(file("remove_path", "/w/.git")), Reason::Dangerous);
 }

@@ -35,6 +35,13 @@ impl Terminal {
         self.run_exec(&step, None).await
     }
 
+    /// Where the shell was at its last prompt. This waits for its first.
+    pub async fn directory(&self) -> Option<String> {
+        let is_known = |state: &mut State| state.eof || state.shell.as_ref().is_none_or(|shell| shell.prompts > 0);
+        self.within(deadline(None), is_known).await;
+        Some(self.lock().shell.as_ref()?.cwd.clone()).filter(|cwd| !cwd.is_empty())
+    }
+
     pub(crate) fn check_exec(&self, step: &ExecStep) -> Result<()> {
         if step.command.len() > COMMAND_BYTES {
             return Err(Error::limit(format!("command is longer than {COMMAND_BYTES} bytes; put it in a file")));

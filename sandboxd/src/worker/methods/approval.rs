@@ -14,16 +14,22 @@ use crate::worker::sandbox::{Blueprint, Sandbox};
 pub async fn check_command(client: &Client, request: CheckCommand) -> Result<Checked> {
     let CheckCommand { command, args, cwd, env, stdin, sandbox_id, sandbox } = request;
     let args: Option<Vec<Vec<u8>>> = args.map(|args| args.into_iter().map(String::into_bytes).collect());
-    let check = |sandbox: &Sandbox| {
+    let check = |sandbox: &Sandbox, scope: String| {
         let action = args.as_ref().map_or(Action::Line(&command), |args| Action::Program { program: &command, args });
-        let (scope, input) = (sandbox.rule_scope(), stdin.as_ref().map(String::as_bytes));
+        let input = stdin.as_ref().map(String::as_bytes);
         let call =
             Call { cwd: cwd.as_deref(), env: env.as_ref(), input, ..Call::new(Some(&sandbox.id), &scope, action) };
         client.worker.gate.check(&sandbox.approval, &call)
     };
     match client.spec_alone(sandbox_id.as_deref(), sandbox)? {
-        Some(spec) => check(&Blueprint::draw(&client.worker, CreateSandbox::from_spec(spec)).await?.sandbox),
-        None => check(&*client.sandbox_or_default(sandbox_id.as_deref()).await?),
+        Some(spec) => {
+            let blueprint = Blueprint::draw(&client.worker, CreateSandbox::from_spec(spec)).await?;
+            check(&blueprint.sandbox, blueprint.rule_scope())
+        }
+        None => {
+            let sandbox = client.sandbox_or_default(sandbox_id.as_deref()).await?;
+            check(&sandbox, sandbox.rule_scope())
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sandboxd_approval::{Action, Call};
+use sandboxd_approval::{Action, Call, FileChange};
 use sandboxd_changes::{Layer, Reader, Workspace};
 use sandboxd_protocol::changes::{
     Applied, ApplyChanges, Changes, Diff, DiffChanges, DiscardChanges, Discarded, ListChanges,
@@ -75,10 +75,9 @@ pub async fn discard_changes(client: &Client, mut request: DiscardChanges) -> Re
     let (approval_id, path) =
         (request.approval_id.take(), request.paths.as_ref().map_or(".".to_owned(), |paths| paths.join(" ")));
     let (scope, binding) = (sandbox.rule_scope(), serde_json::to_vec(&request).unwrap_or_default());
-    let call = Call {
-        binding: &binding,
-        ..Call::new(Some(&sandbox.id), &scope, Action::File { method: "discard_changes", path: &path })
-    };
+    let dropped =
+        FileChange { method: "discard_changes", top: &sandbox.workspace, path: &path, ..FileChange::default() };
+    let call = Call { binding: &binding, ..Call::new(Some(&sandbox.id), &scope, Action::File(dropped)) };
     let call = client.worker.admit(&sandbox.approval, &call, approval_id.as_deref()).await?;
     let result = change(client, sandbox, copy, move |layer, workspace| layer.discard(workspace, &request)).await;
     call.end_with(result.as_ref().err());

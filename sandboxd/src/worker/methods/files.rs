@@ -4,11 +4,11 @@ use std::path::Path;
 
 use sandbox_core::files::{Action as FileAction, Output, Reply, Request};
 use sandbox_core::init::messages::Role;
-use sandboxd_approval::{Action, Call};
+use sandboxd_approval::{Action, Call, FileChange};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::files::{
-    FileContent, FileInfo, FileWritten, ListDir, Listing, MakeDir, MakeLink, MovePath, ReadFile, RemovePath, SetMode,
-    StatPath, WriteFile,
+    FileContent, FileInfo, FileWritten, ListDir, Listing, MakeDir, MakeLink, Mode, MovePath, ReadFile, RemovePath,
+    SetMode, StatPath, WriteFile,
 };
 use sandboxd_protocol::{Empty, Error, Method, Result};
 
@@ -52,19 +52,19 @@ async fn serve(
 ) -> Result<Output> {
     let (worker, sandbox) = (&client.worker, client.sandbox_or_default(sandbox_id.as_deref()).await?);
     let admitted = if request.writes() {
-        // A move changes its destination above all, and the person is shown the rest as the call's input.
-        let (path, input, options) = match &request.action {
-            FileAction::Write(write) => {
-                (&request.path, Some(&write.content), format!("{:?}", (write.mode, write.append, write.backup)))
-            }
-            FileAction::Move { to, overwrite } => (to, Some(&request.path), format!("{to:?} {overwrite}")),
-            FileAction::MakeLink { target } => (&request.path, Some(target), String::new()),
-            other => (&request.path, None, format!("{other:?}")),
+        // A move changes its destination above all.
+        let (path, from, input) = match &request.action {
+            FileAction::Move { to, .. } => (to, Some(&request.path), None),
+            FileAction::Write(write) => (&request.path, None, Some(&write.content[..])),
+            _ => (&request.path, None, None),
         };
-        let (scope, path, binding) =
-            (sandbox.rule_scope(), String::from_utf8_lossy(path), [&request.path, options.as_bytes()].join(&0));
-        let call = Call::new(Some(&sandbox.id), &scope, Action::File { method, path: &path });
-        let call = Call { input: input.map(|input| &input[..]), binding: &binding, ..call };
+        // The text that is shown can be the same for two names that are not UTF-8.
+        let target = if let FileAction::MakeLink { target } = &request.action { &target[..] } else { &[] };
+        let (scope, binding) = (sandbox.rule_scope(), [&request.path[..], path, target].join(&0));
+        let (path, from) = (String::from_utf8_lossy(path), from.map(|from| String::from_utf8_lossy(from)));
+        let options = &options(&request.action);
+        let change = FileChange { method, top: &sandbox.workspace, path: &path, from: from.as_deref(), options };
+        let call = Call { input, binding: &binding, ..Call::new(Some(&sandbox.id), &scope, Action::File(change)) };
         Some(worker.admit(&sandbox.approval, &call, approval_id.as_deref()).await?)
     } else {
         None
@@ -86,6 +86,24 @@ async fn serve(
         }
     }
     result
+}
+
+/// What a person is shown of a request, and agrees to, beside its paths and content.
+fn options(action: &FileAction) -> Vec<String> {
+    let flag = |name: &str, is_set: bool| is_set.then(|| format!("--{name}"));
+    let of_mode = |mode: Option<Mode>| mode.map(|mode| format!("--mode={:04o}", mode.bits()));
+    let options = match action {
+        FileAction::Write(write) => {
+            vec![of_mode(write.mode), flag("append", write.append), flag("backup", write.backup)]
+        }
+        FileAction::MakeDir { mode } => vec![of_mode(*mode)],
+        FileAction::SetMode { mode } => vec![of_mode(Some(*mode))],
+        FileAction::Remove { recursive } => vec![flag("recursive", *recursive)],
+        FileAction::Move { overwrite, .. } => vec![flag("overwrite", *overwrite)],
+        FileAction::MakeLink { target } => vec![Some(format!("--target={}", String::from_utf8_lossy(target)))],
+        FileAction::Read { .. } | FileAction::List { .. } | FileAction::Stat { .. } => Vec::new(),
+    };
+    options.into_iter().flatten().collect()
 }
 
 async fn perform(instance: &Instance, request: &Request) -> Result<Reply> {

@@ -148,14 +148,27 @@ async fn admit(
     let sandbox =
         sandbox.map_err(|_| Error::conflict("the terminal's sandbox has ended; start another with open_shell"))?;
     let (scope, session_id) = (sandbox.rule_scope(), &process::session_id(process.pid));
-    let call = |line| Call {
-        agent: process.agent.as_deref(),
-        ..Call::new(Some(&sandbox.id), &scope, Action::ShellExec { session_id, line })
+    let mut directory = match process.terminal().filter(|_| !sandbox.approval.is_off()) {
+        Some(terminal) => terminal.directory().await,
+        None => None,
     };
-    if let [line] = lines {
-        return Ok(vec![Some(client.worker.admit(&sandbox.approval, &call(line), approval_id).await?)]);
+    let mut directories = Vec::new();
+    for (index, line) in lines.iter().enumerate() {
+        directories.push(directory.clone());
+        let step =
+            Call { cwd: directory.as_deref(), ..Call::new(None, &scope, Action::ShellExec { session_id, line }) };
+        directory = (step.cwd.is_some() && index + 1 < lines.len()).then(|| step.directory_after());
     }
-    let checks = lines.iter().map(|line| gate.check(&sandbox.approval, &call(line))).collect::<Result<Vec<_>>>()?;
+    let call = |index: usize| Call {
+        agent: process.agent.as_deref(),
+        cwd: directories[index].as_deref(),
+        ..Call::new(Some(&sandbox.id), &scope, Action::ShellExec { session_id, line: lines[index] })
+    };
+    if lines.len() == 1 {
+        return Ok(vec![Some(client.worker.admit(&sandbox.approval, &call(0), approval_id).await?)]);
+    }
+    let checks =
+        (0..lines.len()).map(|index| gate.check(&sandbox.approval, &call(index))).collect::<Result<Vec<_>>>()?;
     let rank = |index: &usize| {
         (checks[*index].decision == Decision::Deny, checks[*index].decision == Decision::Ask, checks[*index].class)
     };
@@ -164,7 +177,7 @@ async fn admit(
     let leading = Call {
         input: Some(shown.as_bytes()).filter(|_| checks[worst].decision == Decision::Ask),
         binding: &binding,
-        ..call(lines[worst])
+        ..call(worst)
     };
     let mut leading = Some(client.worker.admit(&sandbox.approval, &leading, approval_id).await?);
     let mut admitted = Vec::new();
@@ -185,7 +198,7 @@ async fn admit(
                 })?;
                 None
             }
-            _ => Some(client.worker.admit(&sandbox.approval, &call(line), None).await?),
+            _ => Some(client.worker.admit(&sandbox.approval, &call(index), None).await?),
         });
     }
     Ok(admitted)

@@ -84,7 +84,7 @@ pub(super) async fn clear(
             // A call that is repeated with an approval makes another sandbox, so it is bound to the spec and not the id.
             let sandbox_id = Some(sandbox.id.as_str()).filter(|_| sandbox.approval.is_off());
             binding.extend(if sandbox_id.is_none() { blueprint.binding() } else { Vec::new() });
-            let call = Call { sandbox_id, workspace: &sandbox.workspace, binding: &binding, ..call };
+            let call = Call { sandbox_id, workspace: &blueprint.rule_scope(), binding: &binding, ..call };
             let logged = worker.admit(&sandbox.approval, &call, approval_id).await?;
             (logged, blueprint.build(worker).await.map(|lease| (lease.sandbox.clone(), Some(lease))))
         }

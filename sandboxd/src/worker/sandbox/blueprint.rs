@@ -65,6 +65,11 @@ impl Blueprint {
         Ok(Self { sandbox, policy })
     }
 
+    /// What remembered answers belong to. A private workspace that is made for one call is as empty as the last.
+    pub fn rule_scope(&self) -> String {
+        if self.sandbox.spec.workspace.is_some() { self.sandbox.rule_scope() } else { "sandbox:fresh".to_owned() }
+    }
+
     /// The spec, as bytes that an approval can be bound to.
     pub fn binding(&self) -> Vec<u8> {
         serde_json::to_vec(&(&*self.sandbox.spec, &self.policy.profile.own)).unwrap_or_default()

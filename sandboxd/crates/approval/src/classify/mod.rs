@@ -17,6 +17,7 @@ use std::rc::Rc;
 use sandboxd_protocol::approval::Class;
 use sandboxd_protocol::text;
 
+use crate::call::FileChange;
 use crate::limits::MAX_COMMAND_BYTES;
 
 /// Lines inside lines, wrappers and substitutions, together. It bounds the stack.
@@ -31,6 +32,8 @@ pub struct Analysis {
     pub parts: Vec<Part>,
     /// Whether all of the call was understood.
     pub parsed: bool,
+    /// The likely directory at its end.
+    pub directory: String,
 }
 
 /// One thing that a call would do.
@@ -42,6 +45,10 @@ pub struct Part {
     pub class: Class,
     pub why: String,
     pub role: Role,
+    /// Where a mutating command is likely to run.
+    pub directory: String,
+    /// It takes its code or its statements from its input, so its words say nothing of what it does.
+    pub runs_input: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -91,6 +98,13 @@ impl Part {
         self.elevated_by.as_deref().into_iter().chain(self.words.iter().map(|word| word.text.as_str()))
     }
 
+    /// Its directory, from `workspace` if it is in there. `None` if that is known only when the line runs.
+    pub fn place(&self, workspace: &str) -> Option<String> {
+        let directory = danger::normalise(&self.directory);
+        let place = relative_to(workspace, &directory).unwrap_or(&directory);
+        (!place.contains(UNKNOWN)).then(|| place.to_owned())
+    }
+
     /// A sentence that is safe to print.
     pub fn describe(&self) -> String {
         let command = self.rule_words().take(12).collect::<Vec<_>>().join(" ");
@@ -100,6 +114,11 @@ impl Part {
         };
         text::escape(sentence.replace(UNKNOWN, "…"))
     }
+}
+
+fn relative_to<'a>(top: &str, path: &'a str) -> Option<&'a str> {
+    let rest = path.strip_prefix(top).filter(|_| !top.is_empty())?;
+    if rest.is_empty() { Some(rest) } else { rest.strip_prefix('/') }
 }
 
 /// What flows through a pipe, as far as that can be guessed.
@@ -178,10 +197,27 @@ impl Classifier {
     }
 
     /// A method that changes a file, judged as a command of that name.
-    pub fn file_method(mut self, method: &str, path: &str) -> Analysis {
-        // Rules are held against the path without its `..`, which would lead out of any prefix.
-        let path = danger::normalise(path);
-        self.changes(&[Arg::exact(method), Arg::exact(path)], "changes files");
+    pub fn file_method(mut self, FileChange { method, top, path, from, options }: FileChange) -> Analysis {
+        // Rules are held against a path without its `..`, which would lead out of any prefix.
+        let spellings = |path: &str| {
+            let whole =
+                danger::resolve(&if path.starts_with('/') { path.to_owned() } else { format!("./{path}") }, top);
+            [
+                relative_to(top, &whole).map_or(&*whole, |rest| if rest.is_empty() { "." } else { rest }).to_owned(),
+                whole,
+            ]
+        };
+        let (path, from) = (spellings(path), from.map(spellings));
+        let own = [method.to_owned(), path[0].clone()]
+            .into_iter()
+            .chain(from.iter().map(|from| format!("--from={}", from[0])));
+        self.changes(&own.chain(options.iter().cloned()).map(Arg::exact).collect::<Vec<_>>(), "changes files");
+        // A `deny` rule holds for either end of a move, and however it spells the path.
+        self.shadowed = true;
+        for spelling in path.into_iter().skip(1).chain(from.into_iter().flatten()) {
+            let words = [method.to_owned(), spelling].into_iter().chain(options.iter().cloned());
+            self.changes(&words.map(Arg::exact).collect::<Vec<_>>(), "changes files");
+        }
         self.finish()
     }
 
@@ -189,7 +225,7 @@ impl Classifier {
         if self.evaluates_text && self.has_subscript {
             self.note(&[], Class::Mutating, "quoted text may be run as an array subscript");
         }
-        Analysis { parts: self.parts, parsed: !self.unparsed }
+        Analysis { parts: self.parts, parsed: !self.unparsed, directory: self.directory }
     }
 
     /// Whether there was fuel enough. If not, the call is unparsed.
@@ -222,7 +258,15 @@ impl Classifier {
         self.spend(words.iter().map(|word| word.text.len() + 1).sum());
         let role = if self.shadowed { Role::Shadow } else { Role::Own };
         let elevated_by = self.elevated_by.clone().filter(|_| !words.is_empty());
-        self.parts.push(Part { words: words.to_vec(), elevated_by, class, why: why.into(), role });
+        let (words, why, directory) = (words.to_vec(), why.into(), String::new());
+        self.parts.push(Part { words, elevated_by, class, why, role, directory, runs_input: false });
+    }
+
+    /// Marks the parts that `judge` notes as running their input.
+    fn running_input(&mut self, judge: impl FnOnce(&mut Self)) {
+        let first = self.parts.len();
+        judge(self);
+        self.parts[first..].iter_mut().for_each(|part| part.runs_input = true);
     }
 
     /// Notes a command that is not read-only, as dangerous if the data says so.
@@ -231,6 +275,9 @@ impl Classifier {
         match affordable.then(|| danger::of_command(words, &self.directory)).flatten() {
             Some(harm) => self.note(words, Class::Dangerous, harm),
             None => self.note(words, Class::Mutating, why),
+        }
+        if let Some(part) = self.parts.last_mut().filter(|_| affordable) {
+            part.directory.clone_from(&self.directory);
         }
     }
 }

@@ -321,12 +321,14 @@ impl Classifier {
         if !code.text.is_empty() {
             self.note(&[], Class::Mutating, "input is run as a script");
         }
-        if language == Language::Interpreter {
-            self.changes(words, "runs its input");
-            self.embedded(words, &code);
-        } else {
-            self.opaque_line(words, &code);
-        }
+        self.running_input(|this| {
+            if language == Language::Interpreter {
+                this.changes(words, "runs its input");
+                this.embedded(words, &code);
+            } else {
+                this.opaque_line(words, &code);
+            }
+        });
     }
 
     /// Looks for harm in code of another language, by reading its strings as shell lines.
@@ -354,7 +356,12 @@ impl Classifier {
         let queries = program.language == Some(Language::Sql)
             && (!statements.is_empty() || arguments.has(&program.lists))
             && statements.iter().all(|statement| !statement.guessed && languages::sql_only_reads(&statement.text));
-        self.conclude(words, objection.or_else(|| (!queries).then(|| "may change a database".into())));
+        let objection = objection.or_else(|| (!queries).then(|| "may change a database".into()));
+        if statements.is_empty() {
+            self.running_input(|this| this.conclude(words, objection));
+        } else {
+            self.conclude(words, objection);
+        }
     }
 }
 
