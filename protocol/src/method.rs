@@ -3,6 +3,7 @@
 use schemars::{JsonSchema, Schema};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::{Error, Result, text};
 
@@ -57,7 +58,14 @@ pub fn parse_params<T: DeserializeOwned>(json: &str) -> Result<T> {
     if !json.trim_start().starts_with('{') {
         return Err(Error::invalid("params must be an object with named parameters"));
     }
-    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json)).map_err(|error| {
+    let parse = |json: &str| serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json));
+    let parsed = parse(json).or_else(|error| {
+        let is_null = json.len() <= RETRIED_BYTES && error.inner().to_string().starts_with("invalid type: null");
+        let Some(mut params) = is_null.then(|| serde_json::from_str(json).ok()).flatten() else { return Err(error) };
+        drop_nulls(&mut params);
+        parse(&params.to_string())
+    });
+    parsed.map_err(|error| {
         let full = error.inner().to_string();
         let cause = full.rsplit_once(" at line ").map_or(full.as_str(), |(cause, _)| cause);
         let cause = text::suggest_known(cause);
@@ -68,4 +76,14 @@ pub fn parse_params<T: DeserializeOwned>(json: &str) -> Result<T> {
             Error::invalid(format!("{}: {cause}", text::shorten(&path, 200)))
         }
     })
+}
+
+/// As a tree, a request takes many times its size.
+const RETRIED_BYTES: usize = 1 << 20;
+
+/// A parameter that is null is absent, as is such a key of a step or a case. In `env`, null stays an error.
+fn drop_nulls(params: &mut Value) {
+    let Value::Object(keys) = params else { return };
+    keys.retain(|_, value| !value.is_null());
+    keys.values_mut().filter_map(Value::as_array_mut).flatten().for_each(drop_nulls);
 }

@@ -48,8 +48,13 @@ pub fn mark_gap(head: &[u8], dropped: u64, tail: &[u8]) -> (Vec<u8>, u64) {
     let kept_head = &head[..whole_characters(&head[..head.len() - if has_room { ROOM_FOR_MARK } else { 0 }])];
     let kept_tail = &tail[tail.iter().take(3).take_while(|byte| is_continuation(**byte)).count()..];
     let dropped = dropped + (head.len() - kept_head.len() + tail.len() - kept_tail.len()) as u64;
-    let mark = if has_room { format!("\n[... {dropped} bytes left out ...]\n") } else { String::new() };
+    let mark = if has_room { gap_mark(dropped) } else { String::new() };
     ([kept_head, mark.as_bytes(), kept_tail].concat(), dropped)
+}
+
+/// The line that stands for what is missing.
+pub fn gap_mark(dropped: u64) -> String {
+    format!("\n[... {dropped} bytes left out ...]\n")
 }
 
 /// Whether a byte of UTF-8 is not the first of its character.

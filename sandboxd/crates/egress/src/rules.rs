@@ -96,9 +96,10 @@ impl Rules {
         let target = parse().map_err(|why: Malformed| {
             Error::invalid(format!("`{}` is not a host: {why}; write HOST, HOST:PORT or a URL", shown(target)))
         })?;
-        let (access, rule, hint) = match self.decide(&target) {
+        let entry = self.allowing(&target).filter(|_| !is_localhost(&target.host));
+        let (access, rule, hint) = match (self.decide(&target), entry) {
             _ if self.unlisted == Unlisted::Allowed => (Access::Connect, "network.mode is host".into(), None),
-            Ok(_) if let Some(entry) = self.allowing(&target).filter(|_| !is_localhost(&target.host)) => {
+            (Ok(_), Some(entry)) => {
                 let place = match (&target.host, self.pin(&target.host)) {
                     (_, Some(address)) => format!(", and network.hosts pins the name to {address}"),
                     (Host::Name(_), None) => ", if the name has a public address".into(),
@@ -109,8 +110,8 @@ impl Rules {
             _ if target.host.is_loopback() => {
                 (Access::Private, "the sandbox has its own loopback".into(), Some(to_host_loopback(target.port)))
             }
-            Ok(_) => (Access::Connect, "network.learn allows every public host".into(), None),
-            Err(refusal) => match refusal.hint.split_once("; ") {
+            (Ok(_), None) => (Access::Connect, "network.learn allows every public host".into(), None),
+            (Err(refusal), _) => match refusal.hint.split_once("; ") {
                 Some((rule, hint)) => (Access::None, rule.into(), Some(hint.into())),
                 None => (Access::None, refusal.hint, None),
             },

@@ -108,16 +108,17 @@ fn fields(result: impl Serialize) -> Map<String, Value> {
 
 /// Cuts a step's output and captures to their tails if they do not fit in `room`.
 fn fit(result: &mut Map<String, Value>, room: &mut usize) {
-    let mut cut = |value: &mut Value| {
+    let mut cut = |value: &mut Value, tail: usize| {
         let Value::String(text) = value else { return 0 };
-        let excess = text.ceil_char_boundary(text.len().saturating_sub(TAIL_BYTES.max(*room)));
+        let excess = text.ceil_char_boundary(text.len().saturating_sub(tail.max(*room)));
         *text = text.split_off(excess);
         *room = room.saturating_sub(text.len());
         excess as u64
     };
-    let dropped = result.get_mut("output").map_or(0, &mut cut);
-    for capture in result.get_mut("captures").and_then(Value::as_array_mut).into_iter().flatten() {
-        cut(capture);
+    let dropped = result.get_mut("output").map_or(0, |output| cut(output, TAIL_BYTES));
+    if let Some(captures) = result.get_mut("captures").and_then(Value::as_array_mut) {
+        let tail = TAIL_BYTES / captures.len().max(1);
+        captures.iter_mut().for_each(|capture| _ = cut(capture, tail));
     }
     if let Some(count) = result.get_mut("dropped_bytes") {
         *count = (count.as_u64().unwrap_or(0) + dropped).into();

@@ -1,6 +1,6 @@
 //! The output of one command as it would be left on an endless screen, bounded by keeping its head and tail.
 
-use sandboxd_protocol::text::is_continuation;
+use sandboxd_protocol::text::{gap_mark, is_continuation};
 
 use crate::limits::EXEC_OUTPUT_BYTES;
 use crate::scanner::Token;
@@ -45,7 +45,7 @@ impl Capture {
         if self.head.len() + self.text.len() > EXEC_OUTPUT_BYTES {
             self.shrink();
         }
-        let gap = if self.dropped > 0 { format!("\n[{} bytes left out]\n", self.dropped) } else { String::new() };
+        let gap = if self.dropped > 0 { gap_mark(self.dropped) } else { String::new() };
         (String::from_utf8_lossy(&[&self.head, gap.as_bytes(), &self.text].concat()).into_owned(), self.dropped)
     }
 

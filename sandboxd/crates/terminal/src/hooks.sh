@@ -32,7 +32,7 @@ if [ -n "${BASH_VERSION-}" ]; then
     __sbx_mark='\[\e]7770;@KEY@;P;${__sbx_count};$?\a\]'
     __sbx_prompt() {
         __sbx_count=$((__sbx_count + 1))
-        command printf '\033]7770;@KEY@;D;%s\007' "${PWD-}"
+        command printf '\033]7770;@KEY@;D;%s\007' "${PWD-}" >/dev/tty
         __sbx_mark_prompt
     }
     __sbx_repair() {

@@ -100,23 +100,36 @@ impl Terminal {
         }
     }
 
-    /// Programs print their prompt and only then turn echo off, which also discards what was typed.
+    /// Programs print their prompt and only then turn echo off, which also discards what was typed. A line editor has
+    /// it off too, and may still be busy with the line that starts the program.
     async fn prepare_for_secret(&self, secret: &[u8]) -> Result<()> {
         let (deadline, mut pause) = (Instant::now() + SECRET_TIME, POLL_TIME);
-        while pty::echoes(&self.pty()?.modes()?) && Instant::now() < deadline {
-            if self.probe().await == InputWait::Reading {
-                break;
-            }
+        while Instant::now() < deadline && !self.is_ready_for_secret().await? {
             sleep(pause).await;
             pause = (pause * 2).min(25 * POLL_TIME);
         }
+        let is_edited = !pty::is_canonical(&self.pty()?.modes()?);
         let mut state = self.lock();
         if state.at_password_prompt() {
             state.redactor.add_unseen(secret);
         } else {
             state.redactor.add_echoed(secret);
         }
+        if is_edited && state.shell.as_ref().is_some_and(|shell| shell.at_prompt) {
+            state.redactor.blank_line();
+        }
         Ok(())
+    }
+
+    async fn is_ready_for_secret(&self) -> Result<bool> {
+        let pty = self.pty()?;
+        Ok(!pty.input_queued()
+            && (pty.at_password_prompt()
+                || match self.probe().await {
+                    InputWait::Reading => true,
+                    InputWait::NotReading => false,
+                    InputWait::Unknown => !pty::echoes(&pty.modes()?),
+                }))
     }
 
     /// Writes as much as the program takes in time. `echoer` is who repeats it if the terminal's echo is on; with

@@ -26,6 +26,8 @@ pub const COLS: u16 = terminals::MOST_COLS;
 pub const COMBINING_MARKS: usize = 8;
 /// The longest pattern.
 pub const PATTERN_BYTES: usize = 8 << 10;
+/// Capture groups of one pattern. The memory of a search grows with their square.
+pub const GROUPS: usize = 100;
 /// The size of one compiled pattern.
 pub const COMPILED_PATTERN_BYTES: usize = 8 << 20;
 /// The size of all of a call's patterns, in character ranges with repetitions written out: about 16 MB compiled.

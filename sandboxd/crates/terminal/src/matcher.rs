@@ -11,7 +11,7 @@ use regex_syntax::hir::{Class, Hir, HirKind};
 use sandboxd_protocol::{Error, Result, text};
 
 use crate::echo::Echoes;
-use crate::limits::{COMPILED_PATTERN_BYTES, PATTERN_BYTES, TRANSCRIPT_BYTES};
+use crate::limits::{COMPILED_PATTERN_BYTES, GROUPS, PATTERN_BYTES, TRANSCRIPT_BYTES};
 use crate::transcript::{Transcript, View, end_redrawn_lines};
 
 /// An assertion such as `\b` looks at one character beside the match.
@@ -39,6 +39,9 @@ impl Pattern {
             Error::invalid(format!("pattern `{shown}` is not a regular expression: {cause}"))
                 .advise("put a backslash before any of ()[]{}.*+?|^$\\ that stands for itself")
         })?;
+        if hir.properties().explicit_captures_len() > GROUPS {
+            return Err(Error::limit(format!("pattern `{shown}` has more than {GROUPS} groups; write (?:…) for some")));
+        }
         let too_big = || Error::limit(format!("pattern `{shown}` is too big; use fewer or smaller repetitions"));
         let ranges = |class: &Class| if let Class::Unicode(class) = class { class.ranges().len() } else { 1 };
         *budget = budget.checked_sub(size(&hir, &ranges)).ok_or_else(too_big)?;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use memchr::memmem;
 
 use crate::limits::SECRETS;
+use crate::shell::MARK;
 
 /// A secret shorter than this would be found all over the output, so it is masked only as the very next output.
 const DISTINCT_BYTES: usize = 4;
@@ -17,6 +18,17 @@ pub struct Redactor {
     /// Output that may be the start of a secret.
     held: Vec<u8>,
     echo_due: bool,
+    /// All text is masked until the end of the line.
+    blanking: Option<Place>,
+}
+
+/// Where output is with regard to escape sequences.
+#[derive(Clone, Copy)]
+enum Place {
+    Text,
+    Escape,
+    Sequence,
+    String,
 }
 
 impl Redactor {
@@ -28,6 +40,28 @@ impl Redactor {
     /// For input that the terminal does not show, but the program may print.
     pub fn add_unseen(&mut self, input: &[u8]) {
         self.add(input, DISTINCT_BYTES);
+    }
+
+    /// For a line that a shell's editor is about to repeat, which may wrap it, scroll it or draw it again.
+    pub fn blank_line(&mut self) {
+        self.blanking = Some(Place::Text);
+    }
+
+    fn blank(&mut self, bytes: &mut [u8]) {
+        for byte in bytes {
+            let Some(place) = self.blanking else { return };
+            self.blanking = match (place, *byte) {
+                (_, b'\n') => None,
+                (_, 0x1b) => Some(Place::Escape),
+                (Place::Text, b'!'..) => {
+                    *byte = b'*';
+                    Some(Place::Text)
+                }
+                (Place::Escape, b'[') | (Place::Sequence, ..b'@') => Some(Place::Sequence),
+                (Place::Escape, b']') | (Place::String, 0x08..) => Some(Place::String),
+                _ => Some(Place::Text),
+            };
+        }
     }
 
     fn add(&mut self, input: &[u8], shortest: usize) -> bool {
@@ -45,10 +79,11 @@ impl Redactor {
 
     /// The output that can be shown now.
     pub fn filter<'a>(&mut self, bytes: &'a [u8]) -> Cow<'a, [u8]> {
-        if self.secrets.is_empty() {
+        if self.secrets.is_empty() && self.blanking.is_none() {
             return bytes.into();
         }
         let original = [&self.held, bytes].concat();
+        let fresh = self.held.len();
         let mut shown = original.clone();
         let mut hold_from = original.len();
         let mut masked = Vec::new();
@@ -61,7 +96,8 @@ impl Redactor {
             hold_from = hold_from.min(partial.unwrap_or(hold_from));
             distinct || partial.is_some()
         });
-        for range in masked {
+        self.blank(&mut shown[fresh..]);
+        for range in masked.into_iter().filter(|range| !is_in_mark(&original, range.start)) {
             shown[range].fill(b'*');
             self.echo_due = false;
         }
@@ -77,4 +113,13 @@ impl Redactor {
     pub fn release(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.held)
     }
+}
+
+/// Whether a byte is in one of a shell's marks, before any directory. A PIN can turn up there by chance.
+fn is_in_mark(output: &[u8], index: usize) -> bool {
+    let near = index.saturating_sub(64);
+    let start = output[near..=index].iter().rposition(|byte| matches!(byte, 0x1b | 0x07 | b'/'));
+    start
+        .and_then(|start| output[near + start..].strip_prefix(b"\x1b]"))
+        .is_some_and(|rest| rest.starts_with(MARK.as_bytes()))
 }

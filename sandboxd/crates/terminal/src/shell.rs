@@ -4,6 +4,9 @@ use crate::capture::Capture;
 use crate::launch::{Hooks, Script};
 use crate::scanner::Token;
 
+/// What follows `ESC ]` in each mark.
+pub const MARK: &str = "7770;";
+
 pub struct Shell {
     /// Gone once the shell has ended.
     pub hooks: Option<Hooks>,
@@ -12,7 +15,7 @@ pub struct Shell {
     pub prompts: u64,
     /// A prompt has come, and no line has been sent or started since.
     pub at_prompt: bool,
-    /// Lines were sent that no prompt was waiting for, so the next prompt may not be where the shell stops.
+    /// An interrupt was sent, or lines that no prompt was waiting for, so a prompt may not be where the shell stops.
     pub typed_ahead: bool,
     /// Something may have been typed at the prompt.
     pub line_begun: bool,
@@ -49,7 +52,7 @@ pub enum Phase {
 impl Shell {
     pub fn new(hooks: Hooks) -> Self {
         Self {
-            prefix: format!("7770;{};", hooks.key()),
+            prefix: format!("{MARK}{};", hooks.key()),
             hooks: Some(hooks),
             prompts: 0,
             at_prompt: false,
@@ -68,7 +71,7 @@ impl Shell {
             // Ctrl-C brings a new prompt, as a line does.
             self.line_begun = !matches!(byte, b'\n' | b'\r' | 0x03);
             if !self.line_begun {
-                self.typed_ahead |= !self.at_prompt;
+                self.typed_ahead |= !self.at_prompt || *byte == 0x03;
                 self.at_prompt &= *byte == 0x03;
             }
         }

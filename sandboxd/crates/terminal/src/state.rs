@@ -92,6 +92,8 @@ impl State {
         {
             // A program whose input is full is not waiting for an answer.
             let _ = rustix::io::write(&pty.master, &answers);
+            // If the program does not read it, it ends up at the prompt.
+            self.shell.iter_mut().for_each(|shell| shell.line_begun = true);
         }
     }
 

@@ -175,6 +175,7 @@ impl Terminal {
 
     pub(crate) async fn send_signal(&self, signal: Option<Signal>) -> Result<Empty> {
         self.pty()?;
+        self.lock().shell.iter_mut().for_each(|shell| shell.typed_ahead = true);
         let sent = self.ask(|reply| Request::Signal(signal.unwrap_or(Signal::INT), reply), REQUEST_TIME).await;
         let silent = || Error::io("signal the foreground job", rustix::io::Errno::TIMEDOUT).advise("try shell_close");
         sent.ok_or_else(silent)?.map(|()| Empty {})

@@ -183,3 +183,15 @@ fn peak_memory(lab: &Lab) -> u64 {
     let children = all.filter(|status| number(status, "PPid:") == Some(lab.world.daemon.id().into()));
     children.filter_map(|status| number(&status, "VmHWM:")).max().unwrap() << 10
 }
+
+#[test]
+fn null_is_absent_and_groups_are_bounded() {
+    let lab = Lab::new(Mode::User);
+    let mut session = lab.open("cat", &[]);
+    let steps =
+        json!([{ "type": "send", "input": "a\n", "secret": null }, { "type": "expect", "pattern": "a", "raw": null }]);
+    session.check("batch", json!({ "steps": steps }), json!({ "completed": 2 }));
+    session.refuse("write", json!({ "input": null }), InvalidParams, "input");
+    let many = json!({ "pattern": "(a)".repeat(101) });
+    session.refuse("expect", many, LimitExceeded, "100 groups");
+}

@@ -103,3 +103,28 @@ fn the_one_who_opened_it_loses_nothing_and_a_watcher_slows_nothing() {
     assert_eq!((dropped > 0, zeros + dropped >= 5 << 20, code), (true, true, Some(4)));
     assert_eq!(drain(&mut owner), (5 << 20, 0, Some(4)));
 }
+
+#[test]
+fn a_secret_sent_right_behind_its_command_waits_for_it() {
+    let lab = Lab::new(Mode::User);
+    let mut session = lab.open("bash", &[]);
+    session.send("python3 -c 'import getpass; print(len(getpass.getpass()), \"long\")'\n");
+    session.send_secret("7770\n");
+    session.expect("4 long");
+    // That one is also in every mark of the shell.
+    session.wait(Until::Command);
+    session.check_exec("echo next", "next\n", 0);
+}
+
+#[test]
+fn a_secret_that_the_shell_wraps_or_scrolls_is_masked() {
+    let lab = Lab::new(Mode::User);
+    for (name, env) in [("wrapped", json!({ "LC_ALL": "C" })), ("scrolled", json!({ "TERM": "dumb" }))] {
+        let mut session = lab.open_with(json!({ "env": env, "record": name }));
+        session.send_secret(&format!("export TOKEN={}\n", "QZ".repeat(80)));
+        session.wait(Until::Command);
+        session.check_exec("echo ${#TOKEN}; exit", "160\n", 0);
+        session.finish();
+        assert!(!format!("{} {}", lab.recording(name).1, session.transcript()).contains("QZ"), "{name}");
+    }
+}

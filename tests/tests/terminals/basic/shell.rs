@@ -192,3 +192,22 @@ fn a_program_that_does_not_read_blocks_nothing(mode: Mode) {
     session.expect("poked");
     session.check("close", json!({}), json!({ "exit_code": 137 }));
 }
+
+#[test]
+fn what_is_left_at_the_prompt_does_not_spoil_the_next_command() {
+    let lab = Lab::new(Mode::User);
+    for shell in SHELLS {
+        let mut session = lab.open_with(json!({ "shell": shell }));
+        session.check("exec", json!({ "command": r"printf '\033[6n'" }), json!({ "exit_code": 0 }));
+        session.check("exec", json!({ "command": "exit_code=7" }), json!({ "exit_code": 0 }));
+        for round in 0..20 {
+            match round % 2 {
+                0 => session.press(&["C-c"]),
+                _ => drop(session.check("signal", json!({}), json!({}))),
+            }
+            session.check_exec("echo $exit_code", "7\n", 0);
+        }
+        session.check("exec", json!({ "command": "exec >log; cd /usr" }), json!({ "cwd": "/usr" }));
+        assert_eq!(std::fs::read(lab.world.workspace.join("log")).unwrap(), b"");
+    }
+}
