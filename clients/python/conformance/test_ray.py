@@ -4,6 +4,7 @@ import asyncio
 import collections
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,7 @@ import ray
 from ray.cluster_utils import Cluster as Nodes
 
 from sandboxd import DaemonLostError, InvalidError, LimitError, SandboxGoneError
+from sandboxd._daemon import _tidy
 from sandboxd.ray import Cluster, NodeLostError
 
 pytestmark = pytest.mark.anyio
@@ -42,6 +44,9 @@ def nodes():
         finally:
             ray.shutdown()
             nodes.shutdown()
+            # The lost node's daemon was killed with its owner.
+            for left in Path(directory).glob("sandboxd-*"):
+                _tidy("sandboxd", str(left))
 
 
 async def test_a_remote_sandbox_is_like_a_local_one(nodes, monkeypatch):

@@ -1,10 +1,12 @@
 """How a sandbox is made and how it ends, its owner's death and the daemon's included."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -111,11 +113,13 @@ def test_destruction_fails_the_running_call_and_later_ones(sandbox, socket):
 def test_a_daemon_that_dies_fails_the_running_call_and_later_ones():
     with Daemon() as daemon, Sandbox(None, socket=daemon.socket) as box:
         running = in_the_middle_of_a_call(box)
+        cgroups = [Path(path) for path, _, _ in os.walk("/sys/fs/cgroup") if re.search(rf"/sbx-\w+-{daemon.pid}-", path)]
+        assert cgroups or not box.enforced.get("pids")
         os.kill(daemon.pid, signal.SIGKILL)
         for use in running.result, lambda: box.run("true"):
             with pytest.raises(DaemonLostError, match="make a new one"):
                 use()
-    assert not daemon.socket.parent.exists()
+    assert not any(path.exists() for path in [daemon.socket.parent, *cgroups])
 
 
 def test_a_daemon_that_cannot_start_says_why(tmp_path):

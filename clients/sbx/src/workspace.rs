@@ -39,13 +39,13 @@ fn work_tree(here: &Path) -> Option<&Path> {
     nearest.filter(|dir| dir.metadata().is_ok_and(|top| top.mode() & STICKY == 0))
 }
 
-/// Under sudo, the home directory at hand is not the one in `HOME`, so the directory's owner is looked up too.
+/// Under sudo, the home directory at hand is not the one in `HOME`, so an owner who is not the caller is looked up too.
 fn is_too_wide(dir: &Path, home: Option<&Path>) -> bool {
-    let owners_home = || listed_home(Uid::from_raw(dir.metadata().ok()?.uid()))?.canonicalize().ok();
-    let is_below_home = home.is_some_and(|home| dir.starts_with(home) && home.parent().is_some());
+    let owner = dir.metadata().ok().map(|dir| Uid::from_raw(dir.uid())).filter(|owner| *owner != Uid::effective());
+    let owners_home = || listed_home(owner?)?.canonicalize().ok();
     home.into_iter().chain([Path::new("/home")]).any(|home| home.starts_with(dir))
         || dir.join(".ssh").is_dir()
-        || (!is_below_home && owners_home().is_some_and(|home| home.starts_with(dir)))
+        || owners_home().is_some_and(|home| home.starts_with(dir))
 }
 
 fn listed_home(uid: Uid) -> Option<PathBuf> {

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ._discover import find_sbx, in_path
+from ._options import StrPath
 from .errors import NoDaemonError
 
 
@@ -22,17 +23,16 @@ class Daemon:
     Give its `socket` to `Sandbox`. `program` defaults to the `sandboxd` in PATH, or beside `sbx`.
     """
 
-    def __init__(self, program: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, program: StrPath | None = None) -> None:
         program = program or next(itertools.chain(in_path("sandboxd"), _beside_sbx()))
         directory = tempfile.mkdtemp(prefix="sandboxd-")
         self.socket = Path(directory, "api.sock")
         self._log = Path(directory, "daemon.log")
-        places = ["--socket", str(self.socket), "--state-dir", f"{directory}/state"]
         try:
             with self._log.open("wb") as log:
                 # In a session of its own, so that Ctrl-C interrupts a call and leaves the sandboxes to their owner.
                 self._child = subprocess.Popen(
-                    [program, "--no-config", "--exit-with-stdin", *places],
+                    _command(program, directory),
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
@@ -41,7 +41,7 @@ class Daemon:
         except OSError as cause:
             _remove(directory)
             raise NoDaemonError(f"start {program}: {cause.strerror}; install sandboxd") from None
-        self._stop = weakref.finalize(self, _stop, self._child, directory)
+        self._stop = weakref.finalize(self, _stop, self._child, program, directory)
         _DAEMONS.add(self)
         assert self._child.stdout
         # It closes its output when it is listening, or by exiting.
@@ -80,10 +80,22 @@ def _beside_sbx() -> Iterator[Path]:
     yield find_sbx().resolve().with_name("sandboxd")
 
 
-def _stop(child: subprocess.Popen[bytes], directory: str) -> None:
+def _command(program: StrPath, directory: str) -> list[StrPath]:
+    places = ["--socket", f"{directory}/api.sock", "--state-dir", f"{directory}/state"]
+    return [program, "--no-config", "--exit-with-stdin", *places]
+
+
+def _tidy(program: StrPath, directory: str) -> None:
+    """The cgroups of a daemon that was killed are removed only by the next one with its state."""
+    with contextlib.suppress(OSError):
+        subprocess.run(_command(program, directory), stdin=subprocess.PIPE, capture_output=True, check=False)
+
+
+def _stop(child: subprocess.Popen[bytes], program: StrPath, directory: str) -> None:
     assert child.stdin
     child.stdin.close()
-    child.wait()
+    if child.wait() < 0:
+        _tidy(program, directory)
     _remove(directory)
 
 
