@@ -42,8 +42,8 @@ pub fn run(packages: &Packages, options: &Options) -> Result<()> {
     let installed = dir("cargo")?;
     let mut cargo = workspace::cargo();
     cargo.args(["install", "--quiet", "--locked", "--git"]).arg(format!("file://{}", workspace::root().display()));
-    // A build directory that lasts, since all the dependencies are compiled in it.
-    cargo.arg("--root").arg(&installed).arg("--target-dir").arg(workspace::target_dir()?.join("install"));
+    // In a build directory that lasted, cargo would take an earlier commit's crates for this one's.
+    cargo.arg("--root").arg(&installed).arg("--target-dir").arg(dir("build")?);
     cargo.args(options.debug.then_some("--debug")).args(tree::PROGRAMS).current_dir(&project).run()?;
     try_programs("cargo install --git", &installed.join("bin"), &project)
 }
