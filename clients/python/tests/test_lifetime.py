@@ -113,7 +113,9 @@ def test_destruction_fails_the_running_call_and_later_ones(sandbox, socket):
 def test_a_daemon_that_dies_fails_the_running_call_and_later_ones():
     with Daemon() as daemon, Sandbox(None, socket=daemon.socket) as box:
         running = in_the_middle_of_a_call(box)
-        cgroups = [Path(path) for path, _, _ in os.walk("/sys/fs/cgroup") if re.search(rf"/sbx-\w+-{daemon.pid}-", path)]
+        cgroups = [
+            Path(path) for path, _, _ in os.walk("/sys/fs/cgroup") if re.search(rf"/sbx-\w+-{daemon.pid}-", path)
+        ]
         assert cgroups or not box.enforced.get("pids")
         os.kill(daemon.pid, signal.SIGKILL)
         for use in running.result, lambda: box.run("true"):
