@@ -71,9 +71,10 @@ impl Client {
 
     /// As `sandbox`, and it may be a stored one that another worker has let go of.
     pub async fn sandbox_or_stored(&self, name: &str) -> Result<Arc<Sandbox>> {
-        if self.sandbox(name).is_err() {
-            self.take_up_stored().await;
+        if let Ok(sandbox) = self.sandbox(name) {
+            return Ok(sandbox);
         }
+        self.take_up_stored().await;
         self.sandbox(name)
     }
 

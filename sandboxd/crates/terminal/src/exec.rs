@@ -37,8 +37,7 @@ impl Terminal {
 
     /// Where the shell was at its last prompt. This waits for its first.
     pub async fn directory(&self) -> Option<String> {
-        let is_known = |state: &mut State| state.eof || state.shell.as_ref().is_none_or(|shell| shell.prompts > 0);
-        self.within(deadline(None), is_known).await;
+        self.within(deadline(None), |state| state.eof || !state.shell_is_starting()).await;
         Some(self.lock().shell.as_ref()?.cwd.clone()).filter(|cwd| !cwd.is_empty())
     }
 
@@ -54,8 +53,7 @@ impl Terminal {
 
     pub(crate) async fn run_exec(&self, step: &ExecStep, default_timeout: Option<Seconds>) -> Result<Executed> {
         let deadline = deadline(step.timeout_secs.or(default_timeout));
-        let started = |state: &mut State| state.eof || state.shell.as_ref().is_some_and(|shell| shell.prompts > 0);
-        self.within(deadline, started).await;
+        self.within(deadline, |state| state.eof || !state.shell_is_starting()).await;
         if !self.prompt(Instant::now() + PROMPT_GRACE).await {
             self.pty()?;
             return Err(Error::busy("the shell is away from its prompt")

@@ -66,10 +66,7 @@ impl Terminal {
 
     pub(crate) async fn send(&self, input: &Input) -> Result<Written> {
         // A shell that is still starting would show the input twice, or be killed by a Ctrl-C.
-        self.within(Instant::now() + STARTUP_TIME, |state| {
-            state.pty.is_none() || state.shell.as_ref().is_none_or(|shell| shell.prompts > 0)
-        })
-        .await;
+        self.within(Instant::now() + STARTUP_TIME, |state| state.pty.is_none() || !state.shell_is_starting()).await;
         if input.secret {
             self.prepare_for_secret(&input.bytes).await?;
         }

@@ -108,6 +108,11 @@ impl State {
         self.exit_code.filter(|_| self.eof)
     }
 
+    /// Whether it is a shell that has yet to show its first prompt.
+    pub fn shell_is_starting(&self) -> bool {
+        self.shell.as_ref().is_some_and(|shell| shell.prompts == 0)
+    }
+
     pub fn at_password_prompt(&self) -> bool {
         self.pty.as_ref().is_some_and(|pty| pty.at_password_prompt())
     }

@@ -37,11 +37,11 @@ pub async fn apply_changes(client: &Client, mut request: ApplyChanges) -> Result
         ListChanges { paths: request.paths.clone(), path_encoding: request.path_encoding, ..ListChanges::default() };
     let listed = copy.with(move |layer, workspace| layer.list(workspace, &list)).await?;
     // A leftover process can go on writing while a person decides, until the sandbox is stopped.
-    let approved = match request.clone() {
-        request if request.force == Some(true) => {
-            Some(copy.with(move |layer, workspace| layer.sensitive(workspace, &request)).await?)
-        }
-        _ => None,
+    let approved = if request.force == Some(true) {
+        let request = request.clone();
+        Some(copy.with(move |layer, workspace| layer.sensitive(workspace, &request)).await?)
+    } else {
+        None
     };
     let sensitive = approved.as_ref().map(|approved| approved.paths.clone()).unwrap_or_default();
     let others = listed.changes.iter().map(|change| &change.path).filter(|path| !sensitive.contains(path));
