@@ -42,7 +42,7 @@ pub struct Changes {
     pub changes: Vec<Change>,
     /// The changes that are not listed one by one. They are applied with the rest.
     pub summaries: Vec<Summary>,
-    /// FIFOs, sockets and devices, which are never applied.
+    /// What an apply leaves out, such as a FIFO or the removal of a repository.
     pub skipped: Vec<Skipped>,
     /// How many `changes` there are on all pages together.
     pub total: u64,
@@ -101,10 +101,10 @@ pub struct Summary {
     pub bytes: u64,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum SummaryReason {
-    /// Git ignores the path.
+    /// Git ignores the path, and does not track it.
     #[default]
     Ignored,
     /// A repository's objects, references and index, such as a commit made in the sandbox.
@@ -116,6 +116,9 @@ pub enum SummaryReason {
 pub struct Skipped {
     pub path: String,
     pub reason: String,
+    /// An apply leaves it out. Otherwise it is one change that a patch lacks and an apply writes.
+    #[serde(default)]
+    pub withheld: bool,
 }
 
 /// Shows a copy-on-write sandbox's changes as a patch that `git apply` takes. It leaves out what `list_changes` sums
@@ -129,6 +132,9 @@ pub struct DiffChanges {
     /// Include the files that git ignores.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub all: Option<bool>,
+    /// Include what is under `.git`. `git apply` refuses such a patch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub git: Option<bool>,
     /// Return `files` and an empty `patch`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stat: Option<bool>,
@@ -152,8 +158,16 @@ pub struct Diff {
     pub files: Vec<FileStat>,
     /// As in `list_changes`, on the first page.
     pub summaries: Vec<Summary>,
-    /// Changes that a patch cannot carry.
+    /// Changes that a patch cannot carry, and on the first page what an apply leaves out.
     pub skipped: Vec<Skipped>,
+    /// On the first page, the refs that an apply would add, as in its result.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rescued: Vec<Rescued>,
+    #[serde(default)]
+    pub more_rescued: u64,
+    /// On the first page, why an apply would be refused whatever its flags.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<String>,
     /// If more follows, the `cursor` that gets it. The pages, joined, are one patch.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next: Option<String>,
@@ -182,7 +196,7 @@ pub struct ApplyChanges {
     /// Apply sensitive changes too: files that the host may later execute, such as git hooks.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub force: Option<bool>,
-    /// In a conflict, replace the host's version, which is then lost.
+    /// In a conflict, replace the host's version, which is then lost. Commits are kept: see `rescued`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub overwrite: Option<bool>,
     /// Of the paths in this request: `base64` for names that are not UTF-8.
@@ -203,6 +217,27 @@ pub struct Applied {
     /// How many are left in the sandbox.
     pub remaining: u64,
     pub skipped: Vec<Skipped>,
+    /// The refs that the apply added, so that no commit became unreachable.
+    #[serde(default)]
+    pub rescued: Vec<Rescued>,
+    /// How many it added beyond those. All are under `refs/sbx`.
+    #[serde(default)]
+    pub more_rescued: u64,
+}
+
+/// A git ref for what would otherwise have lost its name.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Rescued {
+    /// The git directory, from the workspace.
+    pub repository: String,
+    /// In full, such as `refs/sbx/ID/heads/main`.
+    pub name: String,
+    /// The id of the commit or tag.
+    pub object: String,
+    /// What named it before, in words.
+    pub was: String,
+    /// The ref's reflog holds more commits.
+    pub reflog: bool,
 }
 
 /// Drops a copy-on-write sandbox's changes for good, so that it sees the host's files again. It is `busy` while

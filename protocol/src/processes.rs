@@ -205,6 +205,9 @@ pub struct ProcessInfo {
     /// CPU time over running time, where 100 is one core.
     pub cpu_pct: f64,
     pub mem_bytes: u64,
+    /// Present when its sandbox did not answer in time. Both figures are then 0.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unmeasured: bool,
 }
 
 /// Gives the CPU time and memory of a command and all its children.

@@ -134,6 +134,9 @@ pub struct SandboxInfo {
     /// Its published ports, each as `HOSTPORT:PORT`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ports: Vec<String>,
+    /// Why a stored sandbox cannot start. If nothing of it can be read, `workspace` and `profile` are empty.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -102,6 +102,9 @@ pub struct Opened {
     /// The program that was started.
     pub shell: String,
     pub sandbox_id: String,
+    /// What a person should know, such as a guard that has stopped guarding.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 with_step! {
@@ -135,6 +138,9 @@ pub struct Executed {
     pub password_prompt: bool,
     /// The shell itself has ended.
     pub eof: bool,
+    /// What a person should know, such as a guard that has stopped guarding.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -153,7 +159,7 @@ with_step! {
         /// For a password: wait until the program is ready for it, and keep it out of output and recordings.
         #[serde(default)]
         pub secret: bool,
-        /// Of `input`.
+        /// Of `input`. In text, `\n` and `\r\n` are the Enter key; `base64` is typed byte for byte.
         #[serde(default)]
         pub encoding: Encoding,
     }

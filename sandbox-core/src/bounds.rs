@@ -12,6 +12,15 @@ pub const MOUNTS: usize = 2048;
 /// A profile, or a file of settings read from the caller's home or workspace.
 pub const SETTINGS_FILE_BYTES: u64 = 1 << 20;
 
+/// Directories read in one search for git worktrees. Each worktree is one, and is watched.
+pub const WORKTREE_DIRECTORIES: usize = 4096;
+
+/// The processor time of that search.
+pub const WORKTREE_SEARCH_TIME: std::time::Duration = std::time::Duration::from_secs(1);
+
+/// In a grant that is no repository: the directories that are listed to find some, and the names tried in each.
+pub const LISTINGS_IN_A_GRANT: usize = 64;
+
 /// Profiles in a chain of `extends`.
 pub const PROFILE_DEPTH: usize = 16;
 

@@ -169,17 +169,23 @@ impl Cgroup {
         }
     }
 
-    /// The files that count what the limits refused, opened for reading.
+    /// The files that tell what was refused and by whose limit, opened for reading.
     pub fn event_files(&self) -> Result<Vec<(Handle, OwnedFd)>> {
-        let memory = self.with("memory").map(|dir| match dir.version {
-            Version::One => (Handle::MemoryEvents, dir, "memory.oom_control"),
-            Version::Two => (Handle::MemoryEvents, dir, "memory.events"),
-        });
-        let pids = self.with("pids").map(|dir| (Handle::PidsEvents, dir, "pids.events"));
-        let open = |(handle, dir, name): (Handle, &Dir, &str)| {
-            Ok((handle, dir.open(name, OFlags::RDONLY).step_with(|| format!("open the cgroup's {name}"))?.into()))
+        // Each is the first of its names that this kernel has.
+        let files: [(_, _, &[_]); 4] = [
+            (Handle::MemoryEvents, "memory", &["memory.oom_control", "memory.events"]),
+            (Handle::MemoryPeak, "memory", &["memory.memsw.max_usage_in_bytes", "memory.max_usage_in_bytes"]),
+            (Handle::PidsEvents, "pids", &["pids.events"]),
+            (Handle::PidsPeak, "pids", &["pids.peak"]),
+        ];
+        let open = |(handle, controller, names): (Handle, &str, &[&str])| {
+            let dir = self.with(controller)?;
+            names.iter().find_map(|name| match dir.open(name, OFlags::RDONLY) {
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => None,
+                file => Some(file.map(|file| (handle, file.into())).step_with(|| format!("open the cgroup's {name}"))),
+            })
         };
-        memory.into_iter().chain(pids).map(open).collect()
+        files.into_iter().filter_map(open).collect()
     }
 
     fn with(&self, controller: &str) -> Option<&Dir> {

@@ -20,6 +20,8 @@ const MAX_DESCRIPTORS: u64 = 4096;
 const MAX_FILE_BYTES: u64 = 256 << 10;
 /// How deep epoll sets may nest, as in the kernel.
 const MAX_EPOLL_DEPTH: u8 = 4;
+/// The unit of the times in `/proc`, on every architecture that we run on.
+const TICK_MILLIS: u64 = 10;
 /// `/dev/tty`, which for a foreground job is the terminal.
 const CONTROLLING_TERMINAL: u64 = libc::makedev(5, 0);
 
@@ -27,8 +29,11 @@ const CONTROLLING_TERMINAL: u64 = libc::makedev(5, 0);
 pub enum InputWait {
     /// A thread is blocked until the terminal has input.
     Reading,
-    /// No thread is.
+    /// No thread is: all are asleep in other calls.
     NotReading,
+    /// No thread is, but one is runnable, stopped or waiting for a disk, or the job has ended and its shell has yet to
+    /// notice. It holds the job's processor time so far, which tells work from a stall.
+    Busy(Duration),
     /// None was seen to be, but some could not be inspected, as when a process is not dumpable.
     Unknown,
 }
@@ -37,11 +42,14 @@ pub enum InputWait {
 ///
 /// The caller must be allowed to trace the processes, and `/proc` must be that of its PID namespace.
 pub fn probe(terminal_rdev: u64, foreground_pgid: i32) -> InputWait {
-    let mut probe = Probe { terminal_rdev, deadline: time_used() + MAX_TIME, incomplete: false };
+    let deadline = time_used() + MAX_TIME;
+    let mut probe = Probe { terminal_rdev, deadline, incomplete: false, asleep: false, awake: false, ticks: 0 };
     match probe.group(foreground_pgid) {
         Ok(true) => InputWait::Reading,
-        Ok(false) if !probe.incomplete => InputWait::NotReading,
-        _ => InputWait::Unknown,
+        Ok(false) if probe.incomplete => InputWait::Unknown,
+        Ok(false) if probe.asleep && !probe.awake => InputWait::NotReading,
+        Ok(false) => InputWait::Busy(Duration::from_millis(probe.ticks.saturating_mul(TICK_MILLIS))),
+        Err(_) => InputWait::Unknown,
     }
 }
 
@@ -53,6 +61,17 @@ struct Probe {
     terminal_rdev: u64,
     deadline: Duration,
     incomplete: bool,
+    /// Whether any thread was seen asleep, and any neither asleep nor dead.
+    asleep: bool,
+    awake: bool,
+    ticks: u64,
+}
+
+struct Stat {
+    state: char,
+    group: i32,
+    /// Processor time, with that of the children that were waited for.
+    ticks: u64,
 }
 
 enum Call {
@@ -69,9 +88,8 @@ impl Probe {
         for pid in numbered("/proc")? {
             self.check_time()?;
             let process = format!("/proc/{pid}");
-            if !state_and_group(&process).is_ok_and(|(_, group)| group == pgid) {
-                continue;
-            }
+            let Some(stat) = stat(&process).ok().filter(|stat| stat.group == pgid) else { continue };
+            self.ticks += stat.ticks;
             for tid in numbered(&format!("{process}/task")).into_iter().flatten() {
                 self.check_time()?;
                 match self.thread(&format!("{process}/task/{tid}")) {
@@ -85,9 +103,12 @@ impl Probe {
         Ok(false)
     }
 
-    fn thread(&self, thread: &str) -> io::Result<bool> {
+    fn thread(&mut self, thread: &str) -> io::Result<bool> {
+        let state = stat(thread)?.state;
+        self.asleep |= state == 'S';
+        self.awake |= !matches!(state, 'S' | 'Z' | 'X');
         // A stopped thread still shows the call that it was in.
-        if state_and_group(thread)?.0 != 'S' {
+        if state != 'S' {
             return Ok(false);
         }
         let line = read(&format!("{thread}/syscall"))?;
@@ -187,12 +208,14 @@ fn numbered(directory: &str) -> io::Result<impl Iterator<Item = u32> + use<>> {
     Ok(fs::read_dir(directory)?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()))
 }
 
-fn state_and_group(task: &str) -> io::Result<(char, i32)> {
+fn stat(task: &str) -> io::Result<Stat> {
     let stat = read(&format!("{task}/stat"))?;
     // The command's name comes before these and may hold anything, even `) S 1 1`.
     let parsed = stat.rsplit_once(')').and_then(|(_, rest)| {
         let mut fields = rest.split_whitespace();
-        Some((fields.next()?.chars().next()?, fields.nth(1)?.parse().ok()?))
+        let (state, group) = (fields.next()?.chars().next()?, fields.nth(1)?.parse().ok()?);
+        let ticks = fields.skip(8).take(4).map(|ticks| ticks.parse::<u64>().ok()).sum::<Option<_>>()?;
+        Some(Stat { state, group, ticks })
     });
     parsed.ok_or_else(|| io::ErrorKind::InvalidData.into())
 }

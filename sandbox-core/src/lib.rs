@@ -14,5 +14,6 @@ pub mod launcher;
 pub mod plan;
 pub mod policy;
 pub mod profile;
+pub mod stand_in;
 #[allow(unsafe_code)]
 pub mod sys;

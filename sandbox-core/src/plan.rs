@@ -20,6 +20,9 @@ pub const NAMESERVER: std::net::Ipv4Addr = std::net::Ipv4Addr::new(127, 0, 0, 53
 /// Where a sandbox sees, read-only, the directory that its worker writes.
 pub const SHARED_DIR: &str = "/run/sbx";
 
+/// Where that directory is in [`Handle::Root`].
+pub const SHARED_SOURCE: &str = "run/shared";
+
 /// The credentials of a connection, as the kernel reported them.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Caller {
@@ -137,12 +140,16 @@ pub struct Launched {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Handle {
-    /// The directory behind [`SHARED_DIR`].
-    SharedDir,
-    /// The cgroup file that counts `oom_kill`.
+    /// The tmpfs of the sandbox's root, writable and with none of the mounts on it. It holds [`SHARED_SOURCE`].
+    Root,
+    /// The cgroup file that counts `oom_kill`, and on v2 each `oom` at the sandbox's own limit.
     MemoryEvents,
+    /// On v1, the most memory that the sandbox has used.
+    MemoryPeak,
     /// The cgroup file that counts refused forks as `max`.
     PidsEvents,
+    /// From Linux 6.1, the most processes that the sandbox has had.
+    PidsPeak,
     /// The name server's sockets, in a sandbox with its own network.
     DnsDatagrams,
     DnsStreams,
@@ -180,11 +187,7 @@ impl Plan {
         }
         let grants = self.mounts.iter().filter(|mount| matches!(mount.what, What::Host { .. })).count();
         if grants > bounds::GRANTS || self.mounts.len() > bounds::MOUNTS {
-            return Err(Error::limit(format!(
-                "a sandbox has at most {} grants and {} mounts; grant a common parent instead",
-                bounds::GRANTS,
-                bounds::MOUNTS
-            )));
+            return Err(too_many_mounts());
         }
         if grants + usize::from(self.has_copy()) != sources {
             return Err(Error::limit("the daemon ran out of descriptors; raise its RLIMIT_NOFILE"));
@@ -196,6 +199,11 @@ impl Plan {
     }
 }
 
+pub(crate) fn too_many_mounts() -> Error {
+    let (grants, mounts) = (bounds::GRANTS, bounds::MOUNTS);
+    Error::limit(format!("a sandbox has at most {grants} grants and {mounts} mounts; grant a common parent instead"))
+}
+
 /// Whether a path belongs to the part of a sandbox that no plan can change.
 pub fn is_reserved(path: &Path) -> bool {
     let kernel = ["/proc", "/sys", "/dev", SHARED_DIR].iter().any(|own| path.starts_with(own));
@@ -203,7 +211,7 @@ pub fn is_reserved(path: &Path) -> bool {
 }
 
 /// An absolute path with no `.`, `..`, empty part or NUL.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "ByteBuf", into = "ByteBuf")]
 pub struct AbsPath(Vec<u8>);
 

@@ -8,9 +8,10 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+use sandboxd_protocol::approval::Approval;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::sandboxes::ProfileInfo;
-use sandboxd_protocol::spec::{ProfileFile, Spec};
+use sandboxd_protocol::spec::{Network, NetworkMode, ProfileFile, Spec};
 use sandboxd_protocol::{Error, Result, text};
 
 use crate::{bounds, sys};
@@ -20,10 +21,10 @@ use crate::{bounds, sys};
 pub struct Profile {
     pub name: String,
     /// The built-in profile at the end of the chain. Its limits and covers are defaults.
-    pub built_in: &'static ProfileFile,
+    pub(crate) built_in: &'static ProfileFile,
     built_in_name: &'static str,
     /// What the caller added.
-    pub own: ProfileFile,
+    pub(crate) own: ProfileFile,
     /// Each file of the chain with its text, to point at a line.
     files: Vec<(PathBuf, String)>,
 }
@@ -74,6 +75,38 @@ impl Profile {
     /// Everything in one, as if it were a file that extends nothing.
     pub fn merged(&self) -> ProfileFile {
         merge(self.built_in.clone(), self.own.clone())
+    }
+
+    /// The approval rules of the built-in profile and the caller together.
+    pub fn approval(&self) -> Approval {
+        let section = |file: &ProfileFile| ProfileFile { approval: file.approval.clone(), ..ProfileFile::default() };
+        merge(section(self.built_in), section(&self.own)).approval
+    }
+
+    /// The network rules of both together, with `mode` settled: an `allow` or `learn` means `allowlist`.
+    ///
+    /// Rules that the caller's choice of mode would not enforce are refused. That choice lifts a built-in `allow`.
+    pub fn network(&self) -> Result<Network> {
+        let section = |file: &ProfileFile| ProfileFile { network: file.network.clone(), ..ProfileFile::default() };
+        let (mut base, mode) = (section(self.built_in), self.own.network.mode);
+        if mode.is_some_and(|mode| mode != NetworkMode::Allowlist) {
+            (base.network.allow, base.network.learn) = (Vec::new(), None);
+        }
+        let network = merge(base, section(&self.own)).network;
+        let wants_list = !network.allow.is_empty() || network.learn == Some(true);
+        let has_rules = wants_list || !network.deny.is_empty() || !network.hosts.is_empty();
+        let mode = mode.or(wants_list.then_some(NetworkMode::Allowlist)).or(network.mode).unwrap_or(NetworkMode::None);
+        let problem = match mode {
+            NetworkMode::None if wants_list => "network.mode is `none`, so `allow` and `learn` would do nothing",
+            NetworkMode::Host if has_rules => {
+                "network.mode is `host`, so `allow`, `deny`, `hosts` and `learn` would not hold"
+            }
+            NetworkMode::Host if !network.publish.is_empty() => {
+                "network.mode is `host`, where every port is the host's without `publish`"
+            }
+            _ => return Ok(Network { mode: Some(mode), ..network }),
+        };
+        Err(self.blame("mode", Error::invalid(format!("{problem}; remove one of them, or use the mode `allowlist`"))))
     }
 
     /// `spec`, which this was loaded for, in a form that gives the same rules whatever becomes of the files.
@@ -209,8 +242,7 @@ fn blame(files: &[(PathBuf, String)], written: &str, error: Error) -> Error {
 
 /// Lists add up, and `over`'s single values win. The patterns name every key, so that a new one cannot be dropped.
 fn merge(mut base: ProfileFile, over: ProfileFile) -> ProfileFile {
-    use sandboxd_protocol::approval::Approval;
-    use sandboxd_protocol::spec::{Env, Filesystem, Layers, Limits, Network};
+    use sandboxd_protocol::spec::{Env, Filesystem, Layers, Limits};
     macro_rules! section {
         ($section:ident: $type:ident { add: [$($list:ident),*], replace: [$($value:ident),*] }) => {
             let $type { $($list,)* $($value,)* } = $section;
@@ -256,6 +288,25 @@ mod tests {
         assert_eq!(merged.filesystem.home, Some(Home::Empty));
         assert_eq!(merged.filesystem.workspace_access, Some(WorkspaceAccess::Write));
         assert!(merged.filesystem.hide.contains(&"~/.ssh".to_owned()));
+    }
+
+    #[test]
+    fn approval_and_network_keys_of_a_built_in_profile_apply() {
+        let built_in = "approval = { mode = 'auto', deny = ['git push'] }\nnetwork.allow = ['a.test']";
+        let built_in = Box::leak(Box::new(merge(BUILT_IN["default"].clone(), toml::from_str(built_in).unwrap())));
+        let with = |own: &str| Profile { built_in, ..load(&[("a", own.as_bytes())]).unwrap() };
+
+        let approval = with("approval.deny = ['rm']").approval();
+        assert_eq!(approval, toml::from_str("mode = 'auto'\ndeny = ['git push', 'rm']").unwrap());
+        let cases = [
+            ("", "mode = 'allowlist'\nallow = ['a.test']"),
+            ("network.allow = ['b.test']", "mode = 'allowlist'\nallow = ['a.test', 'b.test']"),
+            ("network.mode = 'none'", "mode = 'none'"),
+            ("network.mode = 'host'", "mode = 'host'"),
+        ];
+        for (own, expected) in cases {
+            assert_eq!(with(own).network().unwrap(), toml::from_str(expected).unwrap(), "{own}");
+        }
     }
 
     #[test]

@@ -26,7 +26,7 @@ bounds! {
     BYTES_IN_FLIGHT = 64 << 20;
     /// Notifications that a slow subscriber can fall behind by.
     EVENTS = 1024;
-    /// Commands and terminals running at once for one worker.
+    /// Commands and terminals starting or running at once for one worker.
     RUNNING_PROCESSES = 4096;
     /// Ended processes that the registry remembers.
     ENDED_PROCESSES = 1000;
@@ -44,6 +44,8 @@ bounds! {
     NAME_BYTES = 128;
     /// Denials reported for one command.
     DENIALS = 16;
+    /// Threads for each kind of look at the host's files: for hints, for worktrees, and for moved grants.
+    LOOKING_THREADS = 64;
     /// Audit entries that one sandbox's network can cause at once, so that it cannot push the history out of the log.
     NETWORK_LOG_BURST = 2000;
     /// And from then on, each second.
@@ -58,6 +60,15 @@ pub const START_DEADLINE: Duration = Duration::from_secs(30);
 
 /// How long a keeper has to answer, and killed processes to go.
 pub const ANSWER_DEADLINE: Duration = Duration::from_secs(10);
+
+/// How long a result waits for its hints. Only a filesystem that is hung or far away takes this long.
+pub const HINT_DEADLINE: Duration = Duration::from_millis(300);
+
+/// How long a command waits for a look at its workspace and that repository's other worktrees.
+pub const LOOK_DEADLINE: Duration = Duration::from_secs(3);
+
+/// How long servers get to take the last bytes of a sandbox that has ended.
+pub const DRAIN_DEADLINE: Duration = Duration::from_secs(2);
 
 /// How long one file operation may take.
 pub const FILE_DEADLINE: Duration = Duration::from_secs(60);

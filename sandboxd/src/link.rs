@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sandbox_core::launcher::{NetworkKind, Privilege};
 use sandbox_core::plan::Caller;
-use sandboxd_protocol::Result;
+use sandboxd_protocol::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 /// A worker's name for one launcher, and for the sandbox that it becomes.
@@ -31,9 +31,23 @@ pub enum ToWorker {
     /// A client's socket comes with this.
     Connection,
     /// On success, the launcher's channel comes with this.
-    Prepared(LaunchId, Result<()>),
+    Prepared(LaunchId, Result<(), NoLauncher>),
     /// All processes of that sandbox, and its cgroup, are gone.
     Gone(LaunchId),
+}
+
+/// Why there is no launcher.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum NoLauncher {
+    /// The user has as many sandboxes as the configuration allows, counting those that are still ending.
+    AtCeiling(Error),
+    Failed(Error),
+}
+
+impl From<Error> for NoLauncher {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
 }
 
 /// What a reader of overlay marks answers: the marks of each descriptor that it was sent, or an errno.
@@ -44,8 +58,9 @@ pub struct Settings {
     pub caller: Caller,
     pub privilege: Privilege,
     pub reserved_id: u32,
-    /// The socket and the state directory, which no sandbox sees.
-    pub daemon_paths: Vec<PathBuf>,
+    /// No sandbox sees these two.
+    pub socket: PathBuf,
+    pub state_dir: PathBuf,
     pub idle: Duration,
     pub sandboxes: usize,
 }

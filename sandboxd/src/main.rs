@@ -14,6 +14,12 @@ use sandboxd_protocol::text;
 /// The first argument with which the supervisor runs this program again as a worker.
 const WORKER_ARGUMENT: &str = "--worker";
 
+#[cfg(test)]
+#[path = "../../tests/tests/released/interface/flags.rs"]
+mod released_flags;
+#[cfg(test)]
+use self::config::Options as Cli;
+
 fn main() -> ExitCode {
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();
     let result = if std::env::args_os().nth(1).is_some_and(|argument| argument == WORKER_ARGUMENT) {

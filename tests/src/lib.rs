@@ -2,6 +2,7 @@
 //!
 //! The tests need root, to run the privileged daemon and to be other users.
 
+use std::ffi::CString;
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown, lchown};
 use std::os::unix::net::UnixStream;
@@ -10,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
+use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::process::{Gid, Uid};
 use sandboxd_client::harness::Daemon;
 use sandboxd_client::{Client, Error};
@@ -240,6 +242,34 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
+}
+
+/// For a test that has to get something done before a timer of the daemon's runs out. `attempt` gets the timer's
+/// seconds, and returns `None` if it was too late. It is then tried with more, so a stall costs only time.
+#[track_caller]
+pub fn ahead_of_timer<T>(attempt: impl FnMut(f64) -> Option<T>) -> T {
+    [0.5, 2.0, 8.0, 32.0].into_iter().find_map(attempt).expect("every attempt was too late")
+}
+
+/// Gives this thread and its children mounts of their own, so that what it mounts cannot outlive the test.
+pub fn unshare_mounts() {
+    nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).unwrap();
+    rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
+}
+
+/// Runs a test in a world where `dir`, from [`World::top`], is a disk with room for 256 KiB.
+pub fn with_small_disk(mode: Mode, dir: &str, test: impl FnOnce(&World)) {
+    unshare_mounts();
+    let mut world = World::with(mode, |_, top| {
+        // The privileged daemon's state is root's.
+        let owner = if dir.starts_with("daemon") && mode != Mode::Rootless { 0 } else { mode.uid() };
+        let options = CString::new(format!("size=256k,mode=755,uid={owner},gid={owner}")).unwrap();
+        fs::create_dir_all(top.join(dir)).unwrap();
+        rustix::mount::mount("tmpfs", top.join(dir), "tmpfs", MountFlags::empty(), &*options).unwrap();
+    });
+    test(&world);
+    world.daemon.stop();
+    rustix::mount::unmount(world.top.join(dir), UnmountFlags::DETACH).unwrap();
 }
 
 /// The directory that cargo built the programs into.

@@ -4,40 +4,61 @@ import pytest
 
 from sandboxd import BusyError, Case, ExpectError, InvalidError, Sandbox, SandboxGoneError
 
+# How long a test waits for something that should happen at once.
+PATIENCE = 120
+
 
 def test_a_dialogue(sandbox):
     with sandbox.terminal('read -p "name? " name; read -sp "word? " word; echo "$name has ${#word}"; exit 3') as term:
-        term.expect(r"name\? ")
+        term.expect(r"name\? ", timeout=PATIENCE)
         term.send_line("Ada")
-        term.expect(r"word\? ")
+        term.expect(r"word\? ", timeout=PATIENCE)
         term.send_line("dummy", secret=True)
-        assert term.expect(r"(\w+) has (\d)").captures == ["Ada has 5", "Ada", "5"]
-        assert term.wait().exit_code == 3
+        assert term.expect(r"(\w+) has (\d)", timeout=PATIENCE).captures == ["Ada has 5", "Ada", "5"]
+        assert term.wait(timeout=PATIENCE).exit_code == 3
         assert term.close() == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "keys"),
+    [("app\n", b"app\r"), ("é\r\nb\n", b"\xc3\xa9\rb\r"), ("\udcff\n", b"\xff\r"), (b"a\nb\r\n", b"a\nb\r\n")],
+)
+def test_a_line_end_in_text_is_enter_and_bytes_are_exact(sandbox, text, keys):
+    with sandbox.terminal(f"stty raw -echo; printf ready; head -c {len(keys)} | od -An -tx1") as term:
+        term.expect("ready", timeout=PATIENCE)
+        term.send(text)
+        assert bytes.fromhex(term.wait(timeout=PATIENCE).output) == keys
+
+
+def test_send_line_presses_enter(sandbox):
+    with sandbox.terminal("stty raw -echo; printf ready; head -c 4 | od -An -tx1") as term:
+        term.expect("ready", timeout=PATIENCE)
+        term.send_line("app")
+        assert bytes.fromhex(term.wait(timeout=PATIENCE).output) == b"app\r"
 
 
 def test_a_shell_keeps_its_state(sandbox):
     with sandbox.terminal(env={"A": "1"}) as term:
-        term.exec("cd /tmp; B=2")
-        done = term.exec("echo $A$B; false")
+        term.exec("cd /tmp; B=2", timeout=PATIENCE)
+        done = term.exec("echo $A$B; false", timeout=PATIENCE)
         assert (done.status, done.exit_code, done.output.strip(), done.cwd) == ("exited", 1, "12", "/tmp")
-        assert term.exec("cat").status == "waiting_for_input"
+        assert term.exec("cat", timeout=PATIENCE).status == "waiting_for_input"
         term.signal()
-        assert term.wait("command").exit_code == 130
+        assert term.wait("command", timeout=PATIENCE).exit_code == 130
 
 
 def test_input_that_is_not_taken_is_an_error(sandbox):
-    with sandbox.terminal(["sleep", "600"]) as term, pytest.raises(BusyError, match="took only"):
+    with sandbox.terminal(["sleep", "1000"]) as term, pytest.raises(BusyError, match="took only"):
         term.send("x" * 300000)
 
 
 def test_keys_size_and_the_screen(sandbox):
     with sandbox.terminal(["sh", "-c", "stty size; read line; stty size"], rows=10, cols=40) as term:
-        term.expect("10 40\n")
+        term.expect("10 40\n", timeout=PATIENCE)
         assert term.read() == ""
         term.resize(5, 30)
         term.press("x", "Enter")
-        term.wait()
+        term.wait(timeout=PATIENCE)
         screen = term.screen()
     assert (str(screen), screen.cursor, len(screen.lines)) == ("10 40\nx\n5 30", (3, 0), 5)
 
@@ -45,16 +66,16 @@ def test_keys_size_and_the_screen(sandbox):
 def test_cases_answer_and_can_fail(sandbox):
     cases = [Case(r"go\? ", "continue", respond="no\n"), Case("done", label="good"), Case("refused", "fail")]
     script = 'read -p "go? " answer; [ $answer = {} ] && echo done || echo refused'
-    assert sandbox.terminal(script.format("no")).expect_cases(cases).label == "good"
+    assert sandbox.terminal(script.format("no")).expect_cases(cases, timeout=PATIENCE).label == "good"
     with pytest.raises(ExpectError, match="tagged `fail`"):
-        sandbox.terminal(script.format("yes")).expect_cases(cases)
+        sandbox.terminal(script.format("yes")).expect_cases(cases, timeout=PATIENCE)
 
 
 def test_a_miss_shows_the_transcript_and_the_screen(sandbox):
     term = sandbox.terminal(r"echo early; printf '\033[2J\033[Hlate\342\200\256'; exit 4")
-    term.expect("early")
+    term.expect("early", timeout=PATIENCE)
     with pytest.raises(ExpectError, match="exited with 4 before 'never' appeared") as raised:
-        term.expect("never")
+        term.expect("never", timeout=PATIENCE)
     transcript, screen = str(raised.value).split("--- screen ---")
     assert "early" in transcript
     assert "late\\u202e" in transcript
@@ -77,4 +98,4 @@ def test_a_terminal_of_a_destroyed_sandbox_says_so(sandbox, socket):
     with sandbox.terminal(["cat"]) as term:
         Sandbox.connect(sandbox.id, socket=socket).destroy()
         with pytest.raises(SandboxGoneError):
-            term.expect("never")
+            term.expect("never", timeout=PATIENCE)

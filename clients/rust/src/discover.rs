@@ -34,6 +34,10 @@ impl Client {
         let stream = UnixStream::connect(socket).map_err(|cause| {
             let advice = match cause.kind() {
                 io::ErrorKind::PermissionDenied => "ask to be added to the socket's group",
+                io::ErrorKind::NotFound => {
+                    "start `sandboxd --socket` there, or name no socket to get a daemon on demand; \
+                    a running daemon puts a removed socket back within a second, or logs why not"
+                }
                 _ => "start `sandboxd --socket` there, or name no socket to get a daemon on demand",
             };
             no_daemon(format!("no daemon answers at {}", socket.display()), cause, advice)

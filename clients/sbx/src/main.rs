@@ -134,6 +134,10 @@ fn main() -> ExitCode {
 }
 
 #[cfg(test)]
+#[path = "../../../tests/tests/released/interface/flags.rs"]
+mod released_flags;
+
+#[cfg(test)]
 mod tests {
     use super::*;
 

@@ -78,7 +78,7 @@ pub fn fail(error: &anyhow::Error) -> u8 {
 
 /// Says what the sandbox had to do with how a command ended.
 pub fn explain(outcome: &Outcome) {
-    outcome.warnings.iter().for_each(|warning| note(format!("warning: {warning}")));
+    warn(&outcome.warnings);
     for denial in &outcome.denials {
         match denial.kind {
             DenialKind::Memory | DenialKind::Pids => note(&denial.hint),
@@ -89,6 +89,10 @@ pub fn explain(outcome: &Outcome) {
     if outcome.timed_out {
         note(format!("timed out after {:.1}s; `--timeout` sets the limit", outcome.duration_ms as f64 / 1000.0));
     }
+}
+
+pub fn warn(warnings: &[String]) {
+    warnings.iter().for_each(|warning| note(format!("warning: {warning}")));
 }
 
 /// What `--learn` found.

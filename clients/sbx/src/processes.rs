@@ -64,7 +64,8 @@ impl Ps {
             let state =
                 output::name(&process.state) + &process.exit_code.map_or(String::new(), |code| format!(" ({code})"));
             let command = process.args.iter().fold(process.command, |line, arg| format!("{line} {}", text::quote(arg)));
-            let (cpu, memory) = (format!("{:.1}", process.cpu_pct), output::bytes(process.mem_bytes));
+            let [cpu, memory] = [format!("{:.1}", process.cpu_pct), output::bytes(process.mem_bytes)]
+                .map(|figure| if process.unmeasured { "?".to_owned() } else { figure });
             [process.pid.to_string(), process.sandbox_id, state, cpu, memory, text::shorten(&command, 100).into_owned()]
         };
         output::table(["PID", "SANDBOX", "STATE", "CPU%", "MEMORY", "COMMAND"], listed.processes.into_iter().map(row))

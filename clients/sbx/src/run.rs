@@ -75,11 +75,8 @@ impl Exec {
         let mut client = context.daemon.connect()?;
         let sandbox = client.call(&UseSandbox { sandbox_id: self.sandbox, restrict: false })?;
         let cwd = self.place.directory(Some(&sandbox.workspace))?;
-        self.command.run(
-            context,
-            client,
-            RunCommand { cwd, env: Some(self.place.variables()), ..RunCommand::default() },
-        )
+        let (env, sandbox_id) = (Some(self.place.variables()), Some(sandbox.sandbox_id));
+        self.command.run(context, client, RunCommand { cwd, env, sandbox_id, ..RunCommand::default() })
     }
 }
 
@@ -102,7 +99,7 @@ impl CommandArgs {
         let is_text = encoding == Encoding::Utf8;
         ensure!(is_text || !is_asked, "on a terminal, arguments must be UTF-8; run it with -T");
         if is_asked || (is_text && !self.no_tty && !self.detach && !context.json && terminal::is_expected()) {
-            let RunCommand { command, args, cwd, env, agent, sandbox, .. } = request;
+            let RunCommand { command, args, cwd, env, agent, sandbox, sandbox_id, .. } = request;
             // A terminal's own defaults would win over the sandbox's variables.
             let env = env.or_else(|| Some(sandbox.as_ref()?.env.set.clone())).unwrap_or_default();
             let (shell, args) = (Some(command), args.unwrap_or_default());
@@ -112,7 +109,7 @@ impl CommandArgs {
             } else {
                 self.terminal.open(context, client, request, limit, Role::Command)
             };
-            opened.or_else(terminal::failed_to_start)
+            opened.or_else(|error| terminal::failed_to_start(context, sandbox_id, error))
         } else if self.detach {
             detach(context, client, &RunCommand { wait: Some(false), kill_after_secs: limit, ..request })
         } else {
@@ -140,7 +137,7 @@ fn foreground(context: &Context, mut client: Client, request: RunCommand) -> Res
     let set_id =
         |attach: &mut Attach, id: String| attach.run.iter_mut().for_each(|run| run.approval_id = Some(id.clone()));
     let attached = approval::call(&mut client, attach, set_id)?;
-    attached.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
+    output::warn(&attached.warnings);
 
     let mut sink = if context.json { Sink::kept() } else { Sink::Streams };
     let (outcome, code) = relay::drive(client, &mut sink)?;

@@ -62,7 +62,10 @@ impl Ls {
                 let changes = if sandbox.unapplied_changes { "unapplied" } else { "-" }.to_owned();
                 let ports = if sandbox.ports.is_empty() { "-".to_owned() } else { sandbox.ports.join(",") };
                 let commands = sandbox.processes.to_string();
-                [sandbox.sandbox_id, name, state, commands, changes, ports, sandbox.profile, sandbox.workspace]
+                let problem = sandbox.problem.map_or_else(String::new, |problem| format!(" ({problem})"));
+                let workspace = (sandbox.workspace + &problem).trim_start().to_owned();
+                let profile = if sandbox.profile.is_empty() { "-".to_owned() } else { sandbox.profile };
+                [sandbox.sandbox_id, name, state, commands, changes, ports, profile, workspace]
             });
             output::table(["ID", "NAME", "STATE", "COMMANDS", "CHANGES", "PORTS", "PROFILE", "WORKSPACE"], rows)?;
         }

@@ -139,7 +139,13 @@ impl PlaceArgs {
     pub fn variables(&self) -> BTreeMap<String, String> {
         let variable = |entry: &String| match entry.split_once('=') {
             Some((name, value)) => Some((name.to_owned(), value.to_owned())),
-            None => Some((entry.clone(), std::env::var(entry).ok()?)),
+            None => match std::env::var_os(entry)?.into_string() {
+                Ok(value) => Some((entry.clone(), value)),
+                Err(_) => {
+                    output::note(format!("warning: `-e {entry}` passes nothing, as its value is not UTF-8; encode it"));
+                    None
+                }
+            },
         };
         self.env.iter().filter_map(variable).collect()
     }

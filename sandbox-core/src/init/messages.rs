@@ -14,6 +14,8 @@ pub enum Order {
     Start(Key, Role),
     /// Kill that child and all below it. Answered with `Report::Ended`.
     End(Key),
+    /// Measure the tree below `child`. Answered with `Report::Measured`.
+    Measure { key: Key, child: Key },
     /// Make a TCP socket in the sandbox's network. Answered with `Report::Socket`.
     Socket { key: Key, is_v6: bool },
 }
@@ -25,6 +27,8 @@ pub enum Role {
     Reader,
     /// Performs one `files::Request`, and answers with its result.
     Files,
+    /// Makes the `stand_in::Changes` that it is sent, and answers with their `stand_in::Errors`.
+    StandIns,
 }
 
 /// From init to the worker.
@@ -32,6 +36,8 @@ pub enum Role {
 pub enum Report {
     /// All of that tree is gone. It had used this much.
     Ended(Key, Usage),
+    /// What that tree uses now, unless it has gone.
+    Measured(Key, Option<Usage>),
     /// The socket comes with this, or else there is an errno.
     Socket(Key, Option<i32>),
 }

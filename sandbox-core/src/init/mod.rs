@@ -5,6 +5,7 @@
 
 mod keeper;
 pub mod messages;
+mod oom_score;
 mod spawn;
 mod tree;
 
@@ -12,23 +13,22 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::FileExt;
 
 use nix::sched::CloneFlags;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use rustix::process::{DumpableBehavior, Pid, Resource, Rlimit};
-use sandboxd_protocol::Result;
-use sandboxd_protocol::error::Context;
+use rustix::process::{Pid, Resource, Rlimit};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use self::messages::{Event, Failed, Key, Order, Report, Request, Role, Step, Usage};
+pub use self::oom_score::OomScore;
 use crate::channel::Channel;
-use crate::confine::{privileges, reader};
-use crate::files;
-use crate::launcher::Privilege;
+use crate::confine::reader;
 use crate::sys::{self, SingleThreaded};
+use crate::{files, stand_in};
 
 /// How soon to look again while killed processes are still dying.
 const SWEEP_AGAIN: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
@@ -40,7 +40,7 @@ pub fn run(
     oom_score: &OomScore,
     descriptor_limit: Rlimit,
 ) -> io::Result<()> {
-    sys::close_all_but(&[channel, oom_score.file.as_fd()])?;
+    sys::close_all_but(&[channel, oom_score.as_fd()])?;
     let channel = Channel::<Report, Order>::from(channel.try_clone_to_owned()?);
     let deaths = Deaths::watch(SigSet::empty())?;
     let mut init =
@@ -53,6 +53,9 @@ pub fn run(
                     fds.pop().into_iter().for_each(|fd| init.start(key, role, fd))
                 }
                 Some((Order::End(key), _)) => init.end(key),
+                Some((Order::Measure { key, child }, _)) => {
+                    channel.send(&Report::Measured(key, init.usage(child)), &[])?
+                }
                 Some((Order::Socket { key, is_v6 }, _)) => send_socket(&channel, key, is_v6)?,
                 None => return Ok(()),
             }
@@ -91,19 +94,30 @@ impl Init<'_> {
                     Ok(())
                 }
             },
-            Role::Files => serve_files(channel.as_fd()),
+            Role::Files => answer_once(channel.as_fd(), files::perform),
+            Role::StandIns => {
+                let root = File::open("/")?;
+                answer_once(channel.as_fd(), |changes| stand_in::change(root.as_fd(), changes))
+            }
         };
         let child = sys::Child { namespaces: CloneFlags::empty(), cgroup: None, keep: &[channel.as_fd()] };
+        if !self.children.is_empty() {
+            // The fork may be what reaches the memory limit. See `OomScore`.
+            sys::unmap_code_pages();
+        }
         match self.oom_score.raised(|| sys::fork(self.alone, &child, || body().map_or(1, |()| 0))) {
             Ok(pid) => drop(self.children.insert(pid, key)),
-            Err(_) if role == Role::Files => {}
+            Err(_) if matches!(role, Role::Files | Role::StandIns) => {}
             Err(error) => report(error),
         }
     }
 
+    fn usage(&self, key: Key) -> Option<Usage> {
+        self.children.iter().find(|(_, child)| **child == key).map(|(pid, _)| tree::usage_below(*pid))
+    }
+
     fn end(&mut self, key: Key) {
-        let pid = self.children.iter().find(|(_, child)| **child == key).map(|(pid, _)| *pid);
-        self.ending.push((key, pid.map(tree::usage_below).unwrap_or_default()));
+        self.ending.push((key, self.usage(key).unwrap_or_default()));
         self.children.retain(|_, child| *child != key);
         self.has_strays = true;
     }
@@ -135,9 +149,9 @@ fn send_socket(channel: &Channel<Report, Order>, key: Key, is_v6: bool) -> io::R
 }
 
 /// Init itself must not do this: a planted link to `/proc/self/fd` would reach its descriptors.
-fn serve_files(socket: BorrowedFd<'_>) -> io::Result<()> {
-    let channel = Channel::<Result<files::Reply>, files::Request>::from(socket.try_clone_to_owned()?);
-    channel.receive()?.map_or(Ok(()), |(request, _)| channel.send(&files::perform(&request), &[]))
+fn answer_once<R: DeserializeOwned, A: Serialize>(socket: BorrowedFd<'_>, work: impl Fn(&R) -> A) -> io::Result<()> {
+    let channel = Channel::<A, R>::from(socket.try_clone_to_owned()?);
+    channel.receive()?.map_or(Ok(()), |(request, _)| channel.send(&work(&request), &[]))
 }
 
 impl Failed {
@@ -166,35 +180,5 @@ impl Deaths {
             self.0.read_signal()?;
         }
         Ok(watched.get(1).is_some_and(|channel| !channel.revents().is_empty()))
-    }
-}
-
-/// Init's `oom_score_adj`, through which its children are made the OOM killer's first choice.
-///
-/// A non-dumpable process cannot open its own, so init raises its score for the moment of each fork.
-pub struct OomScore {
-    file: File,
-    own: i32,
-}
-
-impl OomScore {
-    pub fn open(privilege: Privilege) -> Result<Self> {
-        const PATH: &str = "/proc/self/oom_score_adj";
-        if privilege == Privilege::Rootless {
-            // Only the user who owns the daemon could use this moment.
-            rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable).step("open init's OOM score")?;
-        }
-        let file = File::options().read(true).write(true).open(PATH);
-        privileges::forbid_tracing()?;
-        let file = file.step("open init's OOM score")?;
-        let own = io::read_to_string(&file).step("read init's OOM score")?.trim().parse().unwrap_or(0);
-        Ok(Self { file, own })
-    }
-
-    fn raised<T>(&self, body: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        let set = |score: i32| self.file.write_at(score.to_string().as_bytes(), 0);
-        set((self.own.max(0) + 500).min(1000))?;
-        let result = body();
-        set(self.own).and(result)
     }
 }

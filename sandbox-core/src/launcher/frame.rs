@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::sched::CloneFlags;
 use rustix::fs::{CWD, Gid, Mode, OFlags, Uid};
-use rustix::mount::{FsPickFlags, MountAttrFlags};
+use rustix::mount::{FsPickFlags, MountAttrFlags, OpenTreeFlags};
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 
@@ -17,7 +17,7 @@ use super::calls::{
 use super::{NetworkKind, stock, trouble};
 use crate::cgroup::Cgroup;
 use crate::confine::landlock::Rights;
-use crate::plan::Caller;
+use crate::plan::{Caller, SHARED_SOURCE};
 use crate::{bounds, sys};
 
 /// What anyone may read in `/proc` that tells of the host, or of the user's keys.
@@ -168,10 +168,11 @@ impl Frame {
             .step("hand over the sandbox's root")
     }
 
-    /// A writable mount of the shared directory, for the worker. Nothing else can be reached from it.
+    /// A mount of the root's tmpfs alone, which stays writable for the worker. It leads to no file of the host's.
     pub fn share_with(&self, caller: &Caller) -> Result<OwnedFd> {
-        let shared = give(self.stage.as_fd(), "shared", caller).and_then(|()| self.staged("shared", INERT));
-        shared.step("make the shared directory")
+        give(self.root.as_fd(), SHARED_SOURCE, caller).step("make the shared directory")?;
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
+        rustix::mount::open_tree(&self.root, "", flags).step("share the sandbox's root")
     }
 
     /// A mount of something on the stage.
@@ -203,7 +204,7 @@ impl Frame {
 }
 
 fn build_stage(root: BorrowedFd<'_>) -> io::Result<(OwnedFd, OwnedFd)> {
-    make_dirs(root, "run/shared")?;
+    make_dirs(root, SHARED_SOURCE)?;
     let stage = open_path(root, "run")?;
     create_file(stage.as_fd(), "no-file", 0, b"")?;
     rustix::fs::mkdirat(&stage, "no-dir", Mode::empty())?;

@@ -134,7 +134,7 @@ impl Launcher<'_> {
             handles.extend(network::set_up()?);
         }
         let frame = Frame::build(self.host.stock.as_ref(), self.cgroup, self.network)?;
-        handles.push((Handle::SharedDir, frame.share_with(self.caller)?));
+        handles.push((Handle::Root, frame.share_with(self.caller)?));
         privileges::empty_bounding_set()?;
         Ok(Prepared { frame, oom_score, handles })
     }

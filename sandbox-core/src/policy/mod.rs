@@ -6,24 +6,27 @@ mod environment;
 mod footing;
 mod generated;
 mod git;
+mod granted;
 mod layout;
 mod paths;
 mod root_only;
 mod survey;
 mod view;
 mod watch;
+pub mod worktrees;
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
-use sandboxd_protocol::spec::{Need, NetworkMode, ProfileFile, Spec};
+use sandboxd_protocol::spec::{Need, Network, NetworkMode, ProfileFile, Spec};
 use sandboxd_protocol::values::Size;
 use sandboxd_protocol::{Error, Result};
 
 pub use self::environment::{Account, Surroundings, check_variable};
 pub use self::footing::Footing;
+pub use self::granted::GrantedFile;
 pub use self::view::{Cover, CoverKind, Grant, GrantKind, Rule, View};
 pub use self::watch::Watch;
 use crate::bounds;
@@ -59,6 +62,8 @@ pub struct Policy {
     pub profile: Profile,
     pub view: View,
     pub plan: Plan,
+    /// From [`Profile::network`].
+    pub network_rules: Network,
     /// One for each host mount in the plan.
     pub sources: Vec<OwnedFd>,
     /// What the mounts stand on. A copy has none, since its changes are its own.
@@ -67,6 +72,7 @@ pub struct Policy {
     pub env: BTreeMap<String, String>,
     pub surroundings: Surroundings,
     pub watch: Watch,
+    pub granted: Vec<GrantedFile>,
 }
 
 impl Policy {
@@ -76,7 +82,8 @@ impl Policy {
         let profile = Profile::load(spec, &surroundings.config_dir(), workspace.as_ref().map(|found| &*found.path))?;
         let limits = limits(&profile)?;
         let (identity, account) = identity(spec, context, mapping)?;
-        let network = network_mode(&profile)?;
+        let network_rules = profile.network()?;
+        let network = network_rules.mode.unwrap_or(NetworkMode::None);
         let umask = spec.umask.unwrap_or(0o022);
         if umask > 0o777 {
             return Err(Error::invalid(format!("a umask of {umask} is too large; octal 022 is 18")));
@@ -84,6 +91,7 @@ impl Policy {
 
         let mut survey = survey::survey(&profile, workspace, &surroundings, context, identity)?;
         let files = generated::files(&profile, &surroundings, &account, network, &mut survey.links);
+        let granted = granted::list(&survey.view, &survey.sources);
         let (mounts, sources) = layout::mounts(&survey.view, survey.sources, &survey.links, files)?;
         let plan = Plan {
             identity,
@@ -98,7 +106,18 @@ impl Policy {
         let env = environment::for_commands(&profile, &surroundings, &account)?;
         let (watch, footing) =
             (Watch::new(&survey.view), Footing::of(&plan.mounts, &sources).filter(|_| !plan.has_copy()));
-        Ok(Self { watch, view: survey.view, profile, plan, sources, footing, env, surroundings })
+        Ok(Self {
+            watch,
+            granted,
+            view: survey.view,
+            profile,
+            plan,
+            network_rules,
+            sources,
+            footing,
+            env,
+            surroundings,
+        })
     }
 }
 
@@ -132,25 +151,6 @@ pub fn open_for_output(view: &View, path: &Path) -> Result<std::fs::File> {
 pub fn total_memory() -> u64 {
     let machine = rustix::system::sysinfo();
     machine.totalram * u64::from(machine.mem_unit)
-}
-
-/// An `allow` or `learn` means `allowlist`. Rules that the chosen mode would not enforce are refused.
-fn network_mode(profile: &Profile) -> Result<NetworkMode> {
-    let own = &profile.own.network;
-    let wants_list = !own.allow.is_empty() || own.learn == Some(true);
-    let has_rules = wants_list || !own.deny.is_empty() || !own.hosts.is_empty();
-    let problem = match own.mode {
-        Some(NetworkMode::None) if wants_list => "network.mode is `none`, so `allow` and `learn` would do nothing",
-        Some(NetworkMode::Host) if has_rules => {
-            "network.mode is `host`, so `allow`, `deny`, `hosts` and `learn` would not hold"
-        }
-        Some(NetworkMode::Host) if !own.publish.is_empty() => {
-            "network.mode is `host`, where every port is the host's without `publish`"
-        }
-        None if wants_list => return Ok(NetworkMode::Allowlist),
-        _ => return Ok(profile.get(|file| file.network.mode).unwrap_or(NetworkMode::None)),
-    };
-    Err(profile.blame("mode", Error::invalid(format!("{problem}; remove one of them, or use the mode `allowlist`"))))
 }
 
 fn identity(spec: &Spec, context: &Context, mapping: Mapping) -> Result<(Identity, Account)> {

@@ -1,6 +1,6 @@
 //! Holds a profile's paths against the host, and settles which grants and covers a sandbox gets.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
@@ -12,7 +12,8 @@ use sandboxd_protocol::{Error, Result};
 use super::paths::{self, Found, Link};
 use super::view::{Cover, CoverKind, Grant, GrantKind, View};
 use super::{Context, PRIVATE_WORKSPACE, Surroundings, git, root_only};
-use crate::plan::{Identity, is_reserved};
+use crate::bounds;
+use crate::plan::{self, Identity, is_reserved};
 use crate::profile::Profile;
 
 pub struct Survey {
@@ -87,6 +88,15 @@ pub fn survey(
         }
     }
     surveyor.drop_needless_file_grants();
+    // Laying mounts out takes time that grows with the square of their number.
+    let View { grants, covers, .. } = &surveyor.survey.view;
+    let from_host = grants.iter().filter(|grant| grant.kind != GrantKind::Private);
+    let mounted = covers.iter().filter(|cover| surveyor.survey.view.is_from_host(&cover.path));
+    if from_host.count() > bounds::GRANTS
+        || mounted.map(|cover| &cover.path).collect::<BTreeSet<_>>().len() > bounds::MOUNTS
+    {
+        return Err(plan::too_many_mounts());
+    }
     Ok(surveyor.survey)
 }
 
@@ -129,13 +139,18 @@ impl Surveyor<'_> {
         let profile = self.profile;
         let writes = profile.list(|file| &file.filesystem.write).map(|written| (written, GrantKind::Write));
         let reads = profile.list(|file| &file.filesystem.read).map(|written| (written, GrantKind::Read));
-        let (mut followed, mut of_root) = (Vec::new(), None);
+        let (mut followed, mut distinct, mut of_root) = (Vec::new(), BTreeSet::new(), None);
         for (written, kind) in writes.chain(reads) {
             let found = self.open_named(written).map_err(|error| profile.blame(written, error))?;
             if kind == GrantKind::Write && self.is_in_copy(&found.path) {
                 let problem =
                     format!("the grant {written} is inside a copy-on-write workspace, whose host copy must not change");
                 return Err(profile.blame(written, Error::invalid(problem).advise("leave it out")));
+            }
+            distinct.insert(found.path.clone());
+            // A file in a writable directory may yet turn out to need no mount, so the exact check is the plan's.
+            if distinct.len() > bounds::MOUNTS {
+                return Err(plan::too_many_mounts());
             }
             followed.push((written, found.path.clone(), found.links.clone()));
             if found.path == Path::new("/") {

@@ -14,7 +14,7 @@ use sandboxd_protocol::{Error, Result};
 
 use super::workers::Worker;
 use crate::config::Config;
-use crate::link::LaunchId;
+use crate::link::{LaunchId, NoLauncher};
 
 /// A worker, and its name for a launch.
 pub type Owner = (Pid, LaunchId);
@@ -65,14 +65,14 @@ impl Launches {
         network: NetworkKind,
         host: &Host,
         config: &Config,
-    ) -> Result<Channel<Plan, Answer>> {
+    ) -> Result<Channel<Plan, Answer>, NoLauncher> {
         let (owner, caller, own_map) = ((worker.pid, id), &worker.caller, worker.own_map.as_ref());
         let (most, ceilings) = config.ceilings(caller.uid);
         let count = self.per_user.entry(caller.uid).or_default();
         if *count >= most {
-            return Err(Error::limit(format!(
+            return Err(NoLauncher::AtCeiling(Error::limit(format!(
                 "you have {most} sandboxes, which is this daemon's ceiling; remove one with `sbx rm`"
-            )));
+            ))));
         }
         self.started += 1;
         let name = format!("{}{}-{}", self.prefix, std::process::id(), self.started);
@@ -87,7 +87,7 @@ impl Launches {
             }
             Err(error) => {
                 self.leftovers.push(Leftover::new(None, name));
-                Err(error)
+                Err(error.into())
             }
         }
     }
@@ -118,6 +118,11 @@ impl Launches {
             }
         };
         self.leftovers.extract_if(.., is_done).filter_map(|leftover| leftover.owner).collect()
+    }
+
+    /// Whether a launcher or a sandbox that is `chosen` has a process.
+    pub fn any_running(&self, chosen: impl Fn(Owner) -> bool) -> bool {
+        self.running.values().any(|launch| chosen(launch.owner))
     }
 
     pub fn has_leftovers(&self) -> bool {

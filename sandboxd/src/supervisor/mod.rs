@@ -4,9 +4,11 @@
 
 mod launches;
 mod marks;
+mod own_paths;
 mod peer;
 mod socket;
 mod startup;
+mod state;
 mod workers;
 
 use std::os::fd::{AsFd, OwnedFd};
@@ -22,7 +24,7 @@ use sandboxd_protocol::{Error, Result, rpc};
 
 use self::launches::Launches;
 use self::socket::Listener;
-use self::startup::State;
+use self::state::State;
 use self::workers::Worker;
 use crate::bounds;
 use crate::config::Config;
@@ -30,6 +32,9 @@ use crate::link::{ToSupervisor, ToWorker};
 
 /// How soon to try again to remove a cgroup or to accept a connection.
 const RETRY: Duration = Duration::from_millis(10);
+
+/// How often to see that the socket is still there. A daemon that is started in its place waits longer for the lock.
+const SOCKET_CHECK: Duration = Duration::from_secs(1);
 
 /// How long children get to leave when the daemon stops.
 const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(10);
@@ -44,7 +49,7 @@ pub fn run(config: Config) -> Result<()> {
         SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK).step("watch signals")?;
     let (host, cgroup) = startup::take_charge(&config)?;
     // In the mount namespace that a rootless daemon has now: overlays are mounted from this directory.
-    let state = State::open(&config)?;
+    let state = State::open(&config.state_dir)?;
     let launches = Launches::new(cgroup, &state.path);
     let listener = Listener::bind(&config, &state)?;
     tracing::info!("listening on {} ({:?})", listener.path.display(), host.privilege);
@@ -54,7 +59,8 @@ pub fn run(config: Config) -> Result<()> {
         rustix::stdio::dup2_stdout(null).step("close standard output")?;
     }
     startup::notify_ready();
-    let mut supervisor = Supervisor { config, host, state, listener, signals, launches, workers: Vec::new() };
+    let mut supervisor =
+        Supervisor { config, host, state, listener, signals, launches, workers: Vec::new(), is_unreachable: false };
     let result = supervisor.serve();
     supervisor.shut_down();
     // Connections that were never accepted are `Untrusted` too. A process that is exiting waits for none of them.
@@ -70,16 +76,25 @@ struct Supervisor {
     signals: SignalFd,
     launches: Launches,
     workers: Vec<Worker>,
+    /// The socket is gone and cannot be put back, and the log says so.
+    is_unreachable: bool,
 }
 
 impl Supervisor {
     fn serve(&mut self) -> Result<()> {
         // A worker has waited out its idle time before it leaves, so only a daemon that nobody calls waits here.
         let mut leave_at = self.config.exit_when_idle.then(|| Instant::now() + self.config.worker_idle);
+        let mut check_at = Instant::now() + SOCKET_CHECK;
         loop {
+            if Instant::now() >= check_at {
+                self.restore_socket();
+                check_at = Instant::now() + SOCKET_CHECK;
+            }
             let is_idle = self.workers.is_empty() && self.launches.is_empty();
             let until_leaving = leave_at.filter(|_| is_idle).map(|at| at.saturating_duration_since(Instant::now()));
-            let ready = self.wait(if self.launches.has_leftovers() { Some(RETRY) } else { until_leaving })?;
+            let until_check = check_at.saturating_duration_since(Instant::now());
+            let timeout = if self.launches.has_leftovers() { Some(RETRY) } else { until_leaving };
+            let ready = self.wait(timeout.map_or(until_check, |timeout| timeout.min(until_check)))?;
             // In this order, since each step can change the list of workers that `ready` refers to.
             (0..self.workers.len()).filter(|index| ready[3 + index]).for_each(|index| self.hear(index));
             if (ready[0] && self.is_told_to_stop()) || ready[2] {
@@ -102,19 +117,56 @@ impl Supervisor {
     }
 
     /// Says, for the signals, the listener, standard input and then each worker, whether it has news.
-    fn wait(&self, timeout: Option<Duration>) -> Result<Vec<bool>> {
+    fn wait(&self, timeout: Duration) -> Result<Vec<bool>> {
         let own = [self.signals.as_fd(), self.listener.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         // Only a hang-up is reported of a descriptor that nothing is asked of, and the signals never hang up.
         let lifeline = if self.config.exit_with_stdin { rustix::stdio::stdin() } else { self.signals.as_fd() };
         let own = own.into_iter().chain([PollFd::from_borrowed_fd(lifeline, PollFlags::empty())]);
         let mut watched: Vec<_> = own.chain(self.workers.iter().map(Worker::poll_entry)).collect();
-        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        let timeout = Timespec::try_from(timeout).ok();
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, timeout.as_ref())).step("wait for events")?;
         Ok(watched.iter().map(|entry| !entry.revents().is_empty()).collect())
     }
 
     fn is_told_to_stop(&self) -> bool {
         std::iter::from_fn(|| self.signals.read_signal().ok()?).any(|signal| signal.ssi_signo != Signal::SIGCHLD as u32)
+    }
+
+    fn restore_socket(&mut self) {
+        if self.listener.is_in_place() {
+            self.is_unreachable = false;
+            return;
+        }
+        // A running sandbox has no cover over a new socket, and only the check of its PID namespace keeps it out.
+        let restored = if self.config.allow_other_pid_namespaces && self.launches.any_running(|_| true) {
+            Err(std::io::Error::other("it comes back only when no sandbox runs"))
+        } else {
+            self.listener.restore(&self.config)
+        };
+        let path = self.listener.path.display();
+        match restored {
+            Ok(old) => {
+                tracing::warn!("the socket {path} was removed, and has been made again");
+                // Closing it would close its queued connections, which are `Untrusted`, on this thread.
+                drop(Untrusted::new(self.host.alone, old));
+            }
+            Err(cause) if !std::mem::replace(&mut self.is_unreachable, true) => {
+                let error = Error::io(format!("put the removed socket {path} back"), cause);
+                tracing::warn!("{error}; no client can connect; {}", how_to_restart());
+            }
+            Err(_) => {}
+        }
+    }
+
+    fn restore_state(&mut self) -> Result<()> {
+        // A running sandbox would have no cover over the new directory.
+        if self.launches.any_running(|_| true) {
+            let path = self.state.path.display();
+            return Err(Error::busy(format!(
+                "the state directory {path} was removed, and comes back when no sandbox runs"
+            )));
+        }
+        self.state.restore().map(|()| self.state.link_to(&self.listener.path))
     }
 
     fn admit(&mut self, client: Untrusted) {
@@ -131,7 +183,15 @@ impl Supervisor {
     fn worker_for(&mut self, client: &Untrusted) -> Result<usize> {
         let caller = peer::identify(client, &self.config, self.host.privilege)?;
         if let Some(index) = self.workers.iter().position(|worker| worker.caller == caller && worker.is_serving()) {
-            return self.workers[index].check_room().map(|()| index);
+            let worker = &mut self.workers[index];
+            // One that has lost its directory is kept for the sake of its sandboxes, and tells its clients.
+            if self.state.holds(&caller, &worker.state_dir) || self.launches.any_running(|(pid, _)| pid == worker.pid) {
+                return worker.check_room().map(|()| index);
+            }
+            worker.let_go();
+        }
+        if !self.state.is_in_place() {
+            self.restore_state().map_err(|error| error.advise(how_to_restart()))?;
         }
         let own = self.workers.iter().filter(|worker| worker.caller.uid == caller.uid).count();
         if self.workers.len() >= bounds::WORKERS || own >= bounds::WORKERS_PER_USER {
@@ -202,4 +262,8 @@ impl Supervisor {
         }
         tracing::info!("stopped");
     }
+}
+
+fn how_to_restart() -> String {
+    format!("stop the daemon with `kill {}`, which ends its sandboxes, and start it again", std::process::id())
 }

@@ -1,28 +1,40 @@
-//! The listening socket. It gets its name only once it has its owner and mode and is listening.
+//! The listening socket. It gets its name only once it has its owner and mode and is listening, and gets it back if
+//! that is removed.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{DirBuilder, File};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use rustix::fs::Mode;
+use rustix::fs::{AtFlags, Mode, OFlags, RenameFlags};
+use rustix::io::Errno;
 use sandboxd_protocol::error::Context;
-use sandboxd_protocol::{Error, Result, places};
+use sandboxd_protocol::{Error, Result};
 
-use super::startup::State;
+use super::own_paths::{is_at, open_dir, remake_dir};
+use super::state::State;
 use crate::config::Config;
 
 /// The longest path that fits a socket address.
 const PATH_BYTES: usize = 107;
 
 pub struct Listener {
-    socket: UnixListener,
+    bound: Bound,
+    /// It has no link in it.
     pub path: PathBuf,
+    /// Who owned its directory at the start.
+    dir_owner: u32,
+}
+
+struct Bound {
+    socket: UnixListener,
+    dir: File,
+    /// The socket's file. Holding it keeps another file from getting its inode number.
+    file: OwnedFd,
     /// Its name before it is ready, and while the daemon is deciding to leave.
-    unlisted: PathBuf,
-    is_listed: bool,
+    unlisted: String,
 }
 
 impl Listener {
@@ -36,8 +48,7 @@ impl Listener {
             )));
         };
         rustix::process::umask(Mode::from(0o022));
-        let dir_mode = if config.socket_mode & 0o077 == 0 { 0o700 } else { 0o755 };
-        DirBuilder::new().recursive(true).mode(dir_mode).create(dir).step_with(step)?;
+        DirBuilder::new().recursive(true).mode(dir_mode(config)).create(dir).step_with(step)?;
         let dir = dir.canonicalize().step_with(step)?;
         let path = dir.join(name);
         if path.symlink_metadata().is_ok_and(|metadata| !metadata.file_type().is_socket()) {
@@ -47,19 +58,33 @@ impl Listener {
             return Err(Error::conflict(format!("{}: a daemon answers there already", step())));
         }
 
-        let unlisted = format!(".sandboxd-{}", uuid::Uuid::new_v4().simple());
-        let socket = bind_unlisted(&dir, &unlisted, config).step_with(step)?;
-        let listener = Self { socket, path, unlisted: dir.join(unlisted), is_listed: true };
-        let link = state.path.join(places::SOCKET_LINK);
-        // Only a help to clients whose XDG_RUNTIME_DIR differs, so a full disk does not stop the daemon here.
-        let _ = fs::remove_file(&link);
-        let _ = std::os::unix::fs::symlink(&listener.path, link);
-        fs::rename(&listener.unlisted, &listener.path).step_with(step)?;
-        Ok(listener)
+        let dir = open_dir(&dir).step_with(step)?;
+        let (dir_owner, bound) = (dir.metadata().step_with(step)?.uid(), bind_unlisted(dir, config).step_with(step)?);
+        state.link_to(&path);
+        rustix::fs::renameat(&bound.dir, &bound.unlisted, &bound.dir, name).step_with(step)?;
+        Ok(Self { bound, path, dir_owner })
+    }
+
+    /// Whether its path still leads to it.
+    pub fn is_in_place(&self) -> bool {
+        is_at(&self.bound.file, &self.path)
+    }
+
+    /// Listens at its path again, unless something else is there. Returns the old socket, which may have clients queued.
+    pub fn restore(&mut self, config: &Config) -> io::Result<UnixListener> {
+        let (dir, name) = self.path.parent().zip(self.path.file_name()).ok_or(Errno::INVAL)?;
+        if self.path.symlink_metadata().is_ok() {
+            return Err(Errno::EXIST.into());
+        }
+        let dir = remake_dir(dir, dir_mode(config), self.dir_owner)?;
+        let bound = bind_unlisted(dir, config)?;
+        rustix::fs::renameat_with(&bound.dir, &bound.unlisted, &bound.dir, name, RenameFlags::NOREPLACE)
+            .inspect_err(|_| _ = rustix::fs::unlinkat(&bound.dir, &bound.unlisted, AtFlags::empty()))?;
+        Ok(std::mem::replace(&mut self.bound, bound).socket)
     }
 
     pub fn accept(&self) -> Option<UnixStream> {
-        match self.socket.accept() {
+        match self.bound.socket.accept() {
             Ok((client, _)) => Some(client),
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => None,
             Err(cause) => {
@@ -72,37 +97,46 @@ impl Listener {
     }
 
     /// Takes the socket's name away, unless a client got in first: then that client is returned.
-    pub fn close_unless_called(&mut self) -> Option<UnixStream> {
-        self.is_listed = false;
-        fs::rename(&self.path, &self.unlisted).ok()?;
+    pub fn close_unless_called(&self) -> Option<UnixStream> {
+        let (Bound { dir, unlisted, .. }, name) = (&self.bound, self.path.file_name()?);
+        self.is_in_place().then(|| rustix::fs::renameat(dir, name, dir, unlisted).ok())??;
         let client = self.accept()?;
-        self.is_listed = fs::rename(&self.unlisted, &self.path).is_ok();
+        // If this fails, the socket counts as removed.
+        let _ = rustix::fs::renameat(dir, unlisted, dir, name);
         Some(client)
     }
 
+    /// Another daemon's socket at the same path is left alone.
     pub fn withdraw(&self) {
-        let _ = fs::remove_file(if self.is_listed { &self.path } else { &self.unlisted });
+        let name = self.path.file_name().filter(|_| self.is_in_place());
+        let _ = rustix::fs::unlinkat(&self.bound.dir, name.unwrap_or(self.bound.unlisted.as_ref()), AtFlags::empty());
     }
 }
 
-/// Binds by a relative name, which fits a socket address however long `dir` is.
-fn bind_unlisted(dir: &Path, name: &str, config: &Config) -> io::Result<UnixListener> {
-    std::env::set_current_dir(dir)?;
+fn dir_mode(config: &Config) -> u32 {
+    if config.socket_mode & 0o077 == 0 { 0o700 } else { 0o755 }
+}
+
+/// Binds by a relative name, which fits a socket address however long the directory's path is.
+fn bind_unlisted(dir: File, config: &Config) -> io::Result<Bound> {
+    let unlisted = format!(".sandboxd-{}", uuid::Uuid::new_v4().simple());
+    rustix::process::fchdir(&dir)?;
     // The mode comes from the umask, since a later `chmod` would follow a link planted in a shared directory.
     rustix::process::umask(Mode::from(!config.socket_mode & 0o777));
-    let socket = UnixListener::bind(name);
+    let socket = UnixListener::bind(&unlisted);
     rustix::process::umask(Mode::from(0o022));
-    let socket = socket?;
-    if config.socket_group.is_some() {
-        std::os::unix::fs::lchown(name, None, config.socket_group)?;
-    }
     std::env::set_current_dir("/")?;
+    let socket = socket?;
+    let file = rustix::fs::openat(&dir, &unlisted, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+    if let Some(group) = config.socket_group {
+        rustix::fs::chownat(&file, "", None, Some(rustix::fs::Gid::from_raw(group)), AtFlags::EMPTY_PATH)?;
+    }
     socket.set_nonblocking(true)?;
-    Ok(socket)
+    Ok(Bound { socket, dir, file, unlisted })
 }
 
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+        self.bound.socket.as_fd()
     }
 }

@@ -1,90 +1,22 @@
-//! What a supervisor takes hold of before it listens: its state directory, its privilege and its cgroup.
+//! What a supervisor takes hold of before it listens: its privilege and its cgroup.
 
-use std::fs::{self, DirBuilder, File};
-use std::os::fd::{AsFd, OwnedFd};
+use std::fs::{self, File};
+use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use nix::sched::CloneFlags;
-use rustix::fs::{Gid, Mode, OFlags, Uid};
 use rustix::mount::MountPropagationFlags;
 use rustix::process::{PidfdFlags, Resource, Rlimit};
 use rustix::thread::CapabilitySet;
 use sandbox_core::cgroup::Cgroup;
 use sandbox_core::confine::privileges;
 use sandbox_core::launcher::{Host, IdMap, Privilege, stock, trouble};
-use sandbox_core::plan::Caller;
 use sandbox_core::sys::{self, SingleThreaded};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
 
 use crate::config::Config;
-
-/// How long to wait for a daemon that is just leaving.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
-
-/// The state directory, locked for as long as this daemon runs.
-pub struct State {
-    pub path: PathBuf,
-    /// Holds a directory for each uid. Only the daemon's own user can change it.
-    users: File,
-}
-
-impl State {
-    pub fn open(config: &Config) -> Result<Self> {
-        let step = || format!("use the state directory {}", config.state_dir.display());
-        DirBuilder::new().recursive(true).mode(0o700).create(config.state_dir.join("users")).step_with(step)?;
-        let path = config.state_dir.canonicalize().step_with(step)?;
-        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let users = File::from(rustix::fs::open(path.join("users"), flags, Mode::empty()).step_with(step)?);
-        let metadata = users.metadata().step_with(step)?;
-        if metadata.uid() != rustix::process::geteuid().as_raw() || metadata.mode() & 0o022 != 0 {
-            return Err(Error::denied(format!(
-                "{}: another user can change its `users`; name another with --state-dir",
-                step()
-            )));
-        }
-        let deadline = Instant::now() + LOCK_PATIENCE;
-        while let Err(cause) = users.try_lock() {
-            match cause {
-                fs::TryLockError::Error(cause) => return Err(Error::io(step(), cause)),
-                _ if Instant::now() < deadline => std::thread::sleep(super::RETRY),
-                _ => {
-                    return Err(Error::busy(format!(
-                        "{}: another daemon uses it; name another with --state-dir",
-                        step()
-                    )));
-                }
-            }
-        }
-        Ok(Self { path, users })
-    }
-
-    /// The caller's own directory, which the caller owns and can reach only through this descriptor.
-    pub fn user_dir(&self, caller: &Caller) -> Result<OwnedFd> {
-        let name = caller.uid.to_string();
-        let open = || {
-            match rustix::fs::mkdirat(&self.users, &name, Mode::from(0o700)) {
-                Err(rustix::io::Errno::EXIST) => {}
-                other => other?,
-            }
-            let dir = rustix::fs::openat(
-                &self.users,
-                &name,
-                OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC,
-                Mode::empty(),
-            )?;
-            if rustix::fs::fstat(&dir)?.st_uid != caller.uid {
-                rustix::fs::fchown(&dir, Some(Uid::from_raw(caller.uid)), Some(Gid::from_raw(caller.gid)))?;
-            }
-            rustix::io::Result::Ok(dir)
-        };
-        open().step_with(|| format!("make the state directory of uid {}", caller.uid))
-    }
-}
 
 /// Readies this process to start launchers. Without `CAP_SYS_ADMIN` it first moves into a user namespace.
 pub fn take_charge(config: &Config) -> Result<(Host, Cgroup)> {

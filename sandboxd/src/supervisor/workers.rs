@@ -16,7 +16,7 @@ use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
 
 use super::socket::Listener;
-use super::startup::State;
+use super::state::State;
 use crate::config::Config;
 use crate::link::{Settings, ToSupervisor, ToWorker};
 
@@ -30,6 +30,8 @@ pub struct Worker {
     pub marks_reader: Option<Pid>,
     /// What its launchers get as `Launcher::own_map`.
     pub own_map: Option<io::Result<IdMap>>,
+    /// The directory that it runs in.
+    pub state_dir: OwnedFd,
     channel: Channel<ToWorker, ToSupervisor>,
     unsent: VecDeque<(ToWorker, Vec<Box<dyn AsFd>>)>,
     connections: u64,
@@ -40,7 +42,8 @@ impl Worker {
     /// Runs this program afresh, so that a worker has no copy of the supervisor's memory.
     pub fn start(caller: Caller, config: &Config, host: &Host, state: &State, listener: &Listener) -> Result<Self> {
         let step = "start a worker";
-        let fds = vec![host.supervisor.try_clone().step(step)?, state.user_dir(&caller)?];
+        let state_dir = state.user_dir(&caller)?;
+        let fds = vec![host.supervisor.try_clone().step(step)?, state_dir.try_clone().step(step)?];
         let (channel, far) = Channel::pair().step(step)?;
         rustix::io::ioctl_fionbio(&channel, true).step(step)?;
         let mut command = Command::new("/proc/self/exe");
@@ -53,7 +56,8 @@ impl Worker {
             caller: caller.clone(),
             privilege: host.privilege,
             reserved_id: config.reserved_id,
-            daemon_paths: vec![listener.path.clone(), state.path.clone()],
+            socket: listener.path.clone(),
+            state_dir: state.path.clone(),
             idle: config.worker_idle,
             sandboxes: config.ceilings(caller.uid).0,
         };
@@ -62,6 +66,7 @@ impl Worker {
             pid,
             marks_reader: None,
             own_map: None,
+            state_dir,
             channel,
             unsent: VecDeque::new(),
             connections: 0,

@@ -1,5 +1,6 @@
 //! What one connection has chosen and may see: its default sandbox, its restriction, and what ends with it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -75,12 +76,21 @@ impl Client {
             return Ok(sandbox);
         }
         self.take_up_stored().await;
-        self.sandbox(name)
+        self.sandbox(name).map_err(|missing| match self.unreadable_copies().remove(name) {
+            Some(cause) => {
+                cause.advise(format!("its files are left as they are, and `sbx rm --discard {name}` drops them"))
+            }
+            None => missing,
+        })
+    }
+
+    /// The stored sandboxes of which nothing can be read, by id, each with the reason.
+    pub fn unreadable_copies(&self) -> BTreeMap<String, Error> {
+        if self.own_sandbox().is_some() { BTreeMap::new() } else { self.worker.copies.unreadable() }
     }
 
     pub async fn take_up_stored(&self) {
         if self.own_sandbox().is_none() {
-            // What is damaged was logged when the worker started.
             super::sandbox::restore(&self.worker).await;
         }
     }

@@ -146,7 +146,7 @@ impl Connection {
                             result = methods::call(&client, &method, params) => result,
                         };
                         drop(cancelled);
-                        writer.answer(&id, result).await;
+                        writer.answer(&id, result.map_err(|error| client.worker.blame_lost_state(error))).await;
                     });
                 }
             },
@@ -215,7 +215,7 @@ impl Connection {
         let (attached, attachment) = match begun {
             Ok(begun) => begun,
             Err(error) => {
-                self.writer.answer(&id, Err::<Empty, _>(error)).await;
+                self.writer.answer(&id, Err::<Empty, _>(self.client.worker.blame_lost_state(error))).await;
                 return false;
             }
         };

@@ -16,17 +16,17 @@ use sandbox_core::launcher::NetworkKind;
 use sandbox_core::plan::{Answer, Plan};
 use sandbox_core::policy::Footing;
 use sandboxd_protocol::error::Context;
-use sandboxd_protocol::{Error, ErrorKind, Result};
+use sandboxd_protocol::{Error, Result};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::Instant;
 
 use super::channel::AsyncChannel;
 use crate::bounds;
-use crate::link::{LaunchId, ToSupervisor, ToWorker};
+use crate::link::{LaunchId, NoLauncher, ToSupervisor, ToWorker};
 
 const STEP: &str = "launch the sandbox";
 
-/// The room that was made can go to another call first.
+/// Another launch may take the slot that we freed under the ceiling, so retry.
 const RETRIES_AT_THE_CEILING: usize = 3;
 
 type Outbox = mpsc::UnboundedSender<(ToSupervisor, Option<OwnedFd>)>;
@@ -64,14 +64,14 @@ pub struct Intent {
 type Ahead = (Arc<Intent>, Arc<[OwnedFd]>);
 
 /// Who wants a launcher, and the plan to give it on arrival.
-type Awaited = (oneshot::Sender<Result<Arrived>>, Option<Ahead>);
+type Awaited = (oneshot::Sender<Result<Arrived, NoLauncher>>, Option<Ahead>);
 
 /// A launcher's channel, and that of the keeper which was ordered behind its plan.
 type Arrived = (Channel<Plan, Answer>, Option<Channel<Request, Event>>);
 
 struct Ordered {
     launch: Launch,
-    arrived: oneshot::Receiver<Result<Arrived>>,
+    arrived: oneshot::Receiver<Result<Arrived, NoLauncher>>,
     /// What it is being made into already.
     intent: Option<Arc<Intent>>,
 }
@@ -148,7 +148,7 @@ impl Launchers {
         let carry_out = async |ordered: Ordered| {
             let (launch, (channel, _)) = ordered.arrival().await?;
             send_plan(&channel, &intent.plan, &sources).step(STEP)?;
-            hear(launch, channel, None).await
+            Ok::<_, NoLauncher>(hear(launch, channel, None).await?)
         };
         let network = intent.plan.network.into();
         let fresh = async || {
@@ -164,12 +164,12 @@ impl Launchers {
             fresh().await
         };
         for _ in 0..RETRIES_AT_THE_CEILING {
-            if result.as_ref().is_err_and(|error| error.kind == ErrorKind::LimitExceeded) {
+            if matches!(result, Err(NoLauncher::AtCeiling(_))) {
                 self.make_room().await;
                 result = fresh().await;
             }
         }
-        result.inspect(|_| order_next())
+        result.inspect(|_| order_next()).map_err(|(NoLauncher::AtCeiling(error) | NoLauncher::Failed(error))| error)
     }
 
     /// The spare, if it has no plan yet and is of use. One that was made for another plan is killed.
@@ -207,17 +207,17 @@ impl Launchers {
         let _ = self.to_supervisor.send((message, fd));
     }
 
-    pub fn prepared(&self, id: LaunchId, result: Result<()>, mut fds: Vec<OwnedFd>) {
+    pub fn prepared(&self, id: LaunchId, result: Result<(), NoLauncher>, mut fds: Vec<OwnedFd>) {
         let mut state = self.state.lock();
         if result.is_err() {
             state.alive.remove(&id);
         }
         let no_room =
             || Error::limit("the daemon ran out of descriptors; end some sandboxes or raise its RLIMIT_NOFILE");
-        let channel = result.and_then(|()| fds.pop().map(Channel::from).ok_or_else(no_room));
+        let channel = result.and_then(|()| Ok(fds.pop().map(Channel::from).ok_or_else(no_room)?));
         if let Some((awaited, plan)) = state.awaited.remove(&id) {
             let begin = |channel| match plan {
-                Some((intent, sources)) => begin_ahead(channel, &intent.plan, &sources).step(STEP),
+                Some((intent, sources)) => Ok(begin_ahead(channel, &intent.plan, &sources).step(STEP)?),
                 None => Ok((channel, None)),
             };
             let _ = awaited.send(channel.and_then(begin));
@@ -254,7 +254,7 @@ async fn hear(
 }
 
 impl Ordered {
-    async fn arrival(self) -> Result<(Launch, Arrived)> {
+    async fn arrival(self) -> Result<(Launch, Arrived), NoLauncher> {
         let arrived = self.arrived.await.map_err(|_| Error::not_found("the daemon is stopping"))??;
         Ok((self.launch, arrived))
     }
@@ -265,6 +265,10 @@ impl Launch {
         if self.alive.has_changed().is_ok() && !self.is_killed.swap(true, Ordering::Relaxed) {
             let _ = self.to_supervisor.send((ToSupervisor::Kill(self.id), None));
         }
+    }
+
+    pub fn is_killed(&self) -> bool {
+        self.is_killed.load(Ordering::Relaxed)
     }
 
     /// Kills it, and returns when its processes and its cgroup are gone.

@@ -6,9 +6,12 @@ mod attach;
 mod channel;
 mod client;
 mod connection;
+mod inotify;
 mod launchers;
 mod logged;
+mod lookers;
 mod methods;
+mod patience;
 mod process;
 mod sandbox;
 #[allow(unsafe_code)]
@@ -34,6 +37,7 @@ use tokio::sync::broadcast;
 use tokio::time::Instant;
 
 use self::channel::AsyncChannel;
+use self::inotify::Inotify;
 use self::launchers::Launchers;
 use self::process::Registry;
 use self::sandbox::{Copies, Sandboxes};
@@ -57,6 +61,7 @@ pub struct Worker {
     registry: Registry,
     gate: Gate,
     copies: Arc<Copies>,
+    inotify: Arc<Inotify>,
     events: broadcast::Sender<Arc<Event>>,
     connections: AtomicUsize,
 }
@@ -96,8 +101,9 @@ fn drop_privilege(settings: &Settings) -> Result<()> {
 async fn serve(settings: Settings, channel: Channel<ToSupervisor, ToWorker>) -> Result<()> {
     let channel = Arc::new(AsyncChannel::new(channel).step("watch the supervisor's channel")?);
     let worker = Arc::new(Worker::new(settings, &channel));
-    for error in sandbox::restore(&worker).await {
-        tracing::warn!("{}", sandboxd_protocol::text::escape(error.message));
+    sandbox::restore(&worker).await;
+    for (id, error) in worker.copies.unreadable() {
+        tracing::warn!("stored sandbox {id}: {}", sandboxd_protocol::text::escape(error.message));
     }
     let (mut connections, mut last_busy) = (0, Instant::now());
     let mut checks = tokio::time::interval((worker.settings.idle / 8).max(Duration::from_millis(1)));
@@ -124,7 +130,7 @@ async fn serve(settings: Settings, channel: Channel<ToSupervisor, ToWorker>) -> 
     if worker.is_busy() {
         tokio::time::sleep(FAREWELL).await;
     }
-    Ok(())
+    worker.gate.audit().flush()
 }
 
 impl Worker {
@@ -134,7 +140,7 @@ impl Worker {
             account: Account::of(settings.caller.uid, Some(settings.caller.gid)),
             caller: settings.caller.clone(),
             reserved_id: settings.reserved_id,
-            daemon_paths: settings.daemon_paths.clone(),
+            daemon_paths: vec![settings.socket.clone(), settings.state_dir.clone()],
             default_env: variables.filter_map(|(name, value)| name.ok().zip(value.ok())).collect(),
         };
         let (launchers, events) = (Launchers::new(supervisor.clone()), broadcast::Sender::new(bounds::EVENTS));
@@ -152,6 +158,7 @@ impl Worker {
         Self {
             gate: Gate::new(std::path::Path::new("."), settings.caller.uid, notify),
             copies: Arc::new(Copies::new(settings.privilege, launchers.clone())),
+            inotify: Arc::default(),
             settings,
             context: Arc::new(context),
             launchers,
@@ -164,6 +171,21 @@ impl Worker {
 
     fn is_busy(&self) -> bool {
         self.connections.load(Ordering::Relaxed) > 0 || self.sandboxes.any_running()
+    }
+
+    /// Adds the cause and the way out, if a file is missing because the state directory has been removed.
+    fn blame_lost_state(&self, mut error: Error) -> Error {
+        if !error.is_errno("ENOENT") || !rustix::fs::stat(".").is_ok_and(|own| own.st_nlink == 0) {
+            return error;
+        }
+        // Any other advice would mislead.
+        error.message.truncate(error.message.find("; ").unwrap_or(error.message.len()));
+        error.advise(format!(
+            "the state directory {} was removed, and is made again once your sandboxes have ended; \
+            end them with `sbx rm`, or stop the daemon with `kill {}`",
+            self.settings.state_dir.display(),
+            std::os::unix::process::parent_id()
+        ))
     }
 
     /// Logs what has happened already, and so cannot be refused any more.
@@ -179,6 +201,11 @@ impl Worker {
             let _ = self.events.send(Arc::new(event()));
         }
     }
+}
+
+/// Runs `work` to its end, even if the request that waits for it is cancelled.
+async fn uncancelled<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+    tokio::spawn(work).await.map_err(|cause| Error::io("finish the work", std::io::Error::from(cause)))?
 }
 
 /// Runs code that may block on a filesystem, off the thread that serves everyone.

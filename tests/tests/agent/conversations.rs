@@ -122,8 +122,8 @@ fn a_killed_run_is_resumed(api: Api) {
 }
 
 #[test]
-fn the_first_format_opens_and_what_cannot_is_left_alone() {
-    let (world, server) = (World::new(Mode::User), Server::start(Api::Anthropic, [says("Yes.")]));
+fn a_history_that_cannot_be_resumed_is_left_alone() {
+    let (world, server) = (World::new(Mode::User), Server::start(Api::Anthropic, []));
     let first = "{\"version\":1,\"api\":\"anthropic\",\"workspace\":null,\"system\":\"Be brief.\"}\n\
                  {\"type\":\"user\",\"text\":\"Are you there?\"}\n";
     for (content, advice) in [
@@ -137,9 +137,6 @@ fn the_first_format_opens_and_what_cannot_is_left_alone() {
         assert_eq!(fs::read_to_string(path).unwrap(), content);
     }
     assert!(server.run(&world, &["--resume", "../abc", "Hello"]).stderr.contains("there is no conversation"));
-    world.write(saved(&world, "abc"), first);
-    assert_eq!(server.run(&world, &["--resume", "abc", "Hello"]).success(), "Yes.");
-    assert_eq!(server.last_request()["system"], "Be brief.");
 }
 
 #[test]

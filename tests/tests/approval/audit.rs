@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::os::unix::fs::{MetadataExt, symlink};
 
 use sandboxd_protocol::ErrorKind;
-use sandboxd_tests::{Mode, PATIENCE, Wire, World, eventually, in_every_mode};
+use sandboxd_tests::{Mode, PATIENCE, Wire, World, eventually, finish, in_every_mode};
 use serde_json::{Value, json};
 
 use crate::{approved, asking, assert_has, entries, state};
@@ -130,4 +130,40 @@ fn a_cancelled_call_has_its_closing_entry() {
     let entries = wire.call("read_audit", json!({}))["entries"].take();
     let [.., command, exit] = &entries.as_array().unwrap()[..] else { panic!("{entries:#}") };
     assert_eq!((&exit["event"], &exit["call_id"]), (&json!("exit"), &command["call_id"]), "{entries:#}");
+}
+
+#[test]
+fn sbx_audit_filters_and_reads_past_one_page() {
+    let mut world = World::new(Mode::Rootless);
+    world.connect().call("hello", json!({}));
+    world.daemon.stop();
+    let line = |(time, keys): (&str, &str)| {
+        format!(r#"{{"version":1,"time":"2026-01-31T09:{time}Z","uid":1000,"sandbox_id":"3fa9c2d1",{keys}}}"#) + "\n"
+    };
+    let killed = r#""event":"exit","call_id":"c1","pid":7,"exit_code":137,"timed_out":true,"duration_ms":30002"#;
+    let denial = r#""denials":[{"kind":"network","target":"example.com:443","hint":""}]"#;
+    let lines = [
+        ("00:04.125", r#""event":"command","call_id":"c1","command":"cargo","args":["test"],"decision":"allow""#),
+        ("00:34.130", &format!("{killed},{denial}")),
+        ("01:02.000", r#""event":"command","command":"npm publish","decision":"deny""#),
+        ("02:00.000", r#""event":"exit","error":"write notes.md: permission denied""#),
+        ("03:00.000", r#""event":"rule_removed","command":"cargo test""#),
+    ];
+    world.write(state(&world).join("audit/00000001.jsonl"), lines.map(line).concat().repeat(220));
+    world.restart();
+    let count = |flags: &str| {
+        let printed = finish(world.sbx(&["audit", "--json"]).args(flags.split_whitespace())).success();
+        printed.parse::<Value>().unwrap()["entries"].as_array().unwrap().len()
+    };
+    assert_eq!(["", "-n 1050", "-n 5000"].map(count), [100, 1050, 1100]);
+    let filters =
+        ["--event exit", "--decision deny", "--pid 7", "--since 2026-01-31T09:02:00Z", "--sandbox 0123456789ab"];
+    assert_eq!(filters.map(|filter| count(&format!("-n 5000 {filter}"))), [440, 220, 220, 440, 0]);
+
+    let table = finish(&mut world.sbx(&["audit", "-n", "5"])).success();
+    let row = table.lines().nth(2).unwrap().split_whitespace().collect::<Vec<_>>().join(" ");
+    assert_eq!(
+        row,
+        "2026-01-31T09:00:34Z 3fa9c2d1 exit code 137, timed out, 30002 ms cargo test (denied example.com:443)"
+    );
 }

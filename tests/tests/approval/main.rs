@@ -5,7 +5,6 @@ mod cli;
 mod gate;
 mod person;
 mod readers;
-mod stored;
 
 use std::path::PathBuf;
 

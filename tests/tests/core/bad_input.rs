@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::cgroups::Delegated;
 use crate::support::{Calls, contains, failed, sbx, text, utf8};
 
-in_every_mode!(bad_parameters_are_named_and_nothing_starts);
+in_every_mode!(bad_parameters_are_named_and_nothing_starts, what_would_be_ignored_gets_a_warning);
 
 #[test]
 fn bad_lines_are_answered_and_the_connection_goes_on() {
@@ -167,4 +167,28 @@ fn a_daemon_that_cannot_start_says_why_and_harms_nothing() {
         failed(&finish(world.command("sandboxd").args(args).args(["--exit-when-idle", "1ms"])), 1, &[words]);
     }
     assert_eq!(world.run(&[], "cat notes").success(), "kept");
+}
+
+fn what_would_be_ignored_gets_a_warning(mode: Mode) {
+    let world = World::new(mode);
+    let (mut wire, id) = world.sandbox(json!({}));
+    for timeout in ["timeout_secs", "timeout_ms"] {
+        let ran = wire.call("run_command", json!({ "command": "true", "wait": false, timeout: 5 }));
+        contains(text(&ran["warnings"][0]), "`kill_after_secs`");
+    }
+    for start in ["run -e X -- true", &format!("exec -e X {id} -- true"), "shell -e X --shell true"] {
+        let said = world.on_host(&format!(r"X=$'\xff' sbx {start} 2>&1"));
+        assert!(said.lines().count() == 1 && said.contains("`-e X`") && said.contains("UTF-8"), "{start}: {said}");
+    }
+}
+
+/// Each grant that is opened costs a descriptor, and laying them out takes seconds.
+#[test]
+fn too_many_grants_are_refused_before_all_are_opened() {
+    let world = World::new(Mode::User);
+    world.on_host("mkdir -p ../many/{1..3000}");
+    let mut read: Vec<_> = (1..=3000).map(|number| world.top.join(format!("many/{number}"))).collect();
+    read.push(world.top.join("missing"));
+    let spec = json!({ "filesystem": { "read": read } });
+    world.connect().refuses("create_sandbox", spec, LimitExceeded, "grant a common parent");
 }

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::process::Stdio;
 
 use rustix::process::Signal;
-use sandboxd_tests::{Finished, Mode, PATIENCE, World, eventually, finish, in_every_mode};
+use sandboxd_tests::{Finished, Mode, PATIENCE, World, ahead_of_timer, eventually, finish, in_every_mode};
 use serde_json::json;
 
 use crate::host;
@@ -58,9 +58,8 @@ fn a_timeout_ends_the_whole_tree_and_nothing_else(mode: Mode) {
     let bystander = wire.start("echo ready; exec cat");
     wire.output("setsid tail -f /dev/null &");
     let line = "echo early; (setsid sleep 601 &); sleep 602";
-    // On a slow machine, the time can be up before the shell has started.
-    let run_for = |secs: f64| wire.call("run_command", json!({ "command": line, "timeout_secs": secs }));
-    let ran = [0.3, 2.0, 30.0].into_iter().map(run_for).find(|ran| ran["stdout"] != "").unwrap();
+    let mut run_for = |secs: f64| wire.call("run_command", json!({ "command": line, "timeout_secs": secs }));
+    let ran = ahead_of_timer(|secs| Some(run_for(secs)).filter(|ran| ran["stdout"] != ""));
     has(&ran, json!({ "timed_out": true, "stdout": "early\n" }));
     assert_eq!(host::named(&world, "sleep"), [0; 0]);
     eventually("the earlier command's child runs", || host::named(&world, "tail").len() == 1);

@@ -51,6 +51,10 @@ pub fn try_signal(pid: u32, signal: Signal) -> bool {
     rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), signal).is_ok()
 }
 
+pub fn parent(pid: u32) -> u32 {
+    status(pid, "PPid").unwrap().parse().unwrap()
+}
+
 pub fn uid(pid: u32) -> Option<u32> {
     status(pid, "Uid")?.split_whitespace().next()?.parse().ok()
 }

@@ -16,6 +16,7 @@ in_every_mode!(
     a_killed_worker_takes_its_sandboxes_with_it,
     a_killed_supervisor_takes_everything_and_the_next_tidies_up,
     a_stopped_daemon_leaves_no_socket_process_or_cgroup,
+    the_harness_removes_the_cgroups_of_a_daemon_that_was_killed,
     no_mount_appears_on_the_host,
 );
 
@@ -75,6 +76,15 @@ fn a_killed_supervisor_takes_everything_and_the_next_tidies_up(mode: Mode) {
     eventually("the leftovers have gone", || daemon.sandbox_cgroups() == std::slice::from_ref(&another_daemons));
     assert!(stored.exists());
     assert_eq!(daemon.world.run(&[], "echo again").success(), "again");
+}
+
+fn the_harness_removes_the_cgroups_of_a_daemon_that_was_killed(mode: Mode) {
+    let Some(mut daemon) = Delegated::new(mode, "") else { return };
+    let (mut client, _) = stubborn_run(&daemon.world);
+    host::signal(daemon.world.daemon.id(), Signal::KILL);
+    daemon.world.daemon.stop();
+    assert!(daemon.sandbox_cgroups().is_empty());
+    client.wait().unwrap();
 }
 
 fn a_stopped_daemon_leaves_no_socket_process_or_cgroup(mode: Mode) {

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use sandboxd_protocol::ErrorKind;
 use sandboxd_tests::{Mode, World, eventually, in_every_mode};
 use serde_json::json;
 
@@ -16,6 +17,9 @@ in_every_mode!(
     cgroups_are_beneath_the_daemons_own_whose_limits_hold,
     every_tmpfs_has_a_size,
     process_stats_are_real,
+    a_stalled_keeper_hides_no_figures,
+    many_small_commands_do_not_get_init_killed,
+    a_limit_above_the_sandbox_is_not_blamed_on_its_flags,
 );
 
 fn a_command_over_the_memory_limit_is_killed_and_the_sandbox_lives(mode: Mode) {
@@ -123,4 +127,87 @@ fn process_stats_are_real(mode: Mode) {
         ended["cpu_usage_ns"].as_u64() >= Some(cpu) && ended["memory_bytes"].as_u64() >= Some(31 << 20),
         "{ended:#}"
     );
+}
+
+fn a_stalled_keeper_hides_no_figures(mode: Mode) {
+    let world = World::new(mode);
+    let mut wire = probing(&world, json!({}));
+    let pid = wire.start("exec probe hold 32");
+    // Init wakes a keeper that a signal has stopped, but not one that its tracer has.
+    let keeper = nix::unistd::Pid::from_raw(host::parent(host::named(&world, "probe")[0]) as i32);
+    nix::sys::ptrace::attach(keeper).and_then(|()| nix::sys::wait::waitpid(keeper, None)).unwrap();
+    let stats = wire.call("process_stats", json!({ "pid": pid }));
+    let listed = wire.call("list_processes", json!({}))["processes"][0].take();
+    nix::sys::ptrace::detach(keeper, None).unwrap();
+    assert!(stats["memory_bytes"].as_u64() >= Some(32 << 20), "{stats:#}");
+    assert!(listed["mem_bytes"].as_u64() >= Some(32 << 20), "{listed:#}");
+}
+
+fn many_small_commands_do_not_get_init_killed(mode: Mode) {
+    let Some(daemon) = Delegated::new(mode, "") else { return };
+    let (mut wire, _) = daemon.world.sandbox(json!({ "limits": { "memory": "24M" } }));
+    wire.output("echo kept >/tmp/file");
+    let sleep = json!({ "command": "sleep", "args": ["600"], "wait": false });
+    let mut started = Vec::new();
+    for _ in 0..200 {
+        match wire.try_call("run_command", sleep.clone()) {
+            Ok(mut ran) => started.push(ran["pid"].take()),
+            Err(error) => assert!(error.to_string().contains("--memory"), "{error}"),
+        }
+    }
+    let mut denials = Vec::new();
+    for pid in started {
+        let _ = wire.try_call("kill_process", json!({ "pid": pid, "signal": "KILL" }));
+        denials.push(wire.wait(&pid)["denials"][0]["kind"].clone());
+    }
+    assert!(denials.contains(&json!("memory")));
+    assert_eq!(wire.output("cat /tmp/file"), "kept");
+}
+
+fn a_limit_above_the_sandbox_is_not_blamed_on_its_flags(mode: Mode) {
+    let Some(daemon) = Delegated::new(mode, "") else { return };
+    let set = |names: &[&str], value: &str| {
+        let files = daemon.cgroups.iter().flat_map(|cgroup| names.iter().map(|name| cgroup.path().join(name)));
+        files.filter(|file| file.exists()).for_each(|file| fs::write(file, value).unwrap());
+    };
+    let mut wire = probing(&daemon.world, json!({ "limits": { "memory": "1G", "pids": 100 } }));
+    set(&["memory.limit_in_bytes", "memory.memsw.limit_in_bytes", "memory.max"], "160M");
+    set(&["memory.swap.max"], "0");
+    set(&["pids.max"], "40");
+    for (line, kind, flag) in [("exec probe hold 320", "memory", "--memory"), ("probe threads 60", "pids", "--pids")] {
+        let denial = wire.run(line)["denials"][0].clone();
+        // Some kernels count a refused fork only in the cgroup whose limit it was.
+        if kind == "memory" || !denial.is_null() {
+            has(&denial, json!({ "kind": kind, "target": "a limit above the sandbox" }));
+            assert!(!text(&denial["hint"]).contains(flag), "{denial:#}");
+        }
+    }
+}
+
+/// Rootless, since no limit on processes holds for root.
+#[test]
+fn only_a_launch_at_the_ceiling_of_sandboxes_is_tried_again() {
+    let Some(daemon) = Delegated::new(Mode::Rootless, "") else { return };
+    let (world, mut wire) = (&daemon.world, daemon.world.connect());
+    // A cgroup's name ends in the number of its launch.
+    let launches = || {
+        let (mut wire, sandbox_id) = world.sandbox(json!({}));
+        wire.start("echo ready; exec cat");
+        eventually("the command runs", || host::named(world, "cat").len() == 1);
+        let cgroups = fs::read_to_string(format!("/proc/{}/cgroup", host::named(world, "cat")[0])).unwrap();
+        wire.call("destroy_sandbox", json!({ "sandbox_id": sandbox_id }));
+        eventually("no launcher is left", || host::descendants(world).len() == 1);
+        cgroups.lines().find_map(|line| line.rsplit_once("/sbx-")?.1.rsplit('-').next()?.parse::<u32>().ok()).unwrap()
+    };
+    let before = launches();
+    let limit = |count: &str| world.on_host(&format!("prlimit --pid {} --nproc={count}:", world.daemon.id()));
+    let usual = world.on_host("ulimit -u");
+    limit("0");
+    for _ in 0..10 {
+        wire.refuses("create_sandbox", json!({}), ErrorKind::LimitExceeded, "out of processes");
+    }
+    limit(&usual);
+    // Each may also have had a launcher ordered ahead.
+    let count = launches() - before;
+    assert!(count <= 2 * 11, "{count}");
 }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use sandboxd_tests::{Mode, World, eventually, in_every_mode, sized};
+use sandboxd_tests::{Mode, PATIENCE, World, ahead_of_timer, eventually, in_every_mode, sized};
 use serde_json::{Value, json};
 
 use crate::cgroups::Delegated;
@@ -58,10 +58,14 @@ fn runaways_stop_at_their_own_sandboxs_limits(mode: Mode) {
     let held = bystander.start("echo ready; exec cat");
     let mut wire = probing(&daemon.world, json!({ "limits": { "memory": "64M", "pids": 32, "cpus": 0.5 } }));
     let tree = "tree() { [ $1 = 0 ] || { tree $(($1 - 1)) & tree $(($1 - 1)) & }; sleep 600; }; tree 8";
-    for (line, timeout_secs, denial) in
-        [(tree, 4, "pids"), ("exec probe hold 512", 60, "memory"), ("head -c 512M /dev/zero >/tmp/file", 60, "file")]
+    for (line, denial) in
+        [(tree, "pids"), ("exec probe hold 512", "memory"), ("head -c 512M /dev/zero >/tmp/file", "file")]
     {
-        let ran = wire.call("run_command", json!({ "command": line, "timeout_secs": timeout_secs }));
+        let ran = ahead_of_timer(|secs| {
+            let timeout_secs = if line == tree { secs } else { PATIENCE.as_secs_f64() };
+            let ran = wire.call("run_command", json!({ "command": line, "timeout_secs": timeout_secs }));
+            Some(ran).filter(|ran| ran["timed_out"] == false || ran["denials"] != json!([]))
+        });
         assert!(ran["denials"].as_array().unwrap().iter().any(|seen| seen["kind"] == denial), "{line}: {ran:#}");
         bystander.probe(&[("threads 40", "ok"), ("write /tmp/file", "ok")]);
     }

@@ -3,6 +3,7 @@
 //! Whatever a test tries to reach is a dummy of its own. Where that has to be at a system path, the daemon
 //! runs in a mount namespace in which the dummy covers that path.
 
+mod abandoned;
 mod ahead;
 mod bad_input;
 mod callers;
@@ -23,7 +24,9 @@ mod limits;
 mod load;
 mod on_demand;
 mod processes;
+mod removed;
 mod sandboxes;
 mod support;
 mod syscalls;
 mod workloads;
+mod worktrees;

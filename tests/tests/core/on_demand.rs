@@ -5,11 +5,11 @@ use std::process::{Command, Stdio};
 
 use rustix::process::Signal;
 use sandboxd_client::harness::Daemon;
-use sandboxd_tests::{Finished, Mode, World, eventually, finish, in_every_mode, in_modes};
+use sandboxd_tests::{Finished, Mode, World, ahead_of_timer, eventually, finish, in_every_mode, in_modes};
 use serde_json::json;
 
 use crate::host;
-use crate::support::{Calls, after, command_uid, failed, utf8};
+use crate::support::{after, command_uid, failed, utf8};
 
 in_modes!(ten_clients_at_once_start_one_daemon: root = Root, rootless = Rootless);
 in_every_mode!(an_idle_daemon_leaves_and_one_with_a_sandbox_stays);
@@ -95,14 +95,15 @@ fn the_system_daemon_is_preferred() {
 }
 
 fn an_idle_daemon_leaves_and_one_with_a_sandbox_stays(mode: Mode) {
-    let world = World::with(mode, |command, _| _ = command.args(["--exit-when-idle", "3s"]));
-    let (mut wire, id) = world.sandbox(json!({}));
-    wire.output("true");
-    drop(wire);
+    let (world, id, secs) = ahead_of_timer(|secs| {
+        let world = World::with(mode, |command, _| _ = command.args(["--exit-when-idle", &format!("{secs}s")]));
+        let created = finish(&mut world.sbx(&["create"]));
+        (created.code == Some(0)).then(|| (world, created.success(), secs))
+    });
 
     // This one is younger, so the other's time has passed too when it leaves.
     let mut command = world.command("sandboxd");
-    command.args(["--no-config", "--exit-when-idle", "4s"]);
+    command.args(["--no-config", "--exit-when-idle", &format!("{}s", 2.0 * secs)]);
     let unused = Daemon::start_in(command, &world.workspace).unwrap();
     eventually("the unused daemon has left", || !host::is_alive(unused.id()));
     assert!(!unused.socket().exists());

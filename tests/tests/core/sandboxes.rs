@@ -1,7 +1,7 @@
 //! The Sandboxes methods, and how long each kind of sandbox lasts.
 
 use sandboxd_protocol::ErrorKind::{Conflict, Denied, InvalidParams, NotFound};
-use sandboxd_tests::{Mode, Wire, World, eventually, in_every_mode};
+use sandboxd_tests::{Mode, Wire, World, ahead_of_timer, eventually, in_every_mode};
 use serde_json::{Value, json};
 
 use crate::host;
@@ -79,10 +79,14 @@ fn a_spec_gives_a_fresh_sandbox_that_ends_with_the_command(mode: Mode) {
 
 fn an_idle_sandbox_ends_and_a_busy_one_does_not(mode: Mode) {
     let world = World::new(mode);
-    let (mut busy, id) = world.sandbox(json!({ "idle_timeout_secs": 3 }));
-    let pid = busy.start("echo ready; exec cat");
+    let mut busy = world.connect();
+    let (id, pid, secs) = ahead_of_timer(|secs| {
+        let id = busy.call("create_sandbox", json!({ "idle_timeout_secs": secs }))["sandbox_id"].take();
+        let command = json!({ "sandbox_id": id, "command": "sleep 600", "wait": false });
+        Some((id, busy.try_call("run_command", command).ok()?["pid"].take(), secs))
+    });
     // This one is younger, so the other's time has passed too when it ends.
-    busy.call("create_sandbox", json!({ "idle_timeout_secs": 3 }));
+    busy.call("create_sandbox", json!({ "idle_timeout_secs": secs }));
     eventually("the idle one has ended", || listed(&mut busy).len() < 2);
     assert_eq!(listed(&mut busy)[0]["sandbox_id"], id);
     busy.call("kill_process", json!({ "pid": pid }));

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use sandboxd_tests::{Mode, World, finish, in_every_mode};
+use sandboxd_tests::{Mode, World, finish, in_every_mode, with_small_disk};
 use serde_json::json;
 
 use crate::support::*;
@@ -81,7 +81,7 @@ fn nothing_planted_leads_out_of_a_copy(mode: Mode) {
 }
 
 fn a_failed_copy_leaves_the_old_file(mode: Mode) {
-    with_small_workspace(mode, |world| {
+    with_small_disk(mode, "workspace", |world| {
         let (mut wire, _) = world.sandbox(json!({ "name": "box" }));
         world.write("home/large", vec![1; 1 << 20]);
         inside(&mut wire, "echo old >f; mkdir /tmp/d; head -c 300k /dev/zero >/tmp/d/large");

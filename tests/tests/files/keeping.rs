@@ -7,7 +7,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::inotify;
 use rustix::process::{Pid, Signal};
 use sandboxd_protocol::ErrorKind;
-use sandboxd_tests::{Mode, PATIENCE, World, eventually, in_every_mode};
+use sandboxd_tests::{Mode, PATIENCE, World, ahead_of_timer, eventually, in_every_mode};
 use serde_json::json;
 
 use crate::support::*;
@@ -16,6 +16,7 @@ in_every_mode!(
     changes_outlive_the_command_the_connection_and_idleness,
     changes_outlive_a_crash_and_a_restart,
     a_killed_apply_is_finished_or_undone,
+    a_discarded_copy_is_let_go_while_its_connection_lasts,
 );
 
 fn changes_outlive_the_command_the_connection_and_idleness(mode: Mode) {
@@ -29,11 +30,13 @@ fn changes_outlive_the_command_the_connection_and_idleness(mode: Mode) {
     let ran = world.connect().call("run_command", json!({ "command": "echo 2 >f", "sandbox": spec }));
     assert_eq!(ran["unapplied_changes"], true);
     let mut ids = vec![ran["sandbox_id"].as_str().unwrap().to_owned()];
-    for mut keys in [json!({ "ephemeral": true }), json!({ "idle_timeout_secs": 3 })] {
-        keys["filesystem"] = spec["filesystem"].clone();
-        let (mut wire, id) = world.sandbox(keys);
-        wire.call("write_file", json!({ "path": "f", "content": "2\n" }));
-        ids.push(id);
+    for key in ["ephemeral", "idle_timeout_secs"] {
+        let (mut wire, mut spec) = (world.connect(), spec.clone());
+        ids.push(ahead_of_timer(|secs| {
+            spec[key] = if key == "ephemeral" { json!(true) } else { json!(secs) };
+            let id = wire.call("create_sandbox", spec.clone())["sandbox_id"].as_str()?.to_owned();
+            wire.try_call("write_file", json!({ "sandbox_id": id, "path": "f", "content": "2\n" })).ok().and(Some(id))
+        }));
     }
     let is_kept = |sandbox: &&serde_json::Value| sandbox["state"] == "stopped" && sandbox["unapplied_changes"] == true;
     eventually("all three are stopped and kept", || sandboxes(&world).iter().filter(is_kept).count() == 3);
@@ -190,4 +193,19 @@ fn until_touched(directory: &Path, name: &str, start: impl FnOnce()) {
             return;
         }
     }
+}
+
+fn a_discarded_copy_is_let_go_while_its_connection_lasts(mode: Mode) {
+    let world = World::new(mode);
+    let (mut wire, id) = world.sandbox(json!({ "ephemeral": true, "filesystem": { "copy_on_write": true } }));
+    inside(&mut wire, "touch new");
+    let is_held = || {
+        let listings = daemon_children(&world).into_iter().flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/fd")));
+        let mut targets = listings.flatten().filter_map(|entry| entry.ok()?.path().read_link().ok());
+        targets.any(|target| target.to_string_lossy().contains(&id))
+    };
+    assert!(is_held());
+    wire.call("destroy_sandbox", json!({ "sandbox_id": id, "discard": true }));
+    eventually("no descriptor of it is left", || !is_held());
+    wire.call("hello", json!({}));
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use sandboxd_protocol::{Encoding, ErrorKind};
-use sandboxd_tests::{Mode, World, in_every_mode};
+use sandboxd_tests::{Mode, World, in_every_mode, with_small_disk};
 use serde_json::json;
 
 use crate::support::*;
@@ -91,7 +91,7 @@ fn rights_are_the_sandboxs(mode: Mode) {
 }
 
 fn bad_input_is_named_and_leaves_the_old_file(mode: Mode) {
-    with_small_workspace(mode, |world| {
+    with_small_disk(mode, "workspace", |world| {
         let (mut wire, _) = world.sandbox(json!({}));
         inside(&mut wire, "echo old >f; mkfifo fifo; ln -s loop loop");
         let before = snapshot(&world.workspace);

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 
 use sandboxd_protocol::ErrorKind;
-use sandboxd_tests::{Mode, World, eventually, finish, in_every_mode};
+use sandboxd_tests::{Mode, World, eventually, finish, in_every_mode, with_small_disk};
 use serde_json::json;
 
 use crate::support::*;
@@ -19,6 +19,7 @@ in_every_mode!(
     protect_and_hide_hold,
     apply_follows_no_link,
     a_full_disk_applies_nothing,
+    a_discard_makes_room_on_a_full_state_disk,
     odd_names_survive_and_are_escaped,
 );
 
@@ -41,7 +42,7 @@ fn a_run_is_summed_up_read_and_applied(mode: Mode) {
 
     let diff = finish(&mut world.sbx(&["diff", id]));
     assert!(diff.stdout.contains("@@ -1 +1 @@\n-1\n+2\n") && !diff.stdout.contains("out/"), "{diff:#?}");
-    assert_eq!(diff.stderr, "sbx: not shown: out (ignored by git): 3 added\n");
+    assert_eq!(diff.stderr, "sbx: not shown: out (ignored by git): 3 added; see --all\n");
     let stat = "A binary | binary\nM edit   | 2 +-\n2 files changed, 1 insertion(+), 1 deletion(-)";
     assert_eq!(sbx(&world, &["diff", "--stat", id, "edit", "binary"]), stat);
     world.on_host(&format!("cp -a . ../patched; cd ../patched; sbx diff --all {id} | git apply"));
@@ -248,7 +249,7 @@ fn apply_follows_no_link(mode: Mode) {
 }
 
 fn a_full_disk_applies_nothing(mode: Mode) {
-    with_small_workspace(mode, |world| {
+    with_small_disk(mode, "workspace", |world| {
         world.on_host("echo old | tee a b");
         let before = snapshot(&world.workspace);
         let (mut wire, _) = world.sandbox(cow());
@@ -258,6 +259,21 @@ fn a_full_disk_applies_nothing(mode: Mode) {
         inside(&mut wire, "echo small >b");
         sbx(world, &["apply", "box"]);
         assert_eq!(world.on_host("cat a b"), "new\nsmall");
+    });
+}
+
+fn a_discard_makes_room_on_a_full_state_disk(mode: Mode) {
+    with_small_disk(mode, "daemon/state", |world| {
+        let (mut wire, _) = world.sandbox(cow());
+        assert_eq!(wire.run("echo kept >kept; cat /dev/zero >big")["exit_code"], 1);
+        // The audit log's last page still has room.
+        eventually("the log is full", || wire.try_call("run_command", json!({ "command": "true" })).is_err());
+        sbx_fails(world, &["exec", "box", "--", "true"], "`sbx discard`");
+        sbx(world, &["discard", "box", "big"]);
+        assert_eq!(status(world, "box"), "A kept");
+        assert!(sbx(world, &["audit"]).contains("discard_changes"));
+        sbx(world, &["apply", "box"]);
+        assert_eq!(world.on_host("cat *"), "kept");
     });
 }
 

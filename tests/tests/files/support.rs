@@ -6,9 +6,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use nix::sched::CloneFlags;
-use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
-use sandboxd_tests::{Mode, Wire, World, finish};
+use sandboxd_tests::{Wire, World, finish};
 use serde_json::{Value, json};
 
 pub const GIT: &str = "git -c user.name=n -c user.email=n@example.test -c maintenance.auto=false";
@@ -88,16 +86,4 @@ pub fn daemon_children(world: &World) -> Vec<u32> {
     let is_child = |pid: &u32| fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|it| it.contains(&parent));
     let pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     pids.filter(is_child).collect()
-}
-
-/// Runs a test in a world whose workspace has room for 256 KiB. Only this thread and its children see that mount.
-pub fn with_small_workspace(mode: Mode, test: impl FnOnce(&World)) {
-    nix::sched::unshare(CloneFlags::CLONE_NEWNS).unwrap();
-    rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
-    let world = World::with(mode, |_, top| {
-        let options = std::ffi::CString::new(format!("size=256k,mode=755,uid={0},gid={0}", mode.uid())).unwrap();
-        rustix::mount::mount("tmpfs", top.join("workspace"), "tmpfs", MountFlags::empty(), &*options).unwrap();
-    });
-    test(&world);
-    rustix::mount::unmount(&world.workspace, UnmountFlags::DETACH).unwrap();
 }

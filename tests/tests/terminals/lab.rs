@@ -6,7 +6,7 @@ use sandboxd_client::harness::{Sandbox, Terminal};
 use sandboxd_client::{Client, Error, FrameReader, FrameWriter};
 use sandboxd_protocol::ErrorKind;
 use sandboxd_protocol::stream::Down;
-use sandboxd_tests::{Mode, PATIENCE, World};
+use sandboxd_tests::{Mode, PATIENCE, Wire, World};
 use serde_json::{Value, from_value, json};
 
 pub struct Lab {
@@ -131,6 +131,18 @@ impl DerefMut for Session {
 pub fn call(client: &mut Client, method: &str, params: &Value) -> Result<Value, Error> {
     let id = client.send(method, params)?;
     Ok(serde_json::from_str(client.answer(id)?.get())?)
+}
+
+/// `shell_exec` on a plain connection.
+#[track_caller]
+pub fn exec(wire: &mut Wire, session_id: &Value, command: &str) -> Value {
+    wire.call("shell_exec", json!({ "session_id": session_id, "command": command, "timeout_secs": PATIENCE.as_secs() }))
+}
+
+/// Waits for a process to end.
+#[track_caller]
+pub fn outcome(wire: &mut Wire, pid: &Value) -> Value {
+    wire.call("wait_for_process", json!({ "pid": pid, "timeout_ms": PATIENCE.as_millis() as u64 }))
 }
 
 /// The output of an attachment, until it holds `end`.

@@ -3,13 +3,16 @@
 /// These need only bash, dash and coreutils.
 mod basic {
     mod cli;
+    mod enter;
     mod expect;
     mod harness;
     mod life;
     mod manual;
     mod people;
+    mod recording;
     mod screen;
     mod shell;
+    mod stalls;
 }
 mod lab;
 mod person;

@@ -21,8 +21,8 @@ fn waiting_for_input_is_told_from_the_kernel(mode: Mode) {
         ("p = select.poll(); p.register(fd, select.POLLIN); p.poll()", true),
         ("p = select.epoll(); p.register(fd, select.EPOLLIN); p.poll()", true),
         ("p = select.epoll(); p.register(fd, select.EPOLLIN); select.select([p], [], [])", true),
-        ("import threading; threading.Thread(target=input).start(); time.sleep(100)", true),
-        ("time.sleep(100)", false),
+        ("import threading; threading.Thread(target=input).start(); time.sleep(1000)", true),
+        ("time.sleep(1000)", false),
         ("os.read(os.pipe()[0], 1)", false),
         ("select.select([os.pipe()[0]], [], [fd])", false),
         ("os.read(os.openpty()[1], 1)", false),
@@ -30,7 +30,7 @@ fn waiting_for_input_is_told_from_the_kernel(mode: Mode) {
         let mut session =
             python(&lab, &format!("fd = os.open('/dev/tty', os.O_RDWR); print('ready? ', end='', flush=True)\n{call}"));
         session.expect("ready");
-        let params = json!({ "until": "input", "timeout_secs": if wants_input { 100.0 } else { 0.1 } });
+        let params = json!({ "until": "input", "timeout_secs": (!wants_input).then_some(0.1) });
         assert_eq!(session.check("wait", params, json!({}))["reached"], wants_input, "{call}");
     }
 }
@@ -111,7 +111,7 @@ fn a_program_that_cannot_be_inspected_is_judged_by_its_prompt(mode: Mode) {
     let lab = Lab::new(mode);
     let undumpable = "import ctypes, getpass; assert ctypes.CDLL(None).prctl(4, 0) == 0";
     let mut session =
-        python(&lab, &format!("{undumpable}; getpass.getpass(); input('Name: '); print('busy'); time.sleep(100)"));
+        python(&lab, &format!("{undumpable}; getpass.getpass(); input('Name: '); print('busy'); time.sleep(1000)"));
     session.check("wait", json!({ "until": "input" }), json!({ "output": "Password: ", "password_prompt": true }));
     session.send_secret("hunter2\n");
     session.check("wait", json!({ "until": "input" }), json!({ "output": "\nName: ", "password_prompt": false }));

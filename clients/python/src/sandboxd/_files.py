@@ -14,7 +14,7 @@ from typing import Any
 from ._connection import Json
 from ._options import StrPath, listed
 from ._results import Change, FileInfo, as_bytes, encode, exact_name, parse
-from ._session import CHUNK_BYTES, Session
+from ._session import CHUNK_BYTES, Session, warn
 from .errors import ConflictError, SandboxError
 
 # As many as the kernel follows.
@@ -128,8 +128,14 @@ class Files:
         """Writes the changes to the host's workspace, all or none, and returns how many.
 
         `force` takes sensitive ones too. `overwrite` replaces files that the host has changed meanwhile.
+        What is left out, and each ref that is added to keep a commit reachable, is a `SandboxWarning`.
         """
         answers = await self._pages("apply_changes", paths, force=force, overwrite=overwrite)
+        for answer in answers:
+            skipped = [f"not applied: {one['path']!r}: {one['reason']}" for one in answer["skipped"]]
+            kept = [f"kept {one['was']} as {one['name']} in {one['repository']!r}" for one in answer.get("rescued", ())]
+            more = [f"kept {count} more under refs/sbx"] if (count := answer.get("more_rescued")) else []
+            warn({"warnings": skipped + kept + more})
         return sum(answer["applied"] for answer in answers)
 
     async def discard(self, paths: Sequence[StrPath] | None = None, *, force: bool = False) -> None:

@@ -142,7 +142,7 @@ class AsyncSandbox(Files):
             rows=rows,
             cols=cols,
         )
-        return AsyncTerminal(self._session, opened["session_id"])
+        return AsyncTerminal(self._session, warn(opened)["session_id"])
 
     async def publish(self, port: int, host_port: int = 0) -> int:
         """Leads a port on the host's 127.0.0.1 to `port` in the sandbox, and returns it. 0 picks a free one."""

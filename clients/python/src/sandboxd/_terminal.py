@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from ._connection import Json
 from ._results import Case, Executed, Match, Reached, Screen, as_bytes, encode, parse
-from ._session import Session, seconds
+from ._session import Session, seconds, warn
 from .errors import BusyError, ExpectError
 
 # How much of what was read a failure shows: a few screens.
@@ -32,16 +32,22 @@ class AsyncTerminal:
     async def send(self, text: str | bytes, *, secret: bool = False) -> None:
         """Types `text`. A `secret` waits until the program is ready for it, and is kept out of all output.
 
+        In a `str`, `\\n` and `\\r\\n` press Enter. `bytes` are typed as they are.
+
         Raises `BusyError` if the program stops reading before it has taken all.
         """
-        data = as_bytes(text)
-        written = (await self._call("shell_write", input=encode(data), encoding="base64", secret=secret))["written"]
-        if written < len(data):
-            raise BusyError(
-                f"the program took only {written} of {len(data)} bytes, as it is not reading; wait, or signal it"
-            )
+        length, written = len(as_bytes(text)), 0
+        for part in _parts(text):
+            typed = {"input": part} if isinstance(part, str) else {"input": encode(part), "encoding": "base64"}
+            count = (await self._call("shell_write", **typed, secret=secret))["written"]
+            written += count
+            if count < len(as_bytes(part)):
+                raise BusyError(
+                    f"the program took only {written} of {length} bytes, as it is not reading; wait, or signal it"
+                )
 
     async def send_line(self, text: str = "", *, secret: bool = False) -> None:
+        """Types `text` and presses Enter."""
         await self.send(text + "\n", secret=secret)
 
     async def press(self, *keys: str) -> None:
@@ -69,7 +75,8 @@ class AsyncTerminal:
 
     async def exec(self, command: str, *, timeout: float | None = 30) -> Executed:
         """Runs a command in this terminal's shell. It is left running if it asks for input or time runs out."""
-        executed = parse(Executed, await self._call("shell_exec", command=command, timeout_secs=seconds(timeout)))
+        answer = await self._call("shell_exec", command=command, timeout_secs=seconds(timeout))
+        executed = parse(Executed, warn(answer))
         self._remember(f"$ {command}\n{executed.output}")
         return executed
 
@@ -129,6 +136,13 @@ class AsyncTerminal:
         failure = ExpectError(_printable(f"{problem}\n--- transcript ---\n{transcript}\n--- screen ---\n{screen}"))
         failure.reason, failure.transcript, failure.screen = match.reason or "fail", transcript, screen
         raise failure
+
+
+def _parts(text: str | bytes) -> list[str | bytes]:
+    """JSON cannot carry a `str` with escaped bytes, as `os.listdir` gives. Its lines go as bytes, between Enters."""
+    if not isinstance(text, str) or not re.search("[\udc80-\udcff]", text):
+        return [text]
+    return [part if part.endswith("\n") else as_bytes(part) for part in re.split(r"(\r?\n)", text) if part]
 
 
 def _printable(text: str) -> str:

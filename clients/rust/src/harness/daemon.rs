@@ -2,6 +2,8 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::unix::process::ExitStatusExt;
+use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
@@ -12,6 +14,8 @@ use crate::{Client, Error, Result};
 #[derive(Debug)]
 pub struct Daemon {
     child: Child,
+    /// What started it, until it is stopped.
+    command: Option<AssertUnwindSafe<Command>>,
     socket: PathBuf,
     log: PathBuf,
     _dir: Option<TempDir>,
@@ -33,7 +37,8 @@ impl Daemon {
         let (socket, log) = (dir.join("api.sock"), dir.join("daemon.log"));
         command.arg("--socket").arg(&socket).arg("--state-dir").arg(dir.join("state")).arg("--exit-with-stdin");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(File::create(&log).map_err(failed)?);
-        let mut daemon = Self { child: command.spawn().map_err(failed)?, socket, log, _dir: None };
+        let child = command.spawn().map_err(failed)?;
+        let mut daemon = Self { child, command: Some(AssertUnwindSafe(command)), socket, log, _dir: None };
         // It closes its output when it is listening, or by exiting.
         daemon.child.stdout.take().map(|mut output| output.read_to_end(&mut Vec::new())).transpose().map_err(failed)?;
         if daemon.log().contains("listening on") {
@@ -61,10 +66,14 @@ impl Daemon {
         std::fs::read_to_string(&self.log).unwrap_or_default()
     }
 
-    /// Stops it in order, and returns when its sandboxes are gone.
+    /// Stops it in order, and returns when its sandboxes and their cgroups are gone.
     pub fn stop(&mut self) {
         // `wait` closes its input. It fails only if the child has been waited for elsewhere.
-        let _ = self.child.wait();
+        let was_killed = self.child.wait().is_ok_and(|status| status.signal().is_some());
+        // The cgroups of a daemon that was killed are removed only by the next one with its state.
+        if let Some(mut command) = self.command.take().filter(|_| was_killed) {
+            let _ = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().and_then(|mut next| next.wait());
+        }
     }
 }
 

@@ -27,7 +27,7 @@ pub struct Apply {
     /// Also apply what the host may later execute, such as git hooks
     #[arg(long)]
     force: bool,
-    /// Where the host changed a file too, replace its version, which is then lost
+    /// Where the host changed a file too, replace its version, which is then lost; commits are kept
     #[arg(long)]
     overwrite: bool,
 }
@@ -68,6 +68,7 @@ impl Apply {
             return output::json(&applied);
         }
         report::skipped("not applied", &applied.skipped);
+        report::rescued(&applied);
         conclude("applied", Some(applied.applied), applied.remaining)
     }
 }
@@ -95,7 +96,6 @@ fn conclude(verb: &str, done: Option<u64>, remaining: u64) -> Result<()> {
     }
 }
 
-/// The daemon's advice names parameters, which here are flags.
 fn name_flags(error: anyhow::Error) -> anyhow::Error {
-    anyhow!(format!("{error:#}").replace("`force`", "`--force`").replace("`overwrite`", "`--overwrite`"))
+    anyhow!(report::name_flags(&format!("{error:#}")))
 }

@@ -4,7 +4,8 @@ use std::io::{self, IsTerminal};
 
 use anyhow::Result;
 use clap::ColorChoice;
-use sandboxd_protocol::changes::{self as wire, DiffChanges, FileStat};
+use sandboxd_protocol::changes::{self as wire, Change, ChangeKind, DiffChanges, FileStat, SummaryReason};
+use sandboxd_protocol::files::FileType;
 use sandboxd_protocol::text;
 
 use super::changes::Selection;
@@ -31,6 +32,9 @@ pub struct Diff {
     /// Include the files that git ignores
     #[arg(long)]
     all: bool,
+    /// Include what is under .git; `git apply` refuses such a patch
+    #[arg(long)]
+    git: bool,
     /// When to use colour; `auto` means on a terminal, unless NO_COLOR is set
     #[arg(long, value_name = "WHEN", default_value = "auto", alias = "colour")]
     color: ColorChoice,
@@ -48,7 +52,9 @@ impl Diff {
         let style = Style::choose(self.color);
         let (paths, path_encoding) = self.selection.paths();
         let (all, stat, sandbox_id) = (Some(self.all), Some(self.stat), Some(self.selection.sandbox));
-        let mut request = DiffChanges { paths, path_encoding, all, stat, sandbox_id, cursor: None };
+        // An earlier daemon does not know this parameter.
+        let git = self.git.then_some(true);
+        let mut request = DiffChanges { paths, path_encoding, all, git, stat, sandbox_id, cursor: None };
         let mut client = context.daemon.connect()?;
         let mut whole = wire::Diff::default();
         loop {
@@ -61,6 +67,9 @@ impl Diff {
             whole.files.extend(page.files);
             whole.summaries.extend(page.summaries);
             whole.skipped.extend(page.skipped);
+            whole.rescued.extend(page.rescued);
+            whole.more_rescued += page.more_rescued;
+            whole.refusal = whole.refusal.or(page.refusal);
             request.cursor = page.next;
             if request.cursor.is_none() {
                 break;
@@ -76,9 +85,25 @@ impl Diff {
             {
                 output::note(format!("{}{}", report::label(change)?, report::warnings(change)));
             }
+            if let modes @ 1.. = whole.files.iter().filter(|file| unusual_mode(&file.change).is_some()).count() {
+                output::note(format!("not shown: the mode of {}; see --stat", report::count(modes as u64, "file")));
+            }
         }
-        whole.summaries.iter().for_each(|summary| output::note(format!("not shown: {}", report::summed_up(summary))));
-        report::skipped("not shown", &whole.skipped);
+        for summary in &whole.summaries {
+            let flag = match summary.reason {
+                SummaryReason::Ignored => "--all",
+                SummaryReason::Git => "--git",
+            };
+            output::note(format!("not shown: {}; see {flag}", report::summed_up(summary)));
+        }
+        let (withheld, not_shown): (Vec<_>, _) = whole.skipped.into_iter().partition(|skipped| skipped.withheld);
+        report::skipped("not shown", &not_shown);
+        report::skipped("will not be applied", &withheld);
+        whole.rescued.iter().for_each(|kept| output::note(format!("will keep {} as {}", kept.was, kept.name)));
+        if whole.more_rescued > 0 {
+            output::note(format!("will keep {} more under refs/sbx", whole.more_rescued));
+        }
+        whole.refusal.iter().for_each(|refusal| output::note(format!("cannot be applied: {refusal}")));
         Ok(())
     }
 }
@@ -136,10 +161,17 @@ fn for_reading(patch: &str, style: Style) -> String {
     shown
 }
 
+/// A mode that an apply sets and a patch cannot tell, since git knows only 644 and 755.
+fn unusual_mode(change: &Change) -> Option<String> {
+    let is_set = change.kind == ChangeKind::Added || change.old_mode.is_some();
+    let is_told = [change.mode].iter().chain(&change.old_mode).all(|mode| matches!(mode.bits(), 0o644 | 0o755));
+    (is_set && !is_told && change.file_type == FileType::File).then(|| format!(" (mode {:o})", change.mode.bits()))
+}
+
 fn statistics(files: &[FileStat], style: Style) -> Result<String> {
     let label = |file: &FileStat| {
         let from = file.change.renamed_from.as_ref().map(|from| format!(" (from {})", text::escape(from)));
-        Ok(report::label(&file.change)? + &from.unwrap_or_default())
+        Ok(report::label(&file.change)? + &from.unwrap_or_default() + &unusual_mode(&file.change).unwrap_or_default())
     };
     let labels = files.iter().map(label).collect::<Result<Vec<_>>>()?;
     let Some(width) = labels.iter().map(|label| label.chars().count().min(PATH_WIDTH)).max() else {

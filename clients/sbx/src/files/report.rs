@@ -1,7 +1,9 @@
 //! Changes in words, for a person.
 
 use anyhow::Result;
-use sandboxd_protocol::changes::{Change, ChangeKind, Changes, ListChanges, Skipped, Summary, SummaryReason};
+use sandboxd_protocol::changes::{
+    Applied, Change, ChangeKind, Changes, ListChanges, Rescued, Skipped, Summary, SummaryReason,
+};
 use sandboxd_protocol::files::{FileType, name_from_wire};
 use sandboxd_protocol::text;
 
@@ -26,7 +28,7 @@ pub fn summarise(context: &Context, sandbox_id: &str) -> Result<()> {
     Ok(())
 }
 
-fn list(Changes { mut changes, summaries, total, .. }: Changes) -> Result<()> {
+fn list(Changes { mut changes, summaries, skipped: withheld, total, .. }: Changes) -> Result<()> {
     changes.sort_by_key(|change| !(change.sensitive || change.conflict));
     changes.truncate(SUMMARY_LINES);
     for change in &changes {
@@ -43,6 +45,7 @@ fn list(Changes { mut changes, summaries, total, .. }: Changes) -> Result<()> {
     if more > 0 {
         output::note(format!("  and {more} more"));
     }
+    skipped("  will not be applied", &withheld[..withheld.len().min(SUMMARY_LINES)]);
     Ok(())
 }
 
@@ -78,7 +81,29 @@ pub fn summed_up(summary: &Summary) -> String {
 }
 
 pub fn skipped(how: &str, skipped: &[Skipped]) {
-    skipped.iter().for_each(|Skipped { path, reason }| output::note(format!("{how}: {path}: {reason}")));
+    for Skipped { path, reason, .. } in skipped {
+        output::note(format!("{how}: {path}: {}", name_flags(reason)));
+    }
+}
+
+/// A line for each ref that an apply added, with the command that shows it.
+pub fn rescued(applied: &Applied) {
+    for Rescued { repository, name, was, reflog, .. } in &applied.rescued {
+        let directory =
+            if repository == ".git" { String::new() } else { format!(" --git-dir={}", text::quote(repository)) };
+        let verb = if *reflog { "reflog" } else { "log" };
+        output::note(format!("kept {was}: git{directory} {verb} {}", text::quote(name)));
+    }
+    if applied.more_rescued > 0 {
+        output::note(format!("kept {} more: git for-each-ref refs/sbx", applied.more_rescued));
+    }
+}
+
+/// The daemon's advice names parameters, which here are flags.
+pub fn name_flags(advice: &str) -> String {
+    ["force", "overwrite", "git"]
+        .iter()
+        .fold(advice.into(), |text, name| text.replace(&format!("`{name}`"), &format!("`--{name}`")))
 }
 
 pub fn count(number: u64, noun: &str) -> String {

@@ -11,10 +11,11 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, ensure};
 use sandboxd_client::{Client, Error};
 use sandboxd_protocol::connection::{Attach, Attached};
+use sandboxd_protocol::processes::{Outcome, Ran, Status};
 use sandboxd_protocol::sandboxes::UseSandbox;
 use sandboxd_protocol::stream::Up;
 use sandboxd_protocol::terminals::{ListShells, OpenShell, Opened, ShellInfo, ShellResize};
-use sandboxd_protocol::{ErrorKind, Seconds};
+use sandboxd_protocol::{ErrorKind, Seconds, text};
 
 use self::detach_key::DetachKey;
 use self::session::Ending;
@@ -98,7 +99,7 @@ impl KeyArgs {
 impl Command {
     pub fn run(self, context: &Context) -> Result<u8> {
         match self {
-            Self::Shell(command) => command.run(context).or_else(failed_to_start),
+            Self::Shell(command) => command.run(context),
             Self::Attach(command) => command.run(context),
             Self::Shells(command) => command.run(context),
         }
@@ -110,15 +111,24 @@ pub fn attach(context: &Context, session_id: &str) -> Result<u8> {
     visit(context, session_id, Role::Guest, KeyArgs::default().chosen()?.unwrap_or_else(DetachKey::usual))
 }
 
-/// A program that is missing or cannot run gets the exit code that a shell would give.
-pub fn failed_to_start(error: anyhow::Error) -> Result<u8> {
-    let code = match error.downcast_ref() {
-        Some(Error::Refused(cause)) if cause.errno.is_some() && cause.kind == ErrorKind::NotFound => 127,
-        Some(Error::Refused(cause)) if cause.errno.is_some() && cause.kind == ErrorKind::Denied => 126,
+/// The daemon refuses a terminal to a program that is missing or cannot run. To a person that is a result, as it is
+/// on pipes, with the exit code that a shell would give. No process was made, so its pid is 0.
+pub fn failed_to_start(context: &Context, sandbox_id: Option<String>, error: anyhow::Error) -> Result<u8> {
+    let (code, errno) = match error.downcast_ref() {
+        Some(Error::Refused(cause)) if cause.errno.is_some() => match cause.kind {
+            ErrorKind::NotFound => (127, cause.errno.clone()),
+            ErrorKind::Denied => (126, cause.errno.clone()),
+            _ => return Err(error),
+        },
         _ => return Err(error),
     };
-    output::note(error.to_string());
-    Ok(code)
+    if !context.json {
+        output::note(error.to_string());
+        return Ok(code);
+    }
+    let outcome = Outcome { status: Status::Exited, exit_code: Some(code.into()), errno, ..Outcome::default() };
+    let stderr = format!("sbx: {}\n", text::escape(error.to_string()));
+    output::json(&Ran { sandbox_id: sandbox_id.unwrap_or_default(), outcome, stderr, ..Ran::default() }).map(|()| code)
 }
 
 /// Whether a command should get a terminal unasked. A terminal has one output, so both streams must lead to it.
@@ -129,7 +139,7 @@ pub fn is_expected() -> bool {
 impl Shell {
     fn run(self, context: &Context) -> Result<u8> {
         let place = &self.spec.place;
-        let request = OpenShell { shell: self.shell, env: place.variables(), ..OpenShell::default() };
+        let request = OpenShell { shell: self.shell, ..OpenShell::default() };
         let (client, request) = match self.sandbox {
             Some(sandbox_id) => {
                 let mut only_place = SpecArgs::default();
@@ -140,19 +150,24 @@ impl Shell {
                 );
                 let mut client = context.daemon.connect()?;
                 let sandbox = client.call(&UseSandbox { sandbox_id, restrict: false })?;
-                (client, OpenShell { cwd: place.directory(Some(&sandbox.workspace))?, ..request })
+                let cwd = place.directory(Some(&sandbox.workspace))?;
+                (client, OpenShell { cwd, env: place.variables(), sandbox_id: Some(sandbox.sandbox_id), ..request })
             }
             None => {
                 let spec = self.spec.to_spec()?;
                 let cwd = place.directory(spec.workspace.as_deref())?;
-                (context.daemon.connect()?, OpenShell { cwd, sandbox: Some(spec), ..request })
+                // A terminal's own defaults would win over the sandbox's variables.
+                let env = spec.env.set.clone();
+                (context.daemon.connect()?, OpenShell { cwd, env, sandbox: Some(spec), ..request })
             }
         };
-        if self.detach {
+        let sandbox_id = request.sandbox_id.clone();
+        let opened = if self.detach {
             self.terminal.open_detached(context, client, request, None)
         } else {
             self.terminal.open(context, client, request, None, Role::Shell)
-        }
+        };
+        opened.or_else(|error| failed_to_start(context, sandbox_id, error))
     }
 }
 
@@ -179,7 +194,12 @@ impl TerminalArgs {
         let mut sink = if context.json { Sink::kept() } else { Sink::Streams };
         match session::drive(client, role, key, &mut sink)? {
             Ending::Exited(outcome, code) => run::report(context, attached, *outcome, sink).map(|()| code),
-            Ending::Detached => Ok(say_detached(&attached)),
+            Ending::Detached => {
+                let code = say_detached(&attached);
+                sink.trim();
+                // With `--json` the result is that it is still running.
+                run::report(context, attached, Outcome::default(), sink).map(|()| code)
+            }
         }
     }
 
@@ -203,8 +223,9 @@ impl TerminalArgs {
             // It fails if the program has ended already.
             let _ = writer.send(Up::Detach);
             while reader.receive().is_ok() {}
-            Opened { session_id: session_id.unwrap_or_default(), pid, shell, sandbox_id }
+            Opened { session_id: session_id.unwrap_or_default(), pid, shell, sandbox_id, warnings: Vec::new() }
         };
+        output::warn(&opened.warnings);
         if context.json { output::json(&opened) } else { output::line(opened.session_id) }.map(|()| 0)
     }
 
@@ -219,7 +240,7 @@ fn start(client: &mut Client, attach: Attach) -> Result<Attached> {
         attach.shell.iter_mut().for_each(|shell| shell.approval_id = Some(id.clone()))
     };
     let attached = approval::call(client, attach, set_id)?;
-    attached.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
+    output::warn(&attached.warnings);
     Ok(attached)
 }
 

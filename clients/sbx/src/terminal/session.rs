@@ -87,7 +87,9 @@ pub fn drive(client: Client, role: Role, key: DetachKey, sink: &mut Sink) -> Res
         shared.is_over.store(true, SeqCst);
         shared.ring();
         let has_message = match &ending {
-            Ok(Ending::Exited(outcome, _)) => outcome.timed_out || !outcome.denials.is_empty(),
+            Ok(Ending::Exited(outcome, _)) => {
+                outcome.timed_out || !outcome.denials.is_empty() || !outcome.warnings.is_empty()
+            }
             _ => true,
         };
         let needs_line = has_message && console::is_mid_line();

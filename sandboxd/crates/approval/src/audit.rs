@@ -3,7 +3,10 @@
 //! A full file is never renamed; the next number is opened. So two workers need no lock, and a position in the log
 //! stays good. An entry is one `write` to a file opened for appending. It is not synced: it outlives the daemon, but
 //! the last few may not outlive a power cut.
+//!
+//! A discard is how a user frees a full disk, so its entries alone wait in memory until there is room.
 
+use std::collections::VecDeque;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
@@ -17,6 +20,7 @@ use sandboxd_protocol::{Error, Result};
 
 use crate::limits::{
     AUDIT_FILE_BYTES, AUDIT_FILES, MAX_AUDIT_ITEMS, MAX_COMMAND_BYTES, MAX_PAGE_BYTES, MAX_PAGE_ENTRIES,
+    MAX_WAITING_ENTRIES,
 };
 use crate::{lock, make_private_directory, off_thread, timestamp};
 
@@ -30,26 +34,56 @@ pub struct AuditLog {
     uid: u32,
     /// The open file, and its size after our last entry.
     current: Mutex<Option<(File, u64)>>,
+    /// The entries that wait for room. They are written before any other.
+    waiting: Mutex<VecDeque<AuditEntry>>,
 }
 
 impl AuditLog {
     pub(crate) fn new(directory: PathBuf, uid: u32) -> Self {
-        Self { directory, uid, current: Mutex::default() }
+        Self { directory, uid, current: Mutex::default(), waiting: Mutex::default() }
     }
 
     /// Appends an entry, filling in its `version`, `time` and `uid` and cutting what is too long.
     pub fn record(&self, mut entry: AuditEntry) -> Result<()> {
         (entry.version, entry.time, entry.uid) = (VERSION, timestamp(SystemTime::now()), self.uid);
         shorten(&mut entry);
-        self.append(&entry).map_err(|cause| {
+        self.append_or_keep(entry).map_err(|cause| {
             Error::io(format_args!("write the audit log in {}", self.directory.display()), cause)
-                .advise("nothing runs unrecorded, so make room there or repair it")
+                .advise("nothing runs unrecorded, so make room there, as `sbx discard` may, or repair it")
         })
     }
 
     pub async fn read(&self, query: ReadAudit) -> Result<AuditPage> {
         let directory = self.directory.clone();
         off_thread(move || read_page(&directory, &query)).await
+    }
+
+    /// The last try to write the entries that wait for room. The error says how many are lost.
+    pub fn flush(&self) -> Result<()> {
+        let mut waiting = lock(&self.waiting);
+        let written = self.append_waiting(&mut waiting);
+        written.map_err(|cause| Error::io(format_args!("log {} entries of discards", waiting.len()), cause))
+    }
+
+    fn append_waiting(&self, waiting: &mut VecDeque<AuditEntry>) -> io::Result<()> {
+        while let Some(first) = waiting.front() {
+            self.append(first)?;
+            waiting.pop_front();
+        }
+        Ok(())
+    }
+
+    fn append_or_keep(&self, entry: AuditEntry) -> io::Result<()> {
+        let mut waiting = lock(&self.waiting);
+        let Err(cause) = self.append_waiting(&mut waiting).and_then(|()| self.append(&entry)) else { return Ok(()) };
+        let is_full = matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
+        let ends_one = entry.call_id.is_some() && waiting.iter().any(|other| other.call_id == entry.call_id);
+        let may_wait = entry.method.as_deref() == Some("discard_changes") && waiting.len() < MAX_WAITING_ENTRIES;
+        if is_full && (may_wait || ends_one) {
+            waiting.push_back(entry);
+            return Ok(());
+        }
+        Err(cause)
     }
 
     fn append(&self, entry: &AuditEntry) -> io::Result<()> {

@@ -28,3 +28,5 @@ pub const MAX_AUDIT_ITEMS: usize = 1024;
 pub const MAX_PAGE_ENTRIES: usize = 1000;
 /// A page ends with the entry that takes it past this size.
 pub const MAX_PAGE_BYTES: usize = 1 << 20;
+/// Entries of discards that wait in memory while the log's disk is full. Past it, a discard is refused like any call.
+pub const MAX_WAITING_ENTRIES: usize = 256;

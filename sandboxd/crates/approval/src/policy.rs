@@ -39,6 +39,10 @@ impl Policy {
         Ok(Self { mode: section.mode.unwrap_or_default(), allow, deny })
     }
 
+    pub fn without_rules(mode: Mode) -> Self {
+        Self { mode, ..Self::default() }
+    }
+
     /// Whether every call is allowed unread.
     pub fn is_off(&self) -> bool {
         self.mode == Mode::Off && self.deny.is_empty()

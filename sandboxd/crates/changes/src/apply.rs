@@ -1,21 +1,23 @@
-//! Decides what an apply or a discard takes, and whether it may.
+//! Decides whether an apply may go ahead with what its plan takes.
 
 use std::hash::{BuildHasher, Hash, Hasher, RandomState};
 use std::os::fd::BorrowedFd;
 use std::sync::LazyLock;
 
-use sandboxd_protocol::changes::{Applied, ApplyChanges, DiscardChanges, Discarded, Skipped};
+use sandboxd_protocol::changes::{Applied, ApplyChanges};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::files::FileType;
 use sandboxd_protocol::{Error, Result};
 
-use crate::baseline::Baseline;
+use crate::git::rescue::{self, Rescue};
 use crate::journal::{self, Recovery, Rest};
 use crate::limits::{MAX_DIFF_FILE_BYTES, MAX_NOTES};
 use crate::path::Selection;
-use crate::scan::{self, Entry, Scan};
+use crate::plan::Plan;
+use crate::scan::{Entry, Scan, count};
 use crate::tree::Node;
-use crate::{Layer, Workspace, list, rebuild, sensitive};
+use crate::view::View;
+use crate::{Layer, Workspace, rebuild};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Sensitive {
@@ -38,25 +40,17 @@ impl Layer {
         let selection = Selection::parse(request.paths.as_deref(), request.path_encoding, &self.metadata().workspace)?;
         let _turn = self.take_turn();
         let scan = self.scan(workspace)?;
-        let mut chosen = scan.select(&selection)?;
-        let Scan { entries, mut trees } = scan;
-        for index in directories_above(&entries, &chosen, |entry| entry.is_dir() && !entry.was_dir()) {
-            chosen[index] = true;
-        }
-        let (mut taken, remaining) = split(&entries, &chosen);
-        let mut skipped = list::special_files(taken.iter().copied());
-        taken.retain(|entry| entry.old.is_some() || entry.applied().is_some());
-        if request.overwrite != Some(true) {
-            if let Some(index) = taken.iter().position(|entry| is_refreshed_index(entry, &entries)) {
-                let reason = "the host's git rewrote its index too, and nothing else in the repository changed".into();
-                skipped.push(Skipped { path: taken.remove(index).path.lossy(), reason });
-            }
-            if let Some(paths) = name_some(&taken, |entry| entry.conflict) {
-                return Err(Error::conflict(format!(
-                    "the host changed {paths} since the sandbox was made, so nothing was applied; \
-                     apply other paths, discard these, or replace the host's with `overwrite`"
-                )));
-            }
+        scan.check_named(&selection)?;
+        let Scan { entries, repositories, mut trees } = scan;
+        let Plan { mut taken, remaining, skipped } = Plan::new(&entries, &repositories, &selection);
+        let rescue =
+            rescue::plan(self.metadata(), &repositories, View(&taken), View(&Vec::from_iter(&entries)), &mut trees);
+        let Rescue { entries: made, rescued, more } = rescue.map_err(|error| error.advise("nothing was applied"))?;
+        if let Some(paths) = name_some(&taken, |entry| entry.conflict).filter(|_| request.overwrite != Some(true)) {
+            return Err(Error::conflict(format!(
+                "the host changed {paths} since the sandbox was made, so nothing was applied; \
+                 apply other paths, discard these, or replace the host's with `overwrite`"
+            )));
         }
         if let Some(paths) = name_some(&taken, |entry| entry.sensitive).filter(|_| request.force != Some(true)) {
             return Err(Error::denied(format!(
@@ -64,42 +58,15 @@ impl Layer {
                  read it, then apply with `force`, or discard it"
             )));
         }
+        let applied =
+            Applied { applied: count(&taken), remaining: count(&remaining), skipped, rescued, more_rescued: more };
+        taken.retain(|entry| !made.contains_key(&entry.path));
+        taken.extend(made.values());
+        taken.sort_by(|one, other| one.path.cmp(&other.path));
         rebuild::build(self, workspace, &mut trees, &remaining, &taken)?;
         let rest = if remaining.is_empty() { Rest::Nothing } else { Rest::Changes };
         journal::apply(self, workspace.directory, &taken, trees, rest)?;
-        Ok(Applied { applied: count(&taken), remaining: count(&remaining), skipped })
-    }
-
-    /// The overlay must be unmounted. Discarding everything works even when the changes are past the limits.
-    pub fn discard(&self, workspace: Workspace<'_>, request: &DiscardChanges) -> Result<Discarded> {
-        let selection = Selection::parse(request.paths.as_deref(), request.path_encoding, &self.metadata().workspace)?;
-        let _turn = self.take_turn();
-        if selection.is_everything() {
-            self.settle(workspace.directory)?;
-            let discarded = Scan::new(self, workspace).ok().map(|scan| count(&Vec::from_iter(&scan.entries)));
-            rebuild::clear(self, workspace.directory)?;
-            Baseline::now(&self.directory)?.save(self)?;
-            return Ok(Discarded { discarded, remaining: 0 });
-        }
-        let scan = self.scan(workspace)?;
-        let mut chosen = scan.select(&selection)?;
-        let Scan { entries, mut trees } = scan;
-        for index in directories_above(&entries, &chosen, |entry| entry.was_dir() && !entry.is_dir()) {
-            let Entry { path, new, .. } = &entries[index];
-            if let Some(new) = new.filter(|_| request.force != Some(true)) {
-                return Err(Error::conflict(format!(
-                    "the sandbox replaced the directory {path} with a {}, so nothing was discarded; \
-                     drop that too with `force`",
-                    new.kind
-                )));
-            }
-            chosen[index] = true;
-        }
-        let (taken, remaining) = split(&entries, &chosen);
-        rebuild::build(self, workspace, &mut trees, &remaining, &[])?;
-        drop(trees);
-        journal::discard(self, workspace.directory, &taken)?;
-        Ok(Discarded { discarded: Some(count(&taken)), remaining: count(&remaining) })
+        Ok(applied)
     }
 
     /// The sensitive changes that an apply would take, however many others there are.
@@ -107,7 +74,7 @@ impl Layer {
         static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         let selection = Selection::parse(request.paths.as_deref(), request.path_encoding, &self.metadata().workspace)?;
         let _turn = self.take_turn();
-        let Scan { entries, mut trees } = self.scan(workspace)?;
+        let Scan { entries, repositories, mut trees } = self.scan(workspace)?;
         let mut digest = KEY.build_hasher();
         for entry in entries.iter().filter(|entry| entry.sensitive) {
             (entry.path.bytes(), entry.new.map(|new| new.mode)).hash(&mut digest);
@@ -118,7 +85,8 @@ impl Layer {
                 (new.kind == FileType::Symlink, new.size, content).hash(&mut digest);
             }
         }
-        let taken = entries.iter().filter(|entry| entry.sensitive && entry.counts() && selection.contains(&entry.path));
+        let plan = Plan::new(&entries, &repositories, &selection);
+        let taken = plan.taken.iter().filter(|entry| entry.sensitive && entry.counts());
         Ok(Sensitive {
             paths: taken.take(MAX_NOTES).map(|entry| entry.path.lossy()).collect(),
             digest: digest.finish(),
@@ -130,44 +98,11 @@ impl Layer {
         Scan::new(self, workspace)
     }
 
-    fn settle(&self, workspace: BorrowedFd<'_>) -> Result<Recovery> {
+    pub(crate) fn settle(&self, workspace: BorrowedFd<'_>) -> Result<Recovery> {
         let recovery = journal::recover(self, workspace)?;
         rebuild::restore_upper(self, workspace).step("open the sandbox's changes")?;
         Ok(recovery)
     }
-}
-
-/// The entries that are not chosen, lie above one that is, and pass `needed`.
-fn directories_above(entries: &[Entry], chosen: &[bool], needed: fn(&Entry) -> bool) -> Vec<usize> {
-    let mut next_chosen: Option<&Entry> = None;
-    let mut above = Vec::new();
-    for (index, entry) in entries.iter().enumerate().rev() {
-        if chosen[index] {
-            next_chosen = Some(entry);
-        } else if needed(entry) && next_chosen.is_some_and(|below| below.path.is_within(&entry.path)) {
-            above.push(index);
-        }
-    }
-    above
-}
-
-fn split<'a>(entries: &'a [Entry], chosen: &[bool]) -> (Vec<&'a Entry>, Vec<&'a Entry>) {
-    let those = |wanted| entries.iter().zip(chosen).filter(|(_, is)| **is == wanted).map(|(entry, _)| entry).collect();
-    (those(true), those(false))
-}
-
-/// `git status` rewrites the index, so running it on both sides would otherwise be a conflict.
-fn is_refreshed_index(entry: &Entry, entries: &[Entry]) -> bool {
-    let git = entry.path.parent();
-    entry.conflict
-        && entry.path.name() == b"index"
-        && sensitive::git_directory(&entry.path).is_some_and(|found| found == git)
-        && scan::position(entries, &git).is_none()
-        && entries.iter().filter(|other| other.path.is_within(&git)).count() == 1
-}
-
-fn count(entries: &[&Entry]) -> u64 {
-    entries.iter().filter(|entry| entry.counts()).count() as u64
 }
 
 fn name_some(entries: &[&Entry], wanted: fn(&Entry) -> bool) -> Option<String> {
@@ -179,6 +114,6 @@ fn name_some(entries: &[&Entry], wanted: fn(&Entry) -> bool) -> Option<String> {
     match found.len() {
         0 => None,
         1..=NAMED => Some(names),
-        total => Some(format!("{names} and {} more", total - NAMED)),
+        total => Some(format!("{names} and {} more (`sbx diff` marks them all)", total - NAMED)),
     }
 }

@@ -20,7 +20,7 @@ use crate::limits::{MAX_ENTRIES, MAX_PATH_BYTES};
 use crate::path::RelPath;
 use crate::scan::{self, Scan};
 use crate::tree::{self, Node, Time, Tree};
-use crate::{Layer, ReadMarks, store};
+use crate::{Layer, ReadMarks, disk, store};
 
 pub const FILE: &str = "baseline.json";
 
@@ -66,8 +66,11 @@ impl Baseline {
         store::load(&layer.directory, FILE)
     }
 
+    /// On a full disk the earlier baseline stays, so that the changes can still be reviewed and discarded. It makes
+    /// conflicts of what this one would have accepted.
     pub fn save(&self, layer: &Layer) -> Result<()> {
         store::save(&layer.directory, FILE, self)
+            .or_else(|error| if disk::is_full(&error) { Ok(()) } else { Err(error) })
     }
 
     /// A filesystem that keeps whole seconds cannot tell before from after within one, so that counts as after.
@@ -104,7 +107,7 @@ impl Baseline {
 /// Sets each entry's `conflict`, and records the paths that are seen for the first time.
 pub fn find_conflicts(layer: &Layer, scan: &mut Scan, marks: &ReadMarks<'_>) -> Result<()> {
     let mut baseline = Baseline::load(layer)?;
-    let Scan { entries, trees } = scan;
+    let Scan { entries, trees, .. } = scan;
     // A renamed file was copied up too, but keeps the size and time of one that is gone from its place.
     let moved: BTreeSet<_> = entries.iter().filter_map(|entry| entry.old).map(|old| (old.size, old.modified)).collect();
     let (mut unrecorded, mut suspects) = (Vec::new(), Vec::new());
@@ -151,11 +154,7 @@ pub fn find_conflicts(layer: &Layer, scan: &mut Scan, marks: &ReadMarks<'_>) -> 
     for entry in unrecorded.into_iter().map(|index| &entries[index]) {
         baseline.seen.insert(entry.path.clone(), if entry.conflict { Seen::Conflict } else { Seen::of(entry.old) });
     }
-    match baseline.save(layer) {
-        // A sandbox that has filled the disk must still be open to review.
-        Err(error) if error.is_errno("ENOSPC") || error.is_errno("EDQUOT") => Ok(()),
-        saved => saved,
-    }
+    baseline.save(layer)
 }
 
 /// A time later than that of every change made so far, and no later than that of any to come.

@@ -8,11 +8,14 @@ use sandboxd_protocol::changes::{Diff, DiffChanges, FileStat, Skipped, SummaryRe
 use sandboxd_protocol::files::FileType;
 use sandboxd_protocol::{Error, Result};
 
+use crate::git::rescue;
 use crate::limits::{MAX_DIFF_FILE_BYTES, PAGE_BYTES, PAGE_ENTRIES, PAGE_TIME};
 use crate::patch::{Blob, Patch};
 use crate::path::{RelPath, Selection};
+use crate::plan::Plan;
 use crate::scan::{self, Entry, Scan, Trees};
 use crate::tree::{Node, Tree};
+use crate::view::View;
 use crate::{Layer, Workspace, list, sensitive};
 
 /// Whose rights decide which of the host's files a patch may quote.
@@ -29,14 +32,20 @@ impl Layer {
         let selection = Selection::parse(request.paths.as_deref(), request.path_encoding, &self.metadata().workspace)?;
         let cursor = RelPath::from_cursor(request.cursor.as_ref())?;
         let _turn = self.take_turn();
-        let Scan { entries, mut trees } = self.scan(workspace)?;
-        let summed = [SummaryReason::Git, SummaryReason::Ignored];
-        let summed = if request.all == Some(true) { &summed[..1] } else { &summed };
-        let (shown, summaries) = list::review(&entries, &mut trees, &selection, summed);
+        let Scan { entries, repositories, mut trees } = self.scan(workspace)?;
+        let plan = Plan::new(&entries, &repositories, &selection);
+        let summed = [(SummaryReason::Git, request.git), (SummaryReason::Ignored, request.all)];
+        let summed = Vec::from_iter(summed.into_iter().filter(|(_, shown)| *shown != Some(true)).map(|(why, _)| why));
+        let (shown, summaries) = list::review(self, &entries, &plan, &mut trees, &selection, &summed);
         let mut page = Diff::default();
         if cursor.is_top() {
             page.summaries = summaries;
-            page.skipped = list::special_files(entries.iter().filter(|entry| selection.contains(&entry.path)));
+            page.skipped = plan.skipped;
+            let (after, sandbox) = (View(&plan.taken), Vec::from_iter(&entries));
+            match rescue::plan(self.metadata(), &repositories, after, View(&sandbox), &mut trees) {
+                Ok(rescue) => (page.rescued, page.more_rescued) = (rescue.rescued, rescue.more),
+                Err(error) => page.refusal = Some(error.message),
+            }
         }
         let renames = renames(&shown);
         let (deadline, mut bytes) = (Instant::now() + PAGE_TIME, 0);
@@ -48,14 +57,14 @@ impl Layer {
             }
             bytes += entry.path.len();
             let renamed = entry.source.as_ref().filter(|source| renames.get(source) == Some(&&entry.path));
-            let patch = match (reason_to_skip(entry, &selection), renamed) {
+            let patch = match (reason_to_skip(entry, &selection, request), renamed) {
                 (_, Some(source)) => Ok(Patch::rename(&source.bytes(), &entry.path.bytes())),
                 (Some(reason), _) => Err(reason),
                 (None, None) => match compare(entry, &mut trees, reader) {
                     Err(cause) if scan::is_gone(&cause) => Err("it changed while it was being read".into()),
                     Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => Err("it cannot be read".into()),
                     Err(cause) => return Err(Error::io(format!("read {}", entry.path), cause)),
-                    Ok(patch) if patch.text.is_empty() => Err("a patch cannot show this change of mode".into()),
+                    Ok(patch) if patch.text.is_empty() => Err(mode_alone(entry)),
                     Ok(patch) => Ok(patch),
                 },
             };
@@ -67,7 +76,7 @@ impl Layer {
                         page.patch.push_str(&text);
                     }
                 }
-                Err(reason) => page.skipped.push(Skipped { path: entry.path.lossy(), reason }),
+                Err(reason) => page.skipped.push(not_shown(entry, &reason)),
             }
         }
         Ok(page)
@@ -84,24 +93,47 @@ fn renames<'a>(shown: &[&'a Entry]) -> BTreeMap<&'a RelPath, &'a RelPath> {
             path.parent().prefixes().all(|above| shown.binary_search_by(|other| other.path.cmp(&above)).is_err())
         };
         let plain = |path| !git_refuses(path, entry.new) && is_clear(path);
-        (left.new.is_none() && plain(source) && plain(&entry.path)).then_some((source, &entry.path))
+        // A warning about the old path needs a line of its own.
+        let is_bare = left.new.is_none() && !left.conflict && !left.sensitive;
+        (is_bare && plain(source) && plain(&entry.path)).then_some((source, &entry.path))
     };
     shown.iter().filter_map(rename).collect()
 }
 
-fn reason_to_skip(entry: &Entry, selection: &Selection) -> Option<String> {
+fn not_shown(entry: &Entry, reason: &str) -> Skipped {
+    let warning = match (entry.sensitive, entry.conflict) {
+        (true, true) => "it is sensitive and in conflict, but ",
+        (true, false) => "it is sensitive, but ",
+        (false, true) => "it is in conflict, but ",
+        (false, false) => "",
+    };
+    Skipped { path: entry.path.lossy(), reason: format!("{warning}{reason}"), withheld: false }
+}
+
+/// For a change that git sees no difference in.
+fn mode_alone(entry: &Entry) -> String {
+    let what = match (entry.old, entry.applied()) {
+        (Some(old), Some(new)) if old.kind == new.kind => {
+            format!("a change of mode from {:o} to {:o}", old.mode, new.mode)
+        }
+        (_, Some(new)) => format!("a new {} with mode {:o}", new.kind, new.mode),
+        (old, None) => format!("the removal of a {}", old.unwrap_or_default().kind),
+    };
+    format!("a patch cannot show {what}")
+}
+
+fn reason_to_skip(entry: &Entry, selection: &Selection, request: &DiffChanges) -> Option<String> {
     let sides = [blob(entry.old), blob(entry.new)];
     let named = || {
         let group = sensitive::git_directory(&entry.path).unwrap_or_else(|| entry.path.clone());
         selection.reaches_into(&group, &entry.path)
     };
     if sides == [None, None] {
-        Some("a patch shows only files and links, not an empty directory or a directory's mode".into())
-    } else if git_refuses(&entry.path, entry.new) && !named() {
-        let warning = if entry.sensitive { "it is sensitive, but " } else { "" };
-        Some(format!("{warning}`git apply` refuses this path; name it to see its diff"))
+        Some(mode_alone(entry))
+    } else if git_refuses(&entry.path, entry.new) && request.git != Some(true) && !named() {
+        Some("`git apply` refuses this path; name it, or ask for `git`, to see its diff".into())
     } else if sides.iter().flatten().any(|node| node.size > MAX_DIFF_FILE_BYTES) {
-        Some(format!("it is larger than {} MiB", MAX_DIFF_FILE_BYTES >> 20))
+        Some(format!("it is larger than {} MiB; `sbx cp` copies it out", MAX_DIFF_FILE_BYTES >> 20))
     } else {
         None
     }

@@ -5,7 +5,7 @@
 //! 3. `Placed`: the rebuilt upper directory takes over and the old files go. Finished if interrupted.
 
 use std::collections::BTreeSet;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -20,7 +20,7 @@ use crate::baseline::{self, Baseline, Seen};
 use crate::path::RelPath;
 use crate::scan::{Entry, Trees};
 use crate::tree::{self, Access, Node, Tree};
-use crate::{Layer, rebuild, store};
+use crate::{Layer, disk, rebuild, store};
 
 pub const FILE: &str = "journal.json";
 
@@ -68,11 +68,12 @@ pub fn apply(layer: &Layer, workspace: BorrowedFd<'_>, entries: &[&Entry], trees
     let mut journal = Journal { phase: Phase::Staging, stage: Some(stage.clone()), steps: Vec::new(), rest };
     let attempt = || {
         store::save(&layer.directory, FILE, &journal)?;
-        let mut host = Host::create(workspace, &stage).step("make a staging directory in the workspace")?;
-        journal.steps = host.stage(entries, trees)?;
+        let host = Host::create(workspace, &stage).step("make a staging directory in the workspace");
+        let mut host = host.map_err(disk::blame_workspace)?;
+        journal.steps = host.stage(entries, trees).map_err(disk::blame_workspace)?;
         journal.phase = Phase::Placing;
         store::save(&layer.directory, FILE, &journal)?;
-        host.place(&journal.steps)?;
+        host.place(&journal.steps).map_err(disk::blame_workspace)?;
         journal.phase = Phase::Placed;
         store::save(&layer.directory, FILE, &journal)
     };
@@ -110,6 +111,8 @@ pub fn recover(layer: &Layer, workspace: BorrowedFd<'_>) -> Result<Recovery> {
     let journal: Journal = store::load(&layer.directory, FILE)?;
     if journal.phase == Phase::Placed {
         rebuild::take_over(layer).step("replace the sandbox's changes")?;
+        // On a full disk, this makes the room for the baseline.
+        rebuild::tidy(layer)?;
     }
     if let Some(stage) = &journal.stage {
         if journal.phase == Phase::Placing && tree::exists(workspace, stage).step("open the workspace")? {
@@ -216,7 +219,8 @@ impl Host {
         let mut steps = Vec::new();
         for (index, entry) in entries.iter().enumerate() {
             let stage = |new: Node| -> io::Result<Node> {
-                let owner = if entry.source.is_some() { new.owner } else { entry.old.unwrap_or(top).owner };
+                let keeps_owner = entry.source.is_some() || entry.made.is_some();
+                let owner = if keeps_owner { new.owner } else { entry.old.unwrap_or(top).owner };
                 let (name, (tree, path)) = (format!("new-{index}"), trees.of(entry));
                 if new.is_dir() {
                     return Ok(Node { owner, ..new });
@@ -225,7 +229,10 @@ impl Host {
                     give(self.stage.as_fd(), name.as_bytes(), owner)?;
                 } else {
                     let file = tree::create(&self.stage, &name)?;
-                    tree::copy(&tree.file(path)?, &file)?;
+                    match &entry.made {
+                        Some(content) => (&file).write_all(content)?,
+                        None => tree::copy(&tree.file(path)?, &file)?,
+                    }
                     give(self.stage.as_fd(), name.as_bytes(), owner)?;
                     fs::fchmod(&file, Mode::from_raw_mode(new.mode))?;
                     if entries.len() <= SYNC_EACH_LIMIT {

@@ -7,18 +7,23 @@
 mod apply;
 mod baseline;
 mod diff;
-mod ignored;
+mod discard;
+mod disk;
+mod git;
 mod journal;
 pub mod limits;
 mod list;
 mod marks;
 mod patch;
 mod path;
+mod plan;
 mod rebuild;
 mod scan;
 mod sensitive;
 mod store;
 mod tree;
+mod unlink;
+mod view;
 
 use std::os::fd::BorrowedFd;
 

@@ -26,7 +26,24 @@ pub const MAX_DIFF_FILE_BYTES: u64 = 32 << 20;
 pub const MAX_DIFF_LINES: usize = 500_000;
 /// After this long, one file's diff is finished coarsely: still right, but longer than it need be.
 pub const DIFF_FILE_TIME: Duration = Duration::from_secs(1);
-/// The `.gitignore` files read in one call, together. What later ones ignore is listed.
+/// The ignore files read in one call, for each side. What later ones ignore is listed.
 pub const MAX_IGNORE_BYTES: u64 = 256 << 10;
-/// After this long spent on matching them, the remaining files are listed.
+/// Wildcards in one ignore pattern. The matcher recurses at each.
+pub const MAX_PATTERN_STARS: usize = 16;
+/// Those of them that are `**`. Each can double the time of a match.
+pub const MAX_PATTERN_DOUBLE_STARS: usize = 4;
+/// The indexes read in one call, together: about a million paths on each side. Past it, nothing counts as ignored.
+pub const MAX_INDEX_BYTES: u64 = 256 << 20;
+/// A `.git` or `commondir` file, which holds one path.
+pub const MAX_LINK_FILE_BYTES: u64 = 8 << 10;
+/// After this long spent on indexes and ignore patterns, the remaining files are listed.
 pub const IGNORE_TIME: Duration = Duration::from_secs(20);
+/// One repository's refs and reflogs, which an apply holds in memory for both sides: some 700,000 refs.
+pub const MAX_REFS_BYTES: u64 = 64 << 20;
+/// Loose objects and packs that one question about a repository may look in. Past it, any object is taken to exist and
+/// no commit to have parents, which can only add a rescue ref that is not needed, or a refusal.
+pub const MAX_OBJECT_SEARCHES: usize = 20_000;
+/// A rescue ref that would have a longer name is named by its object. This fits in one part of a path, with `.lock`.
+pub const MAX_REF_NAME_BYTES: usize = 250;
+/// A larger commit is not followed.
+pub const MAX_COMMIT_BYTES: u64 = 64 << 10;

@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 
 use sandboxd_protocol::Result;
-use sandboxd_protocol::changes::{Change, ChangeKind, Changes, ListChanges, Skipped, Summary, SummaryReason};
+use sandboxd_protocol::changes::{Change, ChangeKind, Changes, ListChanges, Summary, SummaryReason};
 use sandboxd_protocol::files::{Mode, name_to_wire};
 
-use crate::ignored::Ignored;
+use crate::git::ignored::Ignored;
 use crate::limits::{MAX_NOTES, PAGE_BYTES, PAGE_ENTRIES};
 use crate::path::{RelPath, Selection};
+use crate::plan::Plan;
 use crate::scan::{Entry, Scan, Trees};
+use crate::view::View;
 use crate::{Layer, Workspace, sensitive};
 
 impl Layer {
@@ -25,13 +27,14 @@ impl Layer {
         let selection = Selection::parse(request.paths.as_deref(), request.path_encoding, &self.metadata().workspace)?;
         let cursor = RelPath::from_cursor(request.cursor.as_ref())?;
         let _turn = self.take_turn();
-        let Scan { entries, mut trees } = self.scan(workspace)?;
+        let Scan { entries, repositories, mut trees } = self.scan(workspace)?;
+        let plan = Plan::new(&entries, &repositories, &selection);
         let summed: &[_] = if request.all == Some(true) { &[] } else { &[SummaryReason::Git, SummaryReason::Ignored] };
-        let (shown, summaries) = review(&entries, &mut trees, &selection, summed);
+        let (shown, summaries) = review(self, &entries, &plan, &mut trees, &selection, summed);
         let mut page = Changes { total: shown.len() as u64, ..Changes::default() };
         if cursor.is_top() {
             page.summaries = summaries;
-            page.skipped = special_files(entries.iter().filter(|entry| selection.contains(&entry.path)));
+            page.skipped = plan.skipped;
         }
         let mut bytes = 0;
         for entry in shown.into_iter().filter(|entry| entry.path >= cursor) {
@@ -46,16 +49,19 @@ impl Layer {
     }
 }
 
-/// The selected entries to show, and the rest summed up for one of the reasons in `summed`.
+/// Of what a plan takes, the entries to show, and the rest summed up for one of the reasons in `summed`.
 pub fn review<'a>(
-    entries: &'a [Entry],
+    layer: &Layer,
+    entries: &[Entry],
+    plan: &Plan<'a>,
     trees: &mut Trees,
     selection: &Selection,
     summed: &[SummaryReason],
 ) -> (Vec<&'a Entry>, Vec<Summary>) {
-    let mut ignored = Ignored::new(entries);
+    let entries = Vec::from_iter(entries);
+    let mut ignored = Ignored::new(&layer.metadata().workspace, View(&entries));
     let (mut shown, mut summaries) = (Vec::new(), BTreeMap::new());
-    for entry in entries.iter().filter(|entry| entry.counts() && selection.contains(&entry.path)) {
+    for entry in plan.taken.iter().copied().filter(|entry| entry.counts()) {
         let group = match sensitive::git_directory(&entry.path) {
             _ if entry.sensitive || entry.conflict => None,
             Some(git) => Some((git, SummaryReason::Git)),
@@ -67,10 +73,10 @@ pub fn review<'a>(
             shown.push(entry);
             continue;
         };
-        if summaries.len() >= MAX_NOTES && !summaries.contains_key(&path) {
+        if summaries.len() >= MAX_NOTES && !summaries.contains_key(&(path.clone(), reason)) {
             path = RelPath::default();
         }
-        let summary = summaries.entry(path).or_insert_with_key(|path: &RelPath| Summary {
+        let summary = summaries.entry((path, reason)).or_insert_with_key(|(path, _)| Summary {
             path: if path.is_top() { ".".into() } else { path.lossy() },
             reason,
             ..Summary::default()
@@ -102,17 +108,6 @@ pub fn describe(entry: &Entry) -> Change {
         sensitive: entry.sensitive,
         conflict: entry.conflict,
     }
-}
-
-pub fn special_files<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<Skipped> {
-    let mut special = entries.filter_map(|entry| Some((&entry.path, entry.new.filter(|new| new.is_special())?.kind)));
-    let note =
-        |(path, kind): (&RelPath, _)| Skipped { path: path.lossy(), reason: format!("a {kind} is never applied") };
-    let mut skipped: Vec<_> = special.by_ref().take(MAX_NOTES).map(note).collect();
-    if let more @ 1.. = special.count() {
-        skipped.push(Skipped { path: ".".into(), reason: format!("{more} more FIFOs, sockets or devices") });
-    }
-    skipped
 }
 
 fn kind(entry: &Entry) -> ChangeKind {

@@ -7,6 +7,8 @@ use rustix::fs::fgetxattr;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use crate::path::RelPath;
+
 /// The marks on one directory or regular file of the upper directory.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Marks {
@@ -16,6 +18,19 @@ pub struct Marks {
     pub redirect: Option<Vec<u8>>,
     /// `overlay.origin` exists, even empty: it was copied up, so the host once had it.
     pub origin: bool,
+}
+
+impl Marks {
+    /// The host's directory that shows through the upper one called `name`, given the one that shows in its parent.
+    pub(crate) fn lower(&self, parent: Option<&RelPath>, name: &[u8]) -> Option<RelPath> {
+        let sibling = |name| parent.map(|parent| parent.join(name));
+        match self.redirect.as_deref() {
+            _ if self.opaque => None,
+            None => sibling(name),
+            Some(absolute @ [b'/', ..]) => RelPath::parse(absolute),
+            Some(name) => RelPath::parse(name).and_then(|_| sibling(name)).filter(|_| !name.contains(&b'/')),
+        }
+    }
 }
 
 /// Returns the marks of each descriptor, in order. They are open for reading, and there are at most

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::ops::Range;
 
 use sandboxd_protocol::{Encoding, Error, Result, text};
 use serde::{Deserialize, Serialize};
@@ -28,6 +29,31 @@ impl RelPath {
 
     pub fn join(&self, name: &[u8]) -> Self {
         Self(if self.is_top() { name.into() } else { [&self.0, name].join(&0) })
+    }
+
+    pub fn concat(&self, rest: &Self) -> Self {
+        if rest.is_top() { self.clone() } else { self.join(&rest.0) }
+    }
+
+    /// This path from `directory`, if it is within that.
+    pub fn strip(&self, directory: &Self) -> Option<Self> {
+        let rest = self.is_within(directory).then(|| &self.0[directory.len()..])?;
+        Some(Self(rest.strip_prefix(&[0]).unwrap_or(rest).into()))
+    }
+
+    /// Where `path` leads from this directory, going by its names alone. An absolute one starts at the top.
+    pub fn resolve(&self, path: &[u8]) -> Option<Self> {
+        let start = if path.starts_with(b"/") { Self::default() } else { self.clone() };
+        path.split(|byte| *byte == b'/').try_fold(start, |at, name| match name {
+            b".." => Some(at.parent()),
+            name => Some(at.concat(&Self::parse(name)?)),
+        })
+    }
+
+    /// Which of `sorted` are at or beneath this path.
+    pub fn range_in<T>(&self, sorted: &[T], path: impl Fn(&T) -> &Self) -> Range<usize> {
+        let start = sorted.partition_point(|item| path(item) < self);
+        start..start + sorted[start..].partition_point(|item| path(item).is_within(self))
     }
 
     pub fn is_top(&self) -> bool {

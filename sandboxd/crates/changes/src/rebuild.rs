@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::fs::{self, AtFlags, Mode, Timespec, Timestamps};
 use rustix::io::Errno;
@@ -18,13 +18,24 @@ use crate::journal::give;
 use crate::path::RelPath;
 use crate::scan::{self, Entry, Trees};
 use crate::tree::{self, Access, Node, Tree};
-use crate::{Layer, Workspace, store};
+use crate::{Layer, Workspace, disk, store};
 
 const NEXT: &str = "next";
 const PREVIOUS: &str = "previous";
 
 /// `applied` are the entries that the host will have by the time the new directory is used.
 pub fn build(
+    layer: &Layer,
+    workspace: Workspace<'_>,
+    trees: &mut Trees,
+    remaining: &[&Entry],
+    applied: &[&Entry],
+) -> Result<()> {
+    // Part of one would hold on to the last of a full disk. If it cannot be removed, the next call says so.
+    fill(layer, workspace, trees, remaining, applied).inspect_err(|_| drop(tidy(layer))).map_err(disk::blame_state)
+}
+
+fn fill(
     layer: &Layer,
     workspace: Workspace<'_>,
     trees: &mut Trees,
@@ -73,13 +84,14 @@ pub fn take_over(layer: &Layer) -> io::Result<()> {
 
 /// Empties the upper directory in one step. It writes no file, so it works when the sandbox has filled the disk.
 pub fn clear(layer: &Layer, workspace: BorrowedFd<'_>) -> Result<()> {
-    let directory = &layer.directory;
-    let clear = || -> io::Result<()> {
-        fs::renameat(directory, store::UPPER, directory, PREVIOUS)?;
-        dispose(layer, PREVIOUS)?;
-        restore_upper(layer, workspace)
-    };
-    clear().step("remove the sandbox's changes")
+    let cleared = throw_away(layer, layer.directory.as_fd(), store::UPPER.as_bytes());
+    cleared.and_then(|()| restore_upper(layer, workspace)).step("remove the sandbox's changes")
+}
+
+/// Takes a file or a tree out of its directory in one step, and then removes it. [`tidy`] ends that if need be.
+pub fn throw_away(layer: &Layer, parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<()> {
+    fs::renameat(parent, name, &layer.directory, PREVIOUS)?;
+    dispose(layer, PREVIOUS)
 }
 
 /// Ends an interrupted [`clear`].

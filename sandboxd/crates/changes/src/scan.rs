@@ -5,12 +5,14 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
+use std::ops::Range;
 use std::os::fd::AsFd;
 
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::files::FileType;
 use sandboxd_protocol::{Error, Result};
 
+use crate::git::repository::{self, Repository};
 use crate::limits::{MARKS_BATCH, MAX_DEPTH, MAX_ENTRIES, MAX_PATH_BYTES};
 use crate::path::{RelPath, Selection};
 use crate::tree::{Access, Node, Tree};
@@ -26,6 +28,8 @@ pub struct Entry {
     pub new: Option<Node>,
     /// Where on the host `new` is, if a renamed directory shows it. Otherwise it is in the upper directory.
     pub source: Option<RelPath>,
+    /// The content of `new`, if it is not the sandbox's but made by the apply itself.
+    pub made: Option<Box<[u8]>>,
     /// A directory's own change follows from those beneath it.
     pub implied: bool,
     pub conflict: bool,
@@ -33,6 +37,14 @@ pub struct Entry {
 }
 
 impl Entry {
+    fn new(path: RelPath, old: Option<Node>, new: Option<Node>) -> Self {
+        Self { path, old, new, source: None, made: None, implied: false, conflict: false, sensitive: false }
+    }
+
+    pub fn made(path: RelPath, old: Option<Node>, new: Node, content: Vec<u8>) -> Self {
+        Self { made: Some(content.into()), ..Self::new(path, old, Some(new)) }
+    }
+
     /// What an apply leaves on the host.
     pub fn applied(&self) -> Option<Node> {
         self.new.filter(|node| !node.is_special())
@@ -55,6 +67,8 @@ impl Entry {
 /// The differences, sorted by path, and the trees that hold their content.
 pub struct Scan {
     pub entries: Vec<Entry>,
+    /// The git directories that entries lie in.
+    pub repositories: Vec<Repository>,
     pub trees: Trees,
 }
 
@@ -81,7 +95,7 @@ impl Scan {
             upper: Tree::open(&layer.directory, store::UPPER, Access::Read).step("open the sandbox's changes")?,
         };
         let top = Visit { path: RelPath::default(), lower: Some(RelPath::default()) };
-        let scan = Self { entries: Vec::new(), trees };
+        let scan = Self { entries: Vec::new(), repositories: Vec::new(), trees };
         let mut walk = Walk { scan, waiting: vec![top], marks: workspace.marks, names: 0, bytes: 0 };
         while let Some(visit) = walk.waiting.pop() {
             walk.directory(&visit)?;
@@ -89,31 +103,55 @@ impl Scan {
         let mut scan = walk.scan;
         scan.entries.sort_unstable_by(|a, b| a.path.cmp(&b.path));
         baseline::find_conflicts(layer, &mut scan, workspace.marks)?;
+        scan.repositories = repository::find(&scan.entries, &mut scan.trees.host);
+        repository::clear_conflicts(&scan.repositories, &mut scan.entries);
         sensitive::mark(&mut scan.entries, &mut scan.trees.host, workspace.protect);
         for index in 1..scan.entries.len() {
             let [entry, next] = &mut scan.entries[index - 1..=index] else { continue };
             entry.implied = entry.old.is_some() != entry.new.is_some()
                 && next.path.is_within(&entry.path)
                 && (next.old.is_some() || next.applied().is_some())
-                && (next.conflict || !entry.conflict);
+                && (next.conflict || !entry.conflict)
+                // That anyone may write in a new directory does not follow from its files.
+                && entry.new.is_none_or(|new| new.mode & 0o002 == 0);
         }
         Ok(scan)
     }
 
-    /// Which entries a selection takes. A named path with no change is an error, for it may be misspelt.
-    pub fn select(&self, selection: &Selection) -> Result<Vec<bool>> {
-        for path in selection.paths().filter(|path| !path.is_top()) {
-            let first = self.entries.get(self.entries.partition_point(|entry| entry.path < *path));
-            if !first.is_some_and(|entry| entry.path.is_within(path)) {
-                return Err(Error::not_found(format!("no change at {path}; `sbx diff --stat` lists the changes")));
-            }
+    /// A named path with no change is an error, for it may be misspelt.
+    pub fn check_named(&self, selection: &Selection) -> Result<()> {
+        match selection.paths().find(|path| !path.is_top() && range(&self.entries, path).is_empty()) {
+            Some(path) => Err(Error::not_found(format!("no change at {path}; `sbx diff --stat` lists the changes"))),
+            None => Ok(()),
         }
-        Ok(self.entries.iter().map(|entry| selection.contains(&entry.path)).collect())
     }
 }
 
 pub fn position(entries: &[Entry], path: &RelPath) -> Option<usize> {
     entries.binary_search_by(|entry| entry.path.cmp(path)).ok()
+}
+
+/// The entries at and beneath a path.
+pub fn range(entries: &[Entry], path: &RelPath) -> Range<usize> {
+    path.range_in(entries, |entry| &entry.path)
+}
+
+pub fn count(entries: &[&Entry]) -> u64 {
+    entries.iter().filter(|entry| entry.counts()).count() as u64
+}
+
+/// The entries that are not chosen, lie above one that is, and pass `needed`.
+pub fn directories_above(entries: &[Entry], chosen: impl Fn(usize) -> bool, needed: fn(&Entry) -> bool) -> Vec<usize> {
+    let mut next_chosen: Option<&Entry> = None;
+    let mut above = Vec::new();
+    for (index, entry) in entries.iter().enumerate().rev() {
+        if chosen(index) {
+            next_chosen = Some(entry);
+        } else if needed(entry) && next_chosen.is_some_and(|below| below.path.is_within(&entry.path)) {
+            above.push(index);
+        }
+    }
+    above
 }
 
 /// The marks of files and directories in the upper directory.
@@ -177,13 +215,7 @@ impl Walk<'_> {
         let paths: Vec<_> = upper_directories.iter().map(|entry| &entry.path).collect();
         let marks = read_marks(&mut self.scan.trees.upper, &paths, self.marks)?;
         for (mut entry, marks) in upper_directories.into_iter().zip(marks) {
-            let sibling = |name| visit.lower.as_ref().map(|lower| lower.join(name));
-            let lower = match marks.redirect.as_deref() {
-                _ if marks.opaque => None,
-                None => sibling(entry.path.name()),
-                Some(absolute @ [b'/', ..]) => RelPath::parse(absolute),
-                Some(name) => RelPath::parse(name).and_then(|_| sibling(name)).filter(|_| !name.contains(&b'/')),
-            };
+            let lower = marks.lower(visit.lower.as_ref(), entry.path.name());
             if let Some(lower) = lower.as_ref().filter(|lower| marks.redirect.is_some() && **lower != entry.path) {
                 // The host has moved or deleted a directory that the sandbox renamed.
                 entry.conflict = self.scan.trees.host.find(lower).step_with(|| format!("open {lower}"))?.is_none();
@@ -214,7 +246,7 @@ impl Walk<'_> {
         };
         let (old, new) = (host.node(path)?, new.filter(|node| !node.whiteout));
         let source = source.filter(|_| new.is_some());
-        Ok(Entry { path: path.clone(), old, new, source, implied: false, conflict: false, sensitive: false })
+        Ok(Entry { source, ..Entry::new(path.clone(), old, new) })
     }
 
     fn keep_if_changed(&mut self, entry: Entry) -> Result<()> {

@@ -27,7 +27,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::baseline::{self, Baseline};
-use crate::{journal, tree};
+use crate::{disk, journal, tree};
 
 pub const UPPER: &str = "upper";
 const WORK: &str = "work";
@@ -122,7 +122,18 @@ impl Store {
     /// an error, but the layer is gone from [`Store::list`] all the same.
     pub fn remove(&self, layer: &Layer) -> Result<()> {
         let _turn = layer.take_turn();
-        let id = &layer.metadata.id;
+        self.delete(&layer.metadata.id)
+    }
+
+    /// As [`Store::remove`], for a layer that [`Store::load`] cannot open.
+    pub fn remove_unread(&self, id: &str) -> Result<()> {
+        check_id(id)?;
+        let _lock = self.lock(id)?;
+        self.delete(id)
+    }
+
+    /// The caller holds the layer's lock.
+    fn delete(&self, id: &str) -> Result<()> {
         let (gone, step) = (format!(".gone-{id}"), || format!("remove the changes of sandbox {id}"));
         fs::renameat(&self.directory, id, &self.directory, &gone).step_with(step)?;
         tree::remove_all(&self.directory, &gone).step_with(step)
@@ -229,7 +240,9 @@ pub fn save(directory: impl AsFd, name: &str, data: &impl Serialize) -> Result<(
         fs::renameat(&directory, DRAFT, &directory, name)?;
         Ok(fs::fsync(&directory)?)
     };
-    replace().step_with(|| format!("write the sandbox's {name}"))
+    // Part of a draft would hold on to the last of a full disk.
+    let replaced = replace().inspect_err(|_| drop(tree::remove_all(&directory, DRAFT)));
+    replaced.step_with(|| format!("write the sandbox's {name}")).map_err(disk::blame_state)
 }
 
 fn write(directory: impl AsFd, name: &str, data: &impl Serialize) -> io::Result<File> {

@@ -104,7 +104,7 @@ impl Engine {
     }
 
     /// Sends on what the sandbox wrote just before its processes ended. Call it once they are gone, before the drop.
-    /// It returns at once if there is nothing, and otherwise within two seconds.
+    /// It returns at once if there is nothing. A server can keep it waiting, so the caller sets a time limit.
     pub async fn drain(&self) {
         if let Some(gateway) = &self.gateway {
             gateway.drain().await;

@@ -18,7 +18,7 @@ use tokio::task::AbortHandle;
 use crate::dial::{self, Failure};
 use crate::engine::Shared;
 use crate::host::{Host, Target};
-use crate::limits::{DRAIN_TIME, Quota, Slot};
+use crate::limits::{Quota, Slot};
 use crate::namespace::{self, NewSocket};
 use crate::relay::{self, Tally};
 use crate::report::denial;
@@ -117,9 +117,7 @@ impl Gateway {
                 }
             }
         }
-        if tokio::time::timeout(DRAIN_TIME, self.sending.closed()).await.is_err() {
-            tracing::debug!("a sandbox ended with bytes that no server took");
-        }
+        self.sending.closed().await;
     }
 
     async fn listen(self: &Arc<Self>, host: &Host, address: SocketAddr) -> io::Result<()> {

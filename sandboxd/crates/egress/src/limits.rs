@@ -32,8 +32,6 @@ pub const MAX_DENIALS_A_SECOND: usize = 64;
 pub const HEAD_TIME: Duration = Duration::from_secs(30);
 /// For the lookup, the proxy and the connection together.
 pub const DIAL_TIME: Duration = Duration::from_secs(30);
-/// For a finished sandbox's last bytes to be sent on.
-pub const DRAIN_TIME: Duration = Duration::from_secs(2);
 
 /// What each sandbox may hold even when the others have used up the pool.
 const RESERVE: usize = 16;

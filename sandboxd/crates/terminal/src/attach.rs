@@ -123,7 +123,7 @@ impl Attachment {
     /// Types the person's bytes, of which nothing is remembered. Returns how many the program took in time.
     pub async fn write(&self, bytes: &[u8]) -> Result<usize> {
         self.check_writable()?;
-        self.terminal.deliver(bytes, None).await
+        self.terminal.deliver(bytes).await
     }
 
     /// Ends the input. A terminal has only a key for that, which is lost if the program changes modes before reading

@@ -25,6 +25,8 @@ pub enum Echoer {
     Editor,
     /// Nobody was reading, so an editor may yet repeat what the kernel has.
     KernelThenEditor,
+    /// Echo was off and nobody was reading. The kernel repeats the line too, if echo is on by the time it gets to it.
+    EditorOrBoth,
 }
 
 #[derive(Default)]
@@ -126,8 +128,13 @@ impl Echoes {
             self.known.pop_front();
         }
         self.known.push_back(self.line_start + start as u64..end);
+        let may_be_kernels = match self.pending[index].echoer {
+            Echoer::KernelThenEditor => true,
+            Echoer::EditorOrBoth => !self.follows_prompt(start),
+            Echoer::Kernel | Echoer::Editor => false,
+        };
         match &mut self.pending[index] {
-            sent if sent.echoer == Echoer::KernelThenEditor => (sent.echoer, sent.from) = (Echoer::Editor, end),
+            sent if may_be_kernels => (sent.echoer, sent.from) = (Echoer::Editor, end),
             // Echoes come in order, so those of earlier lines will not come any more.
             _ => drop(self.pending.drain(..=index)),
         }
@@ -140,9 +147,12 @@ impl Echoes {
 
     fn may_start(&self, sent: &Sent, start: usize) -> bool {
         let Some(distance) = (self.line_start + start as u64).checked_sub(sent.from) else { return false };
-        let before = &self.line[..start];
-        let at_once = distance == 0 || (distance == 1 && before.ends_with(b"\r"));
-        sent.echoer != Echoer::Editor || at_once || PROMPT_ENDS.iter().any(|end| before.ends_with(end))
+        let at_once = distance == 0 || (distance == 1 && self.line[..start].ends_with(b"\r"));
+        matches!(sent.echoer, Echoer::Kernel | Echoer::KernelThenEditor) || at_once || self.follows_prompt(start)
+    }
+
+    fn follows_prompt(&self, start: usize) -> bool {
+        PROMPT_ENDS.iter().any(|end| self.line[..start].ends_with(end))
     }
 
     fn extend_line(&mut self, text: &[u8]) {
@@ -163,20 +173,31 @@ impl Echoes {
 mod tests {
     use super::*;
 
-    /// Sends input after the prompt `$ `, and checks what is left of the output without its echoes.
     #[track_caller]
     fn check(input: &str, echoer: Echoer, output: &str, left: &str) {
-        let mut echoes = Echoes::default();
-        echoes.output(b"$ ");
-        echoes.sent(input.as_bytes(), echoer, 2);
+        check_after("$ ", input, echoer, output, left);
+    }
+
+    /// Sends input after `prompt`, and checks what is left of the output without its echoes.
+    #[track_caller]
+    fn check_after(prompt: &str, input: &str, echoer: Echoer, output: &str, left: &str) {
+        let (mut echoes, start) = (Echoes::default(), prompt.len() as u64);
+        echoes.output(prompt.as_bytes());
+        echoes.sent(input.as_bytes(), echoer, start);
         output.bytes().for_each(|byte| echoes.output(&[byte]));
-        let kept = (2..).zip(output.chars()).filter(|(at, _)| !echoes.after(0).any(|echo| echo.contains(at)));
+        let kept = (start..).zip(output.chars()).filter(|(at, _)| !echoes.after(0).any(|echo| echo.contains(at)));
         assert_eq!(kept.map(|(_, character)| character).collect::<String>(), left);
     }
 
     #[test]
     fn a_second_line_may_reach_an_editor_that_the_first_starts() {
         check("python3\n6 * 7\n", Echoer::Kernel, "python3\n6 * 7\n>>> 6 * 7\n42\n", "\n\n>>> \n42\n");
+    }
+
+    #[test]
+    fn a_line_typed_at_a_busy_editor_is_repeated_once_or_twice() {
+        check_after("", "6 * 7\n", Echoer::EditorOrBoth, "6 * 7\n>>> 6 * 7\n42\n", "\n>>> \n42\n");
+        check("word\n", Echoer::EditorOrBoth, "\n$ word\n> word\n", "\n$ \n> word\n");
     }
 
     #[test]

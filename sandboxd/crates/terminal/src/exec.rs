@@ -12,6 +12,7 @@ use uuid::Uuid;
 use crate::capture::Capture;
 use crate::input::all_taken;
 use crate::limits::COMMAND_BYTES;
+use crate::patience::Patience;
 use crate::shell::{Command, Phase};
 use crate::state::State;
 use crate::terminal::{Terminal, deadline, ended};
@@ -54,13 +55,9 @@ impl Terminal {
     pub(crate) async fn run_exec(&self, step: &ExecStep, default_timeout: Option<Seconds>) -> Result<Executed> {
         let deadline = deadline(step.timeout_secs.or(default_timeout));
         self.within(deadline, |state| state.eof || !state.shell_is_starting()).await;
-        if !self.prompt(Instant::now() + PROMPT_GRACE).await {
-            self.pty()?;
-            return Err(Error::busy("the shell is away from its prompt")
-                .advise("answer with shell_write, wait with shell_wait, or interrupt with shell_signal"));
-        }
+        self.regain_prompt().await?;
         let line = self.store_command(&step.command)?;
-        all_taken(self.deliver(line.as_bytes(), None).await?, line.len())?;
+        all_taken(self.deliver(line.as_bytes()).await?, line.len())?;
         let done = |state: &State| state.eof || matches!(phase(state), Some(Phase::Done { .. }));
         let woken = self.input_wanted_or(deadline, done).await;
 
@@ -86,7 +83,21 @@ impl Terminal {
         if shell.reports_jobs && !step.command.contains("jobs") {
             output = JOB_REPORT.replace_all(&output, "").into_owned();
         }
-        Ok(Executed { status, exit_code, output, cwd: shell.cwd.clone(), dropped_bytes, password_prompt, eof })
+        let (cwd, warnings) = (shell.cwd.clone(), Vec::new());
+        Ok(Executed { status, exit_code, output, cwd, dropped_bytes, password_prompt, eof, warnings })
+    }
+
+    async fn regain_prompt(&self) -> Result<()> {
+        let away = || {
+            Error::busy("the shell is away from its prompt")
+                .advise("answer with shell_write, wait with shell_wait, or interrupt with shell_signal")
+        };
+        let (mut patience, mut look_at) = (Patience::new(PROMPT_GRACE), Instant::now());
+        while !self.prompt(look_at).await {
+            self.pty()?;
+            look_at = patience.next_look(self.shared().probe().await).ok_or_else(away)?;
+        }
+        Ok(())
     }
 
     /// Returns what to type to run the command.

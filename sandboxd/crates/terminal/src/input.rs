@@ -1,36 +1,43 @@
-//! Typing into a terminal: whole, in bounded time, and without the kernel cutting a long line.
+//! Typing into a terminal: when the program is ready for input, and which keys a text is.
 
 use std::time::Duration;
 
-use rustix::io::Errno;
-use rustix::termios::{SpecialCodeIndex, Termios};
 use sandboxd_protocol::processes::Written;
 use sandboxd_protocol::terminals::{SendStep, ShellKeys, ShellWrite};
-use sandboxd_protocol::{Empty, Error, Result};
-use tokio::time::{Instant, sleep, timeout_at};
+use sandboxd_protocol::{Empty, Encoding, Error, Result};
 
 use crate::echo::Echoer;
+use crate::enter::{self, Enter};
 use crate::keys::{self, Key};
-use crate::limits::{SECRET_BYTES, WRITE_STALL, WRITE_TIME};
+use crate::limits::{PACED_LINES, SECRET_BYTES, SECRETS};
 use crate::link::InputWait;
-use crate::pty::{self, Pty};
+use crate::pty;
+use crate::state::State;
 use crate::terminal::Terminal;
+use crate::writer::{Writer, ends_line};
 
-/// In canonical mode the kernel silently drops what a line has beyond 4095 bytes.
-const LINE_BYTES: usize = 4000;
-/// How long input waits for a new shell's first prompt.
+// These count only the program's own time: see `patience`.
+/// How long input waits for a new shell that neither shows its prompt nor reads.
 const STARTUP_TIME: Duration = Duration::from_secs(2);
-/// How long a line waits for a line editor to finish with the one before.
+/// How long a line waits for a program in raw mode that does not read. It may be polling, or busy for long.
 const SETTLE_TIME: Duration = Duration::from_millis(300);
 /// How long a secret waits for a program to turn echo off or start reading.
 const SECRET_TIME: Duration = Duration::from_secs(5);
-/// The kernel has no event for a change of modes, or for input having been read.
-const POLL_TIME: Duration = Duration::from_millis(2);
 
 /// Input that has been checked.
 pub(crate) struct Input {
     pub bytes: Vec<u8>,
     secret: bool,
+    /// Its line ends are the Enter key. Otherwise each byte is typed as it is.
+    is_text: bool,
+}
+
+/// Who will read a line that is typed now.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reader {
+    /// The program that set the terminal's modes, and is waiting under them.
+    Waiting,
+    Undecided,
 }
 
 impl Input {
@@ -39,7 +46,10 @@ impl Input {
         if step.secret && bytes.len() > SECRET_BYTES {
             return Err(Error::limit(format!("a secret is longer than {SECRET_BYTES} bytes; pass it in a file")));
         }
-        Ok(Self { bytes, secret: step.secret })
+        if step.secret && bytes.split(ends_line).filter(|line| !line.is_empty()).count() > SECRETS {
+            return Err(Error::limit(format!("only {SECRETS} lines of a secret can be masked; pass it in a file")));
+        }
+        Ok(Self { bytes, secret: step.secret, is_text: step.encoding == Encoding::Utf8 })
     }
 }
 
@@ -57,7 +67,7 @@ impl Terminal {
     pub(crate) async fn press(&self, keys: &[Key]) -> Result<Empty> {
         let application = self.open()?.screen.application_cursor();
         let text: String = keys.iter().map(|key| if application { &*key.application } else { &*key.normal }).collect();
-        self.send_all(&Input { bytes: text.into_bytes(), secret: false }).await.map(|()| Empty {})
+        self.send_all(&Input { bytes: text.into_bytes(), secret: false, is_text: false }).await.map(|()| Empty {})
     }
 
     pub(crate) async fn send_all(&self, input: &Input) -> Result<()> {
@@ -66,45 +76,72 @@ impl Terminal {
 
     pub(crate) async fn send(&self, input: &Input) -> Result<Written> {
         // A shell that is still starting would show the input twice, or be killed by a Ctrl-C.
-        self.within(Instant::now() + STARTUP_TIME, |state| state.pty.is_none() || !state.shell_is_starting()).await;
+        self.patiently(STARTUP_TIME, has_started).await;
         if input.secret {
-            self.prepare_for_secret(&input.bytes).await?;
+            self.patiently(SECRET_TIME, is_ready_for_secret).await;
         }
-        let echoer = match input.secret {
-            true => None,
-            false if input.bytes.iter().any(ends_line) => Some(self.settle().await?),
-            false => Some(Echoer::Kernel),
+        // Before the writer is taken, so that a Ctrl-C does not wait behind a line for a stopped program.
+        let reader = if input.bytes.iter().any(ends_line) { self.settle().await } else { Reader::Waiting };
+        let Some(mut writer) = self.writer().await else { return Ok(Written { written: 0 }) };
+        let written = match input.is_text {
+            true => self.type_text(&mut writer, input, reader).await?,
+            false => self.type_keys(&mut writer, &input.bytes, input, reader).await?,
         };
-        Ok(Written { written: self.deliver(&input.bytes, echoer).await? })
+        Ok(Written { written })
     }
 
-    /// Tells who would repeat a line if the terminal's echo is on.
-    ///
-    /// An editor that is busy with the line before may be about to turn it on, and its output would not show whether
-    /// it had. So this waits a little for it to read again or to leave.
-    async fn settle(&self) -> Result<Echoer> {
-        let (deadline, mut pause) = (Instant::now() + SETTLE_TIME, POLL_TIME / 2);
+    /// Returns how many bytes of the text were typed.
+    async fn type_text(&self, writer: &mut Writer<'_>, input: &Input, mut reader: Reader) -> Result<usize> {
+        let (mut typed, mut paced) = (0, 0);
         loop {
-            let answer = if self.pty()?.input_queued() { InputWait::NotReading } else { self.probe().await };
-            if answer == InputWait::Reading {
-                return Ok(Echoer::Kernel);
+            let (mut text, modes) = (&input.bytes[typed..], self.pty()?.modes()?);
+            let (first, later) = match Enter::under(modes.input_modes, modes.local_modes) {
+                Enter::Return => (b'\r', b'\r'),
+                Enter::ReturnIfAwaited if reader == Reader::Waiting => (b'\r', b'\n'),
+                Enter::ReturnIfAwaited | Enter::LineFeed => (b'\n', b'\n'),
+            };
+            // The program may leave raw mode after this line, and a CR would then not end the next.
+            if later == b'\r' && reader == Reader::Waiting && paced < PACED_LINES {
+                text = &text[..enter::lines(text).next().map_or(0, |line| line.text.len() + line.end.len())];
             }
-            if answer == InputWait::Unknown || pty::is_canonical(&self.pty()?.modes()?) || Instant::now() >= deadline {
-                return Ok(Echoer::KernelThenEditor);
+            let keys = enter::keys(text, first, later);
+            let written = self.type_keys(writer, &keys, input, reader).await?;
+            typed += enter::bytes_typed(text, written);
+            if written < keys.len() || typed == input.bytes.len() {
+                return Ok(typed);
             }
-            sleep(pause).await;
-            pause = (pause * 2).min(10 * POLL_TIME);
+            (reader, paced) = (self.settle().await, paced + 1);
+            if self.pty().is_err() {
+                return Ok(typed);
+            }
         }
     }
 
-    /// Programs print their prompt and only then turn echo off, which also discards what was typed. A line editor has
-    /// it off too, and may still be busy with the line that starts the program.
-    async fn prepare_for_secret(&self, secret: &[u8]) -> Result<()> {
-        let (deadline, mut pause) = (Instant::now() + SECRET_TIME, POLL_TIME);
-        while Instant::now() < deadline && !self.is_ready_for_secret().await? {
-            sleep(pause).await;
-            pause = (pause * 2).min(25 * POLL_TIME);
+    /// Waits for a program in raw mode to read again or to leave that mode. Until then it may be a line editor that is
+    /// about to give the terminal back, which changes who repeats a line and what ends one.
+    async fn settle(&self) -> Reader {
+        let is_settled = |state: &State, job| match (state.modes(), job) {
+            (None, _) | (_, InputWait::Reading | InputWait::Unknown) => true,
+            (_, InputWait::Unanswered) => false,
+            (Some(modes), _) => pty::is_canonical(&modes),
+        };
+        match self.patiently(SETTLE_TIME, is_settled).await {
+            Some(InputWait::Reading) => Reader::Waiting,
+            _ => Reader::Undecided,
         }
+    }
+
+    /// Types `keys`, which are a part of `input`.
+    async fn type_keys(&self, writer: &mut Writer<'_>, keys: &[u8], input: &Input, reader: Reader) -> Result<usize> {
+        if input.secret {
+            // A short secret is masked only as the very next output, so no wait may come between this and the write.
+            self.mask(keys)?;
+        }
+        let echoer = if reader == Reader::Waiting { Echoer::Kernel } else { Echoer::KernelThenEditor };
+        writer.write(keys, Some(echoer).filter(|_| !input.secret)).await
+    }
+
+    fn mask(&self, secret: &[u8]) -> Result<()> {
         let is_edited = !pty::is_canonical(&self.pty()?.modes()?);
         let mut state = self.lock();
         if state.at_password_prompt() {
@@ -117,82 +154,6 @@ impl Terminal {
         }
         Ok(())
     }
-
-    async fn is_ready_for_secret(&self) -> Result<bool> {
-        let pty = self.pty()?;
-        Ok(!pty.input_queued()
-            && (pty.at_password_prompt()
-                || match self.probe().await {
-                    InputWait::Reading => true,
-                    InputWait::NotReading => false,
-                    InputWait::Unknown => !pty::echoes(&pty.modes()?),
-                }))
-    }
-
-    /// Writes as much as the program takes in time. `echoer` is who repeats it if the terminal's echo is on; with
-    /// `None`, nothing of the input is remembered.
-    pub(crate) async fn deliver(&self, bytes: &[u8], echoer: Option<Echoer>) -> Result<usize> {
-        let deadline = Instant::now() + WRITE_TIME;
-        let Ok(mut line) = timeout_at(deadline, self.shared().writer.lock()).await else { return Ok(0) };
-        let (mut written, mut progress_at) = (0, Instant::now());
-        let pty = self.pty()?;
-        while written < bytes.len() && self.pty().is_ok() && Instant::now() < deadline {
-            let give_up_at = deadline.min(progress_at + WRITE_STALL);
-            match self.write_piece(&pty, &bytes[written..], &mut line, echoer)? {
-                // Only after a try, or a stall of our own would count as the program's.
-                0 if Instant::now() >= give_up_at => break,
-                0 if *line >= LINE_BYTES => sleep(POLL_TIME).await,
-                0 => tokio::select! {
-                    Ok(mut ready) = pty.master.writable() => ready.clear_ready(),
-                    _ = self.within(give_up_at, |state| state.pty.is_none()) => {}
-                },
-                count => {
-                    (written, progress_at) = (written + count, Instant::now());
-                    if written < bytes.len() {
-                        tokio::task::yield_now().await;
-                    }
-                }
-            }
-        }
-        Ok(written)
-    }
-
-    /// Writes without waiting, at most to where the line would be too long. `line` is its length so far.
-    fn write_piece(&self, pty: &Pty, bytes: &[u8], line: &mut usize, echoer: Option<Echoer>) -> Result<usize> {
-        let modes = pty.modes()?;
-        if *line >= LINE_BYTES && !break_line(pty, &modes)? {
-            return Ok(0);
-        }
-        *line %= LINE_BYTES;
-        let mut length = *line;
-        let fitting = bytes.iter().take(LINE_BYTES).take_while(|&&byte| {
-            let fits = length < LINE_BYTES;
-            length = line_after(length, byte, &modes);
-            fits
-        });
-        let piece = &bytes[..fitting.count()];
-        let mut state = self.lock();
-        let piece = &piece[..write(pty, piece)?];
-        if piece.is_empty() {
-            return Ok(0);
-        }
-        *line = piece.iter().fold(*line, |length, &byte| line_after(length, byte, &modes));
-        // Now, while the line is known not to be empty: on an empty one the same character means end of file.
-        if *line >= LINE_BYTES && break_line(pty, &modes)? {
-            *line = 0;
-        }
-        state.active_at = Instant::now();
-        state.shell.iter_mut().for_each(|shell| shell.sent(piece));
-        if pty::is_canonical(&modes) && !pty::echoes(&modes) {
-            state.recording.iter_mut().for_each(|recording| recording.typed_unseen(piece, &modes));
-        }
-        let by_editor = (!pty::is_canonical(&modes)).then_some(Echoer::Editor);
-        if let Some(echoer) = echoer.and_then(|echoer| if pty::echoes(&modes) { Some(echoer) } else { by_editor }) {
-            let offset = state.transcript.clean.end();
-            state.echoes.sent(piece, echoer, offset);
-        }
-        Ok(piece.len())
-    }
 }
 
 pub(crate) fn all_taken(written: usize, length: usize) -> Result<()> {
@@ -203,37 +164,19 @@ pub(crate) fn all_taken(written: usize, length: usize) -> Result<()> {
     Ok(())
 }
 
-/// Makes room for more of a long line, and tells whether there is room.
-///
-/// In canonical mode the end-of-file character hands over the line so far and adds nothing to it. Otherwise the program
-/// has to catch up first, as it may be about to switch to that mode.
-fn break_line(pty: &Pty, modes: &Termios) -> Result<bool> {
-    match modes.special_codes[SpecialCodeIndex::VEOF] {
-        _ if !pty::is_canonical(modes) => Ok(!pty.input_queued()),
-        0 => Ok(false),
-        eof => Ok(write(pty, &[eof])? == 1),
-    }
+/// A shell's start-up file may ask a question, or start another program in its place.
+fn has_started(state: &State, job: InputWait) -> bool {
+    let Some(pty) = state.pty.as_ref().filter(|_| state.shell_is_starting()) else { return true };
+    job == InputWait::Reading && !pty.output_queued()
 }
 
-fn line_after(length: usize, byte: u8, modes: &Termios) -> usize {
-    let is = |code| byte != 0 && pty::is_canonical(modes) && byte == modes.special_codes[code];
-    let clearing = [SpecialCodeIndex::VEOF, SpecialCodeIndex::VKILL, SpecialCodeIndex::VINTR, SpecialCodeIndex::VQUIT];
-    if ends_line(&byte) || clearing.into_iter().any(is) {
-        0
-    } else if is(SpecialCodeIndex::VERASE) || is(SpecialCodeIndex::VWERASE) {
-        length.saturating_sub(1)
-    } else {
-        length + 1
-    }
-}
-
-fn ends_line(byte: &u8) -> bool {
-    matches!(byte, b'\n' | b'\r')
-}
-
-fn write(pty: &Pty, bytes: &[u8]) -> Result<usize> {
-    match rustix::io::retry_on_intr(|| rustix::io::write(&pty.master, bytes)) {
-        Err(Errno::AGAIN) => Ok(0),
-        result => result.map_err(|cause| Error::io("write to the terminal", cause)),
+/// Programs print their prompt and only then turn echo off, which also discards what was typed. A line editor has it
+/// off too, and may still be busy with the line that starts the program.
+fn is_ready_for_secret(state: &State, job: InputWait) -> bool {
+    let Some(pty) = &state.pty else { return true };
+    match job {
+        InputWait::Reading => true,
+        InputWait::Unknown => pty.modes().is_ok_and(|modes| !pty::echoes(&modes)),
+        _ => pty.at_password_prompt() && !pty.input_queued(),
     }
 }

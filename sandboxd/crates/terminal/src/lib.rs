@@ -7,6 +7,7 @@ mod attach;
 mod batch;
 mod capture;
 mod echo;
+mod enter;
 mod exec;
 mod expect;
 #[doc(hidden)]
@@ -17,9 +18,11 @@ mod launch;
 pub mod limits;
 mod link;
 mod matcher;
+mod patience;
 mod pty;
 mod pump;
 mod recording;
+mod recording_file;
 mod redact;
 mod redraw;
 mod ring;
@@ -31,6 +34,7 @@ mod sys;
 mod terminal;
 mod transcript;
 mod wait;
+mod writer;
 
 pub use attach::{AttachOptions, Attachment, Chunk};
 pub use launch::{Hooks, Integration, Launch, plan};

@@ -56,6 +56,10 @@ pub const ATTACHMENTS: usize = 32;
 pub const END_OF_FILE_KEYS: u32 = 16;
 /// The size at which a recording stops, and says so.
 pub const RECORDING_BYTES: u64 = 256 << 20;
+/// How long a program or a helper that is stopped or starved is waited for. A minute would outlast many MCP clients.
+pub const STALL_TIME: Duration = Duration::from_secs(30);
+/// Lines of one write that each wait for a program in raw mode. More than a dialogue has, so the rest is a document.
+pub const PACED_LINES: usize = 32;
 /// A write gives up when the program has taken nothing for this long.
 pub const WRITE_STALL: Duration = Duration::from_secs(1);
 /// A write gives up after this long, however steadily the program reads.

@@ -1,5 +1,7 @@
 //! The boundary with the sandbox: what the engine needs done by something that can see the processes.
 
+use std::time::Duration;
+
 use sandboxd_protocol::{Result, Signal};
 use tokio::sync::oneshot;
 
@@ -17,7 +19,12 @@ pub enum Request {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum InputWait {
     Reading,
+    /// The job is asleep in some other call.
     NotReading,
+    /// The job is working or stalled. Its processor time so far tells which.
+    Busy(Duration),
+    /// Nobody has looked, or not in time. That says nothing of the job.
+    Unanswered,
     /// The job cannot be inspected. The engine then goes by the terminal's modes and output.
     Unknown,
 }

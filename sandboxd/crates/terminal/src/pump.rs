@@ -1,21 +1,25 @@
 //! The one task that reads a terminal, from its start to its end.
 
-use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use tokio::time::{Instant, sleep_until};
+use sandboxd_protocol::text;
+use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::limits::DRAIN_BYTES;
+use crate::patience::Patience;
 use crate::pty::Pty;
-use crate::recording::{self, Recording};
+use crate::recording::Recording;
+use crate::recording_file::RecordingFile;
 use crate::state::{Shared, State};
 
 /// How much is read before other tasks get their turn.
 const TURN_BYTES: usize = 32 << 10;
 /// How long a turn may take when the output is costly to render.
 const TURN_TIME: Duration = Duration::from_millis(1);
+/// How long output may end in the start of a secret before we ask whether the program is stalled.
+const BRIEF_SILENCE: Duration = Duration::from_millis(5);
 
 enum Turn {
     /// There may be more to read.
@@ -26,20 +30,24 @@ enum Turn {
     Finished,
 }
 
-pub async fn run(shared: Arc<Shared>, pty: Arc<Pty>, mut file: Option<File>) {
+pub async fn run(shared: Arc<Shared>, pty: Arc<Pty>, mut file: Option<RecordingFile>) {
     let mut budget = DRAIN_BYTES;
+    let mut silence = None;
     loop {
-        let (turn, changed, release_at) = {
+        let (turn, changed) = {
             let mut state = shared.lock();
-            let before = state.transcript.raw.end();
+            let before = (state.transcript.raw.end(), state.active_at);
             let turn = take_turn(&mut state, &pty, &mut budget);
-            let release_at = state.redactor.patience().map(|patience| state.active_at + patience);
-            (turn, state.transcript.raw.end() > before, release_at)
+            if silence.is_none() || state.active_at != before.1 {
+                silence = state.redactor.patience().map(|limit| Box::pin(outlast(&shared, limit)));
+            }
+            (turn, state.transcript.raw.end() > before.0)
         };
         if changed {
             shared.changed.notify_waiters();
         }
         file = record(&shared, file).await;
+        let is_holding = silence.is_some();
         match turn {
             Turn::Full => tokio::task::yield_now().await,
             Turn::Paused => shared.pump.notified().await,
@@ -50,7 +58,12 @@ pub async fn run(shared: Arc<Shared>, pty: Arc<Pty>, mut file: Option<File>) {
                     Err(_) => break,
                 },
                 () = shared.pump.notified() => {}
-                () = async { sleep_until(release_at.unwrap_or_else(Instant::now)).await }, if release_at.is_some() => {}
+                () = async { if let Some(silence) = &mut silence { silence.await } }, if is_holding => {
+                    silence = None;
+                    if !pty.output_queued() {
+                        shared.update(release);
+                    }
+                }
             },
         }
     }
@@ -61,7 +74,9 @@ pub async fn run(shared: Arc<Shared>, pty: Arc<Pty>, mut file: Option<File>) {
         state.recording.iter_mut().for_each(Recording::finish);
         state.pty = None;
     });
-    record(&shared, file).await;
+    if let Some(file) = record(&shared, file).await {
+        on_disk(&shared, || file.finish()).await;
+    }
     while !shared.lock().end() {
         shared.pump.notified().await;
     }
@@ -84,12 +99,7 @@ fn take_turn(state: &mut State, pty: &Pty, budget: &mut u64) -> Turn {
             }
             Err(Errno::INTR) => {}
             _ if ending => return Turn::Finished,
-            Err(Errno::AGAIN) => {
-                if state.redactor.patience().is_some_and(|patience| state.active_at.elapsed() >= patience) {
-                    release(state);
-                }
-                return Turn::Empty;
-            }
+            Err(Errno::AGAIN) => return Turn::Empty,
             _ => return Turn::Paused,
         }
     }
@@ -99,22 +109,39 @@ fn take_turn(state: &mut State, pty: &Pty, budget: &mut u64) -> Turn {
     if *budget == 0 { Turn::Finished } else { Turn::Full }
 }
 
+/// Waits until the program has had `limit` of its own time.
+async fn outlast(shared: &Shared, limit: Duration) {
+    sleep(BRIEF_SILENCE).await;
+    let mut patience = Patience::new(limit);
+    while let Some(look_at) = patience.next_look(shared.probe().await) {
+        sleep_until(look_at).await;
+    }
+}
+
 fn release(state: &mut State) {
     let held = state.redactor.release();
     state.ingest(&held);
 }
 
-async fn record(shared: &Shared, file: Option<File>) -> Option<File> {
+async fn record(shared: &Shared, file: Option<RecordingFile>) -> Option<RecordingFile> {
     let file = file?;
     let lines = shared.lock().recording.as_mut().map(Recording::take)?;
-    if lines.is_empty() {
-        return Some(file);
-    }
-    let file = recording::append(file, lines).await;
-    if file.is_none() {
-        shared.lock().recording = None;
-    }
-    file
+    if lines.is_empty() { Some(file) } else { on_disk(shared, move || file.append(&lines)).await }
+}
+
+/// Works on the recording's file in another thread, as a disk may be slow. A failure ends the recording.
+async fn on_disk<T: Send + 'static>(
+    shared: &Shared,
+    work: impl FnOnce() -> Result<T, String> + Send + 'static,
+) -> Option<T> {
+    let result = tokio::task::spawn_blocking(work).await;
+    let end = |warning: String| {
+        tracing::warn!("{}", text::escape(&warning));
+        let mut state = shared.lock();
+        state.recording = None;
+        state.warnings.push(warning);
+    };
+    result.unwrap_or_else(|cause| Err(format!("the recording is cut short: {cause}"))).map_err(end).ok()
 }
 
 impl State {

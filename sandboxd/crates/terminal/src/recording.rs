@@ -1,14 +1,12 @@
-//! Writes a terminal's output as asciicast v2. Input is never written, and a password that is printed back is masked.
+//! Spells a terminal's output as asciicast v2. Input is never recorded, and a password that is printed back is masked.
 
-use std::fs::File;
-use std::io::Write;
 use std::time::{Instant, SystemTime};
 
 use rustix::termios::{SpecialCodeIndex, Termios};
 use sandboxd_protocol::text::{is_continuation, whole_characters};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::limits::{RECORDING_BYTES, SECRET_BYTES};
+use crate::limits::SECRET_BYTES;
 use crate::pty::Size;
 use crate::redact::Redactor;
 
@@ -17,7 +15,6 @@ pub struct Recording {
     started: Instant,
     lines: String,
     incomplete: Vec<u8>,
-    total: u64,
     /// Lines typed at a password prompt. They are masked only here, as not all that is typed without echo is secret.
     passwords: Redactor,
     /// The one that is being typed.
@@ -32,7 +29,6 @@ impl Recording {
             started: Instant::now(),
             lines: format!("{header}\n"),
             incomplete: Vec::new(),
-            total: 0,
             passwords: Redactor::default(),
             password: Vec::new(),
         }
@@ -81,21 +77,13 @@ impl Recording {
     }
 
     fn event(&mut self, code: &str, data: &str) {
-        if self.total >= RECORDING_BYTES {
-            return;
-        }
         let time = self.started.elapsed().as_micros() as f64 / 1e6;
-        let line = format!("{}\n", json!([time, code, data]));
-        self.total += line.len() as u64;
-        self.lines += &line;
-        if self.total >= RECORDING_BYTES {
-            self.lines += &format!("{}\n", json!([time, "m", "the recording reached its size limit"]));
-        }
+        self.lines += &format!("{}\n", json!([time, code, data]));
     }
 }
 
-/// Writes on another thread, as a disk may be slow. Returns the file if it can take more.
-pub async fn append(mut file: File, lines: String) -> Option<File> {
-    let written = tokio::task::spawn_blocking(move || file.write_all(lines.as_bytes()).map(|()| file)).await.ok()?;
-    written.inspect_err(|error| tracing::warn!("write a terminal's recording: {error}; it ends here")).ok()
+/// The event that stands in for `left_out`, the lines for which a recording has no room.
+pub fn limit_mark(left_out: &str) -> String {
+    let first: Value = left_out.lines().next().and_then(|line| line.parse().ok()).unwrap_or_default();
+    format!("{}\n", json!([first[0], "m", "the recording reached its size limit"]))
 }

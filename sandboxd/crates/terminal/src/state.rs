@@ -2,20 +2,25 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
-use tokio::sync::{Notify, mpsc};
-use tokio::time::Instant;
+use rustix::termios::Termios;
+use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::time::{Instant, timeout};
 
 use crate::attach::Attached;
 use crate::echo::Echoes;
 use crate::limits::READER_LAG_BYTES;
-use crate::link::{NeedsUser, Request};
+use crate::link::{InputWait, NeedsUser, Request};
 use crate::pty::Pty;
 use crate::recording::Recording;
 use crate::redact::Redactor;
 use crate::screen::Screen;
 use crate::shell::Shell;
 use crate::transcript::Transcript;
+
+/// How long a probe may take. Whoever needs the answer asks again.
+const PROBE_TIME: Duration = Duration::from_secs(1);
 
 pub struct Shared {
     pub state: Mutex<State>,
@@ -41,6 +46,19 @@ impl Shared {
         self.pump.notify_one();
         result
     }
+
+    pub async fn probe(&self) -> InputWait {
+        self.ask(Request::Probe, PROBE_TIME).await.unwrap_or(InputWait::Unanswered)
+    }
+
+    pub async fn ask<T>(&self, request: impl FnOnce(oneshot::Sender<T>) -> Request, limit: Duration) -> Option<T> {
+        let (sender, reply) = oneshot::channel();
+        let exchange = async {
+            self.requests.send(request(sender)).await.ok()?;
+            reply.await.ok()
+        };
+        timeout(limit, exchange).await.ok()?
+    }
 }
 
 pub struct State {
@@ -51,6 +69,8 @@ pub struct State {
     pub echoes: Echoes,
     pub redactor: Redactor,
     pub recording: Option<Recording>,
+    /// Why the recording was cut short.
+    pub warnings: Vec<String>,
     pub shell: Option<Shell>,
     /// When there was last input or output.
     pub active_at: Instant,
@@ -111,6 +131,11 @@ impl State {
     /// Whether it is a shell that has yet to show its first prompt.
     pub fn shell_is_starting(&self) -> bool {
         self.shell.as_ref().is_some_and(|shell| shell.prompts == 0)
+    }
+
+    /// `None` once the terminal is hung up.
+    pub fn modes(&self) -> Option<Termios> {
+        self.pty.as_ref()?.modes().ok()
     }
 
     pub fn at_password_prompt(&self) -> bool {

@@ -1,20 +1,21 @@
 //! The handle on a terminal: its life, the methods that never wait for output, and what the others share.
 
-use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use sandboxd_protocol::terminals::{self, Closed, ShellResize, ShellSignal};
 use sandboxd_protocol::{Empty, Error, Result, Seconds, Signal};
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::launch::Hooks;
-use crate::link::{InputWait, NeedsUser, Request};
+use crate::limits::{RECORDING_BYTES, STALL_TIME};
+use crate::link::{NeedsUser, Request};
 use crate::pty::{Pty, Size};
 use crate::pump;
 use crate::recording::Recording;
+use crate::recording_file::RecordingFile;
 use crate::screen::Screen;
 use crate::shell::Shell;
 use crate::state::{Shared, State};
@@ -22,9 +23,6 @@ use crate::state::{Shared, State};
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a program has to act on a hang-up before it is killed.
 const HANGUP_GRACE: Duration = Duration::from_secs(2);
-/// How long the sandbox has to signal or kill.
-const REQUEST_TIME: Duration = Duration::from_secs(5);
-const PROBE_TIME: Duration = Duration::from_secs(1);
 
 pub struct Options {
     pub size: Size,
@@ -74,6 +72,7 @@ impl Terminal {
             echoes: Default::default(),
             redactor: Default::default(),
             recording: options.recording.is_some().then(|| Recording::new(options.size)),
+            warnings: Vec::new(),
             shell: options.hooks.map(Shell::new),
             active_at: Instant::now(),
             claimed: false,
@@ -94,7 +93,8 @@ impl Terminal {
             requests: options.requests,
             on_needs_user: options.on_needs_user,
         });
-        tokio::spawn(pump::run(shared.clone(), pty, options.recording.map(File::from)));
+        let file = options.recording.map(|file| RecordingFile::new(file, RECORDING_BYTES));
+        tokio::spawn(pump::run(shared.clone(), pty, file));
         Ok(Self(Arc::new(Owner(shared))))
     }
 
@@ -106,6 +106,11 @@ impl Terminal {
     /// Waits until the program has ended and its output is in the transcript and the recording.
     pub async fn finished(&self) -> Option<i32> {
         self.until(|state| state.eof.then_some(state.exit_code)).await
+    }
+
+    /// What a person should know. It is complete once the terminal has [finished](Self::finished).
+    pub fn warnings(&self) -> Vec<String> {
+        self.lock().warnings.clone()
     }
 
     pub fn summary(&self) -> Summary {
@@ -147,9 +152,9 @@ impl Terminal {
         self.shared().pump.notify_one();
         let terminal = self.clone();
         let closing = tokio::spawn(async move {
-            let _ = timeout(HANGUP_GRACE, terminal.finished()).await;
-            terminal.ask(Request::KillTree, REQUEST_TIME).await;
-            let _ = timeout(REQUEST_TIME, terminal.finished()).await;
+            terminal.patiently(HANGUP_GRACE, |state, _| state.eof).await;
+            terminal.shared().ask(Request::KillTree, STALL_TIME).await;
+            let _ = timeout(STALL_TIME, terminal.finished()).await;
             terminal.shared().update(|state| {
                 state.abandoned = true;
                 state.exit_code
@@ -176,23 +181,9 @@ impl Terminal {
     pub(crate) async fn send_signal(&self, signal: Option<Signal>) -> Result<Empty> {
         self.pty()?;
         self.lock().shell.iter_mut().for_each(|shell| shell.typed_ahead = true);
-        let sent = self.ask(|reply| Request::Signal(signal.unwrap_or(Signal::INT), reply), REQUEST_TIME).await;
+        let sent = self.shared().ask(|reply| Request::Signal(signal.unwrap_or(Signal::INT), reply), STALL_TIME).await;
         let silent = || Error::io("signal the foreground job", rustix::io::Errno::TIMEDOUT).advise("try shell_close");
         sent.ok_or_else(silent)?.map(|()| Empty {})
-    }
-
-    /// An answer that is late says nothing of the program, and the caller asks again.
-    pub(crate) async fn probe(&self) -> InputWait {
-        self.ask(Request::Probe, PROBE_TIME).await.unwrap_or(InputWait::NotReading)
-    }
-
-    async fn ask<T>(&self, request: impl FnOnce(oneshot::Sender<T>) -> Request, patience: Duration) -> Option<T> {
-        let (sender, reply) = oneshot::channel();
-        let exchange = async {
-            self.shared().requests.send(request(sender)).await.ok()?;
-            reply.await.ok()
-        };
-        timeout(patience, exchange).await.ok()?
     }
 
     pub(crate) fn shared(&self) -> &Shared {

@@ -79,8 +79,9 @@ impl Terminal {
 
     async fn idle(&self, silence: Duration, deadline: Instant) -> bool {
         loop {
-            let quiet_at = self.lock().active_at + silence;
-            let now = Instant::now();
+            let (now, is_unread) = (Instant::now(), self.pty().is_ok_and(|pty| pty.output_queued()));
+            // Output that we have yet to read shows that the silence was ours.
+            let quiet_at = if is_unread { now + silence.max(PROBE_PAUSES.0) } else { self.lock().active_at + silence };
             if now >= quiet_at || now >= deadline {
                 return now >= quiet_at;
             }
@@ -141,7 +142,7 @@ impl Terminal {
         if !self.pty().is_ok_and(|pty| !pty.input_queued()) {
             return false;
         }
-        let answer = self.probe().await;
+        let answer = self.shared().probe().await;
         let state = self.lock();
         let settled = state.active_at == active_at
             && state.redactor.patience().is_none()
@@ -150,7 +151,7 @@ impl Terminal {
         settled
             && match answer {
                 InputWait::Reading => true,
-                InputWait::NotReading => false,
+                InputWait::NotReading | InputWait::Busy(_) | InputWait::Unanswered => false,
                 InputWait::Unknown => {
                     after_prompt() && (state.at_password_prompt() || active_at.elapsed() >= PROMPT_SILENCE)
                 }

@@ -10,7 +10,9 @@ use sandboxd_protocol::changes::{
 use sandboxd_protocol::{Error, Result};
 
 use crate::worker::client::Client;
+use crate::worker::logged::Logged;
 use crate::worker::sandbox::{Copy, Sandbox};
+use crate::worker::uncancelled;
 
 pub async fn list_changes(client: &Client, request: ListChanges) -> Result<Changes> {
     let (_, copy) = find(client, request.sandbox_id.as_deref()).await?;
@@ -65,9 +67,7 @@ pub async fn apply_changes(client: &Client, mut request: ApplyChanges) -> Result
         }
         layer.apply(workspace, &request)
     };
-    let result = change(client, sandbox, copy, apply).await;
-    call.end_with(result.as_ref().err());
-    result
+    change(client, call, sandbox, copy, apply).await
 }
 
 pub async fn discard_changes(client: &Client, mut request: DiscardChanges) -> Result<Discarded> {
@@ -79,9 +79,7 @@ pub async fn discard_changes(client: &Client, mut request: DiscardChanges) -> Re
         FileChange { method: "discard_changes", top: &sandbox.workspace, path: &path, ..FileChange::default() };
     let call = Call { binding: &binding, ..Call::new(Some(&sandbox.id), &scope, Action::File(dropped)) };
     let call = client.worker.admit(&sandbox.approval, &call, approval_id.as_deref()).await?;
-    let result = change(client, sandbox, copy, move |layer, workspace| layer.discard(workspace, &request)).await;
-    call.end_with(result.as_ref().err());
-    result
+    change(client, call, sandbox, copy, move |layer, workspace| layer.discard(workspace, &request)).await
 }
 
 async fn find(client: &Client, name: Option<&str>) -> Result<(Arc<Sandbox>, Arc<Copy>)> {
@@ -98,11 +96,16 @@ async fn find(client: &Client, name: Option<&str>) -> Result<(Arc<Sandbox>, Arc<
 /// Runs `work` with the overlay unmounted. Once begun it goes on to its end, even if the request is cancelled.
 async fn change<T: Send + 'static>(
     client: &Client,
+    call: Logged,
     sandbox: Arc<Sandbox>,
     copy: Arc<Copy>,
     work: impl FnOnce(&Layer, Workspace<'_>) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let worker = client.worker.clone();
-    let task = tokio::spawn(async move { sandbox.while_unmounted(&worker, copy.with(work)).await });
-    task.await.map_err(|cause| Error::io("finish the change", std::io::Error::from(cause)))?
+    uncancelled(async move {
+        let result = sandbox.while_unmounted(&worker, copy.with(work)).await;
+        call.end_with(result.as_ref().err());
+        result
+    })
+    .await
 }

@@ -1,7 +1,5 @@
 //! The Files methods. Each is done by a confined child of the sandbox's init, so it has exactly a command's rights.
 
-use std::path::Path;
-
 use sandbox_core::files::{Action as FileAction, Output, Reply, Request};
 use sandbox_core::init::messages::Role;
 use sandboxd_approval::{Action, Call, FileChange};
@@ -13,10 +11,10 @@ use sandboxd_protocol::files::{
 use sandboxd_protocol::{Empty, Error, Method, Result};
 
 use crate::bounds;
-use crate::worker::blocking;
 use crate::worker::client::Client;
-use crate::worker::process::hint_for_file;
+use crate::worker::process::hints;
 use crate::worker::sandbox::Instance;
+use crate::worker::uncancelled;
 
 /// Declares each handler, with the field that holds its `approval_id` if it writes.
 macro_rules! handlers {
@@ -69,23 +67,25 @@ async fn serve(
     } else {
         None
     };
-    let result = async {
-        let in_use = sandbox.enter(worker).await?;
-        let error = match perform(&in_use.instance, &request).await {
-            Ok(reply) => return Ok(reply.into()),
-            Err(error) => error,
+    let (worker, is_write) = (worker.clone(), admitted.is_some());
+    let carry_out = async move {
+        let result = async {
+            let in_use = sandbox.enter(&worker).await?;
+            let error = match perform(&in_use.instance, &request).await {
+                Ok(reply) => return Ok(reply.into()),
+                Err(error) => in_use.blame_end(error),
+            };
+            Err(hints::for_file(&in_use.instance, String::from_utf8_lossy(&request.path).into_owned(), error).await)
         };
-        let (instance, path) = (in_use.instance.clone(), String::from_utf8_lossy(&request.path).into_owned());
-        blocking(move || Err(hint_for_file(&instance, Path::new(&path), error))).await
-    };
-    let result: Result<Output> = result.await;
-    if let Some(admitted) = admitted {
-        admitted.end_with(result.as_ref().err());
-        if let Some(copy) = &sandbox.copy {
+        let result: Result<Output> = result.await;
+        admitted.iter().for_each(|admitted| admitted.end_with(result.as_ref().err()));
+        if let Some(copy) = sandbox.copy.as_ref().filter(|_| is_write) {
             copy.check().await;
         }
-    }
-    result
+        result
+    };
+    // Its process cannot be stopped halfway without harm, and must not outlast its deadline unseen.
+    uncancelled(carry_out).await
 }
 
 /// What a person is shown of a request, and agrees to, beside its paths and content.

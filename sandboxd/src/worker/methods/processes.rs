@@ -49,7 +49,8 @@ pub async fn list_processes(client: &Client, request: ListProcesses) -> Result<P
     listed.retain(|process| request.agent.is_none() || process.agent == request.agent);
     listed.retain(|process| request.all || process.outcome().status == Status::Running);
     let describe = |process: std::sync::Arc<Process>| async move {
-        let (usage, outcome) = (process.job.usage().await, process.outcome());
+        let (measured, outcome) = (process.job.usage().await, process.outcome());
+        let usage = measured.unwrap_or_default();
         ProcessInfo {
             pid: process.pid,
             sandbox_id: process.sandbox_id.clone(),
@@ -60,6 +61,7 @@ pub async fn list_processes(client: &Client, request: ListProcesses) -> Result<P
             exit_code: outcome.exit_code,
             cpu_pct: (usage.cpu_ns as f64 / 1e3 / outcome.duration_ms.max(1) as f64).round() / 10.0,
             mem_bytes: usage.memory_bytes,
+            unmeasured: measured.is_none(),
         }
     };
     let mut processes = listed.into_iter().map(describe).collect::<JoinSet<_>>().join_all().await;
@@ -69,7 +71,8 @@ pub async fn list_processes(client: &Client, request: ListProcesses) -> Result<P
 
 pub async fn process_stats(client: &Client, request: ProcessStats) -> Result<Stats> {
     let process = client.process(request.pid)?;
-    let usage = process.job.usage().await;
+    let silent = || Error::busy("the sandbox did not answer, as when it is at its CPU or memory limit; try again");
+    let usage = process.job.usage().await.ok_or_else(silent)?;
     Ok(Stats {
         pid: process.pid,
         sandbox_id: process.sandbox_id.clone(),

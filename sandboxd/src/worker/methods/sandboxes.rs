@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use sandbox_core::policy::{self, Policy, Surroundings, View};
 use sandboxd_protocol::processes::Status;
@@ -13,15 +14,17 @@ use sandboxd_protocol::sandboxes::{
 use sandboxd_protocol::spec::Spec;
 use sandboxd_protocol::{Error, Result};
 
-use crate::worker::blocking;
 use crate::worker::client::Client;
 use crate::worker::sandbox::{Blueprint, Sandbox, network_rules};
+use crate::worker::{blocking, uncancelled};
 
 pub async fn create_sandbox(client: &Client, request: CreateSandbox) -> Result<CreatedSandbox> {
     client.unrestricted("create another")?;
     let (worker, is_ephemeral) = (&client.worker, request.ephemeral);
     let lease = Blueprint::draw(worker, request).await?.build(worker).await?;
-    let created = lease.sandbox.describe(&lease.sandbox.enter(worker).await?.instance);
+    let instance = lease.sandbox.enter(worker).await?.instance;
+    let mut created = lease.sandbox.describe(&instance);
+    created.warnings.extend(instance.take_news());
     if is_ephemeral {
         client.keep(lease)
     } else {
@@ -63,19 +66,35 @@ pub async fn list_sandboxes(client: &Client, _: ListSandboxes) -> Result<Sandbox
             ports: described.iter().flat_map(|described| described.ports.clone()).collect(),
             enforced: described.map(|described| described.enforced),
             unapplied_changes,
+            problem: sandbox.problem.clone(),
         })
     };
-    Ok(Sandboxes { sandboxes: client.worker.sandboxes.all().iter().filter_map(describe).collect() })
+    let unreadable = client.unreadable_copies().into_iter().map(|(sandbox_id, cause)| SandboxInfo {
+        sandbox_id,
+        name: None,
+        state: SandboxState::Stopped,
+        workspace: String::new(),
+        profile: String::new(),
+        processes: 0,
+        created_at: humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH).to_string(),
+        ports: Vec::new(),
+        enforced: None,
+        unapplied_changes: true,
+        problem: Some(cause.message),
+    });
+    Ok(Sandboxes { sandboxes: unreadable.chain(client.worker.sandboxes.all().iter().filter_map(describe)).collect() })
 }
 
 pub async fn destroy_sandbox(client: &Client, request: DestroySandbox) -> Result<Destroyed> {
-    let (sandbox, worker) = (client.sandbox_or_stored(&request.sandbox_id).await?, client.worker.clone());
+    let DestroySandbox { sandbox_id, discard } = request;
+    let (found, worker) = (client.sandbox_or_stored(&sandbox_id).await, client.worker.clone());
+    if found.is_err() && discard && client.unreadable_copies().contains_key(&sandbox_id) {
+        return worker.copies.remove_unreadable(sandbox_id).await.map(|()| Destroyed::default());
+    }
+    let sandbox = found?;
     client.unrestricted("destroy it")?;
     // A cancelled request must not leave it half destroyed.
-    let task = tokio::spawn(async move { sandbox.destroy(&worker, request.discard).await });
-    Ok(Destroyed {
-        warnings: task.await.map_err(|cause| Error::io("destroy the sandbox", std::io::Error::from(cause)))??,
-    })
+    Ok(Destroyed { warnings: uncancelled(async move { sandbox.destroy(&worker, discard).await }).await? })
 }
 
 pub async fn explain(client: &Client, request: Explain) -> Result<Explanation> {
@@ -87,7 +106,7 @@ pub async fn explain(client: &Client, request: Explain) -> Result<Explanation> {
         Some(spec) => {
             let policy = decide(client, spec).await?;
             let rules = network_rules(&policy)?;
-            (policy.view, policy.surroundings, rules)
+            (Arc::new(policy.view), policy.surroundings, rules)
         }
         None => {
             let instance =

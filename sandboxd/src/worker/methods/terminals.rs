@@ -12,11 +12,13 @@ use sandboxd_protocol::terminals::{
 };
 use sandboxd_protocol::{Empty, Error, Result, text};
 use sandboxd_terminal::Terminal;
+use sandboxd_terminal::limits::STALL_TIME;
 use tokio::time::Instant;
 
 use crate::worker::client::Client;
 use crate::worker::logged::Logged;
 use crate::worker::process::{self, Process};
+use crate::worker::sandbox::Instance;
 
 pub fn session(client: &Client, session_id: &str) -> Result<(Arc<Process>, Terminal)> {
     let process = process::pid_of_session(session_id).and_then(|pid| client.process(pid).ok());
@@ -34,7 +36,8 @@ pub fn session(client: &Client, session_id: &str) -> Result<(Arc<Process>, Termi
 pub async fn open_shell(client: &Client, request: OpenShell) -> Result<Opened> {
     let process = process::open(client, request, None).await?.0.process;
     let (session_id, shell) = (process::session_id(process.pid), process.command.clone());
-    Ok(Opened { session_id, pid: process.pid, shell, sandbox_id: process.sandbox_id.clone() })
+    let (sandbox_id, warnings) = (process.sandbox_id.clone(), process.take_warnings());
+    Ok(Opened { session_id, pid: process.pid, shell, sandbox_id, warnings })
 }
 
 /// Declares handlers that only pass their parameters to the engine.
@@ -68,12 +71,13 @@ pub async fn shell_close(client: &Client, request: ShellClose) -> Result<Closed>
     let (process, terminal) = session(client, &request.session_id)?;
     let closed = terminal.close().await?;
     // So that the registry agrees by the time the caller asks it.
-    let _ = tokio::time::timeout(crate::bounds::ANSWER_DEADLINE, process.wait()).await;
+    let _ = tokio::time::timeout(STALL_TIME, process.wait()).await;
     Ok(closed)
 }
 
 pub async fn shell_exec(client: &Client, mut request: ShellExec) -> Result<Executed> {
     let (process, terminal) = session(client, &request.session_id)?;
+    let instance = catch_up(client, &process).await?;
     let admitted = admit(client, &process, &[&request.command], request.approval_id.take().as_deref()).await?;
     let started = Instant::now();
     let result = terminal.exec(request).await;
@@ -86,11 +90,15 @@ pub async fn shell_exec(client: &Client, mut request: ShellExec) -> Result<Execu
         Err(error) => AuditEntry { error: Some(error.message.clone()), ..AuditEntry::default() },
     };
     admitted.iter().for_each(|admitted| log_end(&process, admitted, started, entry.clone()));
-    result
+    let warnings = || instance.map(|instance| instance.check_guards()).unwrap_or_default();
+    result.map(|executed| Executed { warnings: warnings(), ..executed })
 }
 
 pub async fn shell_batch(client: &Client, request: ShellBatch) -> Result<Batched> {
     let (process, terminal) = session(client, &request.session_id)?;
+    if request.commands().next().is_some() {
+        catch_up(client, &process).await?;
+    }
     let admitted =
         admit(client, &process, &request.commands().collect::<Vec<_>>(), request.approval_id.as_deref()).await?;
     let started = Instant::now();
@@ -130,6 +138,14 @@ pub async fn list_shells(client: &Client, request: ListShells) -> Result<Shells>
         })
     };
     Ok(Shells { shells: client.worker.registry.list(None).iter().filter_map(describe).collect() })
+}
+
+/// Readies a terminal's sandbox for a command, as starting a process does. `None` if the sandbox has ended.
+async fn catch_up(client: &Client, process: &Process) -> Result<Option<Arc<Instance>>> {
+    let Some(instance) = client.sandbox(&process.sandbox_id).ok().and_then(|sandbox| sandbox.running()) else {
+        return Ok(None);
+    };
+    instance.catch_up().await.map(|()| Some(instance))
 }
 
 /// Passes each line through the gate by itself, since a quote that one line opens could hide the next.

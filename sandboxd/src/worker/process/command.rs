@@ -42,6 +42,8 @@ pub struct Command {
     pub sandbox_id: Option<String>,
     /// For a fresh sandbox.
     pub spec: Option<Spec>,
+    /// About a parameter that does not do what its caller may think.
+    pub warning: Option<&'static str>,
 }
 
 impl Command {
@@ -55,7 +57,9 @@ impl Command {
     /// A timeout is how long to wait, and nobody waits for this one.
     pub fn in_background(request: RunCommand) -> Result<Self> {
         let limit = request.kill_after_secs.map(|limit| limit.0);
-        Self::parse(request, limit)
+        let warning = (request.timeout_secs.is_some() || request.timeout_ms.is_some())
+            .then_some("with `wait: false` the timeout does nothing; `kill_after_secs` limits a background command");
+        Ok(Self { warning, ..Self::parse(request, limit)? })
     }
 
     pub fn attached(request: RunCommand, tap: mpsc::Sender<Down>) -> Result<Self> {
@@ -94,6 +98,7 @@ impl Command {
             approval_id: request.approval_id,
             sandbox_id: request.sandbox_id,
             spec: request.sandbox,
+            warning: None,
         };
         command.check().map(|()| command)
     }

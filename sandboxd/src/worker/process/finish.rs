@@ -11,9 +11,8 @@ use sandboxd_protocol::connection::Event;
 use sandboxd_protocol::processes::{DenialKind, Outcome, Status};
 
 use super::start::Cleared;
-use super::{Process, denials};
+use super::{Process, hints, limits};
 use crate::bounds;
-use crate::worker::blocking;
 
 pub(super) struct Run {
     pub cleared: Cleared,
@@ -41,7 +40,7 @@ impl Run {
         let outcome = Outcome {
             timed_out: is_late && exit.status == libc::SIGKILL,
             duration_ms: process.started.elapsed().as_millis() as u64,
-            denials: denials::observed(cleared.instance(), cleared.counts, cleared.instance().counts()),
+            denials: limits::denials(cleared.instance(), cleared.counts, cleared.instance().counts()),
             learned: cleared.instance().network.learned(),
             ..ending(exit, failure)
         };
@@ -49,21 +48,19 @@ impl Run {
             if !exit.left_nothing {
                 cleared.instance().init.launch.end().await;
             }
-            cleared.instance().network.engine.drain().await;
+            cleared.instance().network.drain().await;
         }
         outcome
     }
 
     /// Completes the outcome, now that the output is in, and tells all who wait for it.
     pub async fn report(self, mut outcome: Outcome, traffic: Traffic) {
-        let Self { cleared: Cleared { worker, pid, sandbox, in_use, lease, logged, .. }, process, cwd, .. } = self;
-        let admitted = &logged.admitted;
+        let Self { cleared: Cleared { worker, slot, sandbox, in_use, lease, logged, .. }, process, cwd, .. } = self;
+        let (pid, admitted) = (slot.pid, &logged.admitted);
         let Traffic { input_bytes, output_bytes, error_bytes, complaints } = traffic;
         if outcome.exit_code != Some(0) && !complaints.is_empty() {
-            let (instance, as_reader) =
-                (in_use.instance.clone(), admitted.only_as_reader.then(|| denials::as_reader(&complaints)));
-            let inferred =
-                blocking(move || Ok(denials::inferred(&instance, &cwd, &complaints))).await.unwrap_or_default();
+            let as_reader = admitted.only_as_reader.then(|| hints::as_reader(&complaints));
+            let inferred = hints::for_command(&in_use.instance, cwd, complaints).await;
             let saw_network = outcome.denials.iter().any(|denial| denial.kind == DenialKind::Network);
             let inferred: Vec<_> =
                 inferred.into_iter().filter(|denial| !(saw_network && denial.kind == DenialKind::Network)).collect();

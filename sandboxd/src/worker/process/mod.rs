@@ -1,8 +1,9 @@
 //! A process in the registry: what it is, its streams or its terminal, and how it ended.
 
 mod command;
-mod denials;
 mod finish;
+pub mod hints;
+mod limits;
 mod pipes;
 mod registry;
 mod session;
@@ -20,7 +21,6 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 pub use self::command::Command;
-pub use self::denials::hint_for_file;
 pub use self::pipes::{Pipes, run};
 pub use self::registry::Registry;
 pub use self::session::{Owner, open, pid_of_session, session_id};

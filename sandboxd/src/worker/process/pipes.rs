@@ -18,7 +18,7 @@ use tokio::net::unix::pipe;
 use super::finish::{Run, Traffic};
 use super::start::{self, Spawned, Started};
 use super::transcript::Transcript;
-use super::{Command, Streams, denials};
+use super::{Command, Streams, hints};
 use crate::worker::client::Client;
 use crate::worker::sandbox::Job;
 
@@ -51,7 +51,7 @@ pub async fn run(client: &Client, mut command: Command) -> Result<Started> {
     };
     let (ends, Spawned { job, failure, .. }) = spawn.await.map_err(|error| cleared.failed(error))?;
     let [stdout, stderr] = [(); 2].map(|()| Arc::new(Transcript::new(command.output_bytes)));
-    let pipes = Pipes { stdin: ends.stdin.into(), input_bytes: 0.into(), stdout, stderr, job: job.clone() };
+    let pipes = Pipes { stdin: ends.stdin.into(), input_bytes: 0.into(), stdout, stderr, job: job.handle() };
     let (started, run) = cleared.register(&command, job, Streams::Pipes(pipes));
     let is_over = failure.is_some() && command.tap.is_none();
     tokio::spawn(see_through(run, command, ends.stdout, ends.stderr, failure));
@@ -100,7 +100,7 @@ async fn see_through(
         complaints: if outcome.exit_code == Some(0) {
             Vec::new()
         } else {
-            pipes.output(errors).last(denials::EXAMINED_BYTES)
+            pipes.output(errors).last(hints::EXAMINED_BYTES)
         },
     };
     run.report(outcome, traffic).await;

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Pid, Result};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Process;
 use crate::bounds;
@@ -21,8 +22,23 @@ const COUNTER_VERSION: &str = "1";
 /// Numbers are taken from the counter in blocks, so that few commands wait for the disk.
 const BLOCK: Pid = 1000;
 
-#[derive(Default)]
-pub struct Registry(Mutex<State>);
+pub struct Registry {
+    state: Mutex<State>,
+    /// One permit for each command that may be starting or running.
+    room: Arc<Semaphore>,
+}
+
+/// A number for a command, and its place under the cap, from before it starts until this is dropped.
+pub struct Slot {
+    pub pid: Pid,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl Default for Registry {
+    fn default() -> Self {
+        Self { state: Mutex::default(), room: Arc::new(Semaphore::new(bounds::RUNNING_PROCESSES)) }
+    }
+}
 
 #[derive(Default)]
 struct State {
@@ -35,35 +51,32 @@ struct State {
 }
 
 impl Registry {
-    /// A number for a process that is about to start, if there is room for one.
-    pub fn next_pid(&self) -> Result<Pid> {
-        let mut state = self.0.lock();
-        if state.processes.len() - state.ended.len() >= bounds::RUNNING_PROCESSES {
-            return Err(Error::limit(format!(
-                "{} commands are running, which is the limit; end some",
-                bounds::RUNNING_PROCESSES
-            )));
-        }
+    pub fn reserve(&self) -> Result<Slot> {
+        let permit = self.room.clone().try_acquire_owned().map_err(|_| {
+            let most = bounds::RUNNING_PROCESSES;
+            Error::limit(format!("{most} commands are running or starting, which is the limit; end some"))
+        })?;
+        let mut state = self.state.lock();
         if state.free.is_empty() {
             state.free = take_block().step_with(|| format!("update {COUNTER_FILE} in the state directory"))?;
         }
         state.free.start += 1;
-        Ok(state.free.start - 1)
+        Ok(Slot { pid: state.free.start - 1, _permit: permit })
     }
 
     pub fn insert(&self, process: Arc<Process>) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         state.by_sandbox.insert((process.sandbox_id.clone(), process.pid));
         state.processes.insert(process.pid, process);
     }
 
     pub fn get(&self, pid: Pid) -> Option<Arc<Process>> {
-        self.0.lock().processes.get(&pid).cloned()
+        self.state.lock().processes.get(&pid).cloned()
     }
 
     /// Those of one sandbox or of all, oldest first.
     pub fn list(&self, sandbox_id: Option<&str>) -> Vec<Arc<Process>> {
-        let state = self.0.lock();
+        let state = self.state.lock();
         let Some(id) = sandbox_id else { return state.processes.values().cloned().collect() };
         let own = state.by_sandbox.range((id.to_owned(), 0)..=(id.to_owned(), Pid::MAX));
         own.filter_map(|(_, pid)| state.processes.get(pid).cloned()).collect()
@@ -71,7 +84,7 @@ impl Registry {
 
     /// Notes that a process has ended, and forgets the oldest ones that there is no room for.
     pub fn ended(&self, process: &Process) {
-        let (bytes, state) = (process.bytes_held(), &mut *self.0.lock());
+        let (bytes, state) = (process.bytes_held(), &mut *self.state.lock());
         state.ended.push_back((process.pid, bytes));
         state.ended_bytes += bytes;
         state.make_room();
@@ -80,7 +93,7 @@ impl Registry {
     /// Notes that the children of a process, which may have ended, have added to its output.
     pub fn grew(&self, pid: Pid) {
         let Some(bytes) = self.get(pid).map(|process| process.bytes_held()) else { return };
-        let state = &mut *self.0.lock();
+        let state = &mut *self.state.lock();
         if let Some((_, charged)) = state.ended.iter_mut().rfind(|(ended, _)| *ended == pid) {
             state.ended_bytes = state.ended_bytes - std::mem::replace(charged, bytes) + bytes;
             state.make_room();

@@ -19,7 +19,7 @@ use tokio::task::JoinSet;
 
 use super::finish::{Run, Traffic};
 use super::start::{self, Cleared, Spawned, Started};
-use super::{Command, Streams, denials};
+use super::{Command, Streams, hints};
 use crate::worker::blocking;
 use crate::worker::client::Client;
 use crate::worker::sandbox::Job;
@@ -100,10 +100,10 @@ pub async fn open(client: &Client, request: OpenShell, owner: Option<Owner>) -> 
         };
         let attached =
             terminal.and_then(|terminal| Ok((owner.map(|owner| attach(&terminal, owner)).transpose()?, terminal)));
-        Ok((attached.inspect_err(|_| job.kill())?, job))
+        Ok((attached?, job))
     };
     let ((attachment, terminal), job) = begin.await.map_err(|error| cleared.failed(error))?;
-    tokio::spawn(serve(inbox, job.clone()));
+    tokio::spawn(serve(inbox, job.handle()));
     let (started, run) = cleared.register(asked, job, Streams::Terminal(terminal.clone()));
     tokio::spawn(see_through(run, terminal));
     Ok((started, attachment))
@@ -127,7 +127,7 @@ async fn open_recording(cleared: &Cleared, path: String) -> Result<OwnedFd> {
 }
 
 fn notifier(cleared: &Cleared) -> Box<dyn Fn(NeedsUser) + Send + Sync> {
-    let (worker, sandbox_id, pid) = (Arc::downgrade(&cleared.worker), cleared.sandbox.id.clone(), cleared.pid);
+    let (worker, sandbox_id, pid) = (Arc::downgrade(&cleared.worker), cleared.sandbox.id.clone(), cleared.slot.pid);
     Box::new(move |NeedsUser { label, prompt }| {
         if let Some(worker) = worker.upgrade() {
             worker.publish(|| Event::NeedsUser {
@@ -148,17 +148,24 @@ async fn serve(mut inbox: mpsc::Receiver<Request>, job: Job) {
         let job = job.clone();
         tasks.spawn(async move {
             match request {
-                Request::Signal(signal, reply) => {
+                Request::Signal(signal, mut reply) => {
                     job.signal_foreground(signal).await;
                     // The keeper answers in order, so after this the signal has been sent.
-                    job.probe_input().await;
+                    let answered = async {
+                        while job.probe_input().await.is_none() {
+                            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+                        }
+                    };
+                    tokio::select! { () = answered => {}, _ = job.wait() => {}, () = reply.closed() => {} }
                     _ = reply.send(Ok(()));
                 }
                 Request::Probe(reply) => {
                     _ = reply.send(match job.probe_input().await {
                         Some(input_wait::InputWait::Reading) => InputWait::Reading,
                         Some(input_wait::InputWait::Unknown) => InputWait::Unknown,
-                        Some(input_wait::InputWait::NotReading) | None => InputWait::NotReading,
+                        Some(input_wait::InputWait::NotReading) => InputWait::NotReading,
+                        Some(input_wait::InputWait::Busy(time)) => InputWait::Busy(time),
+                        None => InputWait::Unanswered,
                     });
                 }
                 Request::KillTree(reply) => {
@@ -174,10 +181,11 @@ async fn see_through(run: Run, terminal: Terminal) {
     let outcome = run.wait(None).await;
     terminal.exited(outcome.exit_code.unwrap_or_default());
     terminal.finished().await;
+    run.process.warnings.lock().extend(terminal.warnings());
     let request = ReadProcessOutput { encoding: Encoding::Base64, ..ReadProcessOutput::default() };
     let output = terminal.read_output(request).await.ok();
     let output_bytes = output.as_ref().map_or(0, |output| output.next_offset);
     let mut kept = output.and_then(|output| Encoding::Base64.decode("output", output.data).ok()).unwrap_or_default();
-    let complaints = kept.split_off(kept.len().saturating_sub(denials::EXAMINED_BYTES));
+    let complaints = kept.split_off(kept.len().saturating_sub(hints::EXAMINED_BYTES));
     run.report(outcome, Traffic { input_bytes: None, output_bytes, error_bytes: None, complaints }).await;
 }

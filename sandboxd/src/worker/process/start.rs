@@ -11,17 +11,18 @@ use sandboxd_approval::{Action, Call};
 use sandboxd_protocol::connection::Event;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::sandboxes::{CreateSandbox, Enforced};
-use sandboxd_protocol::{Error, Pid, Result};
+use sandboxd_protocol::{Error, Result};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::finish::Run;
-use super::{Command, Process, Streams, denials};
+use super::registry::Slot;
+use super::{Command, Process, Streams, hints, limits};
 use crate::bounds;
 use crate::worker::Worker;
 use crate::worker::client::Client;
 use crate::worker::logged::Logged;
-use crate::worker::sandbox::{Blueprint, Counts, InUse, Instance, Job, Lease, Sandbox};
+use crate::worker::sandbox::{Blueprint, Counts, InUse, Instance, Job, Lease, Sandbox, UnlistedJob};
 
 pub struct Started {
     pub process: Arc<Process>,
@@ -32,7 +33,7 @@ pub struct Started {
 /// A command that the gate has let through, with its sandbox running.
 pub(super) struct Cleared {
     pub worker: Arc<Worker>,
-    pub pid: Pid,
+    pub slot: Slot,
     pub sandbox: Arc<Sandbox>,
     pub in_use: InUse,
     /// For a fresh sandbox, which ends with the command.
@@ -46,7 +47,7 @@ pub(super) struct Cleared {
 
 /// A command under its keeper. A program that could not be run is one that has ended, with `failure`.
 pub(super) struct Spawned {
-    pub job: Job,
+    pub job: UnlistedJob,
     pub terminal: Option<OwnedFd>,
     pub failure: Option<Error>,
 }
@@ -60,7 +61,7 @@ pub(super) async fn clear(
     action: impl Fn(&Command) -> Action<'_>,
 ) -> Result<Cleared> {
     let worker = &client.worker;
-    let pid = worker.registry.next_pid()?;
+    let slot = worker.registry.reserve()?;
     let spec = client.spec_alone(command.sandbox_id.as_deref(), command.spec.take())?;
     let command = &*command;
     let call = Call {
@@ -95,12 +96,13 @@ pub(super) async fn clear(
     };
     let (in_use, sandbox, lease) = enter.await.inspect_err(|error| logged.end_with(Some(error)))?;
     let instance = &in_use.instance;
-    let (warnings, counts) = match lease {
-        Some(_) => (instance.warnings.clone(), Counts::default()),
+    let (mut warnings, counts) = match lease {
+        Some(_) => ([instance.warnings.clone(), instance.take_news()].concat(), Counts::default()),
         None => (instance.check_guards(), instance.counts()),
     };
+    warnings.extend(command.warning.map(str::to_owned));
     let started = (SystemTime::now(), Instant::now());
-    Ok(Cleared { worker: worker.clone(), pid, sandbox, in_use, lease, logged, counts, warnings, started })
+    Ok(Cleared { worker: worker.clone(), slot, sandbox, in_use, lease, logged, counts, warnings, started })
 }
 
 impl Cleared {
@@ -110,6 +112,7 @@ impl Cleared {
 
     /// Notes in the audit log that the command did not start after all.
     pub fn failed(&self, error: Error) -> Error {
+        let error = self.in_use.blame_end(error);
         self.logged.end_with(Some(&error));
         error
     }
@@ -128,21 +131,23 @@ impl Cleared {
             tokio::time::timeout(bounds::START_DEADLINE, start).await.map_err(late)?.step("start the command")?;
         Ok(match start {
             Ok((_, terminal)) => Spawned { job, terminal, failure: None },
-            Err(failed) => Spawned { job, terminal: None, failure: Some(explain_failure(failed, command, instance)?) },
+            Err(failed) => {
+                Spawned { job, terminal: None, failure: Some(explain_failure(failed, command, instance).await?) }
+            }
         })
     }
 
     /// Enters the process in the registry. The caller must see the run through.
-    pub fn register(mut self, command: &Command, job: Job, streams: Streams) -> (Started, Run) {
+    pub fn register(mut self, command: &Command, job: UnlistedJob, streams: Streams) -> (Started, Run) {
         let (shown, args) = command.shown();
         let process = Arc::new(Process {
-            pid: self.pid,
+            pid: self.slot.pid,
             sandbox_id: self.sandbox.id.clone(),
             command: shown,
             args,
             agent: command.agent.clone(),
             started_at: self.started.0,
-            job,
+            job: job.into_listed(),
             streams,
             started: self.started.1,
             warnings: Mutex::new(std::mem::take(&mut self.warnings)),
@@ -163,11 +168,11 @@ impl Cleared {
 }
 
 /// A program that cannot run is a result, which this returns the cause of. Any other failure is an error.
-fn explain_failure(failed: Failed, command: &Command, instance: &Instance) -> Result<Error> {
+async fn explain_failure(failed: Failed, command: &Command, instance: &Instance) -> Result<Error> {
     let cause = io::Error::from_raw_os_error(failed.errno);
     match failed.step {
         _ if failed.errno == libc::EAGAIN => {
-            Err(Error::limit(format!("no command can start: {}", denials::pids(instance).hint)))
+            Err(Error::limit(format!("no command can start: {}", limits::pids(instance).hint)))
         }
         Step::Prepare if failed.errno == libc::ENOSPC => {
             Err(Error::limit("the sandbox or the machine has no terminal left; close some, or raise kernel.pty.max"))
@@ -176,7 +181,7 @@ fn explain_failure(failed: Failed, command: &Command, instance: &Instance) -> Re
         Step::EnterDirectory => {
             let cwd = command.directory(instance);
             let error = Error::io(format!("enter the directory {}", cwd.display()), cause);
-            Err(denials::unseen(instance, &cwd).into_iter().fold(error, |error, denial| error.advise(denial.hint)))
+            Err(hints::for_directory(instance, cwd, error).await)
         }
         Step::Execute if command.args.is_none() => Ok(Error::io("bash", cause)),
         Step::Execute if failed.errno == libc::ENOENT && !command.text.contains('/') => {

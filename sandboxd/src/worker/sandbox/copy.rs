@@ -1,5 +1,6 @@
 //! The stored changes of copy-on-write sandboxes, reached from the runtime without blocking it.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
@@ -28,13 +29,16 @@ pub struct Copies {
     privilege: Privilege,
     launchers: Arc<Launchers>,
     marks_reader: Mutex<Option<Channel<(), MarksAnswer>>>,
+    unreadable: Mutex<BTreeMap<String, Error>>,
     /// Held from loading stored copies until they are in the table.
     pub(super) restoring: tokio::sync::Mutex<()>,
 }
 
 pub struct Copy {
     copies: Arc<Copies>,
-    layer: Layer,
+    metadata: Metadata,
+    /// `None` once it is removed, so that whoever still refers to the sandbox keeps no descriptor open.
+    layer: Mutex<Option<Arc<Layer>>>,
     /// Paths from the workspace whose change is sensitive, beside the built-in ones.
     protect: Vec<String>,
     has_changes: AtomicBool,
@@ -42,7 +46,8 @@ pub struct Copy {
 
 impl Copies {
     pub fn new(privilege: Privilege, launchers: Arc<Launchers>) -> Self {
-        Self { privilege, launchers, marks_reader: Mutex::default(), restoring: tokio::sync::Mutex::default() }
+        let (marks_reader, unreadable, restoring) = Default::default();
+        Self { privilege, launchers, marks_reader, unreadable, restoring }
     }
 
     pub async fn create(self: &Arc<Self>, metadata: Metadata, protect: Vec<String>) -> Result<Arc<Copy>> {
@@ -50,33 +55,41 @@ impl Copies {
             let workspace = open_workspace(&metadata)?;
             Store::open(Path::new(STORE))?.create(metadata, workspace)
         });
-        Ok(Arc::new(Copy { copies: self.clone(), layer: layer.await?, protect, has_changes: false.into() }))
+        Ok(Arc::new(Copy::new(self, layer.await?, protect)))
     }
 
     /// The stored copies that no worker has. Those that were never written to are removed.
-    pub async fn load_all(self: &Arc<Self>) -> Vec<Result<Copy>> {
+    pub async fn load_all(self: &Arc<Self>) -> Vec<Copy> {
         let copies = self.clone();
         let load_all = move || {
-            if !Path::new(STORE).exists() {
-                return Ok(Vec::new());
-            }
-            let store = Store::open(Path::new(STORE))?;
-            store.sweep()?;
-            let load = |id: &String| {
-                let layer = match store.load(id) {
-                    Err(error) if error.kind == ErrorKind::Busy => return Ok(None),
-                    layer => layer?,
-                };
-                // If this fails, the next call on the sandbox tries again and says why.
-                let _ = open_workspace(layer.metadata()).and_then(|workspace| layer.recover(workspace.as_fd()));
-                if layer.is_untouched() == Ok(true) {
-                    return store.remove(&layer).map(|()| None);
+            let (mut loaded, mut unreadable) = (Vec::new(), BTreeMap::new());
+            if Path::new(STORE).exists() {
+                let store = Store::open(Path::new(STORE))?;
+                store.sweep()?;
+                for id in store.list()? {
+                    match load(&store, &id) {
+                        Ok(layer) => loaded.extend(layer.map(|layer| Copy::new(&copies, layer, Vec::new()))),
+                        Err(error) if matches!(error.kind, ErrorKind::Busy | ErrorKind::NotFound) => {}
+                        Err(error) => _ = unreadable.insert(id, error),
+                    }
                 }
-                Ok(Some(Copy { copies: copies.clone(), layer, protect: Vec::new(), has_changes: true.into() }))
-            };
-            Ok(store.list()?.iter().filter_map(|id| load(id).transpose()).collect())
+            }
+            *copies.unreadable.lock() = unreadable;
+            Ok(loaded)
         };
-        blocking(load_all).await.unwrap_or_else(|error| vec![Err(error)])
+        let loaded = blocking(load_all).await.inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default();
+        loaded.into_iter().inspect(|copy| copy.has_changes.store(true, Ordering::Relaxed)).collect()
+    }
+
+    /// The ids that the last [`Self::load_all`] could not open, each with the reason.
+    pub fn unreadable(&self) -> BTreeMap<String, Error> {
+        self.unreadable.lock().clone()
+    }
+
+    /// Deletes one of [`Self::unreadable`].
+    pub async fn remove_unreadable(&self, id: String) -> Result<()> {
+        self.unreadable.lock().remove(&id);
+        blocking(move || Store::open(Path::new(STORE))?.remove_unread(&id)).await
     }
 
     /// This blocks.
@@ -102,8 +115,18 @@ impl Copies {
 }
 
 impl Copy {
+    fn new(copies: &Arc<Copies>, layer: Layer, protect: Vec<String>) -> Self {
+        let (metadata, layer) = (layer.metadata().clone(), Mutex::new(Some(Arc::new(layer))));
+        Self { copies: copies.clone(), metadata, layer, protect, has_changes: false.into() }
+    }
+
     pub fn metadata(&self) -> &Metadata {
-        self.layer.metadata()
+        &self.metadata
+    }
+
+    fn layer(&self) -> Result<Arc<Layer>> {
+        let gone = || Error::not_found(format!("the sandbox {} has ended; create another", self.metadata.id));
+        self.layer.lock().clone().ok_or_else(gone)
     }
 
     pub(super) fn protecting(self, protect: Vec<String>) -> Self {
@@ -116,18 +139,19 @@ impl Copy {
         work: impl FnOnce(&Layer, Workspace<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let copy = self.clone();
-        blocking(move || {
-            let directory = open_workspace(copy.metadata())?;
+        let worked = blocking(move || {
+            let (layer, directory) = (copy.layer()?, open_workspace(copy.metadata())?);
             let marks = |files: &[BorrowedFd<'_>]| copy.copies.read_marks(files);
-            work(&copy.layer, Workspace { directory: directory.as_fd(), marks: &marks, protect: &copy.protect })
-        })
-        .await
+            work(&layer, Workspace { directory: directory.as_fd(), marks: &marks, protect: &copy.protect })
+        });
+        // If the sandbox was destroyed meanwhile, that is the cause.
+        worked.await.or_else(|error| self.layer().and(Err(error)))
     }
 
     /// Looks for changes, and notes what the host has at their paths. In doubt, there are changes.
     pub async fn check(self: &Arc<Self>) -> bool {
         let copy = self.clone();
-        let has_changes = blocking(move || copy.layer.is_untouched()).await != Ok(true)
+        let has_changes = blocking(move || copy.layer()?.is_untouched()).await != Ok(true)
             && self.with(|layer, workspace| layer.has_changes(workspace)).await.unwrap_or(true);
         self.has_changes.store(has_changes, Ordering::Relaxed);
         has_changes
@@ -148,10 +172,20 @@ impl Copy {
         .await
     }
 
-    pub(super) async fn remove(self: &Arc<Self>) -> Result<()> {
-        let copy = self.clone();
-        blocking(move || Store::open(Path::new(STORE))?.remove(&copy.layer)).await
+    pub(super) async fn remove(&self) -> Result<()> {
+        let Some(layer) = self.layer.lock().take() else { return Ok(()) };
+        // It may have gone with the whole state directory.
+        blocking(move || if Path::new(STORE).exists() { Store::open(Path::new(STORE))?.remove(&layer) } else { Ok(()) })
+            .await
     }
+}
+
+/// Opens a stored layer, or removes it if it holds nothing.
+fn load(store: &Store, id: &str) -> Result<Option<Layer>> {
+    let layer = store.load(id)?;
+    // If this fails, the next call on the sandbox tries again and says why.
+    let _ = open_workspace(layer.metadata()).and_then(|workspace| layer.recover(workspace.as_fd()));
+    if layer.is_untouched() == Ok(true) { store.remove(&layer).map(|()| None) } else { Ok(Some(layer)) }
 }
 
 /// The stored path had no links in it. One that has appeared since could lead an apply elsewhere.

@@ -17,6 +17,7 @@ use tokio::sync::{oneshot, watch};
 use crate::bounds;
 use crate::worker::channel::AsyncChannel;
 use crate::worker::launchers::{FIRST_KEEPER, Launch};
+use crate::worker::patience;
 
 pub struct Init {
     pub launch: Launch,
@@ -59,6 +60,11 @@ impl Init {
         let _ = self.link.awaited.subscribe().wait_for(Option::is_none).await;
     }
 
+    /// Whether it has died, or is being killed.
+    pub fn is_ending(&self) -> bool {
+        self.launch.is_killed() || self.link.awaited.borrow().is_none()
+    }
+
     /// The child is usable at once: what is sent to it waits in the channel.
     pub async fn start<S: Serialize, R: DeserializeOwned>(&self, role: Role) -> io::Result<Child<S, R>> {
         let (near, far) = Channel::pair()?;
@@ -78,12 +84,21 @@ impl Init {
         }
     }
 
+    /// What the processes below a child use now, or `None` if that child has gone.
+    pub async fn measure(&self, child: Key) -> Option<Usage> {
+        let key = self.link.next_key();
+        match self.link.ask(key, Order::Measure { key, child }).await? {
+            (Report::Measured(_, usage), _) => usage,
+            _ => None,
+        }
+    }
+
     /// Kills a child and all below it, and returns what they had used once they are gone.
     ///
     /// If they do not go, the whole sandbox is killed: a timeout must not leave its command running.
     pub async fn end(&self, key: Key) -> Usage {
-        match tokio::time::timeout(bounds::ANSWER_DEADLINE, self.link.ask(key, Order::End(key))).await {
-            Ok(Some((Report::Ended(_, usage), _))) => usage,
+        match patience::within(bounds::ANSWER_DEADLINE, self.link.ask(key, Order::End(key))).await {
+            Some(Some((Report::Ended(_, usage), _))) => usage,
             _ => {
                 self.launch.kill();
                 Usage::default()
@@ -120,7 +135,7 @@ impl Link {
     /// Takes init's reports until it dies.
     async fn serve(self: Arc<Self>) {
         while let Ok(Some((report, fds))) = self.channel.receive().await {
-            let (Report::Ended(key, _) | Report::Socket(key, _)) = report;
+            let (Report::Ended(key, _) | Report::Measured(key, _) | Report::Socket(key, _)) = report;
             self.edit(|awaited| {
                 _ = awaited
                     .extract_if(.., |(awaited, _)| *awaited == key)

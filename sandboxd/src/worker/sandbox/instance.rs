@@ -1,32 +1,34 @@
 //! One run of a sandbox: launching it from a spec, and what is known about it from then on.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rustix::fs::{Mode, OFlags};
 use sandbox_core::init::messages::Role;
 use sandbox_core::launcher::Privilege;
-use sandbox_core::plan::{Failure, Handle, Identity, Launched};
-use sandbox_core::policy::{Mapping, Policy, Surroundings, View, Watch};
+use sandbox_core::plan::{Failure, Handle, Identity, Launched, SHARED_SOURCE};
+use sandbox_core::policy::{GrantedFile, Mapping, Policy, Surroundings, View, Watch};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::sandboxes::Enforced;
 use sandboxd_protocol::spec::{Need, NetworkMode};
 use sandboxd_protocol::{Error, Result, text};
 
 use super::Sandbox;
+use super::counters::{Counters, Counts};
 use super::init::{Init, Keeper};
 use super::network::Network;
+use super::worktrees::{StandIns, Target};
 use crate::bounds;
-use crate::worker::Worker;
 use crate::worker::channel::AsyncChannel;
 use crate::worker::launchers::{Answered, FIRST_KEEPER, Intent};
+use crate::worker::{Worker, lookers, patience};
 
 pub struct Instance {
     pub init: Init,
-    pub view: View,
+    pub view: Arc<View>,
     /// What commands start with.
     pub env: BTreeMap<String, String>,
     pub surroundings: Surroundings,
@@ -36,17 +38,16 @@ pub struct Instance {
     /// What the sandbox sees, read-only, at [`sandbox_core::plan::SHARED_DIR`].
     pub shared_dir: Arc<OwnedFd>,
     pub network: Network,
+    pub counters: Counters,
+    /// The daemon's, for messages.
+    pub state_dir: PathBuf,
     watch: Mutex<Watch>,
-    memory_events: Option<File>,
-    pids_events: Option<File>,
-}
-
-/// How often the sandbox's limits have struck.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Counts {
-    pub killed_for_memory: u64,
-    pub refused_forks: u64,
-    pub refused_connections: u64,
+    /// Those that have not been reported as replaced.
+    granted: Mutex<Vec<GrantedFile>>,
+    /// [`Handle::Root`].
+    root: Arc<OwnedFd>,
+    stand_ins: StandIns,
+    news: Mutex<Vec<String>>,
 }
 
 impl Instance {
@@ -73,7 +74,6 @@ impl Instance {
                 run as a user who can write to the workspace, with `--user UID`"
             )));
         }
-        // The first time, this reads every system directory, which on a cold disk can outlast the deadline.
         let policy = super::blueprint::decide_again(worker, sandbox, Mapping::Impossible).await?;
         let mut instance = start(policy).await.map_err(into_error)?;
         instance.warnings.push(format!(
@@ -89,8 +89,8 @@ impl Instance {
         policy: Policy,
         layers: Option<&OwnedFd>,
     ) -> Result<Self, Failure> {
-        let rules = (super::network::rules(&policy)?, policy.profile.own.network.learn == Some(true));
-        let Policy { view, plan, mut sources, footing, env, surroundings, watch, .. } = policy;
+        let rules = (super::network::rules(&policy)?, policy.network_rules.learn == Some(true));
+        let Policy { view, plan, mut sources, footing, env, surroundings, watch, granted, .. } = policy;
         let step = "launch the sandbox";
         sources.extend(layers.map(OwnedFd::try_clone).transpose().step(step)?);
         let (identity, mode, copy_on_write) = (plan.identity, plan.network, plan.has_copy());
@@ -132,39 +132,84 @@ impl Instance {
             });
         }
         let network = Network::start(worker, &sandbox.id, rules, &init, &mut take, &surroundings).await?;
+        let root = take(Handle::Root).ok_or(rustix::io::Errno::BADF).step(step)?;
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         Ok(Self {
             init,
             network,
-            view,
+            view: Arc::new(view),
             env,
             surroundings,
             enforced,
             warnings: Vec::new(),
-            shared_dir: Arc::new(take(Handle::SharedDir).ok_or(rustix::io::Errno::BADF).step(step)?),
+            shared_dir: Arc::new(rustix::fs::openat(&root, SHARED_SOURCE, flags, Mode::empty()).step(step)?),
             watch: Mutex::new(watch),
-            memory_events: take(Handle::MemoryEvents).map(File::from),
-            pids_events: take(Handle::PidsEvents).map(File::from),
+            counters: Counters::new(take),
+            state_dir: worker.settings.state_dir.clone(),
+            granted: Mutex::new(granted),
+            root: Arc::new(root),
+            stand_ins: StandIns::new(&worker.inotify),
+            news: Mutex::default(),
         })
+    }
+
+    /// Does what a running sandbox needs done in the background. Never returns.
+    pub(super) async fn maintain(&self) {
+        let target = Target { view: &self.view, init: &self.init, root: &self.root, warn: &|news| self.warn(news) };
+        self.stand_ins.maintain(target).await;
+    }
+
+    /// Catches up with the host before a command or a file call. It fails if the workspace is no longer at its path.
+    pub async fn catch_up(&self) -> Result<()> {
+        let in_doubt: Vec<_> = self.granted.lock().iter().filter(|file| !file.is_surely_in_place()).cloned().collect();
+        if !in_doubt.is_empty() {
+            let look =
+                lookers::GRANTS.run(move || Vec::from_iter(in_doubt.into_iter().filter(GrantedFile::is_replaced)));
+            let replaced = patience::within(bounds::LOOK_DEADLINE, look).await.transpose()?.unwrap_or_default();
+            if replaced.iter().any(|file| file.path == self.view.workspace) {
+                return Err(Error::conflict(format!(
+                    "the workspace {} was moved, removed or replaced on the host, and this sandbox still has the old \
+                    directory; put that back, or create another sandbox",
+                    self.view.workspace.display()
+                )));
+            }
+            for file in self.granted.lock().extract_if(.., |file| replaced.contains(file)) {
+                self.warn(format!(
+                    "{} was moved, removed or replaced on the host, and this sandbox still has the old one; \
+                    create another sandbox",
+                    file.path.display()
+                ));
+            }
+        }
+        tokio::select! {
+            biased;
+            () = self.stand_ins.current() => {}
+            () = self.init.died() => {}
+        }
+        Ok(())
+    }
+
+    fn warn(&self, warning: String) {
+        let mut news = self.news.lock();
+        if news.len() < bounds::DENIALS && !news.contains(&warning) {
+            news.push(warning);
+        }
+    }
+
+    /// The warnings that have come up in the background, and that nobody has been given yet.
+    pub fn take_news(&self) -> Vec<String> {
+        std::mem::take(&mut self.news.lock())
     }
 
     /// Which guards have stopped guarding since the last check.
     pub fn check_guards(&self) -> Vec<String> {
-        let warnings = self.watch.lock().check();
+        let warnings = [self.watch.lock().check(), self.take_news()].concat();
         warnings.iter().for_each(|warning| tracing::warn!("{}", text::escape(warning)));
         warnings
     }
 
     pub fn counts(&self) -> Counts {
-        let count = |file: &Option<File>, key: &str| {
-            let mut text = [0; 256];
-            let length = file.as_ref()?.read_at(&mut text, 0).ok()?;
-            str::from_utf8(&text[..length]).ok()?.lines().find_map(|line| line.strip_prefix(key)?.parse().ok())
-        };
-        Counts {
-            killed_for_memory: count(&self.memory_events, "oom_kill ").unwrap_or(0),
-            refused_forks: count(&self.pids_events, "max ").unwrap_or(0),
-            refused_connections: self.network.refusals(),
-        }
+        self.counters.read(self.network.refusals())
     }
 }
 

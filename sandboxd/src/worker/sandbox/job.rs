@@ -13,6 +13,8 @@ use tokio::sync::{Notify, mpsc, oneshot, watch};
 
 use super::Instance;
 use super::init::Keeper;
+use crate::bounds;
+use crate::worker::patience;
 
 /// A keeper that its command keeps stopping is not waited for.
 const QUESTION_DEADLINE: Duration = Duration::from_secs(2);
@@ -27,6 +29,14 @@ pub struct Job {
     key: Key,
 }
 
+/// The one owner of a command from its launch until it is in the registry.
+///
+/// Dropping it kills the command and all that it started, so a call that is given up leaves nothing unlisted.
+pub struct UnlistedJob {
+    job: Job,
+    is_listed: bool,
+}
+
 /// A request, and who wants the keeper's answer to it.
 type Question = (Request, Option<oneshot::Sender<Event>>);
 
@@ -34,13 +44,13 @@ type Question = (Request, Option<oneshot::Sender<Event>>);
 pub type Started = (usize, Option<OwnedFd>);
 
 impl Job {
-    /// Starts a command, and returns once it runs or has failed to. If this is cancelled, the command is killed.
+    /// Starts a command, and returns once it runs or has failed to. Safe to cancel.
     pub async fn start(
         instance: &Arc<Instance>,
         role: Role,
         spawn: Spawn,
         streams: Vec<OwnedFd>,
-    ) -> io::Result<(Self, Result<Started, Failed>)> {
+    ) -> io::Result<(UnlistedJob, Result<Started, Failed>)> {
         let (request, fds) = (Request::Spawn(spawn), streams.iter().map(AsFd::as_fd).collect::<Vec<_>>());
         // A command can kill an idle keeper. That shows as a failure to send, and so nothing runs twice.
         let keeper = match instance.init.take_idle(role) {
@@ -69,6 +79,8 @@ impl Job {
             }
             ended.send_replace(Some(end));
         });
+        // No await lies between the keeper getting the command and this.
+        let job = UnlistedJob { job, is_listed: false };
         // With no word at all, the command was quick enough to kill its keeper, or the sandbox has died.
         Ok((job, start.await.unwrap_or(Ok((0, None)))))
     }
@@ -112,17 +124,26 @@ impl Job {
         self.end.clone().wait_for(Option::is_some).await.ok().and_then(|end| *end).unwrap_or(killed)
     }
 
-    /// What the tree uses now, or what it had used when it ended.
-    pub async fn usage(&self) -> Usage {
-        match self.ask(Request::Measure).await {
-            Some(Event::Usage(usage)) => usage,
-            _ => self.end.borrow().map(|end| end.usage).unwrap_or_default(),
+    /// What the tree uses now, or what it had used when it ended. `None` if the sandbox does not answer.
+    pub async fn usage(&self) -> Option<Usage> {
+        if let Some(Event::Usage(usage)) = self.ask(Request::Measure).await {
+            return Some(usage);
         }
+        // A command can stall its keeper, but not init.
+        let from_init = async { self.instance.upgrade()?.init.measure(self.key).await };
+        let measured = async {
+            tokio::select! {
+                biased;
+                exit = self.wait() => exit.usage,
+                Some(usage) = from_init => usage,
+            }
+        };
+        patience::within(bounds::ANSWER_DEADLINE, measured).await
     }
 
     async fn tell(&self, request: Request) {
         // It fails only if the command has ended.
-        let _ = self.requests.send_timeout((request, None), QUESTION_DEADLINE).await;
+        let _ = patience::within(QUESTION_DEADLINE, self.requests.send((request, None))).await;
     }
 
     async fn ask(&self, request: Request) -> Option<Event> {
@@ -131,14 +152,35 @@ impl Job {
             self.requests.send((request, Some(asker))).await.ok()?;
             answer.await.ok()
         };
-        tokio::time::timeout(QUESTION_DEADLINE, ask).await.ok()?
+        patience::within(QUESTION_DEADLINE, ask).await?
+    }
+}
+
+impl UnlistedJob {
+    pub fn handle(&self) -> Job {
+        self.job.clone()
+    }
+
+    /// Hands the command to the registry.
+    pub fn into_listed(mut self) -> Job {
+        self.is_listed = true;
+        self.handle()
+    }
+}
+
+impl Drop for UnlistedJob {
+    fn drop(&mut self) {
+        if !self.is_listed {
+            let job = self.handle();
+            tokio::spawn(async move { job.kill_all().await });
+        }
     }
 }
 
 /// Follows a command to its end. `None` means that its tree is to be killed.
 async fn follow(
     keeper: &Keeper,
-    mut started: oneshot::Sender<Result<Started, Failed>>,
+    started: oneshot::Sender<Result<Started, Failed>>,
     mut questions: mpsc::Receiver<Question>,
     kill: &Notify,
 ) -> Option<Exit> {
@@ -150,11 +192,12 @@ async fn follow(
                 // A late answer about this keeper's last command.
                 _ => {}
             },
-            () = started.closed() => return None,
+            () = kill.notified() => return None,
         }
     };
     let has_failed = first.is_err();
-    started.send(first).ok()?;
+    // A caller that has gone has dropped its `UnlistedJob`.
+    let _ = started.send(first);
     if has_failed {
         return Some(Exit { status: 0, usage: Usage::default(), left_nothing: true });
     }

@@ -2,11 +2,14 @@
 
 mod blueprint;
 mod copy;
+mod counters;
 mod init;
 mod instance;
 mod job;
 mod network;
+mod stored;
 mod table;
+mod worktrees;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,11 +24,13 @@ use sandboxd_protocol::spec::Spec;
 use sandboxd_protocol::{Error, Result};
 use tokio::sync::watch;
 
-pub use self::blueprint::{Blueprint, restore};
+pub use self::blueprint::Blueprint;
 pub use self::copy::{Copies, Copy};
-pub use self::instance::{Counts, Instance};
-pub use self::job::Job;
+pub use self::counters::Counts;
+pub use self::instance::Instance;
+pub use self::job::{Job, UnlistedJob};
 pub use self::network::rules as network_rules;
+pub use self::stored::restore;
 pub use self::table::Sandboxes;
 use super::Worker;
 
@@ -45,6 +50,8 @@ pub struct Sandbox {
     pub approval: sandboxd_approval::Policy,
     /// The changes of a copy-on-write workspace.
     pub copy: Option<Arc<Copy>>,
+    /// Why its stored rules cannot be read. It then never starts.
+    pub problem: Option<String>,
     spec: Arc<Spec>,
     idle_timeout: Option<Duration>,
     life: Life,
@@ -73,7 +80,7 @@ pub struct Lease {
 /// A running sandbox, which does not count as idle and is not restarted while this exists.
 pub struct InUse {
     pub instance: Arc<Instance>,
-    _user: User,
+    user: User,
 }
 
 struct User(Arc<Sandbox>);
@@ -97,7 +104,8 @@ impl Sandbox {
                 self.restart(worker).await?
             }
         };
-        Ok(InUse { instance, _user: user })
+        instance.catch_up().await?;
+        Ok(InUse { instance, user })
     }
 
     pub fn running(&self) -> Option<Arc<Instance>> {
@@ -154,6 +162,7 @@ impl Sandbox {
         };
         match &self.copy {
             Some(_) if discard => {
+                self.life.has_ended.store(true, Ordering::Relaxed);
                 let _transition = self.life.transition.lock().await;
                 let warnings = self.unmount().await;
                 self.remove(worker, warnings.clone()).await.map(|()| warnings)
@@ -213,7 +222,7 @@ impl Sandbox {
         let ending = instance.clone();
         tokio::spawn(async move {
             ending.init.launch.end().await;
-            ending.network.engine.drain().await;
+            ending.network.drain().await;
         });
         Some(instance)
     }
@@ -248,13 +257,19 @@ impl Sandbox {
             return Ok(instance);
         }
         if self.copy.is_none() || !worker.sandboxes.holds(self) {
-            return Err(Error::not_found(format!("the sandbox {} has ended; create another", self.label())));
+            return Err(self.has_ended_error());
+        }
+        if let Some(problem) = &self.problem {
+            return Err(Error::unsupported(format!(
+                "the sandbox {0} cannot start: {problem}; `sbx diff {0}`, `sbx apply {0}` and `sbx discard {0}` still work",
+                self.label()
+            )));
         }
         self.start(worker, blueprint::decide_again(worker, self, Mapping::Try).await?).await
     }
 
     async fn start(self: &Arc<Self>, worker: &Arc<Worker>, policy: Policy) -> Result<Arc<Instance>> {
-        let written = self.life.ports.lock().take().unwrap_or_else(|| policy.profile.own.network.publish.clone());
+        let written = self.life.ports.lock().take().unwrap_or_else(|| policy.network_rules.publish.clone());
         let ports = written.iter().map(|port| Port::parse_and_bind(port)).collect::<Result<Vec<_>>>()?;
         let layers = match &self.copy {
             Some(copy) => Some(copy.layers().await?),
@@ -265,6 +280,10 @@ impl Sandbox {
         *self.life.instance.lock() = Some(instance.clone());
         tokio::spawn(oversee(worker.clone(), self.clone(), instance.clone()));
         Ok(instance)
+    }
+
+    fn has_ended_error(&self) -> Error {
+        Error::not_found(format!("the sandbox {} has ended; create another", self.label()))
     }
 
     fn label(&self) -> &str {
@@ -285,9 +304,17 @@ async fn oversee(worker: Arc<Worker>, sandbox: Arc<Sandbox>, instance: Arc<Insta
     tokio::select! {
         () = instance.init.died() => {}
         () = idle => {}
+        () = instance.maintain() => {}
     }
     if sandbox.running().is_some_and(|current| Arc::ptr_eq(&current, &instance)) {
         sandbox.end(&worker).await;
+    }
+}
+
+impl InUse {
+    /// A call that fails because its sandbox is ending says that, and not what became of a process or a channel.
+    pub fn blame_end(&self, error: Error) -> Error {
+        if self.instance.init.is_ending() { self.user.0.has_ended_error() } else { error }
     }
 }
 

@@ -18,6 +18,7 @@ use tokio::time::Instant;
 use super::init::Init;
 use crate::bounds;
 use crate::worker::Worker;
+use crate::worker::patience;
 
 pub struct Network {
     pub engine: Engine,
@@ -42,14 +43,19 @@ struct State {
 }
 
 pub fn rules(policy: &Policy) -> Result<Rules> {
-    let own = &policy.profile.own.network;
+    let rules = &policy.network_rules;
     match policy.plan.network {
         NetworkMode::Host => Ok(Rules::unrestricted()),
-        _ => Rules::parse(&own.allow, &own.deny, &own.hosts, own.learn == Some(true)),
+        _ => Rules::parse(&rules.allow, &rules.deny, &rules.hosts, rules.learn == Some(true)),
     }
 }
 
 impl Network {
+    /// Sends on what a sandbox that has ended wrote, but does not wait long for a server that takes nothing.
+    pub async fn drain(&self) {
+        patience::within(bounds::DRAIN_DEADLINE, self.engine.drain()).await;
+    }
+
     /// `take` gives the launcher's descriptors.
     pub(super) async fn start(
         worker: &Arc<Worker>,

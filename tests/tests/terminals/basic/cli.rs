@@ -5,7 +5,7 @@ use sandboxd_protocol::terminals::Until;
 use sandboxd_tests::{Mode, World, eventually, finish, in_every_mode};
 use serde_json::{Value, json};
 
-use crate::lab::Lab;
+use crate::lab::{Lab, exec, outcome};
 use crate::person::Person;
 
 const SHELL: &str = "sbx shell -e 'PS1=inside> '";
@@ -201,9 +201,47 @@ fn scripts_can_ask_for_a_terminal() {
 
     let mut wire = world.connect();
     let session_id = world.on_host("sbx run -d -t -- bash");
-    assert_eq!(wire.call("shell_exec", json!({ "session_id": session_id, "command": "echo hi" }))["output"], "hi\n");
+    assert_eq!(exec(&mut wire, &json!(session_id), "echo hi")["output"], "hi\n");
     let opened: Value = serde_json::from_str(&world.on_host("sbx run -dt --json --timeout 0.2 -- cat")).unwrap();
-    assert_eq!(wire.call("wait_for_process", json!({ "pid": opened["pid"] }))["timed_out"], true);
+    assert_eq!(outcome(&mut wire, &opened["pid"])["timed_out"], true);
+}
+
+in_every_mode!(json_has_a_result_for_a_program_that_cannot_start);
+fn json_has_a_result_for_a_program_that_cannot_start(mode: Mode) {
+    let world = World::new(mode);
+    let id = world.on_host("sbx create");
+    let result = |args: &[&str], program: &str| {
+        let finished = finish(world.sbx(&["--json"]).args(args).arg(program));
+        let mut ran: Value = serde_json::from_str(&finished.stdout).unwrap_or_else(|_| panic!("{finished:?}"));
+        assert_eq!(ran["exit_code"], json!(finished.code));
+        assert!(ran["pid"].take().is_u64() && ran["duration_ms"].take().is_u64() && ran["denials"].take().is_array());
+        assert!(ran["sandbox_id"].take().as_str().is_some_and(|named| named == id || !args.contains(&&*id)));
+        ran
+    };
+    for (program, code, errno) in [("no-such-program", 127, "ENOENT"), ("/usr", 126, "EACCES")] {
+        let on_pipes = result(&["exec", &id, "--"], program);
+        assert_eq!((&on_pipes["exit_code"], &on_pipes["errno"]), (&json!(code), &json!(errno)));
+        for args in [
+            &["run", "-t", "--"][..],
+            &["run", "-dt", "--"],
+            &["exec", "-t", &id, "--"],
+            &["shell", "--shell"],
+            &["shell", &id, "--shell"],
+        ] {
+            assert_eq!(result(args, program), on_pipes, "{args:?}");
+        }
+    }
+}
+
+#[test]
+fn json_has_a_result_after_the_detach_key() {
+    let world = World::new(Mode::User);
+    let mut person = Person::new(&world);
+    person.start("sbx shell --json");
+    person.send("\x1d\r");
+    let output = person.check_end(0);
+    let ran: Value = serde_json::from_str(&output[output.find('{').expect("there is no result")..]).unwrap();
+    assert_eq!((&ran["status"], running_shells(&world)), (&json!("running"), 1));
 }
 
 #[test]

@@ -7,7 +7,7 @@ use sandboxd_protocol::terminals::Until;
 use sandboxd_tests::{Mode, eventually};
 use serde_json::json;
 
-use crate::lab::{Lab, call};
+use crate::lab::{Lab, Session, call};
 
 /// Room for the transcript and for one answer that holds it.
 const MOST_GROWTH: u64 = 24 << 20;
@@ -25,15 +25,18 @@ fn sequences_and_characters_may_be_split() {
     let lab = Lab::new(Mode::User);
     let mut session =
         lab.script(r"stty -echo; printf 'Pass\033[3'; read; printf '1mword: \342\202'; read; printf '\254\377'");
-    session.check("expect", json!({ "pattern": "Pass", "raw": true, "timeout_secs": 0 }), json!({}));
+    session.check("expect", json!({ "pattern": "Pass", "raw": true }), json!({ "matched": true }));
     session.wait(Until::Input);
     session.send("\n");
     assert_eq!(session.expect("^word: ").output, "word: ");
     session.send("\n");
     assert_eq!(session.wait(Until::Exit).output, "€\u{fffd}");
 
-    let mut session = lab.script(r"printf 'Pass\033[3'; sleep 0.1; printf '1mword: '");
-    assert_eq!(session.expect("Password: ").output, "Password: ");
+    let mut session = lab.script(r"stty -echo; printf 'Pass\033[3'; read; printf '1mword: '");
+    eventually("the first half is in", || session.transcript().ends_with("[3"));
+    let waiting = start_expect(&mut session, "Password: ");
+    session.send("\n");
+    assert!(session.client().answer(waiting).unwrap().get().contains(r#""output":"Password: ""#));
 }
 
 #[test]
@@ -133,12 +136,7 @@ fn bad_input_harms_nothing() {
 fn one_call_reads_at_a_time_and_delays_nothing_else() {
     let lab = Lab::new(Mode::User);
     let mut session = lab.script("echo kept; cat");
-    let params = json!({ "session_id": session.session_id(), "pattern": "never", "timeout_secs": 1000 });
-    let waiting = session.client().send("shell_expect", &params).unwrap();
-    eventually("the expect waits", || {
-        let probe = session.try_call("expect", json!({ "pattern": "never", "timeout_secs": 0 }));
-        probe.is_err_and(|error| error.kind() == Some(Busy))
-    });
+    let waiting = start_expect(&mut session, "never");
     session.refuse("read", json!({}), Busy, "another call");
     session.send("\n");
     session.check("screen", json!({}), json!({ "alternate": false }));
@@ -171,6 +169,17 @@ fn random_bytes_leave_the_terminal_usable_and_the_daemon_small() {
     session.expect("\nEND$");
     assert_eq!(session.screen().lines[..2], [format!("e{}", "\u{301}".repeat(8)), "END".to_owned()]);
     assert!(peak_memory(&lab) - before < MOST_GROWTH);
+}
+
+/// Returns the id of a `shell_expect` once it is waiting.
+fn start_expect(session: &mut Session, pattern: &str) -> u64 {
+    let params = json!({ "session_id": session.session_id(), "pattern": pattern, "timeout_secs": 1000 });
+    let waiting = session.client().send("shell_expect", &params).unwrap();
+    eventually("the expect waits", || {
+        let probe = session.try_call("expect", json!({ "pattern": "never", "timeout_secs": 0 }));
+        probe.is_err_and(|error| error.kind() == Some(Busy))
+    });
+    waiting
 }
 
 /// The most that the daemon's children have held, in bytes. The worker is one of them.

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use sandboxd_client::harness::Sandbox;
-use sandboxd_tests::{Mode, World, built_programs, finish};
+use sandboxd_tests::{Mode, PATIENCE, World, built_programs, finish};
 use serde_json::json;
 
 #[test]
@@ -31,7 +31,7 @@ fn the_code_in_the_manual_is_from_the_examples() {
 
 #[test]
 fn a_failed_expect_shows_the_transcript_and_the_screen() {
-    let mut terminal = Sandbox::start().spawn("printf", &[r"gone\033[2J\033[Hshown"]);
+    let mut terminal = Sandbox::start().with_timeout(PATIENCE).spawn("printf", &[r"gone\033[2J\033[Hshown"]);
     let panic = catch_unwind(AssertUnwindSafe(|| terminal.expect("wanted"))).unwrap_err();
     let message = "expected `wanted`, but the program ended with code 0\n--- unread ---\ngoneshown\n\
         --- transcript ---\ngone\\u{1b}[2J\\u{1b}[Hshown\n--- screen ---\nshown";
@@ -50,7 +50,8 @@ fn a_sandbox_ends_when_it_and_its_terminals_are_dropped() {
     let world = std::sync::Arc::new(World::new(Mode::User));
     let mut wire = world.connect();
     let for_connections = world.clone();
-    let mut shell = Sandbox::on(move || Ok(for_connections.connect().0), Default::default()).shell();
+    let mut shell =
+        Sandbox::on(move || Ok(for_connections.connect().0), Default::default()).with_timeout(PATIENCE).shell();
     assert_eq!(shell.exec("echo alive").output, "alive\n");
     drop(shell);
     assert_eq!(wire.call("list_sandboxes", json!({}))["sandboxes"], json!([]));

@@ -5,7 +5,7 @@ use sandboxd_protocol::terminals::Until;
 use sandboxd_tests::{Mode, World, eventually, in_every_mode};
 use serde_json::json;
 
-use crate::lab::Lab;
+use crate::lab::{Lab, exec, outcome};
 
 in_every_mode!(the_terminal_is_the_sandboxs_own_and_the_shell_is_confined);
 fn the_terminal_is_the_sandboxs_own_and_the_shell_is_confined(mode: Mode) {
@@ -31,15 +31,12 @@ fn it_outlives_its_connection_and_closing_ends_all_that_it_started(mode: Mode) {
     let opened = first.call("open_shell", json!({ "agent": "tester" }));
     let (session_id, pid) = (&opened["session_id"], &opened["pid"]);
     let command = "kept=yes; (trap '' HUP; sleep 1000 & echo $! >child)";
-    first.call("shell_exec", json!({ "session_id": session_id, "command": command }));
+    exec(&mut first, session_id, command);
     drop(first);
 
     let mut wire = world.connect();
     wire.call("use_sandbox", json!({ "sandbox_id": sandbox_id }));
-    assert_eq!(
-        wire.call("shell_exec", json!({ "session_id": session_id, "command": "echo $kept" }))["output"],
-        "yes\n"
-    );
+    assert_eq!(exec(&mut wire, session_id, "echo $kept")["output"], "yes\n");
     assert_eq!(&wire.call("list_shells", json!({}))["shells"][0]["session_id"], session_id);
     assert_eq!(&wire.call("list_processes", json!({ "agent": "tester" }))["processes"][0]["pid"], pid);
     assert_eq!(wire.run("kill -0 $(cat child)")["exit_code"], 0);
@@ -47,7 +44,7 @@ fn it_outlives_its_connection_and_closing_ends_all_that_it_started(mode: Mode) {
     let code = wire.call("shell_close", json!({ "session_id": session_id }))["exit_code"].take();
     assert!(code == 129 || code == 0, "{code}");
     assert_eq!(wire.run("kill -0 $(cat child)")["exit_code"], 1);
-    assert_eq!(wire.call("wait_for_process", json!({ "pid": pid }))["exit_code"], code);
+    assert_eq!(outcome(&mut wire, pid)["exit_code"], code);
     assert_eq!(wire.call("list_shells", json!({}))["shells"], json!([]));
     for session_id in [session_id, &json!("unknown")] {
         assert_eq!(wire.refusal("shell_read", json!({ "session_id": session_id })).kind, NotFound);

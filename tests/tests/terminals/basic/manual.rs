@@ -1,9 +1,18 @@
 //! Runs the `console` blocks of the manual in one shell. In their output, `…` stands for any text.
 
 use regex::Regex;
-use sandboxd_tests::{Mode, World};
+use sandboxd_tests::{Mode, PATIENCE, World};
 
 const MANUAL: &str = include_str!("../../../../docs/terminals.md");
+/// Gives `$patience` to each call that would wait for the default time.
+const PATIENT_SBX: &str = r#"sbx() {
+    case "$1 $2 $3" in
+        *timeout_secs*) ;;
+        "call shell_"exec* | "call shell_"expect* | "call shell_"wait* | "call shell_"batch*)
+            set -- "$1" "$2" "${3%?}, \"timeout_secs\": $patience}" ;;
+    esac
+    command sbx "$@"
+}"#;
 
 #[test]
 fn the_manuals_examples_print_what_it_says() {
@@ -18,7 +27,7 @@ fn the_manuals_examples_print_what_it_says() {
     }
     assert!(examples.len() > 5);
     let script: String = examples.iter().map(|(command, _)| format!("{command}printf '\\0'\n")).collect();
-    let printed = World::new(Mode::User).on_host(&script);
+    let printed = World::new(Mode::User).on_host(&format!("patience={}\n{PATIENT_SBX}\n{script}", PATIENCE.as_secs()));
     for ((command, wanted), output) in examples.iter().zip(printed.split('\0')) {
         let pattern = Regex::new(&format!("^{}$", regex::escape(wanted).replace('…', ".*"))).unwrap();
         assert!(pattern.is_match(output), "{command}printed {output}not {wanted}");

@@ -2,7 +2,7 @@
 
 use sandboxd_protocol::ErrorKind;
 use sandboxd_protocol::terminals::Until;
-use sandboxd_tests::{Mode, eventually, in_every_mode};
+use sandboxd_tests::{Mode, in_every_mode};
 use serde_json::json;
 
 use crate::lab::Lab;
@@ -13,6 +13,7 @@ in_every_mode!(commands_behave_as_in_a_script);
 fn commands_behave_as_in_a_script(mode: Mode) {
     let lab = Lab::new(mode);
     let long = "x".repeat(9000);
+    let until_gone = |target| format!("while kill {target} 2>/dev/null; do sleep 0.01; done");
     let cases = [
         ("echo hi", "hi\n", 0),
         ("", "", 0),
@@ -29,8 +30,8 @@ fn commands_behave_as_in_a_script(mode: Mode) {
         ("PS1=\"(venv) $PS1\"; echo a", "a\n", 0),
         ("PS1='> '; PROMPT_COMMAND=; echo b", "b\n", 0),
         ("echo c; return 4", "c\n", 4),
-        ("sleep 100 &", "", 0),
-        ("kill $!; sleep 0.1 & sleep 0.3; printf d; sleep 0", "d", 0),
+        ("sleep 1000 &", "", 0),
+        (&format!("job=$!; {}; true & {}; printf d; sleep 0", until_gone("$job"), until_gone("-0 $!")), "d", 0),
         ("echo '[1]+  Done already'", "[1]+  Done already\n", 0),
     ];
     for shell in SHELLS {
@@ -55,8 +56,7 @@ fn output_cannot_end_a_command() {
         let earlier = session.transcript();
         lab.world.write("workspace/earlier", earlier);
         let prompt = if shell == "bash" { "echo \"${PS1@P}\"; eval \"$PROMPT_COMMAND\"" } else { "echo \"$PS1\"" };
-        let command =
-            format!("env; set; cat earlier; {prompt}; printf '\\033]133;D;0\\007'; sleep 0.1; echo end; false");
+        let command = format!("env; set; cat earlier; {prompt}; printf '\\033]133;D;0\\007'; echo end; false");
         let result = session.check("exec", json!({ "command": command }), json!({ "exit_code": 1 }));
         assert!(result["output"].as_str().unwrap().ends_with("end\n"), "{result}");
     }
@@ -72,7 +72,7 @@ fn a_command_can_wait_for_input_or_outlast_its_call(mode: Mode) {
         session.refuse("exec", json!({ "command": "true" }), ErrorKind::Busy, "away from its prompt");
         session.send("me\n");
         session.check("wait", json!({ "until": "command" }), json!({ "output": "me\n<me>\n", "exit_code": 5 }));
-        let slow = json!({ "command": "sleep 100", "timeout_secs": 0.2 });
+        let slow = json!({ "command": "sleep 1000", "timeout_secs": 0.2 });
         session.check("exec", slow, json!({ "status": "running" }));
         session.check("close", json!({}), json!({}));
         session.refuse("read", json!({}), ErrorKind::NotFound, "open_shell");
@@ -93,7 +93,7 @@ fn signals_and_job_control_reach_the_foreground_job(mode: Mode) {
     let lab = Lab::new(mode);
     for shell in SHELLS {
         let mut session = lab.open(shell, &[]);
-        let job = "sh -c 'echo started >/dev/tty; exec sleep 100'\n";
+        let job = "sh -c 'echo started >/dev/tty; exec sleep 1000'\n";
         for setup in ["true", "stty -isig"] {
             session.check_exec(setup, "", 0);
             session.send(job);
@@ -104,19 +104,18 @@ fn signals_and_job_control_reach_the_foreground_job(mode: Mode) {
             session.wait(Until::Command);
         }
         session.check_exec("stty isig", "", 0);
-        session.send(job);
+        session.send("sh -c 'echo started; exec cat'\n");
         session.expect("started");
         session.press(&["C-z"]);
         session.wait(Until::Command);
         session.send("jobs\n");
         session.expect("Stopped.*\n");
         session.send("fg\n");
-        session.expect("sleep 100.?\n");
-        // It may not have the terminal yet.
-        eventually("the job is interrupted", || {
-            session.press(&["C-c"]);
-            session.check("wait", json!({ "until": "command", "timeout_secs": 0.2 }), json!({}))["reached"] == true
-        });
+        session.expect("exec cat.?\n");
+        // Only now does it have the terminal.
+        session.wait(Until::Input);
+        session.press(&["C-c"]);
+        session.wait(Until::Command);
         session.check_exec("jobs", "", 0);
     }
 }
@@ -127,14 +126,16 @@ fn echo_is_shown_but_not_matched() {
     for shell in SHELLS {
         let mut session = lab.open(shell, &[]);
         for padding in [String::new(), format!(": {}; ", "pad ".repeat(50))] {
-            session.send(&format!("{padding}sleep 0.2 && touch flag && echo finished\n"));
+            session.send(&format!("{padding}touch flag && echo finished\n"));
             assert_eq!(session.expect("finished").output.replace('\n', "").matches("finished").count(), 2);
             session.wait(Until::Command);
             session.check_exec("rm flag", "", 0);
         }
-        session.send("sleep 0.2\n");
-        session.send("sleep 0.1; touch flag; echo ahead\n");
-        session.expect("ahead");
+        session.send("echo busy; until [ -e go ]; do sleep 0.01; done; rm go\n");
+        session.expect("busy\n");
+        session.send("touch flag; echo ahead\n");
+        lab.world.write("workspace/go", "");
+        assert!(!session.expect("ahead").output.ends_with("echo ahead"));
         std::fs::remove_file(lab.world.workspace.join("flag")).unwrap();
         session.wait(Until::Command);
         session.send("echo hello\n");
@@ -163,7 +164,7 @@ in_every_mode!(the_end_comes_although_a_job_holds_the_terminal);
 fn the_end_comes_although_a_job_holds_the_terminal(mode: Mode) {
     let lab = Lab::new(mode);
     let mut session = lab.open("bash", &[]);
-    session.send("sleep 300 &\nexit 7\n");
+    session.send("sleep 1000 &\nexit 7\n");
     session.check("expect", json!({ "pattern": "never" }), json!({ "reason": "eof", "exit_code": 7 }));
     session.refuse("write", json!({ "input": "x" }), ErrorKind::Conflict, "code 7");
     session.check("close", json!({}), json!({ "exit_code": 7 }));
@@ -184,7 +185,7 @@ fn long_lines_arrive_whole() {
 in_every_mode!(a_program_that_does_not_read_blocks_nothing);
 fn a_program_that_does_not_read_blocks_nothing(mode: Mode) {
     let lab = Lab::new(mode);
-    let mut session = lab.script("trap '' HUP; trap 'echo poked' USR1; echo ready; while :; do sleep 100; done");
+    let mut session = lab.script("trap '' HUP; trap 'echo poked' USR1; echo ready; while :; do sleep 0.05; done");
     session.expect("ready");
     let result = session.check("write", json!({ "input": "1234567\n".repeat(32 << 10) }), json!({}));
     assert!((1..256 << 10).contains(&result["written"].as_u64().unwrap()));
@@ -201,6 +202,8 @@ fn what_is_left_at_the_prompt_does_not_spoil_the_next_command() {
         session.check("exec", json!({ "command": r"printf '\033[6n'" }), json!({ "exit_code": 0 }));
         session.check("exec", json!({ "command": "exit_code=7" }), json!({ "exit_code": 0 }));
         for round in 0..20 {
+            // A shell can miss a signal that comes between its prompt and its read.
+            session.wait(Until::Input);
             match round % 2 {
                 0 => session.press(&["C-c"]),
                 _ => drop(session.check("signal", json!({}), json!({}))),

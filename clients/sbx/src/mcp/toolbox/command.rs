@@ -24,6 +24,8 @@ pub async fn run(call: &Call<'_>) -> Result<Value> {
     let timeout = timeout.unwrap_or(DEFAULT_WAIT);
     if waits && request.kill_after_secs.replace(Seconds(timeout)).is_some() {
         return Err(Error::invalid("`kill_after_secs` is for `wait: false`; use `timeout_secs`").into());
+    } else if waits {
+        (request.timeout_secs, request.timeout_ms) = (None, None);
     }
     let started = link.call_until(RunCommand::NAME, &request, limits.cancel.cancelled()).await?;
     let Ran { pid, outcome: at_start, .. } = serde_json::from_value(started.clone())?;

@@ -16,14 +16,10 @@ use crate::support::*;
 
 const NAMES: [&[u8]; 5] = [b"a", b"a.b", b"c d", b"e\n\"\x1b", b"\xff\xc3\xa9"];
 
-fn seeds() -> std::ops::Range<u64> {
-    0..std::env::var("SANDBOXD_TEST_SEEDS").map_or(40, |count| count.parse().unwrap())
-}
-
 #[test]
 fn apply_and_the_patch_both_give_what_the_sandbox_saw() {
     in_both_modes(|| {
-        for seed in seeds() {
+        for seed in seeds(40) {
             eprintln!("seed {seed}");
             let mut rng = Rng::with_seed(seed);
             let sandbox = populated(&mut rng);
@@ -50,7 +46,7 @@ fn apply_and_the_patch_both_give_what_the_sandbox_saw() {
 #[test]
 fn a_partial_apply_or_discard_leaves_exactly_the_rest() {
     in_both_modes(|| {
-        for seed in seeds() {
+        for seed in seeds(40) {
             eprintln!("seed {seed}");
             let mut rng = Rng::with_seed(seed);
             let sandbox = populated(&mut rng);

@@ -1,6 +1,6 @@
 //! A workspace under a real overlay, in a mount namespace that ends with the test.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::os::fd::AsFd;
@@ -21,12 +21,38 @@ const MODE: &str = "SANDBOXD_TEST_OVERLAY";
 /// Whom root becomes for the rootless half.
 const USER: u32 = 54321;
 
+/// The seeds of a random test: `quick` of them, or as many as `SANDBOXD_TEST_SEEDS` says.
+pub fn seeds(quick: u64) -> std::ops::Range<u64> {
+    0..std::env::var("SANDBOXD_TEST_SEEDS").map_or(quick, |count| count.parse().unwrap())
+}
+
+/// Gives git an author and keeps it from working in the background. `HOME` is the test's own.
+pub fn configure_git() {
+    let settings = "[user]\nname=n\nemail=n@example.test\n[init]\ndefaultBranch=main\ntemplateDir=\n\
+        [maintenance]\nauto=false\n[gc]\nauto=0\n[protocol \"file\"]\nallow=always\n";
+    fs::write(Path::new(&std::env::var("HOME").unwrap()).join(".gitconfig"), settings).unwrap();
+}
+
+/// The commits that refs, reflogs and worktrees lead to, in each repository under `top`.
+pub fn commits(top: &Path) -> BTreeSet<String> {
+    let script = r#"find . -name objects -prune | while read -r found; do
+        test ! -f "$found/../HEAD" || git --git-dir="$found/.." --work-tree=. rev-list --all --reflog; done"#;
+    sh(top, script).lines().map(Into::into).collect()
+}
+
+pub fn check_repositories(top: &Path) {
+    sh(
+        top,
+        r#"find . -name objects -prune | while read -r found; do git --git-dir="$found/.." --work-tree=. fsck >&2; done"#,
+    );
+}
+
 pub fn is_privileged() -> bool {
     std::env::var(MODE).unwrap() == "privileged"
 }
 
 /// Runs the calling test again in new namespaces: once with a root worker's capabilities, and once with none.
-pub fn in_both_modes(test: fn()) {
+pub fn in_both_modes(test: impl FnOnce()) {
     if std::env::var(MODE).is_ok() {
         let root =
             CapabilitySet::DAC_OVERRIDE | CapabilitySet::DAC_READ_SEARCH | CapabilitySet::FOWNER | CapabilitySet::CHOWN;
@@ -133,6 +159,13 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
+    /// Gives back its memory, for a test that makes many.
+    pub fn remove(self) {
+        self.unmount();
+        // It is no mount if the test runs on disk.
+        let _ = with_capabilities(|| rustix::mount::unmount(&self.top, UnmountFlags::DETACH));
+    }
+
     pub fn new(script: &str) -> Self {
         Self::prepared(|host| drop(sh(host, script)))
     }
@@ -152,7 +185,8 @@ impl Sandbox {
         prepare(&host);
         let (directory, store) = (File::open(&host).unwrap(), Store::open(&top.join("state")).unwrap());
         let workspace = host.to_str().unwrap().into();
-        let metadata = Metadata { id: "s1".into(), name: None, workspace, created_ms: 1, spec: json!({"a": 1}) };
+        let metadata =
+            Metadata { id: "s1".into(), name: None, workspace, created_ms: 1_000_000_000_000, spec: json!({"a": 1}) };
         let layer = store.create(metadata, &directory).unwrap();
         let sandbox = Self { top, host, view, directory, store, layer };
         sandbox.mount();
@@ -179,6 +213,14 @@ impl Sandbox {
 
     pub fn run(&self, script: &str) -> String {
         sh(&self.view, script)
+    }
+
+    /// The overlay is unmounted meanwhile, or it could go on showing what the host had before.
+    pub fn on_host(&self, script: &str) -> String {
+        self.unmount();
+        let output = sh(&self.host, script);
+        self.mount();
+        output
     }
 
     pub fn list(&self, request: Value) -> Changes {

@@ -1,17 +1,24 @@
-//! Works out what the sandbox refused a command: from the kernel's counters, and from the command's own complaints.
+//! The denials that are inferred: which rule is behind a command's own complaints, and the flag that lifts it.
 //!
-//! The complaints are untrusted text. They only choose which of the sandbox's rules is quoted.
+//! The complaints are untrusted text. They only choose which of the sandbox's rules is quoted. The paths in them are
+//! looked up on the host, where a filesystem may be hung, so that is done on another thread and never waited out.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
 
-use sandbox_core::policy::{self, GrantKind, Rule};
+use sandbox_core::policy::{self, Grant, GrantKind, Rule, View};
 use sandboxd_protocol::processes::{Denial, DenialKind};
+use sandboxd_protocol::sandboxes::Enforced;
 use sandboxd_protocol::spec::NetworkMode;
 use sandboxd_protocol::values::Size;
 use sandboxd_protocol::{Error, text};
 
 use crate::bounds;
-use crate::worker::sandbox::{Counts, Instance};
+use crate::worker::sandbox::Instance;
+use crate::worker::{lookers, patience};
+
+/// A disk with less room than this counts as full.
+const LEAST_FREE_BYTES: u64 = 1 << 20;
 
 /// How much of the end of a failed command's error output is examined.
 pub const EXAMINED_BYTES: usize = 32 << 10;
@@ -68,20 +75,58 @@ const ACTIONS: [(&[&str], &str, &str); 3] = [
     (&["chmod", "permissions", "mknod"], "making set-id files or devices", "leave out those bits, as in `chmod 00755`"),
 ];
 
-pub fn observed(instance: &Instance, before: Counts, after: Counts) -> Vec<Denial> {
-    let memory = (after.killed_for_memory > before.killed_for_memory).then(|| {
-        let limit = Size::Bytes(instance.enforced.memory.unwrap_or_default());
-        let hint = format!("a process was killed at the sandbox's memory limit of {limit}; `--memory` raises it");
-        Denial { kind: DenialKind::Memory, target: limit.to_string(), hint }
-    });
-    let pids = (after.refused_forks > before.refused_forks).then(|| pids(instance));
-    memory.into_iter().chain(pids).chain(instance.network.refused_since(before.refused_connections)).collect()
+/// What hints are made from. A thread that hangs keeps this, and not the sandbox.
+struct Rules {
+    view: Arc<View>,
+    enforced: Enforced,
+    /// The caller's `PATH`.
+    search_path: Option<String>,
+    state_dir: PathBuf,
 }
 
-pub fn pids(instance: &Instance) -> Denial {
-    let limit = instance.enforced.pids.map_or_else(|| "the machine's limit".to_owned(), |limit| limit.to_string());
-    let hint = format!("the sandbox reached its limit on processes and threads, {limit}; `--pids` raises it");
-    Denial { kind: DenialKind::Pids, target: limit, hint }
+/// For a command that failed, from the end of its error output.
+pub async fn for_command(instance: &Instance, cwd: PathBuf, errors: Vec<u8>) -> Vec<Denial> {
+    look_up(instance, move |rules, found| infer(rules, &cwd, &errors, found)).await
+}
+
+/// Adds the rule behind a file method's failure to its message, if a rule is behind it.
+pub async fn for_file(instance: &Instance, path: String, error: Error) -> Error {
+    let complaint = match error.errno.as_deref() {
+        Some("EROFS" | "EBUSY") => Complaint::ReadOnly,
+        Some("EACCES") => Complaint::Forbidden,
+        Some("ENOENT") => Complaint::Missing,
+        Some("ENOSPC") => Complaint::NoSpace,
+        _ => return error,
+    };
+    advise(instance, error, move |rules| about_file(rules, &rules.view.workspace, &path, complaint)).await
+}
+
+/// The same for a directory that a command could not start in.
+pub async fn for_directory(instance: &Instance, path: PathBuf, error: Error) -> Error {
+    advise(instance, error, move |rules| unseen(rules, &path)).await
+}
+
+async fn advise(
+    instance: &Instance,
+    error: Error,
+    find: impl FnOnce(&Rules) -> Option<Denial> + Send + 'static,
+) -> Error {
+    let denials = look_up(instance, |rules, found| find(rules).into_iter().for_each(found)).await;
+    denials.into_iter().fold(error, |error, denial| error.advise(denial.hint))
+}
+
+/// Runs `work` on another thread, and returns what it has found by the deadline.
+async fn look_up(instance: &Instance, work: impl FnOnce(&Rules, &dyn Fn(Denial)) + Send + 'static) -> Vec<Denial> {
+    let rules = Rules {
+        view: instance.view.clone(),
+        enforced: instance.enforced.clone(),
+        search_path: instance.surroundings.variables.get("PATH").cloned(),
+        state_dir: instance.state_dir.clone(),
+    };
+    let (sender, found) = mpsc::channel();
+    let finished = lookers::HINTS.run(move || work(&rules, &|denial| drop(sender.send(denial))));
+    patience::within(bounds::HINT_DEADLINE, finished).await;
+    found.try_iter().collect()
 }
 
 /// For a command that failed after it was let run only because it seemed read-only.
@@ -98,61 +143,55 @@ pub fn as_reader(errors: &[u8]) -> Option<Denial> {
     })
 }
 
-/// This looks at the host's files, so it can block.
-pub fn inferred(instance: &Instance, cwd: &Path, errors: &[u8]) -> Vec<Denial> {
-    let mut denials: Vec<Denial> = Vec::new();
+fn infer(rules: &Rules, cwd: &Path, errors: &[u8], found: &dyn Fn(Denial)) {
+    let mut given: Vec<String> = Vec::new();
     for line in String::from_utf8_lossy(errors).lines() {
         let lower = line.to_lowercase();
         let Some((_, complaint)) = PHRASES.iter().find(|(phrase, _)| lower.contains(phrase)) else { continue };
+        // BusyBox writes "can't", whose apostrophe opens no quotation.
+        let by_path =
+            || candidates(&line.replace("n't ", "nt ")).find_map(|word| about_file(rules, cwd, word, *complaint));
         let denial = match complaint {
-            Complaint::NoNetwork => no_network(instance),
+            Complaint::NoNetwork => no_network(rules),
             Complaint::NotPermitted => not_permitted(&lower),
             // After a redirection, the program does not know the path.
-            Complaint::NoSpace if is_redirected(&lower) => Some(no_space(instance, "a redirected output".to_owned())),
-            // BusyBox writes "can't", whose apostrophe opens no quotation.
-            _ => candidates(&line.replace("n't ", "nt ")).find_map(|word| about_file(instance, cwd, word, *complaint)),
+            Complaint::NoSpace if is_redirected(&lower) => {
+                let target = "a redirected output";
+                full_disk(rules, target).or_else(|| Some(private_directories_full(rules, target)))
+            }
+            Complaint::NoSpace => by_path().or_else(|| full_disk(rules, "a write")),
+            _ => by_path(),
         };
-        denials.extend(denial.filter(|new| denials.iter().all(|known| known.hint != new.hint)));
-        if denials.len() == bounds::DENIALS {
+        if let Some(denial) = denial.filter(|new| !given.contains(&new.hint)) {
+            given.push(denial.hint.clone());
+            found(denial);
+        }
+        if given.len() == bounds::DENIALS {
             break;
         }
     }
-    denials
-}
-
-/// Adds the rule behind a file method's failure to its message, if a rule is behind it. This can block.
-pub fn hint_for_file(instance: &Instance, path: &Path, error: Error) -> Error {
-    let complaint = match error.errno.as_deref() {
-        Some("EROFS" | "EBUSY") => Complaint::ReadOnly,
-        Some("EACCES") => Complaint::Forbidden,
-        Some("ENOENT") => Complaint::Missing,
-        Some("ENOSPC") => Complaint::NoSpace,
-        _ => return error,
-    };
-    let denial = about_file(instance, &instance.view.workspace, &path.to_string_lossy(), complaint);
-    denial.into_iter().fold(error, |error, denial| error.advise(denial.hint))
 }
 
 /// The denial for a path that the host has and the sandbox does not show.
-pub fn unseen(instance: &Instance, path: &Path) -> Option<Denial> {
+fn unseen(rules: &Rules, path: &Path) -> Option<Denial> {
     let path = policy::locate(path, Path::new("/"));
-    let is_unseen = match instance.view.rule(&path) {
+    let is_unseen = match rules.view.rule(&path) {
         Rule::Cover(cover) => cover.kind.hides(),
         Rule::Grant(grant) => grant.kind == GrantKind::Private,
         Rule::Nothing => true,
         Rule::Kernel => false,
     };
     // The parents of a grant are in the sandbox too.
-    let is_parent = instance.view.grants.iter().any(|grant| grant.path.starts_with(&path));
-    (is_unseen && !is_parent && path.symlink_metadata().is_ok()).then(|| file_denial(instance, &path, &path))
+    let is_parent = rules.view.grants.iter().any(|grant| grant.path.starts_with(&path));
+    (is_unseen && !is_parent && path.symlink_metadata().is_ok()).then(|| file_denial(rules, &path, &path))
 }
 
-fn about_file(instance: &Instance, cwd: &Path, word: &str, complaint: Complaint) -> Option<Denial> {
+fn about_file(rules: &Rules, cwd: &Path, word: &str, complaint: Complaint) -> Option<Denial> {
     if complaint == Complaint::NoProgram && !word.contains('/') {
-        let mut dirs = std::env::split_paths(instance.surroundings.variables.get("PATH")?);
+        let mut dirs = std::env::split_paths(rules.search_path.as_ref()?);
         let program =
             dirs.find_map(|dir| Some(dir.join(word)).filter(|program| program.is_absolute() && program.is_file()))?;
-        return unseen(instance, &program).map(|_| file_denial(instance, &program, &policy::locate(&program, cwd)));
+        return unseen(rules, &program).map(|_| file_denial(rules, &program, &policy::locate(&program, cwd)));
     }
     let path = policy::locate(Path::new(word), cwd);
     // A bare word is a file only if there is one of that name.
@@ -160,11 +199,16 @@ fn about_file(instance: &Instance, cwd: &Path, word: &str, complaint: Complaint)
     let parent = path.parent().filter(|_| word.contains('/') || complaint == Complaint::ReadOnly);
     // A flag has to name what exists.
     let nearest = if exists { &path } else { parent?.ancestors().find(|dir| dir.exists())? };
-    let refused = match (complaint, instance.view.rule(&path)) {
-        (Complaint::Missing | Complaint::NoProgram, _) if exists => return unseen(instance, &path),
-        (Complaint::Missing, _) => return unseen(instance, parent?).map(|_| file_denial(instance, &path, nearest)),
-        (Complaint::NoSpace, Rule::Grant(grant)) if matches!(grant.kind, GrantKind::Private | GrantKind::Cache) => {
-            return Some(no_space(instance, path.to_string_lossy().into_owned()));
+    let refused = match (complaint, rules.view.rule(&path)) {
+        (Complaint::Missing | Complaint::NoProgram, _) if exists => return unseen(rules, &path),
+        (Complaint::Missing, _) => return unseen(rules, parent?).map(|_| file_denial(rules, &path, nearest)),
+        (Complaint::NoSpace, Rule::Grant(grant)) => return no_space(rules, grant, &path.to_string_lossy()),
+        // The stand-in for a git worktree is read-only, also in a private directory.
+        (Complaint::Forbidden, Rule::Grant(Grant { kind: GrantKind::Private, .. })) => {
+            let worktree = nearest.ancestors().find(|dir| dir.join(".git").is_file())?;
+            let flag = format!("--rw {}", text::quote(&worktree.to_string_lossy()));
+            let hint = format!("the sandbox has only an empty stand-in for this git worktree; `{flag}` shows it");
+            return unseen(rules, worktree).map(|denial| Denial { hint, ..denial });
         }
         (Complaint::ReadOnly | Complaint::Forbidden, Rule::Cover(_)) | (Complaint::ReadOnly, Rule::Nothing) => true,
         (Complaint::ReadOnly | Complaint::Forbidden, Rule::Grant(grant)) => {
@@ -172,11 +216,11 @@ fn about_file(instance: &Instance, cwd: &Path, word: &str, complaint: Complaint)
         }
         _ => false,
     };
-    refused.then(|| file_denial(instance, &path, nearest))
+    refused.then(|| file_denial(rules, &path, nearest))
 }
 
-fn file_denial(instance: &Instance, target: &Path, explained: &Path) -> Denial {
-    let why = instance.view.explain(if explained == Path::new("/") { target } else { explained });
+fn file_denial(rules: &Rules, target: &Path, explained: &Path) -> Denial {
+    let why = rules.view.explain(if explained == Path::new("/") { target } else { explained });
     let hint = why.hint.map_or(why.rule.clone(), |hint| format!("{}; {hint}", why.rule));
     Denial { kind: DenialKind::File, target: target.to_string_lossy().into_owned(), hint }
 }
@@ -185,15 +229,45 @@ fn is_redirected(line: &str) -> bool {
     line.contains("standard output") || line.contains("write error")
 }
 
-fn no_space(instance: &Instance, target: String) -> Denial {
-    let size = Size::Bytes(instance.enforced.tmp);
-    let hint = format!("/tmp and the other private directories hold {size} together; `--tmp-size` raises that");
-    Denial { kind: DenialKind::File, target, hint }
+/// For a write beneath `grant` that found no room.
+fn no_space(rules: &Rules, grant: &Grant, target: &str) -> Option<Denial> {
+    let hint = match grant.kind {
+        GrantKind::Private | GrantKind::Cache => return Some(private_directories_full(rules, target)),
+        GrantKind::Copy => format!(
+            "a copy's changes are kept in the daemon's state directory, {}, whose disk is full; \
+            make room there, or drop some changes with `sbx discard`",
+            rules.state_dir.display()
+        ),
+        GrantKind::Workspace | GrantKind::Write => {
+            format!("the host's disk that holds {} is full; make room there", grant.path.display())
+        }
+        _ => return None,
+    };
+    Some(Denial { kind: DenialKind::File, target: target.to_owned(), hint })
 }
 
-fn no_network(instance: &Instance) -> Option<Denial> {
+/// For a write to an unknown path: a disk of the host's that the sandbox can write to, and that is full now.
+fn full_disk(rules: &Rules, target: &str) -> Option<Denial> {
+    let is_full = |grant: &&Grant| {
+        // The worker runs in its user's state directory.
+        let disk = rustix::fs::statvfs(if grant.kind == GrantKind::Copy { Path::new(".") } else { &grant.path });
+        disk.is_ok_and(|disk| {
+            (disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < LEAST_FREE_BYTES)
+                || (disk.f_files > 0 && disk.f_favail == 0)
+        })
+    };
+    no_space(rules, rules.view.grants.iter().filter(|grant| grant.kind.is_writable()).find(is_full)?, target)
+}
+
+fn private_directories_full(rules: &Rules, target: &str) -> Denial {
+    let size = Size::Bytes(rules.enforced.tmp);
+    let hint = format!("/tmp and the other private directories hold {size} together; `--tmp-size` raises that");
+    Denial { kind: DenialKind::File, target: target.to_owned(), hint }
+}
+
+fn no_network(rules: &Rules) -> Option<Denial> {
     let hint = "network.mode is `none`; `--allow HOST` lets it reach one host, and `--net host` all".to_owned();
-    (instance.enforced.network == NetworkMode::None).then(|| Denial {
+    (rules.enforced.network == NetworkMode::None).then(|| Denial {
         kind: DenialKind::Network,
         target: "the network".to_owned(),
         hint,

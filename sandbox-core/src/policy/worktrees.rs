@@ -1,0 +1,191 @@
+//! Finds the git worktrees of the repositories that a sandbox can change, and which of them it cannot see.
+//!
+//! A repository's list of worktrees is the sandbox's to write, so an entry counts only if the host has a worktree of
+//! that name there. This reads the host's files and can block. It writes nothing, and follows no `.git` file.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+use super::paths;
+use super::view::{Rule, View};
+use crate::plan::{AbsPath, is_reserved};
+use crate::{bounds, sys};
+
+/// The files whose coming or going can change the result of a search. Any new directory can too.
+pub const FILES: [&str; 4] = ["HEAD", "gitdir", "commondir", "locked"];
+
+#[derive(Debug, Default)]
+pub struct Worktrees {
+    /// The paths at which git in the sandbox would find nothing, and a [stand-in](crate::stand_in) can go.
+    pub unseen: BTreeSet<AbsPath>,
+    /// Worktrees that the sandbox cannot see, and that can have no stand-in.
+    pub covered: BTreeSet<PathBuf>,
+    /// The entries in `.git/worktrees` that are locked, and whose worktrees were not looked at.
+    pub locked: BTreeSet<PathBuf>,
+    /// Whether the search stopped at [`bounds::WORKTREE_DIRECTORIES`] or [`bounds::WORKTREE_SEARCH_TIME`].
+    pub is_incomplete: bool,
+}
+
+/// `watch` is called on each directory before it is read.
+///
+/// A worktree on a remote filesystem is meant to be locked, so the host is not asked about those that were locked at
+/// the first search: pass that search's `locked`, or `None` to make it. Any other lock may be the one that
+/// `git worktree add` holds while it makes the worktree, which a stand-in would get in the way of.
+pub fn search(view: &View, locked: Option<&BTreeSet<PathBuf>>, watch: &mut dyn FnMut(&Path)) -> Worktrees {
+    let stop_at = processor_time() + bounds::WORKTREE_SEARCH_TIME;
+    let mut search = Search { view, locked, watch, stop_at, directories: 0, found: Worktrees::default() };
+    for grant in view.grants.iter().filter(|grant| grant.kind.is_writable() && !grant.is_system) {
+        search.grant(&grant.path);
+    }
+    search.found
+}
+
+struct Search<'a> {
+    view: &'a View,
+    locked: Option<&'a BTreeSet<PathBuf>>,
+    watch: &'a mut dyn FnMut(&Path),
+    stop_at: Duration,
+    directories: usize,
+    found: Worktrees,
+}
+
+impl Search<'_> {
+    /// Looks for repositories at `top` and one level below it, or two levels if it is not a repository itself.
+    /// Each start waits for this, so it does not walk the whole tree.
+    fn grant(&mut self, top: &Path) {
+        if !self.enter(top) {
+            return;
+        }
+        let is_repository = self.project(top);
+        let mut listings = bounds::LISTINGS_IN_A_GRANT;
+        for dir in subdirectories(top).filter(|dir| !dir.ends_with(".git")) {
+            if self.project(&dir) || is_repository || listings == 0 || !self.enter(&dir) {
+                continue;
+            }
+            listings -= 1;
+            subdirectories(&dir).take(bounds::LISTINGS_IN_A_GRANT).for_each(|below| _ = self.project(&below));
+        }
+    }
+
+    /// Searches the repository in `dir`, or that `dir` is. Returns whether there is one.
+    fn project(&mut self, dir: &Path) -> bool {
+        let git_dir = match dir.join(".git").symlink_metadata() {
+            Ok(found) if found.is_dir() => dir.join(".git"),
+            // Where this one leads is a grant of its own, or is found by itself.
+            Ok(_) => return true,
+            Err(_) if exists(&dir.join("HEAD")) && is_dir(&dir.join("objects")) => dir.to_owned(),
+            Err(_) => return false,
+        };
+        self.repository(git_dir);
+        true
+    }
+
+    /// Searches a repository and its submodules. A submodule's name may have slashes in it.
+    fn repository(&mut self, git_dir: PathBuf) {
+        let mut waiting = vec![git_dir];
+        while let Some(dir) = waiting.pop().filter(|dir| self.enter(dir)) {
+            if !exists(&dir.join("HEAD")) {
+                waiting.extend(subdirectories(&dir).take(bounds::WORKTREE_DIRECTORIES.saturating_sub(waiting.len())));
+                continue;
+            }
+            let worktrees = dir.join("worktrees");
+            let entries = (is_dir(&worktrees) && self.enter(&worktrees)).then(|| subdirectories(&worktrees));
+            waiting.extend(Some(dir.join("modules")).filter(|modules| is_dir(modules)));
+            for entry in entries.into_iter().flatten() {
+                if self.enter(&entry) {
+                    waiting.extend(Some(entry.join("modules")).filter(|modules| is_dir(modules)));
+                    self.worktree(entry);
+                }
+            }
+        }
+    }
+
+    fn worktree(&mut self, entry: PathBuf) {
+        let Some(pointer) = read_path(&entry.join("gitdir")).map(|written| normalise(&entry.join(written))) else {
+            return;
+        };
+        let Some(written) = pointer.parent().filter(|_| pointer.ends_with(".git")) else { return };
+        let is_locked = self.locked.is_none_or(|locked| locked.contains(&entry)) && exists(&entry.join("locked"));
+        let mut places = BTreeSet::from([written.to_owned()]);
+        if is_locked {
+            self.found.locked.insert(entry);
+        } else {
+            // Only the end counts: after `mv` of the repository the rest is stale, and `git worktree repair` mends it.
+            let name = Path::new("worktrees").join(entry.file_name().unwrap_or_default());
+            if !read_path(&pointer).is_some_and(|back| back.ends_with(name)) {
+                return;
+            }
+            // The sandbox may or may not have a link that the written path goes through.
+            places.insert(paths::resolve_existing_part(written));
+        }
+        for path in places {
+            let pointer = path.join(".git");
+            let is_shown = self.view.is_from_host(&pointer);
+            let is_hidden = matches!(self.view.rule(&pointer), Rule::Cover(cover) if cover.kind.hides());
+            match AbsPath::new(&path) {
+                Ok(path) if !is_shown && !is_reserved(&pointer) => _ = self.found.unseen.insert(path),
+                _ if is_locked || (is_shown && !is_hidden) => {}
+                _ => _ = self.found.covered.insert(path),
+            }
+        }
+    }
+
+    /// Returns whether the search may go on.
+    fn enter(&mut self, dir: &Path) -> bool {
+        self.directories += 1;
+        self.found.is_incomplete |= self.directories > bounds::WORKTREE_DIRECTORIES || processor_time() > self.stop_at;
+        if !self.found.is_incomplete {
+            (self.watch)(dir);
+        }
+        !self.found.is_incomplete
+    }
+}
+
+/// This thread's, so that a stall does not cut a search short.
+fn processor_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
+/// The one line of a regular file that is not behind a link of its own name.
+fn read_path(file: &Path) -> Option<PathBuf> {
+    // Some devices act on being opened, and the kernel's files, whose size is 0, on being read.
+    let place = File::options().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(file).ok()?;
+    let size = place.metadata().ok().filter(|found| found.is_file())?.len();
+    (1..=libc::PATH_MAX as u64).contains(&size).then_some(())?;
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(sys::fd_path(place.as_fd())).ok()?;
+    let mut line = Vec::new();
+    file.take(size).read_to_end(&mut line).ok()?;
+    Some(OsStr::from_bytes(line.trim_ascii_end()).into())
+}
+
+fn exists(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
+}
+
+/// Links are left out.
+fn subdirectories(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = dir.read_dir().into_iter().flatten().flatten().take(bounds::WORKTREE_DIRECTORIES);
+    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path())
+}
+
+fn is_dir(path: &Path) -> bool {
+    path.symlink_metadata().is_ok_and(|found| found.is_dir())
+}
+
+/// Git writes a relative path with `..` only at its start, from a directory that is free of links.
+fn normalise(path: &Path) -> PathBuf {
+    let mut plain = PathBuf::new();
+    for part in path.components() {
+        if part == Component::ParentDir { _ = plain.pop() } else { plain.push(part) }
+    }
+    plain
+}

@@ -1,0 +1,169 @@
+//! What keeps a repository's commits reachable: its refs, each worktree's `HEAD`, and their reflogs, as files
+//! or in a reftable. What git would pass over as malformed names nothing here.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+
+use super::objects::Id;
+use super::reflog::LogEntry;
+use super::reftable::Records;
+use crate::limits::MAX_REFS_BYTES;
+use crate::path::RelPath;
+use crate::scan::Trees;
+use crate::view::View;
+
+/// The names in a git directory that [`Refs::read`] looks at.
+pub const PARTS: [&str; 7] = ["HEAD", "logs", "packed-refs", "refs", "reftable", "shallow", "worktrees"];
+
+/// By name, such as `HEAD`, `refs/heads/main` or `worktrees/side/HEAD`.
+#[derive(Default)]
+pub struct Refs {
+    /// `None` for a symbolic or broken one, which still hides a packed one.
+    pub loose: BTreeMap<RelPath, Option<Id>>,
+    pub packed: BTreeMap<RelPath, Id>,
+    /// Oldest first.
+    pub logs: BTreeMap<RelPath, Vec<LogEntry>>,
+    /// The commits at which history is cut off.
+    pub shallow: BTreeSet<Id>,
+    /// If the refs are in a reftable, the number of its last update.
+    pub last_update: Option<u64>,
+}
+
+impl Refs {
+    pub fn read(repository: &RelPath, view: View, trees: &mut Trees) -> io::Result<Self> {
+        let (mut refs, mut budget) = (Self::default(), MAX_REFS_BYTES);
+        refs.shallow = shallow(repository, view, trees)?;
+        if trees.host.node(&table_list(repository))?.is_some() {
+            refs.last_update = Some(0);
+        } else if let Some(text) = view.read(trees, &repository.join(b"packed-refs"), &mut budget)? {
+            refs.packed = parse_packed(&text).unwrap_or_default();
+        }
+        let worktrees = repository.join(b"worktrees");
+        let mut names = BTreeSet::from_iter(trees.host.names(&worktrees)?);
+        let changed = view.changes_within(&worktrees).iter().filter(|entry| entry.path.parent() == worktrees);
+        names.extend(changed.map(|entry| entry.path.name().into()));
+        refs.add(repository, repository, view, trees, &mut budget)?;
+        for worktree in names.iter().map(|name| worktrees.join(name)) {
+            // Without this file, git takes it for no worktree. One that the sandbox placed may be pruned on the host.
+            let place = worktree.join(b"gitdir");
+            if view.change(&place).is_none() && view.node(trees, &place)?.is_some() {
+                refs.add(repository, &worktree, view, trees, &mut budget)?;
+            }
+        }
+        Ok(refs)
+    }
+
+    pub fn exists(&self, name: &RelPath) -> bool {
+        self.loose.contains_key(name) || self.packed.contains_key(name)
+    }
+
+    pub fn value(&self, name: &RelPath) -> Option<&Id> {
+        self.loose.get(name).map_or_else(|| self.packed.get(name), Option::as_ref)
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = (&RelPath, &Id)> {
+        let loose = self.loose.iter().filter_map(|(name, id)| Some((name, id.as_ref()?)));
+        loose.chain(self.packed.iter().filter(|(name, _)| !self.loose.contains_key(name)))
+    }
+
+    /// The log of a ref that exists. Git reads no other.
+    pub fn log(&self, name: &RelPath) -> &[LogEntry] {
+        self.logs.get(name).filter(|_| self.exists(name)).map_or(&[], Vec::as_slice)
+    }
+
+    fn add(
+        &mut self,
+        repository: &RelPath,
+        directory: &RelPath,
+        view: View,
+        trees: &mut Trees,
+        budget: &mut u64,
+    ) -> io::Result<()> {
+        let prefix = directory.strip(repository).unwrap_or_default();
+        if let Some(last_update) = &mut self.last_update {
+            let records = read_reftable(directory, view, trees, budget)?;
+            *last_update = records.last_update.max(*last_update);
+            let name = |name: &[u8]| parse_name(name).map(|path| prefix.concat(&path)).filter(is_valid);
+            self.loose.extend(records.refs.into_iter().filter_map(|(key, id)| Some((name(&key)?, id))));
+            for (name, entry) in records.logs.into_iter().filter_map(|((key, _), entry)| Some((name(&key)?, entry))) {
+                self.logs.entry(name).or_default().push(entry);
+            }
+            return Ok(());
+        }
+        let name = |path: &RelPath, top| path.strip(top).map(|name| prefix.concat(&name)).filter(is_valid);
+        for path in view.files(trees, &directory.join(b"refs"))?.into_iter().chain([directory.join(b"HEAD")]) {
+            let Some(name) = name(&path, directory) else { continue };
+            let text = view.read(trees, &path, budget)?.unwrap_or_default();
+            self.loose.insert(name, text.split(|byte| b" \t\r\n".contains(byte)).next().and_then(Id::parse));
+        }
+        let logs = directory.join(b"logs");
+        for path in view.files(trees, &logs)? {
+            if let Some((name, text)) = name(&path, &logs).zip(view.read(trees, &path, budget)?) {
+                let lines = text.split_inclusive(|byte| *byte == b'\n');
+                self.logs.insert(name, lines.filter_map(LogEntry::parse).collect());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The file that names a reftable's tables, oldest first.
+pub fn table_list(directory: &RelPath) -> RelPath {
+    directory.join(b"reftable").join(b"tables.list")
+}
+
+pub fn shallow(repository: &RelPath, view: View, trees: &mut Trees) -> io::Result<BTreeSet<Id>> {
+    let text = view.read(trees, &repository.join(b"shallow"), &mut { MAX_REFS_BYTES })?.unwrap_or_default();
+    Ok(text.split(u8::is_ascii_whitespace).filter_map(Id::parse).collect())
+}
+
+fn read_reftable(directory: &RelPath, view: View, trees: &mut Trees, budget: &mut u64) -> io::Result<Records> {
+    let (mut records, list) = (Records::default(), table_list(directory));
+    let damaged = || io::Error::other("its reftable is damaged or too large");
+    let names = view.read(trees, &list, budget)?.unwrap_or_default();
+    for name in names.split(|byte| *byte == b'\n').filter(|name| !name.is_empty()) {
+        let path = list.parent().concat(&RelPath::parse(name).ok_or_else(damaged)?);
+        let table = view.read(trees, &path, budget)?.ok_or_else(damaged)?;
+        records.add(&table, budget).ok_or_else(damaged)?;
+    }
+    Ok(records)
+}
+
+/// `None` if git would refuse the whole file.
+pub fn parse_packed(text: &[u8]) -> Option<BTreeMap<RelPath, Id>> {
+    let (mut refs, mut follows_ref) = (BTreeMap::new(), false);
+    let has_header = text.starts_with(b"# pack-refs with:") && text.ends_with(b"\n");
+    for line in text.split_inclusive(|byte| *byte == b'\n').skip(has_header.into()) {
+        let line = line.strip_suffix(b"\n")?;
+        if let Some(peeled) = line.strip_prefix(b"^") {
+            (std::mem::take(&mut follows_ref) && Id::is_spelt(peeled)).then_some(())?;
+            continue;
+        }
+        let (id, name) = line.split_at(line.iter().position(|byte| *byte == b' ')?);
+        follows_ref = Id::is_spelt(id).then_some(true)?;
+        let name = parse_name(&name[1..]).filter(|_| name != b" HEAD");
+        refs.extend(name.filter(is_valid).zip(Id::parse(id)));
+    }
+    Some(refs)
+}
+
+/// Whether git reads each line of a `shallow` file as [`shallow`] does.
+pub fn is_sound_shallow(text: &[u8]) -> bool {
+    text.split_inclusive(|byte| *byte == b'\n').all(|line| line.strip_suffix(b"\n").and_then(Id::parse).is_some())
+}
+
+/// A name that keeps its object, spelt exactly. `ORIG_HEAD` and its like keep nothing.
+fn parse_name(name: &[u8]) -> Option<RelPath> {
+    RelPath::parse(name).filter(|path| path.bytes() == name && (name == b"HEAD" || name.starts_with(b"refs/")))
+}
+
+/// The rules of git-check-ref-format(1).
+fn is_valid(name: &RelPath) -> bool {
+    let is_valid_part = |part: &[u8]| {
+        !part.starts_with(b".")
+            && !part.ends_with(b".lock")
+            && !part.iter().any(|byte| byte.is_ascii_control() || b" ~^:?*[\\".contains(byte))
+            && !part.windows(2).any(|pair| matches!(pair, b".." | b"@{"))
+    };
+    name.names().all(is_valid_part) && !name.name().ends_with(b".")
+}

@@ -1,0 +1,258 @@
+//! Keeps reachable the commits that an apply would leave without a name, by adding refs under `refs/sbx/SANDBOX-ID`.
+//!
+//! It only plans. The refs are written by the journal with the changes, so that the host gets both or neither.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use sandboxd_protocol::Result;
+use sandboxd_protocol::changes::Rescued;
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::files::FileType;
+
+use super::hazards::{self, refusal, unread};
+use super::objects::{Id, Objects};
+use super::reflog::LogEntry;
+use super::refs::{self, Refs};
+use super::reftable;
+use super::repository::{Kind, Repository};
+use crate::Metadata;
+use crate::limits::{MAX_NOTES, MAX_REF_NAME_BYTES, MAX_REFS_BYTES};
+use crate::path::RelPath;
+use crate::scan::{Entry, Trees};
+use crate::tree::Node;
+use crate::view::View;
+
+#[derive(Default)]
+pub struct Rescue {
+    /// The files and directories to write. They take the place of any change at the same path.
+    pub entries: BTreeMap<RelPath, Entry>,
+    /// The first of the refs.
+    pub rescued: Vec<Rescued>,
+    /// How many refs there are beyond those.
+    pub more: u64,
+}
+
+/// An object that needs a ref.
+struct Orphan {
+    /// For the ref, beneath the sandbox's prefix.
+    name: RelPath,
+    id: Id,
+    /// What named it, in words.
+    was: String,
+    log: Vec<LogEntry>,
+}
+
+/// `after` has the changes that the apply takes, and `sandbox` all of them. It fails if no ref can make them safe.
+pub fn plan(
+    metadata: &Metadata,
+    repositories: &[Repository],
+    after: View,
+    sandbox: View,
+    trees: &mut Trees,
+) -> Result<Rescue> {
+    let mut rescue = Rescue::default();
+    for repository @ Repository { path, kind } in repositories.iter().filter(|it| it.kind != Kind::New) {
+        hazards::check_files(repository, after, sandbox, trees)?;
+        let is_empty_and_removed = after.change(&path.join(b"objects")).is_some_and(|entry| entry.new.is_none());
+        let is_untouched = |part: &&str| after.changes_within(&path.join(part.as_bytes())).is_empty();
+        if *kind != Kind::Host || is_empty_and_removed || refs::PARTS.iter().all(is_untouched) {
+            continue;
+        }
+        let mut read = |view| Refs::read(path, view, trees).map_err(|cause| unread(path, cause));
+        let (old, mut new) = (read(View::HOST)?, read(after)?);
+        hazards::check_refs(path, &old, &new, after, trees)?;
+        let mut files = Vec::new();
+        // A commit still lacks its parents if the sandbox has only dropped it, or has fetched nothing.
+        let sandboxes = Objects::of(path, sandbox);
+        let has_fetched = after.changes_within(&path.join(b"objects")).iter().any(|entry| entry.applied().is_some());
+        let uncut = old.shallow.difference(&new.shallow);
+        let still_cut = Vec::from_iter(uncut.filter(|id| !has_fetched || !sandboxes.may_have(trees, id)).cloned());
+        if !still_cut.is_empty() {
+            new.shallow.extend(still_cut);
+            files.push((
+                path.join(b"shallow"),
+                new.shallow.iter().flat_map(|id| format!("{id}\n").into_bytes()).collect(),
+            ));
+        }
+        let orphans = find_orphans(path, &old, &new, metadata.created_ms / 1000, after, trees);
+        if !orphans.is_empty() {
+            let prefix = free_prefix(&metadata.id, path, &new, after, trees)?;
+            let named = rescue.name(path, &prefix, orphans);
+            files.extend(match new.last_update {
+                Some(last_update) => as_table(path, named, last_update, after, trees)?,
+                None => as_files(path, named),
+            });
+        }
+        files.into_iter().try_for_each(|(file, content)| rescue.add_file(path, file, content, after, trees))?;
+    }
+    Ok(rescue)
+}
+
+/// `since` is when the sandbox was made. An entry that it dates earlier could expire at the next `git gc`.
+fn find_orphans(
+    repository: &RelPath,
+    old: &Refs,
+    new: &Refs,
+    since: u64,
+    after: View,
+    trees: &mut Trees,
+) -> Vec<Orphan> {
+    let (hosts, all) = (Objects::of(repository, View::HOST), Objects::of(repository, after));
+    let mut held: BTreeSet<Id> = new.values().map(|(_, id)| id.clone()).collect();
+    let moved = new.values().filter(|(name, id)| old.value(name) != Some(id));
+    let ancestry = Objects::of(repository, after);
+    ancestry.add_ancestors(trees, moved.map(|(_, id)| id.clone()).collect(), &new.shallow, &mut held);
+
+    let mut orphans = Vec::new();
+    let mut keep = |objects: &Objects, name: RelPath, id: &Id, was: String| {
+        if !held.contains(id) && objects.may_have(trees, id) {
+            held.insert(id.clone());
+            ancestry.add_ancestors(trees, vec![id.clone()], &new.shallow, &mut held);
+            orphans.push(Orphan { name, id: id.clone(), was, log: Vec::new() });
+        }
+    };
+    let top = RelPath::default();
+    let short = |name: &RelPath| name.strip(&top.join(b"refs")).unwrap_or_else(|| name.clone());
+    for (name, id) in old.values().filter(|(name, id)| new.value(name) != Some(id)) {
+        // The sandbox moved on from there, as an amend or a rebase does, and its reflog keeps the commit as git would.
+        let moved_on = new.log(name).iter().any(|entry| entry.old.as_ref() == Some(id) && entry.time >= since);
+        if !moved_on || !new.shallow.is_subset(&old.shallow) {
+            keep(&hosts, short(name), id, format!("the host's {}", name.lossy()));
+        }
+    }
+    // The sandbox packed a ref, and the host has since written a loose one that hides it.
+    for (name, id) in new.packed.iter().filter(|(name, id)| old.packed.get(name) != Some(id)) {
+        if new.loose.contains_key(name) && after.change(&repository.concat(name)).is_none() {
+            keep(&all, top.join(b"sandbox").concat(&short(name)), id, format!("the sandbox's {}", name.lossy()));
+        }
+    }
+    // Stashes are entries of a reflog, but one that never expires.
+    let stash = top.join(b"refs").join(b"stash");
+    let kept = BTreeSet::from_iter(new.log(&stash).iter().flat_map(LogEntry::ids));
+    for id in old.log(&stash).iter().flat_map(LogEntry::ids).filter(|id| !kept.contains(id)) {
+        keep(&hosts, top.join(format!("stash-{:.12}", id.to_string()).as_bytes()), id, "a stash of the host's".into());
+    }
+
+    // The rest was only in reflogs. It goes into one more, where it expires when it would have.
+    let dated = |entry: &LogEntry| Vec::from_iter(entry.ids().map(|id| (id.clone(), entry.time)));
+    let hosts_own = BTreeSet::from_iter(old.logs.values().flatten().flat_map(dated));
+    let logged = new.logs.keys().flat_map(|name| new.log(name)).flat_map(dated);
+    held.extend(logged.filter(|it| it.1 >= since || hosts_own.contains(it)).map(|(id, _)| id));
+    let (mut log, mut last) = (Vec::new(), None);
+    for (entry, id) in old.logs.values().flatten().flat_map(|entry| entry.ids().map(move |id| (entry, id))) {
+        if held.insert(id.clone()) && hosts.may_have(trees, id) {
+            log.push(LogEntry { old: last.replace(id.clone()), new: Some(id.clone()), ..entry.clone() });
+        }
+    }
+    let was = "entries of the host's reflogs".into();
+    orphans.extend(last.map(|id| Orphan { name: top.join(b"reflog"), id, was, log }));
+    orphans
+}
+
+/// `refs/sbx/ID`, with a number if an earlier apply, or the sandbox, has used that.
+fn free_prefix(sandbox_id: &str, repository: &RelPath, new: &Refs, after: View, trees: &mut Trees) -> Result<RelPath> {
+    let parent = RelPath::default().join(b"refs").join(b"sbx");
+    if new.exists(&parent) {
+        return Err(refusal(repository, "a ref named refs/sbx is in the way of keeping its commits"));
+    }
+    let mut prefix = parent.join(sandbox_id.as_bytes());
+    for number in 2u64.. {
+        let firsts =
+            [new.packed.range(&prefix..).next().map(|it| it.0), new.loose.range(&prefix..).next().map(|it| it.0)];
+        let mut is_used = firsts.into_iter().flatten().any(|name| name.is_within(&prefix));
+        for path in [repository.concat(&prefix), repository.join(b"logs").concat(&prefix)] {
+            is_used |= after.change(&path).is_some();
+            is_used |= trees.host.node(&path).step_with(|| format!("look at {path}"))?.is_some();
+        }
+        if !is_used {
+            break;
+        }
+        prefix = parent.join(format!("{sandbox_id}-{number}").as_bytes());
+    }
+    Ok(prefix)
+}
+
+/// Refs by their full names, each with its log.
+type Named = BTreeMap<RelPath, (Id, Vec<LogEntry>)>;
+
+impl Rescue {
+    fn name(&mut self, repository: &RelPath, prefix: &RelPath, orphans: Vec<Orphan>) -> Named {
+        let mut named = Named::new();
+        for Orphan { name, id, was, log } in orphans {
+            let mut name = prefix.concat(&name);
+            // One ref's name cannot be a directory of another's.
+            let has_below = named.range(&name..).next().is_some_and(|(other, _)| other.is_within(&name));
+            if name.len() > MAX_REF_NAME_BYTES || has_below || name.prefixes().any(|above| named.contains_key(&above)) {
+                name = prefix.join(id.to_string().as_bytes());
+            }
+            if self.rescued.len() < MAX_NOTES {
+                let repository = if repository.is_top() { ".".into() } else { repository.lossy() };
+                let (name, object, reflog) = (name.lossy(), id.to_string(), !log.is_empty());
+                self.rescued.push(Rescued { repository, name, object, was, reflog });
+            } else {
+                self.more += 1;
+            }
+            named.insert(name, (id, log));
+        }
+        named
+    }
+
+    /// Adds a file beneath `repository`, with the directories that it needs. They get its owner and mode.
+    fn add_file(
+        &mut self,
+        repository: &RelPath,
+        path: RelPath,
+        content: Vec<u8>,
+        after: View,
+        trees: &mut Trees,
+    ) -> Result<()> {
+        let mut look = |view: View, path: &RelPath| view.node(trees, path).step_with(|| format!("look at {path}"));
+        let like = look(View::HOST, repository)?.unwrap_or_default();
+        let directory = Node { kind: FileType::Directory, mode: like.mode, owner: like.owner, ..Node::default() };
+        for above in path.parent().prefixes() {
+            match look(after, &above)? {
+                Some(node) if node.is_dir() => {}
+                Some(_) => return Err(refusal(repository, &format!("{above} is not a directory"))),
+                None => {
+                    let old = look(View::HOST, &above)?;
+                    self.entries.insert(above.clone(), Entry::made(above, old, directory, Vec::new()));
+                }
+            }
+        }
+        let (old, file) =
+            (look(View::HOST, &path)?, Node { kind: FileType::File, mode: like.mode & 0o666, ..directory });
+        self.entries.insert(path.clone(), Entry::made(path, old, file, content));
+        Ok(())
+    }
+}
+
+fn as_files(repository: &RelPath, named: Named) -> Vec<(RelPath, Vec<u8>)> {
+    let mut files = Vec::new();
+    for (name, (id, log)) in named {
+        files.push((repository.concat(&name), format!("{id}\n").into_bytes()));
+        if !log.is_empty() {
+            files.push((repository.join(b"logs").concat(&name), log.iter().flat_map(LogEntry::line).collect()));
+        }
+    }
+    files
+}
+
+/// One more table, and the list with its name added.
+fn as_table(
+    repository: &RelPath,
+    named: Named,
+    last_update: u64,
+    after: View,
+    trees: &mut Trees,
+) -> Result<Vec<(RelPath, Vec<u8>)>> {
+    let named = named.into_iter().map(|(name, value)| (name.bytes(), value)).collect();
+    let (table, last) =
+        reftable::write(&named, last_update).ok_or_else(|| refusal(repository, "too many would need a ref"))?;
+    let name = format!("{:#014x}-{last:#014x}-{:08x}.ref", last_update + 1, crc32fast::hash(&table));
+    let list = refs::table_list(repository);
+    let names = after.read(trees, &list, &mut { MAX_REFS_BYTES }).map_err(|cause| unread(repository, cause))?;
+    let names = names.unwrap_or_default();
+    let names = names.split(|byte| *byte == b'\n').filter(|name| !name.is_empty()).chain([name.as_bytes()]);
+    let names = names.flat_map(|name| [name, b"\n"].concat()).collect();
+    Ok(vec![(list.parent().join(name.as_bytes()), table), (list, names)])
+}
