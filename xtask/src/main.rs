@@ -7,6 +7,7 @@ mod cross;
 mod daemon;
 mod dist;
 mod docs;
+mod freeze;
 mod fuzz;
 mod lint;
 mod packages;
@@ -48,6 +49,8 @@ enum Task {
     Bench(bench::Options),
     /// Make a .deb, a tarball and the wheel
     Dist(dist::Options),
+    /// Record this version's interface and stored formats as a release that later ones must keep
+    Freeze,
 }
 
 fn main() -> ExitCode {
@@ -63,6 +66,7 @@ fn main() -> ExitCode {
         Task::Docs(options) => docs::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Dist(options) => dist::run(&options),
+        Task::Freeze => freeze::run(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -10,7 +10,7 @@ use crate::shell::Run;
 use crate::{packages, workspace};
 
 /// Pinned, so that a new release of one cannot fail a commit that passed.
-const TOOLS: [&str; 3] = ["pytest==9.2.0", "ruff==0.17.8", "uv==0.13.15"];
+const TOOLS: [&str; 4] = ["griffelib==2.3.0", "pytest==9.2.0", "ruff==0.17.8", "uv==0.13.15"];
 
 pub fn client_dir() -> PathBuf {
     workspace::root().join("clients/python")

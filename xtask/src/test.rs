@@ -55,6 +55,15 @@ pub fn stress() -> Result<()> {
     finish(run_and_adopt_orphans(suite.env("SBX_STRESS", programs))?)
 }
 
+/// Runs the tests named `freeze_…`, which write a release's files into `release`.
+pub fn freeze(release: &Path) -> Result<()> {
+    packages::install(&[packages::BUILD, packages::TEST])?;
+    workspace::build_debug()?;
+    let mut rust = cargo_test(&Options { filter: None, test: None, arguments: Vec::new() })?;
+    rust.args(["freeze_", "--ignored"]).env("SBX_FREEZE", release);
+    finish(run_and_adopt_orphans(&mut rust)?)
+}
+
 fn finish(passed: bool) -> Result<()> {
     let left = end_leftovers()?;
     ensure!(passed, "some tests failed");

@@ -1,0 +1,69 @@
+//! The conversations of `sbx agent`, in the form of each API.
+
+use sandboxd_tests::{Mode, World};
+use serde_json::{Value, json};
+
+use super::{json_lines, load_sample, save_sample};
+use crate::script::{Api, Reply, Step, says};
+use crate::server::{Server, events};
+use crate::{assert_within, frozen};
+
+const SAMPLES: [(Api, &str); 2] = [(Api::Anthropic, "history-anthropic.jsonl"), (Api::Openai, "history-openai.jsonl")];
+
+const CONVERSATIONS: &str = "home/.local/state/sandboxd/conversations";
+
+#[test]
+fn a_history_resumes_whole() {
+    for (release, (api, name)) in frozen::releases().iter().flat_map(|it| SAMPLES.map(|sample| (it, sample))) {
+        let world = World::new(Mode::User);
+        // The server takes back only the messages that it has sent.
+        let (server, id) = converse(&world, api);
+        world.on_host(&format!("rm ../{CONVERSATIONS}/{id}.jsonl"));
+        let sample = load_sample(&world, &release.join(name));
+        world.write(format!("{CONVERSATIONS}/abc.jsonl"), &sample);
+        assert_eq!(server.run(&world, &["--continue", "Again"]).success(), "Resumed.");
+
+        let mut lines = json_lines(&sample);
+        // The new question comes after a notice that the sandbox is another.
+        let question =
+            json_lines(&frozen::read(&world.top.join(format!("{CONVERSATIONS}/abc.jsonl")))).remove(lines.len());
+        assert!(question["text"].as_str().unwrap().ends_with("Again"), "{question}");
+        lines.push(question);
+        assert_within(&request(api, &lines), &server.last_request());
+    }
+}
+
+#[test]
+#[ignore = "`cargo xtask freeze` runs it"]
+fn freeze_histories() {
+    for (api, name) in SAMPLES {
+        let world = World::new(Mode::User);
+        world.write("workspace/AGENTS.md", "Only the sample's system prompt has this line.");
+        let (_server, id) = converse(&world, api);
+        save_sample(&world, name, &frozen::read(&world.top.join(format!("{CONVERSATIONS}/{id}.jsonl"))));
+    }
+}
+
+/// Has a conversation with a call that succeeds and one that fails. Returns its id, and a server with one reply left.
+fn converse(world: &World, api: Api) -> (Server, String) {
+    let calls = Reply::default().call("run_command", json!({ "command": "echo naïve" })).call("absent", "{}");
+    let server = Server::start(api, [Step::Reply(calls), says("Done."), says("Resumed.")]);
+    let id = events(&server.run(world, &["--json", "Greet"]), "end")[0]["conversation"].as_str().unwrap().to_owned();
+    (server, id)
+}
+
+/// What a request must hold after these lines of a history.
+fn request(api: Api, lines: &[Value]) -> Value {
+    let [header, question, calls, first, second, answer, again] = lines else { panic!("{lines:#?}") };
+    let (calls, answer) = (&calls["message"], &answer["message"]);
+    if api == Api::Openai {
+        let says = |role, text: &Value| json!({ "role": role, "content": text });
+        let [first, second] = [first, second].map(|it| json!({ "tool_call_id": it["id"], "content": it["content"] }));
+        let [question, again] = [question, again].map(|it| says("user", &it["text"]));
+        return json!({ "messages": [says("system", &header["system"]), question, calls, first, second, answer, again] });
+    }
+    let result = |it: &Value| json!({ "tool_use_id": it["id"], "content": it["content"], "is_error": it["is_error"] });
+    let [question, again] = [question, again].map(|it| json!({ "role": "user", "content": [{ "text": it["text"] }] }));
+    let results = json!({ "role": "user", "content": [result(first), result(second)] });
+    json!({ "system": header["system"], "messages": [question, calls, results, answer, again] })
+}
