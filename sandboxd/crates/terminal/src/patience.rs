@@ -37,7 +37,10 @@ impl Patience {
         let now = Instant::now();
         let used = match job {
             InputWait::Unanswered => Duration::ZERO,
-            InputWait::Busy(total) => total.saturating_sub(self.processor_time.replace(total).unwrap_or(total)),
+            // The total is of all the job's threads, and can grow faster than the clock.
+            InputWait::Busy(total) => {
+                total.saturating_sub(self.processor_time.replace(total).unwrap_or(total)).min(now - self.looked_at)
+            }
             InputWait::Reading | InputWait::NotReading | InputWait::Unknown => self.pause.min(now - self.looked_at),
         };
         self.left = self.left.saturating_sub(used);
@@ -94,6 +97,13 @@ mod tests {
         assert_eq!(allowed((500..).map(busy)), 10);
         assert_eq!(allowed(std::iter::repeat(busy(500))), 100);
         assert_eq!(allowed(std::iter::repeat(InputWait::Unanswered)), 100);
+    }
+
+    #[test]
+    fn a_job_on_many_processors_does_not_shorten_the_limit() {
+        let hour = Duration::from_secs(3600);
+        let mut patience = Patience::new(hour);
+        assert!((0..10).all(|hours| patience.next_look(InputWait::Busy(hour * hours)).is_some()));
     }
 
     #[test]
