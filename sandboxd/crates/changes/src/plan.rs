@@ -91,8 +91,10 @@ impl Planner<'_> {
             self.withhold(scan::range(entries, path), removes, path, reason);
         }
         if repository.kind == Kind::Host {
-            let reason = "an apply adds objects, but deletes and replaces none; `git gc` on the host tidies up";
-            self.withhold(repository.part(entries, "objects"), |it| it.old.is_some(), &path.join(b"objects"), reason);
+            let reason = "an apply adds objects, but deletes and replaces none, and takes none of git's caches; \
+                `git gc` on the host tidies up";
+            let is_withheld = |entry: &Entry| entry.old.is_some() || is_git_cache(entry);
+            self.withhold(repository.part(entries, "objects"), is_withheld, &path.join(b"objects"), reason);
         }
     }
 
@@ -171,6 +173,15 @@ impl Planner<'_> {
     fn above(&self, below: impl Fn(Fate) -> bool, needed: fn(&Entry) -> bool) -> Vec<usize> {
         scan::directories_above(self.entries, |index| below(self.fates[index]), needed)
     }
+}
+
+/// A commit-graph, a multi-pack index or a bitmap. Git believes these over the objects themselves when it decides what
+/// to prune, and works without them.
+fn is_git_cache(entry: &Entry) -> bool {
+    let is_cache = |name: &[u8]| {
+        name.starts_with(b"commit-graph") || name.starts_with(b"multi-pack-index") || name.ends_with(b".bitmap")
+    };
+    !entry.is_dir() && (is_cache(entry.path.name()) || is_cache(entry.path.parent().name()))
 }
 
 /// Whether the host's file is deleted, or replaced by one of another type.

@@ -38,7 +38,9 @@ pub fn discard(
         let is_exact =
             below.as_ref() == Some(path) || is_absent(path)? && below.as_ref().map_or(Ok(true), &mut is_absent)?;
         let dropped = View(taken).changes_within(path);
-        if is_exact && !renamed.may_be_from(dropped, &mut upper, workspace.marks)? {
+        // The whiteout of a removed directory also stands for the removals beneath it that are to stay.
+        let is_whole = View(remaining).changes_within(path).is_empty();
+        if is_exact && is_whole && !renamed.may_be_from(dropped, &mut upper, workspace.marks)? {
             let mut remove = || -> io::Result<()> {
                 // Moving a directory takes the right to write in it.
                 if node.is_dir() {

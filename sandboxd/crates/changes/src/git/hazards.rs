@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::io;
 
 use rustix::io::Errno;
+use sandboxd_protocol::files::FileType;
 use sandboxd_protocol::{Error, Result};
 
 use super::objects::{Id, Objects};
@@ -12,7 +13,7 @@ use super::refs::{self, Refs};
 use super::repository::{Kind, Repository};
 use crate::limits::MAX_REFS_BYTES;
 use crate::path::RelPath;
-use crate::scan::Trees;
+use crate::scan::{Entry, Trees};
 use crate::view::View;
 
 /// `after` has the changes that the apply takes, and `sandbox` all of them.
@@ -51,11 +52,14 @@ fn find(repository: &Repository, after: View, sandbox: View, trees: &mut Trees) 
     let is_head = |text: &[u8]| text.starts_with(b"ref: refs/") || Id::parse(text.trim_ascii_end()).is_some();
     let (hosts, reftable) = (Objects::of(&repository.path, View::HOST), part("reftable"));
     let is_replaced = || after.changes_within(&repository.path).iter().any(|entry| entry.path == part("config"));
+    // Git follows a link in the place of these files, and we do not.
+    let is_no_file =
+        |name| after.change(&part(name)).and_then(Entry::applied).is_some_and(|new| new.kind != FileType::File);
     Ok(Some(if head.is_some_and(|text| !is_head(&text)) {
         "the sandbox's HEAD is damaged"
-    } else if packed.is_some_and(|text| refs::parse_packed(&text).is_none()) {
+    } else if is_no_file("packed-refs") || packed.is_some_and(|text| refs::parse_packed(&text).is_none()) {
         "the sandbox's packed-refs is damaged"
-    } else if shallow.is_some_and(|text| !refs::is_sound_shallow(&text)) {
+    } else if is_no_file("shallow") || shallow.is_some_and(|text| !refs::is_sound_shallow(&text)) {
         "the sandbox's list of shallow commits is damaged"
     } else if after.changes_within(&reftable).iter().any(|entry| entry.conflict) {
         "both sides changed its reftable, which cannot be merged"

@@ -28,6 +28,8 @@ impl LogEntry {
         let (zone, message) = rest.split_at_checked(5)?;
         let is_valid = old.len() == new.len()
             && [old, new].into_iter().all(Id::is_spelt)
+            // Git takes the first `>` for the end of the address.
+            && !name.contains(&b'>')
             && gap.is_empty()
             && matches!(time, [b'1'..=b'9', ..])
             && matches!(zone, [b'+' | b'-', ..]);

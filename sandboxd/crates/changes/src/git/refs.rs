@@ -48,6 +48,11 @@ impl Refs {
             let place = worktree.join(b"gitdir");
             if view.change(&place).is_none() && view.node(trees, &place)?.is_some() {
                 refs.add(repository, &worktree, view, trees, &mut budget)?;
+                // `git gc` sees only another worktree's `HEAD`, so no other ref that the sandbox wrote there counts.
+                if ["refs", "reftable", "logs/refs"].iter().any(|part| has_changes(view, &worktree, part)) {
+                    let prefix = worktree.strip(repository).unwrap_or_default().join(b"refs");
+                    refs.loose.extract_if(&prefix.., |name, _| name.is_within(&prefix)).for_each(drop);
+                }
             }
         }
         Ok(refs)
@@ -105,6 +110,10 @@ impl Refs {
         }
         Ok(())
     }
+}
+
+fn has_changes(view: View, directory: &RelPath, part: &str) -> bool {
+    RelPath::parse(part.as_bytes()).is_some_and(|part| !view.changes_within(&directory.concat(&part)).is_empty())
 }
 
 /// The file that names a reftable's tables, oldest first.

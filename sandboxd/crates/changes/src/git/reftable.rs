@@ -111,7 +111,7 @@ pub fn write(refs: &BTreeMap<Vec<u8>, (Id, Vec<LogEntry>)>, after: u64) -> Optio
         put_key(&mut ref_records, name);
         put_varint(&mut ref_records, (last - after - 1) as usize);
         ref_records.extend(id.bytes());
-        logs.extend((after + 1..).zip(log).map(|(update, entry)| ((name, Reverse(update)), entry)));
+        logs.extend((after + 1..=last).zip(log).map(|(update, entry)| ((name, Reverse(update)), entry)));
     }
     let mut log_records = Vec::new();
     for ((name, Reverse(update)), entry) in logs {
@@ -195,9 +195,11 @@ mod tests {
         let (table, last) = write(&[(b"refs/a".into(), (id.clone(), vec![entry; 200]))].into(), 7).unwrap();
         let mut records = Records::default();
         records.add(&table, &mut { 1 << 20 }).unwrap();
-        assert_eq!((last, records.last_update, &records.refs[&b"refs/a"[..]]), (207, 207, &Some(id)));
+        assert_eq!((last, records.last_update, &records.refs[&b"refs/a"[..]]), (207, 207, &Some(id.clone())));
         assert!(records.logs.len() == 200 && records.logs.values().all(|entry| entry.line() == line.as_bytes()));
         assert_eq!(Records::default().add(&table, &mut { table.len() as u64 }), None);
+
+        assert_eq!(write(&[(b"refs/a".into(), (id.clone(), Vec::new()))].into(), u64::MAX - 1).unwrap().1, u64::MAX);
 
         let mut rng = fastrand::Rng::with_seed(0);
         for _ in 0..2000 {

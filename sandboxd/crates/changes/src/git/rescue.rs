@@ -58,6 +58,10 @@ pub fn plan(
         if *kind != Kind::Host || is_empty_and_removed || refs::PARTS.iter().all(is_untouched) {
             continue;
         }
+        // A file that the rescue writes replaces what was seen before the refs were read. The journal checks that the
+        // host still has that, so a commit that the host makes meanwhile is a conflict.
+        let list = refs::table_list(path);
+        let hosts_list = trees.host.node(&list).map_err(|cause| unread(path, cause))?;
         let mut read = |view| Refs::read(path, view, trees).map_err(|cause| unread(path, cause));
         let (old, mut new) = (read(View::HOST)?, read(after)?);
         hazards::check_refs(path, &old, &new, after, trees)?;
@@ -83,7 +87,10 @@ pub fn plan(
                 None => as_files(path, named),
             });
         }
-        files.into_iter().try_for_each(|(file, content)| rescue.add_file(path, file, content, after, trees))?;
+        for (file, content) in files {
+            let old = after.change(&file).map_or(hosts_list.filter(|_| file == list), |entry| entry.old);
+            rescue.add_file(path, file, old, content, after, trees)?;
+        }
     }
     Ok(rescue)
 }
@@ -197,11 +204,12 @@ impl Rescue {
         named
     }
 
-    /// Adds a file beneath `repository`, with the directories that it needs. They get its owner and mode.
+    /// Adds a file beneath `repository` in the place of `old`, with the directories that it needs. They get its owner and mode.
     fn add_file(
         &mut self,
         repository: &RelPath,
         path: RelPath,
+        old: Option<Node>,
         content: Vec<u8>,
         after: View,
         trees: &mut Trees,
@@ -219,8 +227,7 @@ impl Rescue {
                 }
             }
         }
-        let (old, file) =
-            (look(View::HOST, &path)?, Node { kind: FileType::File, mode: like.mode & 0o666, ..directory });
+        let file = Node { kind: FileType::File, mode: like.mode & 0o666, ..directory };
         self.entries.insert(path.clone(), Entry::made(path, old, file, content));
         Ok(())
     }

@@ -114,6 +114,12 @@ fn neither_a_cut_history_nor_a_forged_reflog_hides_a_commit() {
         ("", &format!("c mine; git rev-parse @ >.git/shallow; {FORGET}")),
         ("", "c mine; git rev-parse @ >.git/shallow"),
         ("", forge),
+        ("", &forge.replace("a <a@example.test> 1", "a>b <a@example.test> $(date +%s)")),
+        (
+            "c two; git worktree add -q --detach ../w @~",
+            "mkdir -p .git/worktrees/w/refs/heads; git rev-parse @ >.git/worktrees/w/refs/heads/x
+            git reset -q --hard @~; rm -r .git/logs",
+        ),
         (&format!("{CLONE} --depth 1")[..], "rm .git/shallow"),
         (
             "git checkout -qb topic; c t",
@@ -194,6 +200,25 @@ fn ordinary_work_needs_no_flag_and_gets_no_ref() {
 }
 
 #[test]
+fn gits_caches_are_left_out() {
+    let caches = "find .git/objects -type f | grep -E 'graph|multi-pack|bitmap' || :";
+    in_both_modes(|| {
+        for make in [
+            "git commit-graph write --reachable",
+            "git commit-graph write --reachable --split",
+            "git repack -adbq",
+            "git repack -q; git multi-pack-index write --bitmap",
+        ] {
+            let sandbox = diverged("", &format!("c mine; {make}"), "");
+            assert_ne!(sandbox.run(caches), "");
+            let applied = apply_keeping_commits(&sandbox, json!({}));
+            assert_eq!((&applied.skipped[0].path[..], applied.remaining), (".git/objects", 0));
+            assert_eq!(sh(&sandbox.host, &format!("{caches}; git log --format=%s")), "mine\nbase\n");
+        }
+    });
+}
+
+#[test]
 fn a_second_rescue_leaves_the_first_alone() {
     in_both_modes(|| {
         let sandbox = diverged("", "c mine", "c theirs");
@@ -258,7 +283,8 @@ fn what_no_ref_can_keep_is_refused_with_a_way_out() {
         ("", "c mine; : >.git/HEAD", ""),
         ("", "c mine; echo not valid >.git/packed-refs", ""),
         ("c two", "echo $(git rev-parse @)x >.git/shallow; c mine", ""),
-        ("", "c mine; echo junk >.git/packed-refs", ""),
+        ("c two", "c mine; git rev-parse @~ >cut; ln -s ../cut .git/shallow", ""),
+        ("", "c mine; ln -s ../mine .git/packed-refs", ""),
         ("", "c mine; echo 1111111111111111111111111111111111111111 >.git/refs/heads/other", ""),
         (&partial, "rm -rf .git; git init -q; c mine", ""),
         ("mkdir ../outside", "c mine; ln -s ../../../outside .git/refs/sbx", "c theirs"),

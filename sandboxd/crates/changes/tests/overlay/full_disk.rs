@@ -62,3 +62,17 @@ fn half_of_a_rename_is_discarded_once_there_is_room() {
         assert_eq!(sandbox.run("cat f g"), "1\n1\n");
     });
 }
+
+#[test]
+fn one_file_of_a_removed_directory_does_not_bring_back_the_others() {
+    in_both_modes(|| {
+        let sandbox = Sandbox::new("mkdir d; touch d/a d/b");
+        sandbox.run("rm -r d; head -c 100k /dev/zero >big");
+        let before = sandbox.status();
+        fill(&sandbox);
+        assert!(sandbox.discard(json!({"paths": ["d/a"]})).unwrap_err().message.contains("that whole directory"));
+        assert_eq!(sandbox.status(), before);
+        sandbox.discard(json!({"paths": ["d/a", "big"]})).unwrap();
+        assert_eq!(sandbox.run("ls d"), "a\n");
+    });
+}
