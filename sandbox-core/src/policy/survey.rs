@@ -274,6 +274,14 @@ impl Surveyor<'_> {
     fn cover(&mut self, path: &Path, kind: CoverKind) -> Result<()> {
         let found = match paths::open(path) {
             Ok(found) => found,
+            // The daemon makes it again, and a cover can only go on a path that exists.
+            Err(cause) if is_absent(&cause) && kind == CoverKind::Daemon && self.survey.view.is_from_host(path) => {
+                return Err(Error::busy(format!(
+                    "the daemon's own {} was removed, and cannot be hidden until it is back; \
+                    end your sandboxes and connect again, or grant nothing above it",
+                    path.display()
+                )));
+            }
             Err(cause) if is_absent(&cause) => return Ok(()),
             Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied && !self.could_unlock(path) => return Ok(()),
             Err(cause) => {

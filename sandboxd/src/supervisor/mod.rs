@@ -51,7 +51,7 @@ pub fn run(config: Config) -> Result<()> {
     // In the mount namespace that a rootless daemon has now: overlays are mounted from this directory.
     let state = State::open(&config.state_dir)?;
     let launches = Launches::new(cgroup, &state.path);
-    let listener = Listener::bind(&config, &state)?;
+    let listener = Listener::bind(host.alone, &config, &state)?;
     tracing::info!("listening on {} ({:?})", listener.path.display(), host.privilege);
     if config.exit_when_idle || config.exit_with_stdin {
         // The program that started this daemon waits for its output to close.
@@ -141,15 +141,11 @@ impl Supervisor {
         let restored = if self.config.allow_other_pid_namespaces && self.launches.any_running(|_| true) {
             Err(std::io::Error::other("it comes back only when no sandbox runs"))
         } else {
-            self.listener.restore(&self.config)
+            self.listener.restore(self.host.alone, &self.config)
         };
         let path = self.listener.path.display();
         match restored {
-            Ok(old) => {
-                tracing::warn!("the socket {path} was removed, and has been made again");
-                // Closing it would close its queued connections, which are `Untrusted`, on this thread.
-                drop(Untrusted::new(self.host.alone, old));
-            }
+            Ok(()) => tracing::warn!("the socket {path} was removed, and has been made again"),
             Err(cause) if !std::mem::replace(&mut self.is_unreachable, true) => {
                 let error = Error::io(format!("put the removed socket {path} back"), cause);
                 tracing::warn!("{error}; no client can connect; {}", how_to_restart());

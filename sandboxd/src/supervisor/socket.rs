@@ -10,6 +10,8 @@ use std::path::PathBuf;
 
 use rustix::fs::{AtFlags, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
+use rustix::net::SocketFlags;
+use sandbox_core::sys::{SingleThreaded, Untrusted};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
 
@@ -29,7 +31,8 @@ pub struct Listener {
 }
 
 struct Bound {
-    socket: UnixListener,
+    /// Closing it closes the connections that are queued on it.
+    socket: Untrusted,
     dir: File,
     /// The socket's file. Holding it keeps another file from getting its inode number.
     file: OwnedFd,
@@ -38,7 +41,7 @@ struct Bound {
 }
 
 impl Listener {
-    pub fn bind(config: &Config, state: &State) -> Result<Self> {
+    pub fn bind(alone: SingleThreaded, config: &Config, state: &State) -> Result<Self> {
         let step = || format!("listen on {}", config.socket.display());
         let parts = config.socket.parent().zip(config.socket.file_name());
         let Some((dir, name)) = parts.filter(|_| config.socket.as_os_str().len() <= PATH_BYTES) else {
@@ -59,7 +62,8 @@ impl Listener {
         }
 
         let dir = open_dir(&dir).step_with(step)?;
-        let (dir_owner, bound) = (dir.metadata().step_with(step)?.uid(), bind_unlisted(dir, config).step_with(step)?);
+        let (dir_owner, bound) =
+            (dir.metadata().step_with(step)?.uid(), bind_unlisted(alone, dir, config).step_with(step)?);
         state.link_to(&path);
         rustix::fs::renameat(&bound.dir, &bound.unlisted, &bound.dir, name).step_with(step)?;
         Ok(Self { bound, path, dir_owner })
@@ -70,23 +74,24 @@ impl Listener {
         is_at(&self.bound.file, &self.path)
     }
 
-    /// Listens at its path again, unless something else is there. Returns the old socket, which may have clients queued.
-    pub fn restore(&mut self, config: &Config) -> io::Result<UnixListener> {
+    /// Listens at its path again, unless something else is there.
+    pub fn restore(&mut self, alone: SingleThreaded, config: &Config) -> io::Result<()> {
         let (dir, name) = self.path.parent().zip(self.path.file_name()).ok_or(Errno::INVAL)?;
         if self.path.symlink_metadata().is_ok() {
             return Err(Errno::EXIST.into());
         }
         let dir = remake_dir(dir, dir_mode(config), self.dir_owner)?;
-        let bound = bind_unlisted(dir, config)?;
+        let bound = bind_unlisted(alone, dir, config)?;
         rustix::fs::renameat_with(&bound.dir, &bound.unlisted, &bound.dir, name, RenameFlags::NOREPLACE)
             .inspect_err(|_| _ = rustix::fs::unlinkat(&bound.dir, &bound.unlisted, AtFlags::empty()))?;
-        Ok(std::mem::replace(&mut self.bound, bound).socket)
+        self.bound = bound;
+        Ok(())
     }
 
     pub fn accept(&self) -> Option<UnixStream> {
-        match self.bound.socket.accept() {
-            Ok((client, _)) => Some(client),
-            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => None,
+        match rustix::io::retry_on_intr(|| rustix::net::accept_with(self, SocketFlags::CLOEXEC)) {
+            Ok(client) => Some(client.into()),
+            Err(Errno::AGAIN) => None,
             Err(cause) => {
                 // Out of descriptors, the connection stays queued and would wake the supervisor again at once.
                 tracing::warn!("{}", Error::io("accept a connection", cause));
@@ -118,12 +123,12 @@ fn dir_mode(config: &Config) -> u32 {
 }
 
 /// Binds by a relative name, which fits a socket address however long the directory's path is.
-fn bind_unlisted(dir: File, config: &Config) -> io::Result<Bound> {
+fn bind_unlisted(alone: SingleThreaded, dir: File, config: &Config) -> io::Result<Bound> {
     let unlisted = format!(".sandboxd-{}", uuid::Uuid::new_v4().simple());
     rustix::process::fchdir(&dir)?;
     // The mode comes from the umask, since a later `chmod` would follow a link planted in a shared directory.
     rustix::process::umask(Mode::from(!config.socket_mode & 0o777));
-    let socket = UnixListener::bind(&unlisted);
+    let socket = UnixListener::bind(&unlisted).map(|socket| Untrusted::new(alone, socket));
     rustix::process::umask(Mode::from(0o022));
     std::env::set_current_dir("/")?;
     let socket = socket?;
@@ -131,7 +136,7 @@ fn bind_unlisted(dir: File, config: &Config) -> io::Result<Bound> {
     if let Some(group) = config.socket_group {
         rustix::fs::chownat(&file, "", None, Some(rustix::fs::Gid::from_raw(group)), AtFlags::EMPTY_PATH)?;
     }
-    socket.set_nonblocking(true)?;
+    rustix::io::ioctl_fionbio(&socket, true)?;
     Ok(Bound { socket, dir, file, unlisted })
 }
 

@@ -147,3 +147,20 @@ fn no_state_is_kept_where_a_running_sandbox_has_no_cover_or_could_have_planted_i
     fs::remove_dir(state.join("users")).unwrap();
     another_user().call("hello", json!({}));
 }
+
+#[test]
+fn no_sandbox_starts_with_a_grant_above_a_path_that_the_daemon_will_make_again() {
+    for removed in ["state directory", "socket"] {
+        let world = World::with(Mode::Root, |daemon, top| configure(daemon, top, "allow_other_pid_namespaces = true"));
+        let above = json!({ "filesystem": { "read": [world.top.join("daemon")] } });
+        // This sandbox keeps the path from coming back during the test.
+        let (mut wire, _) = world.sandbox(above.clone());
+        match removed {
+            "socket" => fs::remove_file(world.daemon.socket()).unwrap(),
+            _ => fs::remove_dir_all(world.top.join("daemon/state")).unwrap(),
+        }
+        let error = wire.refusal("create_sandbox", above);
+        assert_eq!(error.kind, ErrorKind::Busy, "{removed}: {error}");
+        contains(error.message, "cannot be hidden until it is back");
+    }
+}
