@@ -46,6 +46,8 @@ bounds! {
     DENIALS = 16;
     /// Threads for each kind of look at the host's files: for hints, for worktrees, and for moved grants.
     LOOKING_THREADS = 64;
+    /// Inotify watches of one worker. They come out of a quota that its user's other programs need too.
+    WATCHED_DIRECTORIES = 8192;
     /// Audit entries that one sandbox's network can cause at once, so that it cannot push the history out of the log.
     NETWORK_LOG_BURST = 2000;
     /// And from then on, each second.

@@ -26,9 +26,7 @@ pub struct Link {
 
 /// Opens an absolute path. The descriptor is of the very file at the returned path, whatever changes meanwhile.
 pub fn open(path: &Path) -> io::Result<Found> {
-    let open = |path: &Path| {
-        rustix::fs::openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
-    };
+    let open = |path: &Path| open_without_links(path, OFlags::PATH);
     if !path.components().any(|part| part == Component::ParentDir) {
         match open(path) {
             Err(Errno::LOOP) => {}
@@ -39,6 +37,11 @@ pub fn open(path: &Path) -> io::Result<Found> {
     Ok(Found { fd: open(&path)?, path, links })
 }
 
+/// Fails with `ELOOP` where it would have to follow a link.
+pub fn open_without_links(path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+    rustix::fs::openat2(CWD, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+}
+
 /// An absolute path with its links resolved. Parts that cannot be looked at are taken as they are written.
 pub fn resolve_existing_part(path: &Path) -> PathBuf {
     walk(path).map_or_else(|_| path.to_owned(), |(path, _)| path)
@@ -46,6 +49,11 @@ pub fn resolve_existing_part(path: &Path) -> PathBuf {
 
 /// Resolves links part by part, as the kernel would, and lists them.
 pub fn walk(path: &Path) -> io::Result<(PathBuf, Vec<Link>)> {
+    walk_trusting(path, |_| true)
+}
+
+/// As [`walk`], but a part at a path that is not trusted is taken as it is written, and is not looked at.
+pub fn walk_trusting(path: &Path, is_trusted: impl Fn(&Path) -> bool) -> io::Result<(PathBuf, Vec<Link>)> {
     let parts =
         |path: &Path| path.components().rev().map(|part| part.as_os_str().to_owned()).collect::<Vec<OsString>>();
     let mut pending = parts(path);
@@ -56,7 +64,9 @@ pub fn walk(path: &Path) -> io::Result<(PathBuf, Vec<Link>)> {
             resolved.pop();
         } else if part != "." {
             resolved.push(part);
-            if let Ok(target) = resolved.read_link() {
+            if is_trusted(&resolved)
+                && let Ok(target) = resolved.read_link()
+            {
                 if links.len() == bounds::LINKS {
                     return Err(Errno::LOOP.into());
                 }

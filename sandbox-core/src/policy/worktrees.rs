@@ -1,18 +1,21 @@
 //! Finds the git worktrees of the repositories that a sandbox can change, and which of them it cannot see.
 //!
 //! A repository's list of worktrees is the sandbox's to write, so an entry counts only if the host has a worktree of
-//! that name there. This reads the host's files and can block. It writes nothing, and follows no `.git` file.
+//! that name there. This reads the host's files and can block. It writes nothing, and follows no `.git` file, and no
+//! link that a command could have made.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
+use rustix::fs::{Dir, FileType, OFlags};
+use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::paths;
@@ -35,7 +38,7 @@ pub struct Worktrees {
     pub is_incomplete: bool,
 }
 
-/// `watch` is called on each directory before it is read.
+/// `watch` is called on each directory before it is read. It is to open it with [`open_dir`].
 ///
 /// A worktree on a remote filesystem is meant to be locked, so the host is not asked about those that were locked at
 /// the first search: pass that search's `locked`, or `None` to make it. Any other lock may be the one that
@@ -47,6 +50,11 @@ pub fn search(view: &View, locked: Option<&BTreeSet<PathBuf>>, watch: &mut dyn F
         search.grant(&grant.path);
     }
     search.found
+}
+
+/// A command can swap a directory for a link at any moment, so none is followed.
+pub fn open_dir(dir: &Path) -> rustix::io::Result<OwnedFd> {
+    paths::open_without_links(dir, OFlags::RDONLY | OFlags::DIRECTORY)
 }
 
 struct Search<'a> {
@@ -78,8 +86,8 @@ impl Search<'_> {
 
     /// Searches the repository in `dir`, or that `dir` is. Returns whether there is one.
     fn project(&mut self, dir: &Path) -> bool {
-        let git_dir = match dir.join(".git").symlink_metadata() {
-            Ok(found) if found.is_dir() => dir.join(".git"),
+        let git_dir = match kind(&dir.join(".git")) {
+            Ok(FileType::Directory) => dir.join(".git"),
             // Where this one leads is a grant of its own, or is found by itself.
             Ok(_) => return true,
             Err(_) if exists(&dir.join("HEAD")) && is_dir(&dir.join("objects")) => dir.to_owned(),
@@ -119,13 +127,21 @@ impl Search<'_> {
         if is_locked {
             self.found.locked.insert(entry);
         } else {
+            let is_trusted = |at: &Path| !self.view.has_writable_parent(at) && !is_reserved(at);
+            let Ok((resolved, _)) = paths::walk_trusting(written, is_trusted) else { return };
+            let pointer = resolved.join(".git");
+            // Whether there is a worktree behind such a link, or in the host's /proc, is not the sandbox's to learn.
+            if is_reserved(&pointer) || kind(&pointer) == Err(Errno::LOOP) {
+                self.found.covered.insert(written.to_owned());
+                return;
+            }
             // Only the end counts: after `mv` of the repository the rest is stale, and `git worktree repair` mends it.
             let name = Path::new("worktrees").join(entry.file_name().unwrap_or_default());
             if !read_path(&pointer).is_some_and(|back| back.ends_with(name)) {
                 return;
             }
             // The sandbox may or may not have a link that the written path goes through.
-            places.insert(paths::resolve_existing_part(written));
+            places.insert(resolved);
         }
         for path in places {
             let pointer = path.join(".git");
@@ -155,10 +171,10 @@ fn processor_time() -> Duration {
     clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
-/// The one line of a regular file that is not behind a link of its own name.
+/// The one line of a regular file.
 fn read_path(file: &Path) -> Option<PathBuf> {
     // Some devices act on being opened, and the kernel's files, whose size is 0, on being read.
-    let place = File::options().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(file).ok()?;
+    let place = File::from(paths::open_without_links(file, OFlags::PATH).ok()?);
     let size = place.metadata().ok().filter(|found| found.is_file())?.len();
     (1..=libc::PATH_MAX as u64).contains(&size).then_some(())?;
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(sys::fd_path(place.as_fd())).ok()?;
@@ -167,18 +183,33 @@ fn read_path(file: &Path) -> Option<PathBuf> {
     Some(OsStr::from_bytes(line.trim_ascii_end()).into())
 }
 
+/// Only the last part of `path` may be a link.
+fn kind(path: &Path) -> rustix::io::Result<FileType> {
+    let place = paths::open_without_links(path, OFlags::PATH | OFlags::NOFOLLOW)?;
+    Ok(FileType::from_raw_mode(rustix::fs::fstat(place)?.st_mode))
+}
+
 fn exists(path: &Path) -> bool {
-    path.symlink_metadata().is_ok()
+    kind(path).is_ok()
 }
 
 /// Links are left out.
 fn subdirectories(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let entries = dir.read_dir().into_iter().flatten().flatten().take(bounds::WORKTREE_DIRECTORIES);
-    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path())
+    let entries = open_dir(dir).and_then(Dir::new).into_iter().flatten().map_while(Result::ok);
+    let dir = dir.to_owned();
+    entries.take(bounds::WORKTREE_DIRECTORIES).filter_map(move |entry| {
+        let name =
+            Some(OsStr::from_bytes(entry.file_name().to_bytes())).filter(|name| *name != "." && *name != "..")?;
+        match entry.file_type() {
+            FileType::Directory => Some(dir.join(name)),
+            FileType::Unknown => Some(dir.join(name)).filter(|path| is_dir(path)),
+            _ => None,
+        }
+    })
 }
 
 fn is_dir(path: &Path) -> bool {
-    path.symlink_metadata().is_ok_and(|found| found.is_dir())
+    kind(path) == Ok(FileType::Directory)
 }
 
 /// Git writes a relative path with `..` only at its start, from a directory that is free of links.

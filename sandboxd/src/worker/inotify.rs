@@ -7,16 +7,23 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
-use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use sandbox_core::policy::worktrees;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
 
+use crate::bounds;
+
 /// The most events that are read at a time: the default length of the kernel's queue.
 const EVENTS: usize = 16384;
+
+/// The rest between two reads in the background, so that a sandbox cannot wake the worker for each file that it makes.
+const REST: Duration = Duration::from_millis(10);
 
 /// The kernel's number for a watched directory.
 type WatchId = i32;
@@ -63,7 +70,7 @@ impl Inotify {
                 if inotify.read_events() {
                     ready.clear_ready();
                 }
-                tokio::task::yield_now().await;
+                tokio::time::sleep(REST).await;
             }
         });
         Ok(queue)
@@ -136,11 +143,15 @@ impl Subscription {
 
     fn add(&self, dir: &Path) -> io::Result<WatchId> {
         // The lookup can block, so it comes before the lock.
-        let dir = rustix::fs::open(dir, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        let dir = worktrees::open_dir(dir)?;
         let flags = WatchFlags::CREATE | WatchFlags::CLOSE_WRITE | WatchFlags::MOVE | WatchFlags::DELETE;
         let state = &mut *self.inotify.0.lock();
         let queue = self.inotify.queue(state)?;
         let id = inotify::add_watch(queue.get_ref(), sandbox_core::sys::fd_path(dir.as_fd()), flags)?;
+        if state.subscribers.len() >= bounds::WATCHED_DIRECTORIES && !state.subscribers.contains_key(&id) {
+            inotify::remove_watch(queue.get_ref(), id)?;
+            return Err(Errno::NOSPC.into());
+        }
         if self.watches.lock().insert(id) {
             state.subscribers.entry(id).or_default().push(self.subscriber.clone());
         }

@@ -1,9 +1,12 @@
 //! Git in a sandbox does not prune the worktrees that it cannot see.
 
+use std::fs;
+
 use sandboxd_tests::{Mode, PATIENCE, World, eventually, in_every_mode};
 use serde_json::json;
 
 use crate::commands::REPOSITORY;
+use crate::host;
 use crate::support::{Calls, contains, sbx, text, world_after};
 
 in_every_mode!(
@@ -15,6 +18,7 @@ in_every_mode!(
     a_copy_prunes_none_either,
     a_hidden_worktree_gets_a_warning_whose_advice_works,
     a_forged_entry_shows_nothing_of_the_host,
+    no_link_of_the_sandboxs_is_followed_on_the_host,
 );
 
 const PRUNE: &str = "git worktree prune; git -c gc.worktreePruneExpire=now gc -q";
@@ -168,4 +172,61 @@ fn a_forged_entry_shows_nothing_of_the_host(mode: Mode) {
         wire.output(&format!("ln -sf {target} .git/HEAD; mkdir .git/wake; rmdir .git/wake"));
         assert_eq!(wire.output("ls .."), "home\nside\nworkspace");
     }
+}
+
+fn no_link_of_the_sandboxs_is_followed_on_the_host(mode: Mode) {
+    let world = World::new(mode);
+    world.on_host(&format!("{REPOSITORY}; mkdir ../exists"));
+    // If the daemon followed these, the stand-in at the written path would show that it had found `real`.
+    let forge = "mkdir -p real .git/worktrees/forged; echo worktrees/forged >real/.git; ln -sfn $1 link
+        echo $2/.git >.git/worktrees/forged/gitdir";
+    let cases = [
+        "../exists/../workspace/real $PWD/link".to_owned(),
+        "../missing/../workspace/real $PWD/link".to_owned(),
+        format!("real /proc/{}/root$PWD/real", world.daemon.id()),
+        "real /proc/0/root$PWD/real".to_owned(),
+    ];
+    for case in cases {
+        world.on_host("rm -rf .git/worktrees");
+        world.run(&[], &format!("set -- {case}; {forge}")).success();
+        contains(world.run(&[], "true").stderr, "is behind a link that a command can change");
+    }
+
+    // A real worktree behind such a link gets no stand-in, so the warning's advice has to save it.
+    world.on_host("rm -rf .git/worktrees");
+    add(&world, "moved");
+    world.on_host("mv moved ../moved; ln -s ../moved moved");
+    let warned = world.run(&[], "test ! -e ../moved");
+    world.on_host(warned.stderr.split('`').rev().nth(1).unwrap());
+    warned.success();
+    assert_eq!(world.run(&[], PRUNE).stderr, "");
+    is_whole(&world, "moved");
+}
+
+#[test]
+fn sandboxes_cannot_use_up_their_users_inotify_watches() {
+    let world = World::new(Mode::Root);
+    let mut wire = world.connect();
+    let limit = wire.call("hello", json!({}))["limits"]["watched_directories"].as_u64().unwrap();
+    for name in ["a", "b", "c"] {
+        world
+            .on_host(&format!("mkdir {name}; cd {name}; {REPOSITORY}; mkdir -p .git/modules/{{1..{}}}", limit * 2 / 5));
+        let id = wire.call("create_sandbox", json!({ "workspace": world.workspace.join(name) }))["sandbox_id"].take();
+        wire.call("use_sandbox", json!({ "sandbox_id": id }));
+        wire.output("true");
+    }
+    let watches = |pid: u32| {
+        let files = fs::read_dir(format!("/proc/{pid}/fdinfo")).into_iter().flatten().flatten();
+        files
+            .flat_map(|file| fs::read_to_string(file.path()))
+            .map(|info| info.matches("inotify wd:").count())
+            .sum::<usize>()
+    };
+    let held = || host::descendants(&world).into_iter().map(watches).max();
+    eventually("the worker holds as many as it may", || held() == Some(limit as usize));
+
+    // The last sandbox has no watch on this worktree's entry, and follows it all the same.
+    world.on_host("cd c; git worktree add -q --detach ../../side; cd ../../side; echo work >staged; git add staged");
+    wire.output(PRUNE);
+    is_whole(&world, "../side");
 }

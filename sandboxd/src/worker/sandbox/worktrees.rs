@@ -121,7 +121,7 @@ impl StandIns {
             found.unseen.extend(known.placed.iter().take(sandbox_core::bounds::WORKTREE_DIRECTORIES).cloned());
         }
         for path in found.covered.difference(&known.covered) {
-            (target.warn)(exposed_at(path, "is hidden"));
+            (target.warn)(exposed_at(path, "is hidden, or is behind a link that a command can change"));
         }
         let changes = Changes {
             add: found.unseen.difference(&known.placed).cloned().collect(),
