@@ -105,7 +105,7 @@ impl Scan {
         baseline::find_conflicts(layer, &mut scan, workspace.marks)?;
         scan.repositories = repository::find(&scan.entries, &mut scan.trees.host);
         repository::clear_conflicts(&scan.repositories, &mut scan.entries);
-        sensitive::mark(&mut scan.entries, &mut scan.trees.host, workspace.protect);
+        sensitive::mark(&mut scan.entries, &scan.repositories, &mut scan.trees.host, workspace.protect);
         for index in 1..scan.entries.len() {
             let [entry, next] = &mut scan.entries[index - 1..=index] else { continue };
             entry.implied = entry.old.is_some() != entry.new.is_some()

@@ -2,6 +2,7 @@
 
 use sandboxd_protocol::files::FileType;
 
+use crate::git::repository::{Kind, Repository};
 use crate::path::RelPath;
 use crate::scan::{self, Entry};
 use crate::tree::Tree;
@@ -90,6 +91,7 @@ const GIT_SETTINGS: &[&str] = &[
     "config",
     "config.worktree",
     "gitdir",
+    "grafts",
     "hooks",
     "http-alternates",
     "rebase-apply",
@@ -97,7 +99,7 @@ const GIT_SETTINGS: &[&str] = &[
     "sequencer",
 ];
 
-pub fn mark(entries: &mut [Entry], host: &mut Tree, protect: &[String]) {
+pub fn mark(entries: &mut [Entry], repositories: &[Repository], host: &mut Tree, protect: &[String]) {
     let protect: Vec<_> = protect.iter().filter_map(|path| RelPath::parse(path.as_bytes())).collect();
     for index in 0..entries.len() {
         let Entry { path, old, new, .. } = &entries[index];
@@ -112,6 +114,15 @@ pub fn mark(entries: &mut [Entry], host: &mut Tree, protect: &[String]) {
             && git_directory(path).is_none()
             && (scan::position(entries, &head).is_some() || host.node(&head).is_ok_and(|node| node.is_some()));
         entries[index].sensitive = protected || bare_repository || is_sensitive(path, kind);
+    }
+    // These tell git where else to find objects and parents, in a bare repository too.
+    for repository in repositories.iter().filter(|repository| repository.kind == Kind::Host) {
+        for part in ["info", "objects"].map(|name| repository.part(entries, name)) {
+            for entry in &mut entries[part] {
+                entry.sensitive |= matches!(entry.path.name(), b"alternates" | b"grafts")
+                    || entry.new.is_some_and(|new| new.kind == FileType::Symlink);
+            }
+        }
     }
 }
 
@@ -159,6 +170,7 @@ mod tests {
         let check = |path: &str, kind| is_sensitive(&RelPath::parse(path.as_bytes()).unwrap(), kind);
         let sensitive = ".git .git/config .git/commondir .git/hooks/pre-commit .GIT/hooks/index a/.git/config \
             .git/modules/objects/config .git/modules/refs/hooks/post-checkout .git/objects/info/alternates \
+            .git/modules/logs/info/grafts \
             .git/rebase-merge/git-rebase-todo .git/unheard-of a/.envrc .vscode/tasks.json node_modules/a/.git/config";
         for path in sensitive.split(' ') {
             assert!(check(path, FileType::File), "{path}");

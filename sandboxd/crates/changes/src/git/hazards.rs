@@ -52,7 +52,8 @@ fn find(repository: &Repository, after: View, sandbox: View, trees: &mut Trees) 
     let is_head = |text: &[u8]| text.starts_with(b"ref: refs/") || Id::parse(text.trim_ascii_end()).is_some();
     let (hosts, reftable) = (Objects::of(&repository.path, View::HOST), part("reftable"));
     let is_replaced = || after.changes_within(&repository.path).iter().any(|entry| entry.path == part("config"));
-    // Git follows a link in the place of these files, and we do not.
+    // Git follows a link in the place of these files or among its refs, and we do not.
+    let is_link = |entry: &&Entry| entry.applied().is_some_and(|new| new.kind == FileType::Symlink);
     let is_no_file =
         |name| after.change(&part(name)).and_then(Entry::applied).is_some_and(|new| new.kind != FileType::File);
     Ok(Some(if head.is_some_and(|text| !is_head(&text)) {
@@ -61,6 +62,8 @@ fn find(repository: &Repository, after: View, sandbox: View, trees: &mut Trees) 
         "the sandbox's packed-refs is damaged"
     } else if is_no_file("shallow") || shallow.is_some_and(|text| !refs::is_sound_shallow(&text)) {
         "the sandbox's list of shallow commits is damaged"
+    } else if after.changes_within(&part("refs")).iter().any(is_link) {
+        "the sandbox put a link among its refs"
     } else if after.changes_within(&reftable).iter().any(|entry| entry.conflict) {
         "both sides changed its reftable, which cannot be merged"
     } else if after.change(&reftable).is_some_and(|entry| entry.was_dir() != entry.is_dir()) {

@@ -44,15 +44,12 @@ impl Refs {
         names.extend(changed.map(|entry| entry.path.name().into()));
         refs.add(repository, repository, view, trees, &mut budget)?;
         for worktree in names.iter().map(|name| worktrees.join(name)) {
-            // Without this file, git takes it for no worktree. One that the sandbox placed may be pruned on the host.
+            // Without this file, git takes it for no worktree. One that the sandbox placed may be pruned on the host,
+            // and one that has lost its index is given no time to come back.
             let place = worktree.join(b"gitdir");
-            if view.change(&place).is_none() && view.node(trees, &place)?.is_some() {
+            let has_lost_index = view.change(&worktree.join(b"index")).is_some_and(|entry| entry.applied().is_none());
+            if view.change(&place).is_none() && !has_lost_index && view.node(trees, &place)?.is_some() {
                 refs.add(repository, &worktree, view, trees, &mut budget)?;
-                // `git gc` sees only another worktree's `HEAD`, so no other ref that the sandbox wrote there counts.
-                if ["refs", "reftable", "logs/refs"].iter().any(|part| has_changes(view, &worktree, part)) {
-                    let prefix = worktree.strip(repository).unwrap_or_default().join(b"refs");
-                    refs.loose.extract_if(&prefix.., |name, _| name.is_within(&prefix)).for_each(drop);
-                }
             }
         }
         Ok(refs)
@@ -112,8 +109,14 @@ impl Refs {
     }
 }
 
-fn has_changes(view: View, directory: &RelPath, part: &str) -> bool {
-    RelPath::parse(part.as_bytes()).is_some_and(|part| !view.changes_within(&directory.concat(&part)).is_empty())
+/// Whether `git gc` sees this name from every worktree, and for good. It does not see the refs that are private to
+/// another worktree, and a linked worktree's `HEAD` goes when that is pruned.
+pub fn is_shared(name: &RelPath) -> bool {
+    let mut names = name.names();
+    !matches!(
+        (names.next(), names.next()),
+        (Some(b"worktrees"), _) | (Some(b"refs"), Some(b"bisect" | b"worktree" | b"rewritten"))
+    )
 }
 
 /// The file that names a reftable's tables, oldest first.

@@ -105,8 +105,9 @@ fn find_orphans(
     trees: &mut Trees,
 ) -> Vec<Orphan> {
     let (hosts, all) = (Objects::of(repository, View::HOST), Objects::of(repository, after));
-    let mut held: BTreeSet<Id> = new.values().map(|(_, id)| id.clone()).collect();
-    let moved = new.values().filter(|(name, id)| old.value(name) != Some(id));
+    let shared = || new.values().filter(|(name, _)| refs::is_shared(name));
+    let mut held: BTreeSet<Id> = shared().map(|(_, id)| id.clone()).collect();
+    let moved = shared().filter(|(name, id)| old.value(name) != Some(id));
     let ancestry = Objects::of(repository, after);
     ancestry.add_ancestors(trees, moved.map(|(_, id)| id.clone()).collect(), &new.shallow, &mut held);
 
@@ -143,12 +144,15 @@ fn find_orphans(
     // The rest was only in reflogs. It goes into one more, where it expires when it would have.
     let dated = |entry: &LogEntry| Vec::from_iter(entry.ids().map(|id| (id.clone(), entry.time)));
     let hosts_own = BTreeSet::from_iter(old.logs.values().flatten().flat_map(dated));
-    let logged = new.logs.keys().flat_map(|name| new.log(name)).flat_map(dated);
+    let logged = new.logs.keys().filter(|name| refs::is_shared(name)).flat_map(|name| new.log(name)).flat_map(dated);
     held.extend(logged.filter(|it| it.1 >= since || hosts_own.contains(it)).map(|(id, _)| id));
     let (mut log, mut last) = (Vec::new(), None);
-    for (entry, id) in old.logs.values().flatten().flat_map(|entry| entry.ids().map(move |id| (entry, id))) {
-        if held.insert(id.clone()) && hosts.may_have(trees, id) {
-            log.push(LogEntry { old: last.replace(id.clone()), new: Some(id.clone()), ..entry.clone() });
+    for (name, entries) in &old.logs {
+        let unchanged = BTreeSet::from_iter(new.log(name).iter().flat_map(dated));
+        for (entry, id) in entries.iter().flat_map(|entry| entry.ids().map(move |id| (entry, id))) {
+            if !unchanged.contains(&(id.clone(), entry.time)) && held.insert(id.clone()) && hosts.may_have(trees, id) {
+                log.push(LogEntry { old: last.replace(id.clone()), new: Some(id.clone()), ..entry.clone() });
+            }
         }
     }
     let was = "entries of the host's reflogs".into();

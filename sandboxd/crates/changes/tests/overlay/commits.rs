@@ -58,7 +58,7 @@ fn what_would_lose_its_name_gets_a_ref() {
     let topic = "git checkout -qb topic; c t; git checkout -q main";
     let stash = |text| format!("echo {text} >base; git stash -q");
     let submodule = "git init -q ../s; (cd ../s; c s); git submodule add -q ../s a/b; git commit -qm add";
-    let cases: [(&str, &str, &str, &str); 17] = [
+    let cases: [(&str, &str, &str, &str); 21] = [
         ("", "c mine", "c theirs; c more", "heads/main"),
         ("", "c mine", "c theirs; git gc -q --prune=now", "heads/main"),
         ("git gc -q", "c mine; git gc -q --prune=now", "c theirs", "sandbox/heads/main"),
@@ -90,6 +90,26 @@ fn what_would_lose_its_name_gets_a_ref() {
             "heads/x",
         ),
         ("", "rm -rf .git; git init -q; c other", "", "heads/main"),
+        // What only one worktree sees, or what goes when it is pruned, keeps nothing.
+        (topic, "git update-ref refs/worktree/x topic; git branch -qD topic", "", "heads/topic"),
+        (
+            &format!("{topic}; git worktree add -q --detach ../w; git -C ../w update-ref refs/bisect/bad topic"),
+            "git branch -qD topic",
+            "",
+            "heads/topic",
+        ),
+        (
+            &format!("{topic}; git worktree add -q --detach ../w; rm -r ../w"),
+            "git rev-parse topic >.git/worktrees/w/HEAD; git branch -qD topic",
+            "",
+            "heads/topic",
+        ),
+        (
+            "git worktree add -q --detach ../w; (cd ../w; c w); rm -r ../w",
+            "rm .git/worktrees/w/index",
+            "",
+            "worktrees/w/HEAD",
+        ),
         (
             "",
             &format!("{topic}; git pack-refs --all; {FORGET}; rm -r .git/logs/refs"),
@@ -181,6 +201,7 @@ fn ordinary_work_needs_no_flag_and_gets_no_ref() {
     let cases = [
         ("", "c one; c two; git commit -q --amend -m again; git tag v1; git branch b"),
         ("", "c one; git gc -q --prune=now"),
+        ("git worktree add -q --detach ../w; cd ../w; c w; git commit -q --amend -m again", "c one"),
         ("git config core.logAllRefUpdates false; rm -r .git/logs", "c one; c two"),
         ("git clone -q --bare . hub", "c one; git push -q hub main"),
         ("echo 1 >base; git stash -q", "echo 2 >base; git stash -q"),
@@ -214,6 +235,19 @@ fn gits_caches_are_left_out() {
             let applied = apply_keeping_commits(&sandbox, json!({}));
             assert_eq!((&applied.skipped[0].path[..], applied.remaining), (".git/objects", 0));
             assert_eq!(sh(&sandbox.host, &format!("{caches}; git log --format=%s")), "mine\nbase\n");
+        }
+    });
+}
+
+#[test]
+fn what_redirects_a_bare_repositorys_history_is_sensitive() {
+    in_both_modes(|| {
+        for (inside, path) in [
+            ("mkdir hub/info; touch hub/info/grafts", "hub/info/grafts"),
+            ("touch hub/objects/info/alternates", "hub/objects/info/alternates"),
+            ("ln -s .. hub/info", "hub/info"),
+        ] {
+            assert_eq!(diverged("git clone -q --bare . hub", inside, "").status(), format!("*A {path}"));
         }
     });
 }
@@ -285,6 +319,7 @@ fn what_no_ref_can_keep_is_refused_with_a_way_out() {
         ("c two", "echo $(git rev-parse @)x >.git/shallow; c mine", ""),
         ("c two", "c mine; git rev-parse @~ >cut; ln -s ../cut .git/shallow", ""),
         ("", "c mine; ln -s ../mine .git/packed-refs", ""),
+        ("git tag v1; git pack-refs --all", "c mine; rm -rf .git/refs/tags; ln -s ../../t .git/refs/tags", ""),
         ("", "c mine; echo 1111111111111111111111111111111111111111 >.git/refs/heads/other", ""),
         (&partial, "rm -rf .git; git init -q; c mine", ""),
         ("mkdir ../outside", "c mine; ln -s ../../../outside .git/refs/sbx", "c theirs"),
