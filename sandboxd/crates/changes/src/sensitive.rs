@@ -91,7 +91,6 @@ const GIT_SETTINGS: &[&str] = &[
     "config",
     "config.worktree",
     "gitdir",
-    "grafts",
     "hooks",
     "http-alternates",
     "rebase-apply",
@@ -152,6 +151,7 @@ fn is_git_data(names: &[&str], kind: FileType) -> bool {
     match (kind, names) {
         (FileType::Directory, _) => true,
         (FileType::File, ["refs" | "logs", _, ..]) => true,
+        (FileType::File, [.., "info", "grafts"]) => false,
         (FileType::File, [.., "hooks", name]) => name.ends_with(".sample"),
         (FileType::File, [directories @ .., name]) => {
             !names.iter().any(|name| GIT_SETTINGS.contains(name))
@@ -176,6 +176,7 @@ mod tests {
             assert!(check(path, FileType::File), "{path}");
         }
         let plain = "src/config .git/index .git/HEAD .git/objects/ab/cd .git/refs/heads/config .git/logs/HEAD \
+            .git/modules/a/refs/heads/grafts \
             .git/modules/a/index .git/hooks/update.sample .gitignore node_modules/a/.vscode/settings.json";
         for path in plain.split(' ') {
             assert!(!check(path, FileType::File), "{path}");

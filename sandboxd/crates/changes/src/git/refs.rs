@@ -4,6 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
+use sandboxd_protocol::files::FileType;
+
 use super::objects::Id;
 use super::reflog::LogEntry;
 use super::reftable::Records;
@@ -47,7 +49,8 @@ impl Refs {
             // Without this file, git takes it for no worktree. One that the sandbox placed may be pruned on the host,
             // and one that has lost its index is given no time to come back.
             let place = worktree.join(b"gitdir");
-            let has_lost_index = view.change(&worktree.join(b"index")).is_some_and(|entry| entry.applied().is_none());
+            let index = view.change(&worktree.join(b"index"));
+            let has_lost_index = index.is_some_and(|it| it.applied().is_none_or(|new| new.kind != FileType::File));
             if view.change(&place).is_none() && !has_lost_index && view.node(trees, &place)?.is_some() {
                 refs.add(repository, &worktree, view, trees, &mut budget)?;
             }
@@ -82,17 +85,17 @@ impl Refs {
         budget: &mut u64,
     ) -> io::Result<()> {
         let prefix = directory.strip(repository).unwrap_or_default();
+        let name = |name: &[u8]| parse_name(name).map(|path| prefix.concat(&path)).filter(is_valid);
         if let Some(last_update) = &mut self.last_update {
             let records = read_reftable(directory, view, trees, budget)?;
             *last_update = records.last_update.max(*last_update);
-            let name = |name: &[u8]| parse_name(name).map(|path| prefix.concat(&path)).filter(is_valid);
             self.loose.extend(records.refs.into_iter().filter_map(|(key, id)| Some((name(&key)?, id))));
             for (name, entry) in records.logs.into_iter().filter_map(|((key, _), entry)| Some((name(&key)?, entry))) {
                 self.logs.entry(name).or_default().push(entry);
             }
             return Ok(());
         }
-        let name = |path: &RelPath, top| path.strip(top).map(|name| prefix.concat(&name)).filter(is_valid);
+        let name = |path: &RelPath, top| name(&path.strip(top)?.bytes());
         for path in view.files(trees, &directory.join(b"refs"))?.into_iter().chain([directory.join(b"HEAD")]) {
             let Some(name) = name(&path, directory) else { continue };
             let text = view.read(trees, &path, budget)?.unwrap_or_default();

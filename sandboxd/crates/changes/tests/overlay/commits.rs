@@ -58,7 +58,7 @@ fn what_would_lose_its_name_gets_a_ref() {
     let topic = "git checkout -qb topic; c t; git checkout -q main";
     let stash = |text| format!("echo {text} >base; git stash -q");
     let submodule = "git init -q ../s; (cd ../s; c s); git submodule add -q ../s a/b; git commit -qm add";
-    let cases: [(&str, &str, &str, &str); 21] = [
+    let cases: [(&str, &str, &str, &str); 23] = [
         ("", "c mine", "c theirs; c more", "heads/main"),
         ("", "c mine", "c theirs; git gc -q --prune=now", "heads/main"),
         ("git gc -q", "c mine; git gc -q --prune=now", "c theirs", "sandbox/heads/main"),
@@ -107,6 +107,20 @@ fn what_would_lose_its_name_gets_a_ref() {
         (
             "git worktree add -q --detach ../w; (cd ../w; c w); rm -r ../w",
             "rm .git/worktrees/w/index",
+            "",
+            "worktrees/w/HEAD",
+        ),
+        (
+            "git worktree add -q --detach ../w; (cd ../w; c w); rm -r ../w",
+            "ln -sf nowhere .git/worktrees/w/index",
+            "",
+            "worktrees/w/HEAD",
+        ),
+        // Git reads a worktree's reflog in that worktree's directory alone.
+        (
+            "git worktree add -q --detach ../w; (cd ../w; c w)",
+            "git --git-dir=.git/worktrees/w update-ref HEAD main
+            mkdir -p .git/logs/worktrees/w; mv .git/worktrees/w/logs/HEAD .git/logs/worktrees/w",
             "",
             "worktrees/w/HEAD",
         ),
