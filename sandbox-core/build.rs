@@ -70,9 +70,8 @@ fn main() -> Result<()> {
     }
     // Each build shows that the profiles compile for both. The target's is written last, and so is the one that stays.
     known.sort_by_key(|(name, _)| *name == target);
-    known
-        .iter()
-        .try_for_each(|(_, arch)| ["seccomp", "seccomp-reader"].iter().try_for_each(|name| build(name, *arch, &out)))
+    let names = ["seccomp", "seccomp-reader", "seccomp-terminal", "seccomp-proxy"];
+    known.iter().try_for_each(|(_, arch)| names.iter().try_for_each(|name| build(name, *arch, &out)))
 }
 
 fn build(name: &str, arch: ScmpArch, out: &Path) -> Result<()> {
@@ -175,8 +174,15 @@ fn alternatives(test: &Test) -> Vec<ScmpArgCompare> {
     let mut ways: Vec<_> = test.any_of.iter().map(|&value| compare(masked, value)).collect();
     ways.extend(test.any_bit.iter().map(|&bit| compare(ScmpCompareOp::MaskedEqual(bit), bit)));
     if let Some(&largest) = test.none_of.iter().max() {
-        let gaps = (0..largest).filter(|value| !test.none_of.contains(value));
-        ways.extend(gaps.map(|value| compare(ScmpCompareOp::Equal, value)));
+        // libseccomp takes one comparison for each argument, so each way out of the list is a rule of its own: a value
+        // that is too large, or one that has the high bits of a listed value and then a bit that none of those has.
+        let bits = u64::BITS - largest.leading_zeros();
+        let prefixes = test.none_of.iter().flat_map(|value| (0..bits).map(move |bit| (bit, (value >> bit) ^ 1)));
+        let unlisted = prefixes.filter(|(bit, prefix)| test.none_of.iter().all(|value| value >> bit != *prefix));
+        let unlisted = BTreeSet::from_iter(unlisted.filter(|(bit, prefix)| prefix << bit < largest));
+        ways.extend(
+            unlisted.iter().map(|(bit, prefix)| compare(ScmpCompareOp::MaskedEqual(u64::MAX << bit), prefix << bit)),
+        );
         ways.push(compare(ScmpCompareOp::Greater, largest));
     }
     assert!(!ways.is_empty(), "a test of argument {} can never hold", test.arg);

@@ -3,12 +3,12 @@
 use std::path::Path;
 use std::sync::LazyLock;
 
-use sandbox_core::files::{Output, Reply};
-use sandbox_core::init::messages::{Event, Report};
 use sandbox_core::plan::{self, Answer, Caller, Identity, Plan};
-use sandbox_core::profile::parse_toml;
+use sandbox_core::text_file::parse_toml;
 use sandboxd_approval::{Action, Call, Gate, Policy};
 use sandboxd_egress::Rules;
+use sandboxd_init::files::{Output, Reply};
+use sandboxd_init::messages::{Event, Report};
 use sandboxd_protocol::approval::{Approval, Class, Mode};
 use sandboxd_protocol::method::{Visitor, parse_params};
 use sandboxd_protocol::rpc::{Incoming, Request};

@@ -68,7 +68,8 @@ macro_rules! with_spec {
         }
     };
 }
-pub(crate) use {with_sections, with_spec};
+pub(crate) use with_sections;
+pub(crate) use with_spec;
 
 with_spec! {
     /// A profile, a workspace and overrides.

@@ -1,19 +1,16 @@
-//! The sandbox: from a profile to a plan, and from a plan to a confined init.
+//! What runs with privilege, and nothing else: the launcher that builds a sandbox from a [`plan`], cgroups, and the
+//! steps by which a process confines itself.
 //!
-//! [`profile`] and [`policy`] run in the worker, as the caller. [`launcher`] runs with privilege and
-//! trusts no [`plan`]. [`init`] runs confined. Nothing here starts a thread.
+//! It trusts no plan and no message from a worker, and it starts no thread.
 
-pub mod bounds;
 pub mod cgroup;
-pub mod channel;
 pub mod confine;
-pub mod files;
-pub mod init;
-pub mod input_wait;
+pub mod control;
 pub mod launcher;
+pub mod limits;
+pub mod oom_score;
+pub mod overlay_xattrs;
 pub mod plan;
-pub mod policy;
-pub mod profile;
-pub mod stand_in;
 #[allow(unsafe_code)]
 pub mod sys;
+pub mod text_file;

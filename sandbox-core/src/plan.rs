@@ -9,7 +9,7 @@ use sandboxd_protocol::{Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::bounds;
+use crate::limits;
 
 /// The name that a sandbox's machine has.
 pub const HOSTNAME: &str = "sandbox";
@@ -31,13 +31,35 @@ pub struct Caller {
     pub groups: Vec<u32>,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Privilege {
+    /// Root, serving any user.
+    Privileged,
+    /// In a user namespace, serving one user.
+    Rootless,
+}
+
+/// Whether a launcher has a network namespace of its own. It cannot change its mind later.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum NetworkKind {
+    Own,
+    Host,
+}
+
+impl From<NetworkMode> for NetworkKind {
+    fn from(mode: NetworkMode) -> Self {
+        if mode == NetworkMode::Host { Self::Host } else { Self::Own }
+    }
+}
+
 /// One sandbox. A descriptor that the caller opened comes with each `Host` mount, in the same order.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
     pub identity: Identity,
     /// Applied in order.
     pub mounts: Vec<Mount>,
-    pub workspace: AbsPath,
+    pub workspace: InsidePath,
     pub network: NetworkMode,
     pub limits: Limits,
     pub landlock: Need,
@@ -60,12 +82,12 @@ pub enum Identity {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mount {
-    pub at: AbsPath,
-    pub what: What,
+    pub at: InsidePath,
+    pub kind: MountKind,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum What {
+pub enum MountKind {
     /// A host file or tree.
     Host { access: Access, owners: Owners },
     /// An empty writable directory that ends with the sandbox.
@@ -173,7 +195,7 @@ impl From<Error> for Failure {
 
 impl Plan {
     pub fn has_copy(&self) -> bool {
-        self.mounts.iter().any(|mount| matches!(mount.what, What::Host { access: Access::CopyOnWrite, .. }))
+        self.mounts.iter().any(|mount| matches!(mount.kind, MountKind::Host { access: Access::CopyOnWrite, .. }))
     }
 
     /// Refuses what `caller` may not ask for. `sources` is how many descriptors came with the plan.
@@ -185,8 +207,8 @@ impl Plan {
                 if caller.uid == 0 && [uid, gid].iter().all(|id| (1..u32::MAX).contains(id)) => {}
             identity => return Err(Error::denied(format!("uid {} cannot run commands as {identity:?}", caller.uid))),
         }
-        let grants = self.mounts.iter().filter(|mount| matches!(mount.what, What::Host { .. })).count();
-        if grants > bounds::GRANTS || self.mounts.len() > bounds::MOUNTS {
+        let grants = self.mounts.iter().filter(|mount| matches!(mount.kind, MountKind::Host { .. })).count();
+        if grants > limits::GRANTS || self.mounts.len() > limits::MOUNTS {
             return Err(too_many_mounts());
         }
         if grants + usize::from(self.has_copy()) != sources {
@@ -199,8 +221,8 @@ impl Plan {
     }
 }
 
-pub(crate) fn too_many_mounts() -> Error {
-    let (grants, mounts) = (bounds::GRANTS, bounds::MOUNTS);
+pub fn too_many_mounts() -> Error {
+    let (grants, mounts) = (limits::GRANTS, limits::MOUNTS);
     Error::limit(format!("a sandbox has at most {grants} grants and {mounts} mounts; grant a common parent instead"))
 }
 
@@ -210,12 +232,14 @@ pub fn is_reserved(path: &Path) -> bool {
     path == Path::new("/") || (kernel && !path.starts_with("/dev/shm"))
 }
 
-/// An absolute path with no `.`, `..`, empty part or NUL.
+/// A path as the sandbox sees it. A host path never reaches a launcher, which gets a descriptor for it.
+///
+/// It is absolute, with no `.`, `..`, empty part or NUL.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "ByteBuf", into = "ByteBuf")]
-pub struct AbsPath(Vec<u8>);
+pub struct InsidePath(Vec<u8>);
 
-impl AbsPath {
+impl InsidePath {
     pub fn new(path: &Path) -> Result<Self> {
         Self::try_from(ByteBuf::from(path.as_os_str().as_bytes()))
     }
@@ -225,7 +249,7 @@ impl AbsPath {
     }
 }
 
-impl TryFrom<ByteBuf> for AbsPath {
+impl TryFrom<ByteBuf> for InsidePath {
     type Error = Error;
 
     fn try_from(bytes: ByteBuf) -> Result<Self> {
@@ -239,13 +263,13 @@ impl TryFrom<ByteBuf> for AbsPath {
     }
 }
 
-impl From<AbsPath> for ByteBuf {
-    fn from(path: AbsPath) -> Self {
+impl From<InsidePath> for ByteBuf {
+    fn from(path: InsidePath) -> Self {
         Self::from(path.0)
     }
 }
 
-impl std::fmt::Display for AbsPath {
+impl std::fmt::Display for InsidePath {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.as_path().display().fmt(formatter)
     }
@@ -256,10 +280,10 @@ mod tests {
     use super::*;
 
     fn plan(identity: Identity, at: &str) -> Plan {
-        let at = AbsPath::new(Path::new(at)).unwrap();
+        let at = InsidePath::new(Path::new(at)).unwrap();
         Plan {
             identity,
-            mounts: vec![Mount { at: at.clone(), what: What::Private }],
+            mounts: vec![Mount { at: at.clone(), kind: MountKind::Private }],
             workspace: at,
             network: NetworkMode::None,
             limits: Limits { memory: None, cpus: None, pids: None, tmp: None },
@@ -297,7 +321,7 @@ mod tests {
     #[test]
     fn paths_are_plain() {
         for path in ["", "/", "a", "/a/../b", "/a/./b", "//a", "/a/", "/a\0b"] {
-            assert!(AbsPath::new(Path::new(path)).is_err(), "{path:?}");
+            assert!(InsidePath::new(Path::new(path)).is_err(), "{path:?}");
         }
     }
 }

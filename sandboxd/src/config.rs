@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nix::unistd::{Group, User};
 use sandbox_core::cgroup::Ceilings;
-use sandbox_core::profile::{parse_toml, read_text};
+use sandbox_core::text_file::{parse_toml, read_text};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::values::Size;
 use sandboxd_protocol::{Error, Result, places};
@@ -122,7 +122,7 @@ impl Config {
     /// How many sandboxes a user may have, and the most that each may use.
     pub fn ceilings(&self, uid: u32) -> (usize, Ceilings) {
         let (own, everyone) = (self.users.get(&uid).copied().unwrap_or_default(), self.everyone);
-        let memory = own.memory.or(everyone.memory).map(|size| size.bytes(sandbox_core::policy::total_memory()));
+        let memory = own.memory.or(everyone.memory).map(|size| size.bytes(sandbox_core::sys::total_memory()));
         let each = Ceilings { memory, cpus: own.cpus.or(everyone.cpus), pids: own.pids.or(everyone.pids) };
         (own.sandboxes.or(everyone.sandboxes).unwrap_or(SANDBOXES_PER_USER), each)
     }

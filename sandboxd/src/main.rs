@@ -1,18 +1,13 @@
 //! The sandboxd daemon: a supervisor that holds the privilege, and a worker for each user that holds the rest.
 
-mod bounds;
 mod config;
-mod link;
 mod supervisor;
-mod worker;
 
 use std::process::ExitCode;
 
 use clap::Parser;
+use sandbox_core::control::WORKER_ARGUMENT;
 use sandboxd_protocol::text;
-
-/// The first argument with which the supervisor runs this program again as a worker.
-const WORKER_ARGUMENT: &str = "--worker";
 
 #[cfg(test)]
 #[path = "../../tests/tests/released/interface/flags.rs"]
@@ -23,7 +18,7 @@ use self::config::Options as Cli;
 fn main() -> ExitCode {
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();
     let result = if std::env::args_os().nth(1).is_some_and(|argument| argument == WORKER_ARGUMENT) {
-        worker::run()
+        sandboxd_worker::run()
     } else {
         config::Config::load(config::Options::parse()).and_then(supervisor::run)
     };

@@ -1,7 +1,8 @@
 //! What an interrupt means for `sbx` itself, once it has passed it on to the command that it stands for.
 
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, Signal};

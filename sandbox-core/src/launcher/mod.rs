@@ -3,15 +3,16 @@
 //! It does all that does not depend on the plan first, so that a worker can have one ready. It knows its
 //! caller from the supervisor, never from the plan, and the supervisor never waits for it.
 
-mod calls;
-mod frame;
+mod detached;
+pub mod diagnose;
+mod host;
 mod id_map;
+mod mount_api;
+pub mod mount_template;
 mod mounts;
 mod network;
 mod overlay;
-pub mod stock;
-mod trees;
-pub mod trouble;
+mod rootfs;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -19,59 +20,20 @@ use nix::sched::CloneFlags;
 use rustix::fs::Mode;
 use rustix::process::{Pid, Rlimit};
 use rustix::thread::CapabilitySet;
+use sandboxd_ipc::Channel;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::spec::NetworkMode;
 use sandboxd_protocol::{Error, Result};
-use serde::{Deserialize, Serialize};
 
-use self::frame::Frame;
-use self::trees::Copier;
-use crate::cgroup::{Ceilings, Cgroup};
-use crate::channel::Channel;
-use crate::confine::{self, landlock, privileges};
-use crate::init::{self, OomScore};
-use crate::plan::{Answer, Caller, Failure, Handle, Identity, Launched, Plan};
-use crate::sys::{self, SingleThreaded};
-
+use self::detached::MountCloner;
+pub use self::host::Host;
 pub use self::id_map::IdMap;
-
-/// What every launcher of one daemon shares.
-pub struct Host {
-    pub alone: SingleThreaded,
-    pub privilege: Privilege,
-    /// The uid and gid of root's commands.
-    pub reserved_id: u32,
-    /// Maps root's files to the reserved id. Other owners' maps are made when needed.
-    pub root_map: Option<IdMap>,
-    /// From [`stock::make`].
-    pub stock: Option<std::fs::File>,
-    /// A pidfd of the supervisor.
-    pub supervisor: OwnedFd,
-    /// The descriptor limit of commands.
-    pub descriptor_limit: Rlimit,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Privilege {
-    /// Root, serving any user.
-    Privileged,
-    /// In a user namespace, serving one user.
-    Rootless,
-}
-
-/// Whether a launcher has a network namespace of its own. It cannot change its mind later.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum NetworkKind {
-    Own,
-    Host,
-}
-
-impl From<NetworkMode> for NetworkKind {
-    fn from(mode: NetworkMode) -> Self {
-        if mode == NetworkMode::Host { Self::Host } else { Self::Own }
-    }
-}
+use self::rootfs::Rootfs;
+use crate::cgroup::{Ceilings, Cgroup};
+use crate::confine::{landlock, privileges, seccomp};
+use crate::oom_score::OomScore;
+use crate::plan::{Answer, Caller, Failure, Handle, Identity, Launched, NetworkKind, Plan, Privilege};
+use crate::sys::{self, SingleThreaded};
 
 /// One launcher's orders from the supervisor.
 pub struct Launcher<'a> {
@@ -82,11 +44,23 @@ pub struct Launcher<'a> {
     pub ceilings: &'a Ceilings,
     pub network: NetworkKind,
     pub cgroup: &'a Cgroup,
+    /// What the launcher runs once it is confined.
+    pub init: fn(Confined<'_>) -> std::io::Result<()>,
+}
+
+/// What a launcher hands to init. No other descriptor of the process may be used after this.
+pub struct Confined<'a> {
+    pub alone: SingleThreaded,
+    /// The channel to the worker.
+    pub channel: BorrowedFd<'a>,
+    pub oom_score: OomScore,
+    /// The descriptor limit of commands.
+    pub descriptor_limit: Rlimit,
 }
 
 /// What a launcher has made before it knows its plan.
 struct Prepared {
-    frame: Frame,
+    rootfs: Rootfs,
     oom_score: OomScore,
     handles: Vec<(Handle, OwnedFd)>,
 }
@@ -97,19 +71,19 @@ impl Launcher<'_> {
         let (worker_end, channel) = Channel::pair().step("make a launcher's channel")?;
         let mut keep = vec![channel.as_fd(), self.host.supervisor.as_fd()];
         keep.extend(self.host.root_map.iter().chain(self.own_map.into_iter().flatten()).map(AsFd::as_fd));
-        keep.extend(self.host.stock.as_ref().map(AsFd::as_fd));
+        keep.extend(self.host.template.as_ref().map(AsFd::as_fd));
         keep.extend(self.cgroup.dirs().map(|(fd, _)| fd));
         let child = sys::Child { namespaces: CloneFlags::CLONE_NEWPID, cgroup: self.cgroup.unified(), keep: &keep };
         let pid = sys::fork(self.host.alone, &child, || self.run(&channel).map_or(1, |()| 0));
-        Ok((pid.map_err(|cause| trouble::namespaces("make a PID namespace", cause))?, worker_end))
+        Ok((pid.map_err(|cause| diagnose::namespaces("make a PID namespace", cause))?, worker_end))
     }
 
     fn run(&self, channel: &Channel<Answer, Plan>) -> std::io::Result<()> {
         let prepared = self.prepare();
         let Some((plan, sources)) = channel.receive()? else { return Ok(()) };
         let (launched, handles, oom_score) = match prepared.map_err(Failure::from).and_then(|prepared| {
-            let Prepared { frame, oom_score, mut handles } = prepared;
-            Ok((self.launch(frame, &plan, sources, &mut handles)?, handles, oom_score))
+            let Prepared { rootfs, oom_score, mut handles } = prepared;
+            Ok((self.launch(rootfs, &plan, sources, &mut handles)?, handles, oom_score))
         }) {
             Ok(sandbox) => sandbox,
             Err(failure) => return channel.send(&Err(failure), &[]),
@@ -117,7 +91,9 @@ impl Launcher<'_> {
         let fds: Vec<BorrowedFd<'_>> = handles.iter().map(|(_, fd)| fd.as_fd()).collect();
         channel.send(&Ok(launched), &fds)?;
         drop(handles);
-        init::run(self.host.alone, channel.as_fd(), &oom_score, self.host.descriptor_limit)
+        sys::close_all_but(&[channel.as_fd(), oom_score.as_fd()])?;
+        let (alone, descriptor_limit) = (self.host.alone, self.host.descriptor_limit);
+        (self.init)(Confined { alone, channel: channel.as_fd(), oom_score, descriptor_limit })
     }
 
     fn prepare(&self) -> Result<Prepared> {
@@ -127,21 +103,21 @@ impl Launcher<'_> {
         let oom_score = OomScore::open(self.host.privilege)?;
         let mut namespaces = CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS;
         namespaces.set(CloneFlags::CLONE_NEWNET, self.network == NetworkKind::Own);
-        nix::sched::unshare(namespaces).map_err(|cause| trouble::namespaces("make namespaces", cause.into()))?;
+        nix::sched::unshare(namespaces).map_err(|cause| diagnose::namespaces("make namespaces", cause.into()))?;
         rustix::system::sethostname(crate::plan::HOSTNAME.as_bytes()).step("set the host name")?;
         let mut handles = self.cgroup.event_files()?;
         if self.network == NetworkKind::Own {
             handles.extend(network::set_up()?);
         }
-        let frame = Frame::build(self.host.stock.as_ref(), self.cgroup, self.network)?;
-        handles.push((Handle::Root, frame.share_with(self.caller)?));
+        let rootfs = Rootfs::build(self.host.template.as_ref(), self.cgroup, self.network)?;
+        handles.push((Handle::Root, rootfs.share_with(self.caller)?));
         privileges::empty_bounding_set()?;
-        Ok(Prepared { frame, oom_score, handles })
+        Ok(Prepared { rootfs, oom_score, handles })
     }
 
     fn launch(
         &self,
-        frame: Frame,
+        rootfs: Rootfs,
         plan: &Plan,
         sources: Vec<OwnedFd>,
         handles: &mut Vec<(Handle, OwnedFd)>,
@@ -155,14 +131,14 @@ impl Launcher<'_> {
         let limits = self.cgroup.apply(&plan.limits, self.ceilings)?;
         // Only now: where v2 is mounted with `nsdelegate`, as by systemd, no namespace can set its own root's limits.
         nix::sched::unshare(CloneFlags::CLONE_NEWCGROUP)
-            .map_err(|cause| trouble::namespaces("make a cgroup namespace", cause.into()))?;
-        let tmp = frame.size_scratch(plan.limits.tmp, limits.memory)?;
+            .map_err(|cause| diagnose::namespaces("make a cgroup namespace", cause.into()))?;
+        let tmp = rootfs.size_scratch(plan.limits.tmp, limits.memory)?;
         let (host, identity, own_map) = (self.host, plan.identity, self.own_map);
-        let trees =
-            Copier { host, frame: &frame, identity, user: &user, own_map, made: Vec::new() }.copy(plan, sources)?;
-        frame.hand_to(&user)?;
+        let trees = MountCloner { host, rootfs: &rootfs, identity, user: &user, own_map, made: Vec::new() }
+            .copy(plan, sources)?;
+        rootfs.hand_to(&user)?;
         if user.uid == 0 {
-            frame.guard_proc(self.network).step("guard /proc")?;
+            rootfs.guard_proc(self.network).step("guard /proc")?;
         }
         if plan.network == NetworkMode::Allowlist {
             handles.extend(network::catch_connections()?);
@@ -173,14 +149,14 @@ impl Launcher<'_> {
             privileges::become_user(&user)?;
         }
         privileges::raise_only(CapabilitySet::SYS_ADMIN)?;
-        let rules = mounts::attach(frame, plan, trees, self.host.privilege)?;
+        let rules = mounts::attach(rootfs, plan, trees, self.host.privilege)?;
         rustix::process::chdir(plan.workspace.as_path()).step_with(|| format!("enter {}", plan.workspace))?;
         rustix::process::umask(Mode::from(plan.umask & 0o777));
         privileges::drop_capabilities(CapabilitySet::empty())?; // Sets no_new_privs, which the next two need.
         if let Some(abi) = abi {
             landlock::restrict(abi, rules)?;
         }
-        confine::load_seccomp()?; // Last, so that it need not allow the above.
+        seccomp::load(seccomp::Filter::Sandbox)?; // Last, so that it need not allow the above.
         privileges::die_with(self.host.supervisor.as_fd())?;
 
         let handles = handles.iter().map(|(handle, _)| *handle).collect();

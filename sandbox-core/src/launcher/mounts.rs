@@ -13,96 +13,101 @@ use rustix::io::Errno;
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 
-use super::Privilege;
-use super::calls::{self, INERT, READ_ONLY};
-use super::frame::Frame;
+use super::detached::DetachedMount;
+use super::mount_api::{self, INERT, READ_ONLY};
 use super::overlay::Mounter;
-use super::trees::Tree;
+use super::rootfs::Rootfs;
 use crate::confine::landlock::Rights;
-use crate::plan::{Access, Mount, Plan, SHARED_DIR, What};
+use crate::plan::{Access, Mount, MountKind, Plan, Privilege, SHARED_DIR};
 
 const OVERLAY_ADVICE: &str = "copy-on-write needs overlayfs, and a state directory on a local filesystem such as ext4, \
     XFS or tmpfs that is not inside the workspace; for any user but root, the workspace must have no mounts in it";
 
 /// Builds the tree in the plan's order, seals it, and returns the Landlock rules that repeat it.
-pub fn attach(frame: Frame, plan: &Plan, trees: Vec<Tree>, privilege: Privilege) -> Result<Vec<(OwnedFd, Rights)>> {
+pub fn attach(
+    rootfs: Rootfs,
+    plan: &Plan,
+    trees: Vec<DetachedMount>,
+    privilege: Privilege,
+) -> Result<Vec<(OwnedFd, Rights)>> {
     let device = |fd: &OwnedFd| rustix::fs::fstat(fd).map(|stat| stat.st_dev).step("inspect the sandbox's root");
-    let own_devices = [device(&frame.root)?, device(&frame.scratch)?];
-    let overlays = Mounter { frame: &frame, privilege, identity: plan.identity };
-    let mut builder = Builder { frame: &frame, own_devices, overlays, trees: trees.into_iter(), rules: Vec::new() };
+    let own_devices = [device(&rootfs.root)?, device(&rootfs.scratch)?];
+    let overlays = Mounter { rootfs: &rootfs, privilege, identity: plan.identity };
+    let mut builder = Builder { rootfs: &rootfs, own_devices, overlays, trees: trees.into_iter(), rules: Vec::new() };
     builder.run().step("make /run")?;
-    for (index, Mount { at, what }) in plan.mounts.iter().enumerate() {
-        builder.place(at.as_path(), what, &index.to_string()).step_with(|| format!("mount {at}")).map_err(|error| {
-            match what {
-                What::Host { access: Access::CopyOnWrite, .. } => error.advise(OVERLAY_ADVICE),
+    for (index, Mount { at, kind }) in plan.mounts.iter().enumerate() {
+        builder.place(at.as_path(), kind, &index.to_string()).step_with(|| format!("mount {at}")).map_err(|error| {
+            match kind {
+                MountKind::Host { access: Access::CopyOnWrite, .. } => error.advise(OVERLAY_ADVICE),
                 _ => error,
             }
         })?;
     }
     let mut rules: Vec<_> = builder.rules.into_iter().map(|(_, top, rights)| (top, rights)).collect();
-    rules.extend(frame.seal().step("make the root read-only")?);
+    rules.extend(rootfs.seal().step("make the root read-only")?);
     Ok(rules)
 }
 
 struct Builder<'a> {
-    frame: &'a Frame,
+    rootfs: &'a Rootfs,
     own_devices: [u64; 2],
     overlays: Mounter<'a>,
-    trees: std::vec::IntoIter<Tree>,
+    trees: std::vec::IntoIter<DetachedMount>,
     rules: Vec<(&'a Path, OwnedFd, Rights)>,
 }
 
 impl<'a> Builder<'a> {
     /// Covers the stage with a private `/run`, which no plan can leave out.
     fn run(&mut self) -> io::Result<()> {
-        self.place(Path::new("/run"), &What::Private, "run")?;
-        self.mount(self.frame.staged("shared", READ_ONLY)?.as_fd(), Path::new(SHARED_DIR))
+        self.place(Path::new("/run"), &MountKind::Private, "run")?;
+        self.mount(self.rootfs.staged("shared", READ_ONLY)?.as_fd(), Path::new(SHARED_DIR))
     }
 
     /// `name` is unique to this mount, for what it keeps on the scratch tmpfs.
-    fn place(&mut self, at: &'a Path, what: &What, name: &str) -> io::Result<()> {
-        match what {
-            What::Host { .. } | What::Replace(_) => {
+    fn place(&mut self, at: &'a Path, kind: &MountKind, name: &str) -> io::Result<()> {
+        match kind {
+            MountKind::Host { .. } | MountKind::Replace(_) => {
                 let tree = self.trees.next().ok_or(Errno::BADF)?;
-                let (Tree::Plain(lowest) | Tree::Cache(lowest) | Tree::Copy(lowest, _)) = &tree;
+                let (DetachedMount::Plain(lowest) | DetachedMount::Cache(lowest) | DetachedMount::Copy(lowest, _)) =
+                    &tree;
                 self.mount(lowest.as_fd(), at)?;
                 let (top, rights) = match tree {
-                    Tree::Plain(tree) if matches!(what, What::Host { access: Access::Write, .. }) => {
+                    DetachedMount::Plain(tree) if matches!(kind, MountKind::Host { access: Access::Write, .. }) => {
                         (tree, Rights::Write)
                     }
-                    Tree::Plain(tree) => (tree, Rights::Read),
-                    Tree::Cache(lower) => match self.overlays.cache(lower.as_fd(), name)? {
+                    DetachedMount::Plain(tree) => (tree, Rights::Read),
+                    DetachedMount::Cache(lower) => match self.overlays.cache(lower.as_fd(), name)? {
                         Some(cache) => (cache, Rights::Write),
                         None => (lower, Rights::Read),
                     },
-                    Tree::Copy(lower, layers) => {
+                    DetachedMount::Copy(lower, layers) => {
                         (self.overlays.copy(lower.as_fd(), layers.as_fd(), name)?, Rights::Write)
                     }
                 };
                 self.allow(at, top, rights);
             }
-            What::Private => {
+            MountKind::Private => {
                 let shared = ["/tmp", "/var/tmp", "/dev/shm"].iter().any(|path| at == Path::new(path));
-                rustix::fs::mkdirat(&self.frame.scratch, name, Mode::from(if shared { 0o1777 } else { 0o755 }))?;
-                let dir = calls::copy_tree(self.frame.scratch.as_fd(), name)?;
+                rustix::fs::mkdirat(&self.rootfs.scratch, name, Mode::from(if shared { 0o1777 } else { 0o755 }))?;
+                let dir = mount_api::copy_tree(self.rootfs.scratch.as_fd(), name)?;
                 self.mount(dir.as_fd(), at)?;
                 let no_programs = ["/run", "/dev/shm"].iter().any(|path| at == Path::new(path));
                 self.allow(at, dir, if no_programs { Rights::Data } else { Rights::Write });
             }
-            What::Link(target) => {
+            MountKind::Link(target) => {
                 let (dir, name) = self.own_parent(at)?;
                 rustix::fs::symlinkat(OsStr::from_bytes(target), dir, name)?;
             }
-            What::Seed(content) => {
+            MountKind::Seed(content) => {
                 let (dir, name) = self.own_parent(at)?;
-                calls::create_file(dir.as_fd(), name, 0o644, content)?;
+                mount_api::create_file(dir.as_fd(), name, 0o644, content)?;
             }
-            What::Pin | What::Protect => {
+            MountKind::Pin | MountKind::Protect => {
                 let target = self.open(at)?;
-                let attributes = if *what == What::Pin { INERT } else { READ_ONLY };
-                calls::attach(calls::copy_mount(target.as_fd(), "", attributes)?.as_fd(), target.as_fd(), "")?;
+                let attributes = if *kind == MountKind::Pin { INERT } else { READ_ONLY };
+                mount_api::attach(mount_api::copy_mount(target.as_fd(), "", attributes)?.as_fd(), target.as_fd(), "")?;
             }
-            What::Hide => self.frame.hide(self.open(at)?.as_fd())?,
+            MountKind::Hide => self.rootfs.hide(self.open(at)?.as_fd())?,
         }
         Ok(())
     }
@@ -118,18 +123,18 @@ impl<'a> Builder<'a> {
     }
 
     fn mount(&self, tree: BorrowedFd<'_>, at: &Path) -> io::Result<()> {
-        let point = if calls::is_dir(tree)? {
+        let point = if mount_api::is_dir(tree)? {
             self.dir(at)?
         } else {
-            self.open_or(at, |dir, name| calls::create_file(dir, name, 0o644, b""))?
+            self.open_or(at, |dir, name| mount_api::create_file(dir, name, 0o644, b""))?
         };
-        calls::attach(tree, point.as_fd(), "")
+        mount_api::attach(tree, point.as_fd(), "")
     }
 
     /// Opens a path without following any link. If it ends in one, that link is what is opened.
     fn open(&self, path: &Path) -> io::Result<OwnedFd> {
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        Ok(rustix::fs::openat2(&self.frame.root, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
+        Ok(rustix::fs::openat2(&self.rootfs.root, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
     }
 
     fn dir(&self, path: &Path) -> io::Result<OwnedFd> {
@@ -141,7 +146,7 @@ impl<'a> Builder<'a> {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 let (dir, name) = self.own_parent(path)?;
                 create(dir.as_fd(), name)?;
-                calls::open_path(dir.as_fd(), name)
+                mount_api::open_path(dir.as_fd(), name)
             }
             other => other,
         }

@@ -10,17 +10,16 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::{AtFlags, Mode, StatxFlags};
 use rustix::thread::CapabilitySet;
 
-use super::Privilege;
-use super::calls::{self, INERT};
-use super::frame::Frame;
+use super::mount_api::{self, INERT};
+use super::rootfs::Rootfs;
 use crate::confine::privileges;
-use crate::plan::Identity;
+use crate::plan::{Identity, Privilege};
 use crate::sys::fd_path;
 
 /// What overlays are mounted with.
 #[derive(Clone, Copy)]
 pub struct Mounter<'a> {
-    pub frame: &'a Frame,
+    pub rootfs: &'a Rootfs,
     pub privilege: Privilege,
     pub identity: Identity,
 }
@@ -38,13 +37,13 @@ impl Mounter<'_> {
     /// Covers `lower` with an overlay whose changes go to `layers`, a detached mount of `upper` and `work`.
     pub fn copy(&self, lower: BorrowedFd<'_>, layers: BorrowedFd<'_>, name: &str) -> io::Result<OwnedFd> {
         // Before Linux 6.15 a layer must be mounted somewhere. No path in the sandbox leads here.
-        calls::attach(layers, self.scratch_dir(name)?.as_fd(), "")?;
+        mount_api::attach(layers, self.scratch_dir(name)?.as_fd(), "")?;
         self.cover(lower, layers)?
     }
 
     fn scratch_dir(&self, name: &str) -> io::Result<OwnedFd> {
-        rustix::fs::mkdirat(&self.frame.scratch, name, Mode::from(0o700))?;
-        calls::open_path(self.frame.scratch.as_fd(), name)
+        rustix::fs::mkdirat(&self.rootfs.scratch, name, Mode::from(0o700))?;
+        mount_api::open_path(self.rootfs.scratch.as_fd(), name)
     }
 
     /// The outer error is fatal. The inner one is the kernel's refusal of this overlay.
@@ -53,7 +52,7 @@ impl Mounter<'_> {
         if (self.privilege, self.identity) == (Privilege::Privileged, Identity::Caller) && has_submounts(lower)? {
             return Ok(Err(rustix::io::Errno::INVAL.into()));
         }
-        let (upper, work) = (calls::open_path(layers, "upper")?, calls::open_path(layers, "work")?);
+        let (upper, work) = (mount_api::open_path(layers, "upper")?, mount_api::open_path(layers, "work")?);
         let [lower_path, upper, work] = [lower, upper.as_fd(), work.as_fd()].map(fd_path);
         let mut options = vec![("lowerdir", &*lower_path), ("upperdir", &upper), ("workdir", &work)];
         options.extend([("index", "off"), ("metacopy", "off")]);
@@ -65,9 +64,9 @@ impl Mounter<'_> {
         let mut rights = CapabilitySet::SYS_ADMIN | CapabilitySet::DAC_OVERRIDE;
         rights.set(CapabilitySet::CHOWN | CapabilitySet::FOWNER, self.identity != Identity::Caller);
         privileges::raise_only(rights).map_err(io::Error::other)?;
-        let overlay = calls::new_mount("overlay", &options, INERT);
+        let overlay = mount_api::new_mount("overlay", &options, INERT);
         privileges::raise_only(CapabilitySet::SYS_ADMIN).map_err(io::Error::other)?;
-        overlay.iter().try_for_each(|overlay| calls::attach(overlay.as_fd(), lower, ""))?;
+        overlay.iter().try_for_each(|overlay| mount_api::attach(overlay.as_fd(), lower, ""))?;
         Ok(overlay)
     }
 }

@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal};
 use sandbox_core::cgroup::Cgroup;
-use sandbox_core::channel::Channel;
-use sandbox_core::launcher::{Host, Launcher, NetworkKind};
-use sandbox_core::plan::{Answer, Plan};
+use sandbox_core::control::{LaunchId, NoLauncher};
+use sandbox_core::launcher::{Host, Launcher};
+use sandbox_core::plan::{Answer, NetworkKind, Plan};
+use sandboxd_ipc::Channel;
 use sandboxd_protocol::{Error, Result};
 
 use super::workers::Worker;
 use crate::config::Config;
-use crate::link::{LaunchId, NoLauncher};
 
 /// A worker, and its name for a launch.
 pub type Owner = (Pid, LaunchId);
@@ -78,7 +78,8 @@ impl Launches {
         let name = format!("{}{}-{}", self.prefix, std::process::id(), self.started);
         let started = self.own_cgroup.create(&name);
         match started.and_then(|cgroup| {
-            Launcher { host, caller, own_map, ceilings: &ceilings, network, cgroup: &cgroup }.start()
+            Launcher { host, caller, own_map, ceilings: &ceilings, network, cgroup: &cgroup, init: sandboxd_init::run }
+                .start()
         }) {
             Ok((pid, channel)) => {
                 *count += 1;

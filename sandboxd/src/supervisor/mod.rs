@@ -3,13 +3,13 @@
 //! It parses no client's message and no command's output, and never blocks on a worker or a sandbox.
 
 mod launches;
-mod marks;
 mod own_paths;
 mod peer;
 mod socket;
 mod startup;
 mod state;
 mod workers;
+mod xattr_reader;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
@@ -17,7 +17,9 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec};
+use sandbox_core::control::{ToSupervisor, ToWorker};
 use sandbox_core::launcher::Host;
+use sandbox_core::limits;
 use sandbox_core::sys::{self, Untrusted};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result, rpc};
@@ -26,9 +28,7 @@ use self::launches::Launches;
 use self::socket::Listener;
 use self::state::State;
 use self::workers::Worker;
-use crate::bounds;
 use crate::config::Config;
-use crate::link::{ToSupervisor, ToWorker};
 
 /// How soon to try again to remove a cgroup or to accept a connection.
 const RETRY: Duration = Duration::from_millis(10);
@@ -190,7 +190,7 @@ impl Supervisor {
             self.restore_state().map_err(|error| error.advise(how_to_restart()))?;
         }
         let own = self.workers.iter().filter(|worker| worker.caller.uid == caller.uid).count();
-        if self.workers.len() >= bounds::WORKERS || own >= bounds::WORKERS_PER_USER {
+        if self.workers.len() >= limits::WORKERS || own >= limits::WORKERS_PER_USER {
             return Err(Error::limit("the daemon has too many workers; try again when some have left"));
         }
         self.workers.push(Worker::start(caller, &self.config, &self.host, &self.state, &self.listener)?);
@@ -208,11 +208,11 @@ impl Supervisor {
                 }
             }
             Some((ToSupervisor::Kill(id), _)) => self.launches.kill(|owner| owner == (worker.pid, id)),
-            Some((ToSupervisor::ReadMarks, mut fds)) => {
-                worker.marks_reader.take().into_iter().for_each(marks::stop);
+            Some((ToSupervisor::ReadXattrs, mut fds)) => {
+                worker.xattr_reader.take().into_iter().for_each(xattr_reader::stop);
                 // If it cannot start, the worker sees the channel close.
-                worker.marks_reader =
-                    fds.pop().and_then(|channel| marks::start(&self.host, &worker.caller, channel).ok());
+                worker.xattr_reader =
+                    fds.pop().and_then(|channel| xattr_reader::start(&self.host, &worker.caller, channel).ok());
             }
             Some((ToSupervisor::Idle(connections), _)) => worker.let_go_after(connections),
             None => {}
@@ -230,10 +230,10 @@ impl Supervisor {
                 if child.status != 0 {
                     tracing::warn!("the worker of uid {} ended with wait status {}", worker.caller.uid, child.status);
                 }
-                worker.marks_reader.into_iter().for_each(marks::stop);
+                worker.xattr_reader.into_iter().for_each(xattr_reader::stop);
                 self.launches.kill(|(owner, _)| owner == child.pid);
             } else {
-                self.workers.iter_mut().for_each(|worker| _ = worker.marks_reader.take_if(|pid| *pid == child.pid));
+                self.workers.iter_mut().for_each(|worker| _ = worker.xattr_reader.take_if(|pid| *pid == child.pid));
                 self.launches.reaped(child.pid);
             }
         }

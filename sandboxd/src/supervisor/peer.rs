@@ -7,8 +7,7 @@ use std::sync::OnceLock;
 
 use nix::sys::socket::{getsockopt, sockopt};
 use rustix::event::{PollFd, PollFlags, Timespec};
-use sandbox_core::launcher::Privilege;
-use sandbox_core::plan::Caller;
+use sandbox_core::plan::{Caller, Privilege};
 use sandbox_core::sys::Untrusted;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};

@@ -11,7 +11,8 @@ use rustix::process::{PidfdFlags, Resource, Rlimit};
 use rustix::thread::CapabilitySet;
 use sandbox_core::cgroup::Cgroup;
 use sandbox_core::confine::privileges;
-use sandbox_core::launcher::{Host, IdMap, Privilege, stock, trouble};
+use sandbox_core::launcher::{Host, IdMap, diagnose, mount_template};
+use sandbox_core::plan::Privilege;
 use sandbox_core::sys::{self, SingleThreaded};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
@@ -26,8 +27,8 @@ pub fn take_charge(config: &Config) -> Result<(Host, Cgroup)> {
 
     let is_root = rustix::process::geteuid().is_root() && privileges::holds(CapabilitySet::SYS_ADMIN);
     let privilege = if is_root { Privilege::Privileged } else { enter_user_namespace(config)? };
-    trouble::note_surroundings();
-    let stock = stock::make(alone);
+    diagnose::detect_container();
+    let template = mount_template::make(alone);
     privileges::forbid_tracing()?;
     // If this fails, each launcher tries for itself and reports why.
     let root_map = File::open("/proc").ok().filter(|_| is_root);
@@ -36,7 +37,7 @@ pub fn take_charge(config: &Config) -> Result<(Host, Cgroup)> {
     let supervisor =
         rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty()).step("open a pidfd")?;
     let host =
-        Host { alone, privilege, reserved_id: config.reserved_id, root_map, stock, supervisor, descriptor_limit };
+        Host { alone, privilege, reserved_id: config.reserved_id, root_map, template, supervisor, descriptor_limit };
     Ok((host, Cgroup::own()))
 }
 
@@ -78,5 +79,5 @@ fn enter_user_namespace(config: &Config) -> Result<Privilege> {
         // Disks that the host mounts later still appear. AppArmor's restriction shows itself here.
         Ok(rustix::mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)
     };
-    enter().map(|()| Privilege::Rootless).map_err(|cause| trouble::namespaces("enter a user namespace", cause))
+    enter().map(|()| Privilege::Rootless).map_err(|cause| diagnose::namespaces("enter a user namespace", cause))
 }

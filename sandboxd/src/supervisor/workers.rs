@@ -8,17 +8,17 @@ use std::process::{Command, Stdio};
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal};
-use sandbox_core::channel::Channel;
-use sandbox_core::launcher::{Host, IdMap, Privilege};
-use sandbox_core::plan::Caller;
+use sandbox_core::control::{Settings, ToSupervisor, ToWorker};
+use sandbox_core::launcher::{Host, IdMap};
+use sandbox_core::plan::{Caller, Privilege};
 use sandbox_core::sys::Untrusted;
+use sandboxd_ipc::Channel;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
 
 use super::socket::Listener;
 use super::state::State;
 use crate::config::Config;
-use crate::link::{Settings, ToSupervisor, ToWorker};
 
 /// Messages that may wait for one worker before its user's connections are refused. Each holds a descriptor.
 const BACKLOG: usize = 256;
@@ -26,8 +26,8 @@ const BACKLOG: usize = 256;
 pub struct Worker {
     pub caller: Caller,
     pub pid: Pid,
-    /// Its reader of overlay marks, until that is reaped.
-    pub marks_reader: Option<Pid>,
+    /// Its reader of overlay attributes, until that is reaped.
+    pub xattr_reader: Option<Pid>,
     /// What its launchers get as `Launcher::own_map`.
     pub own_map: Option<io::Result<IdMap>>,
     /// The directory that it runs in.
@@ -47,7 +47,11 @@ impl Worker {
         let (channel, far) = Channel::pair().step(step)?;
         rustix::io::ioctl_fionbio(&channel, true).step(step)?;
         let mut command = Command::new("/proc/self/exe");
-        command.arg0("sandboxd").arg(crate::WORKER_ARGUMENT).stdin(OwnedFd::from(far)).stdout(Stdio::null());
+        command
+            .arg0("sandboxd")
+            .arg(sandbox_core::control::WORKER_ARGUMENT)
+            .stdin(OwnedFd::from(far))
+            .stdout(Stdio::null());
         if caller.uid != rustix::process::geteuid().as_raw() {
             command.env_clear();
         }
@@ -64,7 +68,7 @@ impl Worker {
         let mut worker = Self {
             caller,
             pid,
-            marks_reader: None,
+            xattr_reader: None,
             own_map: None,
             state_dir,
             channel,

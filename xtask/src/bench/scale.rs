@@ -11,8 +11,7 @@ use super::sampling::{Samples, interleave, time};
 use super::setting::Setting;
 use super::wire::Wire;
 use crate::daemon::Daemon;
-use crate::processes;
-use crate::shell;
+use crate::{processes, shell};
 
 /// A connection to a daemon that has many sandboxes, and the last of them.
 struct Crowd {

@@ -7,8 +7,7 @@ use sandboxd_protocol::processes::{
     KillProcess, Ran, ReadProcessOutput, RunCommand, Status, Stream, WaitForProcess, Waited,
 };
 use sandboxd_protocol::{Encoding, Error, Method, Millis, Pid, Seconds, Signal};
-use serde_json::Value;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::call::{Call, DEFAULT_WAIT, for_model};
 use super::compact::{self, Ends};

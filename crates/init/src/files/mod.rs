@@ -1,0 +1,42 @@
+//! The file methods: one request, performed with the rights of the calling process.
+//!
+//! Meant for a confined child of the sandbox's init whose current directory is the workspace. Nothing here opens
+//! that process's own `/proc` entries or waits on a FIFO or device.
+
+mod messages;
+mod operations;
+mod resolve;
+
+use sandboxd_protocol::{Error, Result, text};
+
+pub use self::messages::{Action, Info, Output, Reply, Request, Write};
+
+/// Blocks until it is done.
+pub fn perform(request: &Request) -> Result<Reply> {
+    let path = &request.path[..];
+    let done = |()| Reply::Done;
+    let (verb, result) = match &request.action {
+        Action::Read { offset, max_bytes, encoding } => {
+            ("read", operations::read(path, *offset, *max_bytes, *encoding))
+        }
+        Action::Write(write) => ("write", operations::write(path, write)),
+        Action::List { after, max_entries } => ("list", operations::list(path, after, *max_entries)),
+        Action::Stat { follow: true } => ("stat", operations::stat(path, resolve::Last::Follow)),
+        Action::Stat { follow: false } => ("stat", operations::stat(path, resolve::Last::Keep)),
+        Action::MakeDir { mode } => ("make directory", operations::make_dir(path, *mode).map(done)),
+        Action::Remove { recursive: true } => ("remove", operations::remove_all(path).map(done)),
+        Action::Remove { recursive: false } => ("remove", operations::remove(path).map(done)),
+        Action::Move { to, overwrite: true } => ("move", operations::replace(path, to).map(done)),
+        Action::Move { to, overwrite: false } => ("move", operations::rename(path, to).map(done)),
+        Action::MakeLink { target } => ("make link", operations::make_link(path, target).map(done)),
+        Action::SetMode { mode } => ("set the mode of", operations::set_mode(path, *mode).map(done)),
+    };
+    result.map_err(|failure| {
+        let shown = |path: &[u8]| text::shorten(&text::escape(path), 300).into_owned();
+        let error = match &request.action {
+            Action::Move { to, .. } => Error::io(format!("{verb} {} to {}", shown(path), shown(to)), failure.cause),
+            _ => Error::io(format!("{verb} {}", shown(path)), failure.cause),
+        };
+        failure.advice.into_iter().fold(error, Error::advise)
+    })
+}

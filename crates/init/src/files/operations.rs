@@ -1,0 +1,248 @@
+//! The system calls behind each file method.
+
+use std::collections::BinaryHeap;
+use std::fs::{File, Metadata};
+use std::io::{self, Read, Seek, SeekFrom, Write as _};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use rustix::fs::{self, Access, AtFlags, OFlags, RenameFlags};
+use rustix::io::Errno;
+use sandboxd_protocol::Encoding;
+use sandboxd_protocol::files::{MAX_CHUNK_BYTES, MAX_LIST_ENTRIES, Mode};
+
+use super::messages::{Info, Reply, Write};
+use super::resolve::{Failure, Last, Parents, Place, Result, locate, require_file, resolve};
+
+/// A recursive removal holds a descriptor for each level.
+const MAX_REMOVE_DEPTH: usize = 256;
+
+pub fn read(path: &[u8], offset: u64, max_bytes: usize, encoding: Encoding) -> Result<Reply> {
+    let mut file = resolve(path, Last::Follow, Parents::Require)?.open_file(OFlags::RDONLY)?;
+    let max_bytes = max_bytes.min(MAX_CHUNK_BYTES);
+    if offset > 0 {
+        file.seek(SeekFrom::Start(offset))?;
+    }
+    // One byte more tells whether more follows, also in /proc, where every size is 0.
+    let mut bytes = Vec::new();
+    (&file).take(max_bytes as u64 + 1).read_to_end(&mut bytes)?;
+    let truncated = bytes.len() > max_bytes;
+    if truncated {
+        let starts_character = |end: &usize| bytes[*end] & 0xc0 != 0x80;
+        let between_characters = (max_bytes.saturating_sub(3).max(1)..=max_bytes).rev().find(starts_character);
+        bytes.truncate(between_characters.filter(|_| encoding == Encoding::Utf8).unwrap_or(max_bytes));
+    }
+    let stat = file.metadata()?;
+    let next_offset = offset + bytes.len() as u64;
+    let size = if bytes.is_empty() { stat.size() } else { stat.size().max(next_offset) };
+    let version = format!("{:x}-{:x}-{:x}.{:x}", stat.ino(), stat.size(), stat.ctime(), stat.ctime_nsec());
+    Ok(Reply::Content { bytes: bytes.into(), encoding, size, truncated, next_offset, version })
+}
+
+pub fn write(path: &[u8], write: &Write) -> Result<Reply> {
+    if path.ends_with(b"/") {
+        return Err(Errno::ISDIR.into());
+    }
+    let place = resolve(path, Last::Follow, Parents::Make)?;
+    let old_mode = place.found.as_ref().map(|old| old.mode() & 0o777);
+    let mut backup = None;
+    if let Some(old) = &place.found {
+        require_file(old)?;
+        // A rename asks only for the directory's permission, and would replace a read-only file.
+        fs::accessat(&place.directory, &place.name, Access::WRITE_OK, AtFlags::empty())?;
+        if write.backup {
+            let name = [&place.name[..], b".bak"].concat();
+            install(&place.directory, &name, old_mode, &mut place.open_file(OFlags::RDONLY)?)?;
+            backup = Some(name.into());
+        }
+    }
+    let mode = write.mode.map(Mode::bits);
+    if write.append && place.found.is_some() {
+        append(&place, mode, &write.content)?;
+    } else {
+        install(&place.directory, &place.name, mode.or(old_mode), &mut &write.content[..])?;
+    }
+    Ok(Reply::Written { written: write.content.len() as u64, backup })
+}
+
+pub fn list(path: &[u8], after: &[u8], max_entries: usize) -> Result<Reply> {
+    let place = resolve(path, Last::Follow, Parents::Require)?;
+    let directory = open_directory(&place.directory, &place.name)?;
+    let (mut first, mut truncated) = (BinaryHeap::new(), false);
+    for name in names(&directory)? {
+        first.extend(Some(name?).filter(|name| &name[..] > after));
+        if first.len() > max_entries.min(MAX_LIST_ENTRIES) {
+            first.pop();
+            truncated = true;
+        }
+    }
+    let mut entries = Vec::new();
+    for name in first.into_sorted_vec() {
+        match locate(&directory, &name) {
+            Err(Errno::NOENT) => {}
+            file => entries.push(info(&directory, name, &file?.metadata()?)),
+        }
+    }
+    Ok(Reply::Listing { entries, truncated })
+}
+
+pub fn stat(path: &[u8], last: Last) -> Result<Reply> {
+    let place = resolve(path, last, Parents::Require)?;
+    let asked = without_closing_slashes(path).rsplit(|byte| *byte == b'/').next().filter(|name| !name.is_empty());
+    let info = info(&place.directory, place.name.clone(), place.existing()?);
+    Ok(Reply::Info(Info { name: asked.unwrap_or(b"/").to_vec().into(), ..info }))
+}
+
+pub fn make_dir(path: &[u8], mode: Option<Mode>) -> Result<()> {
+    let place = resolve(without_closing_slashes(path), Last::Follow, Parents::Make)?;
+    if place.found.as_ref().is_some_and(Metadata::is_dir) {
+        return Ok(());
+    }
+    match fs::mkdirat(&place.directory, &place.name, fs::Mode::from_raw_mode(mode.map_or(0o777, Mode::bits))) {
+        Err(Errno::EXIST) if locate(&place.directory, &place.name)?.metadata()?.is_dir() => Ok(()),
+        Err(errno) => Err(errno.into()),
+        Ok(()) => mode.map_or(Ok(()), |mode| chmod(&place, mode)),
+    }
+}
+
+pub fn remove(path: &[u8]) -> Result<()> {
+    let place = entry(path)?;
+    match unlink(&place.directory, &place.name) {
+        Err(Errno::NOTEMPTY) => Err(Failure::new(Errno::NOTEMPTY, "set `recursive` to remove what is in it too")),
+        removed => Ok(removed?),
+    }
+}
+
+pub fn remove_all(path: &[u8]) -> Result<()> {
+    let place = entry(path)?;
+    remove_tree(&place.directory, &place.name, 0)
+}
+
+pub fn replace(from: &[u8], to: &[u8]) -> Result<()> {
+    let (from, to) = (entry(from)?, entry(to)?);
+    Ok(fs::renameat(&from.directory, &from.name, &to.directory, &to.name)?)
+}
+
+pub fn rename(from: &[u8], to: &[u8]) -> Result<()> {
+    let (from, to) = (entry(from)?, entry(to)?);
+    match fs::renameat_with(&from.directory, &from.name, &to.directory, &to.name, RenameFlags::NOREPLACE) {
+        Err(Errno::EXIST) => Err(Failure::new(Errno::EXIST, "set `overwrite` to replace it")),
+        // Some filesystems, NFS among them, do not know the flag.
+        Err(Errno::INVAL) if to.found.is_none() => {
+            Ok(fs::renameat(&from.directory, &from.name, &to.directory, &to.name)?)
+        }
+        renamed => Ok(renamed?),
+    }
+}
+
+pub fn make_link(path: &[u8], target: &[u8]) -> Result<()> {
+    let place = resolve(without_closing_slashes(path), Last::Keep, Parents::Make)?;
+    Ok(fs::symlinkat(target, &place.directory, &place.name)?)
+}
+
+pub fn set_mode(path: &[u8], mode: Mode) -> Result<()> {
+    chmod(&resolve(path, Last::Follow, Parents::Require)?, mode)
+}
+
+/// Writes a file beside its place and renames it there. Without a mode, the umask decides.
+fn install(directory: &File, name: &[u8], mode: Option<u32>, content: &mut impl Read) -> Result<()> {
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
+    let draft = format!(".sandboxd-write-{}-{now:x}", std::process::id());
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    let first_mode = fs::Mode::from_raw_mode(if mode.is_some() { 0o600 } else { 0o666 });
+    let mut file = File::from(fs::openat(directory, &draft, flags, first_mode)?);
+    let mut fill = || -> Result<()> {
+        io::copy(content, &mut file)?;
+        mode.map(|mode| fs::fchmod(&file, fs::Mode::from_raw_mode(mode))).transpose()?;
+        file.sync_all()?;
+        match fs::renameat(directory, &draft, directory, name) {
+            Err(Errno::BUSY) => Err(Failure::new(Errno::BUSY, "a file that is granted by itself cannot be replaced")),
+            renamed => Ok(renamed?),
+        }
+    };
+    fill().inspect_err(|_| {
+        // The first error is the one to report.
+        let _ = fs::unlinkat(directory, &draft, AtFlags::empty());
+    })
+}
+
+fn append(place: &Place, mode: Option<u32>, content: &[u8]) -> Result<()> {
+    let file = place.open_file(OFlags::WRONLY | OFlags::APPEND)?;
+    let size = file.metadata()?.size();
+    let add = || -> io::Result<()> {
+        (&file).write_all(content)?;
+        file.sync_data()?;
+        mode.map_or(Ok(()), |mode| Ok(fs::fchmod(&file, fs::Mode::from_raw_mode(mode))?))
+    };
+    Ok(add().or_else(|cause| file.set_len(size).and(Err(cause)))?)
+}
+
+/// Goes by descriptor, as `chmod` by name would follow a link put there meanwhile. `fchmod` refuses `O_PATH`, but
+/// this process's link to the descriptor leads to that file and to nothing else.
+fn chmod(place: &Place, mode: Mode) -> Result<()> {
+    let file = locate(&place.directory, &place.name)?;
+    if file.metadata()?.is_symlink() {
+        return Err(Errno::LOOP.into());
+    }
+    Ok(fs::chmod(format!("/proc/self/fd/{}", file.as_raw_fd()), fs::Mode::from_raw_mode(mode.bits()))?)
+}
+
+fn remove_tree(parent: &File, name: &[u8], depth: usize) -> Result<()> {
+    match unlink(parent, name) {
+        Err(Errno::NOTEMPTY) if depth < MAX_REMOVE_DEPTH => {}
+        Err(Errno::NOTEMPTY) => {
+            let advice = format!("it is more than {MAX_REMOVE_DEPTH} directories deep, so use `rm -r`");
+            return Err(Failure::new(Errno::NOTEMPTY, advice));
+        }
+        Err(Errno::NOENT) if depth > 0 => return Ok(()),
+        removed => return Ok(removed?),
+    }
+    let directory = locate(parent, name)?;
+    for child in names(&directory)? {
+        remove_tree(&directory, &child?, depth + 1)?;
+    }
+    Ok(fs::unlinkat(parent, name, AtFlags::REMOVEDIR)?)
+}
+
+fn unlink(directory: &File, name: &[u8]) -> rustix::io::Result<()> {
+    match fs::unlinkat(directory, name, AtFlags::empty()) {
+        Err(Errno::ISDIR) => fs::unlinkat(directory, name, AtFlags::REMOVEDIR),
+        removed => removed,
+    }
+}
+
+/// A name to remove or rename: the link itself, if it is one.
+fn entry(path: &[u8]) -> Result<Place> {
+    let place = resolve(without_closing_slashes(path), Last::Keep, Parents::Require)?;
+    if matches!(&place.name[..], b"." | b"..") {
+        return Err(Failure::new(Errno::INVAL, "the path must end in a name, not in `.` or `..`"));
+    }
+    Ok(place)
+}
+
+fn info(directory: impl AsFd, name: Vec<u8>, stat: &Metadata) -> Info {
+    let may_show = stat.is_symlink() && fs::fstatfs(&directory).is_ok_and(|of| of.f_type != fs::PROC_SUPER_MAGIC);
+    let target = may_show.then(|| fs::readlinkat(&directory, &name, Vec::new()).ok()).flatten();
+    Info {
+        name: name.into(),
+        mode: stat.mode(),
+        size: stat.size(),
+        modified_ms: stat.mtime().saturating_mul(1000).saturating_add(stat.mtime_nsec() / 1_000_000),
+        target: target.map(|target| target.into_bytes().into()),
+    }
+}
+
+fn open_directory(parent: impl AsFd, name: &[u8]) -> rustix::io::Result<OwnedFd> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    fs::openat(parent, name, flags, fs::Mode::empty())
+}
+
+fn names(directory: impl AsFd) -> Result<impl Iterator<Item = rustix::io::Result<Vec<u8>>>> {
+    let names = fs::Dir::new(open_directory(directory, b".")?)?.map(|entry| Ok(entry?.file_name().to_bytes().to_vec()));
+    Ok(names.filter(|name| !matches!(name.as_deref(), Ok(b"." | b".."))))
+}
+
+fn without_closing_slashes(path: &[u8]) -> &[u8] {
+    path.iter().rposition(|byte| *byte != b'/').map_or(path, |last| &path[..=last])
+}

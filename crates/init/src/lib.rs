@@ -1,0 +1,19 @@
+//! Our processes inside a sandbox: PID 1, and the children that it starts for the worker.
+//!
+//! They are confined as the commands are, and have no privilege. The worker trusts nothing that they send.
+
+mod child_events;
+pub mod files;
+pub mod input_wait;
+pub mod messages;
+mod pid1;
+pub mod placeholders;
+mod proc_stat;
+mod process_tree;
+pub mod read_only;
+mod reaper;
+mod spawn;
+#[allow(unsafe_code)]
+mod sys;
+
+pub use self::pid1::run;

@@ -1,0 +1,128 @@
+//! What a worker says to init and to a reaper, and what they answer. The worker trusts none of the answers.
+
+use std::ffi::CString;
+use std::io;
+
+use serde::{Deserialize, Serialize};
+
+/// A worker's name for one of init's children, or for an order.
+pub type Key = u64;
+
+/// From the worker to init.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// Start a child that serves the channel which comes with this.
+    Start(Key, Role),
+    /// Kill that child and all below it. Answered with `Report::Ended`.
+    End(Key),
+    /// Measure the tree below `child`. Answered with `Report::Measured`.
+    Measure { key: Key, child: Key },
+    /// Make a TCP socket in the sandbox's network. Answered with `Report::Socket`.
+    Socket { key: Key, is_v6: bool },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    Reaper,
+    /// A reaper whose commands can neither write nor connect.
+    ReadOnlyReaper,
+    /// Performs one `files::Request`, and answers with its result.
+    Files,
+    /// Makes the `placeholders::Changes` that it is sent, and answers with their `placeholders::Errors`.
+    Placeholders,
+}
+
+/// From init to the worker.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    /// All of that tree is gone. It had used this much.
+    Ended(Key, Usage),
+    /// What that tree uses now, unless it has gone.
+    Measured(Key, Option<Usage>),
+    /// The socket comes with this, or else there is an errno.
+    Socket(Key, Option<i32>),
+}
+
+/// From the worker to a reaper.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Start a command. With `Streams::Given`, its three descriptors come with this.
+    Spawn(Spawn),
+    /// Signal the command's process group.
+    Signal(i32),
+    /// Answered with `Event::Usage`.
+    Measure,
+    /// Signal the foreground job of the command's terminal.
+    SignalForeground(i32),
+    /// Answered with `Event::Input`.
+    ProbeInput,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Spawn {
+    /// The first of these that exists is run. A name without a `/` is looked up in `env`'s `PATH`.
+    pub programs: Vec<CString>,
+    pub args: Vec<CString>,
+    /// As `NAME=value`.
+    pub env: Vec<CString>,
+    pub cwd: CString,
+    pub streams: Streams,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum Streams {
+    Given,
+    /// A new controlling terminal, whose master comes back with `Event::Started`.
+    Terminal {
+        rows: u16,
+        cols: u16,
+    },
+}
+
+/// From a reaper to the worker.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Event {
+    /// The command runs: this one of `Spawn::programs`.
+    Started(usize),
+    Failed(Failed),
+    Exited(Exit),
+    Usage(Usage),
+    /// Whether the foreground job is blocked reading the terminal.
+    Input(crate::input_wait::InputWait),
+}
+
+/// Why a command did not start.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Failed {
+    pub step: Step,
+    pub errno: i32,
+}
+
+impl Failed {
+    pub(crate) fn new(step: Step, error: &io::Error) -> Self {
+        Self { step, errno: error.raw_os_error().unwrap_or(libc::EIO) }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Step {
+    /// Making the reaper, the streams or the terminal.
+    Prepare,
+    EnterDirectory,
+    Execute,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Exit {
+    /// As from `wait`.
+    pub status: i32,
+    pub usage: Usage,
+    /// Whether it left no process behind, so that its reaper can take another command.
+    pub left_nothing: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    pub cpu_ns: u64,
+    pub memory_bytes: u64,
+}

@@ -1,0 +1,143 @@
+//! Init: PID 1 of a sandbox, confined like everything in it. It starts reapers and ends their trees.
+//!
+//! It opens no path that a command chose. No process in the sandbox can signal or trace it, so it is what
+//! a timeout relies on: a command can stop or kill its own reaper, and gains nothing by it.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use nix::sched::CloneFlags;
+use nix::sys::signal::SigSet;
+use rustix::event::Timespec;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::process::{Pid, Resource, Rlimit};
+use sandbox_core::launcher::Confined;
+use sandbox_core::oom_score::OomScore;
+use sandbox_core::sys::{self, SingleThreaded};
+use sandboxd_ipc::Channel;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::child_events::ChildEvents;
+use crate::messages::{Event, Failed, Key, Order, Report, Request, Role, Step, Usage};
+use crate::{files, placeholders, process_tree, read_only, reaper};
+
+/// How soon to look again while killed processes are still dying.
+const SWEEP_AGAIN: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
+
+/// Serves the worker on `channel` until it closes. Returning ends every process in the sandbox.
+pub fn run(Confined { alone, channel, oom_score, descriptor_limit }: Confined<'_>) -> io::Result<()> {
+    let channel = Channel::<Report, Order>::from(channel.try_clone_to_owned()?);
+    let child_events = ChildEvents::watch(SigSet::empty())?;
+    let mut init =
+        Init { alone, oom_score, descriptor_limit, children: HashMap::new(), ending: Vec::new(), has_strays: false };
+    loop {
+        let has_order = child_events.wait(Some(channel.as_fd()), init.has_strays.then_some(&SWEEP_AGAIN))?;
+        if has_order {
+            match channel.receive()? {
+                Some((Order::Start(key, role), mut fds)) => {
+                    fds.pop().into_iter().for_each(|fd| init.start(key, role, fd))
+                }
+                Some((Order::End(key), _)) => init.end(key),
+                Some((Order::Measure { key, child }, _)) => {
+                    channel.send(&Report::Measured(key, init.usage(child)), &[])?
+                }
+                Some((Order::Socket { key, is_v6 }, _)) => send_socket(&channel, key, is_v6)?,
+                None => return Ok(()),
+            }
+        }
+        init.reap();
+        if !init.has_strays {
+            for (key, usage) in init.ending.drain(..) {
+                channel.send(&Report::Ended(key, usage), &[])?;
+            }
+        }
+    }
+}
+
+struct Init {
+    alone: SingleThreaded,
+    oom_score: OomScore,
+    descriptor_limit: Rlimit,
+    children: HashMap<Pid, Key>,
+    /// Trees that the worker is waiting to see gone.
+    ending: Vec<(Key, Usage)>,
+    /// Whether there may be processes that are below none of `children`. Those are to be killed.
+    has_strays: bool,
+}
+
+impl Init {
+    fn start(&mut self, key: Key, role: Role, socket: OwnedFd) {
+        let channel = Channel::<Event, Request>::from(socket);
+        // If this cannot be sent either, the worker sees the channel close.
+        let report = |error: io::Error| drop(channel.send(&Event::Failed(Failed::new(Step::Prepare, &error)), &[]));
+        let body = || match rustix::process::setrlimit(Resource::Nofile, self.descriptor_limit).map(|()| role)? {
+            Role::Reaper => reaper::run(self.alone, &channel),
+            Role::ReadOnlyReaper => match read_only::restrict() {
+                Ok(()) => reaper::run(self.alone, &channel),
+                Err(_) => {
+                    report(rustix::io::Errno::PERM.into());
+                    Ok(())
+                }
+            },
+            Role::Files => answer_once(channel.as_fd(), files::perform),
+            Role::Placeholders => {
+                let root = File::open("/")?;
+                answer_once(channel.as_fd(), |changes| placeholders::change(root.as_fd(), changes))
+            }
+        };
+        let child = sys::Child { namespaces: CloneFlags::empty(), cgroup: None, keep: &[channel.as_fd()] };
+        if !self.children.is_empty() {
+            // The fork may be what reaches the memory limit. See `OomScore`.
+            crate::sys::unmap_code_pages();
+        }
+        match self.oom_score.raised(|| sys::fork(self.alone, &child, || body().map_or(1, |()| 0))) {
+            Ok(pid) => drop(self.children.insert(pid, key)),
+            Err(_) if matches!(role, Role::Files | Role::Placeholders) => {}
+            Err(error) => report(error),
+        }
+    }
+
+    fn usage(&self, key: Key) -> Option<Usage> {
+        self.children.iter().find(|(_, child)| **child == key).map(|(pid, _)| process_tree::usage_below(*pid))
+    }
+
+    fn end(&mut self, key: Key) {
+        self.ending.push((key, self.usage(key).unwrap_or_default()));
+        self.children.retain(|_, child| *child != key);
+        self.has_strays = true;
+    }
+
+    fn reap(&mut self) {
+        while let Ok(Some(child)) = sys::reap() {
+            if libc::WIFSTOPPED(child.status) {
+                // It may have been killed since.
+                let _ = rustix::process::kill_process(child.pid, rustix::process::Signal::CONT);
+            } else if self.children.remove(&child.pid).is_some() && child.status != 0 {
+                // A reaper leaves in order only when its tree is empty.
+                self.has_strays = true;
+            }
+        }
+        if self.has_strays {
+            self.has_strays = process_tree::kill_strays(|pid| self.children.contains_key(&pid));
+        }
+    }
+}
+
+fn send_socket(channel: &Channel<Report, Order>, key: Key, is_v6: bool) -> io::Result<()> {
+    let family = if is_v6 { AddressFamily::INET6 } else { AddressFamily::INET };
+    let send = || {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
+        channel.send(&Report::Socket(key, None), &[socket.as_fd()])
+    };
+    send().or_else(|cause| channel.send(&Report::Socket(key, cause.raw_os_error()), &[]))
+}
+
+/// Init itself must not do this: a planted link to `/proc/self/fd` would reach its descriptors.
+fn answer_once<R: DeserializeOwned, A: Serialize>(socket: BorrowedFd<'_>, work: impl Fn(&R) -> A) -> io::Result<()> {
+    let channel = Channel::<A, R>::from(socket.try_clone_to_owned()?);
+    channel.receive()?.map_or(Ok(()), |(request, _)| channel.send(&work(&request), &[]))
+}

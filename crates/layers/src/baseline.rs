@@ -1,0 +1,178 @@
+//! Tells whether the host changed a path behind the sandbox's back, without ever scanning the workspace.
+//!
+//! The baseline starts as one instant: a file whose change time is not before it has changed. Each scan then
+//! records what the host has at the paths that the sandbox changed, and each apply what it left there, and from then
+//! on those paths are held against the record. A deletion leaves no time behind, so before there is a record it is
+//! inferred: the sandbox's file was copied up, the host has none, and the host's directory has changed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use rustix::fs::{self, Timespec, Timestamps};
+use sandboxd_protocol::Result;
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::files::FileType;
+use serde::{Deserialize, Serialize};
+
+use crate::limits::{MAX_ENTRIES, MAX_PATH_BYTES};
+use crate::path::RelPath;
+use crate::scan::{self, Scan};
+use crate::tree::{self, Node, Time, Tree};
+use crate::{Layer, ReadXattrs, disk, store};
+
+pub const FILE: &str = "baseline.json";
+
+#[derive(Serialize, Deserialize)]
+pub struct Baseline {
+    since: Time,
+    pub seen: BTreeMap<RelPath, Seen>,
+}
+
+/// What the host had at a path.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Seen {
+    Absent,
+    Present(Node),
+    Conflict,
+}
+
+impl Seen {
+    pub fn of(node: Option<Node>) -> Self {
+        node.map_or(Self::Absent, Self::Present)
+    }
+
+    fn matches(self, now: Option<Node>) -> bool {
+        match (self, now) {
+            (Self::Absent, None) => true,
+            // Replacing one name of a file moves the change time of its other names.
+            (Self::Present(then), Some(now)) => {
+                now.is_still(&then) && (now.is_dir() || now.changed == then.changed || now.links != then.links)
+            }
+            _ => false,
+        }
+    }
+}
+
+impl Baseline {
+    /// Takes the host as it is now. `directory` is one of our own.
+    pub fn now(directory: impl AsFd) -> Result<Self> {
+        Ok(Self { since: next_file_time(directory).step("read the file-time clock")?, seen: BTreeMap::new() })
+    }
+
+    pub fn load(layer: &Layer) -> Result<Self> {
+        store::load(&layer.directory, FILE)
+    }
+
+    /// On a full disk the earlier baseline stays, so that the changes can still be reviewed and discarded. It makes
+    /// conflicts of what this one would have accepted.
+    pub fn save(&self, layer: &Layer) -> Result<()> {
+        store::save(&layer.directory, FILE, self)
+            .or_else(|error| if disk::is_full(&error) { Ok(()) } else { Err(error) })
+    }
+
+    /// A filesystem that keeps whole seconds cannot tell before from after within one, so that counts as after.
+    fn is_recent(&self, time: Time) -> bool {
+        time >= self.since || time == (self.since.0, 0)
+    }
+
+    /// Whether the host has renamed a directory to `path`, or to one above it. That leaves its files' times alone.
+    fn was_moved_in(&self, host: &mut Tree, path: &RelPath) -> io::Result<bool> {
+        let mut above = (RelPath::default(), host.node(&RelPath::default())?.unwrap_or_default());
+        for path in path.prefixes() {
+            let Some(directory) = host.node(&path)? else { break };
+            let is_another = match self.seen.get(&path) {
+                Some(Seen::Present(then)) => then.inode != directory.inode,
+                // A new name inside moves both of its times, and a rename only one.
+                _ => self.is_recent(directory.changed) && directory.changed != directory.modified,
+            };
+            if is_another && self.had_names_changed(&above.0, &above.1) {
+                return Ok(true);
+            }
+            above = (path, directory);
+        }
+        Ok(false)
+    }
+
+    fn had_names_changed(&self, path: &RelPath, directory: &Node) -> bool {
+        match self.seen.get(path) {
+            Some(Seen::Present(then)) => then.modified != directory.modified,
+            _ => self.is_recent(directory.changed),
+        }
+    }
+}
+
+/// Sets each entry's `conflict`, and records the paths that are seen for the first time.
+pub fn find_conflicts(layer: &Layer, scan: &mut Scan, xattrs: &ReadXattrs<'_>) -> Result<()> {
+    let mut baseline = Baseline::load(layer)?;
+    let Scan { entries, trees, .. } = scan;
+    // A renamed file was copied up too, but keeps the size and time of one that is gone from its place.
+    let moved: BTreeSet<_> = entries.iter().filter_map(|entry| entry.old).map(|old| (old.size, old.modified)).collect();
+    let (mut unrecorded, mut suspects) = (Vec::new(), Vec::new());
+    let mut moved_in: Option<(RelPath, bool)> = None;
+    for (index, entry) in entries.iter_mut().enumerate() {
+        if let Some(seen) = baseline.seen.get(&entry.path) {
+            entry.conflict |= !seen.matches(entry.old);
+        } else if let Some(old) = entry.old {
+            let parent = entry.path.parent();
+            if moved_in.as_ref().is_none_or(|(asked, _)| *asked != parent) {
+                let answer =
+                    baseline.was_moved_in(&mut trees.host, &parent).step_with(|| format!("look at {parent}"))?;
+                moved_in = Some((parent, answer));
+            }
+            entry.conflict |= baseline.is_recent(old.changed) || matches!(moved_in, Some((_, true)));
+            unrecorded.push(index);
+        } else {
+            let parent = entry.path.parent();
+            let directory = trees.host.node(&parent).step_with(|| format!("look at {parent}"))?;
+            let Some(directory) = directory.filter(Node::is_dir) else { continue };
+            unrecorded.push(index);
+            let may_be_a_copy =
+                |new: Node| new.is_dir() || new.kind == FileType::File && !moved.contains(&(new.size, new.modified));
+            if entry.source.is_none()
+                && entry.new.is_some_and(may_be_a_copy)
+                && baseline.had_names_changed(&parent, &directory)
+            {
+                suspects.push(index);
+            }
+        }
+    }
+    let paths: Vec<_> = suspects.iter().map(|index| &entries[*index].path).collect();
+    for (xattrs, index) in scan::read_xattrs(&mut trees.upper, &paths, xattrs)?.into_iter().zip(suspects) {
+        // A directory that was renamed, or is inside one that was, stands for another on the host.
+        let renamed = || xattrs.redirect.is_some() || xattrs.opaque;
+        entries[index].conflict |= xattrs.origin && !renamed();
+    }
+    if unrecorded.is_empty() {
+        return Ok(());
+    }
+    if baseline.seen.len() > MAX_ENTRIES || baseline.seen.keys().map(RelPath::len).sum::<usize>() > MAX_PATH_BYTES {
+        baseline.seen.retain(|path, _| scan::position(entries, path).is_some());
+    }
+    for entry in unrecorded.into_iter().map(|index| &entries[index]) {
+        baseline.seen.insert(entry.path.clone(), if entry.conflict { Seen::Conflict } else { Seen::of(entry.old) });
+    }
+    baseline.save(layer)
+}
+
+/// A time later than that of every change made so far, and no later than that of any to come.
+///
+/// File times come from a clock that may tick only every few milliseconds, so this touches a directory until its
+/// time moves. Since Linux 6.13 it moves at once.
+pub fn next_file_time(directory: impl AsFd) -> io::Result<Time> {
+    let directory = tree::open_directory(directory, ".")?.into();
+    let touch = || {
+        let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
+        fs::futimens(&directory, &Timestamps { last_access: now, last_modification: now })?;
+        Node::of(&directory).map(|node| node.changed)
+    };
+    let first = touch()?;
+    loop {
+        match touch()? {
+            time if time != first => return Ok(time),
+            _ => std::thread::sleep(Duration::from_micros(250)),
+        }
+    }
+}

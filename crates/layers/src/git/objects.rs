@@ -1,0 +1,163 @@
+//! A little of a repository's object store: whether it has an object, and the parents of loose commits. Packed
+//! objects are never unpacked.
+
+use std::cell::{Cell, OnceCell};
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::{fmt, io};
+
+use crate::limits::{MAX_COMMIT_BYTES, MAX_OBJECT_SEARCHES};
+use crate::path::RelPath;
+use crate::scan::Trees;
+use crate::view::View;
+
+/// The name of an object, by SHA-1 or SHA-256.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Id(Box<[u8]>);
+
+impl Id {
+    /// `None` also for the id of zeros, which stands for no object.
+    pub fn parse(hex: &[u8]) -> Option<Self> {
+        let digit = |byte: u8| char::from(byte).to_digit(16).map(|digit| digit as u8);
+        let pairs = matches!(hex.len(), 40 | 64).then(|| hex.chunks(2))?;
+        let bytes: Box<[u8]> = pairs.map(|pair| Some(digit(pair[0])? << 4 | digit(pair[1])?)).collect::<Option<_>>()?;
+        Self::new(&bytes)
+    }
+
+    /// Whether this is an id in full, be it that of zeros.
+    pub fn is_spelt(hex: &[u8]) -> bool {
+        matches!(hex.len(), 40 | 64) && hex.iter().all(u8::is_ascii_hexdigit)
+    }
+
+    pub fn new(bytes: &[u8]) -> Option<Self> {
+        bytes.iter().any(|byte| *byte != 0).then(|| Self(bytes.into()))
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    pub fn digits(&self) -> usize {
+        2 * self.0.len()
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&hex(&self.0))
+    }
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub struct Objects<'a> {
+    view: View<'a>,
+    directory: RelPath,
+    /// The paths in `pack`, once they have been listed.
+    packs: OnceCell<BTreeSet<RelPath>>,
+    searches: Cell<usize>,
+}
+
+impl<'a> Objects<'a> {
+    pub fn of(repository: &RelPath, view: View<'a>) -> Self {
+        Self { view, directory: repository.join(b"objects"), packs: OnceCell::new(), searches: Cell::new(0) }
+    }
+
+    /// False only if the object is certainly missing.
+    pub fn may_have(&self, trees: &mut Trees, id: &Id) -> bool {
+        self.look_for(trees, id).unwrap_or(true)
+    }
+
+    /// Whether it is that of a partial clone, which fetches some objects only when they are needed.
+    pub fn is_partial(&self, trees: &mut Trees) -> io::Result<bool> {
+        Ok(self.packs(trees)?.iter().any(|path| path.name().ends_with(b".promisor")))
+    }
+
+    /// Adds to `reached` the ancestors of `tips` that loose commits lead to. A commit that was just made is loose.
+    /// One in `shallow` has no parents.
+    pub fn add_ancestors(
+        &self,
+        trees: &mut Trees,
+        mut tips: Vec<Id>,
+        shallow: &BTreeSet<Id>,
+        reached: &mut BTreeSet<Id>,
+    ) {
+        while let Some(id) = tips.pop().filter(|_| self.may_search()) {
+            if shallow.contains(&id) {
+                continue;
+            }
+            tips.extend(self.parents(trees, &id).into_iter().flatten().filter(|parent| reached.insert(parent.clone())));
+        }
+    }
+
+    fn look_for(&self, trees: &mut Trees, id: &Id) -> io::Result<bool> {
+        let (packs, alternates) = (self.directory.join(b"pack"), self.directory.join(b"info").join(b"alternates"));
+        let mut node = |path| self.view.node(trees, path);
+        let loose = self.loose(id);
+        if !self.may_search() || node(&loose)?.is_some() || node(&alternates)?.is_some() {
+            return Ok(true);
+        }
+        // Objects may lie behind a link.
+        for directory in [&self.directory, &packs] {
+            if node(directory)?.is_some_and(|node| !node.is_dir()) {
+                return Ok(true);
+            }
+        }
+        for path in self.packs(trees)?.iter().filter(|path| path.name().ends_with(b".idx")) {
+            if !self.may_search() || is_in_pack(&self.view.open(trees, path)?.ok_or(io::ErrorKind::NotFound)?, id)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn may_search(&self) -> bool {
+        self.searches.update(|count| count + 1);
+        self.searches.get() <= MAX_OBJECT_SEARCHES
+    }
+
+    fn packs(&self, trees: &mut Trees) -> io::Result<&BTreeSet<RelPath>> {
+        match self.packs.get() {
+            Some(packs) => Ok(packs),
+            None => self.view.files(trees, &self.directory.join(b"pack")).map(|packs| self.packs.get_or_init(|| packs)),
+        }
+    }
+
+    fn parents(&self, trees: &mut Trees, id: &Id) -> Option<Vec<Id>> {
+        let deflated = self.view.read(trees, &self.loose(id), &mut { MAX_COMMIT_BYTES }).ok()??;
+        let object =
+            miniz_oxide::inflate::decompress_to_vec_zlib_with_limit(&deflated, MAX_COMMIT_BYTES as usize).ok()?;
+        // The sandbox may have put anything under this name.
+        if !object.starts_with(b"commit ") || sha1_smol::Sha1::from(&object).digest().bytes() != *id.0 {
+            return None;
+        }
+        let after_tree = object.split(|byte| *byte == b'\n').skip(1);
+        Some(after_tree.map_while(|line| Id::parse(line.strip_prefix(b"parent ")?)).collect())
+    }
+
+    fn loose(&self, id: &Id) -> RelPath {
+        self.directory.join(hex(&id.0[..1]).as_bytes()).join(hex(&id.0[1..]).as_bytes())
+    }
+}
+
+/// Searches a pack's index, version 2 of gitformat-pack(5): a header, 256 running counts, and the sorted ids.
+fn is_in_pack(index: &File, id: &Id) -> io::Result<bool> {
+    let mut head = [0; 8 + 256 * 4];
+    index.read_exact_at(&mut head, 0)?;
+    let count = head.strip_prefix(b"\xfftOc\0\0\0\x02").and_then(|counts| counts.last_chunk());
+    let (mut low, mut high) = (0, u64::from(u32::from_be_bytes(*count.ok_or(io::ErrorKind::InvalidData)?)));
+    let mut found = id.0.clone();
+    while low < high {
+        let middle = low.midpoint(high);
+        index.read_exact_at(&mut found, head.len() as u64 + middle * id.0.len() as u64)?;
+        match found.cmp(&id.0) {
+            std::cmp::Ordering::Less => low = middle + 1,
+            std::cmp::Ordering::Equal => return Ok(true),
+            std::cmp::Ordering::Greater => high = middle,
+        }
+    }
+    Ok(false)
+}

@@ -1,0 +1,49 @@
+//! The bounds on what a sandbox's files can make the worker do.
+
+use std::time::Duration;
+
+/// Directories in one path. A walk holds a descriptor for each, in up to three trees.
+pub const MAX_DEPTH: usize = 128;
+/// Names looked at in one comparison: several large dependency trees, in some 200 MiB of memory.
+pub const MAX_ENTRIES: usize = 500_000;
+/// The paths of those names together.
+pub const MAX_PATH_BYTES: usize = 64 << 20;
+/// Descriptors in one call for xattrs, so that they fit in one message on a Unix socket.
+pub const XATTRS_BATCH: usize = 32;
+/// Paths named in one request.
+pub const MAX_SELECTED_PATHS: usize = 10_000;
+/// Changes on one page of a list or diff.
+pub const PAGE_ENTRIES: usize = 5_000;
+/// A page ends with the change that takes its text past this.
+pub const PAGE_BYTES: usize = 2 << 20;
+/// A page of a diff ends with the file that takes it past this.
+pub const PAGE_TIME: Duration = Duration::from_secs(5);
+/// Summaries, and skipped paths, in one result. The last then stands for all the rest.
+pub const MAX_NOTES: usize = 200;
+/// A larger file is named but left out of a diff, which holds both versions in memory. It can still be applied.
+pub const MAX_DIFF_FILE_BYTES: u64 = 32 << 20;
+/// A file with more lines gets a binary patch.
+pub const MAX_DIFF_LINES: usize = 500_000;
+/// After this long, one file's diff is finished coarsely: still right, but longer than it need be.
+pub const DIFF_FILE_TIME: Duration = Duration::from_secs(1);
+/// The ignore files read in one call, for each side. What later ones ignore is listed.
+pub const MAX_IGNORE_BYTES: u64 = 256 << 10;
+/// Wildcards in one ignore pattern. The matcher recurses at each.
+pub const MAX_PATTERN_STARS: usize = 16;
+/// Those of them that are `**`. Each can double the time of a match.
+pub const MAX_PATTERN_DOUBLE_STARS: usize = 4;
+/// The indexes read in one call, together: about a million paths on each side. Past it, nothing counts as ignored.
+pub const MAX_INDEX_BYTES: u64 = 256 << 20;
+/// A `.git` or `commondir` file, which holds one path.
+pub const MAX_LINK_FILE_BYTES: u64 = 8 << 10;
+/// After this long spent on indexes and ignore patterns, the remaining files are listed.
+pub const IGNORE_TIME: Duration = Duration::from_secs(20);
+/// One repository's refs and reflogs, which an apply holds in memory for both sides: some 700,000 refs.
+pub const MAX_REFS_BYTES: u64 = 64 << 20;
+/// Loose objects and packs that one question about a repository may look in. Past it, any object is taken to exist and
+/// no commit to have parents, which can only add a rescue ref that is not needed, or a refusal.
+pub const MAX_OBJECT_SEARCHES: usize = 20_000;
+/// A rescue ref that would have a longer name is named by its object. This fits in one part of a path, with `.lock`.
+pub const MAX_REF_NAME_BYTES: usize = 250;
+/// A larger commit is not followed.
+pub const MAX_COMMIT_BYTES: u64 = 64 << 10;

@@ -1,0 +1,182 @@
+//! Builds the upper directory anew, with only the changes that remain after an apply or a discard.
+//!
+//! The new one is made of plain files, plain directories and whiteouts. It needs none of the xattrs that a worker
+//! cannot write, and does not lean on host directories that the apply is about to move. The old one stays whole
+//! until [`take_over`].
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::fs::{self, AtFlags, Mode, Timespec, Timestamps};
+use rustix::io::Errno;
+use sandboxd_protocol::Result;
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::files::FileType;
+
+use crate::journal::give;
+use crate::path::RelPath;
+use crate::scan::{self, Entry, Trees};
+use crate::tree::{self, Access, Node, Tree};
+use crate::{Layer, Workspace, disk, store};
+
+const NEXT: &str = "next";
+const PREVIOUS: &str = "previous";
+
+/// `applied` are the entries that the host will have by the time the new directory is used.
+pub fn build(
+    layer: &Layer,
+    workspace: Workspace<'_>,
+    trees: &mut Trees,
+    remaining: &[&Entry],
+    applied: &[&Entry],
+) -> Result<()> {
+    // Part of one would hold on to the last of a full disk. If it cannot be removed, the next call says so.
+    fill(layer, workspace, trees, remaining, applied).inspect_err(|_| drop(tidy(layer))).map_err(disk::blame_state)
+}
+
+fn fill(
+    layer: &Layer,
+    workspace: Workspace<'_>,
+    trees: &mut Trees,
+    remaining: &[&Entry],
+    applied: &[&Entry],
+) -> Result<()> {
+    let step = "rewrite the sandbox's changes";
+    store::make_upper(&layer.directory, NEXT, workspace.directory).step(step)?;
+    let next = Tree::open(&layer.directory, NEXT, Access::Write).step(step)?;
+    let top = trees.host.node(&RelPath::default()).step(step)?.unwrap_or_default();
+    let linkable = linkable(trees, remaining, workspace).map_err(|error| error.advise("nothing was changed"))?;
+    let mut builder = Builder { next, trees, applied, linkable, modes: BTreeMap::new(), top };
+    let mut covering: Option<&RelPath> = None;
+    for entry in remaining {
+        if covering.is_none_or(|above| !entry.path.is_within(above)) {
+            builder.add(entry).step_with(|| format!("keep the change to {}", entry.path))?;
+            covering = Some(&entry.path).filter(|_| !entry.is_dir());
+        }
+    }
+    for (path, mode) in builder.modes.iter().rev() {
+        builder.next.set_directory_mode(path, *mode, None).step(step)?;
+    }
+    if remaining.is_empty() { fs::fsync(&layer.directory) } else { fs::syncfs(&layer.directory) }.step(step)
+}
+
+/// The files that can be kept without copying. One that was copied up cannot: its mark names the host's file, and if
+/// that shows again, as when half of a rename is discarded, the kernel answers `ESTALE` for one of the two.
+fn linkable<'a>(trees: &mut Trees, entries: &[&'a Entry], workspace: Workspace<'_>) -> Result<BTreeSet<&'a RelPath>> {
+    let in_upper = |entry: &&&Entry| entry.source.is_none() && entry.new.is_some_and(|new| new.kind == FileType::File);
+    let paths: Vec<_> = entries.iter().filter(in_upper).map(|entry| &entry.path).collect();
+    let xattrs = scan::read_xattrs(&mut trees.upper, &paths, workspace.xattrs)?;
+    Ok(paths.into_iter().zip(xattrs).filter(|(_, xattrs)| !xattrs.origin).map(|(path, _)| path).collect())
+}
+
+/// Puts the new upper directory in place. It may be interrupted and run again.
+pub fn take_over(layer: &Layer) -> io::Result<()> {
+    let directory = &layer.directory;
+    if tree::exists(directory, NEXT)? {
+        if tree::exists(directory, store::UPPER)? {
+            fs::renameat(directory, store::UPPER, directory, PREVIOUS)?;
+        }
+        fs::renameat(directory, NEXT, directory, store::UPPER)?;
+    }
+    Ok(fs::fsync(directory)?)
+}
+
+/// Empties the upper directory in one step. It writes no file, so it works when the sandbox has filled the disk.
+pub fn clear(layer: &Layer, workspace: BorrowedFd<'_>) -> Result<()> {
+    let cleared = throw_away(layer, layer.directory.as_fd(), store::UPPER.as_bytes());
+    cleared.and_then(|()| restore_upper(layer, workspace)).step("remove the sandbox's changes")
+}
+
+/// Takes a file or a tree out of its directory in one step, and then removes it. [`tidy`] ends that if need be.
+pub fn throw_away(layer: &Layer, parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<()> {
+    fs::renameat(parent, name, &layer.directory, PREVIOUS)?;
+    dispose(layer, PREVIOUS)
+}
+
+/// Ends an interrupted [`clear`].
+pub fn restore_upper(layer: &Layer, workspace: BorrowedFd<'_>) -> io::Result<()> {
+    if !tree::exists(&layer.directory, store::UPPER)? {
+        store::make_upper(&layer.directory, store::UPPER, workspace)?;
+        fs::fsync(&layer.directory)?;
+    }
+    Ok(())
+}
+
+/// Removes whichever upper directory is not in use.
+pub fn tidy(layer: &Layer) -> Result<()> {
+    dispose(layer, NEXT).and_then(|()| dispose(layer, PREVIOUS)).step("remove the sandbox's earlier changes")
+}
+
+/// A directory that root's overlay copied up keeps its owner, who may not be us. What we cannot remove is set aside,
+/// so that the layer stays usable.
+fn dispose(layer: &Layer, name: &str) -> io::Result<()> {
+    let directory = &layer.directory;
+    match tree::remove_all(directory, name) {
+        Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {
+            let inode = fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW)?.st_ino;
+            Ok(fs::renameat(directory, name, directory, format!("leftover-{inode}"))?)
+        }
+        removed => removed,
+    }
+}
+
+struct Builder<'a> {
+    next: Tree,
+    trees: &'a mut Trees,
+    applied: &'a [&'a Entry],
+    linkable: BTreeSet<&'a RelPath>,
+    /// The directories made so far, and the modes that they get once they are filled.
+    modes: BTreeMap<RelPath, u32>,
+    top: Node,
+}
+
+impl Builder<'_> {
+    fn add(&mut self, entry: &Entry) -> io::Result<()> {
+        let parent = entry.path.parent();
+        if !self.modes.contains_key(&parent) {
+            for above in parent.prefixes() {
+                self.add_unchanged_directory(above)?;
+            }
+        }
+        let (parent, name) = (self.next.parent(&entry.path)?, entry.path.name());
+        let Some(new) = entry.new else {
+            return Ok(fs::mknodat(parent, name, fs::FileType::CharacterDevice, Mode::empty(), 0)?);
+        };
+        let (tree, path) = self.trees.of(entry);
+        if new.is_dir() {
+            fs::mkdirat(parent, name, Mode::RWXU)?;
+            self.modes.insert(entry.path.clone(), new.mode);
+        } else if self.linkable.contains(&entry.path)
+            && fs::linkat(tree.parent(path)?, name, parent, name, AtFlags::empty()).is_ok()
+        {
+            return Ok(());
+        } else if new.kind == FileType::Symlink {
+            fs::symlinkat(tree.target(path)?, parent, name)?;
+        } else if new.kind == FileType::File {
+            let file = tree::create(parent, name)?;
+            tree::copy(&tree.file(path)?, &file)?;
+            fs::fchmod(&file, Mode::from_raw_mode(new.mode))?;
+            let time = Timespec { tv_sec: new.modified.0, tv_nsec: new.modified.1 };
+            fs::futimens(&file, &Timestamps { last_access: time, last_modification: time })?;
+        } else {
+            let kind = if new.kind == FileType::Socket { fs::FileType::Socket } else { fs::FileType::Fifo };
+            fs::mknodat(parent, name, kind, Mode::from_raw_mode(new.mode), 0)?;
+        }
+        // Another user's file stays theirs when its directory is renamed.
+        if entry.source.is_some() && new.owner.0 != self.top.owner.0 { give(parent, name, new.owner) } else { Ok(()) }
+    }
+
+    fn add_unchanged_directory(&mut self, path: RelPath) -> io::Result<()> {
+        if self.modes.contains_key(&path) {
+            return Ok(());
+        }
+        let node = match self.applied.binary_search_by(|entry| entry.path.cmp(&path)) {
+            Ok(index) => self.applied[index].new,
+            Err(_) => self.trees.host.node(&path)?,
+        };
+        fs::mkdirat(self.next.parent(&path)?, path.name(), Mode::RWXU)?;
+        self.modes.insert(path, node.ok_or(Errno::STALE)?.mode);
+        Ok(())
+    }
+}

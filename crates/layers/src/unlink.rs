@@ -1,0 +1,104 @@
+//! Discards on a full disk, where there is no room for a new upper directory: takes names out of the one in use.
+//!
+//! A name is taken out only if the host's version then shows through, and by one rename. So wherever we are killed,
+//! each path is either discarded or as it was.
+
+use std::io;
+
+use rustix::fs;
+use sandboxd_protocol::Result;
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::files::FileType;
+
+use crate::baseline::{Baseline, Seen};
+use crate::path::{RelPath, Selection};
+use crate::scan::{self, Entry};
+use crate::tree::{Access, Tree};
+use crate::view::View;
+use crate::{Layer, ReadXattrs, Workspace, rebuild, store};
+
+/// Drops as many of `taken` as can be dropped without writing.
+pub fn discard(
+    layer: &Layer,
+    workspace: Workspace<'_>,
+    selection: &Selection,
+    taken: &[&Entry],
+    remaining: &[&Entry],
+) -> Result<()> {
+    let mut upper = Tree::open(&layer.directory, store::UPPER, Access::Write).step("open the sandbox's changes")?;
+    let mut host = Tree::open(workspace.directory, ".", Access::AsIs).step("open the workspace")?;
+    let renamed = Renamed::find(&mut upper, remaining, workspace.xattrs)?;
+    let mut baseline = Baseline::load(layer)?;
+    // A named directory goes at once if it can, and otherwise what can of its content.
+    for path in selection.paths().chain(taken.iter().map(|entry| &entry.path)) {
+        let step = || format!("discard {path}");
+        let Some(node) = upper.node(path).step_with(step)? else { continue };
+        let below = shows_through(&mut upper, path, workspace.xattrs)?;
+        let mut is_absent = |path| host.node(path).map(|node| node.is_none()).step_with(step);
+        let is_exact =
+            below.as_ref() == Some(path) || is_absent(path)? && below.as_ref().map_or(Ok(true), &mut is_absent)?;
+        let dropped = View(taken).changes_within(path);
+        // The whiteout of a removed directory also stands for the removals beneath it that are to stay.
+        let is_whole = View(remaining).changes_within(path).is_empty();
+        if is_exact && is_whole && !renamed.may_be_from(dropped, &mut upper, workspace.xattrs)? {
+            let mut remove = || -> io::Result<()> {
+                // Moving a directory takes the right to write in it.
+                if node.is_dir() {
+                    upper.set_directory_mode(path, node.mode | 0o700, None)?;
+                }
+                rebuild::throw_away(layer, upper.parent(path)?, path.name())
+            };
+            remove().step_with(step)?;
+            baseline.seen.extend(dropped.iter().map(|entry| (entry.path.clone(), Seen::of(entry.old))));
+        }
+    }
+    fs::syncfs(&layer.directory).step("sync the sandbox's changes")?;
+    baseline.save(layer)
+}
+
+/// The host's path that the sandbox would see at `path`, if the upper directory had nothing there.
+fn shows_through(upper: &mut Tree, path: &RelPath, xattrs: &ReadXattrs<'_>) -> Result<Option<RelPath>> {
+    let above: Vec<_> = path.parent().prefixes().collect();
+    let xattrs = scan::read_xattrs(upper, &Vec::from_iter(&above), xattrs)?;
+    let mut lower = Some(RelPath::default());
+    for (directory, xattrs) in above.iter().zip(xattrs) {
+        lower = crate::overlay_xattrs::lower(&xattrs, lower.as_ref(), directory.name());
+    }
+    Ok(lower.map(|lower| lower.join(path.name())))
+}
+
+/// What the sandbox has renamed and keeps. If the old name showed again, the kernel would answer `ESTALE` for one of
+/// the two.
+struct Renamed<'a> {
+    /// The old paths of what moved with its directory, sorted.
+    sources: Vec<&'a RelPath>,
+    /// Whether a file was copied up and has a new name. Its old one cannot be told.
+    has_files: bool,
+}
+
+impl<'a> Renamed<'a> {
+    fn find(upper: &mut Tree, remaining: &[&'a Entry], xattrs: &ReadXattrs<'_>) -> Result<Self> {
+        let mut sources: Vec<_> = remaining.iter().filter_map(|entry| entry.source.as_ref()).collect();
+        sources.sort_unstable();
+        let added = remaining.iter().filter(|entry| entry.old.is_none() && is_upper_file(entry));
+        let xattrs = scan::read_xattrs(upper, &Vec::from_iter(added.map(|entry| &entry.path)), xattrs)?;
+        Ok(Self { sources, has_files: xattrs.iter().any(|xattrs| xattrs.origin) })
+    }
+
+    fn may_be_from(&self, dropped: &[&Entry], upper: &mut Tree, xattrs: &ReadXattrs<'_>) -> Result<bool> {
+        if dropped.iter().any(|entry| self.sources.binary_search(&&entry.path).is_ok()) {
+            return Ok(true);
+        } else if !self.has_files {
+            return Ok(false);
+        }
+        // A file that was copied up and is still in its place has not been renamed.
+        let hosts = Vec::from_iter(dropped.iter().filter(|entry| entry.old.is_some_and(|old| !old.is_dir())));
+        let paths = Vec::from_iter(hosts.iter().map(|entry| &entry.path));
+        Ok(!hosts.iter().all(|entry| is_upper_file(entry))
+            || !scan::read_xattrs(upper, &paths, xattrs)?.iter().all(|xattrs| xattrs.origin))
+    }
+}
+
+fn is_upper_file(entry: &Entry) -> bool {
+    entry.source.is_none() && entry.new.is_some_and(|new| new.kind == FileType::File)
+}

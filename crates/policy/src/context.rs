@@ -1,0 +1,51 @@
+//! What a worker knows of its caller and its daemon, which no spec can change.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use nix::unistd::{Gid, Group, Uid, User};
+use sandbox_core::plan::Caller;
+
+#[derive(Debug, Clone)]
+pub struct Context {
+    pub caller: Caller,
+    pub account: Account,
+    pub reserved_id: u32,
+    /// The daemon's socket and state directory.
+    pub daemon_paths: Vec<PathBuf>,
+    /// For clients that send no environment.
+    pub default_env: BTreeMap<String, String>,
+}
+
+/// The name of a user or group that the host has no name for.
+pub(crate) const UNLISTED: &str = "sandbox";
+
+/// A user, as the host's name service knows it.
+#[derive(Debug, Clone)]
+pub struct Account {
+    pub uid: u32,
+    pub gid: u32,
+    pub name: String,
+    pub group: String,
+    pub home: Option<PathBuf>,
+}
+
+impl Account {
+    /// With no `gid`, the user's own, or else the same number as the uid.
+    pub fn of(uid: u32, gid: Option<u32>) -> Self {
+        let user = User::from_uid(Uid::from_raw(uid)).ok().flatten();
+        let gid = gid.or(user.as_ref().map(|user| user.gid.as_raw())).unwrap_or(uid);
+        let group = Group::from_gid(Gid::from_raw(gid)).ok().flatten();
+        let unlisted = Self::unlisted(uid, gid);
+        Self {
+            group: group.map_or(unlisted.group, |group| group.name),
+            home: user.as_ref().map(|user| user.dir.clone()),
+            name: user.map_or(unlisted.name, |user| user.name),
+            ..unlisted
+        }
+    }
+
+    pub(crate) fn unlisted(uid: u32, gid: u32) -> Self {
+        Self { uid, gid, name: UNLISTED.to_owned(), group: UNLISTED.to_owned(), home: None }
+    }
+}

@@ -1,0 +1,31 @@
+//! From a profile and a spec to the plan of a sandbox. It runs in the worker, so every path is opened with the caller's
+//! own rights, and it blocks on the host's filesystems.
+//!
+//! [`profile`] merges the files, `resolve` holds their paths against the host, [`View`] is what was decided, and
+//! `layout` turns that into mounts.
+
+mod context;
+mod environment;
+mod generated;
+mod git;
+mod granted;
+mod guard_check;
+mod layout;
+pub mod limits;
+mod mount_fingerprint;
+mod paths;
+mod policy;
+pub mod profile;
+mod resolve;
+mod root_only;
+mod view;
+pub mod worktrees;
+
+pub use self::context::{Account, Context};
+pub use self::environment::{CallerEnv, check_variable};
+pub use self::granted::GrantedFile;
+pub use self::guard_check::GuardCheck;
+pub use self::mount_fingerprint::MountFingerprint;
+pub use self::paths::{locate, open_for_output};
+pub use self::policy::{Mapping, Policy};
+pub use self::view::{Cover, CoverKind, Grant, GrantKind, Rule, View};

@@ -1,0 +1,25 @@
+//! The size of everything that a profile or a workspace can make the policy read, and the least that it may ask for.
+
+/// Directories read in one search for git worktrees. Each worktree is one, and is watched.
+pub const WORKTREE_DIRECTORIES: usize = 4096;
+
+/// The processor time of that search.
+pub const WORKTREE_SEARCH_TIME: std::time::Duration = std::time::Duration::from_secs(1);
+
+/// In a grant that is no repository: the directories that are listed to find some, and the names tried in each.
+pub const LISTINGS_IN_A_GRANT: usize = 64;
+
+/// Profiles in a chain of `extends`.
+pub const PROFILE_DEPTH: usize = 16;
+
+/// Symbolic links followed in one path, as in the kernel.
+pub const LINKS: usize = 40;
+
+/// The smallest memory limit under which init and a shell can start.
+pub const LEAST_MEMORY: u64 = 8 << 20;
+
+/// The smallest process limit: init, a command's reaper, and the command.
+pub const LEAST_PIDS: u32 = 3;
+
+/// The smallest CPU limit: the kernel's 1 ms in each 100 ms.
+pub const LEAST_CPUS: f64 = 0.01;

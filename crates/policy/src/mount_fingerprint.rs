@@ -1,0 +1,49 @@
+//! Which of the host's files a plan's mounts stand on, to tell whether a sandbox that was made a moment ago is the
+//! one that would be made now.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fs::{AtFlags, CWD, StatxFlags};
+use sandbox_core::plan::{Mount, MountKind};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct MountFingerprint {
+    mount_changes: u64,
+    /// The inode, its time of birth, and its owner, group and mode.
+    files: Vec<(u64, (i64, u32), [u32; 3])>,
+}
+
+impl MountFingerprint {
+    /// `None` if there is no telling. `sources` are the descriptors of the mounts that come from the host.
+    pub(crate) fn of(mounts: &[Mount], sources: &[OwnedFd]) -> Option<Self> {
+        let mount_changes = mount_changes()?;
+        let is_cover = |mount: &&Mount| {
+            matches!(mount.kind, MountKind::Replace(_) | MountKind::Pin | MountKind::Protect | MountKind::Hide)
+        };
+        let covered = mounts.iter().filter(is_cover).map(|mount| (CWD, mount.at.as_path()));
+        let on_host = sources.iter().map(|source| (source.as_fd(), Path::new(""))).chain(covered);
+        let identify = |(dir, path): (BorrowedFd<'_>, &Path)| {
+            let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
+            let file = rustix::fs::statx(dir, path, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME).ok()?;
+            // Where no birth is recorded, a new file can have the inode of the one that it replaced.
+            let has_birth = StatxFlags::from_bits_retain(file.stx_mask).contains(StatxFlags::BTIME);
+            let time = if has_birth { file.stx_btime } else { file.stx_ctime };
+            Some((file.stx_ino, (time.tv_sec, time.tv_nsec), [file.stx_uid, file.stx_gid, file.stx_mode.into()]))
+        };
+        Some(Self { mount_changes, files: on_host.map(identify).collect::<Option<_>>()? })
+    }
+}
+
+/// A count that has risen if anything was mounted or unmounted since the last call.
+fn mount_changes() -> Option<u64> {
+    static MOUNTS: LazyLock<Mutex<Option<(File, u64)>>> =
+        LazyLock::new(|| Mutex::new(File::open("/proc/self/mountinfo").ok().map(|file| (file, 0))));
+    let mut mounts = MOUNTS.lock().unwrap_or_else(PoisonError::into_inner);
+    let (file, count) = mounts.as_mut()?;
+    *count += rustix::event::poll(&mut [PollFd::new(file, PollFlags::PRI)], Some(&Timespec::default())).ok()? as u64;
+    Some(*count)
+}

@@ -1,0 +1,222 @@
+//! Finds the git worktrees of the repositories that a sandbox can change, and which of them it cannot see.
+//!
+//! A repository's list of worktrees is the sandbox's to write, so an entry counts only if the host has a worktree of
+//! that name there. This reads the host's files and can block. It writes nothing, and follows no `.git` file, and no
+//! link that a command could have made.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
+
+use rustix::fs::{Dir, FileType, OFlags};
+use rustix::io::Errno;
+use rustix::time::{ClockId, clock_gettime};
+use sandbox_core::plan::{InsidePath, is_reserved};
+use sandbox_core::sys;
+
+use crate::view::{Rule, View};
+use crate::{limits, paths};
+
+/// The files whose coming or going can change the result of a search. Any new directory can too.
+pub const FILES: [&str; 4] = ["HEAD", "gitdir", "commondir", "locked"];
+
+#[derive(Debug, Default)]
+pub struct Worktrees {
+    /// The paths at which git in the sandbox would find nothing, and a placeholder can go.
+    pub unseen: BTreeSet<InsidePath>,
+    /// Worktrees that the sandbox cannot see, and that can have no placeholder.
+    pub covered: BTreeSet<PathBuf>,
+    /// The entries in `.git/worktrees` that are locked, and whose worktrees were not looked at.
+    pub locked: BTreeSet<PathBuf>,
+    /// Whether the search stopped at [`limits::WORKTREE_DIRECTORIES`] or [`limits::WORKTREE_SEARCH_TIME`].
+    pub is_incomplete: bool,
+}
+
+/// `watch` is called on each directory before it is read. It is to open it with [`open_dir`].
+///
+/// A worktree on a remote filesystem is meant to be locked, so the host is not asked about those that were locked at
+/// the first search: pass that search's `locked`, or `None` to make it. Any other lock may be the one that
+/// `git worktree add` holds while it makes the worktree, which a placeholder would get in the way of.
+pub fn search(view: &View, locked: Option<&BTreeSet<PathBuf>>, watch: &mut dyn FnMut(&Path)) -> Worktrees {
+    let stop_at = processor_time() + limits::WORKTREE_SEARCH_TIME;
+    let mut search = Search { view, locked, watch, stop_at, directories: 0, found: Worktrees::default() };
+    for grant in view.grants.iter().filter(|grant| grant.kind.is_writable() && !grant.is_system) {
+        search.grant(&grant.path);
+    }
+    search.found
+}
+
+/// A command can swap a directory for a link at any moment, so none is followed.
+pub fn open_dir(dir: &Path) -> rustix::io::Result<OwnedFd> {
+    paths::open_without_links(dir, OFlags::RDONLY | OFlags::DIRECTORY)
+}
+
+struct Search<'a> {
+    view: &'a View,
+    locked: Option<&'a BTreeSet<PathBuf>>,
+    watch: &'a mut dyn FnMut(&Path),
+    stop_at: Duration,
+    directories: usize,
+    found: Worktrees,
+}
+
+impl Search<'_> {
+    /// Looks for repositories at `top` and one level below it, or two levels if it is not a repository itself.
+    /// Each start waits for this, so it does not walk the whole tree.
+    fn grant(&mut self, top: &Path) {
+        if !self.enter(top) {
+            return;
+        }
+        let is_repository = self.project(top);
+        let mut listings = limits::LISTINGS_IN_A_GRANT;
+        for dir in subdirectories(top).filter(|dir| !dir.ends_with(".git")) {
+            if self.project(&dir) || is_repository || listings == 0 || !self.enter(&dir) {
+                continue;
+            }
+            listings -= 1;
+            subdirectories(&dir).take(limits::LISTINGS_IN_A_GRANT).for_each(|below| _ = self.project(&below));
+        }
+    }
+
+    /// Searches the repository in `dir`, or that `dir` is. Returns whether there is one.
+    fn project(&mut self, dir: &Path) -> bool {
+        let git_dir = match kind(&dir.join(".git")) {
+            Ok(FileType::Directory) => dir.join(".git"),
+            // Where this one leads is a grant of its own, or is found by itself.
+            Ok(_) => return true,
+            Err(_) if exists(&dir.join("HEAD")) && is_dir(&dir.join("objects")) => dir.to_owned(),
+            Err(_) => return false,
+        };
+        self.repository(git_dir);
+        true
+    }
+
+    /// Searches a repository and its submodules. A submodule's name may have slashes in it.
+    fn repository(&mut self, git_dir: PathBuf) {
+        let mut waiting = vec![git_dir];
+        while let Some(dir) = waiting.pop().filter(|dir| self.enter(dir)) {
+            if !exists(&dir.join("HEAD")) {
+                waiting.extend(subdirectories(&dir).take(limits::WORKTREE_DIRECTORIES.saturating_sub(waiting.len())));
+                continue;
+            }
+            let worktrees = dir.join("worktrees");
+            let entries = (is_dir(&worktrees) && self.enter(&worktrees)).then(|| subdirectories(&worktrees));
+            waiting.extend(Some(dir.join("modules")).filter(|modules| is_dir(modules)));
+            for entry in entries.into_iter().flatten() {
+                if self.enter(&entry) {
+                    waiting.extend(Some(entry.join("modules")).filter(|modules| is_dir(modules)));
+                    self.worktree(entry);
+                }
+            }
+        }
+    }
+
+    fn worktree(&mut self, entry: PathBuf) {
+        let Some(pointer) = read_path(&entry.join("gitdir")).map(|written| normalise(&entry.join(written))) else {
+            return;
+        };
+        let Some(written) = pointer.parent().filter(|_| pointer.ends_with(".git")) else { return };
+        let is_locked = self.locked.is_none_or(|locked| locked.contains(&entry)) && exists(&entry.join("locked"));
+        let mut places = BTreeSet::from([written.to_owned()]);
+        if is_locked {
+            self.found.locked.insert(entry);
+        } else {
+            let is_trusted = |at: &Path| !self.view.has_writable_parent(at) && !is_reserved(at);
+            let Ok((resolved, _)) = paths::walk_trusting(written, is_trusted) else { return };
+            let pointer = resolved.join(".git");
+            // Whether there is a worktree behind such a link, or in the host's /proc, is not the sandbox's to learn.
+            if is_reserved(&pointer) || kind(&pointer) == Err(Errno::LOOP) {
+                self.found.covered.insert(written.to_owned());
+                return;
+            }
+            // Only the end counts: after `mv` of the repository the rest is stale, and `git worktree repair` mends it.
+            let name = Path::new("worktrees").join(entry.file_name().unwrap_or_default());
+            if !read_path(&pointer).is_some_and(|back| back.ends_with(name)) {
+                return;
+            }
+            // The sandbox may or may not have a link that the written path goes through.
+            places.insert(resolved);
+        }
+        for path in places {
+            let pointer = path.join(".git");
+            let is_shown = self.view.is_from_host(&pointer);
+            let is_hidden = matches!(self.view.rule(&pointer), Rule::Cover(cover) if cover.kind.hides());
+            match InsidePath::new(&path) {
+                Ok(path) if !is_shown && !is_reserved(&pointer) => _ = self.found.unseen.insert(path),
+                _ if is_locked || (is_shown && !is_hidden) => {}
+                _ => _ = self.found.covered.insert(path),
+            }
+        }
+    }
+
+    /// Returns whether the search may go on.
+    fn enter(&mut self, dir: &Path) -> bool {
+        self.directories += 1;
+        self.found.is_incomplete |= self.directories > limits::WORKTREE_DIRECTORIES || processor_time() > self.stop_at;
+        if !self.found.is_incomplete {
+            (self.watch)(dir);
+        }
+        !self.found.is_incomplete
+    }
+}
+
+/// This thread's, so that a stall does not cut a search short.
+fn processor_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
+/// The one line of a regular file.
+fn read_path(file: &Path) -> Option<PathBuf> {
+    // Some devices act on being opened, and the kernel's files, whose size is 0, on being read.
+    let place = File::from(paths::open_without_links(file, OFlags::PATH).ok()?);
+    let size = place.metadata().ok().filter(|found| found.is_file())?.len();
+    (1..=libc::PATH_MAX as u64).contains(&size).then_some(())?;
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(sys::fd_path(place.as_fd())).ok()?;
+    let mut line = Vec::new();
+    file.take(size).read_to_end(&mut line).ok()?;
+    Some(OsStr::from_bytes(line.trim_ascii_end()).into())
+}
+
+/// Only the last part of `path` may be a link.
+fn kind(path: &Path) -> rustix::io::Result<FileType> {
+    let place = paths::open_without_links(path, OFlags::PATH | OFlags::NOFOLLOW)?;
+    Ok(FileType::from_raw_mode(rustix::fs::fstat(place)?.st_mode))
+}
+
+fn exists(path: &Path) -> bool {
+    kind(path).is_ok()
+}
+
+/// Links are left out.
+fn subdirectories(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = open_dir(dir).and_then(Dir::new).into_iter().flatten().map_while(Result::ok);
+    let dir = dir.to_owned();
+    entries.take(limits::WORKTREE_DIRECTORIES).filter_map(move |entry| {
+        let name =
+            Some(OsStr::from_bytes(entry.file_name().to_bytes())).filter(|name| *name != "." && *name != "..")?;
+        match entry.file_type() {
+            FileType::Directory => Some(dir.join(name)),
+            FileType::Unknown => Some(dir.join(name)).filter(|path| is_dir(path)),
+            _ => None,
+        }
+    })
+}
+
+fn is_dir(path: &Path) -> bool {
+    kind(path) == Ok(FileType::Directory)
+}
+
+/// Git writes a relative path with `..` only at its start, from a directory that is free of links.
+fn normalise(path: &Path) -> PathBuf {
+    let mut plain = PathBuf::new();
+    for part in path.components() {
+        if part == Component::ParentDir { _ = plain.pop() } else { plain.push(part) }
+    }
+    plain
+}

@@ -1,0 +1,78 @@
+//! The size of everything that a client or a command can grow in the daemon. `hello` reports these.
+
+use std::time::Duration;
+
+macro_rules! limits {
+    ($($(#[$doc:meta])* $name:ident = $value:expr;)*) => {
+        $($(#[$doc])* pub const $name: usize = $value;)*
+
+        /// Each limit's name in upper case, and its value.
+        pub const ALL: &[(&str, usize)] = &[$((stringify!($name), $name)),*];
+    };
+}
+
+limits! {
+    /// The supervisor enforces these two.
+    WORKERS = sandbox_core::limits::WORKERS;
+    WORKERS_PER_USER = sandbox_core::limits::WORKERS_PER_USER;
+    /// Connections of one worker.
+    CONNECTIONS = 4096;
+    /// One request line: room for a few MiB of input in base64.
+    REQUEST_BYTES = 16 << 20;
+    /// Requests in flight on one connection.
+    REQUESTS_IN_FLIGHT = 1024;
+    /// Parameters of all requests in flight on one connection.
+    BYTES_IN_FLIGHT = 64 << 20;
+    /// Notifications that a slow subscriber can fall behind by.
+    EVENTS = 1024;
+    /// Commands and terminals starting or running at once for one worker.
+    RUNNING_PROCESSES = 4096;
+    /// Ended processes that the registry remembers.
+    ENDED_PROCESSES = 1000;
+    /// Output kept for all ended processes together.
+    ENDED_OUTPUT_BYTES = 32 << 20;
+    /// What is kept of each of a command's two streams, unless it asks otherwise.
+    DEFAULT_OUTPUT_BYTES = 1 << 20;
+    /// The most that it can ask for.
+    OUTPUT_BYTES = 64 << 20;
+    /// A command's arguments and variables, as in `execve`.
+    COMMAND_BYTES = 2 << 20;
+    /// How much of a command line the registry remembers.
+    SHOWN_COMMAND_BYTES = 8 << 10;
+    /// A sandbox's name, or an `agent` label.
+    NAME_BYTES = 128;
+    /// Denials reported for one command.
+    DENIALS = 16;
+    /// Threads for each kind of look at the host's files: for hints, for worktrees, and for moved grants.
+    LOOKING_THREADS = 64;
+    /// Inotify watches of one worker. They come out of a quota that its user's other programs need too.
+    WATCHED_DIRECTORIES = 8192;
+    /// Audit entries that one sandbox's network can cause at once, so that it cannot push the history out of the log.
+    NETWORK_LOG_BURST = 2000;
+    /// And from then on, each second.
+    NETWORK_LOG_RATE = 5;
+}
+
+/// How long a launcher that was made ahead waits for its plan. After that, nothing of it is left.
+pub const SPARE_LAUNCHER_LIFE: Duration = Duration::from_secs(1);
+
+/// How long a launch or the start of a command may take. Only a hung filesystem takes this long.
+pub const START_DEADLINE: Duration = Duration::from_secs(30);
+
+/// How long a reaper has to answer, and killed processes to go.
+pub const ANSWER_DEADLINE: Duration = Duration::from_secs(10);
+
+/// How long a result waits for its hints. Only a filesystem that is hung or far away takes this long.
+pub const HINT_DEADLINE: Duration = Duration::from_millis(300);
+
+/// How long a command waits for a look at its workspace and that repository's other worktrees.
+pub const LOOK_DEADLINE: Duration = Duration::from_secs(3);
+
+/// How long servers get to take the last bytes of a sandbox that has ended.
+pub const DRAIN_DEADLINE: Duration = Duration::from_secs(2);
+
+/// How long one file operation may take.
+pub const FILE_DEADLINE: Duration = Duration::from_secs(60);
+
+/// How long a write waits for a command that is not reading.
+pub const WRITE_DEADLINE: Duration = Duration::from_secs(5);

@@ -1,0 +1,126 @@
+//! The Files methods. Each is done by a confined child of the sandbox's init, so it has exactly a command's rights.
+
+use sandboxd_approval::{Action, Call, FileChange};
+use sandboxd_init::files::{Action as FileAction, Output, Reply, Request};
+use sandboxd_init::messages::Role;
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::files::{
+    FileContent, FileInfo, FileWritten, ListDir, Listing, MakeDir, MakeLink, Mode, MovePath, ReadFile, RemovePath,
+    SetMode, StatPath, WriteFile,
+};
+use sandboxd_protocol::{Empty, Error, Method, Result};
+
+use crate::client::Client;
+use crate::process::hints;
+use crate::sandbox::Instance;
+use crate::{limits, uncancelled};
+
+/// Declares each handler, with the field that holds its `approval_id` if it writes.
+macro_rules! handlers {
+    ($($name:ident: $params:ty => $kind:ident($output:ty) $(, $approval_id:ident)?;)*) => {
+        $(pub async fn $name(client: &Client, mut params: $params) -> Result<$output> {
+            let (sandbox_id, approval_id) = (params.sandbox_id.take(), None $(.or(params.$approval_id.take()))?);
+            match serve(client, <$params>::NAME, sandbox_id, approval_id, params.try_into()?).await? {
+                Output::$kind(output) => Ok(output),
+                _ => Err(Error::io("read the sandbox's answer", rustix::io::Errno::PROTO)),
+            }
+        })*
+    };
+}
+
+handlers! {
+    read_file: ReadFile => Content(FileContent);
+    list_dir: ListDir => Listing(Listing);
+    stat_path: StatPath => Info(FileInfo);
+    write_file: WriteFile => Written(FileWritten), approval_id;
+    make_dir: MakeDir => Done(Empty), approval_id;
+    remove_path: RemovePath => Done(Empty), approval_id;
+    move_path: MovePath => Done(Empty), approval_id;
+    make_link: MakeLink => Done(Empty), approval_id;
+    set_mode: SetMode => Done(Empty), approval_id;
+}
+
+async fn serve(
+    client: &Client,
+    method: &str,
+    sandbox_id: Option<String>,
+    approval_id: Option<String>,
+    request: Request,
+) -> Result<Output> {
+    let (worker, sandbox) = (&client.worker, client.sandbox_or_default(sandbox_id.as_deref()).await?);
+    let admitted = if request.writes() {
+        // A move changes its destination above all.
+        let (path, from, input) = match &request.action {
+            FileAction::Move { to, .. } => (to, Some(&request.path), None),
+            FileAction::Write(write) => (&request.path, None, Some(&write.content[..])),
+            _ => (&request.path, None, None),
+        };
+        // The text that is shown can be the same for two names that are not UTF-8.
+        let target = if let FileAction::MakeLink { target } = &request.action { &target[..] } else { &[] };
+        let (scope, binding) = (sandbox.rule_scope(), [&request.path[..], path, target].join(&0));
+        let (path, from) = (String::from_utf8_lossy(path), from.map(|from| String::from_utf8_lossy(from)));
+        let options = &options(&request.action);
+        let change = FileChange { method, top: &sandbox.workspace, path: &path, from: from.as_deref(), options };
+        let call = Call { input, binding: &binding, ..Call::new(Some(&sandbox.id), &scope, Action::File(change)) };
+        Some(worker.admit(&sandbox.approval, &call, approval_id.as_deref()).await?)
+    } else {
+        None
+    };
+    let (worker, is_write) = (worker.clone(), admitted.is_some());
+    let carry_out = async move {
+        let result = async {
+            let in_use = sandbox.enter(&worker).await?;
+            let error = match perform(&in_use.instance, &request).await {
+                Ok(reply) => return Ok(reply.into()),
+                Err(error) => in_use.blame_end(error),
+            };
+            Err(hints::for_file(&in_use.instance, String::from_utf8_lossy(&request.path).into_owned(), error).await)
+        };
+        let result: Result<Output> = result.await;
+        admitted.iter().for_each(|admitted| admitted.end_with(result.as_ref().err()));
+        if let Some(copy) = sandbox.copy.as_ref().filter(|_| is_write) {
+            copy.check().await;
+        }
+        result
+    };
+    // Its process cannot be stopped halfway without harm, and must not outlast its deadline unseen.
+    uncancelled(carry_out).await
+}
+
+/// What a person is shown of a request, and agrees to, beside its paths and content.
+fn options(action: &FileAction) -> Vec<String> {
+    let flag = |name: &str, is_set: bool| is_set.then(|| format!("--{name}"));
+    let of_mode = |mode: Option<Mode>| mode.map(|mode| format!("--mode={:04o}", mode.bits()));
+    let options = match action {
+        FileAction::Write(write) => {
+            vec![of_mode(write.mode), flag("append", write.append), flag("backup", write.backup)]
+        }
+        FileAction::MakeDir { mode } => vec![of_mode(*mode)],
+        FileAction::SetMode { mode } => vec![of_mode(Some(*mode))],
+        FileAction::Remove { recursive } => vec![flag("recursive", *recursive)],
+        FileAction::Move { overwrite, .. } => vec![flag("overwrite", *overwrite)],
+        FileAction::MakeLink { target } => vec![Some(format!("--target={}", String::from_utf8_lossy(target)))],
+        FileAction::Read { .. } | FileAction::List { .. } | FileAction::Stat { .. } => Vec::new(),
+    };
+    options.into_iter().flatten().collect()
+}
+
+async fn perform(instance: &Instance, request: &Request) -> Result<Reply> {
+    let step = "reach the sandbox";
+    let child = instance.init.start::<Request, Result<Reply>>(Role::Files).await.step(step)?;
+    let exchange = async {
+        child.channel.send(request, &[]).await.ok()?;
+        child.channel.receive().await.ok()?
+    };
+    match tokio::time::timeout(limits::FILE_DEADLINE, exchange).await {
+        Ok(Some((reply, _))) => reply,
+        Ok(None) => {
+            Err(Error::limit("the operation was cut short; the sandbox may be at its limit of memory or processes"))
+        }
+        Err(_) => {
+            instance.init.end(child.key).await;
+            Err(Error::io("finish the file operation", rustix::io::Errno::TIMEDOUT)
+                .advise("its filesystem may be hung"))
+        }
+    }
+}

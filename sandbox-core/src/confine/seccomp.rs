@@ -1,0 +1,35 @@
+//! The seccomp filters, which `build.rs` compiles from the files in `profiles/`.
+
+use sandboxd_protocol::Result;
+use sandboxd_protocol::error::Context;
+
+#[derive(Debug, Clone, Copy)]
+pub enum Filter {
+    /// For init and every command: `seccomp.toml`.
+    Sandbox,
+    /// Added for a command that may only read: `seccomp-reader.toml`.
+    Reader,
+    /// For the terminal helper: `seccomp-terminal.toml`.
+    Terminal,
+    /// For the proxy helper: `seccomp-proxy.toml`.
+    Proxy,
+}
+
+impl Filter {
+    /// Its BPF instructions.
+    pub fn program(self) -> &'static [u8] {
+        match self {
+            Self::Sandbox => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp.bpf")),
+            Self::Reader => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-reader.bpf")),
+            Self::Terminal => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-terminal.bpf")),
+            Self::Proxy => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-proxy.bpf")),
+        }
+    }
+}
+
+/// Adds a filter to this thread, and to the threads and processes that it starts.
+pub fn load(filter: Filter) -> Result<()> {
+    crate::sys::load_seccomp(filter.program())
+        .step("load the seccomp filter")
+        .map_err(|error| error.advise("the kernel needs CONFIG_SECCOMP_FILTER"))
+}

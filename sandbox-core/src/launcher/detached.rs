@@ -1,0 +1,133 @@
+//! Copies a plan's host trees while privileged, each as a detached mount with its attributes and ID map.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::Errno;
+use rustix::mount::MountAttrFlags;
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::{Error, ErrorKind};
+
+use super::host::Host;
+use super::id_map::IdMap;
+use super::mount_api::{self, INERT, READ_ONLY};
+use super::rootfs::Rootfs;
+use crate::plan::{Access, Caller, Failure, Identity, InsidePath, Mount, MountKind, Owners, Plan};
+use crate::sys;
+
+/// One detached mount, ready to be attached.
+pub enum DetachedMount {
+    Plain(OwnedFd),
+    /// The lower layer of an overlay whose changes are thrown away.
+    Cache(OwnedFd),
+    /// The lower layer of an overlay, and the directory that holds its changes.
+    Copy(OwnedFd, OwnedFd),
+}
+
+pub struct MountCloner<'a> {
+    pub host: &'a Host,
+    pub rootfs: &'a Rootfs,
+    pub identity: Identity,
+    /// Whom the commands run as.
+    pub user: &'a Caller,
+    /// For an ordinary caller of a privileged daemon: the map of that caller's own ids, or why there is none.
+    pub own_map: Option<&'a io::Result<IdMap>>,
+    pub made: Vec<IdMap>,
+}
+
+impl MountCloner<'_> {
+    /// One tree for each `Host` and `Replace` mount, in the plan's order.
+    pub fn copy(mut self, plan: &Plan, sources: Vec<OwnedFd>) -> Result<Vec<DetachedMount>, Failure> {
+        let copies: Vec<_> =
+            self.rootfs.on_host(|| sources.iter().map(|fd| mount_api::copy_tree(fd.as_fd(), "")).collect())?;
+        let mut copies = copies.into_iter();
+        let mut layers = if plan.has_copy() { copies.next_back() } else { None };
+        let mut trees = Vec::new();
+        for (index, Mount { at, kind }) in plan.mounts.iter().enumerate() {
+            let take = |copy: Option<io::Result<_>>| {
+                copy.unwrap_or(Err(Errno::BADF.into())).step_with(|| format!("bind {at}"))
+            };
+            trees.push(match *kind {
+                MountKind::Host { access: Access::CopyOnWrite, owners } => {
+                    let (lower, layers) = (take(copies.next())?, take(layers.take())?);
+                    self.restrict(lower.as_fd(), READ_ONLY, owners, at)?;
+                    match self.identity {
+                        Identity::Reserved | Identity::User { .. } => {
+                            self.map_to_user(layers.as_fd(), INERT, &"the state directory")?
+                        }
+                        Identity::Caller | Identity::Root => self.restrict(layers.as_fd(), INERT, Owners::Kept, at)?,
+                    }
+                    self.narrow(lower.as_fd()).and(self.narrow(layers.as_fd())).map_err(|cause| {
+                        let error = Error::io(format!("ID-map {at} and the state directory for copy-on-write"), cause);
+                        Error { kind: ErrorKind::Unsupported, ..error }
+                            .advise("on these filesystems, use a rootless daemon")
+                    })?;
+                    DetachedMount::Copy(lower, layers)
+                }
+                MountKind::Host { access, owners } => {
+                    let tree = take(copies.next())?;
+                    self.restrict(tree.as_fd(), if access == Access::Write { INERT } else { READ_ONLY }, owners, at)?;
+                    if access == Access::Cache && self.narrow(tree.as_fd()).is_ok() {
+                        DetachedMount::Cache(tree)
+                    } else {
+                        DetachedMount::Plain(tree)
+                    }
+                }
+                MountKind::Replace(ref content) => DetachedMount::Plain(
+                    self.rootfs.generate(&index.to_string(), content).step_with(|| format!("generate {at}"))?,
+                ),
+                _ => continue,
+            });
+        }
+        Ok(trees)
+    }
+
+    fn restrict(
+        &mut self,
+        tree: BorrowedFd<'_>,
+        attributes: MountAttrFlags,
+        owners: Owners,
+        at: &InsidePath,
+    ) -> Result<(), Failure> {
+        if self.identity == Identity::Reserved && owners == Owners::Mapped {
+            return self.map_to_user(tree, attributes, at);
+        }
+        Ok(sys::restrict_tree(tree, attributes, None).step_with(|| format!("bind {at}"))?)
+    }
+
+    /// Maps the owner of the tree's top directory to the sandbox's user.
+    fn map_to_user(
+        &mut self,
+        tree: BorrowedFd<'_>,
+        attributes: MountAttrFlags,
+        name: &dyn std::fmt::Display,
+    ) -> Result<(), Failure> {
+        let mut map = || {
+            let top = rustix::fs::fstat(tree)?;
+            let ends = ((top.st_uid, top.st_gid), (self.user.uid, self.user.gid));
+            if !self.host.root_map.iter().chain(&self.made).any(|map| map.ends == ends) {
+                self.made.push(IdMap::between(self.host.alone, self.rootfs.proc.as_fd(), ends.0, ends.1)?);
+            }
+            let map = self.host.root_map.iter().chain(&self.made).find(|map| map.ends == ends).ok_or(Errno::NOENT)?;
+            sys::restrict_tree(tree, attributes, Some(map.as_fd()))
+        };
+        map().step_with(|| format!("ID-map {name}")).map_err(|error| {
+            // A passing shortage must not make a sandbox fall back to uid 0.
+            let lasting = ["EINVAL", "EPERM", "EOPNOTSUPP", "ENOSPC"].iter().any(|name| error.is_errno(name));
+            if lasting && self.identity == Identity::Reserved {
+                Failure::Unmappable(error)
+            } else {
+                Failure::Other(error)
+            }
+        })
+    }
+
+    /// Puts other users' files in an overlay's layer out of reach of the overlay's capabilities.
+    fn narrow(&self, layer: BorrowedFd<'_>) -> io::Result<()> {
+        match self.own_map {
+            None => Ok(()),
+            Some(Ok(map)) => sys::restrict_tree(layer, INERT, Some(map.as_fd())),
+            Some(Err(cause)) => Err(cause.raw_os_error().map_or(Errno::INVAL, Errno::from_raw_os_error).into()),
+        }
+    }
+}

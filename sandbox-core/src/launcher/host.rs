@@ -1,0 +1,25 @@
+//! What the supervisor sets up once, for all of its children.
+
+use std::os::fd::OwnedFd;
+
+use rustix::process::Rlimit;
+
+use super::id_map::IdMap;
+use crate::plan::Privilege;
+use crate::sys::SingleThreaded;
+
+/// What every launcher of one daemon shares.
+pub struct Host {
+    pub alone: SingleThreaded,
+    pub privilege: Privilege,
+    /// The uid and gid of root's commands.
+    pub reserved_id: u32,
+    /// Maps root's files to the reserved id. Other owners' maps are made when needed.
+    pub root_map: Option<IdMap>,
+    /// From [`super::mount_template::make`].
+    pub template: Option<std::fs::File>,
+    /// A pidfd of the supervisor.
+    pub supervisor: OwnedFd,
+    /// The descriptor limit of commands.
+    pub descriptor_limit: Rlimit,
+}

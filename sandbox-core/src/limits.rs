@@ -1,0 +1,25 @@
+//! The size of everything that a caller can make the supervisor or a launcher hold.
+
+/// Workers at once: one for each combination of uid, gid and groups.
+pub const WORKERS: usize = 512;
+
+/// Workers of one uid, who could otherwise take them all by changing group.
+pub const WORKERS_PER_USER: usize = 16;
+
+/// Host paths in one sandbox. The kernel passes at most 253 descriptors in a message.
+pub const GRANTS: usize = 240;
+
+/// Mounts, links and files in one plan.
+pub const MOUNTS: usize = 2048;
+
+/// A profile, or a file of settings read from the caller's home or workspace.
+pub const SETTINGS_FILE_BYTES: u64 = 1 << 20;
+
+/// The tmpfs that holds a sandbox's mount points, generated files and shell scripts.
+pub const ROOTFS_BYTES: u64 = 32 << 20;
+
+/// Room in the private directories for each file that they may hold. An inode costs about 1 KiB of kernel memory.
+pub const TMP_BYTES_PER_FILE: u64 = 4096;
+
+/// Terminals open at once in one sandbox, so that it cannot use up the machine's.
+pub const TERMINALS: u32 = 256;
