@@ -141,7 +141,7 @@ impl Cgroup {
         Ok(Applied { memory: memory.map(|set| set.1), cpus: cpus.map(|set| set.1), pids: pids.map(|set| set.1) })
     }
 
-    /// Where to set a limit and to kind, or nothing if it is optional and there is no controller.
+    /// Where to set a limit and to what, or nothing if it is optional and there is no controller.
     fn settle<T: Copy + PartialOrd + std::fmt::Display>(
         &self,
         key: &str,

@@ -72,7 +72,7 @@ impl Terminal {
             self.within(Instant::now() + wait.0, |state| state.eof || end(state) > params.offset).await;
         }
         let state = self.lock();
-        let (end, oldest) = (end(&state), state.transcript.raw.start());
+        let (end, oldest) = (end(&state), state.transcript.raw.tail_start());
         let start = params.offset.max(oldest.min(end));
         let most = params.max_bytes.unwrap_or(TRANSCRIPT_BYTES) as u64;
         let mut bytes = state.transcript.raw.copy(start..end.min(start.saturating_add(most)));
@@ -168,7 +168,7 @@ impl Attachment {
         let person = state.attached.get_mut(&self.id)?;
         let (bytes, next_offset, dropped_bytes) = match person.offset {
             Some(offset) if offset == raw.end() => return state.eof.then_some(Chunk::Ended(state.exit_code)),
-            Some(offset) if offset >= raw.start() => {
+            Some(offset) if offset >= raw.tail_start() => {
                 let end = raw.end().min(offset + CHUNK_BYTES);
                 (raw.copy(offset..end), end, 0)
             }

@@ -25,8 +25,6 @@ mod recording;
 mod recording_file;
 mod redact;
 mod redraw;
-mod ring;
-mod scanner;
 mod screen;
 mod shell;
 mod state;

@@ -14,10 +14,6 @@ pub const DRAIN_BYTES: u64 = 256 << 10;
 pub const EXEC_OUTPUT_BYTES: usize = 1 << 20;
 /// The longest `shell_exec` command, and the longest response to a case.
 pub const COMMAND_BYTES: usize = 1 << 20;
-/// The longest escape sequence that is understood. It leaves room for a path in the shell's mark.
-pub const SEQUENCE_BYTES: usize = 4200;
-/// The longest control string that is skipped. After that, a stray introducer stops hiding the output.
-pub const CONTROL_STRING_BYTES: usize = 1 << 20;
 /// The most rows.
 pub const ROWS: u16 = terminals::MOST_ROWS;
 /// The most columns.

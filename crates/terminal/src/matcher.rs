@@ -99,8 +99,8 @@ impl Window {
 
     fn take(&mut self, transcript: &Transcript, end: u64) {
         let ring = transcript.ring(self.view);
-        if self.taken < ring.start() {
-            self.skip_to(ring.start());
+        if self.taken < ring.tail_start() {
+            self.skip_to(ring.tail_start());
         }
         let length = self.text.len();
         ring.copy_to(self.taken..end, &mut self.text);

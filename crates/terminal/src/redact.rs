@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use memchr::memmem;
+use sandboxd_output::Scanner;
 
 use crate::limits::SECRETS;
 use crate::shell::MARK;
@@ -18,17 +19,8 @@ pub struct Redactor {
     /// Output that may be the start of a secret.
     held: Vec<u8>,
     echo_due: bool,
-    /// All text is masked until the end of the line.
-    blanking: Option<Place>,
-}
-
-/// Where output is with regard to escape sequences.
-#[derive(Clone, Copy)]
-enum Place {
-    Text,
-    Escape,
-    Sequence,
-    String,
+    /// While this is set, all text is masked until the end of the line, and escape sequences are left whole.
+    blanking: Option<Scanner>,
 }
 
 impl Redactor {
@@ -44,23 +36,19 @@ impl Redactor {
 
     /// For a line that a shell's editor is about to repeat, which may wrap it, scroll it or draw it again.
     pub fn blank_line(&mut self) {
-        self.blanking = Some(Place::Text);
+        self.blanking = Some(Scanner::default());
     }
 
     fn blank(&mut self, bytes: &mut [u8]) {
         for byte in bytes {
-            let Some(place) = self.blanking else { return };
-            self.blanking = match (place, *byte) {
-                (_, b'\n') => None,
-                (_, 0x1b) => Some(Place::Escape),
-                (Place::Text, b'!'..) => {
-                    *byte = b'*';
-                    Some(Place::Text)
-                }
-                (Place::Escape, b'[') | (Place::Sequence, ..b'@') => Some(Place::Sequence),
-                (Place::Escape, b']') | (Place::String, 0x08..) => Some(Place::String),
-                _ => Some(Place::Text),
-            };
+            self.blanking.take_if(|_| *byte == b'\n');
+            let Some(scanner) = &mut self.blanking else { return };
+            let was_in_sequence = scanner.is_in_sequence();
+            scanner.feed(&[*byte], &mut |_| {});
+            // A byte beyond ASCII breaks a sequence off, and is text.
+            if *byte >= b'!' && !scanner.is_in_sequence() && !(was_in_sequence && byte.is_ascii()) {
+                *byte = b'*';
+            }
         }
     }
 

@@ -15,12 +15,13 @@ use alacritty_terminal::term::cell::{Cell, Flags};
 use alacritty_terminal::term::{Config, Term, TermMode};
 use alacritty_terminal::vte::ansi::{Processor, Timeout};
 use memchr::memmem;
+use sandboxd_output::Token;
+use sandboxd_output::limits::SEQUENCE_BYTES;
 use sandboxd_protocol::terminals::{self, Cursor};
 
-use crate::limits::{COLS, COMBINING_MARKS, SEQUENCE_BYTES};
+use crate::limits::{COLS, COMBINING_MARKS};
 use crate::pty::Size;
 use crate::redraw;
-use crate::scanner::Token;
 
 const BACKLOG_BYTES: usize = 128 << 10;
 /// How many cells the backlog's sequences may touch, so that rendering it never takes long.

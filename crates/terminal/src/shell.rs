@@ -1,8 +1,9 @@
 //! Follows a shell through the marks that `hooks.sh` makes it print.
 
+use sandboxd_output::Token;
+
 use crate::capture::Capture;
 use crate::launch::{Hooks, Script};
-use crate::scanner::Token;
 
 /// What follows `ESC ]` in each mark.
 pub const MARK: &str = "7770;";

@@ -132,7 +132,8 @@ impl Terminal {
     /// About what its output takes up in memory, once the screen has been looked at.
     pub fn bytes_held(&self) -> usize {
         let state = self.lock();
-        let kept = [&state.transcript.raw, &state.transcript.clean].map(|ring| (ring.end() - ring.start()) as usize);
+        let kept =
+            [&state.transcript.raw, &state.transcript.clean].map(|ring| (ring.end() - ring.tail_start()) as usize);
         kept.iter().sum::<usize>() + state.screen.bytes_held()
     }
 

@@ -5,10 +5,10 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use sandboxd_output::{HeadTail, Scanner, Token};
 use sandboxd_protocol::text::{is_continuation, whole_characters};
 
-use crate::ring::Ring;
-use crate::scanner::{Scanner, Token};
+use crate::limits::TRANSCRIPT_BYTES;
 
 /// The least distance between checkpoints, and so about the work of converting an offset.
 const CHECKPOINT_BYTES: u64 = 4096;
@@ -26,10 +26,9 @@ impl View {
     }
 }
 
-#[derive(Default)]
 pub struct Transcript {
-    pub raw: Ring,
-    pub clean: Ring,
+    pub raw: HeadTail,
+    pub clean: HeadTail,
     scanner: Scanner,
     cleaner: Cleaner,
     /// Places from which cleaning can be repeated, to convert an offset from one view to the other.
@@ -51,12 +50,20 @@ impl Checkpoint {
     }
 }
 
+impl Default for Transcript {
+    fn default() -> Self {
+        let [raw, clean] = [(); 2].map(|()| HeadTail::tail_only(TRANSCRIPT_BYTES));
+        let (scanner, cleaner, checkpoints, unread) = Default::default();
+        Self { raw, clean, scanner, cleaner, checkpoints, unread, finished: false }
+    }
+}
+
 impl Transcript {
     /// Adds output, and shows `observe` each token with the clean offset that it is at. Returns the new clean text.
     pub fn push(&mut self, bytes: &[u8], mut observe: impl FnMut(Token, u64)) -> Vec<u8> {
         let due = self.checkpoints.back().is_none_or(|last| self.raw.end() >= last.raw + CHECKPOINT_BYTES);
         if due && self.scanner.at_rest() {
-            self.checkpoints.retain(|checkpoint| checkpoint.raw >= self.raw.start());
+            self.checkpoints.retain(|checkpoint| checkpoint.raw >= self.raw.tail_start());
             self.checkpoints.push_back(self.here());
         }
         let mut text = Vec::with_capacity(bytes.len());
@@ -81,7 +88,7 @@ impl Transcript {
         self.scanner.pending()
     }
 
-    pub fn ring(&self, view: View) -> &Ring {
+    pub fn ring(&self, view: View) -> &HeadTail {
         if view == View::Raw { &self.raw } else { &self.clean }
     }
 
@@ -108,7 +115,7 @@ impl Transcript {
     /// What is kept of `range`, and how many bytes before that are not.
     pub fn read(&self, view: View, range: Range<u64>) -> (Vec<u8>, u64) {
         let mut bytes = self.ring(view).copy(range.clone());
-        if range.start < self.ring(view).start() {
+        if range.start < self.ring(view).tail_start() {
             bytes.drain(..bytes.iter().take(3).take_while(|&&byte| is_continuation(byte)).count());
         }
         if view == View::Clean {
@@ -124,7 +131,7 @@ impl Transcript {
         if from == to || offset == 0 {
             return offset;
         }
-        let mut kept = self.checkpoints.iter().filter(|checkpoint| checkpoint.raw >= self.raw.start());
+        let mut kept = self.checkpoints.iter().filter(|checkpoint| checkpoint.raw >= self.raw.tail_start());
         let Some(mut at) = kept.clone().rfind(|checkpoint| checkpoint.offset(from) < offset).copied() else {
             let oldest = kept.next().copied().unwrap_or_else(|| self.here());
             return oldest.offset(to).saturating_sub(oldest.offset(from).saturating_sub(offset));

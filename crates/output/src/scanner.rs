@@ -44,6 +44,11 @@ impl Scanner {
         self.mode == Mode::Text && self.pending.is_empty()
     }
 
+    /// Whether an escape sequence or a control string has begun and not ended.
+    pub fn is_in_sequence(&self) -> bool {
+        self.mode != Mode::Text
+    }
+
     /// The start of a character or sequence that is not complete yet.
     pub fn pending(&self) -> &[u8] {
         &self.pending
