@@ -5,18 +5,18 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::method::methods;
+use crate::method::{Callers, methods};
 use crate::processes::Denial;
 use crate::spec::{Spec, is_default, keys};
 use crate::{Empty, Pid};
 
 methods! {
-    "check_command": CheckCommand => Checked,
-    "list_approvals": ListApprovals => Approvals,
-    "resolve_approval": ResolveApproval => Resolved,
-    "list_rules": ListRules => Rules,
-    "remove_rule": RemoveRule => Empty,
-    "read_audit": ReadAudit => AuditPage,
+    "check_command": CheckCommand => Checked, for All, or |call| Callers::unless_given(&call.sandbox);
+    "list_approvals": ListApprovals => Approvals, for All;
+    "resolve_approval": ResolveApproval => Resolved, for Unrestricted("answer an approval");
+    "list_rules": ListRules => Rules, for All;
+    "remove_rule": RemoveRule => Empty, for Unrestricted("remove a rule");
+    "read_audit": ReadAudit => AuditPage, for All;
 }
 
 keys! {

@@ -8,10 +8,10 @@ use crate::files::{FileType, Mode};
 use crate::method::methods;
 
 methods! {
-    "list_changes": ListChanges => Changes,
-    "diff_changes": DiffChanges => Diff,
-    "apply_changes": ApplyChanges => Applied,
-    "discard_changes": DiscardChanges => Discarded,
+    "list_changes": ListChanges => Changes, for All;
+    "diff_changes": DiffChanges => Diff, for All;
+    "apply_changes": ApplyChanges => Applied, for Unrestricted("apply its changes to the host");
+    "discard_changes": DiscardChanges => Discarded, for All;
 }
 
 /// Lists how a copy-on-write sandbox's workspace differs from the host's. Files that git ignores and git's own data

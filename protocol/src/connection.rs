@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::approval::{Answer, PendingApproval};
-use crate::method::methods;
+use crate::method::{Callers, methods};
 use crate::processes::{Denial, Outcome, RunCommand};
 use crate::sandboxes::Enforced;
 use crate::spec::keys;
@@ -14,10 +14,13 @@ use crate::terminals::OpenShell;
 use crate::{Empty, Pid};
 
 methods! {
-    "hello": Hello => Greeting,
-    "cancel": Cancel => Cancelled,
-    "subscribe": Subscribe => Empty,
-    "attach": Attach => Attached,
+    "hello": Hello => Greeting, for All;
+    "cancel": Cancel => Cancelled, for All;
+    "subscribe": Subscribe => Empty, for All;
+    "attach": Attach => Attached, for All, or |call| {
+        let starts = call.run.iter().map(|run| run.callers()).chain(call.shell.iter().map(|shell| shell.callers()));
+        starts.into_iter().find(|callers| *callers != Callers::All).unwrap_or(Callers::All)
+    };
 }
 
 keys! {

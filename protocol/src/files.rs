@@ -14,15 +14,15 @@ use crate::method::methods;
 use crate::{Empty, Encoding, Error, Result, text};
 
 methods! {
-    "read_file": ReadFile => FileContent,
-    "write_file": WriteFile => FileWritten,
-    "list_dir": ListDir => Listing,
-    "stat_path": StatPath => FileInfo,
-    "make_dir": MakeDir => Empty,
-    "remove_path": RemovePath => Empty,
-    "move_path": MovePath => Empty,
-    "make_link": MakeLink => Empty,
-    "set_mode": SetMode => Empty,
+    "read_file": ReadFile => FileContent, for All;
+    "write_file": WriteFile => FileWritten, for All;
+    "list_dir": ListDir => Listing, for All;
+    "stat_path": StatPath => FileInfo, for All;
+    "make_dir": MakeDir => Empty, for All;
+    "remove_path": RemovePath => Empty, for All;
+    "move_path": MovePath => Empty, for All;
+    "make_link": MakeLink => Empty, for All;
+    "set_mode": SetMode => Empty, for All;
 }
 
 /// What `read_file` returns unless asked for more: a few pages of a model's context.

@@ -10,7 +10,30 @@ use crate::{Error, Result, text};
 /// Implemented by each method's parameters. The type's doc comment describes the method.
 pub trait Method: Serialize + DeserializeOwned + JsonSchema {
     const NAME: &'static str;
+    /// Who may call it. The daemon checks this before it runs the method. Without a choice, it is closed.
+    const CALLERS: Callers = Callers::Unrestricted("call this method");
     type Output: Serialize + DeserializeOwned + JsonSchema;
+
+    /// Who may make this call, since some parameters of an open method choose policy or reach the host.
+    fn callers(&self) -> Callers {
+        Self::CALLERS
+    }
+}
+
+/// Who may call a method. `use_sandbox` with `restrict` makes a connection a restricted one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Callers {
+    /// Every connection. A restricted one sees only its own sandbox.
+    All,
+    /// No restricted connection. The text completes "cannot …" in the refusal.
+    Unrestricted(&'static str),
+}
+
+impl Callers {
+    /// For a method that is open unless it is given a spec.
+    pub(crate) fn unless_given<T>(spec: &Option<T>) -> Self {
+        if spec.is_some() { Self::Unrestricted("give a spec") } else { Self::All }
+    }
 }
 
 /// A result with no fields.
@@ -30,12 +53,20 @@ pub trait Visitor {
     fn visit<M: Method>(&mut self);
 }
 
-/// Declares a family's methods as `"name": Params => Output`, and lists them in `METHODS`.
+/// Declares a family's methods as `"name": Params => Output, for CALLERS;`, and lists them in `METHODS`.
+///
+/// `CALLERS` is a variant of [`Callers`]. `All, or |call| …` decides from the parameters.
 macro_rules! methods {
-    ($($name:literal: $params:ty => $output:ty,)*) => {
+    ($($name:literal: $params:ty => $output:ty, for $callers:ident $(($why:literal))? $(, or |$call:ident| $by_call:expr)?;)*) => {
         $(impl $crate::Method for $params {
             const NAME: &'static str = $name;
+            const CALLERS: $crate::method::Callers = $crate::method::Callers::$callers $(($why))?;
             type Output = $output;
+
+            $(fn callers(&self) -> $crate::method::Callers {
+                let $call = self;
+                $by_call
+            })?
         })*
 
         /// The methods of this family.

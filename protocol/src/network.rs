@@ -8,10 +8,10 @@ use crate::spec::keys;
 use crate::{Empty, Encoding, Seconds};
 
 methods! {
-    "fetch_url": FetchUrl => Fetched,
-    "publish_port": PublishPort => Published,
-    "unpublish_port": UnpublishPort => Empty,
-    "list_learned_hosts": ListLearnedHosts => LearnedHosts,
+    "fetch_url": FetchUrl => Fetched, for All;
+    "publish_port": PublishPort => Published, for Unrestricted("open a port on the host");
+    "unpublish_port": UnpublishPort => Empty, for Unrestricted("close a port on the host");
+    "list_learned_hosts": ListLearnedHosts => LearnedHosts, for All;
 }
 
 /// Fetches an HTTP or HTTPS URL with GET. The sandbox's network rules hold at every redirect, and

@@ -5,19 +5,19 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::method::methods;
+use crate::method::{Callers, methods};
 use crate::sandboxes::Enforced;
 use crate::spec::{Spec, keys};
 use crate::{Empty, Encoding, Millis, Pid, Seconds, Signal};
 
 methods! {
-    "run_command": RunCommand => Ran,
-    "list_processes": ListProcesses => Processes,
-    "process_stats": ProcessStats => Stats,
-    "wait_for_process": WaitForProcess => Waited,
-    "read_process_output": ReadProcessOutput => Output,
-    "write_process_input": WriteProcessInput => Written,
-    "kill_process": KillProcess => Empty,
+    "run_command": RunCommand => Ran, for All, or |call| Callers::unless_given(&call.sandbox);
+    "list_processes": ListProcesses => Processes, for All;
+    "process_stats": ProcessStats => Stats, for All;
+    "wait_for_process": WaitForProcess => Waited, for All;
+    "read_process_output": ReadProcessOutput => Output, for All;
+    "write_process_input": WriteProcessInput => Written, for All;
+    "kill_process": KillProcess => Empty, for All;
 }
 
 /// Runs a command in a sandbox. By default it waits up to 30 seconds and returns the exit code and

@@ -1,5 +1,7 @@
 //! JSON-RPC 2.0 envelopes, one to a line.
 
+use std::io;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -127,12 +129,18 @@ pub fn request_line(id: u64, method: &str, params: &impl Serialize) -> Vec<u8> {
 }
 
 pub fn result_line(id: &Value, result: &impl Serialize) -> Vec<u8> {
-    #[derive(Serialize)]
-    struct Body<'a, T> {
-        id: &'a Value,
-        result: T,
-    }
-    line(&Body { id, result })
+    line(&Success { id, result })
+}
+
+/// As [`result_line`], for a result that is too large to hold twice.
+pub fn write_result_line(writer: impl io::Write, id: &Value, result: &impl Serialize) -> io::Result<()> {
+    write_line(writer, &Success { id, result })
+}
+
+#[derive(Serialize)]
+struct Success<'a, T> {
+    id: &'a Value,
+    result: T,
 }
 
 /// With no `code`, it follows from the error's kind.
@@ -152,13 +160,18 @@ pub fn event_line(event: &Event) -> Vec<u8> {
 }
 
 fn line(body: &impl Serialize) -> Vec<u8> {
+    let mut line = Vec::with_capacity(128);
+    write_line(&mut line, body).expect("wire types have only string keys");
+    line
+}
+
+fn write_line(mut writer: impl io::Write, body: &impl Serialize) -> io::Result<()> {
     #[derive(Serialize)]
     struct Message<T> {
         jsonrpc: &'static str,
         #[serde(flatten)]
         body: T,
     }
-    let mut line = serde_json::to_vec(&Message { jsonrpc: "2.0", body }).expect("wire types have only string keys");
-    line.push(b'\n');
-    line
+    serde_json::to_writer(&mut writer, &Message { jsonrpc: "2.0", body })?;
+    writer.write_all(b"\n")
 }

@@ -4,17 +4,17 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Seconds;
-use crate::method::methods;
+use crate::method::{Callers, methods};
 use crate::spec::{NetworkMode, ProfileFile, Spec, keys, with_spec};
 
 methods! {
-    "create_sandbox": CreateSandbox => CreatedSandbox,
-    "use_sandbox": UseSandbox => CreatedSandbox,
-    "list_sandboxes": ListSandboxes => Sandboxes,
-    "destroy_sandbox": DestroySandbox => Destroyed,
-    "explain": Explain => Explanation,
-    "list_profiles": ListProfiles => Profiles,
-    "show_profile": ShowProfile => ShownProfile,
+    "create_sandbox": CreateSandbox => CreatedSandbox, for Unrestricted("create another");
+    "use_sandbox": UseSandbox => CreatedSandbox, for All;
+    "list_sandboxes": ListSandboxes => Sandboxes, for All;
+    "destroy_sandbox": DestroySandbox => Destroyed, for Unrestricted("destroy it");
+    "explain": Explain => Explanation, for All, or |call| Callers::unless_given(&call.sandbox);
+    "list_profiles": ListProfiles => Profiles, for Unrestricted("list profiles");
+    "show_profile": ShowProfile => ShownProfile, for Unrestricted("give a spec");
 }
 
 with_spec! {

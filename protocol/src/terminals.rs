@@ -8,26 +8,29 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::batch::{Batched, ShellBatch, Step, StepResult};
-use crate::method::methods;
+use crate::method::{Callers, methods};
 use crate::processes::{Status, Written};
 use crate::spec::{Spec, keys};
 use crate::{Empty, Encoding, Millis, Pid, Seconds, Signal};
 
 methods! {
-    "open_shell": OpenShell => Opened,
-    "shell_exec": ShellExec => Executed,
-    "shell_write": ShellWrite => Written,
-    "shell_keys": ShellKeys => Empty,
-    "shell_read": ShellRead => Unread,
-    "shell_expect": ShellExpect => Expected,
-    "shell_expect_cases": ShellExpectCases => Expected,
-    "shell_wait": ShellWait => Reached,
-    "shell_batch": ShellBatch => Batched,
-    "shell_signal": ShellSignal => Empty,
-    "shell_screen": ShellScreen => Screen,
-    "shell_resize": ShellResize => Empty,
-    "shell_close": ShellClose => Closed,
-    "list_shells": ListShells => Shells,
+    "open_shell": OpenShell => Opened, for All, or |call| match call.record {
+        Some(_) => Callers::Unrestricted("write a recording on the host"),
+        None => Callers::unless_given(&call.sandbox),
+    };
+    "shell_exec": ShellExec => Executed, for All;
+    "shell_write": ShellWrite => Written, for All;
+    "shell_keys": ShellKeys => Empty, for All;
+    "shell_read": ShellRead => Unread, for All;
+    "shell_expect": ShellExpect => Expected, for All;
+    "shell_expect_cases": ShellExpectCases => Expected, for All;
+    "shell_wait": ShellWait => Reached, for All;
+    "shell_batch": ShellBatch => Batched, for All;
+    "shell_signal": ShellSignal => Empty, for All;
+    "shell_screen": ShellScreen => Screen, for All;
+    "shell_resize": ShellResize => Empty, for All;
+    "shell_close": ShellClose => Closed, for All;
+    "list_shells": ListShells => Shells, for All;
 }
 
 /// The most rows. With the most columns, a screen takes 24 MB.

@@ -12,7 +12,7 @@ use crate::spec::keys;
 use crate::{Error, Result, text};
 
 methods! {
-    "list_tools": ListTools => Tools,
+    "list_tools": ListTools => Tools, for All;
 }
 
 keys! {

@@ -65,12 +65,18 @@ impl Cgroup {
 
     /// Makes a child. Remove it with [`Self::remove`], even if this fails.
     pub fn create(&self, name: &str) -> Result<Self> {
-        let make = |dir: &Dir| {
-            rustix::fs::mkdirat(&dir.fd, name, Mode::from(0o755))?;
+        let make = |dir: &Dir| rustix::fs::mkdirat(&dir.fd, name, Mode::from(0o755));
+        self.dirs.iter().try_for_each(make).step_with(|| format!("make cgroup {name}"))?;
+        self.open(name)
+    }
+
+    /// A child that exists.
+    pub fn open(&self, name: &str) -> Result<Self> {
+        let open = |dir: &Dir| {
             let fd = rustix::fs::openat(&dir.fd, name, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
             io::Result::Ok(Dir { fd, version: dir.version, controllers: dir.controllers.clone() })
         };
-        let dirs = self.dirs.iter().map(make).collect::<io::Result<_>>().step_with(|| format!("make cgroup {name}"))?;
+        let dirs = self.dirs.iter().map(open).collect::<io::Result<_>>().step_with(|| format!("open cgroup {name}"))?;
         Ok(Self { dirs })
     }
 
@@ -139,6 +145,16 @@ impl Cgroup {
             .map_err(|error| error.advise("ask for no more CPUs than the daemon itself may use"))?;
         }
         Ok(Applied { memory: memory.map(|set| set.1), cpus: cpus.map(|set| set.1), pids: pids.map(|set| set.1) })
+    }
+
+    /// Moves the limit on processes up or down, if there is one.
+    pub fn shift_pids_limit(&self, change: i64) {
+        let shift = |dir: &Dir| {
+            let text = io::read_to_string(dir.open("pids.max", OFlags::RDONLY).ok()?).ok()?;
+            // This fails only at the kernel's own ceiling, where one process makes no difference.
+            dir.write("pids.max", text.trim().parse::<i64>().ok()? + change).ok()
+        };
+        self.with("pids").and_then(shift);
     }
 
     /// Where to set a limit and to what, or nothing if it is optional and there is no controller.

@@ -12,43 +12,65 @@ use crate::plan::{Caller, NetworkKind, Privilege};
 /// The first argument with which the supervisor runs this program again as a worker.
 pub const WORKER_ARGUMENT: &str = "--worker";
 
-/// A worker's name for one launcher, and for the sandbox that it becomes.
-pub type LaunchId = u64;
+/// A worker's name for a helper, or for a launcher and the sandbox that it becomes.
+pub type ChildId = u64;
 
 /// From a worker. Whom it is for follows from the channel that it came on.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToSupervisor {
-    /// Start a launcher. Answered with `Prepared`.
-    Prepare(LaunchId, NetworkKind),
-    /// Kill a launcher or its sandbox.
-    Kill(LaunchId),
+    /// Answered with `Started`.
+    Start(ChildId, Child),
+    /// Kill a helper, a launcher or a sandbox.
+    Kill(ChildId),
     /// Start a reader of overlay attributes on the channel that comes with this, in place of any earlier one.
     ReadXattrs,
     /// The worker has nothing to do after this many connections, and may be let go unless another is on its way.
     Idle(u64),
 }
 
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum Child {
+    Launcher(NetworkKind),
+    /// With the sandbox that it is charged to.
+    Helper(HelperKind, Option<ChildId>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum HelperKind {
+    Terminal,
+    Proxy,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToWorker {
     /// The first message. With it come a pidfd of the supervisor and the user's state directory.
-    Start(Settings),
+    Settings(Settings),
     /// A client's socket comes with this.
     Connection,
-    /// On success, the launcher's channel comes with this.
-    Prepared(LaunchId, Result<(), NoLauncher>),
-    /// All processes of that sandbox, and its cgroup, are gone.
-    Gone(LaunchId),
+    /// On success, the child's channel comes with this.
+    Started(ChildId, Result<(), StartFailure>),
+    /// Init and all commands of that sandbox are gone, but not yet its helpers.
+    Exited(ChildId),
+    /// That helper is gone, or all processes of that sandbox and its cgroup are.
+    Gone(ChildId),
 }
 
-/// Why there is no launcher.
+/// Why a child was not started.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum NoLauncher {
+pub enum StartFailure {
     /// The user has as many sandboxes as the configuration allows, counting those that are still ending.
     AtCeiling(Error),
     Failed(Error),
 }
 
-impl From<Error> for NoLauncher {
+impl StartFailure {
+    pub fn into_error(self) -> Error {
+        let (Self::AtCeiling(error) | Self::Failed(error)) = self;
+        error
+    }
+}
+
+impl From<Error> for StartFailure {
     fn from(error: Error) -> Self {
         Self::Failed(error)
     }

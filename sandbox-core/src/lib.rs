@@ -1,11 +1,12 @@
-//! What runs with privilege, and nothing else: the launcher that builds a sandbox from a [`plan`], cgroups, and the
-//! steps by which a process confines itself.
+//! What runs with privilege, and nothing else: the launcher that builds a sandbox from a [`plan`], the start of a
+//! [`helper`], cgroups, and the steps by which a process confines itself.
 //!
 //! It trusts no plan and no message from a worker, and it starts no thread.
 
 pub mod cgroup;
 pub mod confine;
 pub mod control;
+pub mod helper;
 pub mod launcher;
 pub mod limits;
 pub mod oom_score;

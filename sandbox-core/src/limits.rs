@@ -6,6 +6,12 @@ pub const WORKERS: usize = 512;
 /// Workers of one uid, who could otherwise take them all by changing group.
 pub const WORKERS_PER_USER: usize = 16;
 
+/// Helpers of one sandbox, with those that are still ending, and helpers of one worker that have no sandbox.
+pub const HELPERS: usize = 8;
+
+/// How long a helper may outlive its sandbox, to deliver what that last wrote.
+pub const HELPER_AFTERLIFE: std::time::Duration = std::time::Duration::from_secs(30);
+
 /// Host paths in one sandbox. The kernel passes at most 253 descriptors in a message.
 pub const GRANTS: usize = 240;
 

@@ -14,10 +14,10 @@ use crate::limits;
 /// The name that a sandbox's machine has.
 pub const HOSTNAME: &str = "sandbox";
 
-/// Where the worker answers lookups, in a sandbox with its own network.
+/// Where the proxy helper answers lookups, in a sandbox with its own network.
 pub const NAMESERVER: std::net::Ipv4Addr = std::net::Ipv4Addr::new(127, 0, 0, 53);
 
-/// Where a sandbox sees, read-only, the directory that its worker writes.
+/// Where a sandbox sees, read-only, the directory that its worker and its terminal helper write.
 pub const SHARED_DIR: &str = "/run/sbx";
 
 /// Where that directory is in [`Handle::Root`].
@@ -172,12 +172,6 @@ pub enum Handle {
     PidsEvents,
     /// From Linux 6.1, the most processes that the sandbox has had.
     PidsPeak,
-    /// The name server's sockets, in a sandbox with its own network.
-    DnsDatagrams,
-    DnsStreams,
-    /// With an allow-list: raw sockets that see each attempt to connect.
-    AttemptsV4,
-    AttemptsV6,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -19,7 +19,7 @@ pub struct Child<'a> {
     pub keep: &'a [BorrowedFd<'a>],
 }
 
-/// Proof that this process has one thread. It holds for good, since this crate's callers start none.
+/// Proof that this process has one thread. It holds for good: only a helper starts any, and it gets no proof.
 #[derive(Clone, Copy)]
 pub struct SingleThreaded(());
 
@@ -234,6 +234,26 @@ pub fn set_title(_: SingleThreaded, title: &std::ffi::CStr) -> io::Result<()> {
     line.fill(0);
     line[..shown].copy_from_slice(&title.to_bytes()[..shown]);
     Ok(rustix::thread::set_name(title)?)
+}
+
+/// Erases the daemon's variables from this process's memory. A user's own daemon may have secrets among them.
+pub fn wipe_environment(_: SingleThreaded) {
+    unsafe extern "C" {
+        static environ: *const *mut libc::c_char;
+    }
+    // SAFETY: libc sets it before `main`, and no other thread can be changing it.
+    let entries = unsafe { environ };
+    for index in 0.. {
+        // SAFETY: the array ends in a null pointer, at which the loop stops.
+        let entry = unsafe { *entries.wrapping_add(index) };
+        if entry.is_null() {
+            break;
+        }
+        // SAFETY: each entry is a string that ends in NUL.
+        let length = unsafe { libc::strlen(entry) };
+        // SAFETY: the kernel put it in writable memory, since we set no variable. It stays a valid, empty string.
+        unsafe { entry.write_bytes(0, length) };
+    }
 }
 
 /// The path by which this process can name one of its descriptors.

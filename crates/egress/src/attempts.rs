@@ -14,8 +14,8 @@ use tokio::net::UdpSocket;
 use crate::gateway::{Gateway, STAND_INS};
 use crate::host::{Host, Target};
 use crate::limits::MAX_LISTENERS;
-use crate::namespace::Family;
-use crate::report::denial;
+use crate::messages::Family;
+use crate::refusal::denial;
 use crate::rules::Grant;
 
 /// The longest IPv4 header, and the two ports.

@@ -1,41 +1,25 @@
 //! The one place where a connection leaves for the host's network: decide, resolve once, check, dial that address.
 
-use std::collections::BTreeMap;
 use std::io;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
-use std::sync::Arc;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use sandboxd_protocol::Error;
 use sandboxd_protocol::error::Context;
-use sandboxd_protocol::processes::Denial;
 use tokio::net::TcpStream;
-use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
-use crate::engine::Shared;
 use crate::host::{Host, Target};
-use crate::limits::{DIAL_TIME, MAX_LOOKUPS, MAX_LOOKUPS_IN_ALL};
-use crate::proxy::Proxies;
+use crate::limits::DIAL_TIME;
+use crate::messages::{FromProxy, Resolved};
+use crate::refusal::Failure;
 use crate::rules::Grant;
+use crate::shared::Shared;
 
 /// The head start that each of a name's addresses gets over the next, as RFC 8305 advises.
 const HEAD_START: Duration = Duration::from_millis(250);
 /// Addresses of each family that are tried.
 const MAX_ADDRESSES: usize = 3;
-
-static ALL_LOOKUPS: Semaphore = Semaphore::const_new(MAX_LOOKUPS_IN_ALL);
-
-pub struct Dialler {
-    proxies: Proxies,
-    lookups: Arc<Semaphore>,
-}
-
-pub enum Failure {
-    /// A rule or the proxy forbids it.
-    Refused(Denial),
-    Failed(Error),
-}
 
 pub async fn dial(shared: &Shared, target: &Target) -> Result<TcpStream, Failure> {
     let grant = shared.rules.decide(target)?;
@@ -49,11 +33,10 @@ pub async fn dial(shared: &Shared, target: &Target) -> Result<TcpStream, Failure
 }
 
 async fn route(shared: &Shared, target: &Target) -> Result<TcpStream, Failure> {
-    let dialler = &shared.dialler;
     if let Some(address) = shared.rules.pin(&target.host) {
         return connect(vec![address], target.port).await.map_err(|cause| failed(target, cause));
     }
-    let Some(proxy) = dialler.proxies.choose(target)? else {
+    let Some(proxy) = shared.upstreams.choose(target)? else {
         let addresses = checked_addresses(shared, target).await?;
         return connect(addresses, target.port).await.map_err(|cause| failed(target, cause));
     };
@@ -62,14 +45,14 @@ async fn route(shared: &Shared, target: &Target) -> Result<TcpStream, Failure> {
         checked_addresses(shared, target).await?;
     }
     // The caller chose the proxy, so it may be anywhere.
-    let (addresses, _) = dialler.resolve(&proxy.at.host).await?;
+    let addresses = resolve(shared, &proxy.at.host).await?.addresses;
     let stream = connect(addresses, proxy.at.port).await.step_with(|| format!("connect to the proxy {}", proxy.at))?;
     proxy.tunnel(stream, target).await
 }
 
 /// Those of the target's addresses that may be dialled. If it has only others, the first one's refusal.
 async fn checked_addresses(shared: &Shared, target: &Target) -> Result<Vec<IpAddr>, Failure> {
-    let (found, own) = shared.dialler.resolve(&target.host).await?;
+    let Resolved { addresses: found, own } = resolve(shared, &target.host).await?;
     let check = |address: &IpAddr| shared.rules.check_address(target, *address, &own);
     let permitted: Vec<IpAddr> = found.iter().copied().filter(|address| check(address).is_ok()).collect();
     if permitted.is_empty() {
@@ -78,37 +61,12 @@ async fn checked_addresses(shared: &Shared, target: &Target) -> Result<Vec<IpAdd
     Ok(permitted)
 }
 
-impl Dialler {
-    pub fn new(caller_env: &BTreeMap<String, String>) -> Self {
-        Self { proxies: Proxies::new(caller_env), lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)) }
-    }
-
-    /// The host's addresses, and this machine's as they are now.
-    async fn resolve(&self, host: &Host) -> Result<(Vec<IpAddr>, Vec<IpAddr>), Error> {
-        let look_up = async {
-            let permits = (self.lookups.clone().acquire_owned().await, ALL_LOOKUPS.acquire().await);
-            let host = host.clone();
-            let blocking = move || -> io::Result<_> {
-                let _permits = permits;
-                let addresses = match host {
-                    Host::Name(name) => (name, 0).to_socket_addrs()?.map(|found| found.ip().to_canonical()).collect(),
-                    Host::Address(address) => vec![address],
-                };
-                Ok((addresses, own_addresses()?))
-            };
-            tokio::task::spawn_blocking(blocking).await?
-        };
-        look_up.await.step_with(|| format!("resolve {host}"))
-    }
-}
-
-fn own_addresses() -> io::Result<Vec<IpAddr>> {
-    let addresses = nix::ifaddrs::getifaddrs()?.filter_map(|interface| {
-        let address = interface.address?;
-        let v4 = address.as_sockaddr_in().map(|address| IpAddr::from(address.ip()));
-        v4.or_else(|| address.as_sockaddr_in6().map(|address| address.ip().into()))
-    });
-    Ok(addresses.collect())
+async fn resolve(shared: &Shared, host: &Host) -> Result<Resolved, Error> {
+    shared
+        .worker
+        .call(|reply| FromProxy::Resolve(host.to_string(), reply))
+        .await
+        .step_with(|| format!("resolve {host}"))?
 }
 
 /// Races the addresses, with the families taking turns, so that a broken one costs a moment and not a timeout.
@@ -137,16 +95,4 @@ async fn connect(addresses: Vec<IpAddr>, port: u16) -> io::Result<TcpStream> {
 
 fn failed(target: &Target, cause: io::Error) -> Failure {
     Error::io(format!("connect to {target}"), cause).into()
-}
-
-impl From<Denial> for Failure {
-    fn from(refusal: Denial) -> Self {
-        Self::Refused(refusal)
-    }
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Failed(error)
-    }
 }

@@ -30,9 +30,9 @@ async fn serve_udp(gateway: &Arc<Gateway>, socket: UdpSocket) {
         let mut query = Vec::with_capacity(MAX_QUERY);
         if let Ok((_, client)) = socket.try_recv_buf_from(&mut query)
             && let Some(answer) = Box::pin(answer(gateway, &query)).await
-            && let Err(cause) = socket.send_to(&answer, client).await
         {
-            tracing::debug!("answer a DNS query: {cause}");
+            // A resolver that gets no answer asks again.
+            let _ = socket.send_to(&answer, client).await;
         }
         tokio::task::coop::consume_budget().await;
     }

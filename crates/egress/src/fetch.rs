@@ -1,9 +1,7 @@
 //! `fetch_url`: a GET whose every connection, redirects included, is made as the sandbox's own would be.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -13,7 +11,7 @@ use hyper::body::Bytes;
 use hyper::{Request, header};
 use hyper_util::rt::TokioIo;
 use sandboxd_protocol::error::Context;
-use sandboxd_protocol::network::{FetchUrl, Fetched};
+use sandboxd_protocol::network::FetchUrl;
 use sandboxd_protocol::processes::Denial;
 use sandboxd_protocol::{Error, ErrorKind, Result};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -24,12 +22,13 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
 use url::{Position, Url};
 
-use crate::dial::{self, Failure};
-use crate::engine::Shared;
 use crate::host::{Host, Target, shown};
-use crate::namespace::{self, NewSocket};
-use crate::proxy::basic_authorization;
+use crate::messages::{FromProxy, Response};
+use crate::refusal::Failure;
 use crate::relay::Tally;
+use crate::shared::Shared;
+use crate::upstream::basic_authorization;
+use crate::{dial, namespace};
 
 const DEFAULT_TIME: Duration = Duration::from_secs(30);
 const DEFAULT_BYTES: usize = 64 * 1024;
@@ -39,10 +38,9 @@ const MAX_BYTES: usize = 8 * 1024 * 1024;
 const MAX_URL: usize = 16 * 1024;
 const MAX_REDIRECTS: usize = 10;
 
-/// The certificates that HTTPS is checked against: the system's and the caller's, read at the first need.
-pub struct Trust {
-    file: Option<PathBuf>,
-    directory: Option<PathBuf>,
+#[derive(Default)]
+pub struct Fetcher {
+    /// Made at the first need.
     connector: OnceCell<TlsConnector>,
 }
 
@@ -51,30 +49,30 @@ enum Answer {
     Final { status: u16, content_type: Option<String>, body: Vec<u8>, truncated: bool },
 }
 
-pub async fn fetch(shared: &Shared, inside: Option<&NewSocket>, trust: &Trust, request: FetchUrl) -> Result<Fetched> {
-    let max_bytes = request.max_bytes.unwrap_or(DEFAULT_BYTES);
-    if max_bytes > MAX_BYTES {
-        return Err(Error::limit(format!("max_bytes is at most {MAX_BYTES}; download more with a command")));
-    }
-    let encoding = request.encoding.unwrap_or_default();
-    let follow = async {
-        let mut url = parse(None, request.url.trim())?;
-        for _ in 0..=MAX_REDIRECTS {
-            match get(shared, inside, trust, &url, max_bytes).await? {
-                Answer::Redirect(location) => url = parse(Some(&url), &location)?,
-                Answer::Final { status, content_type, body, truncated } => {
-                    let body = encoding.encode(&body);
-                    return Ok(Fetched { url: url.into(), status, content_type, body, truncated, encoding });
+impl Fetcher {
+    pub async fn fetch(&self, shared: &Shared, request: FetchUrl) -> Result<Response> {
+        let max_bytes = request.max_bytes.unwrap_or(DEFAULT_BYTES);
+        if max_bytes > MAX_BYTES {
+            return Err(Error::limit(format!("max_bytes is at most {MAX_BYTES}; download more with a command")));
+        }
+        let follow = async {
+            let mut url = parse(None, request.url.trim())?;
+            for _ in 0..=MAX_REDIRECTS {
+                match get(shared, &self.connector, &url, max_bytes).await? {
+                    Answer::Redirect(location) => url = parse(Some(&url), &location)?,
+                    Answer::Final { status, content_type, body, truncated } => {
+                        return Ok(Response { url: url.into(), status, content_type, body: body.into(), truncated });
+                    }
                 }
             }
-        }
-        Err(Error::limit(format!("the server redirected more than {MAX_REDIRECTS} times; check the URL")))
-    };
-    let time = request.timeout_secs.map_or(DEFAULT_TIME, |seconds| seconds.0);
-    tokio::time::timeout(time, Box::pin(follow)).await.unwrap_or_else(|_| {
-        let step = format!("fetch within {} s", time.as_secs_f64());
-        Err(Error::io(step, rustix::io::Errno::TIMEDOUT).advise("raise timeout_secs"))
-    })
+            Err(Error::limit(format!("the server redirected more than {MAX_REDIRECTS} times; check the URL")))
+        };
+        let time = request.timeout_secs.map_or(DEFAULT_TIME, |seconds| seconds.0);
+        tokio::time::timeout(time, Box::pin(follow)).await.unwrap_or_else(|_| {
+            let step = format!("fetch within {} s", time.as_secs_f64());
+            Err(Error::io(step, rustix::io::Errno::TIMEDOUT).advise("raise timeout_secs"))
+        })
+    }
 }
 
 /// `base` is the URL that redirected to `word`.
@@ -89,24 +87,19 @@ fn parse(base: Option<&Url>, word: &str) -> Result<Url> {
     Err(Error::invalid(format!("{what} `{}` cannot be fetched: {why}", shown(word))))
 }
 
-async fn get(
-    shared: &Shared,
-    inside: Option<&NewSocket>,
-    trust: &Trust,
-    url: &Url,
-    max_bytes: usize,
-) -> Result<Answer> {
+async fn get(shared: &Shared, tls: &OnceCell<TlsConnector>, url: &Url, max_bytes: usize) -> Result<Answer> {
     let word = url.host_str().unwrap_or_default();
     let host = Host::parse(word).map_err(|why| Error::invalid(format!("`{}` is not a host: {why}", shown(word))))?;
     let target = Target { host, port: url.port_or_known_default().unwrap_or_default() };
     let _slot = shared.admit(&target).map_err(|refusal| Error::limit(refusal.hint))?;
-    let (stream, tally) = match inside.filter(|_| target.host.is_loopback()) {
-        Some(new_socket) => (connect_inside(new_socket, &target).await?, None),
-        None => match dial::dial(shared, &target).await {
+    let (stream, tally) = if target.host.is_loopback() && !shared.rules.is_unrestricted() {
+        (connect_inside(shared, &target).await?, None)
+    } else {
+        match dial::dial(shared, &target).await {
             Ok(stream) => (stream, Some(Tally::start(&shared.reporter, &target))),
             Err(Failure::Refused(refusal)) => return Err(denied(shared, refusal)),
             Err(Failure::Failed(error)) => return Err(error),
-        },
+        }
     };
     let answer = if url.scheme() == "https" {
         let name = match &target.host {
@@ -114,7 +107,12 @@ async fn get(
             Host::Address(address) => Ok((*address).into()),
         };
         let step = || format!("start TLS with {target}");
-        let stream = trust.connector().await?.connect(name.step_with(step)?, stream).await.step_with(step);
+        let stream = tls
+            .get_or_try_init(|| connector(shared))
+            .await?
+            .connect(name.step_with(step)?, stream)
+            .await
+            .step_with(step);
         let advice = "if its certificate is from an authority of your own, name that in SSL_CERT_FILE";
         exchange(stream.map_err(|error| error.advise(advice))?, url, max_bytes).await
     } else {
@@ -129,10 +127,10 @@ async fn get(
     answer.step_with(|| format!("fetch from {target}"))
 }
 
-async fn connect_inside(new_socket: &NewSocket, target: &Target) -> Result<TcpStream> {
+async fn connect_inside(shared: &Shared, target: &Target) -> Result<TcpStream> {
     let stream = match target.host {
-        Host::Name(_) => namespace::connect_to_localhost(new_socket, target.port).await,
-        Host::Address(address) => namespace::connect(new_socket, SocketAddr::new(address, target.port)).await,
+        Host::Name(_) => namespace::connect_to_localhost(&shared.worker, target.port).await,
+        Host::Address(address) => namespace::connect(&shared.worker, SocketAddr::new(address, target.port)).await,
     };
     stream.step_with(|| format!("connect to {target} in the sandbox")).map_err(|error| {
         if !error.is_errno("ECONNREFUSED") {
@@ -189,29 +187,15 @@ async fn exchange(stream: impl AsyncRead + AsyncWrite + Unpin, url: &Url, max_by
     }
 }
 
-impl Trust {
-    pub fn new(caller_env: &BTreeMap<String, String>) -> Self {
-        let path = |name| caller_env.get(name).map(PathBuf::from).filter(|path| path.is_absolute());
-        Self { file: path("SSL_CERT_FILE"), directory: path("SSL_CERT_DIR"), connector: OnceCell::new() }
+async fn connector(shared: &Shared) -> Result<TlsConnector> {
+    let step = "load the trusted certificates";
+    let certificates = shared.worker.call(FromProxy::Certificates).await.step(step)??;
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates.into_iter().map(|der| der.into_vec().into()));
+    if roots.is_empty() {
+        return Err(Error::io(step, io::Error::other("there are none; install ca-certificates, or set SSL_CERT_FILE")));
     }
-
-    async fn connector(&self) -> Result<&TlsConnector> {
-        let (file, directory) = (self.file.clone(), self.directory.clone());
-        let load = move || -> io::Result<TlsConnector> {
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-            // Reading anything but a regular file could go on for ever.
-            let file = file.filter(|file| file.is_file());
-            let own = rustls_native_certs::load_certs_from_paths(file.as_deref(), directory.as_deref());
-            roots.add_parsable_certificates(own.certs);
-            if roots.is_empty() {
-                return Err(io::Error::other("there are none; install ca-certificates, or set SSL_CERT_FILE"));
-            }
-            Ok(Arc::new(client_config(roots)?).into())
-        };
-        let loaded = self.connector.get_or_try_init(|| async { tokio::task::spawn_blocking(load).await? });
-        loaded.await.step("load the trusted certificates")
-    }
+    Ok(Arc::new(client_config(roots).step(step)?).into())
 }
 
 pub fn client_config(roots: RootCertStore) -> io::Result<ClientConfig> {

@@ -15,24 +15,25 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
-use crate::dial::{self, Failure};
-use crate::engine::Shared;
 use crate::host::{Host, Target};
-use crate::limits::{Quota, Slot};
-use crate::namespace::{self, NewSocket};
+use crate::quota::Slot;
+use crate::refusal::{Failure, denial};
 use crate::relay::{self, Tally};
-use crate::report::denial;
+use crate::shared::Shared;
+use crate::{dial, namespace};
 
 /// The half of loopback that names resolve to.
 pub const STAND_INS: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(127, 128, 0, 0), 9);
 
+/// Each proxy of a sandbox starts in another of this many parts of that range, so that an address which a program has
+/// from the last one does not lead to another host.
+const GENERATIONS: u32 = 128;
+
 pub struct Gateway {
     pub shared: Arc<Shared>,
-    pub new_socket: NewSocket,
     table: Mutex<Table>,
     /// Held while listeners are made, so that none is made twice.
     opening: tokio::sync::Mutex<()>,
-    listeners: Arc<Quota>,
     /// Has a receiver for each connection on which the sandbox may still have something to send.
     sending: watch::Sender<()>,
 }
@@ -58,13 +59,15 @@ struct Listener {
 }
 
 impl Gateway {
-    pub async fn start(shared: Arc<Shared>, new_socket: NewSocket) -> Result<Arc<Self>> {
+    /// `generation` is how many proxies the sandbox has had before.
+    pub async fn start(shared: Arc<Shared>, generation: u32) -> Result<Arc<Self>> {
         let gateway = Arc::new(Self {
             shared,
-            new_socket,
-            table: Mutex::default(),
+            table: Mutex::new(Table {
+                stand_ins_given: (generation % GENERATIONS) * (STAND_INS.hostmask().to_bits() / GENERATIONS),
+                ..Table::default()
+            }),
             opening: tokio::sync::Mutex::default(),
-            listeners: Quota::of_listeners(),
             sending: watch::Sender::new(()),
         });
         for address in gateway.shared.rules.listed_addresses() {
@@ -125,13 +128,15 @@ impl Gateway {
             return Ok(());
         }
         let slot = loop {
-            match self.listeners.take() {
+            match self.shared.listeners.take() {
                 Ok(slot) => break slot,
                 Err(_) if self.table.lock().evict_other_than(address.ip()) => {}
-                Err(who) => return Err(io::Error::other(format!("{who} listeners, which is the limit"))),
+                Err(most) => {
+                    return Err(io::Error::other(format!("the sandbox has {most} listeners, which is the limit")));
+                }
             }
         };
-        let socket = Arc::new(namespace::listen(&self.new_socket, address).await?);
+        let socket = Arc::new(namespace::listen(&self.shared.worker, address).await?);
         let target = Target { host: host.clone(), port: address.port() };
         let task = self.shared.spawn(self.clone().accept_all(socket.clone(), address.ip(), target));
         let listener = Listener { socket, task, _slot: slot };
@@ -150,11 +155,11 @@ impl Gateway {
     }
 
     fn take(&self, client: TcpStream, target: Target) {
+        relay::reset_on_close(&client);
         match self.shared.admit(&target) {
             Ok(slot) => drop(self.shared.spawn(carry(self.shared.clone(), client, target, self.note_sending(), slot))),
             Err(refusal) => {
                 self.shared.reporter.deny(refusal);
-                relay::reset(&client);
             }
         }
     }
@@ -173,11 +178,9 @@ async fn carry(shared: Arc<Shared>, client: TcpStream, target: Target, sending: 
             relay::join(&client, &server, upload, relay::copy(&server, &client, &tally.received)).await;
         }
         Err(failure) => {
-            match failure {
-                Failure::Refused(refusal) => shared.reporter.deny(refusal),
-                Failure::Failed(error) => tracing::debug!("{error}"),
+            if let Failure::Refused(refusal) = failure {
+                shared.reporter.deny(refusal);
             }
-            relay::reset(&client);
         }
     }
 }

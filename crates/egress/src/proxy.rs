@@ -1,122 +1,85 @@
-//! The caller's HTTP proxy: which connections go through it, and the CONNECT that opens a tunnel.
-//!
-//! A proxy's URL may hold a password, so no message repeats it.
+//! The proxy of one sandbox: it starts the name server, the listeners and the watch on attempts, and ends them.
 
-use std::collections::BTreeMap;
-use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use ipnet::IpNet;
-use percent_encoding::percent_decode_str;
-use sandboxd_protocol::Error;
 use sandboxd_protocol::error::Context;
-use sandboxd_protocol::processes::Denial;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
-use url::Url;
+use sandboxd_protocol::network::{FetchUrl, Published};
+use sandboxd_protocol::{Error, Result};
+use tokio::net::{TcpListener, UdpSocket};
 
-use crate::dial::Failure;
-use crate::host::{self, Host, Target};
-use crate::report::denial;
+use crate::attempts::Observer;
+use crate::dns;
+use crate::fetch::Fetcher;
+use crate::gateway::Gateway;
+use crate::messages::{Family, Response, Settings, WorkerLink};
+use crate::ports::Ports;
+use crate::shared::Shared;
 
-/// The head of a proxy's answer is a line or a few.
-const MAX_ANSWER: usize = 8192;
-const MAX_ANSWER_HEADERS: usize = 64;
+const STEP: &str = "watch the sandbox's network";
 
-/// The proxy variables that are set, by their lowercase names. They are parsed when a connection needs them.
-pub struct Proxies(BTreeMap<&'static str, String>);
-
-#[derive(Debug, PartialEq, Eq)]
 pub struct Proxy {
-    pub at: Target,
-    authorization: Option<String>,
-    variable: &'static str,
-}
-
-impl Proxies {
-    pub fn new(caller_env: &BTreeMap<String, String>) -> Self {
-        let set = |name: &str| caller_env.get(name).map(|value| value.trim()).filter(|value| !value.is_empty());
-        let read = |name: &'static str| Some((name, set(name).or_else(|| set(&name.to_uppercase()))?.to_owned()));
-        Self(["http_proxy", "https_proxy", "all_proxy", "no_proxy"].into_iter().filter_map(read).collect())
-    }
-
-    /// A proxy that cannot be used is a refusal. Going round it is for the caller to choose.
-    pub fn choose(&self, target: &Target) -> Result<Option<Proxy>, Denial> {
-        let variables: &[&'static str] = match target.port {
-            80 => &["http_proxy", "all_proxy"],
-            443 => &["https_proxy", "all_proxy"],
-            _ => &["https_proxy", "all_proxy", "http_proxy"],
-        };
-        let is_exempt = target.host.is_loopback()
-            || self.0.get("no_proxy").is_some_and(|list| list.split([',', ' ']).any(|entry| exempts(entry, target)));
-        let chosen = variables.iter().find_map(|variable| self.0.get_key_value(variable)).filter(|_| !is_exempt);
-        let Some((variable, url)) = chosen else { return Ok(None) };
-        Proxy::parse(variable, url).map(Some).ok_or_else(|| {
-            let hint = format!("{variable} is not an http:// proxy; change it, or add {} to no_proxy", target.host);
-            denial(target, hint)
-        })
-    }
+    shared: Arc<Shared>,
+    /// `None` for a sandbox on the host's network, which has a proxy only for `fetch_url`.
+    gateway: Option<Arc<Gateway>>,
+    observers: Vec<Arc<Observer>>,
+    ports: Ports,
+    fetcher: Fetcher,
 }
 
 impl Proxy {
-    fn parse(variable: &'static str, url: &str) -> Option<Self> {
-        let url = if url.contains("://") { Url::parse(url) } else { Url::parse(&format!("http://{url}")) };
-        let url = url.ok().filter(|url| url.scheme() == "http")?;
-        let at = Target { host: Host::parse(url.host_str()?).ok()?, port: url.port_or_known_default()? };
-        Some(Self { at, authorization: basic_authorization(&url), variable })
+    /// `sockets` are those of [`crate::messages::ToProxy::Start`].
+    pub async fn start(
+        worker: Arc<WorkerLink>,
+        settings: Settings,
+        sockets: Vec<OwnedFd>,
+        descriptor_share: usize,
+    ) -> Result<Self> {
+        let Settings { rules, upstreams, generation } = settings;
+        let shared = Arc::new(Shared::new(worker, rules, upstreams, descriptor_share));
+        let (mut sockets, mut gateway, mut observers) = (sockets.into_iter(), None, Vec::new());
+        // Tokio's datagram socket serves for a raw one too.
+        let datagrams = |socket: OwnedFd| UdpSocket::from_std(socket.into()).step(STEP);
+        if !shared.rules.is_unrestricted() {
+            let (udp, tcp) = sockets.next().zip(sockets.next()).ok_or(rustix::io::Errno::MFILE).step(STEP)?;
+            let gateway = gateway.insert(Gateway::start(shared.clone(), generation).await?);
+            shared.spawn(dns::serve(gateway.clone(), datagrams(udp)?, TcpListener::from_std(tcp.into()).step(STEP)?));
+            for (family, socket) in [Family::V4, Family::V6].into_iter().zip(sockets) {
+                let observer = Arc::new(Observer { gateway: gateway.clone(), family, socket: datagrams(socket)? });
+                shared.spawn(observer.clone().watch());
+                observers.push(observer);
+            }
+        }
+        Ok(Self { shared, gateway, observers, ports: Ports::default(), fetcher: Fetcher::default() })
     }
 
-    /// Turns a connection to the proxy into one to `target`.
-    pub async fn tunnel(&self, mut stream: TcpStream, target: &Target) -> Result<TcpStream, Failure> {
-        let credentials = self.authorization.as_ref().map(|value| format!("Proxy-Authorization: {value}\r\n"));
-        let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{}\r\n", credentials.unwrap_or_default());
-        let step = || format!("connect to {target} through the proxy {}", self.at);
-        stream.write_all(request.as_bytes()).await.step_with(step)?;
-        match read_status(&mut stream).await.step_with(step)? {
-            200..300 => Ok(stream),
-            status @ 400..500 => {
-                let advice = match status {
-                    407 => "put the right USER:PASSWORD@ in its URL".into(),
-                    _ => format!("have it allowed there, or add {} to no_proxy", target.host),
-                };
-                Err(denial(target, format!("the proxy in {} answered {status}; {advice}", self.variable)).into())
-            }
-            status => Err(Error::io(step(), io::Error::other(format!("it answered {status}"))).into()),
+    pub fn publish(&self, numbers: Published, listener: Option<OwnedFd>) -> Result<()> {
+        let no_room = || Error::limit("the sandbox's proxy is out of descriptors; close some connections");
+        let (gateway, listener) = self.gateway.as_ref().zip(listener).ok_or_else(no_room)?;
+        self.ports.publish(gateway, numbers, listener)
+    }
+
+    pub fn unpublish(&self, host_port: u16) {
+        self.ports.unpublish(|published| published == host_port);
+    }
+
+    pub async fn fetch(&self, request: FetchUrl) -> Result<Response> {
+        self.fetcher.fetch(&self.shared, request).await
+    }
+
+    pub fn flush_denials(&self) {
+        self.observers.iter().for_each(|observer| observer.catch_up());
+        self.shared.reporter.forget_denials();
+    }
+
+    pub async fn drain(&self) {
+        self.ports.unpublish(|_| true);
+        if let Some(gateway) = &self.gateway {
+            gateway.drain().await;
         }
     }
-}
 
-/// The header value for the user and password in a URL.
-pub fn basic_authorization(url: &Url) -> Option<String> {
-    let pair = format!("{}:{}", url.username(), url.password().unwrap_or_default());
-    (pair != ":").then(|| format!("Basic {}", BASE64_STANDARD.encode(percent_decode_str(&pair).collect::<Vec<u8>>())))
-}
-
-/// Reads a byte at a time, because what follows the head is the server's.
-async fn read_status(stream: &mut TcpStream) -> io::Result<u16> {
-    let mut head = Vec::new();
-    while !head.ends_with(b"\n\r\n") && !head.ends_with(b"\n\n") && head.len() < MAX_ANSWER {
-        head.push(stream.read_u8().await?);
+    pub async fn stop(&self) {
+        self.shared.end_tasks().await;
     }
-    let mut headers = [httparse::EMPTY_HEADER; MAX_ANSWER_HEADERS];
-    let mut answer = httparse::Response::new(&mut headers);
-    let is_whole = answer.parse(&head).is_ok_and(|status| status.is_complete());
-    answer.code.filter(|_| is_whole).ok_or_else(|| io::Error::other("its answer is not HTTP"))
 }
-
-/// One entry of `no_proxy`: `*`, a range, an address, or a domain with all below it; the last two may have a port.
-fn exempts(entry: &str, target: &Target) -> bool {
-    if let (Ok(range), Host::Address(address)) = (entry.parse::<IpNet>(), &target.host) {
-        return range.contains(address);
-    }
-    let Ok((listed, port)) = host::split_port(entry) else { return false };
-    let covers_host = match (Host::parse(listed.trim_start_matches(['*', '.'])), &target.host) {
-        (Ok(Host::Name(domain)), Host::Name(name)) => *name == domain || host::is_below(name, &domain),
-        (Ok(listed), host) => listed == *host,
-        (Err(_), _) => listed == "*",
-    };
-    covers_host && port.is_none_or(|port| port == target.port)
-}
-
-#[cfg(test)]
-mod tests;

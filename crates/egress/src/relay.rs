@@ -16,11 +16,13 @@ use rustix::pipe::{PipeFlags, SpliceFlags, pipe_with, splice};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
-use crate::engine::Shared;
 use crate::host::Target;
 use crate::inspect::{Inspector, Step};
 use crate::limits::HEAD_TIME;
-use crate::report::{Connection, Reporter, denial};
+use crate::messages::Connection;
+use crate::refusal::denial;
+use crate::report::Reporter;
+use crate::shared::Shared;
 
 /// What one connection moves before the other tasks of the thread get their turn.
 const TURN: usize = 1024 * 1024;
@@ -75,25 +77,28 @@ pub async fn join(
     upload: impl Future<Output = End>,
     download: impl Future<Output = End>,
 ) {
-    if let Err(cause) = tune(client).and(tune(server)) {
-        tracing::debug!("set a relayed connection's options: {cause}");
+    for stream in [client, server] {
+        reset_on_close(stream);
+        // It fails only on a connection that has ended, which the relay is about to notice.
+        let _ = tune(stream);
     }
     let (mut upload, mut download) = (pin!(upload), pin!(download));
     let is_orderly = tokio::select! {
         end = &mut upload => finish(end, client, download).await,
         end = &mut download => finish(end, server, upload).await,
     };
-    if !is_orderly {
-        reset(client);
-        reset(server);
-    }
+    [client, server].into_iter().for_each(if is_orderly { flush_on_close } else { reset_on_close });
 }
 
-/// Makes closing `stream` a reset, so that its peer cannot take a failure for the end of the data.
-pub fn reset(stream: &TcpStream) {
-    if let Err(cause) = sockopt::set_socket_linger(stream, Some(Duration::ZERO)) {
-        tracing::debug!("reset a connection: {cause}");
-    }
+/// Makes closing `stream` a reset, so that its peer cannot take a failure for the end of the data. Every connection is
+/// set so until it has ended in order, since the kernel closes them all if this process dies.
+pub fn reset_on_close(stream: &TcpStream) {
+    // This option cannot be refused on a TCP socket.
+    let _ = sockopt::set_socket_linger(stream, Some(Duration::ZERO));
+}
+
+fn flush_on_close(stream: &TcpStream) {
+    let _ = sockopt::set_socket_linger(stream, None);
 }
 
 pub async fn copy(source: &TcpStream, sink: &TcpStream, count: &AtomicU64) -> End {
@@ -238,6 +243,7 @@ async fn send(sink: &TcpStream, mut bytes: &[u8], count: &AtomicU64) -> Result<(
 }
 
 fn close(sink: &TcpStream) -> End {
+    flush_on_close(sink);
     rustix::net::shutdown(sink, Shutdown::Write).map_or(End::SinkGone, |()| End::Closed)
 }
 
@@ -259,7 +265,7 @@ impl Pipe {
         Ok(Self { reader, writer })
     }
 
-    /// Only for an empty pipe: the next to get it may be another sandbox. One that is dropped is closed.
+    /// Only for an empty pipe: the next to get it may be another connection. One that is dropped is closed.
     fn put_back(self) {
         let mut spare = SPARE_PIPES.lock();
         if spare.len() < MAX_SPARE_PIPES {

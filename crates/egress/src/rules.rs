@@ -7,18 +7,19 @@ use ipnet::IpNet;
 use sandboxd_protocol::processes::Denial;
 use sandboxd_protocol::sandboxes::{Access, Explanation};
 use sandboxd_protocol::{Error, Result, text};
+use serde::{Deserialize, Serialize};
 
 use crate::address;
 use crate::host::{self, Host, Malformed, Target, WEB_PORTS, shown};
 use crate::limits::{MAX_ADDRESS_ENTRIES, MAX_RULES};
-use crate::report::denial;
+use crate::refusal::denial;
 
 /// Where `learn` listens before it has seen an attempt: SSH, mail submission, git and two databases. The ports of
 /// development servers are left out, because a listener of ours keeps a server inside from binding `0.0.0.0`.
 const LEARNING_PORTS: [u16; 9] = [80, 443, 22, 465, 587, 993, 3306, 5432, 9418];
 
 /// The default allows nothing.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Rules {
     allow: Vec<Entry>,
     deny: Vec<Entry>,
@@ -34,7 +35,7 @@ pub(crate) enum Grant {
 }
 
 /// What becomes of a host that no entry names.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 enum Unlisted {
     #[default]
     Refused,
@@ -42,14 +43,14 @@ enum Unlisted {
     Allowed,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 struct Entry {
     pattern: Pattern,
     /// Without one, an `allow` entry means the web's ports and a `deny` entry means all.
     port: Option<u16>,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 enum Pattern {
     Name(String),
     Below(String),
@@ -84,6 +85,19 @@ impl Rules {
     /// The rules of a sandbox on the host's network.
     pub fn unrestricted() -> Self {
         Self { unlisted: Unlisted::Allowed, ..Self::default() }
+    }
+
+    pub fn is_unrestricted(&self) -> bool {
+        self.unlisted == Unlisted::Allowed
+    }
+
+    pub fn is_learning(&self) -> bool {
+        self.unlisted == Unlisted::Learned
+    }
+
+    /// Whether a program may connect without a lookup first, so that the proxy cannot wait for one to start.
+    pub fn needs_listeners(&self) -> bool {
+        self.is_learning() || !self.listed_addresses().is_empty()
     }
 
     /// Which rule decides about `HOST`, `HOST:PORT` or a URL. Without a port, the question is about 443.

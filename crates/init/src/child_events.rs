@@ -18,14 +18,14 @@ impl ChildEvents {
         Ok(Self(SignalFd::with_flags(&children, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?))
     }
 
-    /// Waits for a child's news, a message or the timeout, and says whether there is a message.
-    pub fn wait(&self, channel: Option<BorrowedFd<'_>>, timeout: Option<&Timespec>) -> io::Result<bool> {
-        let fds = [self.0.as_fd()].into_iter().chain(channel);
+    /// Waits for a child's news, one of `sockets` or the timeout, and says of each socket whether it is readable.
+    pub fn wait(&self, sockets: &[BorrowedFd<'_>], timeout: Option<&Timespec>) -> io::Result<Vec<bool>> {
+        let fds = [self.0.as_fd()].into_iter().chain(sockets.iter().copied());
         let mut watched: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, timeout))?;
         if !watched[0].revents().is_empty() {
             self.0.read_signal()?;
         }
-        Ok(watched.get(1).is_some_and(|channel| !channel.revents().is_empty()))
+        Ok(watched[1..].iter().map(|socket| !socket.revents().is_empty()).collect())
     }
 }

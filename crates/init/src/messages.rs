@@ -13,12 +13,18 @@ pub type Key = u64;
 pub enum Order {
     /// Start a child that serves the channel which comes with this.
     Start(Key, Role),
-    /// Kill that child and all below it. Answered with `Report::Ended`.
-    End(Key),
+    /// Kill `child` and all below it. Answered with `Report::Ended`.
+    End { key: Key, child: Key },
     /// Measure the tree below `child`. Answered with `Report::Measured`.
     Measure { key: Key, child: Key },
     /// Make a TCP socket in the sandbox's network. Answered with `Report::Socket`.
     Socket { key: Key, is_v6: bool },
+    /// Hand over the sockets that a proxy helper serves. Answered with `Report::NetworkSockets`.
+    NetworkSockets(Key),
+    /// No proxy serves those sockets, as at the start: send `Report::NetworkUsed` once one has something to read.
+    WatchNetwork,
+    /// Answered with `Report::Pong`, after any `Report::NetworkUsed` that is due.
+    Ping(Key),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,6 +47,11 @@ pub enum Report {
     Measured(Key, Option<Usage>),
     /// The socket comes with this, or else there is an errno.
     Socket(Key, Option<i32>),
+    /// [`sandbox_core::launcher::Confined::network_sockets`] come with this, unless they could not be sent.
+    NetworkSockets(Key),
+    /// A command has looked up a name or tried to connect.
+    NetworkUsed,
+    Pong(Key),
 }
 
 /// From the worker to a reaper.
@@ -56,6 +67,8 @@ pub enum Request {
     SignalForeground(i32),
     /// Answered with `Event::Input`.
     ProbeInput,
+    /// Answered with `Event::StopsByDefault`.
+    ProbeStop,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -72,7 +85,7 @@ pub struct Spawn {
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub enum Streams {
     Given,
-    /// A new controlling terminal, whose master comes back with `Event::Started`.
+    /// A new controlling terminal, whose master and slave come back with `Event::Started`.
     Terminal {
         rows: u16,
         cols: u16,
@@ -82,13 +95,15 @@ pub enum Streams {
 /// From a reaper to the worker.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Event {
-    /// The command runs: this one of `Spawn::programs`.
-    Started(usize),
+    /// The command runs.
+    Started,
     Failed(Failed),
     Exited(Exit),
     Usage(Usage),
     /// Whether the foreground job is blocked reading the terminal.
     Input(crate::input_wait::InputWait),
+    /// Whether the command neither catches nor ignores `SIGTSTP`.
+    StopsByDefault(bool),
 }
 
 /// Why a command did not start.

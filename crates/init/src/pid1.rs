@@ -1,5 +1,7 @@
 //! Init: PID 1 of a sandbox, confined like everything in it. It starts reapers and ends their trees.
 //!
+//! It holds the sockets of the sandbox's network until a proxy helper needs them, and never reads them.
+//!
 //! It opens no path that a command chose. No process in the sandbox can signal or trace it, so it is what
 //! a timeout relies on: a command can stop or kill its own reaper, and gains nothing by it.
 
@@ -28,23 +30,37 @@ use crate::{files, placeholders, process_tree, read_only, reaper};
 const SWEEP_AGAIN: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 
 /// Serves the worker on `channel` until it closes. Returning ends every process in the sandbox.
-pub fn run(Confined { alone, channel, oom_score, descriptor_limit }: Confined<'_>) -> io::Result<()> {
+pub fn run(confined: Confined<'_>) -> io::Result<()> {
+    let Confined { alone, channel, oom_score, network_sockets, descriptor_limit } = confined;
+    let network: Vec<BorrowedFd<'_>> = network_sockets.iter().map(AsFd::as_fd).collect();
+    let mut watches_network = true;
     let channel = Channel::<Report, Order>::from(channel.try_clone_to_owned()?);
     let child_events = ChildEvents::watch(SigSet::empty())?;
     let mut init =
         Init { alone, oom_score, descriptor_limit, children: HashMap::new(), ending: Vec::new(), has_strays: false };
     loop {
-        let has_order = child_events.wait(Some(channel.as_fd()), init.has_strays.then_some(&SWEEP_AGAIN))?;
-        if has_order {
+        let sockets = [&[channel.as_fd()][..], if watches_network { &network[..] } else { &[] }].concat();
+        let readable = child_events.wait(&sockets, init.has_strays.then_some(&SWEEP_AGAIN))?;
+        if readable[1..].contains(&true) {
+            watches_network = false;
+            channel.send(&Report::NetworkUsed, &[])?;
+        }
+        if readable[0] {
             match channel.receive()? {
                 Some((Order::Start(key, role), mut fds)) => {
                     fds.pop().into_iter().for_each(|fd| init.start(key, role, fd))
                 }
-                Some((Order::End(key), _)) => init.end(key),
+                Some((Order::End { key, child }, _)) => init.end(key, child),
                 Some((Order::Measure { key, child }, _)) => {
                     channel.send(&Report::Measured(key, init.usage(child)), &[])?
                 }
                 Some((Order::Socket { key, is_v6 }, _)) => send_socket(&channel, key, is_v6)?,
+                Some((Order::NetworkSockets(key), _)) => {
+                    let report = Report::NetworkSockets(key);
+                    channel.send(&report, &network).or_else(|_| channel.send(&report, &[]))?;
+                }
+                Some((Order::WatchNetwork, _)) => watches_network = true,
+                Some((Order::Ping(key), _)) => channel.send(&Report::Pong(key), &[])?,
                 None => return Ok(()),
             }
         }
@@ -104,9 +120,9 @@ impl Init {
         self.children.iter().find(|(_, child)| **child == key).map(|(pid, _)| process_tree::usage_below(*pid))
     }
 
-    fn end(&mut self, key: Key) {
-        self.ending.push((key, self.usage(key).unwrap_or_default()));
-        self.children.retain(|_, child| *child != key);
+    fn end(&mut self, order: Key, child: Key) {
+        self.ending.push((order, self.usage(child).unwrap_or_default()));
+        self.children.retain(|_, known| *known != child);
         self.has_strays = true;
     }
 

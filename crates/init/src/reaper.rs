@@ -13,6 +13,7 @@ use sandboxd_ipc::Channel;
 use crate::child_events::ChildEvents;
 use crate::input_wait::{self, InputWait};
 use crate::messages::{Event, Exit, Request, Spawn, Usage};
+use crate::proc_stat::Stat;
 use crate::{process_tree, spawn};
 
 /// Serves the worker, and returns once it has gone and the tree is empty.
@@ -23,7 +24,7 @@ pub fn run(alone: SingleThreaded, channel: &Channel<Event, Request>) -> io::Resu
     let mut reaper = Reaper { channel, command: None, used: Usage::default() };
     let mut connected = true;
     loop {
-        if child_events.wait(connected.then(|| channel.as_fd()), None)? {
+        if child_events.wait(connected.then(|| channel.as_fd()).as_slice(), None)?.contains(&true) {
             match channel.receive()? {
                 Some((request, fds)) => reaper.serve(request, fds),
                 None => connected = false,
@@ -61,11 +62,16 @@ impl Reaper<'_> {
             Request::ProbeInput => {
                 let job = self.command.and_then(process_tree::foreground_job);
                 let wait = job.map(|(terminal, group)| input_wait::probe(terminal, group));
-                self.tell(&Event::Input(wait.unwrap_or(InputWait::NotReading)), None);
+                self.tell(&Event::Input(wait.unwrap_or(InputWait::NotReading)), &[]);
+            }
+            Request::ProbeStop => {
+                let stat = self.command.and_then(|command| Stat::of(command).ok());
+                let stops = stat.is_some_and(|stat| stat.handled_signals & 1 << (libc::SIGTSTP - 1) == 0);
+                self.tell(&Event::StopsByDefault(stops), &[]);
             }
             Request::Measure => {
                 let live = process_tree::usage_below(rustix::process::getpid());
-                self.tell(&Event::Usage(Usage { cpu_ns: live.cpu_ns + self.used.cpu_ns, ..live }), None);
+                self.tell(&Event::Usage(Usage { cpu_ns: live.cpu_ns + self.used.cpu_ns, ..live }), &[]);
             }
         }
     }
@@ -75,9 +81,9 @@ impl Reaper<'_> {
         match spawn::start(command, streams) {
             Ok(started) => {
                 self.command = Some(started.pid);
-                self.tell(&Event::Started(started.program), started.terminal);
+                self.tell(&Event::Started, &started.terminal);
             }
-            Err(failed) => self.tell(&Event::Failed(failed), None),
+            Err(failed) => self.tell(&Event::Failed(failed), &[]),
         }
     }
 
@@ -99,15 +105,15 @@ impl Reaper<'_> {
             }
         };
         if let Some(status) = status {
-            self.tell(&Event::Exited(Exit { status, usage: self.used, left_nothing }), None);
+            self.tell(&Event::Exited(Exit { status, usage: self.used, left_nothing }), &[]);
         }
         left_nothing
     }
 
     /// A worker that has gone is noticed at the next receive, and the tree must still be kept.
-    fn tell(&self, event: &Event, fd: Option<OwnedFd>) {
-        let sent = self.channel.send(event, fd.as_ref().map(AsFd::as_fd).as_slice());
-        // With too many descriptors in flight, the worker is to hear at least that this one is missing.
+    fn tell(&self, event: &Event, fds: &[OwnedFd]) {
+        let sent = self.channel.send(event, &Vec::from_iter(fds.iter().map(AsFd::as_fd)));
+        // With too many descriptors in flight, the worker is to hear at least that these are missing.
         let _ = sent.or_else(|_| self.channel.send(event, &[]));
     }
 }

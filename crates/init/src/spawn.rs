@@ -17,10 +17,8 @@ use crate::messages::{Failed, Spawn, Step, Streams};
 
 pub struct Started {
     pub pid: Pid,
-    /// Which of the request's programs it is.
-    pub program: usize,
-    /// The master of its terminal.
-    pub terminal: Option<OwnedFd>,
+    /// The master and the slave of its terminal, if it has one.
+    pub terminal: Vec<OwnedFd>,
 }
 
 pub fn start(command: &Spawn, streams: Vec<OwnedFd>) -> Result<Started, Failed> {
@@ -28,27 +26,27 @@ pub fn start(command: &Spawn, streams: Vec<OwnedFd>) -> Result<Started, Failed> 
     let (actions, terminal) = connect(command.streams, &streams).map_err(failed(Step::Prepare))?;
     rustix::process::chdir(&command.cwd).map_err(io::Error::from).map_err(failed(Step::EnterDirectory))?;
     let mut result = Err(Errno::NOENT.into());
-    for (program, name) in command.programs.iter().enumerate() {
-        result =
-            find(name, &command.env).and_then(|path| execute(&path, name, command, &actions)).map(|pid| (pid, program));
+    for name in &command.programs {
+        result = find(name, &command.env).and_then(|path| execute(&path, name, command, &actions));
         if !result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
             break;
         }
     }
-    let (pid, program) = result.map_err(failed(Step::Execute))?;
-    Ok(Started { pid, program, terminal })
+    let pid = result.map_err(failed(Step::Execute))?;
+    Ok(Started { pid, terminal })
 }
 
-fn connect(kind: Streams, given: &[OwnedFd]) -> io::Result<(PosixSpawnFileActions, Option<OwnedFd>)> {
+fn connect(kind: Streams, given: &[OwnedFd]) -> io::Result<(PosixSpawnFileActions, Vec<OwnedFd>)> {
     let mut actions = PosixSpawnFileActions::init()?;
     match (kind, given) {
         (Streams::Given, [_, _, _]) => {
             given.iter().zip(0..).try_for_each(|(fd, number)| actions.add_dup2(fd.as_raw_fd(), number))?;
-            Ok((actions, None))
+            Ok((actions, Vec::new()))
         }
         (Streams::Given, _) => Err(Errno::MFILE.into()),
         (Streams::Terminal { rows, cols }, _) => {
-            let master = rustix::pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC);
+            let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+            let master = rustix::pty::openpt(flags);
             // POSIX has `EAGAIN` for "no terminal left", which would be taken for the limit on processes.
             let master = master.map_err(|cause| if cause == Errno::AGAIN { Errno::NOSPC } else { cause })?;
             rustix::pty::unlockpt(&master)?;
@@ -60,7 +58,9 @@ fn connect(kind: Streams, given: &[OwnedFd]) -> io::Result<(PosixSpawnFileAction
             let name = rustix::pty::ptsname(&master, Vec::new())?;
             actions.add_open(0, name.as_c_str(), OFlag::O_RDWR, nix::sys::stat::Mode::empty())?;
             actions.add_dup2(0, 1).and(actions.add_dup2(0, 2))?;
-            Ok((actions, Some(master)))
+            // The terminal helper may open no device.
+            let slave = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
+            Ok((actions, vec![master, slave]))
         }
     }
 }

@@ -1,7 +1,7 @@
 //! A [`Channel`] that waits on the runtime instead of blocking.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -9,32 +9,48 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::channel::Channel;
+use crate::sys;
 
 pub struct AsyncChannel<S, R>(AsyncFd<Channel<S, R>>);
 
 impl<S: Serialize, R: DeserializeOwned> AsyncChannel<S, R> {
     pub fn new(channel: Channel<S, R>) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&channel, true)?;
-        crate::sys::watch(channel, Interest::READABLE | Interest::WRITABLE).map(Self)
+        sys::watch(channel, Interest::READABLE).map(Self)
     }
 
     pub async fn send(&self, message: &S, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
-        // There is nearly always room, which the runtime would take a turn to learn.
-        match self.0.get_ref().send(message, fds) {
-            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
-                self.0.async_io(Interest::WRITABLE, |channel| channel.send(message, fds)).await
+        loop {
+            match self.try_send(message, fds) {
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => self.writable().await?,
+                other => return other,
             }
-            other => other,
         }
     }
 
-    /// Safe to cancel.
+    /// Safe to cancel. It gives other tasks a turn, however fast the messages come.
     pub async fn receive(&self) -> io::Result<Option<(R, Vec<OwnedFd>)>> {
+        tokio::task::coop::consume_budget().await;
         self.0.async_io(Interest::READABLE, Channel::receive).await
     }
 
-    /// The same socket, for the next stage of a conversation.
-    pub fn into_next<NextS: Serialize, NextR: DeserializeOwned>(self) -> io::Result<AsyncChannel<NextS, NextR>> {
-        AsyncChannel::new(OwnedFd::from(self.0.into_inner()).into())
+    /// The socket, for the next stage of a conversation.
+    pub fn into_socket(self) -> OwnedFd {
+        self.0.into_inner().into()
+    }
+
+    pub(crate) fn try_send(&self, message: &S, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+        self.0.get_ref().send(message, fds)
+    }
+
+    /// There is nearly always room. Watching for it all the time would wake us whenever the other side reads.
+    pub(crate) async fn writable(&self) -> io::Result<()> {
+        sys::watch(self.0.as_fd().try_clone_to_owned()?, Interest::WRITABLE)?.writable().await.map(drop)
+    }
+
+    /// Makes both sides read the end of the channel.
+    pub(crate) fn shut_down(&self) {
+        // It fails only if the other side has gone already.
+        let _ = rustix::net::shutdown(&self.0, rustix::net::Shutdown::Both);
     }
 }

@@ -5,13 +5,20 @@
 #[cfg(feature = "runtime")]
 mod async_channel;
 mod channel;
+#[cfg(feature = "runtime")]
+mod json;
 mod limits;
+#[cfg(feature = "runtime")]
+mod link;
 #[cfg(feature = "runtime")]
 #[allow(unsafe_code)]
 mod sys;
 
-#[cfg(feature = "runtime")]
-pub use self::async_channel::AsyncChannel;
 pub use self::channel::Channel;
 #[cfg(feature = "runtime")]
-pub use self::sys::watch;
+pub use self::{
+    async_channel::AsyncChannel,
+    json::Json,
+    link::{CallId, Incoming, Link, ReplyTo},
+    sys::watch,
+};

@@ -2,3 +2,8 @@
 
 /// One message. It holds the largest `write_file`, and the largest result of a terminal method as JSON.
 pub const MESSAGE_BYTES: usize = 32 << 20;
+
+/// Calls that one side of a link works on at once, and messages that wait to be sent. Past either, the link is closed.
+/// A sandbox at all of its limits has about half as many.
+#[cfg(feature = "runtime")]
+pub const CALLS: usize = 16 << 10;

@@ -1,66 +1,83 @@
-//! Notices the two ways in which a guard inside a writable grant stops guarding.
+//! Notices the two ways in which a protected or hidden path stops being so while a sandbox runs.
 //!
-//! A mount on a file vanishes when the host replaces that file, and a new `.git/commondir` sends git
-//! to another configuration.
+//! A mount on a file vanishes when the host replaces that file, and a new `.git/commondir` sends git to another
+//! configuration.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags};
+use rustix::io::Errno;
 
 use crate::view::{Cover, GrantKind, View};
 
-#[derive(Debug, Default)]
-pub struct GuardCheck {
-    guards: Vec<Guard>,
-    commondirs: Vec<PathBuf>,
-}
-
-#[derive(Debug)]
-struct Guard {
+/// A host path that must go on leading to the same file, or to none.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Guard {
     path: PathBuf,
-    hides: bool,
+    kind: Kind,
     file: Option<FileId>,
 }
 
-/// The birth time tells a file from an earlier one with the same inode number.
-type FileId = (u64, Option<SystemTime>);
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Hidden,
+    Protected,
+    /// A `commondir` that does not exist.
+    Absent,
+}
 
-impl GuardCheck {
-    pub(crate) fn new(view: &View) -> Self {
-        let shown = view.covers.iter().filter(|cover| {
-            view.grant(&cover.path).is_some_and(|grant| !matches!(grant.kind, GrantKind::Private | GrantKind::Copy))
-        });
-        let guard =
-            |cover: &Cover| Guard { path: cover.path.clone(), hides: cover.kind.hides(), file: file_id(&cover.path) };
-        // A second grant of this kind is the repository of a linked worktree or a submodule.
-        let outside =
-            view.grants.iter().filter(|grant| grant.kind == GrantKind::Workspace && grant.path != view.workspace);
-        let repositories = outside.map(|grant| grant.path.clone()).chain([view.workspace.join(".git")]);
-        let could_appear = |path: &PathBuf| view.has_writable_parent(path) && file_id(path).is_none();
-        let commondirs = repositories.map(|dir| dir.join("commondir")).filter(could_appear).collect();
-        Self { guards: shown.map(guard).collect(), commondirs }
+/// The inode number, and the birth time that tells a file from an earlier one with that number.
+type FileId = (u64, i64, u32);
+
+pub(crate) fn list(view: &View) -> Vec<Guard> {
+    let guard = |path: PathBuf, kind| Guard { file: file_id(&path, ResolveFlags::empty()).ok(), path, kind };
+    let shown = view.covers.iter().filter(|cover| {
+        view.grant(&cover.path).is_some_and(|grant| !matches!(grant.kind, GrantKind::Private | GrantKind::Copy))
+    });
+    let covered = shown
+        .map(|Cover { path, kind }| guard(path.clone(), if kind.hides() { Kind::Hidden } else { Kind::Protected }));
+    // A second grant of this kind is the repository of a linked worktree or a submodule.
+    let outside = view.grants.iter().filter(|grant| grant.kind == GrantKind::Workspace && grant.path != view.workspace);
+    let repositories = outside.map(|grant| grant.path.clone()).chain([view.workspace.join(".git")]);
+    let commondirs = repositories.map(|dir| dir.join("commondir")).filter(|path| view.has_writable_parent(path));
+    covered.chain(commondirs.map(|path| guard(path, Kind::Absent)).filter(|guard| guard.file.is_none())).collect()
+}
+
+impl Guard {
+    /// Whether the kernel's caches show that it holds. This never waits for a filesystem.
+    pub fn surely_holds(&self) -> bool {
+        match file_id(&self.path, ResolveFlags::CACHED) {
+            Err(Errno::NOENT | Errno::NOTDIR) => self.file.is_none(),
+            found => found.is_ok() && found.ok() == self.file,
+        }
     }
 
-    /// What has gone wrong since the last check. Each thing is reported once.
-    pub fn check(&mut self) -> Vec<String> {
-        let lost = self.guards.extract_if(.., |guard| file_id(&guard.path) != guard.file);
-        let mut warnings: Vec<String> = lost
-            .map(|Guard { path, hides, .. }| {
-                let state = if hides { "hidden" } else { "protected" };
-                format!("{} was replaced on the host and is no longer {state}; start a new sandbox", path.display())
-            })
-            .collect();
-        for path in self.commondirs.extract_if(.., |path| file_id(path).is_some()) {
-            warnings.push(format!(
-                "{} has appeared, and makes git use another configuration and other hooks; \
-                read it before you run git on the host",
-                path.display()
-            ));
+    /// This can block.
+    pub fn has_lapsed(&self) -> bool {
+        match file_id(&self.path, ResolveFlags::empty()) {
+            Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => false,
+            found => found.ok() != self.file,
         }
-        warnings
+    }
+
+    /// What to tell a person once it has lapsed.
+    pub fn warning(&self) -> String {
+        let path = self.path.display();
+        let replaced = |state| format!("{path} was replaced on the host and is no longer {state}; start a new sandbox");
+        match self.kind {
+            Kind::Hidden => replaced("hidden"),
+            Kind::Protected => replaced("protected"),
+            Kind::Absent => format!(
+                "{path} has appeared, and makes git use another configuration and other hooks; \
+                read it before you run git on the host"
+            ),
+        }
     }
 }
 
-fn file_id(path: &Path) -> Option<FileId> {
-    path.symlink_metadata().ok().map(|metadata| (metadata.ino(), metadata.created().ok()))
+fn file_id(path: &Path, how: ResolveFlags) -> rustix::io::Result<FileId> {
+    let file = rustix::fs::openat2(CWD, path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty(), how)?;
+    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+    let found = rustix::fs::statx(file, "", flags, StatxFlags::INO | StatxFlags::BTIME)?;
+    Ok((found.stx_ino, found.stx_btime.tv_sec, found.stx_btime.tv_nsec))
 }

@@ -24,7 +24,7 @@ pub mod worktrees;
 pub use self::context::{Account, Context};
 pub use self::environment::{CallerEnv, check_variable};
 pub use self::granted::GrantedFile;
-pub use self::guard_check::GuardCheck;
+pub use self::guard_check::Guard;
 pub use self::mount_fingerprint::MountFingerprint;
 pub use self::paths::{locate, open_for_output};
 pub use self::policy::{Mapping, Policy};

@@ -11,7 +11,7 @@ use sandboxd_protocol::{Error, Result};
 use crate::context::{Account, Context};
 use crate::environment::{self, CallerEnv};
 use crate::granted::{self, GrantedFile};
-use crate::guard_check::GuardCheck;
+use crate::guard_check::{self, Guard};
 use crate::mount_fingerprint::MountFingerprint;
 use crate::profile::Profile;
 use crate::view::View;
@@ -40,7 +40,7 @@ pub struct Policy {
     /// What commands start with.
     pub env: BTreeMap<String, String>,
     pub caller_env: CallerEnv,
-    pub guards: GuardCheck,
+    pub guards: Vec<Guard>,
     pub granted: Vec<GrantedFile>,
 }
 
@@ -74,7 +74,7 @@ impl Policy {
         plan.check(&context.caller, sources.len() + usize::from(plan.has_copy()))?;
         let env = environment::for_commands(&profile, &caller_env, &account)?;
         let (guards, fingerprint) = (
-            GuardCheck::new(&resolved.view),
+            guard_check::list(&resolved.view),
             MountFingerprint::of(&plan.mounts, &sources).filter(|_| !plan.has_copy()),
         );
         Ok(Self {

@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use memchr::memmem;
+use serde::{Deserialize, Serialize};
 
 use crate::limits::{KNOWN_ECHOES, PENDING_ECHOES};
 
@@ -19,7 +20,7 @@ const HEAD_BYTES: usize = 4;
 const PROMPT_ENDS: [&[u8]; 8] = [b"$ ", b"# ", b"> ", b"% ", b") ", b"]: ", b"... ", "\u{276f} ".as_bytes()];
 
 /// Who is going to repeat a line.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Echoer {
     Kernel,
     Editor,
@@ -29,7 +30,7 @@ pub enum Echoer {
     EditorOrBoth,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Echoes {
     /// A line that has not been ended yet, and the offset at which it was begun.
     typing: Option<(Vec<u8>, u64)>,
@@ -42,6 +43,7 @@ pub struct Echoes {
     failures: usize,
 }
 
+#[derive(Serialize, Deserialize)]
 struct Sent {
     text: Vec<u8>,
     from: u64,

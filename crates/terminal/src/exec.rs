@@ -13,7 +13,7 @@ use crate::capture::Capture;
 use crate::input::all_taken;
 use crate::limits::COMMAND_BYTES;
 use crate::patience::Patience;
-use crate::shell::{Command, Phase};
+use crate::shell::{Command, Phase, no_shell};
 use crate::state::State;
 use crate::terminal::{Terminal, deadline, ended};
 use crate::transcript::View;
@@ -117,11 +117,4 @@ impl Terminal {
 
 fn phase(state: &State) -> Option<Phase> {
     Some(state.shell.as_ref()?.command.as_ref()?.phase)
-}
-
-pub(crate) fn no_shell() -> Error {
-    Error::unsupported(
-        "this terminal was not opened as an interactive bash or sh, so its commands cannot be told apart",
-    )
-    .advise("use shell_write, then shell_expect or shell_wait for input")
 }

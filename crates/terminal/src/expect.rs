@@ -11,11 +11,11 @@ use sandboxd_protocol::{Encoding, Error, ErrorKind, Result, Seconds, text};
 use tokio::time::{Instant, timeout_at};
 
 use crate::input::Input;
-use crate::limits;
-use crate::link::NeedsUser;
 use crate::matcher::{Pattern, Window};
+use crate::messages::Request;
 use crate::terminal::{Terminal, deadline};
 use crate::transcript::View;
+use crate::{limits, threads};
 
 const DEFAULT_RETRIES: u32 = 10;
 /// A search that could take more steps than this runs on another thread.
@@ -62,8 +62,8 @@ impl Cases {
 pub(crate) async fn compile<T: Send + 'static>(
     work: impl FnOnce(&mut usize) -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    let compiled = tokio::task::spawn_blocking(|| work(&mut { limits::PATTERN_RANGES })).await;
-    compiled.map_err(|cause| Error::io("compile the patterns", cause))?
+    let compiled = threads::run(|| work(&mut { limits::PATTERN_RANGES })).await;
+    compiled.ok_or_else(|| Error::io("compile the patterns", rustix::io::Errno::NOTRECOVERABLE))?
 }
 
 struct Hit {
@@ -122,9 +122,9 @@ impl Terminal {
         };
         let case = &cases.step.cases[hit.case];
         if case.tag == Tag::NeedsUser {
-            self.shared().update(|state| (state.needs_user, state.handed_back) = (true, false));
+            self.shared().update(|state| state.handed_back = false);
             let prompt = text::shorten(&hit.captures[0], 200).into_owned();
-            (self.shared().on_needs_user)(NeedsUser { label: case.label.clone(), prompt });
+            self.shared().worker.notify((self.shared().id, Request::NeedsUser { label: case.label.clone(), prompt }));
         }
         if !cases.lone {
             (result.matched_case, result.tag, result.label) = (Some(hit.case), Some(case.tag), case.label.clone());
@@ -206,7 +206,7 @@ impl Search {
             self.window.advance();
             (self, hit)
         };
-        if cost <= INLINE_STEPS { Some(search()) } else { tokio::task::spawn_blocking(search).await.ok() }
+        if cost <= INLINE_STEPS { Some(search()) } else { threads::run(search).await }
     }
 }
 

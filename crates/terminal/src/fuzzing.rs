@@ -1,8 +1,8 @@
 //! What must hold for any output and any pattern. The fuzz target calls this, which panics if it does not.
 
 use crate::matcher::{Pattern, Window};
-use crate::pty::Size;
 use crate::screen::Screen;
+use crate::size::Size;
 use crate::transcript::{Transcript, View};
 
 /// Far below a call's, so that each input is quick.

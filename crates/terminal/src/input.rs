@@ -10,7 +10,7 @@ use crate::echo::Echoer;
 use crate::enter::{self, Enter};
 use crate::keys::{self, Key};
 use crate::limits::{PACED_LINES, SECRET_BYTES, SECRETS};
-use crate::link::InputWait;
+use crate::messages::InputWait;
 use crate::pty;
 use crate::state::State;
 use crate::terminal::Terminal;

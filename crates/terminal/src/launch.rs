@@ -7,12 +7,13 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use rustix::fs::{AtFlags, Mode, OFlags};
+use sandbox_core::plan::SHARED_DIR;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::terminals::OpenShell;
 use sandboxd_protocol::{Error, Result, text};
 use uuid::Uuid;
 
-use crate::pty::Size;
+use crate::size::Size;
 
 const PAGER_VARIABLES: [&str; 4] = ["PAGER", "GIT_PAGER", "MANPAGER", "SYSTEMD_PAGER"];
 
@@ -28,9 +29,8 @@ pub struct Launch {
     pub integration: Option<Integration>,
 }
 
-/// Plans a terminal. `default_shell` is the sandbox's bash, else its sh. `directory` is where the sandbox sees the
-/// directory that [`Integration::install`] will be given. `key` must be random: it keeps output from forging marks.
-pub fn plan(params: &OpenShell, default_shell: &str, directory: &str, key: Uuid) -> Result<Launch> {
+/// Plans a terminal. `default_shell` is the sandbox's bash, else its sh. `key` must be random: it keeps output from forging marks.
+pub fn plan(params: &OpenShell, default_shell: &str, key: Uuid) -> Result<Launch> {
     let size = Size::new(params.rows.unwrap_or(24), params.cols.unwrap_or(80))?;
     let program = params.shell.as_deref().unwrap_or(default_shell);
     if program.is_empty() {
@@ -43,7 +43,7 @@ pub fn plan(params: &OpenShell, default_shell: &str, directory: &str, key: Uuid)
     env.extend(params.env.clone());
     let mut args = params.args.clone();
     let key = format!("{:015x}", key.as_u64_pair().1 >> 4 ^ key.as_u64_pair().0 >> 4);
-    let path = format!("{directory}/{}", startup_name(&key));
+    let path = format!("{SHARED_DIR}/{}", startup_name(&key));
     let only = |allowed: &[&str]| params.args.iter().all(|arg| allowed.contains(&arg.as_str()));
     let has = |flag: &str| params.args.iter().any(|arg| arg == flag);
     let preamble = match program.rsplit('/').next() {
@@ -70,7 +70,7 @@ pub fn plan(params: &OpenShell, default_shell: &str, directory: &str, key: Uuid)
         Some(prompt) => format!("{preamble}\nPS1={}", text::quote(prompt)),
         None => preamble,
     });
-    let integration = preamble.map(|preamble| Integration { preamble, key, directory: directory.to_owned() });
+    let integration = preamble.map(|preamble| Integration { preamble, key });
     Ok(Launch { program: program.to_owned(), args, env, size, integration })
 }
 
@@ -89,27 +89,43 @@ fn startup_name(key: &str) -> String {
 pub struct Integration {
     preamble: String,
     key: String,
-    directory: String,
 }
 
 impl Integration {
-    /// Writes the file in `directory`, which the sandbox must be able to read and not to write.
-    pub fn install(self, directory: Arc<OwnedFd>) -> Result<Hooks> {
+    /// Writes the file in `directory`, which the sandbox sees read-only at [`SHARED_DIR`].
+    pub fn install(self, directory: Arc<OwnedFd>) -> Result<StartupFile> {
         let text = format!("{}\n{}", self.preamble, include_str!("hooks.sh").replace("@KEY@", &self.key));
-        let startup = Script::create(directory, startup_name(&self.key), &text)?;
-        Ok(Hooks { startup, key: self.key, directory: self.directory })
+        let _file = Script::create(directory, startup_name(&self.key), &text)?;
+        Ok(StartupFile { _file, key: self.key })
     }
 }
 
 /// An installed start-up file, which is removed when this is dropped.
 #[derive(Debug)]
-pub struct Hooks {
-    startup: Script,
+pub struct StartupFile {
+    _file: Script,
     key: String,
-    directory: String,
+}
+
+impl StartupFile {
+    /// What the shell's marks will carry.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+}
+
+/// The helper's side of a start-up file.
+#[derive(Debug)]
+pub(crate) struct Hooks {
+    key: String,
+    directory: Arc<OwnedFd>,
 }
 
 impl Hooks {
+    pub(crate) fn new(key: String, directory: Arc<OwnedFd>) -> Self {
+        Self { key, directory }
+    }
+
     pub(crate) fn key(&self) -> &str {
         &self.key
     }
@@ -123,8 +139,8 @@ impl Hooks {
         let text = format!(
             "{{ __sbx_begin {id} {shown} && :; }} 2>/dev/null\neval {command}\n{{ __sbx_end {id}; }} 2>/dev/null\n"
         );
-        let script = Script::create(self.startup.directory.clone(), id.to_owned(), &text)?;
-        Ok((script, format!(" . {}\n", text::quote(&format!("{}/{id}", self.directory)))))
+        let script = Script::create(self.directory.clone(), id.to_owned(), &text)?;
+        Ok((script, format!(" . {}\n", text::quote(&format!("{SHARED_DIR}/{id}")))))
     }
 }
 

@@ -1,7 +1,8 @@
-//! The terminal engine: everything between a PTY's master side and the protocol's terminal methods.
+//! The terminal helper: a confined process that holds one sandbox's PTYs, and does all that parses their output.
 //!
-//! [`plan`] says what to start. [`Terminal::start`] takes the master side and reads it from then on. The engine never
-//! starts, signals or inspects a process itself: it sends a [`Request`] to whoever can.
+//! It keeps each terminal's transcript and screen, and serves the protocol's terminal methods. It never starts, signals
+//! or inspects a process: it asks the worker, in [`messages`]. The worker itself uses only those messages, [`plan`],
+//! which says what to start, and [`raw_output`].
 
 mod attach;
 mod batch;
@@ -12,29 +13,34 @@ mod exec;
 mod expect;
 #[doc(hidden)]
 pub mod fuzzing;
+mod helper;
 mod input;
 mod keys;
 mod launch;
 pub mod limits;
-mod link;
 mod matcher;
+pub mod messages;
 mod patience;
 mod pty;
 mod pump;
+pub mod raw_output;
 mod recording;
 mod recording_file;
 mod redact;
 mod redraw;
+mod saved;
 mod screen;
 mod shell;
+mod size;
 mod state;
 mod terminal;
+mod threads;
 mod transcript;
 mod wait;
 mod writer;
 
-pub use attach::{AttachOptions, Attachment, Chunk};
-pub use launch::{Hooks, Integration, Launch, plan};
-pub use link::{InputWait, NeedsUser, Request};
-pub use pty::Size;
-pub use terminal::{Options, Summary, Terminal};
+pub use helper::run;
+pub use launch::{Integration, Launch, StartupFile, plan};
+pub use screen::bytes_for_screen;
+pub use size::Size;
+pub use terminal::closed;

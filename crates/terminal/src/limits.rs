@@ -46,13 +46,17 @@ pub const KNOWN_ECHOES: usize = 4096;
 pub const SECRETS: usize = 64;
 /// The longest secret input: room for a private key.
 pub const SECRET_BYTES: usize = 4000;
+/// The most output that goes to an attached person at once.
+pub const CHUNK_BYTES: usize = 64 << 10;
+/// Threads of one helper, for costly patterns and recordings.
+pub const THREADS: usize = 32;
 /// People attached to one terminal.
 pub const ATTACHMENTS: usize = 32;
 /// How often the end of input is typed to a program that goes on reading. An editor never takes the hint.
 pub const END_OF_FILE_KEYS: u32 = 16;
 /// The size at which a recording stops, and says so.
 pub const RECORDING_BYTES: u64 = 256 << 20;
-/// How long a program or a helper that is stopped or starved is waited for. A minute would outlast many MCP clients.
+/// How long a program or its reaper that is stopped or starved is waited for. A minute would outlast many MCP clients.
 pub const STALL_TIME: Duration = Duration::from_secs(30);
 /// Lines of one write that each wait for a program in raw mode. More than a dialogue has, so the rest is a document.
 pub const PACED_LINES: usize = 32;

@@ -98,12 +98,12 @@ impl Window {
     }
 
     fn take(&mut self, transcript: &Transcript, end: u64) {
-        let ring = transcript.ring(self.view);
-        if self.taken < ring.tail_start() {
-            self.skip_to(ring.tail_start());
+        let buffer = transcript.buffer(self.view);
+        if self.taken < buffer.tail_start() {
+            self.skip_to(buffer.tail_start());
         }
         let length = self.text.len();
-        ring.copy_to(self.taken..end, &mut self.text);
+        buffer.copy_to(self.taken..end, &mut self.text);
         self.taken = self.taken.max(end);
         if self.view == View::Clean {
             end_redrawn_lines(&mut self.text[length..]);

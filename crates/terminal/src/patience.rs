@@ -9,9 +9,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::limits::STALL_TIME;
-use crate::link::InputWait;
-use crate::state::State;
-use crate::terminal::Terminal;
+use crate::messages::InputWait;
 
 /// The first and the longest pause. The kernel has no event for a change of modes, or for input having been read.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(32));
@@ -46,31 +44,6 @@ impl Patience {
         self.left = self.left.saturating_sub(used);
         (self.pause, self.looked_at) = ((self.pause * 2).clamp(PAUSES.0, PAUSES.1), now);
         (!self.left.is_zero() && now < self.give_up_at).then(|| now + self.pause)
-    }
-}
-
-impl Terminal {
-    /// Waits until `done` holds, and returns what the job was doing then. `None` if the job used up `limit` first.
-    ///
-    /// Between probes `done` is asked with `Unanswered`. A job counts as `Reading` only once it has taken all input.
-    pub(crate) async fn patiently(
-        &self,
-        limit: Duration,
-        done: impl Fn(&State, InputWait) -> bool,
-    ) -> Option<InputWait> {
-        let mut patience = Patience::new(limit);
-        while !done(&self.lock(), InputWait::Unanswered) {
-            let is_behind = self.pty().is_ok_and(|pty| pty.input_queued());
-            let job = match self.shared().probe().await {
-                InputWait::Reading | InputWait::Unknown if is_behind => InputWait::NotReading,
-                job => job,
-            };
-            if done(&self.lock(), job) {
-                return Some(job);
-            }
-            self.within(patience.next_look(job)?, |state| done(state, InputWait::Unanswered)).await;
-        }
-        Some(InputWait::Unanswered)
     }
 }
 

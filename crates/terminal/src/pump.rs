@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use sandboxd_protocol::text;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::limits::DRAIN_BYTES;
@@ -13,6 +12,7 @@ use crate::pty::Pty;
 use crate::recording::Recording;
 use crate::recording_file::RecordingFile;
 use crate::state::{Shared, State};
+use crate::threads;
 
 /// How much is read before other tasks get their turn.
 const TURN_BYTES: usize = 32 << 10;
@@ -134,14 +134,13 @@ async fn on_disk<T: Send + 'static>(
     shared: &Shared,
     work: impl FnOnce() -> Result<T, String> + Send + 'static,
 ) -> Option<T> {
-    let result = tokio::task::spawn_blocking(work).await;
+    let result = threads::run(work).await;
     let end = |warning: String| {
-        tracing::warn!("{}", text::escape(&warning));
         let mut state = shared.lock();
         state.recording = None;
-        state.warnings.push(warning);
+        state.warning = Some(warning);
     };
-    result.unwrap_or_else(|cause| Err(format!("the recording is cut short: {cause}"))).map_err(end).ok()
+    result.unwrap_or_else(|| Err("the recording is cut short by an internal error".to_owned())).map_err(end).ok()
 }
 
 impl State {

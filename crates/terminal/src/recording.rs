@@ -7,8 +7,8 @@ use sandboxd_protocol::text::{is_continuation, whole_characters};
 use serde_json::{Value, json};
 
 use crate::limits::SECRET_BYTES;
-use crate::pty::Size;
 use crate::redact::Redactor;
+use crate::size::Size;
 
 /// The events that have yet to be written.
 pub struct Recording {

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use sandboxd_protocol::Error;
 
@@ -10,14 +10,16 @@ use crate::recording::limit_mark;
 
 pub struct RecordingFile {
     file: File,
+    /// For messages.
+    path: String,
     length: u64,
     limit: u64,
 }
 
 impl RecordingFile {
     /// `file` is empty, and is to hold about `limit` bytes at most.
-    pub fn new(file: OwnedFd, limit: u64) -> Self {
-        Self { file: file.into(), length: 0, limit }
+    pub fn new(file: OwnedFd, path: String, limit: u64) -> Self {
+        Self { file: file.into(), path, length: 0, limit }
     }
 
     /// Adds whole lines. The error is a warning for a person, and ends the recording. It blocks on the disk.
@@ -53,10 +55,7 @@ impl RecordingFile {
     }
 
     fn cut_short(&self) -> String {
-        match std::fs::read_link(format!("/proc/self/fd/{}", self.file.as_raw_fd())) {
-            Ok(path) => format!("the recording {} is cut short", path.display()),
-            Err(_) => "the recording is cut short".to_owned(),
-        }
+        format!("the recording {} is cut short", self.path)
     }
 }
 
@@ -77,7 +76,8 @@ mod tests {
     #[test]
     fn the_size_limit_ends_it_with_a_mark_and_a_warning() {
         let file = File::from(memfd_create("cast", MemfdFlags::CLOEXEC).unwrap());
-        let recording = RecordingFile::new(file.try_clone().unwrap().into(), 1 << 20).append("{}\n").unwrap();
+        let recording =
+            RecordingFile::new(file.try_clone().unwrap().into(), "cast".into(), 1 << 20).append("{}\n").unwrap();
         let event = |time| format!("[{time},\"o\",\"{}\"]\n", "x".repeat(600 << 10));
         let warning = recording.append(&(event(1.5) + &event(2.5))).err().unwrap();
         assert!(warning.contains("cast") && warning.contains("limit of 1 MiB"), "{warning}");

@@ -6,8 +6,6 @@ use alacritty_terminal::term::cell::{Cell, Flags};
 use alacritty_terminal::term::{Term, TermMode};
 use alacritty_terminal::vte::ansi::Color;
 
-use crate::screen::{Listener, characters};
-
 const PRIVATE_MODES: [(TermMode, u16); 9] = [
     (TermMode::APP_CURSOR, 1),
     (TermMode::LINE_WRAP, 7),
@@ -31,7 +29,7 @@ const ATTRIBUTES: [(Flags, u8); 7] = [
 ];
 
 /// `region` is the sequence that sets the scrolling region, if there is one.
-pub fn redraw(term: &Term<Listener>, region: &str) -> String {
+pub fn redraw<T>(term: &Term<T>, region: &str) -> String {
     let (grid, mode) = (term.grid(), *term.mode());
     let mut out = String::from(if mode.contains(TermMode::ALT_SCREEN) { "\x1b[?1049h" } else { "" });
     out += "\x1b[r\x1b[0m\x1b[H\x1b[2J";
@@ -60,6 +58,12 @@ pub fn redraw(term: &Term<Listener>, region: &str) -> String {
     }
     out += if mode.contains(TermMode::INSERT) { "\x1b[4h" } else { "\x1b[4l" };
     out + if mode.contains(TermMode::APP_KEYPAD) { "\x1b=" } else { "\x1b>" }
+}
+
+/// What a cell shows.
+pub fn characters(cell: &Cell) -> impl Iterator<Item = char> {
+    let base = if cell.c.is_control() { ' ' } else { cell.c };
+    std::iter::once(base).chain(cell.zerowidth().unwrap_or_default().iter().copied())
 }
 
 fn style(cell: &Cell) -> String {

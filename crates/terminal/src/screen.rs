@@ -20,15 +20,20 @@ use sandboxd_output::limits::SEQUENCE_BYTES;
 use sandboxd_protocol::terminals::{self, Cursor};
 
 use crate::limits::{COLS, COMBINING_MARKS};
-use crate::pty::Size;
-use crate::redraw;
+use crate::redraw::{self, characters};
+use crate::size::Size;
 
 const BACKLOG_BYTES: usize = 128 << 10;
 /// How many cells the backlog's sequences may touch, so that rendering it never takes long.
 const BACKLOG_CELLS: usize = 2 << 20;
 /// How many changes of style are kept from text that is dropped.
 const KEPT_STYLES: usize = 16;
-pub const SPACERS: Flags = Flags::WIDE_CHAR_SPACER.union(Flags::LEADING_WIDE_CHAR_SPACER);
+const SPACERS: Flags = Flags::WIDE_CHAR_SPACER.union(Flags::LEADING_WIDE_CHAR_SPACER);
+
+/// About the memory that a screen takes once it is rendered, with its main and its alternate grid.
+pub fn bytes_for_screen(size: Size) -> usize {
+    2 * size.screen_lines() * size.columns() * size_of::<Cell>()
+}
 
 pub struct Screen {
     size: Size,
@@ -52,9 +57,13 @@ impl Screen {
         self.size
     }
 
-    /// Once rendered, it has a main and an alternate grid.
-    pub fn bytes_held(&self) -> usize {
-        self.backlog.capacity() + 2 * usize::from(self.size.rows()) * usize::from(self.size.cols()) * size_of::<Cell>()
+    /// What [`Self::restore`] takes. A screen that nobody has looked at is not rendered for this.
+    pub fn save(&mut self) -> Vec<u8> {
+        if self.emulator.is_some() { self.redraw() } else { self.backlog.clone() }
+    }
+
+    pub fn restore(size: Size, saved: Vec<u8>) -> Self {
+        Self { backlog: saved, ..Self::new(size) }
     }
 
     pub fn push(&mut self, token: Token) {
@@ -185,12 +194,6 @@ impl Screen {
     }
 }
 
-/// What a cell shows.
-pub fn characters(cell: &Cell) -> impl Iterator<Item = char> {
-    let base = if cell.c.is_control() { ' ' } else { cell.c };
-    std::iter::once(base).chain(cell.zerowidth().unwrap_or_default().iter().copied())
-}
-
 struct Emulator {
     term: Term<Listener>,
     parser: Processor<Unbuffered>,
@@ -222,7 +225,7 @@ impl Emulator {
     }
 }
 
-pub struct Listener(mpsc::Sender<String>);
+struct Listener(mpsc::Sender<String>);
 
 impl EventListener for Listener {
     fn send_event(&self, event: Event) {

@@ -1,6 +1,7 @@
 //! Follows a shell through the marks that `hooks.sh` makes it print.
 
 use sandboxd_output::Token;
+use sandboxd_protocol::Error;
 
 use crate::capture::Capture;
 use crate::launch::{Hooks, Script};
@@ -8,6 +9,7 @@ use crate::launch::{Hooks, Script};
 /// What follows `ESC ]` in each mark.
 pub const MARK: &str = "7770;";
 
+#[derive(Default)]
 pub struct Shell {
     /// Gone once the shell has ended.
     pub hooks: Option<Hooks>,
@@ -52,19 +54,12 @@ pub enum Phase {
 
 impl Shell {
     pub fn new(hooks: Hooks) -> Self {
-        Self {
-            prefix: format!("{MARK}{};", hooks.key()),
-            hooks: Some(hooks),
-            prompts: 0,
-            at_prompt: false,
-            typed_ahead: false,
-            line_begun: false,
-            reports_jobs: false,
-            status: 0,
-            cwd: String::new(),
-            output_end: 0,
-            command: None,
-        }
+        Self { prefix: format!("{MARK}{};", hooks.key()), hooks: Some(hooks), ..Self::default() }
+    }
+
+    /// One that has ended in `cwd`.
+    pub fn ended(cwd: String) -> Self {
+        Self { cwd, ..Self::default() }
     }
 
     pub fn sent(&mut self, input: &[u8]) {
@@ -116,4 +111,11 @@ impl Shell {
         }
         Some(())
     }
+}
+
+pub fn no_shell() -> Error {
+    Error::unsupported(
+        "this terminal was not opened as an interactive bash or sh, so its commands cannot be told apart",
+    )
+    .advise("use shell_write, then shell_expect or shell_wait for input")
 }

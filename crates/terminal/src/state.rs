@@ -5,22 +5,27 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rustix::termios::Termios;
-use tokio::sync::{Notify, mpsc, oneshot};
+use sandboxd_ipc::{CallId, Link, ReplyTo};
+use serde::de::DeserializeOwned;
+use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
-use crate::attach::Attached;
 use crate::echo::Echoes;
 use crate::limits::READER_LAG_BYTES;
-use crate::link::{InputWait, NeedsUser, Request};
+use crate::messages::{FromHelper, InputWait, Request, TerminalId, ToHelper};
 use crate::pty::Pty;
 use crate::recording::Recording;
 use crate::redact::Redactor;
 use crate::screen::Screen;
 use crate::shell::Shell;
-use crate::transcript::Transcript;
+use crate::size::Size;
+use crate::transcript::{Transcript, View};
 
 /// How long a probe may take. Whoever needs the answer asks again.
-const PROBE_TIME: Duration = Duration::from_secs(1);
+pub const PROBE_TIME: Duration = Duration::from_secs(1);
+
+/// The helper's end of its channel.
+pub type WorkerLink = Link<FromHelper, ToHelper>;
 
 pub struct Shared {
     pub state: Mutex<State>,
@@ -30,8 +35,8 @@ pub struct Shared {
     pub pump: Notify,
     /// Keeps writes whole. Holds the length of the line that is being typed.
     pub writer: tokio::sync::Mutex<usize>,
-    pub requests: mpsc::Sender<Request>,
-    pub on_needs_user: Box<dyn Fn(NeedsUser) + Send + Sync>,
+    pub id: TerminalId,
+    pub worker: Arc<WorkerLink>,
 }
 
 impl Shared {
@@ -51,13 +56,13 @@ impl Shared {
         self.ask(Request::Probe, PROBE_TIME).await.unwrap_or(InputWait::Unanswered)
     }
 
-    pub async fn ask<T>(&self, request: impl FnOnce(oneshot::Sender<T>) -> Request, limit: Duration) -> Option<T> {
-        let (sender, reply) = oneshot::channel();
-        let exchange = async {
-            self.requests.send(request(sender)).await.ok()?;
-            reply.await.ok()
-        };
-        timeout(limit, exchange).await.ok()?
+    /// `None` if the worker does not answer within `limit`.
+    pub async fn ask<T: DeserializeOwned>(
+        &self,
+        request: impl FnOnce(ReplyTo<T>) -> Request,
+        limit: Duration,
+    ) -> Option<T> {
+        timeout(limit, self.worker.call(|reply| (self.id, request(reply)))).await.ok()?.ok()
     }
 }
 
@@ -70,16 +75,17 @@ pub struct State {
     pub redactor: Redactor,
     pub recording: Option<Recording>,
     /// Why the recording was cut short.
-    pub warnings: Vec<String>,
+    pub warning: Option<String>,
     pub shell: Option<Shell>,
     /// When there was last input or output.
     pub active_at: Instant,
     /// A call is using the unread position.
     pub claimed: bool,
+    /// The last call that used it, and where it was before that call last moved it.
+    pub last_reader: Option<(CallId, (View, u64))>,
     /// The raw offset that a waiting expect has seen.
     pub expect_seen: Option<u64>,
     pub attached: BTreeMap<u64, Attached>,
-    pub needs_user: bool,
     /// A person has left, and no wait has reported it yet.
     pub handed_back: bool,
     pub exit_code: Option<i32>,
@@ -91,7 +97,40 @@ pub struct State {
     pub eof: bool,
 }
 
+/// What the terminal knows of one attachment.
+pub struct Attached {
+    pub answers_queries: bool,
+    pub lossless_at: Option<u64>,
+    pub read_only: bool,
+    /// `None` until the first redraw.
+    pub offset: Option<u64>,
+}
+
 impl State {
+    /// With no PTY, shell or recording yet.
+    pub fn new(size: Size) -> Self {
+        Self {
+            pty: None,
+            transcript: Transcript::default(),
+            screen: Screen::new(size),
+            echoes: Echoes::default(),
+            redactor: Redactor::default(),
+            recording: None,
+            warning: None,
+            shell: None,
+            active_at: Instant::now(),
+            claimed: false,
+            last_reader: None,
+            expect_seen: None,
+            attached: BTreeMap::new(),
+            handed_back: false,
+            exit_code: None,
+            closed: false,
+            abandoned: false,
+            eof: false,
+        }
+    }
+
     /// Takes output that has passed the redactor.
     pub fn ingest(&mut self, bytes: &[u8]) {
         if let Some(recording) = &mut self.recording {
@@ -119,7 +158,9 @@ impl State {
 
     /// Whether reading must pause for a reader that may lose nothing.
     pub fn reader_lags(&self) -> bool {
-        let lossless = self.attached.values().filter_map(|person| person.lossless_at);
+        // What is read after the program's end fits in the transcript, so a slow person does not hold that up.
+        let lossless =
+            self.attached.values().filter_map(|person| person.lossless_at.filter(|_| self.exit_code.is_none()));
         lossless.chain(self.expect_seen).any(|seen| self.transcript.raw.end().saturating_sub(seen) > READER_LAG_BYTES)
     }
 

@@ -1,49 +1,27 @@
 //! The handle on a terminal: its life, the methods that never wait for output, and what the others share.
 
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use sandboxd_protocol::terminals::{self, Closed, ShellResize, ShellSignal};
+use sandboxd_ipc::{CallId, Json};
+use sandboxd_protocol::terminals::{self, Closed, ShellClose, ShellScreen, ShellSignal};
 use sandboxd_protocol::{Empty, Error, Result, Seconds, Signal};
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::Notify;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::launch::Hooks;
-use crate::limits::{RECORDING_BYTES, STALL_TIME};
-use crate::link::{NeedsUser, Request};
-use crate::pty::{Pty, Size};
+use crate::limits::STALL_TIME;
+use crate::messages::{Finished, InputWait, Request, TerminalId};
+use crate::patience::Patience;
+use crate::pty::Pty;
 use crate::pump;
 use crate::recording::Recording;
 use crate::recording_file::RecordingFile;
-use crate::screen::Screen;
-use crate::shell::Shell;
-use crate::state::{Shared, State};
+use crate::size::Size;
+use crate::state::{Shared, State, WorkerLink};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a program has to act on a hang-up before it is killed.
 const HANGUP_GRACE: Duration = Duration::from_secs(2);
-
-pub struct Options {
-    pub size: Size,
-    /// From [`crate::Integration::install`]. Without them there is no `shell_exec`.
-    pub hooks: Option<Hooks>,
-    /// An empty file to record in.
-    pub recording: Option<OwnedFd>,
-    /// Where the engine asks for what only the sandbox can do.
-    pub requests: mpsc::Sender<Request>,
-    pub on_needs_user: Box<dyn Fn(NeedsUser) + Send + Sync>,
-}
-
-/// What `list_shells` shows of a terminal.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Summary {
-    pub size: Size,
-    pub exit_code: Option<i32>,
-    pub attached: usize,
-    pub needs_user: bool,
-    pub closed: bool,
-}
 
 /// A handle on a terminal. Dropping the last one hangs it up.
 ///
@@ -61,67 +39,48 @@ impl Drop for Owner {
 }
 
 impl Terminal {
-    /// Sizes the PTY and reads it from now on, in a task on the current runtime.
-    pub fn start(master: OwnedFd, options: Options) -> Result<Self> {
-        let pty = Arc::new(Pty::new(master)?);
-        pty.resize(options.size)?;
-        let state = State {
-            pty: Some(pty.clone()),
-            transcript: Default::default(),
-            screen: Screen::new(options.size),
-            echoes: Default::default(),
-            redactor: Default::default(),
-            recording: options.recording.is_some().then(|| Recording::new(options.size)),
-            warnings: Vec::new(),
-            shell: options.hooks.map(Shell::new),
-            active_at: Instant::now(),
-            claimed: false,
-            expect_seen: None,
-            attached: Default::default(),
-            needs_user: false,
-            handed_back: false,
-            exit_code: None,
-            closed: false,
-            abandoned: false,
-            eof: false,
-        };
-        let shared = Arc::new(Shared {
-            state: Mutex::new(state),
-            changed: Notify::new(),
-            pump: Notify::new(),
-            writer: Default::default(),
-            requests: options.requests,
-            on_needs_user: options.on_needs_user,
-        });
-        let file = options.recording.map(|file| RecordingFile::new(file, RECORDING_BYTES));
-        tokio::spawn(pump::run(shared.clone(), pty, file));
-        Ok(Self(Arc::new(Owner(shared))))
+    pub fn new(id: TerminalId, state: State, worker: Arc<WorkerLink>) -> Self {
+        let (changed, pump, writer) = (Notify::new(), Notify::new(), Default::default());
+        Self(Arc::new(Owner(Arc::new(Shared { state: Mutex::new(state), changed, pump, writer, id, worker }))))
     }
 
-    /// Reports that the program has ended. What it printed is still read, and then the terminal is hung up.
-    pub fn exited(&self, exit_code: i32) {
+    /// Reads the PTY from now on, in a task on the current runtime.
+    pub fn start(&self, pty: Arc<Pty>, recording: Option<RecordingFile>) {
+        let mut state = self.lock();
+        state.pty = Some(pty.clone());
+        state.recording = recording.is_some().then(|| Recording::new(state.screen.size()));
+        tokio::spawn(pump::run(self.0.0.clone(), pty, recording));
+    }
+
+    /// Notes that the program has ended, reads what it printed, and hangs the terminal up.
+    pub async fn finish(&self, exit_code: i32, last_bytes: usize) -> Finished {
         self.shared().update(|state| _ = state.exit_code.get_or_insert(exit_code));
-    }
-
-    /// Waits until the program has ended and its output is in the transcript and the recording.
-    pub async fn finished(&self) -> Option<i32> {
-        self.until(|state| state.eof.then_some(state.exit_code)).await
-    }
-
-    /// What a person should know. It is complete once the terminal has [finished](Self::finished).
-    pub fn warnings(&self) -> Vec<String> {
-        self.lock().warnings.clone()
-    }
-
-    pub fn summary(&self) -> Summary {
+        self.finished().await;
         let state = self.lock();
-        Summary {
-            size: state.screen.size(),
-            exit_code: state.exit_code,
-            attached: state.attached.len(),
-            needs_user: state.needs_user,
-            closed: state.closed,
+        let output_bytes = state.transcript.raw.end();
+        let last_output =
+            state.transcript.raw.copy(output_bytes.saturating_sub(last_bytes as u64)..output_bytes).into();
+        Finished { output_bytes, last_output, warning: state.warning.clone() }
+    }
+
+    /// Notes which call has just been answered, for [`Self::take_back`].
+    pub fn answered(&self, call: CallId) {
+        let state = &mut *self.lock();
+        if let Some(before) = state.transcript.unread_before.take_if(|_| !state.claimed) {
+            state.last_reader = Some((call, before));
         }
+    }
+
+    /// Makes what `call` last read unread again, unless another call has read since.
+    pub fn take_back(&self, call: CallId) {
+        let state = &mut *self.lock();
+        if let Some((_, before)) = state.last_reader.take_if(|(last, _)| *last == call) {
+            state.transcript.rewind(before);
+        }
+    }
+
+    async fn finished(&self) {
+        self.until(|state| state.eof.then_some(())).await;
     }
 
     /// `shell_signal`.
@@ -129,26 +88,13 @@ impl Terminal {
         self.send_signal(params.signal).await
     }
 
-    /// About what its output takes up in memory, once the screen has been looked at.
-    pub fn bytes_held(&self) -> usize {
-        let state = self.lock();
-        let kept =
-            [&state.transcript.raw, &state.transcript.clean].map(|ring| (ring.end() - ring.tail_start()) as usize);
-        kept.iter().sum::<usize>() + state.screen.bytes_held()
-    }
-
     /// `shell_screen`.
-    pub fn screen(&self) -> Result<terminals::Screen> {
+    pub async fn screen(&self, _: ShellScreen) -> Result<terminals::Screen> {
         Ok(self.open()?.screen.snapshot())
     }
 
-    /// `shell_resize`.
-    pub fn resize(&self, params: ShellResize) -> Result<Empty> {
-        self.set_size(Size::new(params.rows, params.cols)?).map(|()| Empty {})
-    }
-
     /// `shell_close`. Once polled, it runs to its end even if the future is dropped.
-    pub async fn close(&self) -> Result<Closed> {
+    pub async fn close(&self, _: ShellClose) -> Result<Closed> {
         self.open()?.closed = true;
         self.shared().pump.notify_one();
         let terminal = self.clone();
@@ -164,12 +110,7 @@ impl Terminal {
         Ok(Closed { exit_code: closing.await.ok().flatten() })
     }
 
-    /// Closes a terminal whose program has ended, and lets what that left behind live on.
-    pub fn retire(&self) {
-        self.shared().update(|state| state.closed |= state.eof);
-    }
-
-    pub(crate) fn set_size(&self, size: Size) -> Result<()> {
+    pub fn resize(&self, size: Size) -> Result<()> {
         let pty = self.pty()?;
         self.shared().update(|state| {
             pty.resize(size)?;
@@ -182,9 +123,10 @@ impl Terminal {
     pub(crate) async fn send_signal(&self, signal: Option<Signal>) -> Result<Empty> {
         self.pty()?;
         self.lock().shell.iter_mut().for_each(|shell| shell.typed_ahead = true);
-        let sent = self.shared().ask(|reply| Request::Signal(signal.unwrap_or(Signal::INT), reply), STALL_TIME).await;
+        let sent =
+            self.shared().ask(|reply| Request::Signal(Json(signal.unwrap_or(Signal::INT)), reply), STALL_TIME).await;
         let silent = || Error::io("signal the foreground job", rustix::io::Errno::TIMEDOUT).advise("try shell_close");
-        sent.ok_or_else(silent)?.map(|()| Empty {})
+        sent.ok_or_else(silent).map(|()| Empty {})
     }
 
     pub(crate) fn shared(&self) -> &Shared {
@@ -199,7 +141,7 @@ impl Terminal {
     pub(crate) fn open(&self) -> Result<MutexGuard<'_, State>> {
         let state = self.lock();
         if state.closed {
-            return Err(Error::not_found("the terminal is closed; start another with open_shell"));
+            return Err(closed());
         }
         Ok(state)
     }
@@ -212,9 +154,11 @@ impl Terminal {
 
     /// Takes the unread position for one call.
     pub(crate) fn claim(&self) -> Result<Claim<'_>> {
-        if std::mem::replace(&mut self.open()?.claimed, true) {
+        let mut state = self.open()?;
+        if std::mem::replace(&mut state.claimed, true) {
             return Err(Error::busy("another call is reading this terminal; wait for it, or cancel it"));
         }
+        (state.last_reader, state.transcript.unread_before) = (None, None);
         Ok(Claim(self))
     }
 
@@ -227,6 +171,29 @@ impl Terminal {
             }
             changed.await;
         }
+    }
+
+    /// Waits until `done` holds, and returns what the job was doing then. `None` if the job used up `limit` first.
+    ///
+    /// Between probes `done` is asked with `Unanswered`. A job counts as `Reading` only once it has taken all input.
+    pub(crate) async fn patiently(
+        &self,
+        limit: Duration,
+        done: impl Fn(&State, InputWait) -> bool,
+    ) -> Option<InputWait> {
+        let mut patience = Patience::new(limit);
+        while !done(&self.lock(), InputWait::Unanswered) {
+            let is_behind = self.pty().is_ok_and(|pty| pty.input_queued());
+            let job = match self.shared().probe().await {
+                InputWait::Reading | InputWait::Unknown if is_behind => InputWait::NotReading,
+                job => job,
+            };
+            if done(&self.lock(), job) {
+                return Some(job);
+            }
+            self.within(patience.next_look(job)?, |state| done(state, InputWait::Unanswered)).await;
+        }
+        Some(InputWait::Unanswered)
     }
 
     /// Whether `check` came true by the deadline.
@@ -250,6 +217,11 @@ impl Drop for Claim<'_> {
 
 pub(crate) fn deadline(timeout: Option<Seconds>) -> Instant {
     Instant::now() + timeout.map_or(DEFAULT_TIMEOUT, |seconds| seconds.0)
+}
+
+/// The error of a call on a terminal that has been closed.
+pub fn closed() -> Error {
+    Error::not_found("the terminal is closed; start another with open_shell")
 }
 
 pub(crate) fn ended(exit_code: Option<i32>) -> Error {

@@ -7,13 +7,14 @@ use std::ops::Range;
 
 use sandboxd_output::{HeadTail, Scanner, Token};
 use sandboxd_protocol::text::{is_continuation, whole_characters};
+use serde::{Deserialize, Serialize};
 
 use crate::limits::TRANSCRIPT_BYTES;
 
 /// The least distance between checkpoints, and so about the work of converting an offset.
 const CHECKPOINT_BYTES: u64 = 4096;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum View {
     #[default]
     Clean,
@@ -34,10 +35,16 @@ pub struct Transcript {
     /// Places from which cleaning can be repeated, to convert an offset from one view to the other.
     checkpoints: VecDeque<Checkpoint>,
     unread: (View, u64),
+    /// Where that was before it last moved, until this is taken.
+    pub unread_before: Option<(View, u64)>,
     finished: bool,
 }
 
-#[derive(Clone, Copy, Default)]
+/// What a transcript that has ended has beside its bytes.
+#[derive(Serialize, Deserialize)]
+pub struct Positions(VecDeque<Checkpoint>, (View, u64), Cleaner);
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Checkpoint {
     raw: u64,
     clean: u64,
@@ -54,11 +61,19 @@ impl Default for Transcript {
     fn default() -> Self {
         let [raw, clean] = [(); 2].map(|()| HeadTail::tail_only(TRANSCRIPT_BYTES));
         let (scanner, cleaner, checkpoints, unread) = Default::default();
-        Self { raw, clean, scanner, cleaner, checkpoints, unread, finished: false }
+        Self { raw, clean, scanner, cleaner, checkpoints, unread, unread_before: None, finished: false }
     }
 }
 
 impl Transcript {
+    pub fn ended(raw: HeadTail, clean: HeadTail, Positions(checkpoints, unread, cleaner): Positions) -> Self {
+        Self { raw, clean, checkpoints, unread, cleaner, finished: true, ..Self::default() }
+    }
+
+    pub fn positions(&self) -> Positions {
+        Positions(self.checkpoints.clone(), self.unread, self.cleaner)
+    }
+
     /// Adds output, and shows `observe` each token with the clean offset that it is at. Returns the new clean text.
     pub fn push(&mut self, bytes: &[u8], mut observe: impl FnMut(Token, u64)) -> Vec<u8> {
         let due = self.checkpoints.back().is_none_or(|last| self.raw.end() >= last.raw + CHECKPOINT_BYTES);
@@ -88,13 +103,13 @@ impl Transcript {
         self.scanner.pending()
     }
 
-    pub fn ring(&self, view: View) -> &HeadTail {
+    pub fn buffer(&self, view: View) -> &HeadTail {
         if view == View::Raw { &self.raw } else { &self.clean }
     }
 
     /// The end of the output, short of a character that is still incomplete.
     pub fn end(&self, view: View) -> u64 {
-        let end = self.ring(view).end();
+        let end = self.buffer(view).end();
         if view == View::Clean || self.finished {
             return end;
         }
@@ -107,15 +122,21 @@ impl Transcript {
     }
 
     pub fn consume(&mut self, view: View, offset: u64) {
+        self.unread_before = Some(self.unread);
         if offset > self.unread(view) {
             self.unread = (view, offset);
         }
     }
 
+    /// Moves the unread position back to where [`Self::unread_before`] was.
+    pub fn rewind(&mut self, unread: (View, u64)) {
+        self.unread = unread;
+    }
+
     /// What is kept of `range`, and how many bytes before that are not.
     pub fn read(&self, view: View, range: Range<u64>) -> (Vec<u8>, u64) {
-        let mut bytes = self.ring(view).copy(range.clone());
-        if range.start < self.ring(view).tail_start() {
+        let mut bytes = self.buffer(view).copy(range.clone());
+        if range.start < self.buffer(view).tail_start() {
             bytes.drain(..bytes.iter().take(3).take_while(|&&byte| is_continuation(byte)).count());
         }
         if view == View::Clean {
@@ -162,7 +183,7 @@ pub fn end_redrawn_lines(text: &mut [u8]) {
 }
 
 /// Keeps the text, and of the carriage returns only those after which a line is written over.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Cleaner {
     mid_line: bool,
     returned: bool,

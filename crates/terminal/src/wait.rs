@@ -6,8 +6,8 @@ use sandboxd_protocol::terminals::{Miss, Reached, ShellRead, ShellWait, Unread, 
 use sandboxd_protocol::{Encoding, Result};
 use tokio::time::Instant;
 
-use crate::exec::no_shell;
-use crate::link::InputWait;
+use crate::messages::InputWait;
+use crate::shell::no_shell;
 use crate::state::State;
 use crate::terminal::{Terminal, deadline};
 use crate::transcript::View;

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::echo::Echoer;
 use crate::limits::{STALL_TIME, WRITE_STALL, WRITE_TIME};
-use crate::link::InputWait;
+use crate::messages::InputWait;
 use crate::patience::Patience;
 use crate::pty::{self, Pty};
 use crate::terminal::Terminal;

@@ -1,4 +1,6 @@
-//! The size of everything that a client or a command can grow in the daemon. `hello` reports these.
+//! The size of everything that a client or a command can grow in the worker, and how long it waits.
+//!
+//! `hello` reports those in the first block under their names, so none of those can be renamed.
 
 use std::time::Duration;
 
@@ -35,6 +37,12 @@ limits! {
     DEFAULT_OUTPUT_BYTES = 1 << 20;
     /// The most that it can ask for.
     OUTPUT_BYTES = 64 << 20;
+    /// What is kept of a stream even when its sandbox's budget is used up.
+    LEAST_OUTPUT_BYTES = 64 << 10;
+    /// The budget for the output of one sandbox's running commands, if its memory limit allows that much.
+    SANDBOX_OUTPUT_BYTES = 256 << 20;
+    /// The same for the screens of its terminals.
+    SANDBOX_SCREEN_BYTES = 512 << 20;
     /// A command's arguments and variables, as in `execve`.
     COMMAND_BYTES = 2 << 20;
     /// How much of a command line the registry remembers.
@@ -43,7 +51,7 @@ limits! {
     NAME_BYTES = 128;
     /// Denials reported for one command.
     DENIALS = 16;
-    /// Threads for each kind of look at the host's files: for hints, for worktrees, and for moved grants.
+    /// Threads in each of the pools in `blocking`.
     LOOKING_THREADS = 64;
     /// Inotify watches of one worker. They come out of a quota that its user's other programs need too.
     WATCHED_DIRECTORIES = 8192;
@@ -53,19 +61,34 @@ limits! {
     NETWORK_LOG_RATE = 5;
 }
 
+/// The budget for output is this part of a sandbox's memory limit. It comes on top, since the worker holds it.
+pub const OUTPUT_SHARE: usize = 4;
+
+/// The budget for screens is this part of it. They are within the limit, and the rest is left for the commands.
+pub const SCREEN_SHARE: usize = 2;
+
+/// The most bytes that are copied or encoded at once on the thread that serves every client: about a millisecond.
+pub const STEP_BYTES: usize = 256 << 10;
+
+/// Helpers at once that serve a call on a terminal which has ended.
+pub const RESTORED_TERMINALS: usize = 2;
+
+/// The most that is passed on of the text that a case tagged `needs_user` matched.
+pub const PROMPT_CHARACTERS: usize = 256;
+
 /// How long a launcher that was made ahead waits for its plan. After that, nothing of it is left.
 pub const SPARE_LAUNCHER_LIFE: Duration = Duration::from_secs(1);
 
 /// How long a launch or the start of a command may take. Only a hung filesystem takes this long.
 pub const START_DEADLINE: Duration = Duration::from_secs(30);
 
-/// How long a reaper has to answer, and killed processes to go.
+/// How long init, a reaper or a proxy has to answer, and killed processes to go.
 pub const ANSWER_DEADLINE: Duration = Duration::from_secs(10);
 
 /// How long a result waits for its hints. Only a filesystem that is hung or far away takes this long.
 pub const HINT_DEADLINE: Duration = Duration::from_millis(300);
 
-/// How long a command waits for a look at its workspace and that repository's other worktrees.
+/// How long a command waits for a check of its granted and guarded paths, and of that repository's other worktrees.
 pub const LOOK_DEADLINE: Duration = Duration::from_secs(3);
 
 /// How long servers get to take the last bytes of a sandbox that has ended.

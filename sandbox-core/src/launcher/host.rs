@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use rustix::process::Rlimit;
 
 use super::id_map::IdMap;
-use crate::plan::Privilege;
+use crate::plan::{Caller, Privilege};
 use crate::sys::SingleThreaded;
 
 /// What every launcher of one daemon shares.
@@ -22,4 +22,14 @@ pub struct Host {
     pub supervisor: OwnedFd,
     /// The descriptor limit of commands.
     pub descriptor_limit: Rlimit,
+}
+
+impl Host {
+    /// Whom a caller's helpers run as: the caller, but for root. A rootless daemon has only its own id.
+    pub fn helper_user(&self, caller: &Caller) -> Caller {
+        match (caller.uid, self.privilege) {
+            (0, Privilege::Privileged) => Caller { uid: self.reserved_id, gid: self.reserved_id, groups: Vec::new() },
+            _ => caller.clone(),
+        }
+    }
 }

@@ -7,7 +7,7 @@ mod detached;
 pub mod diagnose;
 mod host;
 mod id_map;
-mod mount_api;
+pub(crate) mod mount_api;
 pub mod mount_template;
 mod mounts;
 mod network;
@@ -30,7 +30,7 @@ pub use self::host::Host;
 pub use self::id_map::IdMap;
 use self::rootfs::Rootfs;
 use crate::cgroup::{Ceilings, Cgroup};
-use crate::confine::{landlock, privileges, seccomp};
+use crate::confine::{detach, landlock, privileges, seccomp};
 use crate::oom_score::OomScore;
 use crate::plan::{Answer, Caller, Failure, Handle, Identity, Launched, NetworkKind, Plan, Privilege};
 use crate::sys::{self, SingleThreaded};
@@ -54,6 +54,9 @@ pub struct Confined<'a> {
     /// The channel to the worker.
     pub channel: BorrowedFd<'a>,
     pub oom_score: OomScore,
+    /// For the proxy helper, in a sandbox with its own network: the name server's UDP and TCP sockets, and then with an
+    /// allow-list the raw sockets that see each attempt to connect, for IPv4 and, if the kernel has it, IPv6.
+    pub network_sockets: Vec<OwnedFd>,
     /// The descriptor limit of commands.
     pub descriptor_limit: Rlimit,
 }
@@ -63,6 +66,7 @@ struct Prepared {
     rootfs: Rootfs,
     oom_score: OomScore,
     handles: Vec<(Handle, OwnedFd)>,
+    network_sockets: Vec<OwnedFd>,
 }
 
 impl Launcher<'_> {
@@ -81,24 +85,28 @@ impl Launcher<'_> {
     fn run(&self, channel: &Channel<Answer, Plan>) -> std::io::Result<()> {
         let prepared = self.prepare();
         let Some((plan, sources)) = channel.receive()? else { return Ok(()) };
-        let (launched, handles, oom_score) = match prepared.map_err(Failure::from).and_then(|prepared| {
-            let Prepared { rootfs, oom_score, mut handles } = prepared;
-            Ok((self.launch(rootfs, &plan, sources, &mut handles)?, handles, oom_score))
-        }) {
-            Ok(sandbox) => sandbox,
-            Err(failure) => return channel.send(&Err(failure), &[]),
-        };
+        let (launched, handles, oom_score, network_sockets) =
+            match prepared.map_err(Failure::from).and_then(|prepared| {
+                let Prepared { rootfs, oom_score, handles, mut network_sockets } = prepared;
+                let names = handles.iter().map(|(handle, _)| *handle).collect();
+                let launched = self.launch(rootfs, &plan, sources, names, &mut network_sockets)?;
+                Ok((launched, handles, oom_score, network_sockets))
+            }) {
+                Ok(sandbox) => sandbox,
+                Err(failure) => return channel.send(&Err(failure), &[]),
+            };
         let fds: Vec<BorrowedFd<'_>> = handles.iter().map(|(_, fd)| fd.as_fd()).collect();
         channel.send(&Ok(launched), &fds)?;
         drop(handles);
-        sys::close_all_but(&[channel.as_fd(), oom_score.as_fd()])?;
+        let kept = network_sockets.iter().map(AsFd::as_fd).chain([channel.as_fd(), oom_score.as_fd()]);
+        sys::close_all_but(&Vec::from_iter(kept))?;
         let (alone, descriptor_limit) = (self.host.alone, self.host.descriptor_limit);
-        (self.init)(Confined { alone, channel: channel.as_fd(), oom_score, descriptor_limit })
+        (self.init)(Confined { alone, channel: channel.as_fd(), oom_score, network_sockets, descriptor_limit })
     }
 
     fn prepare(&self) -> Result<Prepared> {
         privileges::die_with(self.host.supervisor.as_fd())?;
-        leave_the_daemon(self.host.alone)?;
+        detach::from_the_daemon(self.host.alone, c"sbx-init")?;
         self.cgroup.join()?;
         let oom_score = OomScore::open(self.host.privilege)?;
         let mut namespaces = CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS;
@@ -106,13 +114,11 @@ impl Launcher<'_> {
         nix::sched::unshare(namespaces).map_err(|cause| diagnose::namespaces("make namespaces", cause.into()))?;
         rustix::system::sethostname(crate::plan::HOSTNAME.as_bytes()).step("set the host name")?;
         let mut handles = self.cgroup.event_files()?;
-        if self.network == NetworkKind::Own {
-            handles.extend(network::set_up()?);
-        }
+        let network_sockets = if self.network == NetworkKind::Own { network::set_up()? } else { Vec::new() };
         let rootfs = Rootfs::build(self.host.template.as_ref(), self.cgroup, self.network)?;
-        handles.push((Handle::Root, rootfs.share_with(self.caller)?));
+        handles.push((Handle::Root, rootfs.share_with(&self.host.helper_user(self.caller))?));
         privileges::empty_bounding_set()?;
-        Ok(Prepared { rootfs, oom_score, handles })
+        Ok(Prepared { rootfs, oom_score, handles, network_sockets })
     }
 
     fn launch(
@@ -120,7 +126,8 @@ impl Launcher<'_> {
         rootfs: Rootfs,
         plan: &Plan,
         sources: Vec<OwnedFd>,
-        handles: &mut Vec<(Handle, OwnedFd)>,
+        handles: Vec<Handle>,
+        network_sockets: &mut Vec<OwnedFd>,
     ) -> Result<Launched, Failure> {
         plan.check(self.caller, sources.len())?;
         if NetworkKind::from(plan.network) != self.network {
@@ -141,7 +148,7 @@ impl Launcher<'_> {
             rootfs.guard_proc(self.network).step("guard /proc")?;
         }
         if plan.network == NetworkMode::Allowlist {
-            handles.extend(network::catch_connections()?);
+            network_sockets.extend(network::catch_connections()?);
         }
 
         // From here on every path is walked with the user's own rights.
@@ -159,7 +166,6 @@ impl Launcher<'_> {
         seccomp::load(seccomp::Filter::Sandbox)?; // Last, so that it need not allow the above.
         privileges::die_with(self.host.supervisor.as_fd())?;
 
-        let handles = handles.iter().map(|(handle, _)| *handle).collect();
         Ok(Launched { uid: user.uid, landlock: abi, limits, tmp, handles })
     }
 
@@ -178,14 +184,4 @@ impl Launcher<'_> {
             }
         }
     }
-}
-
-/// Lets go of the daemon's terminal, log and command line.
-fn leave_the_daemon(alone: SingleThreaded) -> Result<()> {
-    rustix::process::setsid().step("start a session")?;
-    rustix::process::umask(Mode::empty());
-    let null = std::fs::File::options().read(true).write(true).open("/dev/null").step("open /dev/null")?;
-    let (stdin, stdout, stderr) = (rustix::stdio::dup2_stdin, rustix::stdio::dup2_stdout, rustix::stdio::dup2_stderr);
-    stdin(&null).and(stdout(&null)).and(stderr(&null)).step("close the daemon's streams")?;
-    sys::set_title(alone, c"sbx-init").step("name init")
 }

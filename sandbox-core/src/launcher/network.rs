@@ -1,6 +1,6 @@
 //! Sets up a sandbox's own network namespace, which has a loopback interface and nothing else.
 //!
-//! The worker gets a few sockets in it, through which it answers lookups and sees what was tried.
+//! The proxy helper gets a few sockets in it, through which it answers lookups and sees what was tried.
 
 use std::io;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
@@ -10,7 +10,7 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, 
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 
-use crate::plan::{Handle, NAMESERVER};
+use crate::plan::NAMESERVER;
 
 /// The first interface of every network namespace.
 const LOOPBACK: u32 = 1;
@@ -29,7 +29,7 @@ const ONLY_SYN: [[u8; 8]; 5] = [
 ];
 
 /// Brings up the loopback interface, and returns the name server's sockets.
-pub fn set_up() -> Result<[(Handle, OwnedFd); 2]> {
+pub fn set_up() -> Result<Vec<OwnedFd>> {
     let up = (libc::IFF_UP as u32).to_ne_bytes();
     // `struct ifinfomsg`: family and type, index, flags, and which flags to change.
     let link = [[0; 4], LOOPBACK.to_ne_bytes(), up, up].concat();
@@ -38,14 +38,14 @@ pub fn set_up() -> Result<[(Handle, OwnedFd); 2]> {
         let (datagrams, streams) =
             (UdpSocket::bind((NAMESERVER, DNS_PORT))?, TcpListener::bind((NAMESERVER, DNS_PORT))?);
         datagrams.set_nonblocking(true).and(streams.set_nonblocking(true))?;
-        io::Result::Ok([(Handle::DnsDatagrams, datagrams.into()), (Handle::DnsStreams, streams.into())])
+        io::Result::Ok(vec![datagrams.into(), streams.into()])
     };
     listen().step("open the sandbox's name server")
 }
 
-/// For an allow-list: makes every address local, so that the worker can listen on any and a connection to the
+/// For an allow-list: makes every address local, so that the proxy can listen on any and a connection to the
 /// rest is reset at once. Returns the sockets that see each attempt. No packet can leave, as before.
-pub fn catch_connections() -> Result<Vec<(Handle, OwnedFd)>> {
+pub fn catch_connections() -> Result<Vec<OwnedFd>> {
     // With no address but 127.0.0.1, glibc takes IPv4 for unconfigured and looks nothing up.
     add_address(NAMESERVER).step("add the name server's address")?;
     let catch = |family: AddressFamily, program: &[u8]| {
@@ -61,7 +61,7 @@ pub fn catch_connections() -> Result<Vec<(Handle, OwnedFd)>> {
     let v6 = v6.filter(|socket| {
         nix::sys::socket::setsockopt(socket, nix::sys::socket::sockopt::Ipv6RecvPacketInfo, &true).is_ok()
     });
-    Ok([(Handle::AttemptsV4, v4)].into_iter().chain(v6.map(|socket| (Handle::AttemptsV6, socket))).collect())
+    Ok([v4].into_iter().chain(v6).collect())
 }
 
 fn add_address(address: Ipv4Addr) -> io::Result<()> {

@@ -169,8 +169,9 @@ impl Rootfs {
     }
 
     /// A mount of the root's tmpfs alone, which stays writable for the worker. It leads to no file of the host's.
-    pub fn share_with(&self, caller: &Caller) -> Result<OwnedFd> {
-        give(self.root.as_fd(), SHARED_SOURCE, caller).step("make the shared directory")?;
+    /// `helper` is the user who gets the shared directory in it.
+    pub fn share_with(&self, helper: &Caller) -> Result<OwnedFd> {
+        give(self.root.as_fd(), SHARED_SOURCE, helper).step("make the shared directory")?;
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
         rustix::mount::open_tree(&self.root, "", flags).step("share the sandbox's root")
     }

@@ -95,7 +95,7 @@ impl Listener {
             Err(cause) => {
                 // Out of descriptors, the connection stays queued and would wake the supervisor again at once.
                 tracing::warn!("{}", Error::io("accept a connection", cause));
-                std::thread::sleep(super::RETRY * 10);
+                std::thread::sleep(super::limits::RETRY * 10);
                 None
             }
         }

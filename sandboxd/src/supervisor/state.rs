@@ -53,7 +53,7 @@ impl State {
         while let Err(cause) = users.try_lock() {
             match cause {
                 fs::TryLockError::Error(cause) => return Err(Error::io(step(), cause)),
-                _ if Instant::now() < deadline => std::thread::sleep(super::RETRY),
+                _ if Instant::now() < deadline => std::thread::sleep(super::limits::RETRY),
                 _ => return Err(Error::busy(format!("{}: {}", step(), in_use(&users)))),
             }
         }

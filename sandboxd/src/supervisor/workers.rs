@@ -76,7 +76,7 @@ impl Worker {
             connections: 0,
             is_serving: true,
         };
-        worker.send(ToWorker::Start(settings), fds);
+        worker.send(ToWorker::Settings(settings), fds);
         Ok(worker)
     }
 

@@ -1,6 +1,8 @@
 //! The Files methods. Each is done by a confined child of the sandbox's init, so it has exactly a command's rights.
 
-use sandboxd_approval::{Action, Call, FileChange};
+use std::sync::Arc;
+
+use sandboxd_approval::{Action, Call, FileChange, Gate};
 use sandboxd_init::files::{Action as FileAction, Output, Reply, Request};
 use sandboxd_init::messages::Role;
 use sandboxd_protocol::error::Context;
@@ -10,17 +12,17 @@ use sandboxd_protocol::files::{
 };
 use sandboxd_protocol::{Empty, Error, Method, Result};
 
-use crate::client::Client;
+use crate::instance::Instance;
 use crate::process::hints;
-use crate::sandbox::Instance;
-use crate::{limits, uncancelled};
+use crate::sandbox::Scope;
+use crate::{audit, blocking, limits};
 
 /// Declares each handler, with the field that holds its `approval_id` if it writes.
 macro_rules! handlers {
     ($($name:ident: $params:ty => $kind:ident($output:ty) $(, $approval_id:ident)?;)*) => {
-        $(pub async fn $name(client: &Client, mut params: $params) -> Result<$output> {
+        $(pub async fn $name(scope: &Scope, gate: &Arc<Gate>, mut params: $params) -> Result<$output> {
             let (sandbox_id, approval_id) = (params.sandbox_id.take(), None $(.or(params.$approval_id.take()))?);
-            match serve(client, <$params>::NAME, sandbox_id, approval_id, params.try_into()?).await? {
+            match serve(scope, gate, <$params>::NAME, sandbox_id, approval_id, params.try_into()?).await? {
                 Output::$kind(output) => Ok(output),
                 _ => Err(Error::io("read the sandbox's answer", rustix::io::Errno::PROTO)),
             }
@@ -41,13 +43,14 @@ handlers! {
 }
 
 async fn serve(
-    client: &Client,
+    scope: &Scope,
+    gate: &Arc<Gate>,
     method: &str,
     sandbox_id: Option<String>,
     approval_id: Option<String>,
     request: Request,
 ) -> Result<Output> {
-    let (worker, sandbox) = (&client.worker, client.sandbox_or_default(sandbox_id.as_deref()).await?);
+    let sandbox = scope.sandbox_or_default(sandbox_id.as_deref()).await?;
     let admitted = if request.writes() {
         // A move changes its destination above all.
         let (path, from, input) = match &request.action {
@@ -57,20 +60,24 @@ async fn serve(
         };
         // The text that is shown can be the same for two names that are not UTF-8.
         let target = if let FileAction::MakeLink { target } = &request.action { &target[..] } else { &[] };
-        let (scope, binding) = (sandbox.rule_scope(), [&request.path[..], path, target].join(&0));
+        let (rule_scope, binding) = (sandbox.record.rule_scope(), [&request.path[..], path, target].join(&0));
         let (path, from) = (String::from_utf8_lossy(path), from.map(|from| String::from_utf8_lossy(from)));
         let options = &options(&request.action);
-        let change = FileChange { method, top: &sandbox.workspace, path: &path, from: from.as_deref(), options };
-        let call = Call { input, binding: &binding, ..Call::new(Some(&sandbox.id), &scope, Action::File(change)) };
-        Some(worker.admit(&sandbox.approval, &call, approval_id.as_deref()).await?)
+        let change = FileChange { method, top: &sandbox.record.workspace, path: &path, from: from.as_deref(), options };
+        let call =
+            Call { input, binding: &binding, ..Call::new(Some(&sandbox.record.id), &rule_scope, Action::File(change)) };
+        Some(audit::admit(gate, &sandbox.record.approval, &call, approval_id.as_deref()).await?)
     } else {
         None
     };
-    let (worker, is_write) = (worker.clone(), admitted.is_some());
+    let (sandboxes, is_write) = (scope.sandboxes.clone(), admitted.is_some());
     let carry_out = async move {
         let result = async {
-            let in_use = sandbox.enter(&worker).await?;
+            let in_use = sandboxes.enter(&sandbox).await?;
             let error = match perform(&in_use.instance, &request).await {
+                Ok(reply @ Reply::Content { size, .. }) => {
+                    return blocking::if_large(size as usize, || reply.into()).await;
+                }
                 Ok(reply) => return Ok(reply.into()),
                 Err(error) => in_use.blame_end(error),
             };
@@ -78,13 +85,13 @@ async fn serve(
         };
         let result: Result<Output> = result.await;
         admitted.iter().for_each(|admitted| admitted.end_with(result.as_ref().err()));
-        if let Some(copy) = sandbox.copy.as_ref().filter(|_| is_write) {
-            copy.check().await;
+        if let Some(overlay) = sandbox.overlay.as_ref().filter(|_| is_write) {
+            overlay.check().await;
         }
         result
     };
     // Its process cannot be stopped halfway without harm, and must not outlast its deadline unseen.
-    uncancelled(carry_out).await
+    blocking::uncancelled(carry_out).await
 }
 
 /// What a person is shown of a request, and agrees to, beside its paths and content.

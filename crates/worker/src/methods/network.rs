@@ -6,30 +6,23 @@ use sandboxd_protocol::network::{
 };
 use sandboxd_protocol::{Empty, Result};
 
-use crate::client::Client;
-use crate::sandbox::InUse;
+use crate::sandbox::Scope;
 
-pub async fn fetch_url(client: &Client, request: FetchUrl) -> Result<Fetched> {
-    let in_use = enter(client, request.sandbox_id.as_deref()).await?;
-    in_use.instance.network.engine.fetch(request).await
+pub async fn fetch_url(scope: &Scope, request: FetchUrl) -> Result<Fetched> {
+    let in_use = scope.enter(request.sandbox_id.as_deref()).await?;
+    in_use.instance.network.fetch(request).await
 }
 
-pub async fn publish_port(client: &Client, request: PublishPort) -> Result<Published> {
-    client.unrestricted("open a port on the host")?;
-    let in_use = enter(client, request.sandbox_id.as_deref()).await?;
-    in_use.instance.network.engine.publish(Port::bind(request.host_port.unwrap_or(request.port), request.port)?)
+pub async fn publish_port(scope: &Scope, request: PublishPort) -> Result<Published> {
+    let in_use = scope.enter(request.sandbox_id.as_deref()).await?;
+    in_use.instance.network.publish(Port::bind(request.host_port.unwrap_or(request.port), request.port)?).await
 }
 
-pub async fn unpublish_port(client: &Client, request: UnpublishPort) -> Result<Empty> {
-    client.unrestricted("close a port on the host")?;
-    let in_use = enter(client, request.sandbox_id.as_deref()).await?;
-    in_use.instance.network.engine.unpublish(request.host_port).map(|()| Empty {})
+pub async fn unpublish_port(scope: &Scope, request: UnpublishPort) -> Result<Empty> {
+    let in_use = scope.enter(request.sandbox_id.as_deref()).await?;
+    in_use.instance.network.unpublish(request.host_port).await.map(|()| Empty {})
 }
 
-pub async fn list_learned_hosts(client: &Client, request: ListLearnedHosts) -> Result<LearnedHosts> {
-    Ok(enter(client, request.sandbox_id.as_deref()).await?.instance.network.engine.learned())
-}
-
-async fn enter(client: &Client, name: Option<&str>) -> Result<InUse> {
-    client.sandbox_or_default(name).await?.enter(&client.worker).await
+pub async fn list_learned_hosts(scope: &Scope, request: ListLearnedHosts) -> Result<LearnedHosts> {
+    Ok(scope.enter(request.sandbox_id.as_deref()).await?.instance.network.log().learned())
 }

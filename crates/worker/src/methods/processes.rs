@@ -1,7 +1,9 @@
 //! The Processes methods.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use sandboxd_approval::Gate;
 use sandboxd_protocol::processes::{
     KillProcess, ListProcesses, Output, ProcessInfo, ProcessStats, Processes, Ran, ReadProcessOutput, RunCommand,
     Stats, Status, Stream, WaitForProcess, Waited, WriteProcessInput, Written,
@@ -9,16 +11,21 @@ use sandboxd_protocol::processes::{
 use sandboxd_protocol::{Empty, Encoding, Error, Result, Signal, text};
 use tokio::task::JoinSet;
 
-use crate::client::Client;
-use crate::limits;
-use crate::process::{self, Command, KillOnDrop, Process, Streams};
+use crate::process::{self, Command, KillOnDrop, Process, Registry, Streams};
+use crate::sandbox::Scope;
+use crate::{blocking, limits};
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(30);
 
-pub async fn run_command(client: &Client, request: RunCommand) -> Result<Ran> {
+pub async fn run_command(
+    scope: &Scope,
+    registry: &Arc<Registry>,
+    gate: &Arc<Gate>,
+    request: RunCommand,
+) -> Result<Ran> {
     let (waits, encoding) = (request.wait.unwrap_or(true), request.encoding.unwrap_or_default());
     let command = if waits { Command::waited_for(request) } else { Command::in_background(request) }?;
-    let process::Started { process, enforced } = process::run(client, command).await?;
+    let process::Started { process, enforced } = process::run_command(scope, registry, gate, command).await?;
     let ran = Ran { pid: process.pid, sandbox_id: process.sandbox_id.clone(), enforced, ..Ran::default() };
     if !waits {
         let mut outcome = process.outcome();
@@ -28,27 +35,17 @@ pub async fn run_command(client: &Client, request: RunCommand) -> Result<Ran> {
     let owner = KillOnDrop::new(process.clone());
     let outcome = process.wait().await;
     owner.release();
-    let [(stdout, lost_out), (stderr, lost_err)] =
-        [Stream::Stdout, Stream::Stderr].map(|stream| whole(&process, stream, encoding));
+    let Streams::Pipes(pipes) = &process.streams else { return Ok(Ran { outcome, ..ran }) };
+    let (stdout, lost_out) = pipes.output(Stream::Stdout).whole(encoding).await?;
+    let (stderr, lost_err) = pipes.output(Stream::Stderr).whole(encoding).await?;
     Ok(Ran { outcome, stdout, stderr, truncated: lost_out + lost_err > 0, dropped_bytes: lost_out + lost_err, ..ran })
 }
 
-/// A stream's head and tail, and how many bytes are missing between them. In text, a line marks the gap.
-fn whole(process: &Process, stream: Stream, encoding: Encoding) -> (String, u64) {
-    let Streams::Pipes(pipes) = &process.streams else { return (String::new(), 0) };
-    let (head, dropped, tail) = pipes.output(stream).whole();
-    if encoding == Encoding::Base64 {
-        return (encoding.encode(&[head, tail].concat()), dropped);
-    }
-    let (bytes, dropped) = text::mark_gap(&head, dropped, &tail);
-    (encoding.encode(&bytes), dropped)
-}
-
-pub async fn list_processes(client: &Client, request: ListProcesses) -> Result<Processes> {
-    let mut listed = client.worker.registry.list(client.filter(request.sandbox_id)?.as_deref());
+pub async fn list_processes(scope: &Scope, registry: &Registry, request: ListProcesses) -> Result<Processes> {
+    let mut listed = registry.list(scope.filter(request.sandbox_id)?.as_deref());
     listed.retain(|process| request.agent.is_none() || process.agent == request.agent);
     listed.retain(|process| request.all || process.outcome().status == Status::Running);
-    let describe = |process: std::sync::Arc<Process>| async move {
+    let describe = |process: Arc<Process>| async move {
         let (measured, outcome) = (process.job.usage().await, process.outcome());
         let usage = measured.unwrap_or_default();
         ProcessInfo {
@@ -69,8 +66,8 @@ pub async fn list_processes(client: &Client, request: ListProcesses) -> Result<P
     Ok(Processes { processes })
 }
 
-pub async fn process_stats(client: &Client, request: ProcessStats) -> Result<Stats> {
-    let process = client.process(request.pid)?;
+pub async fn process_stats(scope: &Scope, registry: &Registry, request: ProcessStats) -> Result<Stats> {
+    let process = registry.find(scope, request.pid)?;
     let silent = || Error::busy("the sandbox did not answer, as when it is at its CPU or memory limit; try again");
     let usage = process.job.usage().await.ok_or_else(silent)?;
     Ok(Stats {
@@ -85,15 +82,15 @@ pub async fn process_stats(client: &Client, request: ProcessStats) -> Result<Sta
     })
 }
 
-pub async fn wait_for_process(client: &Client, request: WaitForProcess) -> Result<Waited> {
-    let process = client.process(request.pid)?;
+pub async fn wait_for_process(scope: &Scope, registry: &Registry, request: WaitForProcess) -> Result<Waited> {
+    let process = registry.find(scope, request.pid)?;
     let outcome =
         tokio::time::timeout(request.timeout_ms.map_or(DEFAULT_WAIT, |timeout| timeout.0), process.wait()).await;
     Ok(Waited { pid: process.pid, outcome: outcome.unwrap_or_else(|_| process.outcome()) })
 }
 
-pub async fn read_process_output(client: &Client, request: ReadProcessOutput) -> Result<Output> {
-    let process = client.process(request.pid)?;
+pub async fn read_process_output(scope: &Scope, registry: &Registry, request: ReadProcessOutput) -> Result<Output> {
+    let process = registry.find(scope, request.pid)?;
     let most = request.max_bytes.unwrap_or(limits::DEFAULT_OUTPUT_BYTES);
     if most == 0 {
         return Err(Error::invalid("`max_bytes` must be at least 1"));
@@ -104,11 +101,11 @@ pub async fn read_process_output(client: &Client, request: ReadProcessOutput) ->
     };
     let deadline = tokio::time::Instant::now() + request.wait_ms.unwrap_or_default().0;
     let patience = || Some(deadline.saturating_duration_since(tokio::time::Instant::now()));
-    let mut read = output.read(request.offset, most, patience()).await;
+    let mut read = output.read(request.offset, most, patience()).await?;
     // A character whose end is still to come is left for the next call, and not turned into U+FFFD.
     while request.encoding == Encoding::Utf8 && !read.eof && text::whole_characters(&read.bytes) < read.bytes.len() {
         let whole = text::whole_characters(&read.bytes);
-        let rest = output.read(read.next_offset, 1, if whole == 0 { patience() } else { Some(Duration::ZERO) }).await;
+        let rest = output.read(read.next_offset, 1, if whole == 0 { patience() } else { Some(Duration::ZERO) }).await?;
         if rest.dropped > 0 || (rest.eof && rest.bytes.is_empty()) {
             break;
         } else if whole == 0 && !rest.bytes.is_empty() {
@@ -120,15 +117,15 @@ pub async fn read_process_output(client: &Client, request: ReadProcessOutput) ->
         }
     }
     Ok(Output {
-        data: request.encoding.encode(&read.bytes),
+        data: blocking::if_large(read.bytes.len(), move || request.encoding.encode(&read.bytes)).await?,
         next_offset: read.next_offset,
         dropped_bytes: read.dropped,
         eof: read.eof,
     })
 }
 
-pub async fn write_process_input(client: &Client, request: WriteProcessInput) -> Result<Written> {
-    let process = client.process(request.pid)?;
+pub async fn write_process_input(scope: &Scope, registry: &Registry, request: WriteProcessInput) -> Result<Written> {
+    let process = registry.find(scope, request.pid)?;
     let bytes = request.encoding.decode("`data`", request.data)?;
     let Streams::Pipes(pipes) = &process.streams else {
         return Err(Error::invalid("that process is a terminal; type into it with `shell_write`"));
@@ -140,8 +137,8 @@ pub async fn write_process_input(client: &Client, request: WriteProcessInput) ->
     Ok(Written { written })
 }
 
-pub async fn kill_process(client: &Client, request: KillProcess) -> Result<Empty> {
-    let (process, signal) = (client.process(request.pid)?, request.signal.unwrap_or(Signal::TERM));
+pub async fn kill_process(scope: &Scope, registry: &Registry, request: KillProcess) -> Result<Empty> {
+    let (process, signal) = (registry.find(scope, request.pid)?, request.signal.unwrap_or(Signal::TERM));
     if signal == Signal::KILL {
         process.job.kill_all().await
     } else {

@@ -1,108 +1,104 @@
-//! The Terminals methods. The engine does the work; this finds the terminal and keeps the gate.
+//! The Terminals methods. A helper does the work; this finds the terminal, and passes commands through the gate.
 
 use std::sync::Arc;
 
-use sandboxd_approval::{Action, Call};
+use sandboxd_approval::{Action, Call, Gate};
 use sandboxd_protocol::approval::{AuditEntry, AuditEvent, Decision, Reason};
-use sandboxd_protocol::processes::Written;
 use sandboxd_protocol::terminals::{
-    Batched, Closed, Executed, Expected, ListShells, OpenShell, Opened, Reached, Screen, ShellBatch, ShellClose,
-    ShellExec, ShellExpect, ShellExpectCases, ShellInfo, ShellKeys, ShellRead, ShellResize, ShellScreen, ShellSignal,
-    ShellWait, ShellWrite, Shells, Unread,
+    Batched, Closed, Executed, ListShells, OpenShell, Opened, ShellBatch, ShellClose, ShellExec, ShellExpect,
+    ShellExpectCases, ShellInfo, ShellKeys, ShellRead, ShellResize, ShellScreen, ShellSignal, ShellWait, ShellWrite,
+    Shells,
 };
-use sandboxd_protocol::{Empty, Error, Result, text};
-use sandboxd_terminal::Terminal;
+use sandboxd_protocol::{Empty, Error, Method, Result};
+use sandboxd_terminal::Size;
 use sandboxd_terminal::limits::STALL_TIME;
 use tokio::time::Instant;
 
-use crate::client::Client;
-use crate::logged::Logged;
-use crate::process::{self, Process};
-use crate::sandbox::Instance;
+use crate::audit::{self, AuditedCall};
+use crate::instance::Instance;
+use crate::process::{self, Process, Registry};
+use crate::sandbox::Scope;
 
-pub fn session(client: &Client, session_id: &str) -> Result<(Arc<Process>, Terminal)> {
-    let process = process::pid_of_session(session_id).and_then(|pid| client.process(pid).ok());
-    process
-        .and_then(|process| Some((process.terminal().cloned()?, process)))
-        .map(|(terminal, process)| (process, terminal))
-        .ok_or_else(|| {
-            Error::not_found(format!(
-                "no terminal has the id `{}`; `list_shells` lists them",
-                text::shorten(session_id, 64)
-            ))
-        })
-}
-
-pub async fn open_shell(client: &Client, request: OpenShell) -> Result<Opened> {
-    let process = process::open(client, request, None).await?.0.process;
+pub async fn open_shell(
+    scope: &Scope,
+    registry: &Arc<Registry>,
+    gate: &Arc<Gate>,
+    request: OpenShell,
+) -> Result<Opened> {
+    let process = process::open_terminal(scope, registry, gate, request, None).await?.0.process;
     let (session_id, shell) = (process::session_id(process.pid), process.command.clone());
     let (sandbox_id, warnings) = (process.sandbox_id.clone(), process.take_warnings());
     Ok(Opened { session_id, pid: process.pid, shell, sandbox_id, warnings })
 }
 
-/// Declares handlers that only pass their parameters to the engine.
+/// Declares handlers that only pass their parameters to the terminal's helper.
 macro_rules! pass_on {
-    ($($name:ident: $params:ty => $output:ty = $method:ident,)*) => {
-        $(pub async fn $name(client: &Client, request: $params) -> Result<$output> {
-            session(client, &request.session_id)?.1.$method(request).await
+    ($($name:ident: $params:ty,)*) => {
+        $(pub async fn $name(scope: &Scope, registry: &Registry, request: $params) -> Result<<$params as Method>::Output> {
+            registry.find_terminal(scope, &request.session_id)?.1.call(request).await
         })*
     };
 }
 
 pass_on! {
-    shell_write: ShellWrite => Written = write,
-    shell_keys: ShellKeys => Empty = keys,
-    shell_read: ShellRead => Unread = read,
-    shell_expect: ShellExpect => Expected = expect,
-    shell_expect_cases: ShellExpectCases => Expected = expect_cases,
-    shell_wait: ShellWait => Reached = wait,
-    shell_signal: ShellSignal => Empty = signal,
+    shell_write: ShellWrite,
+    shell_keys: ShellKeys,
+    shell_read: ShellRead,
+    shell_expect: ShellExpect,
+    shell_expect_cases: ShellExpectCases,
+    shell_wait: ShellWait,
+    shell_signal: ShellSignal,
+    shell_screen: ShellScreen,
 }
 
-pub async fn shell_screen(client: &Client, request: ShellScreen) -> Result<Screen> {
-    session(client, &request.session_id)?.1.screen()
+pub async fn shell_resize(scope: &Scope, registry: &Registry, request: ShellResize) -> Result<Empty> {
+    let (_, terminal) = registry.find_terminal(scope, &request.session_id)?;
+    terminal.resize(Size::new(request.rows, request.cols)?).await.map(|()| Empty {})
 }
 
-pub async fn shell_resize(client: &Client, request: ShellResize) -> Result<Empty> {
-    session(client, &request.session_id)?.1.resize(request)
-}
-
-pub async fn shell_close(client: &Client, request: ShellClose) -> Result<Closed> {
-    let (process, terminal) = session(client, &request.session_id)?;
+pub async fn shell_close(scope: &Scope, registry: &Registry, request: ShellClose) -> Result<Closed> {
+    let (process, terminal) = registry.find_terminal(scope, &request.session_id)?;
     let closed = terminal.close().await?;
     // So that the registry agrees by the time the caller asks it.
     let _ = tokio::time::timeout(STALL_TIME, process.wait()).await;
     Ok(closed)
 }
 
-pub async fn shell_exec(client: &Client, mut request: ShellExec) -> Result<Executed> {
-    let (process, terminal) = session(client, &request.session_id)?;
-    let instance = catch_up(client, &process).await?;
-    let admitted = admit(client, &process, &[&request.command], request.approval_id.take().as_deref()).await?;
+pub async fn shell_exec(
+    scope: &Scope,
+    registry: &Registry,
+    gate: &Arc<Gate>,
+    mut request: ShellExec,
+) -> Result<Executed> {
+    let (process, terminal) = registry.find_terminal(scope, &request.session_id)?;
+    let instance = catch_up(scope, &process).await?;
+    let admitted = admit(scope, gate, &process, &[&request.command], request.approval_id.take().as_deref()).await?;
     let started = Instant::now();
-    let result = terminal.exec(request).await;
+    let result = terminal.call(request).await;
     let entry = match &result {
         Ok(executed) => AuditEntry {
             exit_code: executed.exit_code,
-            output_bytes: Some(executed.output.len() as u64 + executed.dropped_bytes),
+            output_bytes: Some(executed.dropped_bytes.saturating_add(executed.output.len() as u64)),
             ..AuditEntry::default()
         },
         Err(error) => AuditEntry { error: Some(error.message.clone()), ..AuditEntry::default() },
     };
     admitted.iter().for_each(|admitted| log_end(&process, admitted, started, entry.clone()));
-    let warnings = || instance.map(|instance| instance.check_guards()).unwrap_or_default();
-    result.map(|executed| Executed { warnings: warnings(), ..executed })
+    match (result?, instance) {
+        (executed, Some(instance)) => Ok(Executed { warnings: instance.check_for_warnings().await, ..executed }),
+        (executed, None) => Ok(executed),
+    }
 }
 
-pub async fn shell_batch(client: &Client, request: ShellBatch) -> Result<Batched> {
-    let (process, terminal) = session(client, &request.session_id)?;
+pub async fn shell_batch(scope: &Scope, registry: &Registry, gate: &Arc<Gate>, request: ShellBatch) -> Result<Batched> {
+    let (process, terminal) = registry.find_terminal(scope, &request.session_id)?;
     if request.commands().next().is_some() {
-        catch_up(client, &process).await?;
+        catch_up(scope, &process).await?;
     }
     let admitted =
-        admit(client, &process, &request.commands().collect::<Vec<_>>(), request.approval_id.as_deref()).await?;
+        admit(scope, gate, &process, &request.commands().collect::<Vec<_>>(), request.approval_id.as_deref()).await?;
     let started = Instant::now();
-    let result = terminal.batch(request).await;
+    let result = terminal.call(request).await;
     let mut ran = result.iter().flat_map(|batched| &batched.steps).filter(|step| step.step_type == "exec");
     for admitted in &admitted {
         let entry = match ran.next() {
@@ -119,8 +115,8 @@ pub async fn shell_batch(client: &Client, request: ShellBatch) -> Result<Batched
     result
 }
 
-pub async fn list_shells(client: &Client, request: ListShells) -> Result<Shells> {
-    let only = client.filter(request.sandbox_id)?;
+pub async fn list_shells(scope: &Scope, registry: &Registry, request: ListShells) -> Result<Shells> {
+    let only = scope.filter(request.sandbox_id)?;
     let describe = |process: &Arc<Process>| {
         let summary = Some(process.terminal()?.summary()).filter(|summary| !summary.closed)?;
         only.as_ref().is_none_or(|only| *only == process.sandbox_id).then(|| ShellInfo {
@@ -137,12 +133,12 @@ pub async fn list_shells(client: &Client, request: ListShells) -> Result<Shells>
             needs_user: summary.needs_user,
         })
     };
-    Ok(Shells { shells: client.worker.registry.list(None).iter().filter_map(describe).collect() })
+    Ok(Shells { shells: registry.list(None).iter().filter_map(describe).collect() })
 }
 
 /// Readies a terminal's sandbox for a command, as starting a process does. `None` if the sandbox has ended.
-async fn catch_up(client: &Client, process: &Process) -> Result<Option<Arc<Instance>>> {
-    let Some(instance) = client.sandbox(&process.sandbox_id).ok().and_then(|sandbox| sandbox.running()) else {
+async fn catch_up(scope: &Scope, process: &Process) -> Result<Option<Arc<Instance>>> {
+    let Some(instance) = scope.sandbox(&process.sandbox_id).ok().and_then(|sandbox| sandbox.running()) else {
         return Ok(None);
     };
     instance.catch_up().await.map(|()| Some(instance))
@@ -152,19 +148,20 @@ async fn catch_up(client: &Client, process: &Process) -> Result<Option<Arc<Insta
 ///
 /// One approval covers them all: it is asked for the worst, and shows the whole list as that call's input.
 async fn admit(
-    client: &Client,
+    scope: &Scope,
+    gate: &Arc<Gate>,
     process: &Process,
     lines: &[&str],
     approval_id: Option<&str>,
-) -> Result<Vec<Option<Logged>>> {
+) -> Result<Vec<Option<AuditedCall>>> {
     if lines.is_empty() {
         return Ok(Vec::new());
     }
-    let (gate, sandbox) = (&client.worker.gate, client.sandbox(&process.sandbox_id));
+    let sandbox = scope.sandbox(&process.sandbox_id);
     let sandbox =
         sandbox.map_err(|_| Error::conflict("the terminal's sandbox has ended; start another with open_shell"))?;
-    let (scope, session_id) = (sandbox.rule_scope(), &process::session_id(process.pid));
-    let mut directory = match process.terminal().filter(|_| !sandbox.approval.is_off()) {
+    let (rule_scope, session_id) = (sandbox.record.rule_scope(), &process::session_id(process.pid));
+    let mut directory = match process.terminal().filter(|_| !sandbox.record.approval.is_off()) {
         Some(terminal) => terminal.directory().await,
         None => None,
     };
@@ -172,19 +169,19 @@ async fn admit(
     for (index, line) in lines.iter().enumerate() {
         directories.push(directory.clone());
         let step =
-            Call { cwd: directory.as_deref(), ..Call::new(None, &scope, Action::ShellExec { session_id, line }) };
+            Call { cwd: directory.as_deref(), ..Call::new(None, &rule_scope, Action::ShellExec { session_id, line }) };
         directory = (step.cwd.is_some() && index + 1 < lines.len()).then(|| step.directory_after());
     }
     let call = |index: usize| Call {
         agent: process.agent.as_deref(),
         cwd: directories[index].as_deref(),
-        ..Call::new(Some(&sandbox.id), &scope, Action::ShellExec { session_id, line: lines[index] })
+        ..Call::new(Some(&sandbox.record.id), &rule_scope, Action::ShellExec { session_id, line: lines[index] })
     };
     if lines.len() == 1 {
-        return Ok(vec![Some(client.worker.admit(&sandbox.approval, &call(0), approval_id).await?)]);
+        return Ok(vec![Some(audit::admit(gate, &sandbox.record.approval, &call(0), approval_id).await?)]);
     }
     let checks =
-        (0..lines.len()).map(|index| gate.check(&sandbox.approval, &call(index))).collect::<Result<Vec<_>>>()?;
+        (0..lines.len()).map(|index| gate.check(&sandbox.record.approval, &call(index))).collect::<Result<Vec<_>>>()?;
     let rank = |index: &usize| {
         (checks[*index].decision == Decision::Deny, checks[*index].decision == Decision::Ask, checks[*index].class)
     };
@@ -195,7 +192,7 @@ async fn admit(
         binding: &binding,
         ..call(worst)
     };
-    let mut leading = Some(client.worker.admit(&sandbox.approval, &leading, approval_id).await?);
+    let mut leading = Some(audit::admit(gate, &sandbox.record.approval, &leading, approval_id).await?);
     let mut admitted = Vec::new();
     for (index, (line, checked)) in lines.iter().zip(checks).enumerate() {
         admitted.push(match checked.decision {
@@ -203,7 +200,7 @@ async fn admit(
             Decision::Ask if approval_id.is_some() => {
                 gate.audit().record(AuditEntry {
                     event: AuditEvent::Command,
-                    sandbox_id: Some(sandbox.id.clone()),
+                    sandbox_id: Some(sandbox.record.id.clone()),
                     session_id: Some(session_id.clone()),
                     command: Some((*line).to_owned()),
                     class: Some(checked.class),
@@ -214,16 +211,16 @@ async fn admit(
                 })?;
                 None
             }
-            _ => Some(client.worker.admit(&sandbox.approval, &call(index), None).await?),
+            _ => Some(audit::admit(gate, &sandbox.record.approval, &call(index), None).await?),
         });
     }
     Ok(admitted)
 }
 
-fn log_end(process: &Process, logged: &Option<Logged>, started: Instant, entry: AuditEntry) {
-    let Some(logged) = logged else { return };
-    let AuditEntry { event, call_id, sandbox_id, .. } = logged.admitted.ended();
+fn log_end(process: &Process, audited: &Option<AuditedCall>, started: Instant, entry: AuditEntry) {
+    let Some(audited) = audited else { return };
+    let AuditEntry { event, call_id, sandbox_id, .. } = audited.admitted.ended();
     let (session_id, duration_ms) =
         (Some(process::session_id(process.pid)), Some(started.elapsed().as_millis() as u64));
-    logged.end(AuditEntry { event, call_id, sandbox_id, pid: Some(process.pid), session_id, duration_ms, ..entry });
+    audited.end(AuditEntry { event, call_id, sandbox_id, pid: Some(process.pid), session_id, duration_ms, ..entry });
 }

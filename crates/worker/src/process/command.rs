@@ -14,8 +14,8 @@ use sandboxd_protocol::stream::Down;
 use sandboxd_protocol::{Error, Result, text};
 use tokio::sync::mpsc;
 
+use crate::instance::Instance;
 use crate::limits;
-use crate::sandbox::Instance;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 

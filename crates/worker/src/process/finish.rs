@@ -4,21 +4,27 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use sandboxd_init::messages::Exit;
 use sandboxd_protocol::Error;
 use sandboxd_protocol::approval::AuditEntry;
 use sandboxd_protocol::connection::Event;
 use sandboxd_protocol::processes::{DenialKind, Outcome, Status};
+use tokio::sync::watch;
 
-use super::start::Cleared;
-use super::{Process, hints, observed};
+use super::command::Command;
+use super::record::{Process, Streams};
+use super::registry::Registry;
+use super::start::{Admitted, Started};
+use super::{hints, observed};
+use crate::instance::UnlistedJob;
 use crate::limits;
 
 pub(super) struct Run {
-    pub cleared: Cleared,
+    admitted: Admitted,
     pub process: Arc<Process>,
-    pub cwd: PathBuf,
-    pub time_limit: Option<Duration>,
+    cwd: PathBuf,
+    time_limit: Option<Duration>,
 }
 
 /// What went through a process's streams.
@@ -31,32 +37,67 @@ pub(super) struct Traffic {
 }
 
 impl Run {
+    /// Enters the process in the registry. The caller must see the run through.
+    pub fn register(mut admitted: Admitted, command: &Command, job: UnlistedJob, streams: Streams) -> (Started, Self) {
+        let (shown, args) = command.shown();
+        let process = Arc::new(Process {
+            pid: admitted.slot.pid,
+            sandbox_id: admitted.sandbox.record.id.clone(),
+            command: shown,
+            args,
+            agent: command.agent.clone(),
+            started_at: admitted.started.0,
+            job: job.into_listed(),
+            streams,
+            started: admitted.started.1,
+            warnings: Mutex::new(std::mem::take(&mut admitted.warnings)),
+            outcome: watch::Sender::new(None),
+        });
+        admitted.registry.insert(process.clone());
+        admitted.registry.events.publish(|| Event::ProcessStarted {
+            sandbox_id: process.sandbox_id.clone(),
+            pid: process.pid,
+            command: process.command.clone(),
+            args: process.args.clone(),
+            agent: process.agent.clone(),
+        });
+        let enforced = admitted.lease.as_ref().map(|_| admitted.instance().enforced.clone());
+        let (cwd, time_limit) = (command.directory(admitted.instance()), command.time_limit);
+        (Started { process: process.clone(), enforced }, Self { admitted, process, cwd, time_limit })
+    }
+
+    pub fn registry(&self) -> &Arc<Registry> {
+        &self.admitted.registry
+    }
+
     /// Waits for the process to end, and kills it at its time limit. `failure` is why it never started.
     pub async fn wait(&self, failure: Option<Error>) -> Outcome {
-        let Self { cleared, process, .. } = self;
+        let Self { admitted, process, .. } = self;
         let is_late = tokio::time::timeout(self.time_limit.unwrap_or(Duration::MAX), process.job.wait()).await.is_err();
         process.job.kill();
         let exit = process.job.wait().await;
+        let network = &admitted.instance().network;
         let outcome = Outcome {
             timed_out: is_late && exit.status == libc::SIGKILL,
             duration_ms: process.started.elapsed().as_millis() as u64,
-            denials: observed::denials(cleared.instance(), cleared.counts, cleared.instance().counts()),
-            learned: cleared.instance().network.learned(),
+            denials: observed::denials(admitted.instance(), admitted.counts, admitted.instance().counts().await),
+            learned: network.rules.is_learning().then(|| network.log().learned().profile),
             ..ending(exit, failure)
         };
-        if cleared.lease.is_some() {
+        if admitted.lease.is_some() {
             if !exit.left_nothing {
-                cleared.instance().init.launch.end().await;
+                admitted.instance().init.process.end().await;
             }
-            cleared.instance().network.drain().await;
+            network.drain().await;
         }
         outcome
     }
 
     /// Completes the outcome, now that the output is in, and tells all who wait for it.
     pub async fn report(self, mut outcome: Outcome, traffic: Traffic) {
-        let Self { cleared: Cleared { worker, slot, sandbox, in_use, lease, logged, .. }, process, cwd, .. } = self;
-        let (pid, admitted) = (slot.pid, &logged.admitted);
+        let Self { admitted: Admitted { registry, slot, sandbox, in_use, lease, audited, .. }, process, cwd, .. } =
+            self;
+        let (pid, admitted) = (slot.pid, &audited.admitted);
         let Traffic { input_bytes, output_bytes, error_bytes, complaints } = traffic;
         if outcome.exit_code != Some(0) && !complaints.is_empty() {
             let as_reader = admitted.only_as_reader.then(|| hints::as_reader(&complaints));
@@ -72,27 +113,41 @@ impl Run {
         drop(in_use);
         // Those of the network were published as they happened.
         for denial in outcome.denials.iter().filter(|denial| denial.kind != DenialKind::Network) {
-            worker.publish(|| Event::Denial { sandbox_id: sandbox.id.clone(), pid: Some(pid), denial: denial.clone() });
+            registry.events.publish(|| Event::Denial {
+                sandbox_id: sandbox.record.id.clone(),
+                pid: Some(pid),
+                denial: denial.clone(),
+            });
         }
-        outcome.warnings.extend(instance.check_guards());
-        let (sandbox_id, output_bytes) = (Some(sandbox.id.clone()), Some(output_bytes));
-        logged.end(AuditEntry { sandbox_id, input_bytes, output_bytes, error_bytes, ..admitted.exited(pid, &outcome) });
+        outcome.warnings.extend(instance.check_for_warnings().await);
+        let (sandbox_id, output_bytes) = (Some(sandbox.record.id.clone()), Some(output_bytes));
+        audited.end(AuditEntry {
+            sandbox_id,
+            input_bytes,
+            output_bytes,
+            error_bytes,
+            ..admitted.exited(pid, &outcome)
+        });
 
         // A plain sandbox is taken down after the answer. Whether a copy is kept is part of the answer.
-        let _lease = match (lease, &sandbox.copy) {
+        let _lease = match (lease, &sandbox.overlay) {
             (Some(lease), Some(_)) => {
                 outcome.unapplied_changes = lease.end().await.is_kept;
                 None
             }
-            (None, Some(copy)) => {
-                copy.check().await;
+            (None, Some(overlay)) => {
+                overlay.check().await;
                 None
             }
             (lease, None) => lease,
         };
-        worker.publish(|| Event::ProcessExited { sandbox_id: sandbox.id.clone(), pid, outcome: outcome.clone() });
+        registry.events.publish(|| Event::ProcessExited {
+            sandbox_id: sandbox.record.id.clone(),
+            pid,
+            outcome: outcome.clone(),
+        });
         process.outcome.send_replace(Some(outcome));
-        worker.registry.ended(&process);
+        registry.ended(&process);
     }
 }
 

@@ -13,8 +13,8 @@ use sandboxd_protocol::spec::NetworkMode;
 use sandboxd_protocol::values::Size;
 use sandboxd_protocol::{Error, text};
 
-use crate::sandbox::Instance;
-use crate::{limits, lookers, patience};
+use crate::instance::Instance;
+use crate::{blocking, limits};
 
 /// A disk with less room than this counts as full.
 const LEAST_FREE_BYTES: u64 = 1 << 20;
@@ -123,8 +123,7 @@ async fn look_up(instance: &Instance, work: impl FnOnce(&Rules, &dyn Fn(Denial))
         state_dir: instance.state_dir.clone(),
     };
     let (sender, found) = mpsc::channel();
-    let finished = lookers::HINTS.run(move || work(&rules, &|denial| drop(sender.send(denial))));
-    patience::within(limits::HINT_DEADLINE, finished).await;
+    blocking::HINTS.run_within(limits::HINT_DEADLINE, move || work(&rules, &|denial| drop(sender.send(denial)))).await;
     found.try_iter().collect()
 }
 
@@ -202,7 +201,7 @@ fn about_file(rules: &Rules, cwd: &Path, word: &str, complaint: Complaint) -> Op
         (Complaint::Missing | Complaint::NoProgram, _) if exists => return unseen(rules, &path),
         (Complaint::Missing, _) => return unseen(rules, parent?).map(|_| file_denial(rules, &path, nearest)),
         (Complaint::NoSpace, Rule::Grant(grant)) => return no_space(rules, grant, &path.to_string_lossy()),
-        // The stand-in for a git worktree is read-only, also in a private directory.
+        // The placeholder for a git worktree is read-only, also in a private directory.
         (Complaint::Forbidden, Rule::Grant(Grant { kind: GrantKind::Private, .. })) => {
             let worktree = nearest.ancestors().find(|dir| dir.join(".git").is_file())?;
             let flag = format!("--rw {}", text::quote(&worktree.to_string_lossy()));

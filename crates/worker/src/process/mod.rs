@@ -1,102 +1,23 @@
-//! A process in the registry: what it is, its streams or its terminal, and how it ended.
+//! Commands and terminals: the way from a request to a running process, its output, and its outcome.
 
 mod command;
 mod finish;
 pub mod hints;
 mod observed;
+mod open_terminal;
 mod pipes;
+mod record;
 mod registry;
-mod session;
+mod run_command;
 mod start;
+mod terminal;
 mod transcript;
 
-use std::sync::Arc;
-use std::time::SystemTime;
-
-use parking_lot::Mutex;
-use sandboxd_protocol::Pid;
-use sandboxd_protocol::processes::Outcome;
-use sandboxd_terminal::Terminal;
-use tokio::sync::watch;
-use tokio::time::Instant;
-
 pub use self::command::Command;
-pub use self::pipes::{Pipes, run};
+pub use self::open_terminal::{Owner, open_terminal};
+pub use self::pipes::Pipes;
+pub use self::record::{KillOnDrop, Process, Streams};
 pub use self::registry::Registry;
-pub use self::session::{Owner, open, pid_of_session, session_id};
+pub use self::run_command::run_command;
 pub use self::start::Started;
-use super::sandbox::Job;
-
-pub struct Process {
-    pub pid: Pid,
-    pub sandbox_id: String,
-    pub command: String,
-    pub args: Vec<String>,
-    pub agent: Option<String>,
-    pub started_at: SystemTime,
-    pub job: Job,
-    pub streams: Streams,
-    started: Instant,
-    /// Found before it started, and not yet passed on.
-    warnings: Mutex<Vec<String>>,
-    /// Set once it has ended and its output is all in.
-    outcome: watch::Sender<Option<Outcome>>,
-}
-
-pub enum Streams {
-    Pipes(Pipes),
-    Terminal(Terminal),
-}
-
-/// Kills a command when the request or the connection that waits on it goes away.
-pub struct KillOnDrop(Option<Arc<Process>>);
-
-impl Process {
-    pub fn outcome(&self) -> Outcome {
-        let running = || Outcome { duration_ms: self.started.elapsed().as_millis() as u64, ..Outcome::default() };
-        self.outcome.borrow().clone().unwrap_or_else(running)
-    }
-
-    pub async fn wait(&self) -> Outcome {
-        // The sender is in `self`, so this cannot fail.
-        let _ = self.outcome.subscribe().wait_for(Option::is_some).await;
-        self.outcome()
-    }
-
-    pub fn take_warnings(&self) -> Vec<String> {
-        std::mem::take(&mut self.warnings.lock())
-    }
-
-    /// What its output takes up in memory.
-    fn bytes_held(&self) -> usize {
-        match &self.streams {
-            Streams::Pipes(pipes) => pipes.bytes_held(),
-            Streams::Terminal(terminal) => terminal.bytes_held(),
-        }
-    }
-
-    pub fn terminal(&self) -> Option<&Terminal> {
-        if let Streams::Terminal(terminal) = &self.streams { Some(terminal) } else { None }
-    }
-}
-
-impl KillOnDrop {
-    pub fn new(process: Arc<Process>) -> Self {
-        Self(Some(process))
-    }
-
-    pub fn release(mut self) {
-        self.0 = None;
-    }
-}
-
-impl Drop for KillOnDrop {
-    fn drop(&mut self) {
-        let Some(process) = self.0.take() else { return };
-        match process.terminal().cloned() {
-            // A shell gets the hang-up that it would get from a closed window.
-            Some(terminal) => drop(tokio::spawn(async move { terminal.close().await })),
-            None => process.job.kill(),
-        }
-    }
-}
+pub use self::terminal::{Attachment, session_id};

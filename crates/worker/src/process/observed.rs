@@ -3,7 +3,7 @@
 use sandboxd_protocol::processes::{Denial, DenialKind};
 use sandboxd_protocol::values::Size;
 
-use crate::sandbox::{Counts, Instance};
+use crate::instance::{Counts, Instance};
 
 /// The target of a denial by a limit that is not the sandbox's.
 const OUTER_LIMIT: &str = "a limit above the sandbox";
@@ -11,7 +11,7 @@ const OUTER_LIMIT: &str = "a limit above the sandbox";
 pub fn denials(instance: &Instance, before: Counts, after: Counts) -> Vec<Denial> {
     let memory = (after.killed_for_memory > before.killed_for_memory).then(|| memory(instance, before, after));
     let pids = (after.refused_forks > before.refused_forks).then(|| pids(instance));
-    memory.into_iter().chain(pids).chain(instance.network.refused_since(before.refused_connections)).collect()
+    memory.into_iter().chain(pids).chain(instance.network.log().refused_since(before.refused_connections)).collect()
 }
 
 fn memory(instance: &Instance, before: Counts, after: Counts) -> Denial {

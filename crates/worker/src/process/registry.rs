@@ -9,11 +9,14 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use sandboxd_protocol::error::Context;
-use sandboxd_protocol::{Error, Pid, Result};
+use sandboxd_protocol::{Error, Pid, Result, text};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::Process;
-use crate::limits;
+use super::record::Process;
+use super::terminal::Terminal;
+use crate::events::Events;
+use crate::sandbox::Scope;
+use crate::{blocking, limits};
 
 /// In the user's state directory: a format version and the first number that no worker has taken.
 const COUNTER_FILE: &str = "next-pid";
@@ -23,6 +26,9 @@ const COUNTER_VERSION: &str = "1";
 const BLOCK: Pid = 1000;
 
 pub struct Registry {
+    pub(super) events: Events,
+    /// The numbers that this worker has taken and not used.
+    free: tokio::sync::Mutex<Range<Pid>>,
     state: Mutex<State>,
     /// One permit for each command that may be starting or running.
     room: Arc<Semaphore>,
@@ -34,12 +40,6 @@ pub struct Slot {
     _permit: OwnedSemaphorePermit,
 }
 
-impl Default for Registry {
-    fn default() -> Self {
-        Self { state: Mutex::default(), room: Arc::new(Semaphore::new(limits::RUNNING_PROCESSES)) }
-    }
-}
-
 #[derive(Default)]
 struct State {
     processes: BTreeMap<Pid, Arc<Process>>,
@@ -47,21 +47,27 @@ struct State {
     /// Oldest first, each with the size of its output.
     ended: VecDeque<(Pid, usize)>,
     ended_bytes: usize,
-    free: Range<Pid>,
 }
 
 impl Registry {
-    pub fn reserve(&self) -> Result<Slot> {
+    pub fn new(events: Events) -> Arc<Self> {
+        let room = Arc::new(Semaphore::new(limits::RUNNING_PROCESSES));
+        Arc::new(Self { events, free: Default::default(), state: Mutex::default(), room })
+    }
+
+    pub(super) async fn reserve(&self) -> Result<Slot> {
         let permit = self.room.clone().try_acquire_owned().map_err(|_| {
             let most = limits::RUNNING_PROCESSES;
             Error::limit(format!("{most} commands are running or starting, which is the limit; end some"))
         })?;
-        let mut state = self.state.lock();
-        if state.free.is_empty() {
-            state.free = take_block().step_with(|| format!("update {COUNTER_FILE} in the state directory"))?;
+        let mut free = self.free.lock().await;
+        if free.is_empty() {
+            *free =
+                blocking::run(|| take_block().step_with(|| format!("update {COUNTER_FILE} in the state directory")))
+                    .await?;
         }
-        state.free.start += 1;
-        Ok(Slot { pid: state.free.start - 1, _permit: permit })
+        free.start += 1;
+        Ok(Slot { pid: free.start - 1, _permit: permit })
     }
 
     pub fn insert(&self, process: Arc<Process>) {
@@ -70,7 +76,24 @@ impl Registry {
         state.processes.insert(process.pid, process);
     }
 
-    pub fn get(&self, pid: Pid) -> Option<Arc<Process>> {
+    /// A process that the connection may see.
+    pub fn find(&self, scope: &Scope, pid: Pid) -> Result<Arc<Process>> {
+        let process = self.get(pid).filter(|process| scope.can_see(&process.sandbox_id));
+        process.ok_or_else(|| Error::not_found(format!("no process has the pid {pid}; `sbx ps -a` lists them")))
+    }
+
+    /// The same, by the id of its terminal.
+    pub fn find_terminal(&self, scope: &Scope, session_id: &str) -> Result<(Arc<Process>, Arc<Terminal>)> {
+        let process = session_id.strip_prefix('t').and_then(|pid| self.find(scope, pid.parse().ok()?).ok());
+        process.and_then(|process| Some((process.clone(), process.terminal()?.clone()))).ok_or_else(|| {
+            Error::not_found(format!(
+                "no terminal has the id `{}`; `list_shells` lists them",
+                text::shorten(session_id, 64)
+            ))
+        })
+    }
+
+    fn get(&self, pid: Pid) -> Option<Arc<Process>> {
         self.state.lock().processes.get(&pid).cloned()
     }
 
@@ -90,7 +113,7 @@ impl Registry {
         state.make_room();
     }
 
-    /// Notes that the children of a process, which may have ended, have added to its output.
+    /// Notes that more is kept of a process, which may have ended, as when its children add to its output.
     pub fn grew(&self, pid: Pid) {
         let Some(bytes) = self.get(pid).map(|process| process.bytes_held()) else { return };
         let state = &mut *self.state.lock();

@@ -1,27 +1,25 @@
-//! The way from a request to a running process: the gate, the sandbox, the reaper, and the registry.
+//! The way from a request to a running process: the gate, the sandbox and the reaper.
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use parking_lot::Mutex;
-use sandboxd_approval::{Action, Call};
+use sandboxd_approval::{Action, Call, Gate};
 use sandboxd_init::messages::{Failed, Role, Step, Streams as Wiring};
-use sandboxd_protocol::connection::Event;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::sandboxes::{CreateSandbox, Enforced};
 use sandboxd_protocol::{Error, Result};
-use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::finish::Run;
-use super::registry::Slot;
-use super::{Command, Process, Streams, hints, observed};
-use crate::client::Client;
-use crate::logged::Logged;
-use crate::sandbox::{Blueprint, Counts, InUse, Instance, Job, Lease, Sandbox, UnlistedJob};
-use crate::{Worker, limits};
+use super::command::Command;
+use super::record::Process;
+use super::registry::{Registry, Slot};
+use super::{hints, observed};
+use crate::audit::{self, AuditedCall};
+use crate::instance::{Counts, Instance, Job, UnlistedJob};
+use crate::limits;
+use crate::sandbox::{InUse, Lease, Sandbox, Scope};
 
 pub struct Started {
     pub process: Arc<Process>,
@@ -30,38 +28,40 @@ pub struct Started {
 }
 
 /// A command that the gate has let through, with its sandbox running.
-pub(super) struct Cleared {
-    pub worker: Arc<Worker>,
+pub(super) struct Admitted {
+    pub registry: Arc<Registry>,
     pub slot: Slot,
     pub sandbox: Arc<Sandbox>,
     pub in_use: InUse,
     /// For a fresh sandbox, which ends with the command.
     pub lease: Option<Lease>,
-    pub logged: Logged,
+    pub audited: AuditedCall,
     /// From before the command started.
     pub counts: Counts,
-    warnings: Vec<String>,
-    started: (SystemTime, Instant),
+    pub warnings: Vec<String>,
+    pub started: (SystemTime, Instant),
 }
 
 /// A command under its reaper. A program that could not be run is one that has ended, with `failure`.
 pub(super) struct Spawned {
     pub job: UnlistedJob,
-    pub terminal: Option<OwnedFd>,
+    /// The master and the slave, if it has one.
+    pub terminal: Vec<OwnedFd>,
     pub failure: Option<Error>,
 }
 
 /// Passes the gate, and then finds or makes the sandbox: the named one, a fresh one, or the connection's default.
 ///
 /// `action` gets the command back, to say what the gate is to judge.
-pub(super) async fn clear(
-    client: &Client,
+pub(super) async fn admit(
+    scope: &Scope,
+    registry: &Arc<Registry>,
+    gate: &Arc<Gate>,
     command: &mut Command,
     action: impl Fn(&Command) -> Action<'_>,
-) -> Result<Cleared> {
-    let worker = &client.worker;
-    let slot = worker.registry.reserve()?;
-    let spec = client.spec_alone(command.sandbox_id.as_deref(), command.spec.take())?;
+) -> Result<Admitted> {
+    let (slot, sandboxes) = (registry.reserve().await?, &scope.sandboxes);
+    let spec = Scope::spec_alone(command.sandbox_id.as_deref(), command.spec.take())?;
     let command = &*command;
     let call = Call {
         cwd: command.cwd.as_deref(),
@@ -71,40 +71,41 @@ pub(super) async fn clear(
         ..Call::new(None, "", action(command))
     };
     let (approval_id, mut binding) = (command.approval_id.as_deref(), vec![u8::from(command.open_stdin)]);
-    let (logged, found) = match spec {
+    let (audited, found) = match spec {
         None => {
-            let sandbox = client.sandbox_or_default(command.sandbox_id.as_deref()).await?;
+            let sandbox = scope.sandbox_or_default(command.sandbox_id.as_deref()).await?;
+            let record = &sandbox.record;
             let call =
-                Call { sandbox_id: Some(&sandbox.id), workspace: &sandbox.rule_scope(), binding: &binding, ..call };
-            (worker.admit(&sandbox.approval, &call, approval_id).await?, Ok((sandbox, None)))
+                Call { sandbox_id: Some(&record.id), workspace: &record.rule_scope(), binding: &binding, ..call };
+            (audit::admit(gate, &record.approval, &call, approval_id).await?, Ok((sandbox, None)))
         }
         Some(spec) => {
-            let blueprint = Blueprint::draw(worker, CreateSandbox::from_spec(spec)).await?;
-            let sandbox = &blueprint.sandbox;
+            let prepared = sandboxes.prepare(CreateSandbox::from_spec(spec)).await?;
+            let record = &prepared.record;
             // A call that is repeated with an approval makes another sandbox, so it is bound to the spec and not the id.
-            let sandbox_id = Some(sandbox.id.as_str()).filter(|_| sandbox.approval.is_off());
-            binding.extend(if sandbox_id.is_none() { blueprint.binding() } else { Vec::new() });
-            let call = Call { sandbox_id, workspace: &blueprint.rule_scope(), binding: &binding, ..call };
-            let logged = worker.admit(&sandbox.approval, &call, approval_id).await?;
-            (logged, blueprint.build(worker).await.map(|lease| (lease.sandbox.clone(), Some(lease))))
+            let sandbox_id = Some(record.id.as_str()).filter(|_| record.approval.is_off());
+            binding.extend(if sandbox_id.is_none() { prepared.binding() } else { Vec::new() });
+            let call = Call { sandbox_id, workspace: &prepared.rule_scope(), binding: &binding, ..call };
+            let audited = audit::admit(gate, &record.approval, &call, approval_id).await?;
+            (audited, sandboxes.create(prepared).await.map(|lease| (lease.sandbox.clone(), Some(lease))))
         }
     };
     let enter = async {
         let (sandbox, lease) = found?;
-        Ok((sandbox.enter(worker).await?, sandbox, lease))
+        Ok((sandboxes.enter(&sandbox).await?, sandbox, lease))
     };
-    let (in_use, sandbox, lease) = enter.await.inspect_err(|error| logged.end_with(Some(error)))?;
+    let (in_use, sandbox, lease) = enter.await.inspect_err(|error| audited.end_with(Some(error)))?;
     let instance = &in_use.instance;
     let (mut warnings, counts) = match lease {
-        Some(_) => ([instance.warnings.clone(), instance.take_news()].concat(), Counts::default()),
-        None => (instance.check_guards(), instance.counts()),
+        Some(_) => ([instance.launch_warnings.clone(), instance.take_warnings()].concat(), Counts::default()),
+        None => (instance.check_for_warnings().await, instance.counts().await),
     };
     warnings.extend(command.warning.map(str::to_owned));
     let started = (SystemTime::now(), Instant::now());
-    Ok(Cleared { worker: worker.clone(), slot, sandbox, in_use, lease, logged, counts, warnings, started })
+    Ok(Admitted { registry: registry.clone(), slot, sandbox, in_use, lease, audited, counts, warnings, started })
 }
 
-impl Cleared {
+impl Admitted {
     pub fn instance(&self) -> &Arc<Instance> {
         &self.in_use.instance
     }
@@ -112,57 +113,28 @@ impl Cleared {
     /// Notes in the audit log that the command did not start after all.
     pub fn failed(&self, error: Error) -> Error {
         let error = self.in_use.blame_end(error);
-        self.logged.end_with(Some(&error));
+        self.audited.end_with(Some(&error));
         error
     }
 
     pub async fn spawn(&self, command: &Command, wiring: Wiring, streams: Vec<OwnedFd>) -> Result<Spawned> {
         let instance = self.instance();
-        let role = if self.logged.admitted.only_as_reader { Role::ReadOnlyReaper } else { Role::Reaper };
+        let role = if self.audited.admitted.only_as_reader { Role::ReadOnlyReaper } else { Role::Reaper };
         if role == Role::ReadOnlyReaper && instance.enforced.landlock.is_none() {
             return Err(Error::unsupported(
                 "without Landlock a command cannot be held to reading; allow it with an `approval.allow` rule",
             ));
         }
-        let start = Job::start(instance, role, command.spawn(instance, wiring, role)?, streams);
+        let start = Job::start(&instance.init, role, command.spawn(instance, wiring, role)?, streams);
         let late = |_| Error::busy("the command did not start in time; a granted filesystem may be hung");
         let (job, start) =
             tokio::time::timeout(limits::START_DEADLINE, start).await.map_err(late)?.step("start the command")?;
         Ok(match start {
-            Ok((_, terminal)) => Spawned { job, terminal, failure: None },
+            Ok(terminal) => Spawned { job, terminal, failure: None },
             Err(failed) => {
-                Spawned { job, terminal: None, failure: Some(explain_failure(failed, command, instance).await?) }
+                Spawned { job, terminal: Vec::new(), failure: Some(explain_failure(failed, command, instance).await?) }
             }
         })
-    }
-
-    /// Enters the process in the registry. The caller must see the run through.
-    pub fn register(mut self, command: &Command, job: UnlistedJob, streams: Streams) -> (Started, Run) {
-        let (shown, args) = command.shown();
-        let process = Arc::new(Process {
-            pid: self.slot.pid,
-            sandbox_id: self.sandbox.id.clone(),
-            command: shown,
-            args,
-            agent: command.agent.clone(),
-            started_at: self.started.0,
-            job: job.into_listed(),
-            streams,
-            started: self.started.1,
-            warnings: Mutex::new(std::mem::take(&mut self.warnings)),
-            outcome: watch::Sender::new(None),
-        });
-        self.worker.registry.insert(process.clone());
-        self.worker.publish(|| Event::ProcessStarted {
-            sandbox_id: process.sandbox_id.clone(),
-            pid: process.pid,
-            command: process.command.clone(),
-            args: process.args.clone(),
-            agent: process.agent.clone(),
-        });
-        let enforced = self.lease.as_ref().map(|_| self.instance().enforced.clone());
-        let (cwd, time_limit) = (command.directory(self.instance()), command.time_limit);
-        (Started { process: process.clone(), enforced }, Run { cleared: self, process, cwd, time_limit })
     }
 }
 

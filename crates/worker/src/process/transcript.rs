@@ -1,30 +1,46 @@
 //! One output stream of a command: always read, bounded, and addressed by offset.
 //!
-//! Of a stream that is too long it keeps the head and the tail, which is where a log says what matters.
+//! Its buffer starts small and doubles, up to the size that was asked for, while the sandbox's budget has room.
 
-use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+use sandboxd_output::HeadTail;
 use sandboxd_protocol::processes::Stream;
 use sandboxd_protocol::stream::Down;
+use sandboxd_protocol::values::Size;
+use sandboxd_protocol::{Encoding, Result};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
-use tokio::sync::{Notify, mpsc, watch};
+use tokio::sync::{Notify, RwLock, mpsc, watch};
 
-use crate::sandbox::Job;
+use crate::budget::Reservation;
+use crate::instance::Job;
+use crate::{blocking, limits};
 
 /// The first read is small, since most commands print little. Reads grow to the size of the pipe.
 const FIRST_READ_BYTES: usize = 4 << 10;
 const LARGEST_READ_BYTES: usize = 256 << 10;
 
 pub struct Transcript {
-    kept: watch::Sender<Kept>,
+    /// A large read holds this on another thread.
+    buffer: Arc<RwLock<HeadTail>>,
+    /// What the buffer may grow to.
+    wanted_bytes: usize,
+    reservation: Mutex<Reservation>,
+    progress: watch::Sender<Progress>,
     refused: Notify,
 }
 
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Default)]
+struct Progress {
+    total: u64,
+    bytes_held: usize,
+    is_finished: bool,
+}
+
 pub struct Read {
     pub bytes: Vec<u8>,
     /// Between the offset that was asked for and `bytes`.
@@ -33,18 +49,16 @@ pub struct Read {
     pub eof: bool,
 }
 
-#[derive(Default)]
-struct Kept {
-    capacity: usize,
-    head: Vec<u8>,
-    tail: VecDeque<u8>,
-    total: u64,
-    is_finished: bool,
-}
-
 impl Transcript {
-    pub fn new(capacity: usize) -> Self {
-        Self { kept: watch::Sender::new(Kept { capacity, ..Kept::default() }), refused: Notify::new() }
+    pub fn new(wanted_bytes: usize, reservation: Reservation) -> Self {
+        let buffer = Arc::new(RwLock::new(HeadTail::new(wanted_bytes.min(limits::LEAST_OUTPUT_BYTES))));
+        Self {
+            buffer,
+            wanted_bytes,
+            reservation: Mutex::new(reservation),
+            progress: Default::default(),
+            refused: Notify::new(),
+        }
     }
 
     /// Reads `pipe` until the command has ended and all that it wrote is in.
@@ -84,7 +98,7 @@ impl Transcript {
                 while read_some(&mut pipe, &mut chunk, &mut size).await > 0 {
                     if let Some(transcript) = transcript.upgrade() {
                         let before = transcript.bytes_held();
-                        transcript.kept.send_modify(|kept| kept.push(&chunk));
+                        transcript.push(&chunk).await;
                         (transcript.bytes_held() > before).then(&grew);
                     }
                     chunk = Vec::new();
@@ -95,7 +109,7 @@ impl Transcript {
 
     pub async fn record(&self, stream: Stream, chunk: Vec<u8>, tap: Option<&mpsc::Sender<Down>>) {
         if !chunk.is_empty() {
-            self.kept.send_modify(|kept| kept.push(&chunk));
+            self.push(&chunk).await;
             if let Some(tap) = tap {
                 // A client that has gone takes its command with it.
                 let _ = tap.send(Down::Output(stream, chunk)).await;
@@ -108,40 +122,84 @@ impl Transcript {
         self.refused.notify_one();
     }
 
+    /// From now on what it holds counts against the registry's limit for ended commands, and not the sandbox's budget.
     pub fn finish(&self) {
-        self.kept.send_modify(|kept| kept.is_finished = true);
+        self.reservation.lock().resize(0);
+        self.progress.send_modify(|progress| progress.is_finished = true);
     }
 
-    pub async fn read(&self, offset: u64, most: usize, patience: Option<Duration>) -> Read {
-        let mut changes = self.kept.subscribe();
-        let arrival = async { drop(changes.wait_for(|kept| kept.total > offset || kept.is_finished).await) };
+    /// At most `most` bytes with no gap in them, from `offset` or from the first kept byte after it.
+    pub async fn read(&self, offset: u64, most: usize, patience: Option<Duration>) -> Result<Read> {
+        let mut changes = self.progress.subscribe();
+        let arrival =
+            async { drop(changes.wait_for(|progress| progress.total > offset || progress.is_finished).await) };
         let _ = tokio::time::timeout(patience.unwrap_or(Duration::MAX), arrival).await;
-        self.kept.borrow().read(offset, most)
+        let buffer = self.buffer.clone().read_owned().await;
+        let (is_finished, unread) = (self.progress.borrow().is_finished, buffer.end().saturating_sub(offset));
+        let read = move || {
+            let (start, bytes) = buffer.read(offset, most);
+            let next_offset = start + bytes.len() as u64;
+            Read { bytes, dropped: start - offset, next_offset, eof: is_finished && next_offset >= buffer.end() }
+        };
+        blocking::if_large(most.min(unread as usize), read).await
     }
 
-    /// The head, how many bytes are missing, and the tail.
-    pub fn whole(&self) -> (Vec<u8>, u64, Vec<u8>) {
-        let kept = self.kept.borrow();
-        let tail = kept.read(kept.head.len() as u64, usize::MAX);
-        (kept.head.clone(), tail.dropped, tail.bytes)
+    /// Its head and tail, and how many bytes are missing between them. In text, a line marks the gap.
+    pub async fn whole(&self, encoding: Encoding) -> Result<(String, u64)> {
+        let buffer = self.buffer.clone().read_owned().await;
+        blocking::if_large(buffer.bytes_held(), move || match encoding {
+            Encoding::Base64 => (encoding.encode(&buffer.copy(0..buffer.end())), buffer.dropped()),
+            Encoding::Utf8 => {
+                let (bytes, dropped) = buffer.with_gap_marked();
+                (String::from_utf8(bytes).unwrap_or_else(|invalid| encoding.encode(invalid.as_bytes())), dropped)
+            }
+        })
+        .await
     }
 
     /// What is kept of the last `count` bytes.
-    pub fn last(&self, count: usize) -> Vec<u8> {
-        let kept = self.kept.borrow();
-        let first = kept.read(kept.total.saturating_sub(count as u64), count);
-        [first.bytes, kept.read(first.next_offset, count).bytes].concat()
+    pub async fn last(&self, count: usize) -> Vec<u8> {
+        let buffer = self.buffer.read().await;
+        buffer.copy(buffer.end().saturating_sub(count as u64)..buffer.end())
+    }
+
+    /// Says so, if the budget has cost output that would have been kept.
+    pub async fn budget_warning(&self) -> Option<String> {
+        let buffer = self.buffer.read().await;
+        (buffer.dropped() > 0 && buffer.capacity() < self.wanted_bytes).then(|| {
+            let [kept, budget] =
+                [buffer.capacity(), self.reservation.lock().total()].map(|bytes| Size::Bytes(bytes as u64));
+            format!(
+                "only {kept} of the output was kept, as the sandbox's running commands share {budget} for theirs; \
+                write it to a file, or raise `--memory`"
+            )
+        })
     }
 
     /// How much has been written.
     pub fn total(&self) -> u64 {
-        self.kept.borrow().total
+        self.progress.borrow().total
     }
 
     /// What it takes up in memory.
     pub fn bytes_held(&self) -> usize {
-        let kept = self.kept.borrow();
-        kept.head.capacity() + kept.tail.capacity()
+        self.progress.borrow().bytes_held
+    }
+
+    async fn push(&self, bytes: &[u8]) {
+        let mut buffer = self.buffer.write().await;
+        let needed = (buffer.end() as usize).saturating_add(bytes.len()).min(self.wanted_bytes);
+        while buffer.dropped() == 0 && buffer.capacity() < needed {
+            let (mut reservation, capacity) = (self.reservation.lock(), (buffer.capacity() * 2).min(self.wanted_bytes));
+            let reserved = reservation.bytes() + capacity - buffer.capacity();
+            if !reservation.resize(reserved) {
+                break;
+            }
+            buffer.grow(capacity);
+        }
+        buffer.push(bytes);
+        self.progress
+            .send_modify(|progress| (progress.total, progress.bytes_held) = (buffer.end(), buffer.bytes_held()));
     }
 }
 
@@ -166,64 +224,4 @@ async fn read_some(pipe: &mut pipe::Receiver, chunk: &mut Vec<u8>, size: &mut us
 /// For fewer, larger reads and writes. The user's allowance of pipe memory may not stretch to it.
 pub fn enlarge(pipe: impl AsFd) {
     let _ = rustix::pipe::fcntl_setpipe_size(pipe, LARGEST_READ_BYTES);
-}
-
-impl Kept {
-    fn push(&mut self, bytes: &[u8]) {
-        self.total += bytes.len() as u64;
-        let (head_room, tail_room) = (self.capacity / 2, self.capacity - self.capacity / 2);
-        let (head, rest) = bytes.split_at(bytes.len().min(head_room - self.head.len()));
-        self.head.extend_from_slice(head);
-        let rest = &rest[rest.len().saturating_sub(tail_room)..];
-        self.tail.drain(..(self.tail.len() + rest.len()).saturating_sub(tail_room));
-        self.tail.extend(rest);
-    }
-
-    /// At most `most` bytes with no gap in them, from `offset` or from the first kept byte after it.
-    fn read(&self, offset: u64, most: usize) -> Read {
-        let (head_end, tail_start) = (self.head.len() as u64, self.total - self.tail.len() as u64);
-        let start = if offset < head_end { offset } else { offset.max(tail_start) };
-        let mut bytes =
-            self.head.get(start as usize..).unwrap_or_default().iter().take(most).copied().collect::<Vec<_>>();
-        if let Some(skipped) = (start + bytes.len() as u64).checked_sub(tail_start) {
-            let from = self.tail.len().min(skipped as usize);
-            bytes.extend(self.tail.range(from..).take(most - bytes.len()));
-        }
-        let next_offset = start + bytes.len() as u64;
-        Read { bytes, dropped: start - offset, next_offset, eof: self.is_finished && next_offset >= self.total }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_byte_is_read_or_counted_as_dropped() {
-        let all: Vec<u8> = (0..40).collect();
-        for (capacity, chunk, most) in [0, 1, 7, 40, 99].into_iter().flat_map(|c| [(c, 1, 3), (c, 6, 50), (c, 40, 1)]) {
-            let mut kept = Kept { capacity, is_finished: true, ..Kept::default() };
-            all.chunks(chunk).for_each(|chunk| kept.push(chunk));
-            let (mut read, mut seen) = (Read::default(), Vec::new());
-            while !read.eof {
-                let offset = read.next_offset;
-                read = kept.read(offset, most);
-                assert_eq!(read.bytes, all[(offset + read.dropped) as usize..read.next_offset as usize]);
-                seen.extend_from_slice(&read.bytes);
-            }
-            let expected = if capacity >= 40 {
-                all.clone()
-            } else {
-                [&all[..capacity / 2], &all[40 - capacity.div_ceil(2)..]].concat()
-            };
-            assert_eq!(seen, expected, "{capacity} {chunk} {most}");
-        }
-    }
-
-    #[test]
-    fn an_offset_past_the_end_reads_nothing() {
-        let mut kept = Kept { capacity: 8, ..Kept::default() };
-        kept.push(b"abcdef");
-        assert_eq!(kept.read(u64::MAX, 4), Read { next_offset: u64::MAX, ..Read::default() });
-    }
 }

@@ -6,20 +6,20 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use sandboxd_protocol::{Error, Result, text};
 
-use super::Sandbox;
+use super::entry::Sandbox;
 use crate::limits;
 
 /// Each sandbox under its id, and again under its name.
 #[derive(Default)]
-pub struct Sandboxes(Mutex<HashMap<String, Arc<Sandbox>>>);
+pub struct Table(Mutex<HashMap<String, Arc<Sandbox>>>);
 
-impl Sandboxes {
+impl Table {
     /// By id or name, among those that are `visible`.
     pub fn find(&self, name: &str, visible: impl Fn(&Sandbox) -> bool) -> Result<Arc<Sandbox>> {
         let found = self.0.lock().get(name).cloned();
         found.filter(|sandbox| visible(sandbox)).ok_or_else(|| {
             let others: Vec<_> = self.all().into_iter().filter(|sandbox| visible(sandbox)).collect();
-            let advice = text::nearest(name, others.iter().filter_map(|sandbox| sandbox.name.as_deref()))
+            let advice = text::nearest(name, others.iter().filter_map(|sandbox| sandbox.record.name.as_deref()))
                 .map_or_else(|| "`sbx ls` lists them".to_owned(), |near| format!("did you mean `{near}`?"));
             Error::not_found(format!("no sandbox has the id or name `{}`; {advice}", text::shorten(name, 64)))
         })
@@ -29,13 +29,9 @@ impl Sandboxes {
     pub fn all(&self) -> Vec<Arc<Sandbox>> {
         let table = self.0.lock();
         let mut all: Vec<_> =
-            table.iter().filter(|(key, sandbox)| **key == sandbox.id).map(|entry| entry.1.clone()).collect();
-        all.sort_by_key(|sandbox| sandbox.created_at);
+            table.iter().filter(|(key, sandbox)| **key == sandbox.record.id).map(|entry| entry.1.clone()).collect();
+        all.sort_by_key(|sandbox| sandbox.record.created_at);
         all
-    }
-
-    pub(super) fn holds(&self, sandbox: &Sandbox) -> bool {
-        self.0.lock().contains_key(&sandbox.id)
     }
 
     pub fn any_running(&self) -> bool {
@@ -62,16 +58,18 @@ impl Sandboxes {
 
     pub(super) fn insert(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
         // Another call may have taken the name during the launch.
-        sandbox.name.iter().try_for_each(|name| self.check_name(name))?;
-        self.0.lock().extend(sandbox.name.iter().chain([&sandbox.id]).map(|key| (key.clone(), sandbox.clone())));
+        sandbox.record.name.iter().try_for_each(|name| self.check_name(name))?;
+        self.0
+            .lock()
+            .extend(sandbox.record.name.iter().chain([&sandbox.record.id]).map(|key| (key.clone(), sandbox.clone())));
         Ok(())
     }
 
     pub(super) fn remove(&self, sandbox: &Sandbox) {
         let mut table = self.0.lock();
         // Once it is out, its name may be another's.
-        if table.remove(&sandbox.id).is_some() {
-            sandbox.name.as_ref().map(|name| table.remove(name));
+        if table.remove(&sandbox.record.id).is_some() {
+            sandbox.record.name.as_ref().map(|name| table.remove(name));
         }
     }
 }

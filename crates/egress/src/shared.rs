@@ -1,0 +1,63 @@
+//! What every task of the proxy needs, and the lifetime of those tasks.
+
+use std::sync::Arc;
+
+use sandboxd_protocol::processes::Denial;
+use tokio::sync::watch;
+use tokio::task::AbortHandle;
+
+use crate::limits::{MAX_CONNECTIONS, MAX_LISTENERS};
+use crate::messages::WorkerLink;
+use crate::quota::{Quota, Slot};
+use crate::refusal::denial;
+use crate::report::Reporter;
+use crate::rules::Rules;
+use crate::upstream::Upstreams;
+
+pub struct Shared {
+    pub worker: Arc<WorkerLink>,
+    pub rules: Rules,
+    pub upstreams: Upstreams,
+    pub reporter: Reporter,
+    pub listeners: Quota,
+    connections: Quota,
+    /// Each task has a receiver.
+    is_stopping: watch::Sender<bool>,
+}
+
+impl Shared {
+    /// `descriptor_share` is from [`crate::limits::descriptor_share`].
+    pub fn new(worker: Arc<WorkerLink>, rules: Rules, upstreams: Upstreams, descriptor_share: usize) -> Self {
+        let [listeners, connections] =
+            [MAX_LISTENERS, MAX_CONNECTIONS].map(|most| Quota::new(most.min(descriptor_share)));
+        let (reporter, is_stopping) = (Reporter::new(worker.clone()), watch::Sender::new(false));
+        Self { worker, rules, upstreams, reporter, listeners, connections, is_stopping }
+    }
+
+    /// Runs a task until it ends, or until [`Self::end_tasks`].
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> AbortHandle {
+        let mut is_stopping = self.is_stopping.subscribe();
+        let bounded = async move {
+            tokio::select! {
+                biased;
+                _ = is_stopping.wait_for(|is_stopping| *is_stopping) => {}
+                () = task => {}
+            }
+        };
+        tokio::spawn(bounded).abort_handle()
+    }
+
+    /// Returns once every task has been dropped.
+    pub async fn end_tasks(&self) {
+        self.is_stopping.send_replace(true);
+        self.is_stopping.closed().await;
+    }
+
+    /// Room for one more connection, to or from `target`.
+    pub fn admit(&self, target: impl std::fmt::Display) -> Result<Slot, Denial> {
+        let full = |most| {
+            denial(target, format!("the sandbox has {most} connections open, which is the limit; close some first"))
+        };
+        self.connections.take().map_err(full)
+    }
+}

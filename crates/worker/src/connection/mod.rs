@@ -1,0 +1,8 @@
+//! One client's connection: request lines in, answers and notifications out, or after `attach` a stream of frames.
+
+mod attach;
+mod reader;
+mod requests;
+mod writer;
+
+pub use self::requests::serve;

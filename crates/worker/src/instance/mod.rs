@@ -1,0 +1,24 @@
+//! One run of a sandbox, from its launch to the death of its init: its commands, its helpers and its network.
+//!
+//! Nothing here knows of names, clients or stored data.
+
+mod counters;
+mod helper;
+mod init;
+mod inotify;
+mod job;
+mod launchers;
+mod network;
+mod network_log;
+mod path_checks;
+mod proxy;
+mod running;
+mod terminal_helper;
+mod warnings;
+mod worktrees;
+
+pub use self::counters::Counts;
+pub use self::job::{Job, UnlistedJob};
+pub use self::network::rules as network_rules;
+pub use self::running::{Instance, Launcher};
+pub use self::terminal_helper::{Listener, TerminalHelper, helper_died};

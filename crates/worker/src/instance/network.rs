@@ -1,0 +1,230 @@
+//! A running sandbox's network: it starts the proxy helper at the first use, and again if that dies.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sandboxd_egress::limits::MAX_PUBLISHED;
+use sandboxd_egress::messages::{Response, Settings, ToProxy};
+use sandboxd_egress::{Port, Rules, Upstreams};
+use sandboxd_ipc::Json;
+use sandboxd_policy::Policy;
+use sandboxd_protocol::network::{FetchUrl, Fetched, Published};
+use sandboxd_protocol::spec::NetworkMode;
+use sandboxd_protocol::{Error, Result};
+use tokio::sync::watch;
+
+use super::init::Init;
+use super::network_log::NetworkLog;
+use super::proxy::{Backend, Proxy};
+use super::warnings::Warnings;
+use crate::supervisor::Supervisor;
+use crate::{blocking, deadline, limits};
+
+/// The pause before a proxy that died, or did not start, is started again.
+const RESTART_PAUSE: Duration = Duration::from_millis(100);
+
+pub struct Network {
+    pub rules: Rules,
+    mode: NetworkMode,
+    supervisor: Arc<Supervisor>,
+    init: Arc<Init>,
+    backend: Arc<Backend>,
+    warnings: Arc<Warnings>,
+    proxy: watch::Sender<Option<Arc<Proxy>>>,
+    /// Held while a proxy or a port is being set up. It counts the proxies so far.
+    changing: tokio::sync::Mutex<u32>,
+    /// By their number on the host.
+    ports: Mutex<BTreeMap<u16, Published>>,
+}
+
+pub fn rules(policy: &Policy) -> Result<Rules> {
+    let rules = &policy.network_rules;
+    match policy.plan.network {
+        NetworkMode::Host => Ok(Rules::unrestricted()),
+        _ => Rules::parse(&rules.allow, &rules.deny, &rules.hosts, rules.learn == Some(true)),
+    }
+}
+
+impl Network {
+    /// When this returns, all that the rules allow can be reached.
+    pub(super) async fn start(
+        (rules, mode): (Rules, NetworkMode),
+        supervisor: Arc<Supervisor>,
+        init: Arc<Init>,
+        backend: Backend,
+        warnings: Arc<Warnings>,
+    ) -> Result<Arc<Self>> {
+        let (backend, (proxy, changing, ports)) = (Arc::new(backend), Default::default());
+        let network = Arc::new(Self { rules, mode, supervisor, init, backend, warnings, proxy, changing, ports });
+        if network.rules.needs_listeners() {
+            network.proxy().await?;
+        }
+        Ok(network)
+    }
+
+    pub fn log(&self) -> &NetworkLog {
+        &self.backend.log
+    }
+
+    /// Each as `HOSTPORT:PORT`.
+    pub fn ports(&self) -> Vec<String> {
+        self.ports.lock().values().map(|published| format!("{}:{}", published.host_port, published.port)).collect()
+    }
+
+    pub async fn publish(self: &Arc<Self>, port: Port) -> Result<Published> {
+        if self.mode == NetworkMode::Host {
+            return Err(Error::invalid(
+                "a sandbox on the host's network has no ports to publish; connect to its server directly",
+            ));
+        }
+        let network = self.clone();
+        blocking::uncancelled(async move {
+            let mut generation = network.changing.lock().await;
+            if network.ports.lock().len() >= MAX_PUBLISHED {
+                return Err(Error::limit(format!("a sandbox may publish {MAX_PUBLISHED} ports; unpublish one first")));
+            }
+            let published = hand_over(&*network.start_proxy(&mut generation).await?, port).await?;
+            network.ports.lock().insert(published.host_port, published);
+            Ok(published)
+        })
+        .await
+    }
+
+    /// Connections that are open stay open.
+    pub async fn unpublish(&self, host_port: u16) -> Result<()> {
+        let _changing = self.changing.lock().await;
+        self.ports.lock().remove(&host_port).ok_or_else(|| {
+            Error::not_found(format!("this sandbox has published nothing on port {host_port}"))
+                .advise("name the port on the host's side")
+        })?;
+        if let Some(proxy) = self.current() {
+            // If the proxy has died, so has the port.
+            let _ = proxy.call(|reply| ToProxy::Unpublish(host_port, reply)).await;
+        }
+        Ok(())
+    }
+
+    pub async fn fetch(self: &Arc<Self>, request: FetchUrl) -> Result<Fetched> {
+        let encoding = request.encoding.unwrap_or_default();
+        let Response { url, status, content_type, body, truncated } =
+            self.proxy().await?.call(|reply| ToProxy::Fetch(Json(request), reply)).await??;
+        let body = blocking::if_large(body.len(), move || encoding.encode(&body)).await?;
+        Ok(Fetched { url, status, content_type, body, truncated, encoding })
+    }
+
+    /// Returns once the log has every denial that a command can have noticed so far.
+    pub async fn flush_denials(self: &Arc<Self>) {
+        let flush = async {
+            // A lookup waits for its answer, but the kernel refuses a connection before a proxy has seen it.
+            if self.mode == NetworkMode::Allowlist && self.current().is_none() {
+                self.init.ping().await;
+                if self.init.is_network_used() {
+                    self.proxy().await.ok()?;
+                }
+            }
+            let proxy = self.current()?;
+            if proxy.call(ToProxy::FlushDenials).await.is_err() && proxy.has_died() {
+                self.note_death(&proxy).await;
+            }
+            Some(())
+        };
+        deadline::within(limits::ANSWER_DEADLINE, flush).await;
+    }
+
+    /// Closes the published ports, and sends on what the sandbox wrote before its commands ended. It does not wait long
+    /// for a server that takes nothing.
+    pub async fn drain(&self) {
+        if let Some(proxy) = self.current() {
+            deadline::within(limits::DRAIN_DEADLINE, proxy.call(ToProxy::Drain)).await;
+        }
+    }
+
+    /// For a sandbox that has ended: drains, lets the proxy report its last connections, and kills it.
+    pub(super) async fn shut_down(&self) {
+        let _changing = self.changing.lock().await;
+        self.drain().await;
+        if let Some(proxy) = self.proxy.send_replace(None) {
+            deadline::within(limits::DRAIN_DEADLINE, proxy.call(ToProxy::Stop)).await;
+            proxy.end().await;
+        }
+    }
+
+    /// Keeps a proxy running whenever one is needed. Never returns.
+    pub(super) async fn maintain(self: &Arc<Self>) {
+        let mut changes = self.proxy.subscribe();
+        loop {
+            if let Some(proxy) = self.current() {
+                proxy.died().await;
+                self.note_death(&proxy).await;
+            } else {
+                let is_needed = self.rules.needs_listeners() || !self.ports.lock().is_empty();
+                tokio::select! {
+                    _ = changes.changed() => continue,
+                    () = self.init.network_used() => {}
+                    () = async {}, if is_needed => {}
+                }
+                match self.proxy().await {
+                    Ok(_) => continue,
+                    Err(_) if self.init.is_ending() => {}
+                    Err(error) => self.warnings.add(format!("the sandbox's network does not work: {error}")),
+                }
+            }
+            tokio::time::sleep(RESTART_PAUSE).await;
+        }
+    }
+
+    fn current(&self) -> Option<Arc<Proxy>> {
+        self.proxy.borrow().clone()
+    }
+
+    /// The running proxy, or else a new one.
+    async fn proxy(self: &Arc<Self>) -> Result<Arc<Proxy>> {
+        if let Some(proxy) = self.current().filter(|proxy| !proxy.has_died()) {
+            return Ok(proxy);
+        }
+        let network = self.clone();
+        blocking::uncancelled(async move { network.start_proxy(&mut *network.changing.lock().await).await }).await
+    }
+
+    /// As `proxy`, for a caller that holds `changing`.
+    async fn start_proxy(&self, generation: &mut u32) -> Result<Arc<Proxy>> {
+        match self.current() {
+            Some(proxy) if proxy.has_died() => self.note_death(&proxy).await,
+            Some(proxy) => return Ok(proxy),
+            None if self.init.is_ending() => return Err(Error::not_found("the sandbox has ended; create another")),
+            None => {}
+        }
+        let upstreams = Upstreams::new(&self.backend.caller_env);
+        let settings = Settings { rules: self.rules.clone(), upstreams, generation: *generation };
+        *generation = generation.wrapping_add(1);
+        let proxy = Arc::new(Proxy::start(&self.supervisor, &self.init, &self.backend, settings).await?);
+        let ports: Vec<Published> = self.ports.lock().values().copied().collect();
+        for Published { host_port, port } in ports {
+            if let Err(error) = async { hand_over(&proxy, Port::bind(host_port, port)?).await }.await {
+                self.ports.lock().remove(&host_port);
+                self.warnings.add(format!("a published port was lost with the sandbox's network proxy: {error}"));
+            }
+        }
+        self.proxy.send_replace(Some(proxy.clone()));
+        Ok(proxy)
+    }
+
+    async fn note_death(&self, dead: &Arc<Proxy>) {
+        dead.end().await;
+        if self.proxy.send_if_modified(|proxy| proxy.take_if(|proxy| Arc::ptr_eq(proxy, dead)).is_some()) {
+            self.warnings.add(
+                "the sandbox's network proxy died, which reset its open connections; new ones work; \
+                it may have run out of memory, which `--memory` raises"
+                    .to_owned(),
+            );
+            self.init.watch_network().await;
+        }
+    }
+}
+
+async fn hand_over(proxy: &Proxy, Port { listener, numbers }: Port) -> Result<Published> {
+    proxy.call_with(vec![listener.into()], |reply| ToProxy::Publish(numbers, reply)).await??;
+    Ok(numbers)
+}

@@ -1,0 +1,228 @@
+//! Launches a sandbox from its policy, and holds what is known about it while it runs.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+
+use rustix::fs::{Mode, OFlags};
+use sandbox_core::control::Settings;
+use sandbox_core::plan::{Failure, Handle, Identity, Launched, Plan, Privilege, SHARED_SOURCE};
+use sandboxd_approval::Gate;
+use sandboxd_init::messages::Role;
+use sandboxd_ipc::AsyncChannel;
+use sandboxd_policy::{CallerEnv, Policy, View};
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::sandboxes::Enforced;
+use sandboxd_protocol::spec::NetworkMode;
+use sandboxd_protocol::{Error, Result, text};
+
+use super::counters::{Counters, Counts};
+use super::init::{Init, Reaper};
+use super::inotify::Inotify;
+use super::launchers::{Answered, FIRST_REAPER, Intent, Launchers};
+use super::network::{self, Network};
+use super::network_log::NetworkLog;
+use super::path_checks::PathChecks;
+use super::proxy::Backend;
+use super::terminal_helper::TerminalHelper;
+use super::warnings::Warnings;
+use super::worktrees::{Placeholders, Target};
+use crate::budget::Budget;
+use crate::events::Events;
+use crate::limits;
+use crate::supervisor::Supervisor;
+
+const STEP: &str = "launch the sandbox";
+
+/// Makes instances, and holds what they all share.
+pub struct Launcher {
+    supervisor: Arc<Supervisor>,
+    launchers: Arc<Launchers>,
+    inotify: Arc<Inotify>,
+    gate: Arc<Gate>,
+    events: Events,
+    privilege: Privilege,
+    state_dir: PathBuf,
+}
+
+pub struct Instance {
+    pub init: Arc<Init>,
+    pub network: Arc<Network>,
+    pub view: Arc<View>,
+    /// What commands start with.
+    pub env: BTreeMap<String, String>,
+    pub caller_env: CallerEnv,
+    pub enforced: Enforced,
+    /// Says which layers are weaker than usual.
+    pub launch_warnings: Vec<String>,
+    /// What the sandbox sees, read-only, at [`sandbox_core::plan::SHARED_DIR`].
+    pub shared_dir: Arc<OwnedFd>,
+    pub counters: Counters,
+    /// For what is kept of the output of commands on pipes.
+    pub output_budget: Arc<Budget>,
+    pub screen_budget: Arc<Budget>,
+    pub supervisor: Arc<Supervisor>,
+    /// The daemon's, for messages.
+    pub state_dir: PathBuf,
+    terminal_helper: tokio::sync::Mutex<Weak<TerminalHelper>>,
+    path_checks: PathChecks,
+    /// [`Handle::Root`].
+    root: Arc<OwnedFd>,
+    placeholders: Placeholders,
+    warnings: Arc<Warnings>,
+}
+
+impl Launcher {
+    pub fn new(settings: &Settings, supervisor: Arc<Supervisor>, gate: Arc<Gate>, events: Events) -> Self {
+        let (launchers, privilege, state_dir) =
+            (Launchers::new(supervisor.clone()), settings.privilege, settings.state_dir.clone());
+        Self { supervisor, launchers, inotify: Arc::default(), gate, events, privilege, state_dir }
+    }
+
+    /// Has a launcher do all that does not depend on the plan, for a sandbox with its own network that is to come soon.
+    pub fn prepare(&self) {
+        self.launchers.order_ahead(None);
+    }
+
+    /// `layers` holds a copy's changes.
+    pub async fn launch(
+        &self,
+        sandbox_id: &str,
+        policy: Policy,
+        layers: Option<&OwnedFd>,
+    ) -> Result<Instance, Failure> {
+        let late = |_| Error::busy("the sandbox did not start in time; a granted filesystem may be hung");
+        tokio::time::timeout(limits::START_DEADLINE, self.start(sandbox_id, policy, layers)).await.map_err(late)?
+    }
+
+    async fn start(&self, sandbox_id: &str, policy: Policy, layers: Option<&OwnedFd>) -> Result<Instance, Failure> {
+        let rules = (network::rules(&policy)?, policy.plan.network);
+        let Policy { view, plan, mut sources, fingerprint, env, caller_env, guards, granted, .. } = policy;
+        sources.extend(layers.map(OwnedFd::try_clone).transpose().step(STEP)?);
+        let intent = Arc::new(Intent { plan, fingerprint });
+        let Answered { process, channel, answer: (answer, fds), reaper } =
+            self.launchers.launch(&intent, sources).await?;
+        let launched = answer?;
+        if fds.len() != launched.handles.len() {
+            return Err(Error::io(STEP, rustix::io::Errno::MFILE).into());
+        }
+        let enforced = enforced(&intent.plan, &launched, self.privilege);
+        let mut handles: Vec<(Handle, OwnedFd)> = launched.handles.into_iter().zip(fds).collect();
+        let mut take = |wanted| handles.extract_if(.., |(handle, _)| *handle == wanted).next().map(|(_, fd)| fd);
+
+        let init = Init::new(process, AsyncChannel::new(channel.into_socket().into()).step(STEP)?);
+        if let Some(channel) = reaper {
+            init.keep_idle(Reaper {
+                key: FIRST_REAPER,
+                role: Role::Reaper,
+                channel: AsyncChannel::new(channel).step(STEP)?,
+            });
+        }
+        let (supervisor, warnings) = (self.supervisor.clone(), Arc::<Warnings>::default());
+        let log = NetworkLog::new(sandbox_id.to_owned(), self.gate.clone(), self.events.clone());
+        let backend = Backend::new(log, caller_env.variables.clone());
+        let network = Network::start(rules, supervisor.clone(), init.clone(), backend, warnings.clone()).await?;
+        let root = take(Handle::Root).ok_or(rustix::io::Errno::BADF).step(STEP)?;
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        Ok(Instance {
+            init,
+            network,
+            path_checks: PathChecks::new(view.workspace.clone(), granted, guards),
+            view: Arc::new(view),
+            env,
+            caller_env,
+            output_budget: Budget::new(enforced.memory, limits::OUTPUT_SHARE, limits::SANDBOX_OUTPUT_BYTES),
+            screen_budget: Budget::new(enforced.memory, limits::SCREEN_SHARE, limits::SANDBOX_SCREEN_BYTES),
+            enforced,
+            launch_warnings: Vec::new(),
+            shared_dir: Arc::new(rustix::fs::openat(&root, SHARED_SOURCE, flags, Mode::empty()).step(STEP)?),
+            counters: Counters::new(take),
+            supervisor,
+            state_dir: self.state_dir.clone(),
+            terminal_helper: Default::default(),
+            root: Arc::new(root),
+            placeholders: Placeholders::new(&self.inotify),
+            warnings,
+        })
+    }
+}
+
+impl Instance {
+    /// Does what a running sandbox needs done in the background. Never returns.
+    pub async fn maintain(&self) {
+        let target = Target { view: &self.view, init: &self.init, root: &self.root, warnings: &self.warnings };
+        tokio::join!(self.placeholders.maintain(target), self.network.maintain());
+    }
+
+    /// Kills its commands. Its helpers end once they have delivered what those last wrote.
+    pub fn stop(&self) {
+        self.init.process.kill();
+        let (init, network) = (self.init.clone(), self.network.clone());
+        tokio::spawn(async move {
+            init.process.end().await;
+            network.shut_down().await;
+        });
+    }
+
+    /// Catches up with the host before a command or a file call. It fails if the workspace is no longer at its path.
+    pub async fn catch_up(&self) -> Result<()> {
+        self.path_checks.check_grants(&self.warnings).await?;
+        tokio::select! {
+            biased;
+            () = self.placeholders.current() => {}
+            () = self.init.died() => {}
+        }
+        Ok(())
+    }
+
+    /// The helper that holds its terminals, or a new one if it has none.
+    pub async fn terminal_helper(&self) -> Result<Arc<TerminalHelper>> {
+        let mut known = self.terminal_helper.lock().await;
+        if let Some(helper) = known.upgrade().filter(|helper| !helper.has_died()) {
+            return Ok(helper);
+        }
+        let helper =
+            TerminalHelper::start(&self.supervisor, Some((self.init.process.id, self.shared_dir.as_fd()))).await?;
+        *known = Arc::downgrade(&helper);
+        Ok(helper)
+    }
+
+    /// The warnings that have come up in the background, and that nobody has been given yet.
+    pub fn take_warnings(&self) -> Vec<String> {
+        self.warnings.take()
+    }
+
+    /// As [`Self::take_warnings`], after a check of the protected and hidden paths.
+    pub async fn check_for_warnings(&self) -> Vec<String> {
+        let warnings = [self.path_checks.check_guards().await, self.take_warnings()].concat();
+        warnings.iter().for_each(|warning| tracing::warn!("{}", text::escape(warning)));
+        warnings
+    }
+
+    pub async fn counts(&self) -> Counts {
+        self.network.flush_denials().await;
+        self.counters.read(self.network.log().refusals())
+    }
+}
+
+fn enforced(plan: &Plan, launched: &Launched, privilege: Privilege) -> Enforced {
+    let optional = [("network", plan.network != NetworkMode::Host), ("user", privilege == Privilege::Rootless)];
+    let namespaces = ["mount", "pid", "ipc", "uts", "cgroup"].map(|name| (name, true)).into_iter().chain(optional);
+    Enforced {
+        namespaces: namespaces.filter(|(_, is_used)| *is_used).map(|(name, _)| name.to_owned()).collect(),
+        // A launcher answers only once these three are on and have been read back.
+        seccomp: true,
+        no_new_privs: true,
+        capabilities_dropped: true,
+        landlock: launched.landlock,
+        uid: launched.uid,
+        id_mapping: plan.identity == Identity::Reserved,
+        network: plan.network,
+        copy_on_write: plan.has_copy(),
+        memory: launched.limits.memory,
+        cpus: launched.limits.cpus,
+        pids: launched.limits.pids,
+        tmp: launched.tmp,
+    }
+}

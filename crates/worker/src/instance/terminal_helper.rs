@@ -1,0 +1,142 @@
+//! The worker's side of a terminal helper: calling it, and doing for it what only a command's reaper can.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sandbox_core::control::{ChildId, HelperKind};
+use sandboxd_init::input_wait;
+use sandboxd_ipc::{Incoming, Json, Link, ReplyTo};
+use sandboxd_protocol::{Error, Result, Signal};
+use sandboxd_terminal::messages::{FromHelper, InputWait, Request, TerminalId, ToHelper};
+use serde::de::DeserializeOwned;
+
+use super::helper;
+use super::job::Job;
+use crate::supervisor::{ChildProcess, Supervisor};
+
+/// How soon to ask again, when a reaper has not answered.
+const RETRY: Duration = Duration::from_millis(10);
+
+/// Each of its terminals holds it. When the last lets go, the process is killed.
+pub struct TerminalHelper {
+    link: Arc<Link<ToHelper, FromHelper>>,
+    listeners: Mutex<HashMap<TerminalId, Arc<Listener>>>,
+    process: ChildProcess,
+}
+
+/// What serves the helper's requests about one terminal.
+pub struct Listener {
+    pub job: Job,
+    /// Gets the label of a case tagged `needs_user`, and the text that it matched.
+    pub on_needs_user: Box<dyn Fn(Option<String>, String) + Send + Sync>,
+}
+
+/// The error of a call on a terminal whose helper has died.
+pub fn helper_died() -> Error {
+    Error::conflict(
+        "the sandbox's terminal helper has died, and its terminals with it; \
+        it may have run out of memory, which `--memory` raises; start another with open_shell",
+    )
+}
+
+impl TerminalHelper {
+    /// With no sandbox, it is good only for a terminal that has ended.
+    pub async fn start(supervisor: &Supervisor, sandbox: Option<(ChildId, BorrowedFd<'_>)>) -> Result<Arc<Self>> {
+        let (sandbox, shared_dir) = sandbox.unzip();
+        let (process, link) = helper::start(supervisor, HelperKind::Terminal, sandbox, shared_dir).await?;
+        let helper = Arc::new(Self { link: link.clone(), listeners: Mutex::default(), process });
+        tokio::spawn(serve(link, Arc::downgrade(&helper)));
+        Ok(helper)
+    }
+
+    pub fn listen(&self, id: TerminalId, listener: Arc<Listener>) {
+        self.listeners.lock().insert(id, listener);
+    }
+
+    /// Has the helper hang a terminal up, if it still has it.
+    pub fn forget(&self, id: TerminalId) {
+        self.listeners.lock().remove(&id);
+        self.link.notify(ToHelper::Discard(id));
+    }
+
+    pub fn notify(&self, message: ToHelper) {
+        self.link.notify(message);
+    }
+
+    pub async fn call<T: DeserializeOwned>(&self, message: impl FnOnce(ReplyTo<T>) -> ToHelper) -> Result<T> {
+        self.call_with(Vec::new(), message).await
+    }
+
+    pub async fn call_with<T: DeserializeOwned>(
+        &self,
+        fds: Vec<OwnedFd>,
+        message: impl FnOnce(ReplyTo<T>) -> ToHelper,
+    ) -> Result<T> {
+        match self.link.call_with(fds, message).await {
+            Ok((answer, _)) => Ok(answer),
+            Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Err(helper_died()),
+            Err(cause) => Err(Error::io("call the terminal helper", cause)),
+        }
+    }
+
+    pub fn has_died(&self) -> bool {
+        self.link.is_closed()
+    }
+
+    pub async fn died(&self) {
+        self.link.closed().await;
+    }
+
+    /// Kills it, and returns when it is gone.
+    pub async fn end(&self) {
+        self.process.end().await;
+    }
+}
+
+/// Each request is a task, so a slow probe does not hold up a signal.
+async fn serve(link: Arc<Link<ToHelper, FromHelper>>, helper: Weak<TerminalHelper>) {
+    while let Some(incoming) = link.receive().await {
+        let Incoming::Message((id, request), _) = incoming else { continue };
+        let Some(listener) = helper.upgrade().and_then(|helper| helper.listeners.lock().get(&id).cloned()) else {
+            continue;
+        };
+        let job = listener.job.clone();
+        match request {
+            Request::Signal(Json(signal), reply) => link.serve(reply, signal_foreground(job, signal)),
+            Request::Probe(reply) => link.serve(reply, probe(job)),
+            Request::StopsByDefault(reply) => link.serve(reply, async move { job.stops_by_default().await }),
+            Request::KillTree(reply) => link.serve(reply, async move { job.kill_all().await }),
+            Request::NeedsUser { label, prompt } => (listener.on_needs_user)(label, prompt),
+        }
+    }
+    // One that has broken a rule may still be running.
+    helper.upgrade().iter().for_each(|helper| helper.process.kill());
+}
+
+/// Returns once the signal has been sent, which a reaper shows by answering a later request.
+async fn signal_foreground(job: Job, signal: Signal) {
+    job.signal_foreground(signal).await;
+    let answered = async {
+        while job.probe_input().await.is_none() {
+            tokio::time::sleep(RETRY).await;
+        }
+    };
+    tokio::select! {
+        () = answered => {}
+        _ = job.wait() => {}
+    }
+}
+
+async fn probe(job: Job) -> InputWait {
+    match job.probe_input().await {
+        Some(input_wait::InputWait::Reading) => InputWait::Reading,
+        Some(input_wait::InputWait::Unknown) => InputWait::Unknown,
+        Some(input_wait::InputWait::NotReading) => InputWait::NotReading,
+        Some(input_wait::InputWait::Busy(time)) => InputWait::Busy(time),
+        None => InputWait::Unanswered,
+    }
+}

@@ -1,0 +1,164 @@
+//! Starts a program on a terminal, hands that terminal to the sandbox's helper, and sees the program through.
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandboxd_approval::{Action, Gate};
+use sandboxd_init::messages::Streams as Wiring;
+use sandboxd_protocol::terminals::OpenShell;
+use sandboxd_protocol::{Error, ErrorKind, Result, text};
+use sandboxd_terminal::StartupFile;
+use sandboxd_terminal::messages::{AttachOptions, Finished, OWNER, Open, ToHelper};
+
+use super::command::Command;
+use super::finish::{Run, Traffic};
+use super::hints;
+use super::record::Streams;
+use super::registry::Registry;
+use super::start::{self, Spawned, Started};
+use super::terminal::{Attachment, Terminal, reserve_screen};
+use crate::blocking;
+use crate::instance::{Instance, TerminalHelper};
+use crate::sandbox::Scope;
+
+/// A connection that opens a terminal for itself, and is to lose none of its output.
+pub struct Owner {
+    pub time_limit: Option<Duration>,
+    pub answers_queries: bool,
+}
+
+/// The file that a terminal is recorded in. Closing it can block, as on a network filesystem.
+struct Recording {
+    path: String,
+    file: Option<OwnedFd>,
+}
+
+pub async fn open_terminal(
+    scope: &Scope,
+    registry: &Arc<Registry>,
+    gate: &Arc<Gate>,
+    request: OpenShell,
+    owner: Option<Owner>,
+) -> Result<(Started, Option<Attachment>)> {
+    let default_shell = blocking::run(|| Ok(if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" }));
+    let launch = sandboxd_terminal::plan(&request, default_shell.await?, uuid::Uuid::new_v4())?;
+    let bytes = |args: Vec<String>| Some(args.into_iter().map(String::into_bytes).collect());
+    // The gate and the registry see what was asked for, without the shell's hooks.
+    let asked = &mut Command {
+        text: launch.program.clone(),
+        args: bytes(request.args),
+        cwd: request.cwd,
+        env: request.env,
+        agent: request.agent,
+        time_limit: owner.as_ref().and_then(|owner| owner.time_limit),
+        approval_id: request.approval_id,
+        sandbox_id: request.sandbox_id,
+        spec: request.sandbox,
+        ..Command::default()
+    };
+    asked.check()?;
+    let admitted = start::admit(scope, registry, gate, asked, |command| Action::OpenShell {
+        program: &command.text,
+        args: command.args.as_deref().unwrap_or_default(),
+    });
+    let admitted = admitted.await?;
+
+    let (instance, pid, size) = (admitted.instance(), admitted.slot.pid, launch.size);
+    let begin = async {
+        let mut screen = instance.screen_budget.reserve();
+        reserve_screen(&mut screen, size)?;
+        let helper = instance.terminal_helper().await?;
+        let recording = match request.record {
+            Some(path) => Some(open_recording(instance.clone(), path).await?),
+            None => None,
+        };
+        let startup = launch.integration.map(|files| files.install(instance.shared_dir.clone())).transpose()?;
+        let command = Command {
+            text: launch.program,
+            args: bytes(launch.args),
+            cwd: asked.cwd.clone(),
+            env: launch.env,
+            ..Command::default()
+        };
+        let wiring = Wiring::Terminal { rows: size.rows(), cols: size.cols() };
+        let Spawned { job, terminal: mut fds, failure } = admitted.spawn(&command, wiring, Vec::new()).await?;
+        match failure {
+            Some(failure) if failure.is_errno("ENOENT") => return Err(Error { kind: ErrorKind::NotFound, ..failure }),
+            Some(failure) => return Err(Error { kind: ErrorKind::Denied, ..failure }),
+            None if fds.len() != 2 => {
+                return Err(Error::limit("the terminal was lost as it started; the daemon may be out of descriptors"));
+            }
+            None => fds.extend(recording.iter().flat_map(|recording| recording.file.as_ref()?.try_clone().ok())),
+        }
+        let names = (pid, admitted.sandbox.record.id.clone());
+        let (supervisor, events) = (instance.supervisor.clone(), registry.events.clone());
+        let terminal = Terminal::new(names, (size, screen), job.handle(), helper.clone(), supervisor, events);
+        let owner = owner.map(|Owner { answers_queries, .. }| AttachOptions {
+            offset: Some(0),
+            read_only: false,
+            lossless: true,
+            answers_queries,
+        });
+        let attachment = owner.map(|options| terminal.count_in(OWNER, options, Arc::downgrade(&helper)));
+        let hooks_key = startup.as_ref().map(|file| file.key().to_owned());
+        let open = Open { size, hooks_key, recording: recording.as_ref().map(|file| file.path.clone()), owner };
+        helper.call_with(fds, |reply| ToHelper::Open(pid, open, reply)).await??;
+        Ok((job, terminal, attachment, helper, startup))
+    };
+    let (job, terminal, attachment, helper, startup) = begin.await.map_err(|error| admitted.failed(error))?;
+    let (started, run) = Run::register(admitted, asked, job, Streams::Terminal(terminal.clone()));
+    tokio::spawn(see_through(run, terminal, helper, startup));
+    Ok((started, attachment))
+}
+
+/// `path` is the host's: absolute, or from the workspace.
+async fn open_recording(instance: Arc<Instance>, path: String) -> Result<Recording> {
+    blocking::run(move || {
+        let view = &instance.view;
+        let path = instance
+            .caller_env
+            .expand(&path, &view.workspace)
+            .filter(|_| view.is_from_host(&view.workspace) || path.starts_with(['/', '~']));
+        let path = path.ok_or_else(|| {
+            Error::invalid("`record` must be an absolute path on the host, as the workspace is private")
+        })?;
+        let file = Some(sandboxd_policy::open_for_output(view, &path)?.into());
+        Ok(Recording { path: path.to_string_lossy().into_owned(), file })
+    })
+    .await
+}
+
+async fn see_through(run: Run, terminal: Arc<Terminal>, helper: Arc<TerminalHelper>, startup: Option<StartupFile>) {
+    let (process, registry) = (run.process.clone(), run.registry().clone());
+    let kill_if_helper_dies = async {
+        helper.died().await;
+        process.job.kill_all().await;
+        std::future::pending().await
+    };
+    let outcome = tokio::select! {
+        outcome = run.wait(None) => outcome,
+        never = kill_if_helper_dies => never,
+    };
+    drop((helper, startup));
+    let finished = terminal.finish(outcome.exit_code.unwrap_or_default(), hints::EXAMINED_BYTES).await;
+    let Finished { output_bytes, last_output, warning } =
+        finished.unwrap_or_else(|error| Finished { warning: Some(error.message), ..Finished::default() });
+    if let Some(warning) = warning {
+        tracing::warn!("{}", text::escape(&warning));
+        process.warn(warning);
+    }
+    let complaints = last_output[last_output.len().saturating_sub(hints::EXAMINED_BYTES)..].to_vec();
+    let traffic = Traffic { input_bytes: None, output_bytes, error_bytes: None, complaints };
+    // The end of a fresh sandbox waits for its helper, so neither of these may wait for the other.
+    tokio::join!(run.report(outcome, traffic), terminal.leave_helper());
+    registry.grew(process.pid);
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        let file = self.file.take();
+        tokio::task::spawn_blocking(|| drop(file));
+    }
+}

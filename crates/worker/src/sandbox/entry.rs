@@ -1,0 +1,91 @@
+//! One sandbox: its record, its state, and who is using it.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sandboxd_protocol::Error;
+use sandboxd_protocol::sandboxes::CreatedSandbox;
+use tokio::sync::watch;
+
+use super::overlay::Overlay;
+use super::record::Record;
+use super::state::State;
+use crate::instance::Instance;
+
+pub struct Sandbox {
+    pub record: Record,
+    /// The changes of a copy-on-write workspace.
+    pub overlay: Option<Arc<Overlay>>,
+    pub(super) state: Mutex<State<Arc<Instance>>>,
+    /// Held while it is being launched, or its overlay is being unmounted or changed.
+    pub(super) transition: tokio::sync::Mutex<()>,
+    /// How many commands and calls are using it.
+    pub(super) users: watch::Sender<usize>,
+}
+
+/// A running sandbox, which does not count as idle and is not restarted while this exists.
+pub struct InUse {
+    pub instance: Arc<Instance>,
+    pub(super) user: User,
+}
+
+/// One of [`Sandbox::users`].
+pub(super) struct User(Arc<Sandbox>);
+
+impl Sandbox {
+    pub(super) fn new(record: Record, overlay: Option<Arc<Overlay>>, state: State<Arc<Instance>>) -> Arc<Self> {
+        Arc::new(Self {
+            record,
+            overlay,
+            state: Mutex::new(state),
+            transition: Default::default(),
+            users: Default::default(),
+        })
+    }
+
+    pub fn running(&self) -> Option<Arc<Instance>> {
+        self.state.lock().instance().cloned()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.state.lock().has_ended()
+    }
+
+    pub(super) fn is_removed(&self) -> bool {
+        matches!(*self.state.lock(), State::Removed)
+    }
+
+    pub fn describe(&self, instance: &Instance) -> CreatedSandbox {
+        CreatedSandbox {
+            sandbox_id: self.record.id.clone(),
+            workspace: self.record.workspace.clone(),
+            enforced: instance.enforced.clone(),
+            ports: instance.network.ports(),
+            warnings: instance.launch_warnings.clone(),
+        }
+    }
+
+    pub(super) fn has_ended_error(&self) -> Error {
+        Error::not_found(format!("the sandbox {} has ended; create another", self.record.label()))
+    }
+}
+
+impl InUse {
+    /// A call that fails because its sandbox is ending says that, and not what became of a process or a channel.
+    pub fn blame_end(&self, error: Error) -> Error {
+        if self.instance.init.is_ending() { self.user.0.has_ended_error() } else { error }
+    }
+}
+
+impl User {
+    pub fn new(sandbox: &Arc<Sandbox>) -> Self {
+        sandbox.users.send_modify(|count| *count += 1);
+        Self(sandbox.clone())
+    }
+}
+
+impl Drop for User {
+    fn drop(&mut self) {
+        self.0.users.send_modify(|count| *count -= 1);
+    }
+}

@@ -1,0 +1,339 @@
+//! Creates, starts, stops and removes a worker's sandboxes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandbox_core::plan::Failure;
+use sandboxd_approval::Gate;
+use sandboxd_egress::Port;
+use sandboxd_policy::{Context, Mapping, Policy};
+use sandboxd_protocol::connection::Event;
+use sandboxd_protocol::sandboxes::CreateSandbox;
+use sandboxd_protocol::spec::{Need, NetworkMode};
+use sandboxd_protocol::{Error, Result};
+
+use super::entry::{InUse, Sandbox, User};
+use super::overlay::Overlays;
+use super::prepared::{self, Prepared};
+use super::record::Record;
+use super::state::State;
+use super::table::Table;
+use crate::events::Events;
+use crate::instance::{Instance, Launcher};
+
+/// How long a sandbox that had ended runs on, after it was started again for a command.
+const REVIVED_IDLE: Duration = Duration::from_secs(600);
+
+pub struct Sandboxes {
+    pub table: Table,
+    pub overlays: Arc<Overlays>,
+    pub context: Arc<Context>,
+    launcher: Launcher,
+    gate: Arc<Gate>,
+    events: Events,
+    /// Held from loading stored sandboxes until they are in the table.
+    restoring: tokio::sync::Mutex<()>,
+}
+
+/// Ends its sandbox when dropped.
+pub struct Lease {
+    pub sandbox: Arc<Sandbox>,
+    sandboxes: Option<Arc<Sandboxes>>,
+}
+
+/// What is left of a sandbox that has ended.
+#[derive(Default)]
+pub struct Ended {
+    pub warnings: Vec<String>,
+    pub is_kept: bool,
+}
+
+impl Sandboxes {
+    pub fn new(context: Context, launcher: Launcher, overlays: Overlays, gate: Arc<Gate>, events: Events) -> Arc<Self> {
+        let (context, overlays, (table, restoring)) = (Arc::new(context), Arc::new(overlays), Default::default());
+        Arc::new(Self { table, overlays, context, launcher, gate, events, restoring })
+    }
+
+    /// As [`Prepared::new`], for a sandbox that is about to be created. A launcher gets ready meanwhile.
+    pub async fn prepare(&self, request: CreateSandbox) -> Result<Prepared> {
+        request.name.iter().try_for_each(|name| self.table.check_name(name))?;
+        if request.network.mode != Some(NetworkMode::Host) {
+            self.launcher.prepare();
+        }
+        Prepared::new(&self.context, request).await
+    }
+
+    /// Starts a new sandbox. It lasts until the lease is dropped, unless that is released.
+    pub async fn create(self: &Arc<Self>, Prepared { mut record, policy }: Prepared) -> Result<Lease> {
+        let overlay = match policy.plan.has_copy() {
+            true => {
+                let (metadata, protect) = record.store(&policy)?;
+                Some(self.overlays.create(metadata, protect).await?)
+            }
+            false => None,
+        };
+        let sandbox = Sandbox::new(record, overlay, State::Starting);
+        // Whoever finds it in the table meanwhile waits for this.
+        let transition = sandbox.transition.lock().await;
+        if let Err(error) = self.table.insert(&sandbox) {
+            if let Some(overlay) = &sandbox.overlay {
+                overlay.remove().await?;
+            }
+            return Err(error);
+        }
+        let lease = Lease { sandbox: sandbox.clone(), sandboxes: Some(self.clone()) };
+        let started = self.start(&sandbox, policy).await;
+        drop(transition);
+        match started {
+            Ok(_) if !sandbox.has_ended() => Ok(lease),
+            other => {
+                lease.end().await;
+                Err(other.err().unwrap_or_else(|| Error::not_found("the sandbox was destroyed as it started")))
+            }
+        }
+    }
+
+    /// Takes up the stored sandboxes that have changes, after finishing or undoing any interrupted apply.
+    ///
+    /// Another worker of this user may let go of one at any time.
+    pub async fn restore(&self) {
+        let _restoring = self.restoring.lock().await;
+        for overlay in self.overlays.load_all().await {
+            let (mut record, protect) = Record::load(overlay.metadata());
+            record.name.take_if(|name| self.table.check_name(name).is_err());
+            // Only a name that is taken makes this fail, and that was left out above.
+            let _ = self.table.insert(&Sandbox::new(record, Some(Arc::new(overlay.protecting(protect))), State::Kept));
+        }
+    }
+
+    /// Readies a sandbox for a command or a call. It is started first if it does not run.
+    pub async fn enter(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<InUse> {
+        let user = User::new(sandbox);
+        let instance = match sandbox.running() {
+            Some(instance) => instance,
+            None => {
+                let _transition = sandbox.transition.lock().await;
+                self.restart(sandbox).await?
+            }
+        };
+        instance.catch_up().await?;
+        Ok(InUse { instance, user })
+    }
+
+    /// Ends a sandbox, and returns when all of it is gone. Unless `discard` is set, unapplied changes are a conflict.
+    pub async fn destroy(self: &Arc<Self>, sandbox: &Arc<Sandbox>, discard: bool) -> Result<Vec<String>> {
+        let refusal = || {
+            let name = sandbox.record.label();
+            Error::conflict(format!(
+                "the sandbox {name} has unapplied changes; take them with `sbx apply {name}`, or drop them with `sbx rm --discard {name}`"
+            ))
+        };
+        match &sandbox.overlay {
+            Some(_) if discard => {
+                sandbox.state.lock().end();
+                let _transition = sandbox.transition.lock().await;
+                let warnings = stop(sandbox).await;
+                self.remove_stored(sandbox, warnings.clone()).await.map(|()| warnings)
+            }
+            Some(overlay) if overlay.check().await => Err(refusal()),
+            _ => {
+                let instance = sandbox.running();
+                let ended = self.end(sandbox).await;
+                if let Some(instance) = instance {
+                    instance.init.process.gone().await;
+                }
+                if ended.is_kept { Err(refusal()) } else { Ok(ended.warnings) }
+            }
+        }
+    }
+
+    /// Runs `change` with the sandbox's overlay unmounted, and then starts the sandbox again unless it has ended.
+    pub async fn while_stopped<T>(
+        self: &Arc<Self>,
+        sandbox: &Arc<Sandbox>,
+        change: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let _transition = sandbox.transition.lock().await;
+        if *sandbox.users.borrow() > 0 {
+            let name = sandbox.record.label();
+            return Err(Error::busy(format!("commands are running in {name}; wait for them, or see `sbx ps {name}`")));
+        }
+        stop(sandbox).await;
+        let result = change.await;
+        let has_changes = match &sandbox.overlay {
+            Some(overlay) => overlay.check().await,
+            None => false,
+        };
+        // If either fails, the change itself is done, and the next use of the sandbox says what is wrong.
+        if !sandbox.has_ended() {
+            let _ = self.restart(sandbox).await;
+        } else if !has_changes {
+            let _ = self.remove_stored(sandbox, Vec::new()).await;
+        }
+        result
+    }
+
+    /// Kills all that runs in a sandbox, and removes it unless it has unapplied changes.
+    ///
+    /// A sandbox with no overlay is out of the table when this returns, and nobody waits for its processes to be gone.
+    /// The rest is done by a task, which the result waits for.
+    fn end(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> impl Future<Output = Ended> + use<> {
+        sandbox.state.lock().end();
+        let removed = sandbox.overlay.is_none().then(|| self.remove(sandbox)).flatten();
+        let (sandboxes, sandbox) = (self.clone(), sandbox.clone());
+        let task = tokio::spawn(async move {
+            let Some(overlay) = &sandbox.overlay else {
+                let Some(was) = removed else { return Ended::default() };
+                let warnings = match was.instance() {
+                    Some(instance) => instance.check_for_warnings().await,
+                    None => Vec::new(),
+                };
+                sandboxes.announce_end(&sandbox, warnings.clone());
+                return Ended { warnings, is_kept: false };
+            };
+            let _transition = sandbox.transition.lock().await;
+            let warnings = stop(&sandbox).await;
+            let is_kept = !sandbox.is_removed() && overlay.check().await;
+            if !is_kept {
+                // What cannot be removed now holds no changes, and the next worker tries again.
+                let _ = sandboxes.remove_stored(&sandbox, warnings.clone()).await;
+            }
+            Ended { warnings, is_kept }
+        });
+        async { task.await.unwrap_or_default() }
+    }
+
+    /// Takes it out of the table, and kills what runs in it. Returns its last state, unless it had been removed.
+    fn remove(&self, sandbox: &Sandbox) -> Option<State<Arc<Instance>>> {
+        let was = Some(sandbox.state.lock().remove()).filter(|was| !matches!(was, State::Removed))?;
+        was.instance().into_iter().for_each(|instance| instance.stop());
+        self.table.remove(sandbox);
+        self.gate.forget_sandbox(&sandbox.record.id);
+        Some(was)
+    }
+
+    /// As `remove`, with its files. The caller holds `transition`.
+    async fn remove_stored(&self, sandbox: &Sandbox, warnings: Vec<String>) -> Result<()> {
+        let (Some(_), Some(overlay)) = (self.remove(sandbox), &sandbox.overlay) else { return Ok(()) };
+        self.announce_end(sandbox, warnings);
+        overlay.remove().await
+    }
+
+    fn announce_end(&self, sandbox: &Sandbox, warnings: Vec<String>) {
+        self.events.publish(|| Event::SandboxEnded { sandbox_id: sandbox.record.id.clone(), warnings });
+    }
+
+    /// The caller holds `transition`.
+    async fn restart(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<Arc<Instance>> {
+        if let Some(instance) = sandbox.running() {
+            return Ok(instance);
+        }
+        if sandbox.overlay.is_none() || sandbox.is_removed() {
+            return Err(sandbox.has_ended_error());
+        }
+        if let Some(problem) = &sandbox.record.problem {
+            return Err(Error::unsupported(format!(
+                "the sandbox {0} cannot start: {problem}; `sbx diff {0}`, `sbx apply {0}` and `sbx discard {0}` still work",
+                sandbox.record.label()
+            )));
+        }
+        self.start(sandbox, prepared::resolve_again(&self.context, &sandbox.record, Mapping::Try).await?).await
+    }
+
+    /// The caller holds `transition`.
+    async fn start(self: &Arc<Self>, sandbox: &Arc<Sandbox>, policy: Policy) -> Result<Arc<Instance>> {
+        let written = match &*sandbox.state.lock() {
+            State::Stopped { ports } => ports.clone(),
+            _ => policy.network_rules.publish.clone(),
+        };
+        let ports = written.iter().map(|port| Port::parse_and_bind(port)).collect::<Result<Vec<_>>>()?;
+        let instance = Arc::new(self.launch(sandbox, policy).await?);
+        for port in ports {
+            instance.network.publish(port).await?;
+        }
+        if !sandbox.state.lock().started(instance.clone()) {
+            instance.stop();
+            return Err(Error::not_found("the sandbox was destroyed as it started"));
+        }
+        tokio::spawn(self.clone().watch_over(sandbox.clone(), instance.clone()));
+        Ok(instance)
+    }
+
+    /// `policy` is what the sandbox's spec gives if root's grants can be ID-mapped.
+    async fn launch(&self, sandbox: &Sandbox, policy: Policy) -> Result<Instance> {
+        let layers = match &sandbox.overlay {
+            Some(overlay) => Some(overlay.layers().await?),
+            None => None,
+        };
+        let (id, need) = (&sandbox.record.id, policy.profile.get(|file| file.layers.id_mapping));
+        let cause = match self.launcher.launch(id, policy, layers.as_ref()).await {
+            Ok(instance) => return Ok(instance),
+            Err(Failure::Other(error)) => return Err(error),
+            Err(Failure::Unmappable(cause)) => cause,
+        };
+        if need != Some(Need::Optional) {
+            return Err(Error::unsupported(format!(
+                "root's files cannot be ID-mapped here ({cause}), and this profile lets no command run as uid 0; \
+                run as a user who can write to the workspace, with `--user UID`"
+            )));
+        }
+        let policy = prepared::resolve_again(&self.context, &sandbox.record, Mapping::Impossible).await?;
+        let launched = self.launcher.launch(id, policy, layers.as_ref()).await;
+        let mut instance = launched.map_err(|(Failure::Unmappable(error) | Failure::Other(error))| error)?;
+        instance.launch_warnings.push(format!(
+            "commands run as uid 0 without capabilities, as root's files cannot be ID-mapped here ({cause}); \
+            `--user UID` runs them as another user"
+        ));
+        Ok(instance)
+    }
+
+    /// Ends a sandbox whose init has died, or that has been idle for too long.
+    async fn watch_over(self: Arc<Self>, sandbox: Arc<Sandbox>, instance: Arc<Instance>) {
+        let idle = async {
+            let timeout = sandbox.record.idle_timeout.or(sandbox.has_ended().then_some(REVIVED_IDLE));
+            let Some(timeout) = timeout else { return std::future::pending().await };
+            let mut users = sandbox.users.subscribe();
+            while users.wait_for(|count| *count == 0).await.is_ok()
+                && tokio::time::timeout(timeout, users.changed()).await.is_ok()
+            {}
+        };
+        tokio::select! {
+            () = instance.init.died() => {}
+            () = idle => {}
+            () = instance.maintain() => {}
+        }
+        if sandbox.running().is_some_and(|current| Arc::ptr_eq(&current, &instance)) {
+            self.end(&sandbox).await;
+        }
+    }
+}
+
+/// Returns the last warnings, when nothing is left that uses its overlay or its ports. The caller holds `transition`.
+async fn stop(sandbox: &Sandbox) -> Vec<String> {
+    let Some(instance) = sandbox.state.lock().stop(|instance| instance.network.ports()) else { return Vec::new() };
+    instance.stop();
+    instance.init.process.gone().await;
+    instance.check_for_warnings().await
+}
+
+impl Lease {
+    /// Lets the sandbox last.
+    pub fn release(mut self) {
+        self.sandboxes = None;
+    }
+
+    pub async fn end(mut self) -> Ended {
+        match self.sandboxes.take() {
+            Some(sandboxes) => sandboxes.end(&self.sandbox).await,
+            None => Ended::default(),
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(sandboxes) = self.sandboxes.take() {
+            drop(sandboxes.end(&self.sandbox));
+        }
+    }
+}

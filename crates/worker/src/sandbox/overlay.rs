@@ -1,0 +1,197 @@
+//! The stored changes of copy-on-write sandboxes, reached from the runtime without blocking it.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use sandbox_core::control::{ToSupervisor, XattrsAnswer};
+use sandbox_core::plan::Privilege;
+use sandboxd_ipc::Channel;
+use sandboxd_layers::{Layer, Metadata, OverlayXattrs, Store, Workspace};
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::{Error, ErrorKind, Result};
+
+use crate::blocking;
+use crate::supervisor::Supervisor;
+
+/// In the user's state directory.
+const STORE: &str = "changes";
+
+const DIRECTORY: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+
+/// What all of a worker's overlays share.
+pub struct Overlays {
+    privilege: Privilege,
+    supervisor: Arc<Supervisor>,
+    xattr_reader: Mutex<Option<Channel<(), XattrsAnswer>>>,
+    unreadable: Mutex<BTreeMap<String, Error>>,
+}
+
+pub struct Overlay {
+    overlays: Arc<Overlays>,
+    metadata: Metadata,
+    /// `None` once it is removed, so that whoever still refers to the sandbox keeps no descriptor open.
+    layer: Mutex<Option<Arc<Layer>>>,
+    /// Paths from the workspace whose change is sensitive, beside the built-in ones.
+    protect: Vec<String>,
+    has_changes: AtomicBool,
+}
+
+impl Overlays {
+    pub fn new(privilege: Privilege, supervisor: Arc<Supervisor>) -> Self {
+        let (xattr_reader, unreadable) = Default::default();
+        Self { privilege, supervisor, xattr_reader, unreadable }
+    }
+
+    pub async fn create(self: &Arc<Self>, metadata: Metadata, protect: Vec<String>) -> Result<Arc<Overlay>> {
+        let layer = blocking::run(move || {
+            let workspace = open_workspace(&metadata)?;
+            Store::open(Path::new(STORE))?.create(metadata, workspace)
+        });
+        Ok(Arc::new(Overlay::new(self, layer.await?, protect)))
+    }
+
+    /// The stored copies that no worker has. Those that were never written to are removed.
+    pub async fn load_all(self: &Arc<Self>) -> Vec<Overlay> {
+        let overlays = self.clone();
+        let load_all = move || {
+            let (mut loaded, mut unreadable) = (Vec::new(), BTreeMap::new());
+            if Path::new(STORE).exists() {
+                let store = Store::open(Path::new(STORE))?;
+                store.sweep()?;
+                for id in store.list()? {
+                    match load(&store, &id) {
+                        Ok(layer) => loaded.extend(layer.map(|layer| Overlay::new(&overlays, layer, Vec::new()))),
+                        Err(error) if matches!(error.kind, ErrorKind::Busy | ErrorKind::NotFound) => {}
+                        Err(error) => _ = unreadable.insert(id, error),
+                    }
+                }
+            }
+            *overlays.unreadable.lock() = unreadable;
+            Ok(loaded)
+        };
+        let loaded = blocking::run(load_all).await.inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default();
+        loaded.into_iter().inspect(|overlay| overlay.has_changes.store(true, Ordering::Relaxed)).collect()
+    }
+
+    /// The ids that the last [`Self::load_all`] could not open, each with the reason.
+    pub fn unreadable(&self) -> BTreeMap<String, Error> {
+        self.unreadable.lock().clone()
+    }
+
+    /// Deletes one of [`Self::unreadable`].
+    pub async fn remove_unreadable(&self, id: String) -> Result<()> {
+        self.unreadable.lock().remove(&id);
+        blocking::run(move || Store::open(Path::new(STORE))?.remove_unread(&id)).await
+    }
+
+    /// This blocks.
+    fn read_xattrs(&self, files: &[BorrowedFd<'_>]) -> io::Result<Vec<OverlayXattrs>> {
+        if self.privilege == Privilege::Rootless {
+            return sandboxd_layers::user_xattrs(files);
+        }
+        let mut slot = self.xattr_reader.lock();
+        let reader = match slot.take() {
+            Some(reader) => reader,
+            None => {
+                let (reader, far) = Channel::pair()?;
+                self.supervisor.tell(ToSupervisor::ReadXattrs, Some(far.into()));
+                reader
+            }
+        };
+        reader.send(&(), files)?;
+        let (answer, _) = reader.receive()?.ok_or(rustix::io::Errno::PIPE)?;
+        *slot = Some(reader);
+        let xattrs = answer.map_err(io::Error::from_raw_os_error)?;
+        if xattrs.len() == files.len() { Ok(xattrs) } else { Err(rustix::io::Errno::MFILE.into()) }
+    }
+}
+
+impl Overlay {
+    fn new(overlays: &Arc<Overlays>, layer: Layer, protect: Vec<String>) -> Self {
+        let (metadata, layer) = (layer.metadata().clone(), Mutex::new(Some(Arc::new(layer))));
+        Self { overlays: overlays.clone(), metadata, layer, protect, has_changes: false.into() }
+    }
+
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    fn layer(&self) -> Result<Arc<Layer>> {
+        let gone = || Error::not_found(format!("the sandbox {} has ended; create another", self.metadata.id));
+        self.layer.lock().clone().ok_or_else(gone)
+    }
+
+    pub(super) fn protecting(self, protect: Vec<String>) -> Self {
+        Self { protect, ..self }
+    }
+
+    /// Runs `work` on the changes and the host's workspace, on another thread.
+    pub async fn with<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Layer, Workspace<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let overlay = self.clone();
+        let worked = blocking::run(move || {
+            let (layer, directory) = (overlay.layer()?, open_workspace(overlay.metadata())?);
+            let xattrs = |files: &[BorrowedFd<'_>]| overlay.overlays.read_xattrs(files);
+            work(&layer, Workspace { directory: directory.as_fd(), xattrs: &xattrs, protect: &overlay.protect })
+        });
+        // If the sandbox was destroyed meanwhile, that is the cause.
+        worked.await.or_else(|error| self.layer().and(Err(error)))
+    }
+
+    /// Looks for changes, and notes what the host has at their paths. In doubt, there are changes.
+    pub async fn check(self: &Arc<Self>) -> bool {
+        let overlay = self.clone();
+        let has_changes = blocking::run(move || overlay.layer()?.is_untouched()).await != Ok(true)
+            && self.with(|layer, workspace| layer.has_changes(workspace)).await.unwrap_or(true);
+        self.has_changes.store(has_changes, Ordering::Relaxed);
+        has_changes
+    }
+
+    /// As of the last `check`.
+    pub fn had_changes(&self) -> bool {
+        self.has_changes.load(Ordering::Relaxed)
+    }
+
+    /// The directory that holds the overlay's `upper` and `work`, for a launcher.
+    pub(super) async fn layers(self: &Arc<Self>) -> Result<OwnedFd> {
+        self.with(|layer, workspace| {
+            layer.recover(workspace.directory)?;
+            rustix::fs::openat(layer.overlay_directories()?.0, "..", DIRECTORY, Mode::empty())
+                .step("open the sandbox's changes")
+        })
+        .await
+    }
+
+    pub(super) async fn remove(&self) -> Result<()> {
+        let Some(layer) = self.layer.lock().take() else { return Ok(()) };
+        // It may have gone with the whole state directory.
+        blocking::run(
+            move || if Path::new(STORE).exists() { Store::open(Path::new(STORE))?.remove(&layer) } else { Ok(()) },
+        )
+        .await
+    }
+}
+
+/// Opens a stored layer, or removes it if it holds nothing.
+fn load(store: &Store, id: &str) -> Result<Option<Layer>> {
+    let layer = store.load(id)?;
+    // If this fails, the next call on the sandbox tries again and says why.
+    let _ = open_workspace(layer.metadata()).and_then(|workspace| layer.recover(workspace.as_fd()));
+    if layer.is_untouched() == Ok(true) { store.remove(&layer).map(|()| None) } else { Ok(Some(layer)) }
+}
+
+/// The stored path had no links in it. One that has appeared since could lead an apply elsewhere.
+fn open_workspace(Metadata { workspace, .. }: &Metadata) -> Result<OwnedFd> {
+    rustix::fs::openat2(CWD, workspace, DIRECTORY, Mode::empty(), ResolveFlags::NO_SYMLINKS).map_err(|cause| {
+        Error::io(format!("open the workspace {workspace}"), cause)
+            .advise("put it back, or drop the changes with `sbx rm --discard`")
+    })
+}

@@ -1,0 +1,75 @@
+//! Turns a request into a sandbox's record and policy. It opens the host's paths, and starts and stores nothing.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandboxd_policy::{Context, Mapping, Policy};
+use sandboxd_protocol::sandboxes::CreateSandbox;
+use sandboxd_protocol::spec::Spec;
+use sandboxd_protocol::{Error, Result};
+
+use super::record::Record;
+use crate::instance::network_rules;
+use crate::{blocking, limits};
+
+/// A sandbox that is decided and not yet started.
+pub struct Prepared {
+    pub record: Record,
+    pub policy: Policy,
+}
+
+impl Prepared {
+    pub(super) async fn new(context: &Arc<Context>, mut request: CreateSandbox) -> Result<Self> {
+        let (name, idle_timeout) = (request.name.take(), request.idle_timeout_secs.map(|timeout| timeout.0));
+        if idle_timeout == Some(Duration::ZERO) {
+            return Err(Error::invalid(
+                "an `idle_timeout_secs` of 0 would end the sandbox at once; leave it out for none",
+            ));
+        }
+        let spec = Arc::new(request.into_spec());
+        let (asked, context) = (spec.clone(), context.clone());
+        let policy = in_time(move || Policy::new(&asked, &context, Mapping::Try)).await?;
+        network_rules(&policy)?;
+        Ok(Self { record: Record::new(name, idle_timeout, spec, &policy)?, policy })
+    }
+
+    /// What remembered answers belong to. A private workspace that is made for one call is as empty as the last.
+    pub fn rule_scope(&self) -> String {
+        if self.record.spec.workspace.is_some() { self.record.rule_scope() } else { "sandbox:fresh".to_owned() }
+    }
+
+    /// The spec, as bytes that an approval can be bound to.
+    pub fn binding(&self) -> Vec<u8> {
+        serde_json::to_vec(&(&*self.record.spec, self.policy.profile.merged())).unwrap_or_default()
+    }
+}
+
+/// What a spec would give, for a call that only asks about it.
+pub async fn resolve(context: &Arc<Context>, spec: Spec) -> Result<Prepared> {
+    Prepared::new(context, CreateSandbox::from_spec(spec)).await
+}
+
+/// The policy of a sandbox that exists. A link that led to its workspace is used only if it still does.
+pub(super) async fn resolve_again(context: &Arc<Context>, record: &Record, mapping: Mapping) -> Result<Policy> {
+    let (mut spec, real, context) = ((*record.spec).clone(), record.workspace.clone(), context.clone());
+    let resolve = move || {
+        if let Some(named) = &mut spec.workspace
+            && !Path::new(named).canonicalize().is_ok_and(|now| now == Path::new(&real))
+        {
+            named.clone_from(&real);
+        }
+        let policy = Policy::new(&spec, &context, mapping)?;
+        if policy.view.workspace != Path::new(&real) {
+            return Err(Error::conflict(format!("the workspace {real} now leads elsewhere; put it back")));
+        }
+        Ok(policy)
+    };
+    // The first time, this reads every system directory, which on a cold disk can outlast the deadline.
+    if mapping == Mapping::Impossible { blocking::run(resolve).await } else { in_time(resolve).await }
+}
+
+async fn in_time(resolve: impl FnOnce() -> Result<Policy> + Send + 'static) -> Result<Policy> {
+    let late = |_| Error::busy("the sandbox's paths did not open in time; a granted filesystem may be hung");
+    tokio::time::timeout(limits::START_DEADLINE, blocking::run(resolve)).await.map_err(late)?
+}

@@ -1,0 +1,148 @@
+//! What a sandbox is: its names and its rules. For a copy-on-write sandbox this is stored beside its changes.
+//!
+//! Rules that cannot be read never give way to defaults. The sandbox is then there for review, and does not start.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use sandboxd_layers::Metadata;
+use sandboxd_policy::{self as policy, Policy};
+use sandboxd_protocol::approval::{Approval, Mode};
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::spec::{NetworkMode, Spec};
+use sandboxd_protocol::{Result, text};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// The length of a sandbox's id, in hexadecimal digits.
+const ID_DIGITS: usize = 12;
+
+pub struct Record {
+    pub id: String,
+    pub name: Option<String>,
+    pub created_at: SystemTime,
+    /// As the sandbox sees it.
+    pub workspace: String,
+    pub profile: String,
+    pub spec: Arc<Spec>,
+    pub approval: sandboxd_approval::Policy,
+    /// It is not stored: a sandbox that is taken up again has ended already.
+    pub idle_timeout: Option<Duration>,
+    /// Why its stored rules cannot be read. It then never starts.
+    pub problem: Option<String>,
+}
+
+/// The rules are here in full, so that the changes can be applied when the profile's file is gone.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Stored {
+    spec: Spec,
+    /// The name that it was asked for by.
+    profile: Option<String>,
+    approval: Approval,
+    protect: Vec<String>,
+}
+
+/// Whether `word` has the form of a sandbox's id.
+pub fn is_id(word: &str) -> bool {
+    word.len() == ID_DIGITS && word.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+impl Record {
+    pub fn new(name: Option<String>, idle_timeout: Option<Duration>, spec: Arc<Spec>, policy: &Policy) -> Result<Self> {
+        Ok(Self {
+            id: uuid::Uuid::new_v4().simple().to_string()[..ID_DIGITS].to_owned(),
+            name,
+            created_at: SystemTime::now(),
+            workspace: policy.view.workspace.to_string_lossy().into_owned(),
+            profile: policy.profile.name.clone(),
+            spec,
+            approval: sandboxd_approval::Policy::new(&policy.profile.approval())?,
+            idle_timeout,
+            problem: None,
+        })
+    }
+
+    /// What a person would type for it.
+    pub fn label(&self) -> &str {
+        self.name.as_ref().unwrap_or(&self.id)
+    }
+
+    /// What remembered answers belong to. Private workspaces all have one path, and are not one workspace.
+    pub fn rule_scope(&self) -> String {
+        if self.spec.workspace.is_some() { self.workspace.clone() } else { format!("sandbox:{}", self.id) }
+    }
+
+    /// What to store for a new copy, and the paths in it whose change is sensitive.
+    ///
+    /// Of the caller's variables, only those that the sandbox uses go to the disk.
+    pub fn store(&mut self, policy: &Policy) -> Result<(Metadata, Vec<String>)> {
+        // It starts again after each apply, when its profile's files may have changed.
+        self.spec = Arc::new(policy.profile.pin((*self.spec).clone()));
+        let merged = policy.profile.merged();
+        let in_paths = serde_json::to_string(&merged.filesystem).unwrap_or_default().replace(['{', '}'], "");
+        let mut spec = (*self.spec).clone();
+        let is_proxy =
+            |name: &str| policy.plan.network == NetworkMode::Allowlist && name.to_lowercase().ends_with("_proxy");
+        if let Some(variables) = &mut spec.caller_env {
+            variables.retain(|name, _| {
+                policy.env.contains_key(name) || is_proxy(name) || in_paths.contains(&format!("\"${name}"))
+            });
+        }
+        let workspace = &policy.view.workspace;
+        let protected =
+            merged.filesystem.protect.iter().filter_map(|written| policy.caller_env.expand(written, workspace));
+        let protected = protected.chain(policy.profile.paths().map(Path::to_owned));
+        // Where one is a link, it is the link's target that the host executes.
+        let protected: BTreeSet<_> = protected.flat_map(|path| [policy::locate(&path, workspace), path]).collect();
+        let protect =
+            protected.iter().filter_map(|path| Some(path.strip_prefix(workspace).ok()?.to_str()?.to_owned())).collect();
+        let stored = Stored { spec, profile: Some(self.profile.clone()), approval: merged.approval, protect };
+        let metadata = Metadata {
+            id: self.id.clone(),
+            name: self.name.clone(),
+            workspace: self.workspace.clone(),
+            created_ms: self.created_at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64,
+            spec: serde_json::to_value(&stored).step("store the sandbox's rules")?,
+        };
+        Ok((metadata, stored.protect))
+    }
+
+    /// The reverse of [`Self::store`].
+    pub fn load(metadata: &Metadata) -> (Self, Vec<String>) {
+        let Metadata { id, name, workspace, created_ms, spec } = metadata.clone();
+        let (Stored { mut spec, profile, protect, .. }, approval, problem) = read(&spec);
+        spec.workspace.get_or_insert_with(|| workspace.clone());
+        spec.filesystem.copy_on_write = Some(true);
+        let created_at = SystemTime::UNIX_EPOCH + Duration::from_millis(created_ms);
+        let profile = profile.or_else(|| spec.profile.clone()).unwrap_or_else(|| "default".to_owned());
+        let spec = Arc::new(spec);
+        (Self { id, name, created_at, workspace, profile, spec, approval, idle_timeout: None, problem }, protect)
+    }
+}
+
+/// The stored rules, or what a review needs of them and why the rest cannot be read.
+///
+/// If even those parts are lost, an apply or a discard asks a person first.
+fn read(stored: &Value) -> (Stored, sandboxd_approval::Policy, Option<String>) {
+    let checked = |stored: Stored| Ok((sandboxd_approval::Policy::new(&stored.approval)?, stored));
+    let whole = Stored::deserialize(stored).map_err(|cause| text::suggest_known(&cause.to_string()));
+    let cause = match whole.and_then(|stored| checked(stored).map_err(|error: sandboxd_protocol::Error| error.message))
+    {
+        Ok((approval, stored)) => return (stored, approval, None),
+        Err(cause) => cause,
+    };
+    let protect = Vec::deserialize(&stored["protect"]).ok();
+    let approval = Approval::deserialize(&stored["approval"]).ok().filter(|_| protect.is_some());
+    let approval = approval.and_then(|approval| sandboxd_approval::Policy::new(&approval).ok());
+    let salvaged = Stored {
+        spec: Spec::default(),
+        profile: Some(stored["profile"].as_str().unwrap_or_default().to_owned()),
+        approval: Approval::default(),
+        protect: protect.unwrap_or_default(),
+    };
+    let problem = format!("its stored rules are damaged or from a newer sandboxd ({})", text::shorten(&cause, 200));
+    (salvaged, approval.unwrap_or_else(|| sandboxd_approval::Policy::without_rules(Mode::Ask)), Some(problem))
+}

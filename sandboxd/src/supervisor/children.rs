@@ -1,0 +1,205 @@
+//! The launchers and helpers that the supervisor has started for workers, and each sandbox's cgroup.
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal};
+use sandbox_core::cgroup::Cgroup;
+use sandbox_core::control::{ChildId, HelperKind, StartFailure, ToWorker};
+use sandbox_core::helper::Helper;
+use sandbox_core::launcher::{Host, Launcher};
+use sandbox_core::limits;
+use sandbox_core::plan::NetworkKind;
+use sandboxd_protocol::{Error, Result};
+
+use super::workers::Worker;
+use crate::config::Config;
+
+/// A worker, and its name for a child.
+pub type Owner = (Pid, ChildId);
+
+/// A cgroup empties a moment after its last process is reaped. One that takes longer is left for the next start.
+const REMOVAL_DEADLINE: Duration = Duration::from_secs(5);
+
+pub struct Children {
+    own_cgroup: Cgroup,
+    /// Starts the name of each of this daemon's cgroups, and of no other daemon's.
+    prefix: String,
+    launches: u64,
+    /// By the name of their cgroup.
+    sandboxes: HashMap<String, Sandbox>,
+    processes: HashMap<Pid, Process>,
+    /// Cgroups to remove.
+    leftovers: Vec<Leftover>,
+}
+
+/// A launcher or the sandbox that it became, for as long as that has init or a helper.
+struct Sandbox {
+    owner: Owner,
+    uid: u32,
+    /// Once init has ended: when to kill the helpers that are left.
+    helpers_until: Option<Instant>,
+}
+
+struct Process {
+    owner: Owner,
+    is_helper: bool,
+    /// The sandbox that it is charged to. A helper for a terminal that has ended has none.
+    cgroup: Option<String>,
+}
+
+struct Leftover {
+    owner: Option<Owner>,
+    cgroup: String,
+    give_up_at: Instant,
+}
+
+impl Children {
+    /// Also removes the cgroups that an earlier daemon with this state directory left.
+    pub fn new(own_cgroup: Cgroup, state_dir: &Path) -> Self {
+        // FNV-1a, because the name must be the same in every release.
+        let bytes = state_dir.as_os_str().as_bytes().iter();
+        let hash = bytes.fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(*byte)).wrapping_mul(0x0100_0193));
+        let prefix = format!("sbx-{hash:08x}-");
+        let leftovers = own_cgroup.children(&prefix).into_iter().map(|name| Leftover::new(None, name)).collect();
+        let (sandboxes, processes) = Default::default();
+        let mut children = Self { own_cgroup, prefix, launches: 0, sandboxes, processes, leftovers };
+        children.remove_cgroups();
+        children
+    }
+
+    /// Returns the worker's end of the launcher's channel.
+    pub fn start_launcher(
+        &mut self,
+        id: ChildId,
+        worker: &Worker,
+        network: NetworkKind,
+        host: &Host,
+        config: &Config,
+    ) -> Result<OwnedFd, StartFailure> {
+        let (owner, caller, own_map) = ((worker.pid, id), &worker.caller, worker.own_map.as_ref());
+        let (most, ceilings) = config.ceilings(caller.uid);
+        if self.sandboxes.values().filter(|sandbox| sandbox.uid == caller.uid).count() >= most {
+            return Err(StartFailure::AtCeiling(Error::limit(format!(
+                "you have {most} sandboxes, which is this daemon's ceiling; remove one with `sbx rm`"
+            ))));
+        }
+        self.launches += 1;
+        let name = format!("{}{}-{}", self.prefix, std::process::id(), self.launches);
+        let started = self.own_cgroup.create(&name).and_then(|cgroup| {
+            let (ceilings, cgroup) = (&ceilings, &cgroup);
+            Launcher { host, caller, own_map, ceilings, network, cgroup, init: sandboxd_init::run }.start()
+        });
+        let (pid, channel) = started.inspect_err(|_| self.leftovers.push(Leftover::new(None, name.clone())))?;
+        self.sandboxes.insert(name.clone(), Sandbox { owner, uid: caller.uid, helpers_until: None });
+        self.processes.insert(pid, Process { owner, is_helper: false, cgroup: Some(name) });
+        Ok(channel.into())
+    }
+
+    /// Returns the worker's end of the helper's channel. `sandbox` is one of the same worker's.
+    pub fn start_helper(
+        &mut self,
+        id: ChildId,
+        worker: &Worker,
+        (kind, sandbox): (HelperKind, Option<ChildId>),
+        host: &Host,
+    ) -> Result<OwnedFd> {
+        let own = || self.processes.values().filter(|process| process.owner.0 == worker.pid);
+        let init = |sandbox| own().find(|process| process.owner.1 == sandbox && !process.is_helper);
+        let name = match sandbox.map(init) {
+            Some(Some(init)) => init.cgroup.clone(),
+            Some(None) => return Err(Error::not_found("the sandbox has ended; create another")),
+            None => None,
+        };
+        if own().filter(|process| process.is_helper && process.cgroup == name).count() >= limits::HELPERS {
+            return Err(Error::limit("too many helper processes are still ending; try again"));
+        }
+        let cgroup = name.as_ref().map(|name| self.own_cgroup.open(name)).transpose()?.unwrap_or_default();
+        let run = match kind {
+            HelperKind::Terminal => sandboxd_terminal::run,
+            HelperKind::Proxy => sandboxd_egress::run,
+        };
+        // The limit on processes is for the commands, so a helper brings its own place.
+        cgroup.shift_pids_limit(1);
+        let started = Helper { host, caller: &worker.caller, kind, cgroup: &cgroup, run }.start();
+        let (pid, channel) = started.inspect_err(|_| cgroup.shift_pids_limit(-1))?;
+        self.processes.insert(pid, Process { owner: (worker.pid, id), is_helper: true, cgroup: name });
+        Ok(channel.into())
+    }
+
+    /// Killing a sandbox's init kills every command in it. Its helpers go on, to deliver what it last wrote.
+    pub fn kill(&self, chosen: impl Fn(Owner) -> bool) {
+        self.kill_where(|process| chosen(process.owner));
+    }
+
+    pub fn kill_sandboxes(&self) {
+        self.kill_where(|process| !process.is_helper);
+    }
+
+    /// Kills the helpers that have outlived their sandbox for too long.
+    pub fn kill_overdue_helpers(&self) {
+        let now = Instant::now();
+        let until = |process: &Process| self.sandboxes.get(process.cgroup.as_ref()?)?.helpers_until;
+        self.kill_where(|process| until(process).is_some_and(|until| until < now));
+    }
+
+    /// Notes that a child has ended. Returns a worker that is to be told, and what.
+    pub fn reaped(&mut self, pid: Pid) -> Option<(Pid, ToWorker)> {
+        let Process { owner: (worker, id), is_helper, cgroup } = self.processes.remove(&pid)?;
+        let helper_gone = is_helper.then_some((worker, ToWorker::Gone(id)));
+        let Some(name) = cgroup else { return helper_gone };
+        if self.processes.values().all(|process| process.cgroup.as_ref() != Some(&name)) {
+            let owner = self.sandboxes.remove(&name).map(|sandbox| sandbox.owner);
+            self.leftovers.push(Leftover::new(owner, name));
+            helper_gone
+        } else if is_helper {
+            self.own_cgroup.open(&name).iter().for_each(|cgroup| cgroup.shift_pids_limit(-1));
+            helper_gone
+        } else {
+            self.sandboxes.get_mut(&name)?.helpers_until = Some(Instant::now() + limits::HELPER_AFTERLIFE);
+            Some((worker, ToWorker::Exited(id)))
+        }
+    }
+
+    /// Removes the cgroups that have emptied, and returns the sandboxes of which nothing is left.
+    pub fn remove_cgroups(&mut self) -> Vec<Owner> {
+        let is_done = |leftover: &mut Leftover| match self.own_cgroup.remove(&leftover.cgroup) {
+            Ok(()) => true,
+            Err(_) if Instant::now() < leftover.give_up_at => false,
+            Err(cause) => {
+                tracing::warn!("{}", Error::io(format!("remove cgroup {}", leftover.cgroup), cause));
+                true
+            }
+        };
+        self.leftovers.extract_if(.., is_done).filter_map(|leftover| leftover.owner).collect()
+    }
+
+    /// Whether a launcher or a sandbox that is `chosen` still has its init.
+    pub fn any_running(&self, chosen: impl Fn(Owner) -> bool) -> bool {
+        self.processes.values().any(|process| !process.is_helper && chosen(process.owner))
+    }
+
+    pub fn has_leftovers(&self) -> bool {
+        !self.leftovers.is_empty()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.processes.is_empty() && self.leftovers.is_empty()
+    }
+
+    fn kill_where(&self, chosen: impl Fn(&Process) -> bool) {
+        for (pid, _) in self.processes.iter().filter(|(_, process)| chosen(process)) {
+            // It is not reaped yet, so the pid is still its own.
+            let _ = rustix::process::kill_process(*pid, Signal::KILL);
+        }
+    }
+}
+
+impl Leftover {
+    fn new(owner: Option<Owner>, cgroup: String) -> Self {
+        Self { owner, cgroup, give_up_at: Instant::now() + REMOVAL_DEADLINE }
+    }
+}
