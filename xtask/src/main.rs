@@ -10,11 +10,13 @@ mod docs;
 mod freeze;
 mod fuzz;
 mod lint;
+mod metadata;
 mod packages;
 mod processes;
 mod python;
 mod setup;
 mod shell;
+mod source;
 mod test;
 mod vm;
 mod workspace;
@@ -31,8 +33,8 @@ enum Task {
     Setup,
     /// Build as you, and run the tests as root
     Test(test::Options),
-    /// Check formatting, clippy, ruff, the generated docs and the dependencies' licences
-    Lint,
+    /// Check formatting, clippy, ruff, the code's structure, the generated docs and the dependencies' licences
+    Lint(lint::Options),
     /// Run the Python frameworks' own suites against the adapters, a Ray cluster, and mypy
     Conformance(conformance::Options),
     /// Run the fault and load tests at their full size
@@ -57,7 +59,7 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Setup => setup::run(),
         Task::Test(options) => test::run(&options),
-        Task::Lint => lint::run(),
+        Task::Lint(options) => lint::run(&options),
         Task::Conformance(options) => conformance::run(&options),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Cross => cross::run(),

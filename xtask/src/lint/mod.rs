@@ -1,16 +1,30 @@
 //! `cargo xtask lint`: all that can be checked without running a test.
 
+mod circles;
+mod imports;
+
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::shell::{self, Run};
-use crate::{conda, docs, packages, python, workspace};
+use crate::{conda, docs, metadata, packages, python, source, workspace};
 
 const CARGO_DENY: &str = "cargo-deny=0.19";
 
-pub fn run() -> Result<()> {
+#[derive(clap::Args)]
+pub struct Options {
+    /// Check only for import circles and the privileged crates' dependencies, which compiles nothing
+    #[arg(long)]
+    structure: bool,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    check_structure()?;
+    if options.structure {
+        return Ok(());
+    }
     packages::install(&[packages::BUILD])?;
     workspace::cargo().args(["fmt", "--all", "--check"]).run()?;
     workspace::cargo().args(["clippy", "--locked", "--workspace", "--all-targets", "--", "--deny=warnings"]).run()?;
@@ -20,6 +34,18 @@ pub fn run() -> Result<()> {
         Command::new(&ruff).args(check).arg("--no-cache").current_dir(python::client_dir()).run()?;
     }
     check_dependencies()
+}
+
+fn check_structure() -> Result<()> {
+    let packages = metadata::packages()?;
+    let mut faults = Vec::new();
+    for root in packages.iter().flat_map(|package| &package.crate_roots) {
+        let modules = source::modules(root, &source::read)?;
+        faults.extend(circles::find(&modules, &imports::edges(&modules)));
+    }
+    faults.iter().for_each(|fault| eprintln!("{fault}\n"));
+    ensure!(faults.is_empty(), "faults in the code's structure: {}", faults.len());
+    Ok(())
 }
 
 /// Advisories are left out: they need the network, and would fail a commit that passed the day before.
