@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{packages, python, shell, workspace};
+use crate::{compile, packages, python, shell, workspace};
 
 /// The network namespace, and the programs that the suites run in a sandbox.
 const PACKAGES: &[&str] = &["iproute2", "procps", "python3", "util-linux"];
@@ -32,7 +32,7 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     packages::install(&[PACKAGES])?;
-    let programs = workspace::build_debug()?;
+    let programs = compile::debug()?;
     let started = Instant::now();
     let tools = python::frameworks()?;
     eprintln!("xtask: the frameworks are installed after {} s", started.elapsed().as_secs());

@@ -1,6 +1,7 @@
 //! The development tasks: `cargo xtask --help`.
 
 mod bench;
+mod compile;
 mod conda;
 mod conformance;
 mod cross;

@@ -4,12 +4,12 @@ use anyhow::{Context, Result};
 
 use crate::daemon::Daemon;
 use crate::shell::Run;
-use crate::workspace;
+use crate::{compile, workspace};
 
 const GREETING: &str = r#"echo "hello from a sandbox: uid $(id -u), process $$, under $(cat /proc/1/comm)""#;
 
 pub fn run() -> Result<()> {
-    let programs = workspace::build_release()?;
+    let programs = compile::release()?;
     let greet = || {
         let daemon = Daemon::start(&programs)?;
         daemon.sbx().args(["run", "--", "sh", "-c", GREETING]).current_dir(workspace::root()).run()

@@ -9,7 +9,7 @@ use rustix::process::{Pid, WaitOptions};
 
 use crate::processes::{self, Process};
 use crate::shell::{self, Run};
-use crate::{packages, python, workspace};
+use crate::{compile, packages, python, workspace};
 
 /// How long a process that is on its way out when the tests end may take.
 const GRACE: Duration = Duration::from_secs(10);
@@ -31,7 +31,7 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     packages::install(&[packages::BUILD, packages::TEST])?;
-    let programs = workspace::build_debug()?;
+    let programs = compile::debug()?;
     let suites = match options.test.as_deref() {
         Some("python") => vec![pytest(options, &programs)?],
         None if options.filter.is_none() && options.arguments.is_empty() => {
@@ -48,8 +48,8 @@ pub fn run(options: &Options) -> Result<()> {
 
 /// The fault and load tests at their full size, one at a time, against a release build.
 pub fn stress() -> Result<()> {
-    let programs = workspace::build_release()?;
-    workspace::build_debug()?;
+    let programs = compile::release()?;
+    compile::debug()?;
     let arguments = ["faults::", "load::", "--test-threads=1", "--nocapture"].map(str::to_owned).into();
     let mut suite = cargo_test(&Options { filter: None, test: Some("core".to_owned()), arguments })?;
     finish(run_and_adopt_orphans(suite.env("SBX_STRESS", programs))?)
@@ -58,7 +58,7 @@ pub fn stress() -> Result<()> {
 /// Runs the tests named `freeze_…`, which write a release's files into `release`.
 pub fn freeze(release: &Path) -> Result<()> {
     packages::install(&[packages::BUILD, packages::TEST])?;
-    workspace::build_debug()?;
+    compile::debug()?;
     let mut rust = cargo_test(&Options { filter: None, test: None, arguments: Vec::new() })?;
     rust.args(["freeze_", "--ignored"]).env("SBX_FREEZE", release);
     finish(run_and_adopt_orphans(&mut rust)?)

@@ -1,12 +1,13 @@
-//! Where the checkout and its build directory are, and building the programs.
+//! Where the checkout and its build directory are, and running cargo there.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::packages;
 use crate::shell::Run;
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// The top of the checkout.
 pub fn root() -> PathBuf {
@@ -32,20 +33,4 @@ pub fn cargo() -> Command {
     }
     command.current_dir(root());
     command
-}
-
-/// Builds `sandboxd` and `sbx` for release, and returns their directory.
-pub fn build_release() -> Result<PathBuf> {
-    packages::install(&[packages::BUILD])?;
-    cargo().args(["build", "--release", "--package=sandboxd", "--package=sbx"]).run()?;
-    Ok(target_dir()?.join("release"))
-}
-
-/// Builds the programs, tests and examples, and returns the programs' directory.
-///
-/// With all targets at once, dependencies have the features that `cargo test` gives them, and are built once.
-pub fn build_debug() -> Result<PathBuf> {
-    packages::install(&[packages::BUILD])?;
-    cargo().args(["build", "--workspace", "--all-targets"]).run()?;
-    Ok(target_dir()?.join("debug"))
 }

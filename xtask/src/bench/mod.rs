@@ -24,8 +24,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 
 use self::report::Row;
-use self::setting::Setting;
-use crate::{packages, workspace};
+use self::setting::{Setting, Size};
+use crate::{compile, packages};
 
 type Group = fn(&Setting) -> Result<Vec<Row>>;
 
@@ -62,14 +62,15 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     packages::install(&[packages::BUILD, packages::BENCH])?;
-    let programs = if options.debug { workspace::build_debug()? } else { workspace::build_release()? };
-    let machine = report::machine(&Setting::new(&programs, options)?)?;
+    let programs = if options.debug { compile::debug()? } else { compile::release()? };
+    let size = if options.quick { Size::Quick } else { Size::Full };
+    let machine = report::machine(&Setting::new(&programs, size)?)?;
 
     let (mut rows, mut failed) = (Vec::new(), Vec::new());
     let is_chosen = |name: &str| options.names.is_empty() || options.names.iter().any(|chosen| chosen == name);
     for (name, group) in GROUPS.into_iter().filter(|(name, _)| is_chosen(name)) {
         eprintln!("xtask: measuring {name}");
-        match Setting::new(&programs, options).and_then(|setting| group(&setting)) {
+        match Setting::new(&programs, size).and_then(|setting| group(&setting)) {
             Ok(more) => rows.extend(more),
             Err(error) => {
                 eprintln!("xtask: {name}: {error:#}");

@@ -8,7 +8,6 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::Options;
 use super::sampling::Pace;
 use super::wire::Wire;
 use crate::daemon::Daemon;
@@ -19,21 +18,28 @@ const VARIABLES: [&str; 6] = ["PATH", "HOME", "LANG", "CARGO_HOME", "RUSTUP_HOME
 
 const FILES_PER_DIRECTORY: usize = 100;
 
+/// How many rounds the benchmarks take, and how large their inputs are.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Size {
+    Full,
+    Quick,
+}
+
 pub struct Setting {
     pub daemon: Daemon,
     pub workspace: PathBuf,
     programs: PathBuf,
-    is_quick: bool,
+    size: Size,
     scratch: TempDir,
 }
 
 impl Setting {
-    pub fn new(programs: &Path, options: &Options) -> Result<Self> {
+    pub fn new(programs: &Path, size: Size) -> Result<Self> {
         let scratch = tempfile::Builder::new().prefix("sbx-bench-").tempdir()?;
         let workspace = scratch.path().join("workspace");
         fs::create_dir(&workspace)?;
         let daemon = Daemon::start(programs)?;
-        Ok(Self { daemon, workspace, programs: programs.to_owned(), is_quick: options.quick, scratch })
+        Ok(Self { daemon, workspace, programs: programs.to_owned(), size, scratch })
     }
 
     /// A directory beside the workspace.
@@ -46,7 +52,7 @@ impl Setting {
     }
 
     pub fn size<T>(&self, full: T, quick: T) -> T {
-        if self.is_quick { quick } else { full }
+        if self.size == Size::Quick { quick } else { full }
     }
 
     /// For work that takes milliseconds or less: 500 samples.

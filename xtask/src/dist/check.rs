@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use super::{Options, Packages, tree};
+use super::tree;
 use crate::daemon::Daemon;
 use crate::shell::{self, Run};
 use crate::{python, workspace};
@@ -17,7 +17,14 @@ with Sandbox() as box:
     print(box.run('cat /proc/1/comm').stdout)
 ";
 
-pub fn run(packages: &Packages, options: &Options) -> Result<()> {
+pub struct Packages {
+    pub deb: PathBuf,
+    pub tarball: PathBuf,
+    pub wheel: PathBuf,
+}
+
+/// `install_flags` are for `cargo install`.
+pub fn run(packages: &Packages, install_flags: &[&str]) -> Result<()> {
     let scratch = tempfile::Builder::new().prefix("sbx-dist-").tempdir()?;
     let dir = |name: &str| -> Result<PathBuf> {
         fs::create_dir(scratch.path().join(name))?;
@@ -44,7 +51,7 @@ pub fn run(packages: &Packages, options: &Options) -> Result<()> {
     cargo.args(["install", "--quiet", "--locked", "--git"]).arg(format!("file://{}", workspace::root().display()));
     // In a build directory that lasted, cargo would take an earlier commit's crates for this one's.
     cargo.arg("--root").arg(&installed).arg("--target-dir").arg(dir("build")?);
-    cargo.args(options.debug.then_some("--debug")).args(tree::PROGRAMS).current_dir(&project).run()?;
+    cargo.args(install_flags).args(tree::PROGRAMS).current_dir(&project).run()?;
     try_programs("cargo install --git", &installed.join("bin"), &project)
 }
 

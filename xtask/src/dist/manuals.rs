@@ -5,8 +5,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::VERSION;
 use crate::shell::Run;
+use crate::workspace::VERSION;
 
 /// Each page's path under `man`, and its text.
 pub fn all(programs: &Path) -> Result<Vec<(String, String)>> {

@@ -11,11 +11,11 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use self::check::Packages;
 use self::tree::{Layout, Tree};
 use crate::shell::Run;
-use crate::{packages, python, workspace};
-
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+use crate::workspace::VERSION;
+use crate::{compile, packages, python, workspace};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -27,15 +27,9 @@ pub struct Options {
     debug: bool,
 }
 
-struct Packages {
-    deb: PathBuf,
-    tarball: PathBuf,
-    wheel: PathBuf,
-}
-
 pub fn run(options: &Options) -> Result<()> {
     packages::install(&[packages::BUILD, packages::DIST])?;
-    let programs = if options.debug { workspace::build_debug()? } else { workspace::build_release()? };
+    let programs = if options.debug { compile::debug()? } else { compile::release()? };
     let out = workspace::target_dir()?.join("dist");
     if out.exists() {
         fs::remove_dir_all(&out).with_context(|| format!("empty {}", out.display()))?;
@@ -48,7 +42,8 @@ pub fn run(options: &Options) -> Result<()> {
     for path in [&made.deb, &made.tarball, &made.wheel] {
         println!("{}", path.display());
     }
-    if options.check { check::run(&made, options) } else { Ok(()) }
+    let install_flags: &[&str] = if options.debug { &["--debug"] } else { &[] };
+    if options.check { check::run(&made, install_flags) } else { Ok(()) }
 }
 
 fn deb(programs: &Path, out: &Path) -> Result<PathBuf> {

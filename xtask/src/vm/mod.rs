@@ -16,7 +16,7 @@ use anyhow::{Context, Result, ensure};
 
 use self::parts::Parts;
 use crate::shell::Run;
-use crate::{packages, workspace};
+use crate::{compile, packages, workspace};
 
 /// Each script, and what it adds to the kernel's command line.
 const BOOTS: [(&str, &str); 6] = [
@@ -78,7 +78,7 @@ pub fn run(options: &Options) -> Result<()> {
 
 /// The guest's own files: the programs, the tests, the scripts and the packaging.
 fn fill(parts: &Parts, top: &Path) -> Result<()> {
-    let programs = workspace::build_debug()?;
+    let programs = compile::debug()?;
     fs::create_dir_all(top.join("bin/deps"))?;
     let mut files = Vec::from(["sandboxd", "sbx", "probe"].map(|name| (programs.join(name), format!("bin/{name}"))));
     files.push((parts.busybox(), "busybox".to_owned()));
