@@ -10,6 +10,7 @@ mod dist;
 mod docs;
 mod freeze;
 mod fuzz;
+mod lines;
 mod lint;
 mod metadata;
 mod packages;
@@ -36,6 +37,8 @@ enum Task {
     Test(test::Options),
     /// Check formatting, clippy, ruff, the code's structure, the generated docs and the dependencies' licences
     Lint(lint::Options),
+    /// Count the lines of each part of the daemon, and list its third-party dependencies
+    Lines,
     /// Run the Python frameworks' own suites against the adapters, a Ray cluster, and mypy
     Conformance(conformance::Options),
     /// Run the fault and load tests at their full size
@@ -61,6 +64,7 @@ fn main() -> ExitCode {
         Task::Setup => setup::run(),
         Task::Test(options) => test::run(&options),
         Task::Lint(options) => lint::run(&options),
+        Task::Lines => lines::run(),
         Task::Conformance(options) => conformance::run(&options),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Cross => cross::run(),

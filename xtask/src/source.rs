@@ -1,5 +1,6 @@
 //! Parses a crate into its modules by following `mod` declarations. It expands no macro and skips test modules.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -7,6 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use syn::punctuated::Punctuated;
 use syn::{Attribute, Expr, ExprLit, ImplItem, Item, ItemMod, Lit, Meta, Token};
 
+use crate::metadata::Package;
 use crate::workspace;
 
 pub struct Module {
@@ -33,7 +35,13 @@ pub fn modules(root: &Path, read: Reader) -> Result<Vec<Module>> {
     Ok(modules)
 }
 
-pub fn parse(file: &Path, read: Reader) -> Result<syn::File> {
+/// The files of a package's library and programs, without those of test modules.
+pub fn files(package: &Package) -> Result<BTreeSet<PathBuf>> {
+    let crates = package.crate_roots.iter().map(|root| modules(root, &read)).collect::<Result<Vec<_>>>()?;
+    Ok(crates.into_iter().flatten().map(|module| module.file).collect())
+}
+
+fn parse(file: &Path, read: Reader) -> Result<syn::File> {
     let text = read(file).with_context(|| format!("read {}", file.display()))?;
     syn::parse_file(&text).map_err(|error| anyhow!("parse {}:{}: {error}", file.display(), error.span().start().line))
 }

@@ -2,6 +2,7 @@
 
 mod circles;
 mod imports;
+mod privileged;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -38,7 +39,12 @@ pub fn run(options: &Options) -> Result<()> {
 
 fn check_structure() -> Result<()> {
     let packages = metadata::packages()?;
-    let mut faults = Vec::new();
+    let mut faults = privileged::check_manifests(&packages);
+    for supervisor in packages.iter().filter(|package| package.name == privileged::SUPERVISOR) {
+        for file in source::files(supervisor)? {
+            faults.extend(privileged::check_supervisor_source(&file, syn::parse_str(&source::read(&file)?)?));
+        }
+    }
     for root in packages.iter().flat_map(|package| &package.crate_roots) {
         let modules = source::modules(root, &source::read)?;
         faults.extend(circles::find(&modules, &imports::edges(&modules)));
