@@ -180,8 +180,11 @@ fn ceilings_cut_defaults_and_refuse_more(mode: Mode) {
         wire.refuses("create_sandbox", json!({ "limits": limits }), LimitExceeded, "ceiling");
     }
     assert_eq!(wire.call("create_sandbox", json!({ "limits": { "pids": 39 } }))["enforced"]["pids"], 39);
-    probing(&daemon.world, json!({ "layers": { "cgroup": "optional" } }))
-        .probe(&[("threads 60", "EAGAIN"), ("threads 10", "ok")]);
+    let mut capped = probing(&daemon.world, json!({ "layers": { "cgroup": "optional" } }));
+    capped.probe(&[("threads 60", "EAGAIN"), ("threads 10", "ok")]);
+    for (mebibytes, exit_code) in [(160, 137), (32, 0)] {
+        assert_eq!(capped.run(&format!("probe hold {mebibytes}"))["exit_code"], exit_code, "{mebibytes} MiB");
+    }
 }
 
 fn the_worker_is_the_caller_and_only_one_thread_clones(mode: Mode) {

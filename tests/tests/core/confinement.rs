@@ -1,5 +1,6 @@
 //! What a sandbox is made of: its namespaces, its root, Landlock, and what stays out of it under any grant.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::net::TcpListener;
 use std::os::linux::net::SocketAddrExt;
@@ -7,13 +8,14 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::net::{SocketAddr, UnixListener};
 
 use sandboxd_protocol::ErrorKind::Denied;
-use sandboxd_tests::{Mode, World, in_every_mode};
-use serde_json::json;
+use sandboxd_tests::{Mode, Wire, World, in_every_mode};
+use serde_json::{Value, json};
 
-use crate::support::{Calls, DUMMY_SYSTEM_DIR, contains, has, probing, text, utf8, world_after};
+use crate::support::{Calls, DUMMY_SYSTEM_DIR, contains, probing, text, utf8, world_after};
 
 in_every_mode!(
     the_namespaces_in_enforced_are_the_sandboxs_own,
+    the_flags_in_enforced_match_what_the_kernel_does,
     only_the_workspace_is_writable_and_the_rest_is_not_there,
     private_directories_are_not_shared,
     dev_is_minimal_and_proc_and_sys_are_masked,
@@ -24,31 +26,61 @@ in_every_mode!(
     a_command_starts_with_default_signals_and_never_as_pid_1,
 );
 
+/// A sandbox that can run the probe, and its `enforced`.
+fn with_network(world: &World, network: &str) -> (Wire, Value) {
+    let mut wire = probing(world, json!({ "network": { "mode": network } }));
+    let id = wire.run("true")["sandbox_id"].take();
+    let enforced = wire.call("use_sandbox", json!({ "sandbox_id": id }))["enforced"].take();
+    (wire, enforced)
+}
+
 fn the_namespaces_in_enforced_are_the_sandboxs_own(mode: Mode) {
     let world = World::new(mode);
-    for network in ["none", "host"] {
-        let mut wire = world.connect();
-        let created = wire.call("create_sandbox", json!({ "network": { "mode": network } }));
-        wire.call("use_sandbox", json!({ "sandbox_id": created["sandbox_id"] }));
-        let enforced = &created["enforced"];
-        has(
-            enforced,
-            json!({ "seccomp": true, "no_new_privs": true, "capabilities_dropped": true, "network": network }),
-        );
-        let always = [("mount", "mnt"), ("pid", "pid"), ("ipc", "ipc"), ("uts", "uts"), ("cgroup", "cgroup")];
-        let sometimes = [(("network", "net"), network == "none"), (("user", "user"), mode == Mode::Rootless)];
-        for ((name, file), is_own) in always.map(|names| (names, true)).into_iter().chain(sometimes) {
-            let path = format!("/proc/self/ns/{file}");
-            assert_eq!(
-                wire.output(&format!("readlink {path}")) != utf8(&fs::read_link(path).unwrap()),
-                is_own,
-                "{name}"
-            );
-            assert_eq!(enforced["namespaces"].as_array().unwrap().contains(&json!(name)), is_own, "{name}");
-        }
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let connect = format!("connect-loopback {}", server.local_addr().unwrap().port());
+    for (network, answer) in [("none", "ECONNREFUSED"), ("host", "ok")] {
+        let (mut wire, enforced) = with_network(&world, network);
+        assert_eq!(enforced["network"], network);
+        wire.probe(&[(&connect, answer)]);
+
+        // The kernel gives the kinds of namespace, as links such as `mnt:[4026531841]`.
+        let links = wire.output("readlink /proc/self/ns/*");
+        let own = links.lines().filter_map(|link| {
+            let kind = link.split_once(':').unwrap().0;
+            (link != utf8(&fs::read_link(format!("/proc/self/ns/{kind}")).unwrap())).then_some(kind)
+        });
+        let own: BTreeSet<_> = own.collect();
+        let reported = enforced["namespaces"].as_array().unwrap().iter().map(|name| match text(name) {
+            "mount" => "mnt",
+            "network" => "net",
+            name => name,
+        });
+        assert_eq!(reported.collect::<BTreeSet<_>>(), own);
+        assert!(own.is_superset(&["cgroup", "ipc", "mnt", "pid", "uts"].into()), "{own:?}");
+        assert_eq!((own.contains("net"), own.contains("user")), (network == "none", mode == Mode::Rootless));
         assert_eq!(wire.output("exec sort /proc/[0-9]*/comm"), "sbx-init\nsbx-keeper\nsort");
         assert_eq!(wire.output("getent hosts localhost $(uname -n) | wc -l"), "2");
     }
+}
+
+fn the_flags_in_enforced_match_what_the_kernel_does(mode: Mode) {
+    let world = World::new(mode);
+    let (mut wire, enforced) = with_network(&world, "none");
+    // With no flags, `unshare` changes nothing and needs no privilege, so only a filter can refuse it.
+    let unshare = format!("probe call {} 0", libc::SYS_unshare);
+    assert_eq!(world.on_host(&unshare), "ok");
+    let observed = [
+        ("seccomp", wire.output(&unshare) == "EPERM"),
+        ("no_new_privs", wire.output("grep ^NoNewPrivs /proc/self/status | cut -f2") == "1"),
+        ("capabilities_dropped", wire.output("grep ^Cap /proc/self/status | cut -f2 | uniq") == "0".repeat(16)),
+    ];
+    for (flag, holds) in observed {
+        assert!(holds, "{flag} has no effect in the sandbox");
+        assert_eq!(enforced[flag], holds, "{flag}");
+    }
+    // With CAP_DAC_OVERRIDE, a file's mode would not stop the command.
+    wire.output("touch /tmp/open /tmp/closed; chmod 0 /tmp/closed");
+    wire.probe(&[("read /tmp/open", "ok"), ("read /tmp/closed", "EACCES")]);
 }
 
 fn only_the_workspace_is_writable_and_the_rest_is_not_there(mode: Mode) {

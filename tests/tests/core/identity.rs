@@ -130,7 +130,8 @@ fn an_unmappable_workspace_falls_back_to_uid_0_and_says_so() {
     ]);
 
     // The fallback is for that filesystem alone.
-    has(&world.connect().call("create_sandbox", json!({}))["enforced"], json!({ "uid": RESERVED }));
+    let ran = world.connect().call("run_command", json!({ "command": "id -u", "sandbox": {} }));
+    assert!(ran["stdout"] == format!("{RESERVED}\n") && ran["enforced"]["uid"] == RESERVED, "{ran:#}");
 }
 
 #[test]

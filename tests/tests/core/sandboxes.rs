@@ -59,8 +59,9 @@ fn a_spec_gives_a_fresh_sandbox_that_ends_with_the_command(mode: Mode) {
     let world = World::new(mode);
     let mut wire = world.connect();
     for _ in 0..2 {
-        let ran = wire.call("run_command", json!({ "command": "ls; touch file; setsid sleep 600 &", "sandbox": {} }));
-        assert!(ran["stdout"] == "" && ran["enforced"]["seccomp"] == true, "{ran:#}");
+        let line = "ls; touch file; grep ^Seccomp: /proc/self/status; setsid sleep 600 &";
+        let ran = wire.call("run_command", json!({ "command": line, "sandbox": {} }));
+        assert!(ran["stdout"] == "Seccomp:\t2\n" && ran["enforced"]["seccomp"] == true, "{ran:#}");
         assert!(listed(&mut wire).is_empty() && host::named(&world, "sleep").is_empty());
     }
     let background = json!({ "command": "cat", "sandbox": {}, "wait": false, "open_stdin": true });
