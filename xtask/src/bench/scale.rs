@@ -5,13 +5,14 @@ use std::io::Read;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
+use super::memory;
 use super::peers::{self, BWRAP};
 use super::report::{Row, Target};
 use super::sampling::{Samples, interleave, time};
 use super::setting::Setting;
 use super::wire::Wire;
 use crate::daemon::Daemon;
-use crate::{processes, shell};
+use crate::processes;
 
 /// A connection to a daemon that has many sandboxes, and the last of them.
 struct Crowd {
@@ -28,7 +29,7 @@ pub fn run(setting: &Setting) -> Result<Vec<Row>> {
     let mut large = crowd(setting, &setting.daemon, many)?;
     // The shells are the user's programs. All else beneath the daemon is ours.
     let beneath = processes::descendants(setting.daemon.pid())?.into_iter().filter(|process| process.name != "bash");
-    let ours = mebibytes(beneath.map(|process| process.pid).chain([setting.daemon.pid()]))? / many as f64;
+    let ours = memory::pss(beneath.map(|process| process.pid).chain([setting.daemon.pid()]))? / many as f64;
     let memory = Row::new(format!("Our PSS per idle sandbox with a terminal, at {many}"), "MiB", Samples::one(ours));
     let mut rows = vec![memory.beside(format!("{BWRAP}, no terminal"), Samples::one(bwrap)).target(Target::Under(1.0))];
 
@@ -75,21 +76,10 @@ fn bwrap_memory(setting: &Setting, count: usize) -> Result<f64> {
     };
     let children = (0..count).map(start).collect::<Result<Vec<_>>>()?;
     let beneath = processes::descendants(std::process::id())?.into_iter().filter(|process| process.name == "bwrap");
-    let total = mebibytes(beneath.map(|process| process.pid))?;
+    let total = memory::pss(beneath.map(|process| process.pid))?;
     drop(lifeline);
     for mut child in children {
         child.wait()?;
     }
     Ok(total / count as f64)
-}
-
-/// The sum of the processes' PSS. Ours are not dumpable, so only root can read it.
-fn mebibytes(pids: impl Iterator<Item = u32>) -> Result<f64> {
-    let files = pids.map(|pid| format!("/proc/{pid}/smaps_rollup"));
-    // A launcher that was kept ready can go at any moment, so a missing file is no failure.
-    let listing = shell::as_root("grep")?.args(["--no-filename", "--no-messages", "^Pss:"]).args(files).output()?;
-    let sizes = String::from_utf8(listing.stdout)?;
-    let kibibytes: f64 = sizes.split_whitespace().filter_map(|word| word.parse::<f64>().ok()).sum();
-    ensure!(kibibytes > 0.0, "read smaps_rollup: {}", String::from_utf8_lossy(&listing.stderr));
-    Ok(kibibytes / 1024.0)
 }

@@ -6,21 +6,20 @@ use anyhow::Result;
 
 use super::peers::{self, BWRAP};
 use super::report::{Row, Target};
-use super::sampling::{Samples, interleave, timed};
+use super::sampling::{Pace, Samples, interleave, timed};
 use super::setting::Setting;
 
 /// The daemon keeps a launcher ready for one second after a start.
 const PAUSE: Duration = Duration::from_millis(1200);
 
 pub fn run(setting: &Setting) -> Result<Vec<Row>> {
-    let mut sbx = timed(setting.sbx(&["run", "--", "/bin/true"])?);
+    let mut sbx = sbx_run(setting)?;
     let mut bwrap = timed(peers::bwrap(setting, &["/bin/true"])?);
     let mut runc = timed(peers::runc(setting, &["/bin/true"])?);
 
     let mut rows = Vec::new();
-    for (when, pace) in [("back to back", setting.bursts()), ("after a pause", setting.turns(21).pausing(PAUSE))] {
+    for (work, pace) in paces(setting) {
         let [ours, bwrap, runc] = interleave(pace, [&mut sbx, &mut bwrap, &mut runc])?;
-        let work = format!("`sbx run -- /bin/true`, {when}");
         rows.push(Row::new(&work, "ms", ours.clone()).beside(BWRAP, bwrap).target(Target::AtMost(0.5)));
         rows.push(Row::new(&work, "ms", ours.clone()).beside("runc", runc));
         if let Some(p99) = ours.p99() {
@@ -29,4 +28,14 @@ pub fn run(setting: &Setting) -> Result<Vec<Row>> {
         }
     }
     Ok(rows)
+}
+
+pub fn sbx_run(setting: &Setting) -> Result<impl FnMut() -> Result<f64>> {
+    Ok(timed(setting.sbx(&["run", "--", "/bin/true"])?))
+}
+
+/// Each way to pace the starts, with the name of its row.
+pub fn paces(setting: &Setting) -> [(String, Pace); 2] {
+    [("back to back", setting.bursts()), ("after a pause", setting.turns(21).pausing(PAUSE))]
+        .map(|(when, pace)| (format!("`sbx run -- /bin/true`, {when}"), pace))
 }

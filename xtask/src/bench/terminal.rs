@@ -11,10 +11,10 @@ use super::sampling::{interleave, time};
 use super::setting::Setting;
 use crate::shell::Run;
 
+pub const WORK: &str = "`shell_exec` of `echo hi`";
+
 pub fn run(setting: &Setting) -> Result<Vec<Row>> {
-    let mut wire = setting.connect()?;
-    let id = wire.create(setting.spec(json!({})))?;
-    let session = wire.open_shell(&id)?;
+    let mut shell_exec = echo_hi(setting)?;
 
     // Debian's pexpect is for Debian's Python, which need not be the first in PATH.
     let mut python = setting.command("/usr/bin/python3")?;
@@ -28,19 +28,25 @@ pub fn run(setting: &Setting) -> Result<Vec<Row>> {
     };
 
     let tmux = Tmux::start(setting)?;
-    let [ours, pexpect, keys] = interleave(
-        setting.bursts(),
-        [&mut || time(|| wire.echo_hi(&session)), &mut { pexpect }, &mut || tmux.echo_hi()],
-    )?;
+    let [ours, pexpect, keys] =
+        interleave(setting.bursts(), [&mut shell_exec, &mut { pexpect }, &mut || tmux.echo_hi()])?;
     python.wait()?;
     let screen = tmux.command(&["capture-pane", "-p"])?.read()?;
     ensure!(screen.lines().any(|line| line == "hi"), "tmux's shell ran nothing: {screen}");
 
-    let row = || Row::new("`shell_exec` of `echo hi`", "ms", ours.clone());
+    let row = || Row::new(WORK, "ms", ours.clone());
     Ok(vec![
         row().beside("pexpect, no send delay", pexpect).target(Target::AtMost(1.0)),
         row().beside("tmux send-keys, capture-pane", keys).target(Target::AtMost(0.25)),
     ])
+}
+
+/// Opens a shell in a new sandbox, and returns what times one command in it.
+pub fn echo_hi(setting: &Setting) -> Result<impl FnMut() -> Result<f64>> {
+    let mut wire = setting.connect()?;
+    let id = wire.create(setting.spec(json!({})))?;
+    let session = wire.open_shell(&id)?;
+    Ok(move || time(|| wire.echo_hi(&session)))
 }
 
 /// A server on a socket of its own.
