@@ -1,4 +1,4 @@
-//! `sbx`: the command line of sandboxd. It uses the client library and nothing else of the daemon.
+//! `sbx`: the command line of sandboxd. It reaches the daemon only through the client library.
 
 mod agent;
 mod approval;

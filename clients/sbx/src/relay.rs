@@ -13,6 +13,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::fs::{FileType, Stat};
 use rustix::io::Errno;
 use sandboxd_client::{Client, FrameReader, FrameWriter};
+use sandboxd_output::HeadTail;
 use sandboxd_protocol::Signal;
 use sandboxd_protocol::processes::{Outcome, Stream};
 use sandboxd_protocol::stream::{Down, INPUT_WINDOW, Up};
@@ -29,15 +30,10 @@ const OTHER_FORWARDED: [Raw; 6] = [Raw::SIGUSR1, Raw::SIGUSR2, Raw::SIGALRM, Raw
 
 /// Where the command's output goes.
 pub enum Sink {
+    /// This process's own standard output and standard error.
     Streams,
-    Kept([Kept; 2]),
-}
-
-/// The head and tail of a stream.
-#[derive(Default)]
-pub struct Kept {
-    bytes: Vec<u8>,
-    dropped: u64,
+    /// For `--json`: the head and tail of standard output and of standard error.
+    Buffers([HeadTail; 2]),
 }
 
 /// What the threads share.
@@ -85,7 +81,6 @@ pub fn drive(client: Client, sink: &mut Sink) -> Result<(Outcome, u8)> {
                 // The command took its writes for done, so only `sbx` can say that they were lost.
                 failure
                     .map_or(Ok(()), |cause| Err(sandboxd_protocol::Error::io("write the command's output", cause)))?;
-                sink.trim();
                 let code = interrupt::exit_code(&outcome);
                 return Ok((outcome, code));
             }
@@ -159,38 +154,19 @@ impl Link {
     }
 }
 
-impl Kept {
-    /// As `run_command` gives it, and how many bytes are missing.
-    pub fn text(&self) -> (String, u64) {
-        let (head, tail) = self.bytes.split_at(self.bytes.len().min(KEPT_BYTES / 2));
-        let (bytes, dropped) = sandboxd_protocol::text::mark_gap(head, self.dropped, tail);
-        (sandboxd_protocol::Encoding::Utf8.encode(&bytes), dropped)
-    }
-}
-
 impl Sink {
-    pub fn kept() -> Self {
-        Self::Kept(Default::default())
+    pub fn buffers() -> Self {
+        Self::Buffers([KEPT_BYTES; 2].map(HeadTail::new))
     }
 
     pub fn take(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
-        match (&mut *self, stream) {
+        match (self, stream) {
             (Self::Streams, Stream::Stdout) => output::write_all(io::stdout().as_fd(), bytes),
             (Self::Streams, Stream::Stderr) => output::write_all(io::stderr().as_fd(), bytes),
-            (Self::Kept([kept, _]), Stream::Stdout) | (Self::Kept([_, kept]), Stream::Stderr) => {
-                kept.bytes.extend_from_slice(bytes);
-                if kept.bytes.len() > 4 * KEPT_BYTES {
-                    self.trim();
-                }
+            (Self::Buffers([buffer, _]), Stream::Stdout) | (Self::Buffers([_, buffer]), Stream::Stderr) => {
+                buffer.push(bytes);
                 Ok(())
             }
-        }
-    }
-
-    pub fn trim(&mut self) {
-        let Self::Kept(streams) = self else { return };
-        for kept in streams.iter_mut().filter(|kept| kept.bytes.len() > KEPT_BYTES) {
-            kept.dropped += kept.bytes.drain(KEPT_BYTES / 2..kept.bytes.len() - KEPT_BYTES / 2).len() as u64;
         }
     }
 }

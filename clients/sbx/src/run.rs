@@ -139,7 +139,7 @@ fn foreground(context: &Context, mut client: Client, request: RunCommand) -> Res
     let attached = approval::call(&mut client, attach, set_id)?;
     output::warn(&attached.warnings);
 
-    let mut sink = if context.json { Sink::kept() } else { Sink::Streams };
+    let mut sink = if context.json { Sink::buffers() } else { Sink::Streams };
     let (outcome, code) = relay::drive(client, &mut sink)?;
     report(context, attached, outcome, sink).map(|()| code)
 }
@@ -153,8 +153,11 @@ pub fn report(context: &Context, attached: Attached, outcome: Outcome, sink: Sin
                 files::summarise(context, &attached.sandbox_id)?;
             }
         }
-        Sink::Kept([stdout, stderr]) => {
-            let [(stdout, lost_out), (stderr, lost_err)] = [stdout.text(), stderr.text()];
+        Sink::Buffers(buffers) => {
+            let [(stdout, lost_out), (stderr, lost_err)] = buffers.map(|buffer| {
+                let (bytes, dropped) = buffer.with_gap_marked();
+                (Encoding::Utf8.encode(&bytes), dropped)
+            });
             let dropped_bytes = lost_out + lost_err;
             let (pid, sandbox_id, enforced) = (attached.pid, attached.sandbox_id, attached.enforced);
             output::json(&Ran {

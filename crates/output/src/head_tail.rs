@@ -26,6 +26,11 @@ impl HeadTail {
         Self { head: Vec::new(), tail: VecDeque::new(), head_limit: 0, tail_limit: capacity, end: 0 }
     }
 
+    /// Keeps every byte that is pushed. It is for a stream that its source has bounded already.
+    pub fn unbounded() -> Self {
+        Self::new(usize::MAX)
+    }
+
     /// A stream of `end` bytes, of which `tail` are the last. `None` if `tail` is longer than that.
     pub fn from_tail(tail: Vec<u8>, end: u64) -> Option<Self> {
         let empty = Self::tail_only(tail.len());
@@ -69,6 +74,15 @@ impl HeadTail {
         self.tail.reserve_exact(room_to_add(self.tail.len(), rest.len(), self.tail_limit));
         self.tail.extend(rest);
         self.end += bytes.len() as u64;
+    }
+
+    /// Counts `count` bytes that the source dropped. The head ends here, and the tail starts again after them.
+    pub fn skip(&mut self, count: u64) {
+        if count > 0 {
+            self.head_limit = self.head.len();
+            self.tail.clear();
+            self.end += count;
+        }
     }
 
     /// Takes the last byte back, unless it has been dropped.
@@ -123,6 +137,36 @@ impl HeadTail {
             dropped => text::mark_gap(&self.head, dropped, &self.copy(self.tail_start()..self.end)),
         }
     }
+
+    /// Whether the whole stream is kept, and is at most `most` bytes long.
+    pub fn fits(&self, most: usize) -> bool {
+        self.dropped() == 0 && self.end <= most as u64
+    }
+
+    /// At most `most` bytes of the stream, half from each end, cut between characters.
+    ///
+    /// Unless it [fits](Self::fits), a line between the halves says how many bytes are left out. That line ends with
+    /// `advice`, which is given the offset of the gap.
+    pub fn excerpt(&self, most: usize, advice: impl FnOnce(usize) -> String) -> Vec<u8> {
+        if self.fits(most) {
+            return self.copy(0..self.end);
+        }
+        let half = most / 2;
+        let (head_end, tail_start) = match self.dropped() {
+            0 => (self.end, 0),
+            _ => (self.head.len() as u64, self.tail_start()),
+        };
+        // One byte more shows whether the cut would split a character.
+        let head = self.copy(0..head_end.min(half as u64 + 1));
+        let tail = self.copy(tail_start.max(self.end.saturating_sub(half as u64))..self.end);
+        let is_boundary = |bytes: &[u8], at: usize| !bytes.get(at).is_some_and(|byte| text::is_continuation(*byte));
+        let end = head.len().min(half);
+        let end = (end.saturating_sub(3)..=end).rfind(|end| is_boundary(&head, *end)).unwrap_or(end);
+        let start = (0..4).find(|start| is_boundary(&tail, *start)).unwrap_or(0);
+        let (head, tail) = (&head[..end], &tail[start..]);
+        let left_out = self.end - (head.len() + tail.len()) as u64;
+        [head, format!("\n[... {left_out} bytes left out; {} ...]\n", advice(end)).as_bytes(), tail].concat()
+    }
 }
 
 /// How much to reserve before `more` bytes are added to `length`: it doubles, but not past `limit`.
@@ -172,6 +216,30 @@ mod tests {
         let mut too_late = filled(HeadTail::new(4), b"abcde", 1);
         too_late.grow(10);
         assert_eq!((too_late.capacity(), too_late.copy(0..5)), (4, b"abde".to_vec()));
+    }
+
+    #[test]
+    fn an_excerpt_keeps_whole_characters_and_counts_the_rest() {
+        let excerpt = |text: &str, most| {
+            filled(HeadTail::unbounded(), text.as_bytes(), 2).excerpt(most, |offset| format!("from {offset}"))
+        };
+        assert_eq!(excerpt("abcdef", 6), b"abcdef");
+        assert_eq!(excerpt("abcdefg", 4), b"ab\n[... 3 bytes left out; from 2 ...]\nfg");
+        assert_eq!(excerpt("€€€€", 8), "€\n[... 6 bytes left out; from 3 ...]\n€".as_bytes());
+    }
+
+    #[test]
+    fn skipped_bytes_are_one_gap_that_no_excerpt_crosses() {
+        let mut buffer = HeadTail::unbounded();
+        for (skipped, bytes) in [(0, "ab"), (0, "c"), (5, "lost"), (2, "yz")] {
+            buffer.skip(skipped);
+            buffer.push(bytes.as_bytes());
+        }
+        assert_eq!((buffer.end(), buffer.dropped(), buffer.fits(99)), (16, 11, false));
+        assert_eq!(
+            buffer.excerpt(99, |offset| format!("from {offset}")),
+            b"abc\n[... 11 bytes left out; from 3 ...]\nyz"
+        );
     }
 
     #[test]

@@ -191,12 +191,11 @@ impl TerminalArgs {
         // A command gets every key, as it would outside.
         let key = self.key.chosen()?.or_else(|| (role == Role::Shell).then(DetachKey::usual)).unwrap_or_default();
         let attached = start(&mut client, attach)?;
-        let mut sink = if context.json { Sink::kept() } else { Sink::Streams };
+        let mut sink = if context.json { Sink::buffers() } else { Sink::Streams };
         match session::drive(client, role, key, &mut sink)? {
             Ending::Exited(outcome, code) => run::report(context, attached, *outcome, sink).map(|()| code),
             Ending::Detached => {
                 let code = say_detached(&attached);
-                sink.trim();
                 // With `--json` the result is that it is still running.
                 run::report(context, attached, Outcome::default(), sink).map(|()| code)
             }

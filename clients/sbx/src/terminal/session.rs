@@ -109,14 +109,13 @@ fn show_output(reader: &mut FrameReader, shared: &Shared, role: Role, sink: &mut
         match reader.receive() {
             Ok(Down::Output(_, bytes)) => match sink {
                 Sink::Streams => interrupt::writing(|| console::show(&bytes)).context("write the terminal's output")?,
-                Sink::Kept(_) => sink.take(Stream::Stdout, &bytes)?,
+                Sink::Buffers(_) => sink.take(Stream::Stdout, &bytes)?,
             },
             Ok(Down::Taken(count)) => {
                 shared.in_window.fetch_sub(count as usize, SeqCst);
                 shared.ring();
             }
             Ok(Down::Exit(outcome)) => {
-                sink.trim();
                 let code = interrupt::exit_code(&outcome);
                 return Ok(Ending::Exited(Box::new(outcome), code));
             }

@@ -2,6 +2,7 @@
 //! return can give its `pid`, and all of the output stays readable.
 
 use sandboxd_client::Result;
+use sandboxd_output::HeadTail;
 use sandboxd_protocol::method::parse_params;
 use sandboxd_protocol::processes::{
     KillProcess, Ran, ReadProcessOutput, RunCommand, Status, Stream, WaitForProcess, Waited,
@@ -10,7 +11,7 @@ use sandboxd_protocol::{Encoding, Error, Method, Millis, Pid, Seconds, Signal};
 use serde_json::{Value, json};
 
 use super::call::{Call, DEFAULT_WAIT, for_model};
-use super::compact::{self, Ends};
+use super::compact;
 use super::link::Link;
 use crate::output;
 
@@ -44,14 +45,16 @@ pub async fn run(call: &Call<'_>) -> Result<Value> {
     outcome
         .warnings
         .extend(at_start.warnings.into_iter().filter(|new| !outcome.warnings.contains(new)).collect::<Vec<_>>());
-    let streams = [Kept::read(link, pid, Stream::Stdout).await?, Kept::read(link, pid, Stream::Stderr).await?];
+    let stdout = read_stream(link, pid, Stream::Stdout).await?;
+    let stderr = read_stream(link, pid, Stream::Stderr).await?;
 
     let mut result = for_model(serde_json::to_value(Waited { pid, outcome: outcome.clone() })?);
     if outcome.status == Status::Running {
         let note = format!(
             "It is still running, until it ends or its timeout is up. Follow it with wait_for_process and \
              read_process_output (stdout from offset {}, stderr from {}), or end it with kill_process.",
-            streams[0].total, streams[1].total
+            stdout.end(),
+            stderr.end()
         );
         compact::add_note(&mut result, &note);
     } else if outcome.timed_out {
@@ -59,48 +62,28 @@ pub async fn run(call: &Call<'_>) -> Result<Value> {
     }
     Ok(compact::largest(most, budget, |most| {
         let mut result = result.clone();
-        for kept in &streams {
-            let name = output::name(&kept.stream);
+        for (stream, buffer) in [(Stream::Stdout, &stdout), (Stream::Stderr, &stderr)] {
+            let name = output::name(&stream);
             let advice =
                 |offset| format!("read_process_output {}", json!({ "pid": pid, "stream": name, "offset": offset }));
-            result[&name] = request.encoding.unwrap_or_default().encode(&kept.ends().cut(most, advice)).into();
+            result[&name] = request.encoding.unwrap_or_default().encode(&buffer.excerpt(most, advice)).into();
         }
-        result["truncated"] = streams.iter().any(|kept| !kept.ends().fits(most)).into();
+        result["truncated"] = (!stdout.fits(most) || !stderr.fits(most)).into();
         result
     }))
 }
 
-/// What the daemon holds of one stream.
-struct Kept {
-    stream: Stream,
-    head: Vec<u8>,
-    /// What follows a gap, if there is one.
-    tail: Option<Vec<u8>>,
-    total: u64,
-}
-
-impl Kept {
-    /// The daemon keeps a head and a tail, and one read gives at most one of them.
-    async fn read(link: &Link, pid: Pid, stream: Stream) -> Result<Self> {
-        let mut kept = Self { stream, head: Vec::new(), tail: None, total: 0 };
-        for _ in ["head", "tail"] {
-            let (offset, encoding) = (kept.total, Encoding::Base64);
-            let read = link.call(&ReadProcessOutput { pid, stream, offset, encoding, ..Default::default() }).await?;
-            let part = if read.dropped_bytes > 0 {
-                kept.tail.insert(Vec::new())
-            } else {
-                kept.tail.as_mut().unwrap_or(&mut kept.head)
-            };
-            part.extend(encoding.decode("output", read.data)?);
-            kept.total = read.next_offset;
-            if read.eof {
-                break;
-            }
+/// What the daemon holds of one stream. It keeps a head and a tail, and one read gives at most one of them.
+async fn read_stream(link: &Link, pid: Pid, stream: Stream) -> Result<HeadTail> {
+    let mut buffer = HeadTail::unbounded();
+    for _ in ["head", "tail"] {
+        let (offset, encoding) = (buffer.end(), Encoding::Base64);
+        let read = link.call(&ReadProcessOutput { pid, stream, offset, encoding, ..Default::default() }).await?;
+        buffer.skip(read.dropped_bytes);
+        buffer.push(&encoding.decode("output", read.data)?);
+        if read.eof {
+            break;
         }
-        Ok(kept)
     }
-
-    fn ends(&self) -> Ends<'_> {
-        Ends { head: &self.head, tail: self.tail.as_ref().unwrap_or(&self.head), total: self.total }
-    }
+    Ok(buffer)
 }

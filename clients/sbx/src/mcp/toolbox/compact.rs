@@ -1,42 +1,10 @@
 //! Cuts a result to a size that a model's context can afford. Nothing here does I/O.
 
+use sandboxd_output::HeadTail;
 use serde_json::Value;
 
 /// A text is not cut shorter than this while there is a list to shorten.
 const SHORTEST_TEXT: usize = 200;
-
-/// The start and end of some bytes, and how many there were in all. The two overlap if nothing is missing.
-pub struct Ends<'a> {
-    pub head: &'a [u8],
-    pub tail: &'a [u8],
-    pub total: u64,
-}
-
-impl<'a> Ends<'a> {
-    pub fn of(whole: &'a [u8]) -> Self {
-        Self { head: whole, tail: whole, total: whole.len() as u64 }
-    }
-
-    pub fn fits(&self, most: usize) -> bool {
-        self.total <= most.min(self.head.len()) as u64
-    }
-
-    /// At most `most` of the bytes, and between head and tail a line with the count left out and `advice`, which is
-    /// given the offset of the gap.
-    pub fn cut(&self, most: usize, advice: impl Fn(usize) -> String) -> Vec<u8> {
-        if self.fits(most) {
-            return self.head.to_vec();
-        }
-        let is_inside_character = |bytes: &[u8], at: usize| bytes.get(at).is_some_and(|byte| byte & 0xc0 == 0x80);
-        let end = self.head.len().min(most / 2);
-        let end = (end.saturating_sub(3)..=end).rfind(|end| !is_inside_character(self.head, *end)).unwrap_or(end);
-        let start = self.tail.len().saturating_sub(most / 2);
-        let start = (start..start + 4).find(|start| !is_inside_character(self.tail, *start)).unwrap_or(start);
-        let (head, tail) = (&self.head[..end], &self.tail[start..]);
-        let left_out = self.total.saturating_sub((head.len() + tail.len()) as u64);
-        [head, format!("\n[... {left_out} bytes left out; {} ...]\n", advice(end)).as_bytes(), tail].concat()
-    }
-}
 
 /// The size of a result as a model gets it.
 pub fn size(result: &Value) -> usize {
@@ -86,7 +54,9 @@ pub fn add_note(result: &mut Value, sentence: &str) {
 fn cut_value(value: &Value, text_bytes: usize, list_items: usize, advice: &str, left_out: &mut usize) -> Value {
     match value {
         Value::String(text) => {
-            let cut = Ends::of(text.as_bytes()).cut(text_bytes, |_| advice.to_owned());
+            let mut whole = HeadTail::unbounded();
+            whole.push(text.as_bytes());
+            let cut = whole.excerpt(text_bytes, |_| advice.to_owned());
             if cut.len() < text.len() { String::from_utf8_lossy(&cut).into() } else { value.clone() }
         }
         Value::Array(items) => {
@@ -111,14 +81,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-
-    #[test]
-    fn a_cut_keeps_whole_characters_and_counts_the_rest() {
-        let cut = |text: &str, most| Ends::of(text.as_bytes()).cut(most, |offset| format!("from {offset}"));
-        assert_eq!(cut("abcdef", 6), b"abcdef");
-        assert_eq!(cut("abcdefg", 4), b"ab\n[... 3 bytes left out; from 2 ...]\nfg");
-        assert_eq!(cut("€€€€", 8), "€\n[... 6 bytes left out; from 3 ...]\n€".as_bytes());
-    }
 
     #[test]
     fn a_result_fills_its_budget_whatever_its_escapes_cost() {
