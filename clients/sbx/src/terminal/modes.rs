@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use vte::{Params, Parser, Perform};
+use sandboxd_output::{Scanner, Token};
 
 /// Private modes that are on in a terminal at rest: wrapping and the cursor.
 const ON_AT_REST: [u16; 2] = [7, 25];
@@ -13,7 +13,7 @@ const OFF_AT_REST: [u16; 19] =
 
 #[derive(Default)]
 pub struct Modes {
-    parser: Parser,
+    scanner: Scanner,
     changes: Changes,
 }
 
@@ -41,7 +41,7 @@ struct Changes {
 
 impl Modes {
     pub fn follow(&mut self, output: &[u8]) {
-        self.parser.advance(&mut self.changes, output);
+        self.scanner.feed(output, &mut |token| self.changes.follow(token));
     }
 
     /// What puts the terminal at rest. It is empty after a program that tidied up.
@@ -60,9 +60,7 @@ impl Modes {
             Setting::Style => "\x1b[0m".to_owned(),
         };
         // Output that stopped inside a sequence would swallow what comes next. CAN ends the sequence.
-        let mut probe = Changes::default();
-        std::mem::take(&mut self.parser).advance(&mut probe, b" ");
-        let cancel = if probe.is_mid_line { "" } else { "\x18" };
+        let cancel = if std::mem::take(&mut self.scanner).is_in_sequence() { "\x18" } else { "" };
         cancel.to_owned() + &self.changes.settings.keys().map(undo).collect::<String>()
     }
 
@@ -84,22 +82,22 @@ impl Changes {
             None => self.settings.remove(&setting),
         };
     }
-}
 
-impl Perform for Changes {
-    fn print(&mut self, _: char) {
-        self.is_mid_line = true;
-    }
-
-    fn execute(&mut self, byte: u8) {
-        match byte {
-            b'\n' => self.is_mid_line = false,
-            0x0e | 0x0f => self.set(Setting::Shift, (byte == 0x0e).then(|| "\x0e".to_owned())),
+    fn follow(&mut self, token: Token) {
+        match token {
+            Token::Text(text) => {
+                if let Some(last) = text.iter().rfind(|byte| !matches!(byte, b'\t' | b'\r')) {
+                    self.is_mid_line = *last != b'\n';
+                }
+            }
+            Token::Control(byte @ (0x0e | 0x0f)) => self.set(Setting::Shift, (byte == 0x0e).then(|| "\x0e".to_owned())),
+            Token::Sequence([_, b'[', body @ .., action]) => self.control_sequence(body, char::from(*action)),
+            Token::Sequence([_, intermediates @ .., byte]) => self.escape_sequence(intermediates, *byte),
             _ => {}
         }
     }
 
-    fn esc_dispatch(&mut self, intermediates: &[u8], _: bool, byte: u8) {
+    fn escape_sequence(&mut self, intermediates: &[u8], byte: u8) {
         match (intermediates, byte) {
             ([], b'c') => self.settings.clear(),
             ([], b'=' | b'>') => self.set(Setting::Keypad, (byte == b'=').then(|| "\x1b=".to_owned())),
@@ -108,11 +106,19 @@ impl Perform for Changes {
         }
     }
 
-    fn csi_dispatch(&mut self, params: &Params, intermediates: &[u8], _: bool, action: char) {
-        let numbers = || params.iter().map(|param| param[0]);
+    /// `body` is what stands between `ESC [` and the final character, `action`.
+    fn control_sequence(&mut self, body: &[u8], action: char) {
+        let (marker, parameters) = match body {
+            [marker @ b'<'..=b'?', parameters @ ..] | [parameters @ .., marker @ b' '] => (Some(*marker), parameters),
+            _ => (None, body),
+        };
+        if !parameters.iter().all(|byte| matches!(byte, b'0'..=b'9' | b':' | b';')) {
+            return;
+        }
+        let numbers = || parameters.split(|byte| *byte == b';').map(leading_number);
         let (first, second) = (numbers().next().unwrap_or(0), numbers().nth(1).unwrap_or(0));
-        match (intermediates, action) {
-            (b"?", 'h' | 'l') => {
+        match (marker, action) {
+            (Some(b'?'), 'h' | 'l') => {
                 let known = [&ON_AT_REST[..], &OFF_AT_REST, &ALTERNATE_SCREENS];
                 for mode in numbers().filter(|mode| known.iter().any(|modes| modes.contains(mode))) {
                     if ALTERNATE_SCREENS.contains(&mode) {
@@ -122,19 +128,25 @@ impl Perform for Changes {
                     self.set(Setting::Private(mode), is_changed.then(|| format!("\x1b[?{mode}{action}")));
                 }
             }
-            ([], 'h' | 'l') if first == 4 => self.set(Setting::Insert, (action == 'h').then(|| "\x1b[4h".to_owned())),
-            ([], 'm') => self.set(Setting::Style, numbers().any(|number| number != 0).then(String::new)),
-            ([], 'r') => self
+            (None, 'h' | 'l') if first == 4 => self.set(Setting::Insert, (action == 'h').then(|| "\x1b[4h".to_owned())),
+            (None, 'm') => self.set(Setting::Style, numbers().any(|number| number != 0).then(String::new)),
+            (None, 'r') => self
                 .set(Setting::Region, (first > 1 || second > 0).then(|| format!("\x1b7\x1b[{first};{second}r\x1b8"))),
-            (b">", 'm') if first == 4 => {
+            (Some(b'>'), 'm') if first == 4 => {
                 self.set(Setting::OtherKeys, (second > 0).then(|| format!("\x1b[>4;{second}m")))
             }
-            (b">", 'u') => self.set(Setting::KittyKeyboard, Some(format!("\x1b[>{first}u"))),
-            (b"<", 'u') => self.set(Setting::KittyKeyboard, None),
-            (b" ", 'q') => self.set(Setting::CursorShape, (first > 0).then(|| format!("\x1b[{first} q"))),
+            (Some(b'>'), 'u') => self.set(Setting::KittyKeyboard, Some(format!("\x1b[>{first}u"))),
+            (Some(b'<'), 'u') => self.set(Setting::KittyKeyboard, None),
+            (Some(b' '), 'q') => self.set(Setting::CursorShape, (first > 0).then(|| format!("\x1b[{first} q"))),
             _ => {}
         }
     }
+}
+
+/// The value of a parameter, without the sub-parameters that follow a colon. An empty one is 0.
+fn leading_number(parameter: &[u8]) -> u16 {
+    let digits = parameter.iter().take_while(|byte| byte.is_ascii_digit());
+    digits.fold(0, |number, digit| number.saturating_mul(10).saturating_add(u16::from(digit - b'0')))
 }
 
 #[cfg(test)]
@@ -158,5 +170,21 @@ mod tests {
         check("\x1b[2;10r", "\x1b7\x1b[r\x1b8");
         check("\x1b]0;half a title", "\x18");
         check("\x1b[?25l\x1bc", "");
+    }
+
+    #[test]
+    fn odd_parameters_are_read_as_a_terminal_reads_them() {
+        check("\x1b[38:5:1m", "\x1b[0m");
+        check("\x1b[1m\x1b[m", "");
+        check("\x1b[?66585h\x1b[?1049$h\x1b[1?m\x1b[?5 q", "");
+    }
+
+    #[test]
+    fn only_text_and_line_feeds_decide_whether_a_line_is_open() {
+        for (output, is_mid_line) in [("a", true), ("a\r", true), ("a\n\r\t", false), ("a\n\x1b]0;title\x07", false)] {
+            let mut modes = Modes::default();
+            modes.follow(output.as_bytes());
+            assert_eq!(modes.is_mid_line(), is_mid_line, "{output:?}");
+        }
     }
 }
