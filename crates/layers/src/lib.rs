@@ -29,6 +29,7 @@ use std::os::fd::BorrowedFd;
 
 pub use apply::Sensitive;
 pub use diff::Reader;
+pub use git::gitfile::parse_gitfile;
 pub use journal::Recovery;
 pub use overlay_xattrs::ReadXattrs;
 pub use sandbox_core::overlay_xattrs::{OverlayXattrs, trusted_xattrs, user_xattrs};

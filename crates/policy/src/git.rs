@@ -2,19 +2,51 @@
 //!
 //! The `.git` file that points there is workspace content, so it counts only if the repository points back.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use sandbox_core::text_file::read_text;
+use sandboxd_layers::parse_gitfile;
 
-pub struct Repository {
-    /// What a commit writes to. Free of links.
-    pub dir: PathBuf,
-    /// The files that the host's git executes or is steered by.
+/// What follows from a workspace's `.git` file. It is empty if `.git` is missing or is not a regular file.
+#[derive(Default)]
+pub struct Gitfile {
+    /// The repository outside the workspace, free of links, if it points back. Commits write to it.
+    pub repository: Option<PathBuf>,
+    /// The files that decide what the host's git executes: hooks, configuration, and the pointers to them.
     pub protect: Vec<PathBuf>,
 }
 
-pub fn repository(workspace: &Path) -> Option<Repository> {
-    let git_dir = pointed_to(workspace)?;
+/// Reads the `.git` file once, so that the grant and the protected paths agree on where it leads.
+pub fn read_gitfile(workspace: &Path) -> Gitfile {
+    let path = workspace.join(".git");
+    // Through a link, another worktree's `.git` file would pass for this one's.
+    if !path.symlink_metadata().is_ok_and(|metadata| metadata.is_file()) {
+        return Gitfile::default();
+    }
+    let follow = |text: String| workspace.join(OsStr::from_bytes(parse_gitfile(text.as_bytes())?)).canonicalize().ok();
+    let Some(git_dir) = read_text(&path).ok().and_then(follow) else {
+        return Gitfile { repository: None, protect: vec![path] };
+    };
+    let hooks_and_config = |dir: &Path| ["hooks", "config"].map(|name| dir.join(name));
+    // A command could have written both ends of a pointer that stays in the workspace, so it earns no grant. The
+    // host's git still follows it.
+    if git_dir.starts_with(workspace) {
+        return Gitfile { repository: None, protect: [path].into_iter().chain(hooks_and_config(&git_dir)).collect() };
+    }
+    let repository = verified_repository(workspace, &git_dir);
+    let mut protect = Vec::new();
+    if let Some(repository) = &repository {
+        protect.extend(hooks_and_config(repository));
+        protect.extend(["commondir", "gitdir", "config.worktree"].map(|name| git_dir.join(name)));
+    }
+    protect.push(path);
+    Gitfile { repository, protect }
+}
+
+/// The repository that `git_dir` belongs to, if its `gitdir` file or its `core.worktree` names `workspace`.
+fn verified_repository(workspace: &Path, git_dir: &Path) -> Option<PathBuf> {
     let dir = match read_text(&git_dir.join("gitdir")) {
         Ok(back) => {
             let worktrees = git_dir.parent().filter(|parent| parent.ends_with("worktrees"))?;
@@ -24,38 +56,11 @@ pub fn repository(workspace: &Path) -> Option<Repository> {
         Err(_) => {
             let config = read_text(&git_dir.join("config")).ok()?;
             let (.., back) = settings(&config).find(|(section, key, _)| section == "core" && key == "worktree")?;
-            (follow(&git_dir, back)? == workspace).then_some(git_dir.as_path())?
+            (git_dir.join(back).canonicalize().ok()? == workspace).then_some(git_dir)?
         }
     };
-    // A pointer and its answer could both have been written in here, to pass for a repository just above.
-    if git_dir.starts_with(workspace) || workspace.starts_with(dir) || !dir.join("objects").is_dir() {
-        return None;
-    }
-    let own = ["commondir", "gitdir", "config.worktree"].map(|name| git_dir.join(name));
-    let protect = [dir.join("hooks"), dir.join("config")].into_iter().chain(own).collect();
-    Some(Repository { dir: dir.to_owned(), protect })
-}
-
-/// A `.git` that is a file, and the hooks and configuration that it leads to inside the workspace.
-///
-/// They are guarded whether or not the pointer is believed, since the host's git follows it.
-pub fn steering(workspace: &Path) -> Vec<PathBuf> {
-    let inside = pointed_to(workspace).filter(|git_dir| git_dir.starts_with(workspace));
-    let files = inside.into_iter().flat_map(|git_dir| ["hooks", "config"].map(|name| git_dir.join(name)));
-    pointer(workspace).into_iter().chain(files).collect()
-}
-
-/// Through a link, another worktree's pointer would pass for this one's.
-fn pointer(workspace: &Path) -> Option<PathBuf> {
-    Some(workspace.join(".git")).filter(|path| path.symlink_metadata().is_ok_and(|metadata| metadata.is_file()))
-}
-
-fn pointed_to(workspace: &Path) -> Option<PathBuf> {
-    follow(workspace, read_text(&pointer(workspace)?).ok()?.strip_prefix("gitdir: ")?)
-}
-
-fn follow(from: &Path, written: &str) -> Option<PathBuf> {
-    from.join(written.trim_end_matches('\n')).canonicalize().ok()
+    // Granting a repository that contains the workspace would widen the workspace.
+    (!workspace.starts_with(dir) && dir.join("objects").is_dir()).then(|| dir.to_owned())
 }
 
 /// The section, key and raw value of each line of a git configuration, with the names in lower case.

@@ -56,10 +56,9 @@ pub fn resolve(
     let view = View { workspace: top, home: caller.home.clone(), ..View::default() };
     let resolved = Resolved { view, sources: BTreeMap::new(), links: Vec::new() };
     let mut resolver = Resolver { profile, caller, resolved };
-    let repository = workspace.as_ref().and_then(|found| git::repository(&found.path));
-    let steering = workspace.as_ref().map(|found| git::steering(&found.path)).unwrap_or_default();
+    let gitfile = workspace.as_ref().map(|found| git::read_gitfile(&found.path)).unwrap_or_default();
 
-    resolver.grant_workspace(workspace, repository.as_ref())?;
+    resolver.grant_workspace(workspace, gitfile.repository.as_deref())?;
     resolver.grant_named()?;
     resolver.grant_system()?;
     resolver.grant_private();
@@ -84,7 +83,7 @@ pub fn resolve(
             }
         }
     }
-    for path in repository.iter().flat_map(|repository| &repository.protect).chain(&steering) {
+    for path in &gitfile.protect {
         resolver.cover(path, CoverKind::DefaultProtect)?;
     }
     if identity == Identity::Root {
@@ -112,7 +111,7 @@ struct Resolver<'a> {
 }
 
 impl Resolver<'_> {
-    fn grant_workspace(&mut self, workspace: Option<Found>, repository: Option<&git::Repository>) -> Result<()> {
+    fn grant_workspace(&mut self, workspace: Option<Found>, repository: Option<&Path>) -> Result<()> {
         let is_copy = self.profile.get(|file| file.filesystem.copy_on_write) == Some(true);
         let Some(workspace) = workspace else {
             if is_copy {
@@ -130,7 +129,7 @@ impl Resolver<'_> {
             _ => GrantKind::ReadOnlyWorkspace,
         };
         self.grant(workspace, kind);
-        if let Some(git::Repository { dir, .. }) = repository {
+        if let Some(dir) = repository {
             let found = paths::open(dir).map_err(|cause| Error::io(format!("open {}", dir.display()), cause))?;
             if found.links.is_empty() {
                 // The repository is outside the copy, and the host's must not change.

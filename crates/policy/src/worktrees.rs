@@ -19,6 +19,7 @@ use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 use sandbox_core::plan::{InsidePath, is_reserved};
 use sandbox_core::sys;
+use sandboxd_layers::parse_gitfile;
 
 use crate::view::{Rule, View};
 use crate::{limits, paths};
@@ -118,9 +119,8 @@ impl Search<'_> {
     }
 
     fn worktree(&mut self, entry: PathBuf) {
-        let Some(pointer) = read_path(&entry.join("gitdir")).map(|written| normalise(&entry.join(written))) else {
-            return;
-        };
+        let Some(line) = read_line(&entry.join("gitdir")) else { return };
+        let pointer = normalise(&entry.join(OsStr::from_bytes(&line)));
         let Some(written) = pointer.parent().filter(|_| pointer.ends_with(".git")) else { return };
         let is_locked = self.locked.is_none_or(|locked| locked.contains(&entry)) && exists(&entry.join("locked"));
         let mut places = BTreeSet::from([written.to_owned()]);
@@ -137,7 +137,8 @@ impl Search<'_> {
             }
             // Only the end counts: after `mv` of the repository the rest is stale, and `git worktree repair` mends it.
             let name = Path::new("worktrees").join(entry.file_name().unwrap_or_default());
-            if !read_path(&pointer).is_some_and(|back| back.ends_with(name)) {
+            let is_this_entry = |git_dir: &[u8]| Path::new(OsStr::from_bytes(git_dir)).ends_with(&name);
+            if !read_line(&pointer).is_some_and(|line| parse_gitfile(&line).is_some_and(is_this_entry)) {
                 return;
             }
             // The sandbox may or may not have a link that the written path goes through.
@@ -172,7 +173,7 @@ fn processor_time() -> Duration {
 }
 
 /// The one line of a regular file.
-fn read_path(file: &Path) -> Option<PathBuf> {
+fn read_line(file: &Path) -> Option<Vec<u8>> {
     // Some devices act on being opened, and the kernel's files, whose size is 0, on being read.
     let place = File::from(paths::open_without_links(file, OFlags::PATH).ok()?);
     let size = place.metadata().ok().filter(|found| found.is_file())?.len();
@@ -180,7 +181,7 @@ fn read_path(file: &Path) -> Option<PathBuf> {
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(sys::fd_path(place.as_fd())).ok()?;
     let mut line = Vec::new();
     file.take(size).read_to_end(&mut line).ok()?;
-    Some(OsStr::from_bytes(line.trim_ascii_end()).into())
+    Some(line.trim_ascii_end().into())
 }
 
 /// Only the last part of `path` may be a link.

@@ -2,6 +2,7 @@
 //! configuration can make it execute anything.
 
 mod bytes;
+pub mod gitfile;
 mod hazards;
 pub mod ignored;
 mod index;

@@ -9,6 +9,7 @@ use std::time::Instant;
 use rustix::fs::CWD;
 use sandboxd_protocol::files::FileType;
 
+use super::gitfile::parse_gitfile;
 use super::index;
 use crate::limits::{MAX_INDEX_BYTES, MAX_LINK_FILE_BYTES};
 use crate::path::RelPath;
@@ -90,7 +91,7 @@ impl<'a> Tracked<'a> {
             Some(FileType::Directory) => return Ok(self.kind(trees, view, &git.join(b"HEAD"))?.map(|_| git)),
             Some(_) => self.read(trees, view, &git, &mut { MAX_LINK_FILE_BYTES })?,
         };
-        let git = git.and_then(|text| top.resolve(text.strip_prefix(b"gitdir: ")?.trim_ascii_end()));
+        let git = git.and_then(|text| top.resolve(parse_gitfile(&text)?));
         let git = git.ok_or(io::ErrorKind::InvalidData)?;
         let is_sandboxes = top.join(b".git").strip(&self.workspace).is_some_and(|path| view.change(&path).is_some());
         if is_sandboxes && !git.is_within(&self.workspace) {
