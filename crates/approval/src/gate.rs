@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use sandboxd_audit::AuditLog;
 use sandboxd_protocol::approval::{
     Answer, ApprovalNotice, Approvals, AuditEntry, AuditEvent, Checked, Decision, ListRules, Reason, RemoveRule,
     ResolveApproval, Resolved, Rules,
@@ -9,10 +10,10 @@ use sandboxd_protocol::approval::{
 use sandboxd_protocol::processes::Outcome;
 use sandboxd_protocol::{Error, ErrorKind, Pid, Result};
 
+use crate::call::Call;
 use crate::pending::{Asked, Pending};
-use crate::policy::Verdict;
+use crate::policy::{Policy, Verdict};
 use crate::rules::RuleStore;
-use crate::{AuditLog, Call, Policy};
 
 pub struct Gate {
     audit: AuditLog,

@@ -1,8 +1,9 @@
 //! Approvals that wait to be answered or used. They live in memory, and end with the worker.
 
-use std::sync::Mutex;
 use std::time::SystemTime;
 
+use parking_lot::{Mutex, MutexGuard};
+use sandboxd_audit::timestamp;
 use sandboxd_protocol::approval::{Answer, PendingApproval, Reason};
 use sandboxd_protocol::{Error, Result, text};
 use tokio::sync::watch;
@@ -12,7 +13,6 @@ use crate::call::Call;
 use crate::limits::{APPROVAL_LIFETIME, MAX_COMMAND_BYTES, MAX_PENDING, MAX_PENDING_PER_SANDBOX};
 use crate::policy::Verdict;
 use crate::rules::Prefix;
-use crate::{lock, timestamp};
 
 #[derive(Default)]
 pub struct Pending(Mutex<Vec<Entry>>);
@@ -113,8 +113,8 @@ impl Pending {
         }
     }
 
-    fn live(&self) -> std::sync::MutexGuard<'_, Vec<Entry>> {
-        let (mut entries, now) = (lock(&self.0), Instant::now());
+    fn live(&self) -> MutexGuard<'_, Vec<Entry>> {
+        let (mut entries, now) = (self.0.lock(), Instant::now());
         entries.retain(|entry| entry.deadline > now);
         entries
     }

@@ -3,20 +3,21 @@
 //! Several workers may share it. A change is made under a lock and replaces the file whole; readers notice by its
 //! metadata. A torn line is dropped alone, and a line of a later version is kept as it is.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use parking_lot::Mutex;
+use sandboxd_audit::timestamp;
 use sandboxd_protocol::approval::Rule;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result, text};
 use serde::{Deserialize, Serialize};
 
 use crate::limits::MAX_RULES;
-use crate::{lock, make_private_directory, off_thread, timestamp};
 
 const VERSION: u32 = 1;
 /// How long a change waits for another worker's: these attempts, this far apart.
@@ -128,7 +129,7 @@ impl RuleStore {
                 metadata.map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec())).step_with(step)?
             }
         };
-        let mut cache = lock(&self.cache);
+        let mut cache = self.cache.lock();
         if let Some((_, contents)) = cache.as_ref().filter(|(cached, _)| *cached == stamp) {
             return Ok(Arc::clone(contents));
         }
@@ -142,7 +143,7 @@ impl RuleStore {
         edit: impl FnOnce(&mut Vec<Stored>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let path = self.path.clone();
-        let changed = off_thread(move || {
+        let changed = tokio::task::spawn_blocking(move || {
             let step = || format!("update {}", path.display());
             let _held = take_lock(&path).step_with(step)?;
             let mut contents = read(&path).step_with(step)?;
@@ -151,8 +152,8 @@ impl RuleStore {
             Ok(outcome)
         })
         .await;
-        *lock(&self.cache) = None;
-        changed
+        *self.cache.lock() = None;
+        changed.map_err(|cause| Error::io("finish file work", io::Error::other(cause)))?
     }
 }
 
@@ -177,7 +178,7 @@ fn create(path: &Path) -> io::Result<File> {
 }
 
 fn take_lock(path: &Path) -> io::Result<File> {
-    path.parent().map_or(Ok(()), make_private_directory)?;
+    path.parent().map_or(Ok(()), |parent| DirBuilder::new().recursive(true).mode(0o700).create(parent))?;
     let file = create(&path.with_extension("lock"))?;
     for _ in 0..LOCK_ATTEMPTS.0 {
         match file.try_lock() {

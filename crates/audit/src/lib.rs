@@ -6,23 +6,23 @@
 //!
 //! A discard is how a user frees a full disk, so its entries alone wait in memory until there is room.
 
+pub mod limits;
+
 use std::collections::VecDeque;
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::time::SystemTime;
 
+use parking_lot::Mutex;
 use sandboxd_protocol::approval::{AuditEntry, AuditPage, ReadAudit};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
 
 use crate::limits::{
-    AUDIT_FILE_BYTES, AUDIT_FILES, MAX_AUDIT_ITEMS, MAX_COMMAND_BYTES, MAX_PAGE_BYTES, MAX_PAGE_ENTRIES,
-    MAX_WAITING_ENTRIES,
+    FILE_BYTES, KEPT_FILES, MAX_LIST_ITEMS, MAX_PAGE_BYTES, MAX_PAGE_ENTRIES, MAX_TEXT_BYTES, MAX_WAITING_ENTRIES,
 };
-use crate::{lock, make_private_directory, off_thread, timestamp};
 
 const VERSION: u32 = 1;
 /// How every entry starts. Inside a string its quotes would be escaped.
@@ -39,11 +39,12 @@ pub struct AuditLog {
 }
 
 impl AuditLog {
-    pub(crate) fn new(directory: PathBuf, uid: u32) -> Self {
+    /// The log of the user `uid`. `directory` is made when the first entry is written.
+    pub fn new(directory: PathBuf, uid: u32) -> Self {
         Self { directory, uid, current: Mutex::default(), waiting: Mutex::default() }
     }
 
-    /// Appends an entry, filling in its `version`, `time` and `uid` and cutting what is too long.
+    /// Appends an entry, filling in its `version`, `time` and `uid` and cutting what is too long. It blocks.
     pub fn record(&self, mut entry: AuditEntry) -> Result<()> {
         (entry.version, entry.time, entry.uid) = (VERSION, timestamp(SystemTime::now()), self.uid);
         shorten(&mut entry);
@@ -53,14 +54,16 @@ impl AuditLog {
         })
     }
 
+    /// Reads one page on a blocking thread.
     pub async fn read(&self, query: ReadAudit) -> Result<AuditPage> {
         let directory = self.directory.clone();
-        off_thread(move || read_page(&directory, &query)).await
+        let page = tokio::task::spawn_blocking(move || read_page(&directory, &query)).await;
+        page.map_err(|cause| Error::io("finish file work", io::Error::other(cause)))?
     }
 
     /// The last try to write the entries that wait for room. The error says how many are lost.
     pub fn flush(&self) -> Result<()> {
-        let mut waiting = lock(&self.waiting);
+        let mut waiting = self.waiting.lock();
         let written = self.append_waiting(&mut waiting);
         written.map_err(|cause| Error::io(format_args!("log {} entries of discards", waiting.len()), cause))
     }
@@ -74,7 +77,7 @@ impl AuditLog {
     }
 
     fn append_or_keep(&self, entry: AuditEntry) -> io::Result<()> {
-        let mut waiting = lock(&self.waiting);
+        let mut waiting = self.waiting.lock();
         let Err(cause) = self.append_waiting(&mut waiting).and_then(|()| self.append(&entry)) else { return Ok(()) };
         let is_full = matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
         let ends_one = entry.call_id.is_some() && waiting.iter().any(|other| other.call_id == entry.call_id);
@@ -89,11 +92,11 @@ impl AuditLog {
     fn append(&self, entry: &AuditEntry) -> io::Result<()> {
         let mut line = serde_json::to_vec(entry)?;
         line.push(b'\n');
-        let mut current = lock(&self.current);
+        let mut current = self.current.lock();
         // After a failure the file stays closed, and the next entry opens it afresh.
         let open = current.take().and_then(|(file, end)| Some((file.metadata().ok()?, file, end)));
         let (mut file, size, end) = match open {
-            Some((found, file, end)) if found.nlink() > 0 && found.len() < AUDIT_FILE_BYTES => (file, found.len(), end),
+            Some((found, file, end)) if found.nlink() > 0 && found.len() < FILE_BYTES => (file, found.len(), end),
             _ => self.open().map(|(file, size)| (file, size, 0))?,
         };
         let mut last = *b"\n";
@@ -110,19 +113,24 @@ impl AuditLog {
 
     /// Opens the newest file, or the next if that is full, and removes those that are too old.
     fn open(&self) -> io::Result<(File, u64)> {
-        make_private_directory(&self.directory)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.directory)?;
         let numbers = numbers(&self.directory)?;
         let newest = numbers.first().copied().unwrap_or(1);
-        let full = fs::metadata(path(&self.directory, newest)).is_ok_and(|file| file.len() >= AUDIT_FILE_BYTES);
+        let full = fs::metadata(path(&self.directory, newest)).is_ok_and(|file| file.len() >= FILE_BYTES);
         let number = newest.saturating_add(full.into());
         let file =
             OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(path(&self.directory, number))?;
-        for old in numbers.into_iter().filter(|old| number - old >= AUDIT_FILES) {
+        for old in numbers.into_iter().filter(|old| number - old >= KEPT_FILES) {
             absent_is_empty(fs::remove_file(path(&self.directory, old)))?;
         }
         let size = file.metadata()?.len();
         Ok((file, size))
     }
+}
+
+/// A time as the log writes it: RFC 3339 in UTC, to the millisecond. Such texts sort by time.
+pub fn timestamp(time: SystemTime) -> String {
+    humantime::format_rfc3339_millis(time.max(SystemTime::UNIX_EPOCH)).to_string()
 }
 
 fn path(directory: &Path, number: u64) -> PathBuf {
@@ -144,8 +152,8 @@ fn absent_is_empty<T: Default>(result: io::Result<T>) -> io::Result<T> {
 }
 
 fn shorten(entry: &mut AuditEntry) {
-    let mut truncated = entry.denials.len() > MAX_AUDIT_ITEMS;
-    entry.denials.truncate(MAX_AUDIT_ITEMS);
+    let mut truncated = entry.denials.len() > MAX_LIST_ITEMS;
+    entry.denials.truncate(MAX_LIST_ITEMS);
     let mut cut = |text: &mut String, room: usize| {
         truncated |= text.len() > room;
         text.truncate(text.floor_char_boundary(room));
@@ -153,13 +161,13 @@ fn shorten(entry: &mut AuditEntry) {
     };
     let AuditEntry { command, cwd, workspace, agent, session_id, approval_id, target, error, .. } = entry;
     for text in [command, cwd, workspace, agent, session_id, approval_id, target, error].into_iter().flatten() {
-        cut(text, MAX_COMMAND_BYTES);
+        cut(text, MAX_TEXT_BYTES);
     }
     let mut dropped = false;
     for list in [&mut entry.env_names, &mut entry.paths].into_iter().chain(&mut entry.args) {
-        dropped |= list.len() > MAX_AUDIT_ITEMS;
-        list.truncate(MAX_AUDIT_ITEMS);
-        list.iter_mut().fold(MAX_COMMAND_BYTES, |room, text| cut(text, room));
+        dropped |= list.len() > MAX_LIST_ITEMS;
+        list.truncate(MAX_LIST_ITEMS);
+        list.iter_mut().fold(MAX_TEXT_BYTES, |room, text| cut(text, room));
     }
     entry.truncated |= truncated || dropped;
 }
