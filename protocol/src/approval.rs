@@ -5,9 +5,11 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use crate::approval_section::{Approval, Mode};
+use crate::keys::{is_default, keys};
 use crate::method::methods;
 use crate::processes::Denial;
-use crate::spec::{Spec, is_default, keys};
+use crate::spec::Spec;
 use crate::{Empty, Pid};
 
 methods! {
@@ -17,32 +19,6 @@ methods! {
     "list_rules": ListRules => Rules,
     "remove_rule": RemoveRule => Empty,
     "read_audit": ReadAudit => AuditPage,
-}
-
-keys! {
-    /// Which calls need a person's consent. A rule is the first words of a command, such as `cargo test`; `*` in a
-    /// word matches any text. A gated method, such as `write_file`, `move_path`, `apply_changes` or `open_shell`,
-    /// counts as a command of that name.
-    pub struct Approval {
-        /// Default: `off`.
-        pub mode: Option<Mode>,
-        /// Commands that run without asking, unless they are dangerous.
-        pub allow: Vec<String>,
-        /// Commands that are refused, in every mode and under any wrapper.
-        pub deny: Vec<String>,
-    }
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Mode {
-    /// Never asks.
-    #[default]
-    Off,
-    /// Asks about dangerous commands, and about lines that do not parse.
-    Auto,
-    /// Asks unless the command is read-only.
-    Ask,
 }
 
 /// Says what a command would do and whether it would be allowed. Nothing runs.

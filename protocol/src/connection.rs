@@ -6,10 +6,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::approval::{Answer, PendingApproval};
+use crate::keys::keys;
 use crate::method::methods;
 use crate::processes::{Denial, Outcome, RunCommand};
 use crate::sandboxes::Enforced;
-use crate::spec::keys;
 use crate::terminals::OpenShell;
 use crate::{Empty, Pid};
 

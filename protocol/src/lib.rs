@@ -4,10 +4,12 @@
 //! the machine.
 
 pub mod approval;
+mod approval_section;
 pub mod changes;
 pub mod connection;
 pub mod error;
 pub mod files;
+mod keys;
 pub mod method;
 pub mod network;
 pub mod places;

@@ -3,8 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::keys::keys;
 use crate::method::methods;
-use crate::spec::keys;
 use crate::{Empty, Encoding, Seconds};
 
 methods! {

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::keys::keys;
 use crate::method::methods;
 use crate::sandboxes::Enforced;
-use crate::spec::{Spec, keys};
+use crate::spec::Spec;
 use crate::{Empty, Encoding, Millis, Pid, Seconds, Signal};
 
 methods! {

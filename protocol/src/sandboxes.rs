@@ -4,8 +4,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Seconds;
+use crate::keys::keys;
 use crate::method::methods;
-use crate::spec::{NetworkMode, ProfileFile, Spec, keys, with_spec};
+use crate::spec::{NetworkMode, ProfileFile, Spec, with_spec};
 
 methods! {
     "create_sandbox": CreateSandbox => CreatedSandbox,

@@ -5,27 +5,15 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::keys::keys;
 use crate::values::Size;
-
-/// Declares a struct of optional keys: unknown ones are refused, and absent ones are not written.
-macro_rules! keys {
-    ($(#[$meta:meta])* pub struct $name:ident { $($(#[$field_meta:meta])* pub $field:ident: $type:ty,)* }) => {
-        $(#[$meta])*
-        #[derive(Debug, Clone, Default, PartialEq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
-        #[serde(deny_unknown_fields)]
-        pub struct $name {
-            $($(#[$field_meta])* #[serde(default, skip_serializing_if = "crate::spec::is_default")] pub $field: $type,)*
-        }
-    };
-}
-pub(crate) use keys;
 
 /// Declares a struct with its own keys followed by the sections of a profile.
 ///
 /// Serde's `flatten` would do the same, but cannot refuse unknown keys.
 macro_rules! with_sections {
     ($(#[$meta:meta])* pub struct $name:ident { $($own:tt)* }) => {
-        $crate::spec::keys! {
+        $crate::keys::keys! {
             $(#[$meta])*
             pub struct $name {
                 $($own)*
@@ -40,7 +28,7 @@ macro_rules! with_sections {
                 /// Which layers a machine may lack.
                 pub layers: $crate::spec::Layers,
                 /// Which calls need a person's consent.
-                pub approval: $crate::approval::Approval,
+                pub approval: $crate::approval_section::Approval,
             }
         }
     };
@@ -205,8 +193,4 @@ pub enum Need {
     Required,
     /// Without it, the sandbox starts and `enforced` leaves it out.
     Optional,
-}
-
-pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }

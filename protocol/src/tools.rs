@@ -7,9 +7,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use crate::keys::keys;
 use crate::method::{Description, methods};
-use crate::spec::keys;
-use crate::{Error, Result, text};
+use crate::{Error, Result, files, network, processes, terminals, text};
 
 methods! {
     "list_tools": ListTools => Tools,
@@ -136,8 +136,9 @@ const TOOLS: [Tool; 25] = [
 
 impl Tool {
     fn method(&self) -> &'static Description {
-        let mut methods = crate::FAMILIES.iter().flat_map(|(_, methods)| *methods);
-        methods.find(|method| method.name == self.name).expect("every tool is a method")
+        let mut methods =
+            [processes::METHODS, terminals::METHODS, files::METHODS, network::METHODS].into_iter().flatten();
+        methods.find(|method| method.name == self.name).expect("every tool is a method of these families")
     }
 
     fn describe(&self, format: Format) -> Value {

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{CasesStep, ExecStep, ExpectStep, KeysStep, SendStep, SignalStep};
+use super::steps::{CasesStep, ExecStep, ExpectStep, KeysStep, SendStep, SignalStep};
 use crate::Seconds;
 
 /// Runs a dialogue with a terminal in one call, stopping at the first step that fails. All steps are checked before

@@ -8,17 +8,11 @@
 //! [`Sandbox`] and [`Terminal`] panic where the client would return an error, as a test would anyway.
 
 mod daemon;
+mod owned;
+mod panic;
 mod sandbox;
 mod terminal;
 
 pub use self::daemon::Daemon;
 pub use self::sandbox::Sandbox;
 pub use self::terminal::Terminal;
-
-#[track_caller]
-fn or_panic<T>(step: &str, result: crate::Result<T>) -> T {
-    match result {
-        Ok(value) => value,
-        Err(error) => panic!("{step}: {error}"),
-    }
-}

@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use sandboxd_protocol::Seconds;
 use sandboxd_protocol::processes::{Ran, RunCommand};
-use sandboxd_protocol::sandboxes::{CreateSandbox, DestroySandbox, UseSandbox};
 use sandboxd_protocol::spec::Spec;
 use sandboxd_protocol::terminals::OpenShell;
 
-use super::{Daemon, Terminal, or_panic};
+use super::daemon::Daemon;
+use super::owned::OwnedSandbox;
+use super::panic::or_panic;
+use super::terminal::Terminal;
 use crate::{Client, Result};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -17,15 +19,8 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// It ends, with all that runs in it, when it and its terminals have been dropped. Threads can share it.
 #[derive(Clone)]
 pub struct Sandbox {
-    owned: Arc<Owned>,
-    pub(super) timeout: Duration,
-}
-
-struct Owned {
-    id: String,
-    /// The sandbox is ephemeral, so it ends with this connection even if the test is killed.
-    owner: Client,
-    connect: Box<dyn Fn() -> Result<Client> + Send + Sync>,
+    owned: Arc<OwnedSandbox>,
+    timeout: Duration,
 }
 
 impl Sandbox {
@@ -50,10 +45,7 @@ impl Sandbox {
             name.into_string().ok().zip(value.into_string().ok())
         };
         spec.caller_env.get_or_insert_with(|| std::env::vars_os().filter_map(text).collect());
-        let mut owner = or_panic("connect", connect());
-        let request = CreateSandbox { ephemeral: true, ..CreateSandbox::from_spec(spec) };
-        let id = or_panic("make a sandbox", owner.call(&request)).sandbox_id;
-        Self { owned: Arc::new(Owned { id, owner, connect: Box::new(connect) }), timeout: DEFAULT_TIMEOUT }
+        Self { owned: Arc::new(OwnedSandbox::create(Box::new(connect), spec)), timeout: DEFAULT_TIMEOUT }
     }
 
     /// Sets how long `run` and the terminals opened from now on wait. The default is 30 seconds.
@@ -68,9 +60,7 @@ impl Sandbox {
     /// A new connection whose default sandbox is this one, for any other method.
     #[track_caller]
     pub fn client(&self) -> Client {
-        let mut client = or_panic("connect", (self.owned.connect)());
-        or_panic("use the sandbox", client.call(&UseSandbox { sandbox_id: self.id().to_owned(), restrict: false }));
-        client
+        self.owned.client()
     }
 
     /// Runs a line of shell. A non-zero exit is a result; a timeout is a panic.
@@ -99,13 +89,6 @@ impl Sandbox {
     /// Opens a terminal with a size, variables or a recording of the test's choice.
     #[track_caller]
     pub fn open(&self, request: &OpenShell) -> Terminal {
-        Terminal::open(self.clone(), request)
-    }
-}
-
-impl Drop for Owned {
-    fn drop(&mut self) {
-        // Closing the connection would end it too, but would not wait. It fails only if the sandbox is gone.
-        let _ = self.owner.call(&DestroySandbox { sandbox_id: self.id.clone(), discard: true });
+        Terminal::open(self.owned.clone(), self.timeout, request)
     }
 }

@@ -1,5 +1,8 @@
 //! A terminal that a test drives. When something does not come, the panic shows what did.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use sandboxd_protocol::processes::ReadProcessOutput;
 use sandboxd_protocol::terminals::{
     ExecStatus, Executed, Expected, Miss, OpenShell, Opened, Reached, Screen, ShellClose, ShellExec, ShellExpect,
@@ -7,7 +10,8 @@ use sandboxd_protocol::terminals::{
 };
 use sandboxd_protocol::{Method, Pid, Seconds, text};
 
-use super::{Sandbox, or_panic};
+use super::owned::OwnedSandbox;
+use super::panic::or_panic;
 use crate::Client;
 
 /// How much of the end of a text a panic shows.
@@ -18,15 +22,17 @@ const SHOWN_COLUMNS: usize = 400;
 pub struct Terminal {
     client: Client,
     opened: Opened,
-    sandbox: Sandbox,
+    timeout: Duration,
+    /// Keeps the sandbox alive for as long as the terminal is.
+    _sandbox: Arc<OwnedSandbox>,
 }
 
 impl Terminal {
     #[track_caller]
-    pub(super) fn open(sandbox: Sandbox, request: &OpenShell) -> Self {
+    pub(super) fn open(sandbox: Arc<OwnedSandbox>, timeout: Duration, request: &OpenShell) -> Self {
         let mut client = sandbox.client();
         let opened = or_panic("open a terminal", client.call(request));
-        Self { client, opened, sandbox }
+        Self { client, opened, timeout, _sandbox: sandbox }
     }
 
     pub fn session_id(&self) -> String {
@@ -80,7 +86,7 @@ impl Terminal {
         let executed =
             self.call(&ShellExec { session_id, command: command.to_owned(), timeout_secs, approval_id: None });
         if executed.status == ExecStatus::Running {
-            self.fail(&format!("`{command}` is still running after {:?}", self.sandbox.timeout));
+            self.fail(&format!("`{command}` is still running after {:?}", self.timeout));
         }
         executed
     }
@@ -139,14 +145,14 @@ impl Terminal {
     }
 
     fn timeout(&self) -> Option<Seconds> {
-        Some(Seconds(self.sandbox.timeout))
+        Some(Seconds(self.timeout))
     }
 
     fn why(&self, reason: Option<Miss>, exit_code: Option<i32>) -> String {
         match (reason, exit_code) {
             (Some(Miss::Eof), Some(code)) => format!("the program ended with code {code}"),
             (Some(Miss::Eof), None) => "the terminal was closed".to_owned(),
-            _ => format!("it did not come in {:?}", self.sandbox.timeout),
+            _ => format!("it did not come in {:?}", self.timeout),
         }
     }
 }

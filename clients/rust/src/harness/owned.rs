@@ -1,0 +1,41 @@
+//! The sandbox that a test's handles and terminals share. It is destroyed when the last of them is dropped.
+
+use sandboxd_protocol::sandboxes::{CreateSandbox, DestroySandbox, UseSandbox};
+use sandboxd_protocol::spec::Spec;
+
+use super::panic::or_panic;
+use crate::{Client, Result};
+
+type Connect = Box<dyn Fn() -> Result<Client> + Send + Sync>;
+
+pub struct OwnedSandbox {
+    pub id: String,
+    /// The sandbox is ephemeral, so it ends with this connection even if the test is killed.
+    owner: Client,
+    connect: Connect,
+}
+
+impl OwnedSandbox {
+    #[track_caller]
+    pub fn create(connect: Connect, spec: Spec) -> Self {
+        let mut owner = or_panic("connect", connect());
+        let request = CreateSandbox { ephemeral: true, ..CreateSandbox::from_spec(spec) };
+        let id = or_panic("make a sandbox", owner.call(&request)).sandbox_id;
+        Self { id, owner, connect }
+    }
+
+    /// A new connection whose default sandbox is this one.
+    #[track_caller]
+    pub fn client(&self) -> Client {
+        let mut client = or_panic("connect", (self.connect)());
+        or_panic("use the sandbox", client.call(&UseSandbox { sandbox_id: self.id.clone(), restrict: false }));
+        client
+    }
+}
+
+impl Drop for OwnedSandbox {
+    fn drop(&mut self) {
+        // Closing the connection would end it too, but would not wait. It fails only if the sandbox is gone.
+        let _ = self.owner.call(&DestroySandbox { sandbox_id: self.id.clone(), discard: true });
+    }
+}
