@@ -6,6 +6,7 @@
 //! It runs nothing, and knows nothing of connections: its caller keeps restricted ones from answering, and makes the
 //! kernel enforce [`Admitted::only_as_reader`]. Approval catches mistakes; the security boundary is the sandbox.
 
+mod action;
 mod call;
 mod classify;
 mod gate;
@@ -17,7 +18,8 @@ mod policy;
 mod rules;
 mod shell;
 
-pub use call::{Action, Call, FileChange};
+pub use action::{Action, FileChange};
+pub use call::Call;
 pub use gate::{Admitted, Gate};
 pub use policy::Policy;
 pub use sandboxd_audit::AuditLog;

@@ -3,7 +3,8 @@
 use sandboxd_protocol::approval::{Approval, Checked, Class, Decision, Mode, Reason};
 use sandboxd_protocol::{Error, Result, text};
 
-use crate::call::{Action, Call};
+use crate::action::Action;
+use crate::call::Call;
 use crate::classify::{Arg, Part, Role};
 use crate::knowledge::{KNOWLEDGE, Language};
 use crate::limits::{MAX_COMMAND_BYTES, MAX_RULE_BYTES, MAX_RULES, MAX_RULES_PER_ANSWER, MAX_SEARCHED_BYTES};

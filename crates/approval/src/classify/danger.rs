@@ -1,6 +1,6 @@
 //! Holds commands and paths against the data on what is dangerous. Paths are compared as text.
 
-use super::{Arg, UNKNOWN};
+use super::arg::{Arg, UNKNOWN};
 use crate::knowledge::{KNOWLEDGE, Phrase, Words};
 use crate::pattern::{base_name, gives_flag, glob, is_flag};
 

@@ -1,6 +1,7 @@
 //! Turns words into arguments, walking their substitutions and keeping track of what cannot be known.
 
-use super::{Arg, Classifier, FUEL_PER_WORD, UNKNOWN};
+use super::arg::{Arg, UNKNOWN, has_subscript};
+use super::state::{Classifier, FUEL_PER_WORD};
 use crate::knowledge::KNOWLEDGE;
 use crate::shell::{Form, Piece, Script, Word, is_name, is_name_character};
 
@@ -131,27 +132,6 @@ impl Classifier {
                 self.assign(name, &Arg { guessed: true, ..Arg::exact("0") });
             }
         }
-    }
-}
-
-/// Whether a value, used as an argument, may be a flag or split into one.
-pub fn may_hold_flag(value: &Arg) -> bool {
-    let partly_unknown = value.text.contains(UNKNOWN) && !value.text.starts_with(UNKNOWN);
-    value.wild || partly_unknown || value.text.split_whitespace().any(|field| field.starts_with(['-', '[', '?']))
-}
-
-pub fn has_subscript(text: &str) -> bool {
-    text.split_once('[').is_some_and(|(_, rest)| rest.contains("$(") || rest.contains('`'))
-}
-
-/// The arguments as one, with spaces between them.
-pub fn joined(args: &[Arg]) -> Arg {
-    Arg {
-        text: args.iter().map(|arg| arg.text.as_str()).collect::<Vec<_>>().join(" "),
-        guessed: args.iter().any(|arg| arg.guessed),
-        many: false,
-        wild: args.iter().any(|arg| arg.wild),
-        foreign: args.iter().any(|arg| arg.foreign),
     }
 }
 

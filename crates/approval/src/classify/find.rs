@@ -2,8 +2,10 @@
 
 use sandboxd_protocol::approval::Class;
 
+use super::arg::{Arg, UNKNOWN};
+use super::danger;
 use super::flags::Arguments;
-use super::{Arg, Classifier, Flow, UNKNOWN, danger};
+use super::state::{Classifier, Flow};
 use crate::knowledge::Program;
 use crate::pattern::{base_name, is_flag};
 

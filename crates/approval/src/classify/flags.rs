@@ -1,6 +1,6 @@
 //! Reads a command's arguments as its program would, and holds them against that program's entry.
 
-use super::Arg;
+use super::arg::Arg;
 use crate::knowledge::{Language, Program, Words};
 use crate::pattern::is_flag;
 

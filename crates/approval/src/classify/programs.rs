@@ -2,9 +2,10 @@
 
 use sandboxd_protocol::approval::Class;
 
-use super::expand::joined;
+use super::arg::{Arg, joined};
 use super::flags::{Arguments, has_subcommands};
-use super::{Arg, Classifier, Flow, danger, languages};
+use super::state::{Classifier, Flow};
+use super::{danger, languages};
 use crate::knowledge::{KNOWLEDGE, Language, Phrase, Program, Runs};
 use crate::pattern::{base_name, is_flag};
 

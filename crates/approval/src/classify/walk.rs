@@ -2,7 +2,9 @@
 
 use sandboxd_protocol::approval::Class;
 
-use super::{Arg, Classifier, Flow, danger};
+use super::arg::{Arg, UNKNOWN, has_subscript, joined, may_hold_flag};
+use super::danger;
+use super::state::{Classifier, Flow};
 use crate::knowledge::KNOWLEDGE;
 use crate::limits::MAX_COMMAND_BYTES;
 use crate::shell::{self, Command, Form, Piece, Redirect, Script, Word};
@@ -26,7 +28,7 @@ impl Classifier {
             self.unparsed = true;
             return None;
         }
-        let parsed = shell::parse(&line.replace(super::UNKNOWN, "${_}"));
+        let parsed = shell::parse(&line.replace(UNKNOWN, "${_}"));
         self.unparsed |= !parsed.complete;
         Some(parsed)
     }
@@ -75,8 +77,8 @@ impl Classifier {
             }
             Form::For { name, values, body } => {
                 let values = self.expand_all(values);
-                let wild = values.iter().any(super::expand::may_hold_flag);
-                self.assign(name, &Arg { wild, ..super::expand::joined(&values) });
+                let wild = values.iter().any(may_hold_flag);
+                self.assign(name, &Arg { wild, ..joined(&values) });
                 self.script(body)
             }
             Form::Test(words) => {
@@ -151,8 +153,8 @@ impl Classifier {
     }
 
     fn remember(&mut self, name: &str, value: &Arg) {
-        self.has_subscript |= super::expand::has_subscript(&value.text);
-        let wild = super::expand::may_hold_flag(value) || self.variables.get(name).is_some_and(|old| old.wild);
+        self.has_subscript |= has_subscript(&value.text);
+        let wild = may_hold_flag(value) || self.variables.get(name).is_some_and(|old| old.wild);
         if wild && self.relied_on.contains(name) {
             self.note(&[], Class::Mutating, format!("`{name}` may turn into a flag"));
         }

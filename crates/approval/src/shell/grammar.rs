@@ -3,7 +3,8 @@
 use std::cell::OnceCell;
 use std::rc::Rc;
 
-use super::{Awaited, Command, Form, Parser, Piece, Pipeline, Redirect, Script, Word, is_name, is_name_character};
+use super::parser::{Awaited, Parser};
+use super::syntax::{Command, Form, Piece, Pipeline, Redirect, Script, Word, is_name, is_name_character};
 
 const CLOSERS: [&str; 8] = ["then", "elif", "else", "fi", "do", "done", "esac", "}"];
 
@@ -31,6 +32,18 @@ impl Parser<'_> {
             script.push(pipeline);
             separated.then_some(())?;
         }
+    }
+
+    /// Skips blanks and newlines, reading the here-documents that follow them.
+    fn lines(&mut self) -> Option<()> {
+        self.blanks();
+        while self.eat("\n") {
+            for awaited in std::mem::take(&mut self.awaited) {
+                self.here_document(awaited)?;
+            }
+            self.blanks();
+        }
+        Some(())
     }
 
     fn at_end_of_list(&self) -> bool {
@@ -278,7 +291,7 @@ impl Parser<'_> {
         Some(true)
     }
 
-    pub(super) fn here_document(&mut self, awaited: Awaited) -> Option<()> {
+    fn here_document(&mut self, awaited: Awaited) -> Option<()> {
         let mut text = String::new();
         loop {
             self.peek()?;

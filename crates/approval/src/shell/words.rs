@@ -1,6 +1,7 @@
 //! Words: quoting, variables and substitutions.
 
-use super::{Parser, Piece, Script, Word, ends_word, is_name_character};
+use super::parser::Parser;
+use super::syntax::{Piece, Script, Word, ends_word, is_name_character};
 
 impl Parser<'_> {
     pub(super) fn at_word(&self) -> bool {
