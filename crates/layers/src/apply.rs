@@ -9,12 +9,13 @@ use sandboxd_protocol::error::Context;
 use sandboxd_protocol::files::FileType;
 use sandboxd_protocol::{Error, Result};
 
+use crate::entry::{Entry, count};
 use crate::git::rescue::{self, Rescue};
 use crate::journal::{self, Recovery, Rest};
 use crate::limits::{MAX_DIFF_FILE_BYTES, MAX_NOTES};
 use crate::path::Selection;
 use crate::plan::Plan;
-use crate::scan::{Entry, Scan, count};
+use crate::scan::Scan;
 use crate::tree::Node;
 use crate::view::View;
 use crate::{Layer, Workspace, rebuild};

@@ -16,13 +16,13 @@ use sandboxd_protocol::error::Context;
 use sandboxd_protocol::files::FileType;
 use serde::{Deserialize, Serialize};
 
+use crate::entry::{self, Entry, Trees};
+use crate::layer::{BASELINE, Layer};
 use crate::limits::{MAX_ENTRIES, MAX_PATH_BYTES};
+use crate::overlay_xattrs::{ReadXattrs, read_xattrs};
 use crate::path::RelPath;
-use crate::scan::{self, Scan};
 use crate::tree::{self, Node, Time, Tree};
-use crate::{Layer, ReadXattrs, disk, store};
-
-pub const FILE: &str = "baseline.json";
+use crate::{disk, json_file};
 
 #[derive(Serialize, Deserialize)]
 pub struct Baseline {
@@ -63,13 +63,13 @@ impl Baseline {
     }
 
     pub fn load(layer: &Layer) -> Result<Self> {
-        store::load(&layer.directory, FILE)
+        json_file::load(&layer.directory, BASELINE)
     }
 
     /// On a full disk the earlier baseline stays, so that the changes can still be reviewed and discarded. It makes
     /// conflicts of what this one would have accepted.
     pub fn save(&self, layer: &Layer) -> Result<()> {
-        store::save(&layer.directory, FILE, self)
+        json_file::save(&layer.directory, BASELINE, self)
             .or_else(|error| if disk::is_full(&error) { Ok(()) } else { Err(error) })
     }
 
@@ -105,9 +105,8 @@ impl Baseline {
 }
 
 /// Sets each entry's `conflict`, and records the paths that are seen for the first time.
-pub fn find_conflicts(layer: &Layer, scan: &mut Scan, xattrs: &ReadXattrs<'_>) -> Result<()> {
+pub fn find_conflicts(layer: &Layer, entries: &mut [Entry], trees: &mut Trees, xattrs: &ReadXattrs<'_>) -> Result<()> {
     let mut baseline = Baseline::load(layer)?;
-    let Scan { entries, trees, .. } = scan;
     // A renamed file was copied up too, but keeps the size and time of one that is gone from its place.
     let moved: BTreeSet<_> = entries.iter().filter_map(|entry| entry.old).map(|old| (old.size, old.modified)).collect();
     let (mut unrecorded, mut suspects) = (Vec::new(), Vec::new());
@@ -140,7 +139,7 @@ pub fn find_conflicts(layer: &Layer, scan: &mut Scan, xattrs: &ReadXattrs<'_>) -
         }
     }
     let paths: Vec<_> = suspects.iter().map(|index| &entries[*index].path).collect();
-    for (xattrs, index) in scan::read_xattrs(&mut trees.upper, &paths, xattrs)?.into_iter().zip(suspects) {
+    for (xattrs, index) in read_xattrs(&mut trees.upper, &paths, xattrs)?.into_iter().zip(suspects) {
         // A directory that was renamed, or is inside one that was, stands for another on the host.
         let renamed = || xattrs.redirect.is_some() || xattrs.opaque;
         entries[index].conflict |= xattrs.origin && !renamed();
@@ -149,7 +148,7 @@ pub fn find_conflicts(layer: &Layer, scan: &mut Scan, xattrs: &ReadXattrs<'_>) -
         return Ok(());
     }
     if baseline.seen.len() > MAX_ENTRIES || baseline.seen.keys().map(RelPath::len).sum::<usize>() > MAX_PATH_BYTES {
-        baseline.seen.retain(|path, _| scan::position(entries, path).is_some());
+        baseline.seen.retain(|path, _| entry::position(entries, path).is_some());
     }
     for entry in unrecorded.into_iter().map(|index| &entries[index]) {
         baseline.seen.insert(entry.path.clone(), if entry.conflict { Seen::Conflict } else { Seen::of(entry.old) });

@@ -8,13 +8,14 @@ use sandboxd_protocol::changes::{Diff, DiffChanges, FileStat, Skipped, SummaryRe
 use sandboxd_protocol::files::FileType;
 use sandboxd_protocol::{Error, Result};
 
+use crate::entry::{Entry, Trees};
 use crate::git::rescue;
 use crate::limits::{MAX_DIFF_FILE_BYTES, PAGE_BYTES, PAGE_ENTRIES, PAGE_TIME};
 use crate::patch::{Blob, Patch};
 use crate::path::{RelPath, Selection};
 use crate::plan::Plan;
-use crate::scan::{self, Entry, Scan, Trees};
-use crate::tree::{Node, Tree};
+use crate::scan::Scan;
+use crate::tree::{Node, Tree, is_gone};
 use crate::view::View;
 use crate::{Layer, Workspace, list, sensitive};
 
@@ -61,7 +62,7 @@ impl Layer {
                 (_, Some(source)) => Ok(Patch::rename(&source.bytes(), &entry.path.bytes())),
                 (Some(reason), _) => Err(reason),
                 (None, None) => match compare(entry, &mut trees, reader) {
-                    Err(cause) if scan::is_gone(&cause) => Err("it changed while it was being read".into()),
+                    Err(cause) if is_gone(&cause) => Err("it changed while it was being read".into()),
                     Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => Err("it cannot be read".into()),
                     Err(cause) => return Err(Error::io(format!("read {}", entry.path), cause)),
                     Ok(patch) if patch.text.is_empty() => Err(mode_alone(entry)),

@@ -4,9 +4,10 @@ use sandboxd_protocol::changes::{DiscardChanges, Discarded};
 use sandboxd_protocol::{Error, Result};
 
 use crate::baseline::Baseline;
+use crate::entry::{self, Entry, count};
 use crate::git::repository::Repository;
 use crate::path::Selection;
-use crate::scan::{self, Entry, Scan, count};
+use crate::scan::Scan;
 use crate::{Layer, Workspace, disk, journal, rebuild, unlink};
 
 impl Layer {
@@ -64,7 +65,7 @@ fn choose<'a>(
     request: &DiscardChanges,
 ) -> Result<(Vec<&'a Entry>, Vec<&'a Entry>)> {
     let mut chosen: Vec<_> = entries.iter().map(|entry| selection.contains(&entry.path)).collect();
-    for index in scan::directories_above(entries, |index| chosen[index], |entry| entry.was_dir() && !entry.is_dir()) {
+    for index in entry::directories_above(entries, |index| chosen[index], |entry| entry.was_dir() && !entry.is_dir()) {
         let Entry { path, new, .. } = &entries[index];
         if let Some(new) = new.filter(|_| request.force != Some(true)) {
             return Err(Error::conflict(format!(
@@ -80,7 +81,7 @@ fn choose<'a>(
         let is_data = |entry: &Entry| !entry.sensitive && entry.applied().is_some_and(|new| !new.is_dir());
         let drops = |index: usize| chosen[index] && entries[index].old.is_none() && is_data(&entries[index]);
         let needs = |index: usize| !chosen[index] && !objects.contains(&index) && is_data(&entries[index]);
-        if objects.clone().any(drops) && scan::range(entries, path).any(needs) {
+        if objects.clone().any(drops) && entry::range(entries, path).any(needs) {
             return Err(Error::conflict(format!(
                 "the sandbox's commits in {path} may need these objects, so nothing was discarded; \
                  discard all of {path} to drop the commits too"

@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use rustix::fs::{self, AtFlags, Gid, Mode, RenameFlags, Uid};
+use rustix::fs::{self, AtFlags, Mode, RenameFlags};
 use rustix::io::Errno;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::files::FileType;
@@ -17,12 +17,11 @@ use sandboxd_protocol::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::baseline::{self, Baseline, Seen};
+use crate::entry::{Entry, Trees};
+use crate::layer::{JOURNAL, Layer};
 use crate::path::RelPath;
-use crate::scan::{Entry, Trees};
 use crate::tree::{self, Access, Node, Tree};
-use crate::{Layer, disk, rebuild, store};
-
-pub const FILE: &str = "journal.json";
+use crate::{disk, json_file, rebuild};
 
 /// With more files than this, one sync of the filesystem is cheaper than one of each.
 const SYNC_EACH_LIMIT: usize = 64;
@@ -67,15 +66,15 @@ pub fn apply(layer: &Layer, workspace: BorrowedFd<'_>, entries: &[&Entry], trees
     let stage = format!(".sandboxd-apply-{}-{unique:x}", layer.metadata().id);
     let mut journal = Journal { phase: Phase::Staging, stage: Some(stage.clone()), steps: Vec::new(), rest };
     let attempt = || {
-        store::save(&layer.directory, FILE, &journal)?;
+        json_file::save(&layer.directory, JOURNAL, &journal)?;
         let host = Host::create(workspace, &stage).step("make a staging directory in the workspace");
         let mut host = host.map_err(disk::blame_workspace)?;
         journal.steps = host.stage(entries, trees).map_err(disk::blame_workspace)?;
         journal.phase = Phase::Placing;
-        store::save(&layer.directory, FILE, &journal)?;
+        json_file::save(&layer.directory, JOURNAL, &journal)?;
         host.place(&journal.steps).map_err(disk::blame_workspace)?;
         journal.phase = Phase::Placed;
-        store::save(&layer.directory, FILE, &journal)
+        json_file::save(&layer.directory, JOURNAL, &journal)
     };
     let attempt = { attempt }();
     match (attempt, recover(layer, workspace)) {
@@ -89,7 +88,11 @@ pub fn apply(layer: &Layer, workspace: BorrowedFd<'_>, entries: &[&Entry], trees
 /// Puts the rebuilt upper directory in place, and accepts what the host has at the entries' paths.
 pub fn discard(layer: &Layer, workspace: BorrowedFd<'_>, entries: &[&Entry]) -> Result<()> {
     let steps = entries.iter().map(|entry| Step { path: entry.path.clone(), old: entry.old, new: entry.old }).collect();
-    store::save(&layer.directory, FILE, &Journal { phase: Phase::Placed, stage: None, steps, rest: Rest::Changes })?;
+    json_file::save(
+        &layer.directory,
+        JOURNAL,
+        &Journal { phase: Phase::Placed, stage: None, steps, rest: Rest::Changes },
+    )?;
     recover(layer, workspace).map(drop)
 }
 
@@ -104,11 +107,11 @@ pub enum Recovery {
 
 /// Takes a journal to its end. It may be interrupted and run again.
 pub fn recover(layer: &Layer, workspace: BorrowedFd<'_>) -> Result<Recovery> {
-    if !tree::exists(&layer.directory, FILE).step("look for an interrupted apply")? {
+    if !tree::exists(&layer.directory, JOURNAL).step("look for an interrupted apply")? {
         rebuild::tidy(layer)?;
         return Ok(Recovery::NotNeeded);
     }
-    let journal: Journal = store::load(&layer.directory, FILE)?;
+    let journal: Journal = json_file::load(&layer.directory, JOURNAL)?;
     if journal.phase == Phase::Placed {
         rebuild::take_over(layer).step("replace the sandbox's changes")?;
         // On a full disk, this makes the room for the baseline.
@@ -127,7 +130,7 @@ pub fn recover(layer: &Layer, workspace: BorrowedFd<'_>) -> Result<Recovery> {
         Phase::Placed | Phase::Placing => record(layer, workspace, &journal)?,
         Phase::Staging => {}
     }
-    let close = fs::unlinkat(&layer.directory, FILE, AtFlags::empty()).and_then(|()| fs::fsync(&layer.directory));
+    let close = fs::unlinkat(&layer.directory, JOURNAL, AtFlags::empty()).and_then(|()| fs::fsync(&layer.directory));
     close.step("close the journal")?;
     rebuild::tidy(layer)?;
     Ok(if journal.phase == Phase::Placed { Recovery::Finished } else { Recovery::Undone })
@@ -226,14 +229,14 @@ impl Host {
                     return Ok(Node { owner, ..new });
                 } else if new.kind == FileType::Symlink {
                     fs::symlinkat(tree.target(path)?, &self.stage, &name)?;
-                    give(self.stage.as_fd(), name.as_bytes(), owner)?;
+                    tree::set_owner(self.stage.as_fd(), name.as_bytes(), owner)?;
                 } else {
                     let file = tree::create(&self.stage, &name)?;
                     match &entry.made {
                         Some(content) => (&file).write_all(content)?,
                         None => tree::copy(&tree.file(path)?, &file)?,
                     }
-                    give(self.stage.as_fd(), name.as_bytes(), owner)?;
+                    tree::set_owner(self.stage.as_fd(), name.as_bytes(), owner)?;
                     fs::fchmod(&file, Mode::from_raw_mode(new.mode))?;
                     if entries.len() <= SYNC_EACH_LIMIT {
                         file.sync_all()?;
@@ -391,20 +394,7 @@ fn give_new_directory(parent: BorrowedFd<'_>, name: &[u8], owner: (u32, u32)) ->
     if !tree::names(&made, 1)?.is_empty() {
         return Err(Errno::STALE.into());
     }
-    give(made.as_fd(), b".", owner)
-}
-
-/// Gives a file that we made its owner. Only root can; anyone else sets the group if they are in it.
-pub fn give(parent: BorrowedFd<'_>, name: &[u8], (user, group): (u32, u32)) -> io::Result<()> {
-    let made = fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?;
-    if (made.st_uid, made.st_gid) == (user, group) {
-        return Ok(());
-    }
-    let user = rustix::process::geteuid().is_root().then(|| Uid::from_raw(user));
-    match fs::chownat(parent, name, user, Some(Gid::from_raw(group)), AtFlags::SYMLINK_NOFOLLOW) {
-        Err(Errno::PERM | Errno::INVAL) if user.is_none() => Ok(()),
-        given => Ok(given?),
-    }
+    tree::set_owner(made.as_fd(), b".", owner)
 }
 
 #[cfg(test)]

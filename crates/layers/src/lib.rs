@@ -9,8 +9,11 @@ mod baseline;
 mod diff;
 mod discard;
 mod disk;
+mod entry;
 mod git;
 mod journal;
+mod json_file;
+mod layer;
 pub mod limits;
 mod list;
 mod overlay_xattrs;
@@ -24,24 +27,14 @@ mod store;
 mod tree;
 mod unlink;
 mod view;
-
-use std::os::fd::BorrowedFd;
+mod workspace;
 
 pub use apply::Sensitive;
 pub use diff::Reader;
 pub use git::gitfile::parse_gitfile;
 pub use journal::Recovery;
+pub use layer::{Layer, Metadata};
 pub use overlay_xattrs::ReadXattrs;
 pub use sandbox_core::overlay_xattrs::{OverlayXattrs, trusted_xattrs, user_xattrs};
-pub use store::{Layer, Metadata, Store};
-
-/// The host's side of a layer.
-#[derive(Clone, Copy)]
-pub struct Workspace<'a> {
-    /// The workspace as the caller sees it on the host: not the overlay, and not ID-mapped. `O_PATH` will do.
-    pub directory: BorrowedFd<'a>,
-    /// Reads the overlay's attributes on the upper directory's content.
-    pub xattrs: &'a ReadXattrs<'a>,
-    /// Paths from the workspace that are sensitive, beside the built-in ones.
-    pub protect: &'a [String],
-}
+pub use store::Store;
+pub use workspace::Workspace;

@@ -6,11 +6,12 @@ use sandboxd_protocol::Result;
 use sandboxd_protocol::changes::{Change, ChangeKind, Changes, ListChanges, Summary, SummaryReason};
 use sandboxd_protocol::files::{Mode, name_to_wire};
 
+use crate::entry::{Entry, Trees};
 use crate::git::ignored::Ignored;
 use crate::limits::{MAX_NOTES, PAGE_BYTES, PAGE_ENTRIES};
 use crate::path::{RelPath, Selection};
 use crate::plan::Plan;
-use crate::scan::{Entry, Scan, Trees};
+use crate::scan::Scan;
 use crate::view::View;
 use crate::{Layer, Workspace, sensitive};
 

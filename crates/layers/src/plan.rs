@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use sandboxd_protocol::changes::Skipped;
 
+use crate::entry::{self, Entry};
 use crate::git::repository::{Kind, Repository};
 use crate::limits::MAX_NOTES;
 use crate::path::{RelPath, Selection};
-use crate::scan::{self, Entry};
 use crate::sensitive;
 
 /// The entries are in their order.
@@ -69,7 +69,7 @@ impl Planner<'_> {
         let is_taken = |fates: &[Fate], mut range: Range<usize>| {
             range.any(|index| fates[index] == Fate::Taken && !entries[index].sensitive)
         };
-        if is_taken(&self.fates, scan::range(entries, &repository.path)) {
+        if is_taken(&self.fates, entry::range(entries, &repository.path)) {
             self.fates[repository.part(entries, "objects")].fill(Fate::Taken);
         }
         if is_taken(&self.fates, repository.part(entries, "reftable")) {
@@ -88,7 +88,7 @@ impl Planner<'_> {
                 Kind::HostWorktree => "an apply never removes a linked worktree; `git worktree prune` on the host does",
                 _ => "an apply never removes a repository; if that is meant, remove it on the host",
             };
-            self.withhold(scan::range(entries, path), removes, path, reason);
+            self.withhold(entry::range(entries, path), removes, path, reason);
         }
         if repository.kind == Kind::Host {
             let reason = "an apply adds objects, but deletes and replaces none, and takes none of git's caches; \
@@ -104,7 +104,7 @@ impl Planner<'_> {
         for (index, entry) in entries.iter().enumerate().filter(|(_, it)| it.conflict && it.path.name() == b"index") {
             let git = entry.path.parent();
             if sensitive::git_directory(&entry.path).is_some_and(|found| found == git)
-                && scan::range(entries, &git).len() == 1
+                && entry::range(entries, &git).len() == 1
                 && !selection.reaches_into(&entry.path, &entry.path)
             {
                 let reason = "the host's git rewrote its index too, and nothing else in the repository changed";
@@ -153,7 +153,7 @@ impl Planner<'_> {
             // What the sandbox put in the place of the host's file or directory is work of its own.
             self.fates[index] = if removes(entry) && entry.applied().is_some() { Fate::Left } else { Fate::Dropped };
             if entry.is_dir() && !entry.was_dir() {
-                self.fates[scan::range(self.entries, &entry.path)].fill(Fate::Left);
+                self.fates[entry::range(self.entries, &entry.path)].fill(Fate::Left);
             }
         }
         if any {
@@ -171,7 +171,7 @@ impl Planner<'_> {
     }
 
     fn above(&self, below: impl Fn(Fate) -> bool, needed: fn(&Entry) -> bool) -> Vec<usize> {
-        scan::directories_above(self.entries, |index| below(self.fates[index]), needed)
+        entry::directories_above(self.entries, |index| below(self.fates[index]), needed)
     }
 }
 

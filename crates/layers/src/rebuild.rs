@@ -14,11 +14,12 @@ use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::files::FileType;
 
-use crate::journal::give;
+use crate::entry::{Entry, Trees};
+use crate::layer::{Layer, UPPER, make_upper};
+use crate::overlay_xattrs::read_xattrs;
 use crate::path::RelPath;
-use crate::scan::{self, Entry, Trees};
 use crate::tree::{self, Access, Node, Tree};
-use crate::{Layer, Workspace, disk, store};
+use crate::{Workspace, disk};
 
 const NEXT: &str = "next";
 const PREVIOUS: &str = "previous";
@@ -43,7 +44,7 @@ fn fill(
     applied: &[&Entry],
 ) -> Result<()> {
     let step = "rewrite the sandbox's changes";
-    store::make_upper(&layer.directory, NEXT, workspace.directory).step(step)?;
+    make_upper(&layer.directory, NEXT, workspace.directory).step(step)?;
     let next = Tree::open(&layer.directory, NEXT, Access::Write).step(step)?;
     let top = trees.host.node(&RelPath::default()).step(step)?.unwrap_or_default();
     let linkable = linkable(trees, remaining, workspace).map_err(|error| error.advise("nothing was changed"))?;
@@ -66,7 +67,7 @@ fn fill(
 fn linkable<'a>(trees: &mut Trees, entries: &[&'a Entry], workspace: Workspace<'_>) -> Result<BTreeSet<&'a RelPath>> {
     let in_upper = |entry: &&&Entry| entry.source.is_none() && entry.new.is_some_and(|new| new.kind == FileType::File);
     let paths: Vec<_> = entries.iter().filter(in_upper).map(|entry| &entry.path).collect();
-    let xattrs = scan::read_xattrs(&mut trees.upper, &paths, workspace.xattrs)?;
+    let xattrs = read_xattrs(&mut trees.upper, &paths, workspace.xattrs)?;
     Ok(paths.into_iter().zip(xattrs).filter(|(_, xattrs)| !xattrs.origin).map(|(path, _)| path).collect())
 }
 
@@ -74,17 +75,17 @@ fn linkable<'a>(trees: &mut Trees, entries: &[&'a Entry], workspace: Workspace<'
 pub fn take_over(layer: &Layer) -> io::Result<()> {
     let directory = &layer.directory;
     if tree::exists(directory, NEXT)? {
-        if tree::exists(directory, store::UPPER)? {
-            fs::renameat(directory, store::UPPER, directory, PREVIOUS)?;
+        if tree::exists(directory, UPPER)? {
+            fs::renameat(directory, UPPER, directory, PREVIOUS)?;
         }
-        fs::renameat(directory, NEXT, directory, store::UPPER)?;
+        fs::renameat(directory, NEXT, directory, UPPER)?;
     }
     Ok(fs::fsync(directory)?)
 }
 
 /// Empties the upper directory in one step. It writes no file, so it works when the sandbox has filled the disk.
 pub fn clear(layer: &Layer, workspace: BorrowedFd<'_>) -> Result<()> {
-    let cleared = throw_away(layer, layer.directory.as_fd(), store::UPPER.as_bytes());
+    let cleared = throw_away(layer, layer.directory.as_fd(), UPPER.as_bytes());
     cleared.and_then(|()| restore_upper(layer, workspace)).step("remove the sandbox's changes")
 }
 
@@ -96,8 +97,8 @@ pub fn throw_away(layer: &Layer, parent: BorrowedFd<'_>, name: &[u8]) -> io::Res
 
 /// Ends an interrupted [`clear`].
 pub fn restore_upper(layer: &Layer, workspace: BorrowedFd<'_>) -> io::Result<()> {
-    if !tree::exists(&layer.directory, store::UPPER)? {
-        store::make_upper(&layer.directory, store::UPPER, workspace)?;
+    if !tree::exists(&layer.directory, UPPER)? {
+        make_upper(&layer.directory, UPPER, workspace)?;
         fs::fsync(&layer.directory)?;
     }
     Ok(())
@@ -164,7 +165,11 @@ impl Builder<'_> {
             fs::mknodat(parent, name, kind, Mode::from_raw_mode(new.mode), 0)?;
         }
         // Another user's file stays theirs when its directory is renamed.
-        if entry.source.is_some() && new.owner.0 != self.top.owner.0 { give(parent, name, new.owner) } else { Ok(()) }
+        if entry.source.is_some() && new.owner.0 != self.top.owner.0 {
+            tree::set_owner(parent, name, new.owner)
+        } else {
+            Ok(())
+        }
     }
 
     fn add_unchanged_directory(&mut self, path: RelPath) -> io::Result<()> {

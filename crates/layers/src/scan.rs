@@ -5,64 +5,19 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
-use std::ops::Range;
-use std::os::fd::AsFd;
 
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::files::FileType;
 use sandboxd_protocol::{Error, Result};
 
+use crate::entry::{Entry, Trees, range};
 use crate::git::repository::{self, Repository};
-use crate::limits::{MAX_DEPTH, MAX_ENTRIES, MAX_PATH_BYTES, XATTRS_BATCH};
+use crate::layer::{Layer, UPPER};
+use crate::limits::{MAX_DEPTH, MAX_ENTRIES, MAX_PATH_BYTES};
+use crate::overlay_xattrs::{ReadXattrs, read_xattrs};
 use crate::path::{RelPath, Selection};
-use crate::tree::{Access, Node, Tree};
-use crate::{Layer, OverlayXattrs, ReadXattrs, Workspace, baseline, sensitive, store};
-
-/// One path at which the sandbox and the host differ.
-#[derive(Debug)]
-pub struct Entry {
-    pub path: RelPath,
-    /// What the host has.
-    pub old: Option<Node>,
-    /// What the sandbox sees.
-    pub new: Option<Node>,
-    /// Where on the host `new` is, if a renamed directory shows it. Otherwise it is in the upper directory.
-    pub source: Option<RelPath>,
-    /// The content of `new`, if it is not the sandbox's but made by the apply itself.
-    pub made: Option<Box<[u8]>>,
-    /// A directory's own change follows from those beneath it.
-    pub implied: bool,
-    pub conflict: bool,
-    pub sensitive: bool,
-}
-
-impl Entry {
-    fn new(path: RelPath, old: Option<Node>, new: Option<Node>) -> Self {
-        Self { path, old, new, source: None, made: None, implied: false, conflict: false, sensitive: false }
-    }
-
-    pub fn made(path: RelPath, old: Option<Node>, new: Node, content: Vec<u8>) -> Self {
-        Self { made: Some(content.into()), ..Self::new(path, old, Some(new)) }
-    }
-
-    /// What an apply leaves on the host.
-    pub fn applied(&self) -> Option<Node> {
-        self.new.filter(|node| !node.is_special())
-    }
-
-    /// Whether it counts as a change: a new FIFO or socket does not.
-    pub fn counts(&self) -> bool {
-        !self.implied && (self.old.is_some() || self.applied().is_some())
-    }
-
-    pub fn was_dir(&self) -> bool {
-        self.old.is_some_and(|node| node.is_dir())
-    }
-
-    pub fn is_dir(&self) -> bool {
-        self.new.is_some_and(|node| node.is_dir())
-    }
-}
+use crate::tree::{Access, Tree, is_gone};
+use crate::{Workspace, baseline, sensitive};
 
 /// The differences, sorted by path, and the trees that hold their content.
 pub struct Scan {
@@ -72,27 +27,12 @@ pub struct Scan {
     pub trees: Trees,
 }
 
-pub struct Trees {
-    pub host: Tree,
-    pub upper: Tree,
-}
-
-impl Trees {
-    /// Where the sandbox's version of an entry is.
-    pub fn of<'a>(&mut self, entry: &'a Entry) -> (&mut Tree, &'a RelPath) {
-        match &entry.source {
-            Some(source) => (&mut self.host, source),
-            None => (&mut self.upper, &entry.path),
-        }
-    }
-}
-
 impl Scan {
     /// Also notes in the layer's baseline what the host has at each changed path.
     pub fn new(layer: &Layer, workspace: Workspace<'_>) -> Result<Self> {
         let trees = Trees {
             host: Tree::open(workspace.directory, ".", Access::AsIs).step("open the workspace")?,
-            upper: Tree::open(&layer.directory, store::UPPER, Access::Read).step("open the sandbox's changes")?,
+            upper: Tree::open(&layer.directory, UPPER, Access::Read).step("open the sandbox's changes")?,
         };
         let top = Visit { path: RelPath::default(), lower: Some(RelPath::default()) };
         let scan = Self { entries: Vec::new(), repositories: Vec::new(), trees };
@@ -102,7 +42,7 @@ impl Scan {
         }
         let mut scan = walk.scan;
         scan.entries.sort_unstable_by(|a, b| a.path.cmp(&b.path));
-        baseline::find_conflicts(layer, &mut scan, workspace.xattrs)?;
+        baseline::find_conflicts(layer, &mut scan.entries, &mut scan.trees, workspace.xattrs)?;
         scan.repositories = repository::find(&scan.entries, &mut scan.trees.host);
         repository::clear_conflicts(&scan.repositories, &mut scan.entries);
         sensitive::mark(&mut scan.entries, &scan.repositories, &mut scan.trees.host, workspace.protect);
@@ -125,59 +65,6 @@ impl Scan {
             None => Ok(()),
         }
     }
-}
-
-pub fn position(entries: &[Entry], path: &RelPath) -> Option<usize> {
-    entries.binary_search_by(|entry| entry.path.cmp(path)).ok()
-}
-
-/// The entries at and beneath a path.
-pub fn range(entries: &[Entry], path: &RelPath) -> Range<usize> {
-    path.range_in(entries, |entry| &entry.path)
-}
-
-pub fn count(entries: &[&Entry]) -> u64 {
-    entries.iter().filter(|entry| entry.counts()).count() as u64
-}
-
-/// The entries that are not chosen, lie above one that is, and pass `needed`.
-pub fn directories_above(entries: &[Entry], chosen: impl Fn(usize) -> bool, needed: fn(&Entry) -> bool) -> Vec<usize> {
-    let mut next_chosen: Option<&Entry> = None;
-    let mut above = Vec::new();
-    for (index, entry) in entries.iter().enumerate().rev() {
-        if chosen(index) {
-            next_chosen = Some(entry);
-        } else if needed(entry) && next_chosen.is_some_and(|below| below.path.is_within(&entry.path)) {
-            above.push(index);
-        }
-    }
-    above
-}
-
-/// The xattrs of files and directories in the upper directory.
-pub fn read_xattrs(upper: &mut Tree, paths: &[&RelPath], read: &ReadXattrs<'_>) -> Result<Vec<OverlayXattrs>> {
-    let mut xattrs = Vec::new();
-    for batch in paths.chunks(XATTRS_BATCH) {
-        // What a running sandbox has just removed has no xattrs.
-        let open = |path: &&RelPath| match upper.lend(path) {
-            Err(cause) if is_gone(&cause) => Ok(None),
-            opened => opened.map(Some).step_with(|| format!("open {path} in the sandbox's changes")),
-        };
-        let files = batch.iter().map(open).collect::<Result<Vec<_>>>()?;
-        let descriptors: Vec<_> = files.iter().flatten().map(|(_, file)| file.as_fd()).collect();
-        let found = if descriptors.is_empty() { Ok(Vec::new()) } else { read(&descriptors) };
-        let mut found = found.step("read the overlay's attributes")?.into_iter();
-        for file in &files {
-            let next = if file.is_some() { found.next() } else { Some(OverlayXattrs::default()) };
-            xattrs.push(next.ok_or(io::ErrorKind::UnexpectedEof).step("read the overlay's attributes")?);
-        }
-    }
-    Ok(xattrs)
-}
-
-/// Whether a file was removed or replaced after it was listed.
-pub fn is_gone(cause: &io::Error) -> bool {
-    matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::StaleNetworkFileHandle)
 }
 
 /// A path that is a directory on either side.

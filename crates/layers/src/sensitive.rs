@@ -2,9 +2,9 @@
 
 use sandboxd_protocol::files::FileType;
 
+use crate::entry::{self, Entry};
 use crate::git::repository::{Kind, Repository};
 use crate::path::RelPath;
-use crate::scan::{self, Entry};
 use crate::tree::Tree;
 
 /// Files and directories, at any depth, that shells, editors, agents and hook managers load by themselves.
@@ -111,7 +111,7 @@ pub fn mark(entries: &mut [Entry], repositories: &[Repository], host: &mut Tree,
         let head = setting.parent().join(b"HEAD");
         let bare_repository = matches!(setting.name(), b"config" | b"commondir" | b"hooks")
             && git_directory(path).is_none()
-            && (scan::position(entries, &head).is_some() || host.node(&head).is_ok_and(|node| node.is_some()));
+            && (entry::position(entries, &head).is_some() || host.node(&head).is_ok_and(|node| node.is_some()));
         entries[index].sensitive = protected || bare_repository || is_sensitive(path, kind);
     }
     // These tell git where else to find objects and parents, in a bare repository too.

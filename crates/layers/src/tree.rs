@@ -5,7 +5,7 @@ use std::io::{self, Read, Seek};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 
-use rustix::fs::{self, AtFlags, Mode, OFlags, SeekFrom};
+use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, SeekFrom, Uid};
 use rustix::io::Errno;
 use sandboxd_protocol::files::FileType;
 use serde::{Deserialize, Serialize};
@@ -224,6 +224,24 @@ pub fn create(parent: impl AsFd, name: impl rustix::path::Arg) -> io::Result<Fil
 
 pub fn exists(parent: impl AsFd, name: &str) -> io::Result<bool> {
     Ok(locate(parent.as_fd(), name.as_bytes(), OFlags::empty())?.is_some())
+}
+
+/// Whether a file was removed or replaced after it was listed.
+pub fn is_gone(cause: &io::Error) -> bool {
+    matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::StaleNetworkFileHandle)
+}
+
+/// Gives a file that we made its owner. Only root can; anyone else sets the group if they are in it.
+pub fn set_owner(parent: BorrowedFd<'_>, name: &[u8], (user, group): (u32, u32)) -> io::Result<()> {
+    let made = fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?;
+    if (made.st_uid, made.st_gid) == (user, group) {
+        return Ok(());
+    }
+    let user = rustix::process::geteuid().is_root().then(|| Uid::from_raw(user));
+    match fs::chownat(parent, name, user, Some(Gid::from_raw(group)), AtFlags::SYMLINK_NOFOLLOW) {
+        Err(Errno::PERM | Errno::INVAL) if user.is_none() => Ok(()),
+        given => Ok(given?),
+    }
 }
 
 pub fn names(directory: impl AsFd, limit: usize) -> io::Result<Vec<Vec<u8>>> {

@@ -11,11 +11,13 @@ use sandboxd_protocol::error::Context;
 use sandboxd_protocol::files::FileType;
 
 use crate::baseline::{Baseline, Seen};
+use crate::entry::Entry;
+use crate::layer::{Layer, UPPER};
+use crate::overlay_xattrs::{ReadXattrs, read_xattrs};
 use crate::path::{RelPath, Selection};
-use crate::scan::{self, Entry};
 use crate::tree::{Access, Tree};
 use crate::view::View;
-use crate::{Layer, ReadXattrs, Workspace, rebuild, store};
+use crate::{Workspace, rebuild};
 
 /// Drops as many of `taken` as can be dropped without writing.
 pub fn discard(
@@ -25,7 +27,7 @@ pub fn discard(
     taken: &[&Entry],
     remaining: &[&Entry],
 ) -> Result<()> {
-    let mut upper = Tree::open(&layer.directory, store::UPPER, Access::Write).step("open the sandbox's changes")?;
+    let mut upper = Tree::open(&layer.directory, UPPER, Access::Write).step("open the sandbox's changes")?;
     let mut host = Tree::open(workspace.directory, ".", Access::AsIs).step("open the workspace")?;
     let renamed = Renamed::find(&mut upper, remaining, workspace.xattrs)?;
     let mut baseline = Baseline::load(layer)?;
@@ -59,7 +61,7 @@ pub fn discard(
 /// The host's path that the sandbox would see at `path`, if the upper directory had nothing there.
 fn shows_through(upper: &mut Tree, path: &RelPath, xattrs: &ReadXattrs<'_>) -> Result<Option<RelPath>> {
     let above: Vec<_> = path.parent().prefixes().collect();
-    let xattrs = scan::read_xattrs(upper, &Vec::from_iter(&above), xattrs)?;
+    let xattrs = read_xattrs(upper, &Vec::from_iter(&above), xattrs)?;
     let mut lower = Some(RelPath::default());
     for (directory, xattrs) in above.iter().zip(xattrs) {
         lower = crate::overlay_xattrs::lower(&xattrs, lower.as_ref(), directory.name());
@@ -81,7 +83,7 @@ impl<'a> Renamed<'a> {
         let mut sources: Vec<_> = remaining.iter().filter_map(|entry| entry.source.as_ref()).collect();
         sources.sort_unstable();
         let added = remaining.iter().filter(|entry| entry.old.is_none() && is_upper_file(entry));
-        let xattrs = scan::read_xattrs(upper, &Vec::from_iter(added.map(|entry| &entry.path)), xattrs)?;
+        let xattrs = read_xattrs(upper, &Vec::from_iter(added.map(|entry| &entry.path)), xattrs)?;
         Ok(Self { sources, has_files: xattrs.iter().any(|xattrs| xattrs.origin) })
     }
 
@@ -95,7 +97,7 @@ impl<'a> Renamed<'a> {
         let hosts = Vec::from_iter(dropped.iter().filter(|entry| entry.old.is_some_and(|old| !old.is_dir())));
         let paths = Vec::from_iter(hosts.iter().map(|entry| &entry.path));
         Ok(!hosts.iter().all(|entry| is_upper_file(entry))
-            || !scan::read_xattrs(upper, &paths, xattrs)?.iter().all(|xattrs| xattrs.origin))
+            || !read_xattrs(upper, &paths, xattrs)?.iter().all(|xattrs| xattrs.origin))
     }
 }
 

@@ -7,8 +7,8 @@ use std::io::{self, Read};
 use rustix::io::Errno;
 use sandboxd_protocol::files::FileType;
 
+use crate::entry::{Entry, Trees};
 use crate::path::RelPath;
-use crate::scan::{Entry, Trees};
 use crate::tree::Node;
 
 /// The changes that lie over the host's files, sorted by path.

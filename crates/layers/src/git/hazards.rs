@@ -11,9 +11,9 @@ use sandboxd_protocol::{Error, Result};
 use super::objects::{Id, Objects};
 use super::refs::{self, Refs};
 use super::repository::{Kind, Repository};
+use crate::entry::{Entry, Trees};
 use crate::limits::MAX_REFS_BYTES;
 use crate::path::RelPath;
-use crate::scan::{Entry, Trees};
 use crate::view::View;
 
 /// `after` has the changes that the apply takes, and `sandbox` all of them.

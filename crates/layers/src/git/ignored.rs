@@ -11,9 +11,9 @@ use gix_ignore::glob::pattern::Case;
 use gix_ignore::glob::{Pattern, wildmatch};
 
 use super::tracked::Tracked;
+use crate::entry::{Entry, Trees};
 use crate::limits::{IGNORE_TIME, MAX_IGNORE_BYTES, MAX_PATTERN_DOUBLE_STARS, MAX_PATTERN_STARS};
 use crate::path::RelPath;
-use crate::scan::{Entry, Trees};
 use crate::view::View;
 
 /// Answers cheaply when asked in the entries' order.

@@ -7,9 +7,9 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::{fmt, io};
 
+use crate::entry::Trees;
 use crate::limits::{MAX_COMMIT_BYTES, MAX_OBJECT_SEARCHES};
 use crate::path::RelPath;
-use crate::scan::Trees;
 use crate::view::View;
 
 /// The name of an object, by SHA-1 or SHA-256.

@@ -9,9 +9,9 @@ use sandboxd_protocol::files::FileType;
 use super::objects::Id;
 use super::reflog::LogEntry;
 use super::reftable::Records;
+use crate::entry::Trees;
 use crate::limits::MAX_REFS_BYTES;
 use crate::path::RelPath;
-use crate::scan::Trees;
 use crate::view::View;
 
 /// The names in a git directory that [`Refs::read`] looks at.

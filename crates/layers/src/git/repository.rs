@@ -3,8 +3,8 @@
 
 use std::ops::Range;
 
+use crate::entry::{self, Entry};
 use crate::path::RelPath;
-use crate::scan::{self, Entry};
 use crate::tree::Tree;
 
 pub struct Repository {
@@ -26,13 +26,13 @@ pub enum Kind {
 impl Repository {
     /// The entries at and beneath a name in it.
     pub fn part(&self, entries: &[Entry], name: &str) -> Range<usize> {
-        scan::range(entries, &self.path.join(name.as_bytes()))
+        entry::range(entries, &self.path.join(name.as_bytes()))
     }
 
     /// Whether the sandbox has taken away one of the things that make it a git directory.
     pub fn is_removed(&self, entries: &[Entry]) -> bool {
         let is_gone = |name: &&str| {
-            let entry = scan::position(entries, &self.path.join(name.as_bytes())).map(|index| &entries[index]);
+            let entry = entry::position(entries, &self.path.join(name.as_bytes())).map(|index| &entries[index]);
             entry.is_some_and(|entry| entry.old.map(|old| old.kind) != entry.new.map(|new| new.kind))
         };
         self.kind != Kind::New && self.kind.needs().iter().any(is_gone)
@@ -80,7 +80,7 @@ pub fn clear_conflicts(repositories: &[Repository], entries: &mut [Entry]) {
 
 fn identify(directory: &RelPath, entries: &[Entry], host: &mut Tree) -> Option<Kind> {
     let mut on_host = |name: &&str| host.node(&directory.join(name.as_bytes())).is_ok_and(|node| node.is_some());
-    let is_changed = |name: &&str| scan::position(entries, &directory.join(name.as_bytes())).is_some();
+    let is_changed = |name: &&str| entry::position(entries, &directory.join(name.as_bytes())).is_some();
     if on_host(&"HEAD")
         && let Some(kind) = [Kind::Host, Kind::HostWorktree].into_iter().find(|it| it.needs().iter().all(&mut on_host))
     {

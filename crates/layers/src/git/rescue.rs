@@ -16,9 +16,9 @@ use super::refs::{self, Refs};
 use super::reftable;
 use super::repository::{Kind, Repository};
 use crate::Metadata;
+use crate::entry::{Entry, Trees};
 use crate::limits::{MAX_NOTES, MAX_REF_NAME_BYTES, MAX_REFS_BYTES};
 use crate::path::RelPath;
-use crate::scan::{Entry, Trees};
 use crate::tree::Node;
 use crate::view::View;
 

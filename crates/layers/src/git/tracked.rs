@@ -11,9 +11,9 @@ use sandboxd_protocol::files::FileType;
 
 use super::gitfile::parse_gitfile;
 use super::index;
+use crate::entry::Trees;
 use crate::limits::{MAX_INDEX_BYTES, MAX_LINK_FILE_BYTES};
 use crate::path::RelPath;
-use crate::scan::Trees;
 use crate::tree::{Access, Tree};
 use crate::view::{self, View};
 

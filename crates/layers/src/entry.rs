@@ -1,0 +1,95 @@
+//! One difference between the sandbox's workspace and the host's, and searches in a list of them that is sorted by path.
+
+use std::ops::Range;
+
+use crate::path::RelPath;
+use crate::tree::{Node, Tree};
+
+/// One path at which the sandbox and the host differ.
+#[derive(Debug)]
+pub struct Entry {
+    pub path: RelPath,
+    /// What the host has.
+    pub old: Option<Node>,
+    /// What the sandbox sees.
+    pub new: Option<Node>,
+    /// Where on the host `new` is, if a renamed directory shows it. Otherwise it is in the upper directory.
+    pub source: Option<RelPath>,
+    /// The content of `new`, if it is not the sandbox's but made by the apply itself.
+    pub made: Option<Box<[u8]>>,
+    /// A directory's own change follows from those beneath it.
+    pub implied: bool,
+    pub conflict: bool,
+    pub sensitive: bool,
+}
+
+impl Entry {
+    pub fn new(path: RelPath, old: Option<Node>, new: Option<Node>) -> Self {
+        Self { path, old, new, source: None, made: None, implied: false, conflict: false, sensitive: false }
+    }
+
+    pub fn made(path: RelPath, old: Option<Node>, new: Node, content: Vec<u8>) -> Self {
+        Self { made: Some(content.into()), ..Self::new(path, old, Some(new)) }
+    }
+
+    /// What an apply leaves on the host.
+    pub fn applied(&self) -> Option<Node> {
+        self.new.filter(|node| !node.is_special())
+    }
+
+    /// Whether it counts as a change: a new FIFO or socket does not.
+    pub fn counts(&self) -> bool {
+        !self.implied && (self.old.is_some() || self.applied().is_some())
+    }
+
+    pub fn was_dir(&self) -> bool {
+        self.old.is_some_and(|node| node.is_dir())
+    }
+
+    pub fn is_dir(&self) -> bool {
+        self.new.is_some_and(|node| node.is_dir())
+    }
+}
+
+/// The two directory trees that hold the entries' content.
+pub struct Trees {
+    pub host: Tree,
+    pub upper: Tree,
+}
+
+impl Trees {
+    /// Where the sandbox's version of an entry is.
+    pub fn of<'a>(&mut self, entry: &'a Entry) -> (&mut Tree, &'a RelPath) {
+        match &entry.source {
+            Some(source) => (&mut self.host, source),
+            None => (&mut self.upper, &entry.path),
+        }
+    }
+}
+
+pub fn position(entries: &[Entry], path: &RelPath) -> Option<usize> {
+    entries.binary_search_by(|entry| entry.path.cmp(path)).ok()
+}
+
+/// The entries at and beneath a path.
+pub fn range(entries: &[Entry], path: &RelPath) -> Range<usize> {
+    path.range_in(entries, |entry| &entry.path)
+}
+
+pub fn count(entries: &[&Entry]) -> u64 {
+    entries.iter().filter(|entry| entry.counts()).count() as u64
+}
+
+/// The entries that are not chosen, lie above one that is, and pass `needed`.
+pub fn directories_above(entries: &[Entry], chosen: impl Fn(usize) -> bool, needed: fn(&Entry) -> bool) -> Vec<usize> {
+    let mut next_chosen: Option<&Entry> = None;
+    let mut above = Vec::new();
+    for (index, entry) in entries.iter().enumerate().rev() {
+        if chosen(index) {
+            next_chosen = Some(entry);
+        } else if needed(entry) && next_chosen.is_some_and(|below| below.path.is_within(&entry.path)) {
+            above.push(index);
+        }
+    }
+    above
+}
