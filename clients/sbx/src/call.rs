@@ -6,7 +6,8 @@ use sandboxd_protocol::Method;
 use sandboxd_protocol::connection::{Attach, Subscribe};
 use serde_json::Value;
 
-use crate::{Context, output};
+use crate::context::Context;
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Call {

@@ -8,7 +8,8 @@ use sandboxd_protocol::spec::{Layers, Limits, Need, Spec};
 use sandboxd_protocol::values::Size;
 use serde::Serialize;
 
-use crate::{Context, output};
+use crate::context::Context;
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Doctor {}

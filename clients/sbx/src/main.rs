@@ -3,6 +3,7 @@
 mod agent;
 mod approval;
 mod call;
+mod context;
 mod daemon;
 mod doctor;
 mod files;
@@ -14,6 +15,7 @@ mod ports;
 mod processes;
 mod relay;
 mod run;
+mod run_result;
 mod sandboxes;
 mod spec;
 mod terminal;
@@ -23,10 +25,9 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
+use self::context::Context;
 use self::daemon::Daemon;
-
-/// The exit code for a failure of `sbx` or the daemon, as in `env`, `timeout` and `docker run`.
-const OWN_FAILURE: u8 = 125;
+use self::output::OWN_FAILURE;
 
 /// Runs commands in a Linux sandbox: the project is writable, secrets and the network are out of reach.
 #[derive(Parser)]
@@ -85,12 +86,6 @@ enum Command {
     Call(call::Call),
     /// Print a completion script
     Completions { shell: clap_complete::Shell },
-}
-
-/// What every subcommand gets.
-pub struct Context {
-    pub daemon: Daemon,
-    pub json: bool,
 }
 
 fn main() -> ExitCode {

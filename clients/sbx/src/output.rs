@@ -10,6 +10,8 @@ use sandboxd_protocol::processes::{DenialKind, Outcome};
 use sandboxd_protocol::text;
 use serde::Serialize;
 
+/// The exit code for a failure of `sbx` or the daemon, as in `env`, `timeout` and `docker run`.
+pub const OWN_FAILURE: u8 = 125;
 /// As `timeout` exits.
 const TIMED_OUT: u8 = 124;
 const BROKEN_PIPE: u8 = 128 + 13;
@@ -73,7 +75,7 @@ pub fn fail(error: &anyhow::Error) -> u8 {
         return BROKEN_PIPE;
     }
     note(format!("{error:#}"));
-    crate::OWN_FAILURE
+    OWN_FAILURE
 }
 
 /// Says what the sandbox had to do with how a command ended.

@@ -6,8 +6,9 @@ use anyhow::{Result, ensure};
 use sandboxd_protocol::sandboxes::{Access, Explain, ListProfiles, ShowProfile};
 use sandboxd_protocol::text;
 
+use crate::context::Context;
+use crate::output;
 use crate::spec::{self, SpecArgs};
-use crate::{Context, output};
 
 #[derive(clap::Args)]
 pub struct Why {

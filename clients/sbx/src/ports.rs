@@ -3,7 +3,8 @@
 use anyhow::Result;
 use sandboxd_protocol::network::{PublishPort, UnpublishPort};
 
-use crate::{Context, output};
+use crate::context::Context;
+use crate::output;
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]

@@ -10,8 +10,9 @@ use sandboxd_protocol::processes::{
 use sandboxd_protocol::stream::Down;
 use sandboxd_protocol::{Encoding, Millis, Pid, Signal, text};
 
+use crate::context::Context;
 use crate::relay::Sink;
-use crate::{Context, output, spec};
+use crate::{output, spec};
 
 #[derive(clap::Args)]
 pub struct Ps {

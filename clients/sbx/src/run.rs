@@ -8,16 +8,17 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use sandboxd_client::Client;
-use sandboxd_protocol::connection::{Attach, Attached};
-use sandboxd_protocol::processes::{Outcome, Ran, RunCommand};
+use sandboxd_protocol::connection::Attach;
+use sandboxd_protocol::processes::RunCommand;
 use sandboxd_protocol::sandboxes::UseSandbox;
 use sandboxd_protocol::terminals::OpenShell;
 use sandboxd_protocol::{Encoding, Seconds};
 
+use crate::context::Context;
 use crate::relay::{self, Sink};
 use crate::spec::{self, PlaceArgs, SpecArgs};
 use crate::terminal::{self, Role, TerminalArgs};
-use crate::{Context, approval, files, output};
+use crate::{approval, output, run_result};
 
 #[derive(clap::Args)]
 pub struct Run {
@@ -141,36 +142,5 @@ fn foreground(context: &Context, mut client: Client, request: RunCommand) -> Res
 
     let mut sink = if context.json { Sink::buffers() } else { Sink::Streams };
     let (outcome, code) = relay::drive(client, &mut sink)?;
-    report(context, attached, outcome, sink).map(|()| code)
-}
-
-/// Says how an attached command ended.
-pub fn report(context: &Context, attached: Attached, outcome: Outcome, sink: Sink) -> Result<()> {
-    match sink {
-        Sink::Streams => {
-            output::explain(&outcome);
-            if outcome.unapplied_changes {
-                files::summarise(context, &attached.sandbox_id)?;
-            }
-        }
-        Sink::Buffers(buffers) => {
-            let [(stdout, lost_out), (stderr, lost_err)] = buffers.map(|buffer| {
-                let (bytes, dropped) = buffer.with_gap_marked();
-                (Encoding::Utf8.encode(&bytes), dropped)
-            });
-            let dropped_bytes = lost_out + lost_err;
-            let (pid, sandbox_id, enforced) = (attached.pid, attached.sandbox_id, attached.enforced);
-            output::json(&Ran {
-                pid,
-                sandbox_id,
-                outcome,
-                stdout,
-                stderr,
-                truncated: dropped_bytes > 0,
-                dropped_bytes,
-                enforced,
-            })?;
-        }
-    }
-    Ok(())
+    run_result::report(context, attached, outcome, sink).map(|()| code)
 }

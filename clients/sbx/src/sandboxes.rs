@@ -1,13 +1,15 @@
-//! `sbx create`, `ls` and `rm`.
+//! `sbx create`, `ls` and `rm`, and the lookup of a sandbox's id by its name.
 
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use sandboxd_client::Client;
 use sandboxd_protocol::Seconds;
 use sandboxd_protocol::sandboxes::{CreateSandbox, DestroySandbox, ListSandboxes};
 
+use crate::context::Context;
+use crate::output;
 use crate::spec::{self, SpecArgs};
-use crate::{Context, output};
 
 #[derive(clap::Args)]
 pub struct Create {
@@ -88,4 +90,12 @@ impl Rm {
         }
         Ok(code)
     }
+}
+
+/// The id of a sandbox that may be given by name. Anything else may be the id of one that has ended.
+pub fn resolve_id(client: &mut Client, given: Option<String>) -> Result<Option<String>> {
+    let Some(given) = given else { return Ok(None) };
+    let listed = client.call(&ListSandboxes {})?.sandboxes;
+    let named = listed.into_iter().find(|sandbox| sandbox.name.as_ref() == Some(&given));
+    Ok(Some(named.map_or(given, |sandbox| sandbox.sandbox_id)))
 }

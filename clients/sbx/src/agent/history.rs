@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::model::Api;
+use super::api::Api;
 use crate::output;
 
 const FORMAT_VERSION: u64 = 1;

@@ -1,22 +1,27 @@
 //! `sbx agent`: a small reference loop from a model to a sandbox. The loop itself is in `turn`.
 
+mod api;
 mod history;
 mod model;
 mod person;
 mod prompt;
 mod report;
+mod state;
 mod tool;
 mod turn;
+mod usage;
 
 use anyhow::{Result, ensure};
 use sandboxd_protocol::approval::Mode;
 
-use self::history::{Entry, History};
-use self::model::{Endpoint, EndpointArgs, Model, Usage};
+use self::history::Entry;
+use self::model::{Endpoint, EndpointArgs, Model};
 use self::person::Interrupts;
 use self::report::{Event, Report};
+use self::state::{Agent, Options};
 use self::turn::Ending;
-use crate::Context;
+use self::usage::Usage;
+use crate::context::Context;
 use crate::mcp::toolbox::{Toolbox, ToolboxArgs};
 
 #[derive(clap::Subcommand)]
@@ -45,32 +50,6 @@ pub struct Args {
     endpoint: EndpointArgs,
     #[command(flatten)]
     toolbox: ToolboxArgs,
-}
-
-#[derive(clap::Args)]
-struct Options {
-    /// Go on as a conversation after the task
-    #[arg(short, long)]
-    interactive: bool,
-    /// Stop after this many replies to one message
-    #[arg(long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
-    max_rounds: u32,
-    /// Wait for `sbx approve` and `sbx attach` from elsewhere, in place of asking on this terminal
-    #[arg(long)]
-    wait_for_user: bool,
-}
-
-/// One run of `sbx agent`.
-struct Agent<'a> {
-    context: &'a Context,
-    options: Options,
-    model: Model,
-    toolbox: &'a Toolbox,
-    history: History,
-    report: Report,
-    interrupts: Interrupts,
-    /// Of this run.
-    usage: Usage,
 }
 
 impl Command {

@@ -11,8 +11,9 @@ use sandboxd_protocol::text;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::model::Usage;
-use crate::{Context, output};
+use super::usage::Usage;
+use crate::context::Context;
+use crate::output;
 
 /// How much of a call's arguments or of one line of its result is shown, in characters.
 const SHOWN_CHARACTERS: usize = 300;

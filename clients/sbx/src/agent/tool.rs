@@ -8,9 +8,9 @@ use sandboxd_protocol::approval::{Answer, PendingApproval};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use super::Agent;
 use super::model::ToolCall;
 use super::report::Event;
+use super::state::Agent;
 use crate::mcp::toolbox::{self, Limits, Progress};
 
 /// How long `--wait-for-user` waits for a person to attach and detach.

@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 
-use super::Agent;
 use super::history::Entry;
 use super::model::{Reply, Stop, ToolCall};
 use super::report::Event;
+use super::state::Agent;
 use super::tool::Ran;
 
 /// Why a turn ended.

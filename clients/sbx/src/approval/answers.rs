@@ -9,7 +9,8 @@ use sandboxd_protocol::approval::{Answer, ListApprovals, PendingApproval, Resolv
 use sandboxd_protocol::connection::{Event, Subscribe};
 
 use super::prompt::{self, Reply, Terminal};
-use crate::{Context, output};
+use crate::context::Context;
+use crate::{output, sandboxes};
 
 #[derive(clap::Args)]
 pub struct Approvals {
@@ -39,7 +40,7 @@ pub struct Deny {
 impl Approvals {
     pub fn run(self, context: &Context) -> Result<()> {
         let mut client = context.daemon.connect()?;
-        let query = ListApprovals { sandbox_id: super::sandbox_id(&mut client, self.sandbox)? };
+        let query = ListApprovals { sandbox_id: sandboxes::resolve_id(&mut client, self.sandbox)? };
         if self.wait {
             return wait(context, &mut client, &query);
         }

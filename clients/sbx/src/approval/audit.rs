@@ -7,7 +7,8 @@ use anyhow::Result;
 use sandboxd_protocol::approval::{AuditEntry, AuditEvent, AuditPage, Decision, ReadAudit};
 use sandboxd_protocol::{Pid, text};
 
-use crate::{Context, output, spec};
+use crate::context::Context;
+use crate::{output, sandboxes, spec};
 
 /// The most that the daemon gives in one call.
 const PAGE_ENTRIES: usize = 1000;
@@ -40,7 +41,7 @@ impl Audit {
     pub fn run(self, context: &Context) -> Result<()> {
         let mut client = context.daemon.connect()?;
         let Self { limit, sandbox, event, decision, pid, since } = self;
-        let sandbox_id = super::sandbox_id(&mut client, sandbox)?;
+        let sandbox_id = sandboxes::resolve_id(&mut client, sandbox)?;
         let query = ReadAudit { sandbox_id, event, decision, pid, since, limit: None, before: None };
         let mut log = AuditPage { entries: Vec::new(), earlier: None, skipped: 0 };
         loop {

@@ -3,8 +3,9 @@
 use anyhow::{Result, ensure};
 use sandboxd_protocol::approval::CheckCommand;
 
+use crate::context::Context;
+use crate::output;
 use crate::spec::SpecArgs;
-use crate::{Context, output};
 
 #[derive(clap::Args)]
 pub struct Check {

@@ -13,7 +13,7 @@ use sandboxd_protocol::approval::{Answer, PendingApproval};
 use sandboxd_protocol::{ErrorKind, Method};
 
 use self::prompt::{Reply, Terminal};
-use crate::Context;
+use crate::context::Context;
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
@@ -101,12 +101,4 @@ pub fn ask_on_terminal(approval: &PendingApproval) -> Result<Option<Answer>> {
         Reply::Closed => Ok(Some(Answer::Deny)),
         Reply::Interrupted => prompt::interrupt().map(|()| Some(Answer::Deny)),
     }
-}
-
-/// The id of a sandbox that may be given by name. Anything else may be the id of one that has ended.
-fn sandbox_id(client: &mut Client, given: Option<String>) -> Result<Option<String>> {
-    let Some(given) = given else { return Ok(None) };
-    let listed = client.call(&sandboxd_protocol::sandboxes::ListSandboxes {})?.sandboxes;
-    let named = listed.into_iter().find(|sandbox| sandbox.name.as_ref() == Some(&given));
-    Ok(Some(named.map_or(given, |sandbox| sandbox.sandbox_id)))
 }

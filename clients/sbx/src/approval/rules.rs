@@ -3,7 +3,8 @@
 use anyhow::Result;
 use sandboxd_protocol::approval::{ListRules, RemoveRule};
 
-use crate::{Context, output};
+use crate::context::Context;
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Rules {

@@ -11,6 +11,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::local;
 use crate::output;
 
 pub const VERSION: u32 = 1;
@@ -74,7 +75,7 @@ fn connect() -> Result<sandboxd_client::Client> {
     io::stdin().lock().take(MAX_REQUEST_BYTES).read_until(b'\n', &mut line)?;
     let request: Request = serde_json::from_slice(&line).context("`sbx bridge` is only for `sbx --host` to run")?;
     ensure!(request.version == VERSION, "its sbx is of another release; install the same on both machines");
-    Ok(super::connect_here(request.socket.as_deref())?)
+    Ok(local::connect(request.socket.as_deref())?)
 }
 
 /// Until either side ends. The client reports a lost link, so nothing is said here.

@@ -2,6 +2,7 @@
 
 pub mod bridge;
 mod host;
+mod local;
 mod ssh;
 
 use std::path::PathBuf;
@@ -50,7 +51,7 @@ impl Daemon {
     pub fn connect(&self) -> Result<Client> {
         match remote() {
             Some(remote) => remote.connect(),
-            None => connect_here(self.socket.as_deref()),
+            None => local::connect(self.socket.as_deref()),
         }
     }
 }
@@ -74,10 +75,6 @@ impl Remote {
         let spare = self.spare.lock().take();
         spare.unwrap_or_else(|| ssh::open(&self.host, self.socket.as_deref()).map(|(client, _)| client))
     }
-}
-
-fn connect_here(socket: Option<&std::path::Path>) -> Result<Client> {
-    socket.map_or_else(Client::discover, Client::connect)
 }
 
 impl FromArgMatches for Daemon {

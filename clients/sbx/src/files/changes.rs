@@ -8,7 +8,8 @@ use sandboxd_protocol::Encoding;
 use sandboxd_protocol::changes::{ApplyChanges, DiscardChanges};
 
 use super::{remote, report};
-use crate::{Context, approval, output};
+use crate::context::Context;
+use crate::{approval, output};
 
 // Which changes a subcommand is about.
 #[derive(clap::Args)]

@@ -10,8 +10,8 @@ use rustix::fs::{self, OFlags};
 use sandboxd_protocol::error::Context as _;
 use sandboxd_protocol::files::{FileInfo, FileType, Mode};
 
-use super::copy::{Totals, Transfer, check_replacement, join, shown, split};
 use super::remote::{CHUNK_BYTES, Link, Write};
+use super::transfer::{Totals, Transfer, check_replacement, join, shown, split};
 
 /// Something on this machine, held by a descriptor that neither reads nor blocks.
 struct Source {

@@ -13,8 +13,8 @@ use sandboxd_protocol::Encoding;
 use sandboxd_protocol::error::Context as _;
 use sandboxd_protocol::files::{FileInfo, FileType, name_from_wire};
 
-use super::copy::{Totals, Transfer, check_replacement, is_name, join, shown, split};
 use super::remote::Link;
+use super::transfer::{Totals, Transfer, check_replacement, is_name, join, shown, split};
 
 /// Something in the sandbox.
 struct Source {

@@ -10,7 +10,8 @@ use sandboxd_protocol::text;
 
 use super::changes::Selection;
 use super::report;
-use crate::{Context, output};
+use crate::context::Context;
+use crate::output;
 
 /// The most signs in one row of `--stat`.
 const BAR_WIDTH: u64 = 30;

@@ -7,11 +7,12 @@ mod copy_out;
 mod diff;
 mod remote;
 mod report;
+mod transfer;
 
 use anyhow::Result;
 
 pub use self::report::summarise;
-use crate::Context;
+use crate::context::Context;
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]

@@ -9,7 +9,8 @@ use sandboxd_protocol::files::{
 };
 use sandboxd_protocol::sandboxes::UseSandbox;
 
-use crate::{Context, approval};
+use crate::approval;
+use crate::context::Context;
 
 /// How much of a file is moved in one call, and so about what each side holds in memory.
 pub const CHUNK_BYTES: usize = 1 << 20;

@@ -7,7 +7,8 @@ use sandboxd_protocol::changes::{
 use sandboxd_protocol::files::{FileType, name_from_wire};
 use sandboxd_protocol::text;
 
-use crate::{Context, output};
+use crate::context::Context;
+use crate::output;
 
 /// Lines of each sort in the summary after a run.
 const SUMMARY_LINES: usize = 10;

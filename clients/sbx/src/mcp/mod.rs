@@ -14,7 +14,8 @@ use sandboxd_protocol::approval::Mode;
 
 use self::server::Server;
 use self::toolbox::{Toolbox, ToolboxArgs};
-use crate::{Context, spec};
+use crate::context::Context;
+use crate::spec;
 
 /// No call needs to wait longer, and a deadline this far off cannot overflow the clock.
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);

@@ -85,7 +85,7 @@ impl Console {
                 report(panic);
                 // The thread that died may be the only one that reads the keyboard.
                 if was_lent {
-                    std::process::exit(crate::OWN_FAILURE.into());
+                    std::process::exit(output::OWN_FAILURE.into());
                 }
             }));
         });
@@ -152,7 +152,7 @@ mod tests {
             .stdout(slave())
             .output()
             .unwrap();
-        assert_eq!(ended.status.code(), Some(crate::OWN_FAILURE.into()));
+        assert_eq!(ended.status.code(), Some(output::OWN_FAILURE.into()));
         assert_eq!(termios::tcgetattr(&master).unwrap().local_modes, before);
         let mut shown = Vec::new();
         // The end of a terminal's output is an error.

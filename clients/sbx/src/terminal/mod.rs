@@ -20,9 +20,10 @@ use sandboxd_protocol::{ErrorKind, Seconds, text};
 use self::detach_key::DetachKey;
 use self::session::Ending;
 pub use self::session::Role;
+use crate::context::Context;
 use crate::relay::Sink;
 use crate::spec::{self, SpecArgs};
-use crate::{Context, approval, output, run};
+use crate::{approval, output, run_result};
 
 const DETACH_KEY_VARIABLE: &str = "SBX_DETACH_KEY";
 
@@ -193,11 +194,11 @@ impl TerminalArgs {
         let attached = start(&mut client, attach)?;
         let mut sink = if context.json { Sink::buffers() } else { Sink::Streams };
         match session::drive(client, role, key, &mut sink)? {
-            Ending::Exited(outcome, code) => run::report(context, attached, *outcome, sink).map(|()| code),
+            Ending::Exited(outcome, code) => run_result::report(context, attached, *outcome, sink).map(|()| code),
             Ending::Detached => {
                 let code = say_detached(&attached);
                 // With `--json` the result is that it is still running.
-                run::report(context, attached, Outcome::default(), sink).map(|()| code)
+                run_result::report(context, attached, Outcome::default(), sink).map(|()| code)
             }
         }
     }

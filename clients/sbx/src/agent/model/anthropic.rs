@@ -5,9 +5,11 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 
 use super::http::{self, Events};
-use super::{Failure, Reply, Stop, ToolCall, Usage, append, count, parse_arguments, text};
+use super::json::{append, count, parse_arguments, text};
+use super::reply::{Failure, Reply, Stop, ToolCall};
 use crate::agent::history::{Entry, History};
 use crate::agent::report::{Event, Report};
+use crate::agent::usage::Usage;
 
 /// The API needs a limit on the reply. This is room for a large file, and every current model allows it.
 const MAX_TOKENS: u32 = 16_384;

@@ -5,7 +5,7 @@ use sandboxd_protocol::spec::Spec;
 use serde_json::{Map, Value};
 use ureq::http::Uri;
 
-use super::Api;
+use crate::agent::api::Api;
 
 /// A shorter key is a placeholder for a local server, and may well be part of other text.
 const SHORTEST_SECRET: usize = 8;

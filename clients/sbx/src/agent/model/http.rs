@@ -13,7 +13,8 @@ use ureq::http::{HeaderMap, Response};
 use ureq::tls::{Certificate, TlsConfig};
 use ureq::{Agent, Body, Error, Proxy, Timeout};
 
-use super::{Endpoint, Failure};
+use super::endpoint::Endpoint;
+use super::reply::Failure;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long the server may be silent. A local model can take minutes over a long prompt.

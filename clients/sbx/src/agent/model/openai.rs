@@ -5,9 +5,11 @@ use std::hash::{BuildHasher, RandomState};
 use serde_json::{Map, Value, json};
 
 use super::http::{self, Events};
-use super::{Failure, Reply, Stop, ToolCall, Usage, append, count, parse_arguments, text};
+use super::json::{append, count, parse_arguments, text};
+use super::reply::{Failure, Reply, Stop, ToolCall};
 use crate::agent::history::{Entry, History};
 use crate::agent::report::{Event, Report};
+use crate::agent::usage::Usage;
 
 pub fn request(history: &History) -> Map<String, Value> {
     let system = json!({ "role": "system", "content": history.system() });

@@ -1,4 +1,4 @@
-//! One call of a model's: how long it may wait, what cancelling it ends, and how its result is made to fit.
+//! One call of a model's: brings its timeout within the deadline, runs it, and makes its result fit.
 
 use std::time::Duration;
 
@@ -6,49 +6,26 @@ use sandboxd_client::{Error, Result};
 use sandboxd_protocol::terminals::{ShellSignal, ShellWait, Until};
 use sandboxd_protocol::{ErrorKind, Seconds, Signal};
 use serde_json::{Map, Value};
-use tokio::time::Instant;
-use tokio_util::sync::CancellationToken;
 
+use super::command;
+use super::compact::{self, for_model};
 use super::link::Link;
-use super::{cancelled, command, compact};
+use super::wait::{DEFAULT_WAIT, Limits, cancelled};
 
 /// The largest result that a model can ask for: about the most that MCP clients pass on.
 const LARGEST_RESULT: usize = 64 << 10;
 /// What a result holds beside the bytes that a model asked for.
 const RESULT_FIELDS: usize = 1000;
-/// How long the methods wait unless told.
-pub const DEFAULT_WAIT: Duration = Duration::from_secs(30);
 /// How long an interrupted command has to end before it is killed.
 const INTERRUPT_GRACE: Duration = Duration::from_secs(1);
 
-/// What ends a call early.
-pub struct Limits {
-    pub cancel: CancellationToken,
-    /// When to stop waiting, and return how things stand.
-    pub deadline: Option<Instant>,
-}
-
-impl Limits {
-    /// The time that is left, if that is less than `wanted`.
-    pub fn shortens(&self, wanted: Duration) -> Option<Duration> {
-        self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())).filter(|left| *left < wanted)
-    }
-
-    pub async fn expired(&self) {
-        match self.deadline {
-            Some(deadline) => tokio::time::sleep_until(deadline).await,
-            None => std::future::pending().await,
-        }
-    }
-}
-
 pub struct Call<'a> {
-    pub link: &'a Link,
+    link: &'a Link,
     tool: &'a str,
-    pub params: Map<String, Value>,
+    params: Map<String, Value>,
     /// The size of the result.
-    pub budget: usize,
-    pub limits: &'a Limits,
+    budget: usize,
+    limits: &'a Limits,
 }
 
 impl<'a> Call<'a> {
@@ -64,7 +41,7 @@ impl<'a> Call<'a> {
         }
         let shortened = self.shorten_wait();
         let result = match self.tool {
-            "run_command" => command::run(&self).await,
+            "run_command" => command::run(self.link, &self.params, self.budget, self.limits).await,
             "read_file" | "read_process_output" => self.page("max_bytes", self.budget, shortened).await,
             "list_dir" => self.page("max_entries", self.budget / 64, shortened).await,
             "shell_batch" => self.batch().await,
@@ -181,19 +158,4 @@ impl<'a> Call<'a> {
             _ => "to see more, ask for less at once",
         }
     }
-}
-
-/// Leaves out what a model cannot use, and says in words what the sandbox refused.
-pub fn for_model(mut result: Value) -> Value {
-    let forget_sandbox = |value: &mut Value| drop(value.as_object_mut().map(|fields| fields.remove("sandbox_id")));
-    forget_sandbox(&mut result);
-    result.get_mut("processes").and_then(Value::as_array_mut).into_iter().flatten().for_each(forget_sandbox);
-    if result["denials"].as_array().is_some_and(|denials| !denials.is_empty()) {
-        compact::add_note(
-            &mut result,
-            "The sandbox's rules refused what `denials` lists. It is not an outage, and a retry fails the same way. \
-             Only the user can lift a rule: if you need that, pass on the hint.",
-        );
-    }
-    result
 }

@@ -8,16 +8,16 @@ use sandboxd_protocol::processes::{
     KillProcess, Ran, ReadProcessOutput, RunCommand, Status, Stream, WaitForProcess, Waited,
 };
 use sandboxd_protocol::{Encoding, Error, Method, Millis, Pid, Seconds, Signal};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use super::call::{Call, DEFAULT_WAIT, for_model};
-use super::compact;
+use super::compact::{self, for_model};
 use super::link::Link;
+use super::wait::{DEFAULT_WAIT, Limits, cancelled};
 use crate::output;
 
-pub async fn run(call: &Call<'_>) -> Result<Value> {
-    let Call { link, limits, budget, .. } = *call;
-    let mut request: RunCommand = parse_params(&serde_json::to_string(&call.params)?)?;
+/// `budget` is the size of the result.
+pub async fn run(link: &Link, params: &Map<String, Value>, budget: usize, limits: &Limits) -> Result<Value> {
+    let mut request: RunCommand = parse_params(&serde_json::to_string(params)?)?;
     let most = request.max_output_bytes.take().unwrap_or(budget).min(budget);
     let waits = request.wait.replace(false).unwrap_or(true);
     let timeout = request.timeout_secs.map(|timeout| timeout.0).or(request.timeout_ms.map(|timeout| timeout.0));
@@ -39,7 +39,7 @@ pub async fn run(call: &Call<'_>) -> Result<Value> {
     let waited = link.call_until(WaitForProcess::NAME, &wait, limits.cancel.cancelled()).await;
     if limits.cancel.is_cancelled() {
         link.call(&KillProcess { pid, signal: Some(Signal::KILL) }).await?;
-        return Err(super::cancelled());
+        return Err(cancelled());
     }
     let Waited { mut outcome, .. } = serde_json::from_value(waited?)?;
     outcome

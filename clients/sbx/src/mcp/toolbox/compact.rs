@@ -51,6 +51,21 @@ pub fn add_note(result: &mut Value, sentence: &str) {
     result["note"] = note.into();
 }
 
+/// Leaves out what a model cannot use, and says in words what the sandbox refused.
+pub fn for_model(mut result: Value) -> Value {
+    let forget_sandbox = |value: &mut Value| drop(value.as_object_mut().map(|fields| fields.remove("sandbox_id")));
+    forget_sandbox(&mut result);
+    result.get_mut("processes").and_then(Value::as_array_mut).into_iter().flatten().for_each(forget_sandbox);
+    if result["denials"].as_array().is_some_and(|denials| !denials.is_empty()) {
+        add_note(
+            &mut result,
+            "The sandbox's rules refused what `denials` lists. It is not an outage, and a retry fails the same way. \
+             Only the user can lift a rule: if you need that, pass on the hint.",
+        );
+    }
+    result
+}
+
 fn cut_value(value: &Value, text_bytes: usize, list_items: usize, advice: &str, left_out: &mut usize) -> Value {
     match value {
         Value::String(text) => {

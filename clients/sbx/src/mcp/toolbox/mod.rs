@@ -7,6 +7,7 @@ mod call;
 mod command;
 mod compact;
 mod link;
+mod wait;
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -23,11 +24,12 @@ use sandboxd_protocol::{ErrorKind, tools};
 use serde_json::{Map, Value};
 
 use self::call::Call;
-pub use self::call::Limits;
 pub use self::compact::add_note;
 use self::link::Link;
+pub use self::wait::{Limits, cancelled};
+use crate::context::Context;
+use crate::output;
 use crate::spec::SpecArgs;
-use crate::{Context, output};
 
 /// Room for a result's fixed fields and notes, and some output.
 const SMALLEST_RESULT: usize = 2000;
@@ -200,11 +202,6 @@ impl Toolbox {
         let approvals = self.for_person.call(&request).await?.approvals;
         Ok(approvals.into_iter().find(|approval| approval.approval_id == approval_id))
     }
-}
-
-/// The error of a call that was cancelled.
-pub fn cancelled() -> Error {
-    sandboxd_protocol::Error::new(ErrorKind::Cancelled, "the user cancelled this call").into()
 }
 
 /// An error as a model is told it.

@@ -1,0 +1,48 @@
+//! What one request to the model comes to, in either wire format: a reply, or a failure.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::agent::usage::Usage;
+
+pub struct Reply {
+    /// The assistant's message, to be sent back as it is.
+    pub message: Value,
+    pub calls: Vec<ToolCall>,
+    pub stop: Stop,
+    pub usage: Usage,
+}
+
+pub struct ToolCall {
+    pub id: String,
+    pub name: String,
+    /// Or why they are not a JSON object.
+    pub arguments: Result<Value, String>,
+}
+
+/// Why the model stopped.
+pub enum Stop {
+    /// It has said all, or wants the results of its calls.
+    Complete,
+    /// It wants its reply sent back, to go on from.
+    Paused,
+    TokenLimit,
+    ContextFull,
+    Refused,
+    Unknown(String),
+}
+
+/// Why one attempt failed.
+pub enum Failure {
+    Unreachable(String),
+    /// Another attempt may succeed, after the pause that the server asks for.
+    Passing(String, Option<Duration>),
+    Lasting(String),
+}
+
+impl Failure {
+    pub fn broken(cause: impl std::fmt::Display) -> Self {
+        Self::Passing(format!("the model's reply broke off: {cause}"), None)
+    }
+}

@@ -1,0 +1,10 @@
+//! Connects to a daemon on this machine.
+
+use std::path::Path;
+
+use sandboxd_client::{Client, Result};
+
+/// Without a `socket`, finds a daemon or starts one.
+pub fn connect(socket: Option<&Path>) -> Result<Client> {
+    socket.map_or_else(Client::discover, Client::connect)
+}
