@@ -1,6 +1,7 @@
 //! The development tasks: `cargo xtask --help`.
 
 mod bench;
+mod compile;
 mod conda;
 mod conformance;
 mod cross;
@@ -9,12 +10,15 @@ mod dist;
 mod docs;
 mod freeze;
 mod fuzz;
+mod lines;
 mod lint;
+mod metadata;
 mod packages;
 mod processes;
 mod python;
 mod setup;
 mod shell;
+mod source;
 mod test;
 mod vm;
 mod workspace;
@@ -31,8 +35,10 @@ enum Task {
     Setup,
     /// Build as you, and run the tests as root
     Test(test::Options),
-    /// Check formatting, clippy, ruff, the generated docs and the dependencies' licences
-    Lint,
+    /// Check formatting, clippy, ruff, the code's structure, the generated docs and the dependencies' licences
+    Lint(lint::Options),
+    /// Count the lines of each part of the daemon, and list its third-party dependencies
+    Lines,
     /// Run the Python frameworks' own suites against the adapters, a Ray cluster, and mypy
     Conformance(conformance::Options),
     /// Run the fault and load tests at their full size
@@ -57,7 +63,8 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Setup => setup::run(),
         Task::Test(options) => test::run(&options),
-        Task::Lint => lint::run(),
+        Task::Lint(options) => lint::run(&options),
+        Task::Lines => lines::run(),
         Task::Conformance(options) => conformance::run(&options),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Cross => cross::run(),
