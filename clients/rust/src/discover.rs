@@ -58,7 +58,7 @@ impl Client {
             return client;
         }
         // Of several clients that start at once, one starts the daemon and the others then find it.
-        let _turn = take_turn(&socket, uid)?;
+        let _lock = lock_socket_dir(&socket, uid)?;
         running().unwrap_or_else(|| {
             let started = start_daemon(&socket, &state);
             running().unwrap_or_else(|| started.and_then(|()| Self::connect(&socket)))
@@ -90,7 +90,7 @@ fn trusted(stream: UnixStream, socket: &Path) -> Result<Client> {
     }
 }
 
-fn take_turn(socket: &Path, uid: u32) -> Result<File> {
+fn lock_socket_dir(socket: &Path, uid: u32) -> Result<File> {
     let dir = socket.parent().unwrap_or(socket);
     let lock = || {
         DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
@@ -98,8 +98,8 @@ fn take_turn(socket: &Path, uid: u32) -> Result<File> {
         if !metadata.is_dir() || metadata.uid() != uid || metadata.mode() & 0o022 != 0 {
             return Err(io::Error::other("it is not yours alone"));
         }
-        let turn = File::open(dir)?;
-        turn.lock().map(|()| turn)
+        let locked = File::open(dir)?;
+        locked.lock().map(|()| locked)
     };
     lock().map_err(|cause| {
         no_daemon(format!("use {}", dir.display()), cause, "set XDG_RUNTIME_DIR to a directory of your own")

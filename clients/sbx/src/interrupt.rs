@@ -16,7 +16,7 @@ use crate::output;
 pub const SIGNALS: [Signal; 4] = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM];
 
 /// How long one write may be stuck after an interrupt. The command's end is queued behind it.
-const PATIENCE: Duration = Duration::from_secs(2);
+const STUCK_WRITE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The `si_code` of a signal that a terminal sent.
 const SI_KERNEL: i32 = 0x80;
 
@@ -85,11 +85,11 @@ impl Watch {
     pub fn poll(&mut self, sources: &mut [PollFd]) -> Result<(), i32> {
         let (signal, writes) = (LAST.load(SeqCst), WRITES.load(SeqCst));
         match self.0 {
-            Some((seen, since)) if seen == writes && since.elapsed() >= PATIENCE => return Err(128 + signal),
+            Some((seen, since)) if seen == writes && since.elapsed() >= STUCK_WRITE_TIMEOUT => return Err(128 + signal),
             Some((seen, _)) if seen == writes => {}
             _ => self.0 = (signal > 0 && writes % 2 == 1).then(|| (writes, Instant::now())),
         }
-        let timeout = Timespec::try_from(PATIENCE).ok().filter(|_| signal > 0);
+        let timeout = Timespec::try_from(STUCK_WRITE_TIMEOUT).ok().filter(|_| signal > 0);
         // After a failure no source is ready, and the caller comes back.
         let _ = rustix::event::poll(sources, timeout.as_ref());
         Ok(())

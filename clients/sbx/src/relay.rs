@@ -57,7 +57,7 @@ pub fn drive(client: Client, sink: &mut Sink) -> Result<(Outcome, u8)> {
         link.send(Up::EndOfInput);
     }
     // A short and silent command is over before the threads would have started.
-    let mut first = first_news(&mut reader, &signals, has_input)?;
+    let mut first = wait_for_first_event(&mut reader, &signals, has_input)?;
     if !matches!(first, Some(Down::Exit(_))) {
         let (for_signals, for_input) = (link.clone(), link.clone());
         std::thread::Builder::new().spawn(move || for_signals.forward_signals(&signals))?;
@@ -90,7 +90,7 @@ pub fn drive(client: Client, sink: &mut Sink) -> Result<(Outcome, u8)> {
 }
 
 /// Waits for a signal, input or a frame, and returns the frame if only that has come.
-fn first_news(reader: &mut FrameReader, signals: &SignalFd, has_input: bool) -> Result<Option<Down>> {
+fn wait_for_first_event(reader: &mut FrameReader, signals: &SignalFd, has_input: bool) -> Result<Option<Down>> {
     if let Some(socket) = reader.idle_socket() {
         let stdin = io::stdin();
         let mut watched =

@@ -140,7 +140,7 @@ impl Pattern {
         };
         let mut words = words_of(part);
         let fits = |pattern: &String, word: &Arg| {
-            glob(pattern, &word.text) && (!word.guessed || (pattern.contains('*') && !word.wild))
+            glob(pattern, &word.text) && (!word.guessed || (pattern.contains('*') && !word.may_be_flag))
         };
         !part.words.is_empty() && wanted.iter().all(|pattern| words.next().is_some_and(|word| fits(pattern, &word)))
     }
@@ -200,7 +200,7 @@ fn covers(prefix: &Prefix, part: &Part, workspace: &str) -> bool {
 
 fn prefixes(parts: &[&Part], workspace: &str) -> Vec<Prefix> {
     let mut prefixes = Vec::new();
-    for prefix in parts.iter().filter_map(|part| narrow_prefix(part, workspace)) {
+    for prefix in parts.iter().filter_map(|part| prefix_to_remember(part, workspace)) {
         if !prefixes.contains(&prefix) && prefixes.len() < MAX_RULES_PER_ANSWER {
             prefixes.push(prefix);
         }
@@ -211,7 +211,7 @@ fn prefixes(parts: &[&Part], workspace: &str) -> Vec<Prefix> {
 /// A listed prefix, or else the whole command in its directory.
 ///
 /// Never one that ends in a program that runs whatever it is given.
-fn narrow_prefix(part: &Part, workspace: &str) -> Option<Prefix> {
+fn prefix_to_remember(part: &Part, workspace: &str) -> Option<Prefix> {
     let texts = || part.words.iter().map(|word| word.text.as_str());
     let listed = KNOWLEDGE.general.prefixes.iter().filter(|phrase| phrase.begins(texts())).map(|phrase| phrase.0.len());
     let is_narrow = |last| !is_flag(last) && !runs_anything(last);

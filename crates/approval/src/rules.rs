@@ -64,15 +64,15 @@ impl Stored {
 struct Contents {
     rules: Vec<Stored>,
     /// Whole lines that this version does not understand.
-    foreign: Vec<String>,
+    unknown_lines: Vec<String>,
 }
 
 /// Inode, size and time of change.
-type Stamp = (u64, u64, i64, i64);
+type FileVersion = (u64, u64, i64, i64);
 
 pub struct RuleStore {
     path: PathBuf,
-    cache: Mutex<Option<(Stamp, Arc<Contents>)>>,
+    cache: Mutex<Option<(FileVersion, Arc<Contents>)>>,
 }
 
 impl RuleStore {
@@ -123,18 +123,18 @@ impl RuleStore {
 
     fn current(&self) -> Result<Arc<Contents>> {
         let step = || format!("read {}", self.path.display());
-        let stamp = match fs::metadata(&self.path) {
+        let file_version = match fs::metadata(&self.path) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Arc::default()),
             metadata => {
                 metadata.map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec())).step_with(step)?
             }
         };
         let mut cache = self.cache.lock();
-        if let Some((_, contents)) = cache.as_ref().filter(|(cached, _)| *cached == stamp) {
+        if let Some((_, contents)) = cache.as_ref().filter(|(cached, _)| *cached == file_version) {
             return Ok(Arc::clone(contents));
         }
         let contents = Arc::new(read(&self.path).step_with(step)?);
-        *cache = Some((stamp, Arc::clone(&contents)));
+        *cache = Some((file_version, Arc::clone(&contents)));
         Ok(contents)
     }
 
@@ -166,7 +166,9 @@ fn read(path: &Path) -> io::Result<Contents> {
     for line in String::from_utf8_lossy(&bytes).lines() {
         match serde_json::from_str::<Stored>(line) {
             Ok(rule) if rule.version == VERSION && !rule.prefix.words.is_empty() => contents.rules.push(rule),
-            _ if serde_json::from_str::<serde::de::IgnoredAny>(line).is_ok() => contents.foreign.push(line.into()),
+            _ if serde_json::from_str::<serde::de::IgnoredAny>(line).is_ok() => {
+                contents.unknown_lines.push(line.into())
+            }
             _ => {}
         }
     }
@@ -191,7 +193,7 @@ fn take_lock(path: &Path) -> io::Result<File> {
 
 fn replace(path: &Path, contents: &Contents) -> io::Result<()> {
     let mut lines = contents.rules.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?;
-    lines.extend(contents.foreign.iter().cloned());
+    lines.extend(contents.unknown_lines.iter().cloned());
     let draft = path.with_extension("new");
     let mut file = create(&draft)?;
     file.write_all(lines.iter().flat_map(|line| [line, "\n"]).collect::<String>().as_bytes())?;

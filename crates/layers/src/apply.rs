@@ -32,14 +32,14 @@ impl Layer {
     /// Finishes or undoes an apply or discard that was interrupted. Call it at start, before mounting; every call
     /// that takes a [`Workspace`] also begins with it.
     pub fn recover(&self, workspace: BorrowedFd<'_>) -> Result<Recovery> {
-        let _turn = self.take_turn();
-        self.settle(workspace)
+        let _guard = self.lock();
+        self.finish_interrupted(workspace)
     }
 
     /// The overlay must be unmounted.
     pub fn apply(&self, workspace: Workspace<'_>, request: &ApplyChanges) -> Result<Applied> {
         let selection = Selection::parse(request.paths.as_deref(), request.path_encoding, &self.metadata().workspace)?;
-        let _turn = self.take_turn();
+        let _guard = self.lock();
         let scan = self.scan(workspace)?;
         scan.check_named(&selection)?;
         let Scan { entries, repositories, mut trees } = scan;
@@ -74,7 +74,7 @@ impl Layer {
     pub fn sensitive(&self, workspace: Workspace<'_>, request: &ApplyChanges) -> Result<Sensitive> {
         static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         let selection = Selection::parse(request.paths.as_deref(), request.path_encoding, &self.metadata().workspace)?;
-        let _turn = self.take_turn();
+        let _guard = self.lock();
         let Scan { entries, repositories, mut trees } = self.scan(workspace)?;
         let mut digest = KEY.build_hasher();
         for entry in entries.iter().filter(|entry| entry.sensitive) {
@@ -95,11 +95,11 @@ impl Layer {
     }
 
     pub(crate) fn scan(&self, workspace: Workspace<'_>) -> Result<Scan> {
-        self.settle(workspace.directory)?;
+        self.finish_interrupted(workspace.directory)?;
         Scan::new(self, workspace)
     }
 
-    pub(crate) fn settle(&self, workspace: BorrowedFd<'_>) -> Result<Recovery> {
+    pub(crate) fn finish_interrupted(&self, workspace: BorrowedFd<'_>) -> Result<Recovery> {
         let recovery = journal::recover(self, workspace)?;
         rebuild::restore_upper(self, workspace).step("open the sandbox's changes")?;
         Ok(recovery)

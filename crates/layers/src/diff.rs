@@ -32,7 +32,7 @@ impl Layer {
     pub fn diff(&self, workspace: Workspace<'_>, request: &DiffChanges, reader: Reader) -> Result<Diff> {
         let selection = Selection::parse(request.paths.as_deref(), request.path_encoding, &self.metadata().workspace)?;
         let cursor = RelPath::from_cursor(request.cursor.as_ref())?;
-        let _turn = self.take_turn();
+        let _guard = self.lock();
         let Scan { entries, repositories, mut trees } = self.scan(workspace)?;
         let plan = Plan::new(&entries, &repositories, &selection);
         let summed = [(SummaryReason::Git, request.git), (SummaryReason::Ignored, request.all)];

@@ -14,9 +14,9 @@ impl Layer {
     /// The overlay must be unmounted. Discarding everything works even when the changes are past the limits.
     pub fn discard(&self, workspace: Workspace<'_>, request: &DiscardChanges) -> Result<Discarded> {
         let selection = Selection::parse(request.paths.as_deref(), request.path_encoding, &self.metadata().workspace)?;
-        let _turn = self.take_turn();
+        let _guard = self.lock();
         if selection.is_everything() {
-            self.settle(workspace.directory)?;
+            self.finish_interrupted(workspace.directory)?;
             let discarded = Scan::new(self, workspace).ok().map(|scan| count(&Vec::from_iter(&scan.entries)));
             rebuild::clear(self, workspace.directory)?;
             Baseline::now(&self.directory)?.save(self)?;
@@ -30,7 +30,7 @@ impl Layer {
         drop(scan.trees);
         match rebuilt.and_then(|()| journal::discard(self, workspace.directory, &taken)) {
             Err(error) if disk::is_full(&error) => {
-                self.settle(workspace.directory)?;
+                self.finish_interrupted(workspace.directory)?;
                 unlink::discard(self, workspace, &selection, &taken, &remaining)?;
                 self.discard_rest(workspace, &selection, request).map(|()| discarded)
             }

@@ -30,7 +30,8 @@ const SYNC_EACH_LIMIT: usize = 64;
 struct Journal {
     phase: Phase,
     /// The private directory's name. It holds `new-N` and `old-N` for step N.
-    stage: Option<String>,
+    #[serde(rename = "stage")]
+    staging_dir: Option<String>,
     /// Sorted by path.
     steps: Vec<Step>,
     rest: Rest,
@@ -63,13 +64,14 @@ struct Step {
 /// Writes entries to the host, all or none, and then puts the rebuilt upper directory in place.
 pub fn apply(layer: &Layer, workspace: BorrowedFd<'_>, entries: &[&Entry], trees: Trees, rest: Rest) -> Result<()> {
     let unique = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
-    let stage = format!(".sandboxd-apply-{}-{unique:x}", layer.metadata().id);
-    let mut journal = Journal { phase: Phase::Staging, stage: Some(stage.clone()), steps: Vec::new(), rest };
+    let staging_dir = format!(".sandboxd-apply-{}-{unique:x}", layer.metadata().id);
+    let mut journal =
+        Journal { phase: Phase::Staging, staging_dir: Some(staging_dir.clone()), steps: Vec::new(), rest };
     let attempt = || {
         json_file::save(&layer.directory, JOURNAL, &journal)?;
-        let host = Host::create(workspace, &stage).step("make a staging directory in the workspace");
+        let host = Host::create(workspace, &staging_dir).step("make a staging directory in the workspace");
         let mut host = host.map_err(disk::blame_workspace)?;
-        journal.steps = host.stage(entries, trees).map_err(disk::blame_workspace)?;
+        journal.steps = host.stage_files(entries, trees).map_err(disk::blame_workspace)?;
         journal.phase = Phase::Placing;
         json_file::save(&layer.directory, JOURNAL, &journal)?;
         host.place(&journal.steps).map_err(disk::blame_workspace)?;
@@ -91,7 +93,7 @@ pub fn discard(layer: &Layer, workspace: BorrowedFd<'_>, entries: &[&Entry]) -> 
     json_file::save(
         &layer.directory,
         JOURNAL,
-        &Journal { phase: Phase::Placed, stage: None, steps, rest: Rest::Changes },
+        &Journal { phase: Phase::Placed, staging_dir: None, steps, rest: Rest::Changes },
     )?;
     recover(layer, workspace).map(drop)
 }
@@ -108,22 +110,22 @@ pub enum Recovery {
 /// Takes a journal to its end. It may be interrupted and run again.
 pub fn recover(layer: &Layer, workspace: BorrowedFd<'_>) -> Result<Recovery> {
     if !tree::exists(&layer.directory, JOURNAL).step("look for an interrupted apply")? {
-        rebuild::tidy(layer)?;
+        rebuild::remove_unused_uppers(layer)?;
         return Ok(Recovery::NotNeeded);
     }
     let journal: Journal = json_file::load(&layer.directory, JOURNAL)?;
     if journal.phase == Phase::Placed {
-        rebuild::take_over(layer).step("replace the sandbox's changes")?;
+        rebuild::swap_upper(layer).step("replace the sandbox's changes")?;
         // On a full disk, this makes the room for the baseline.
-        rebuild::tidy(layer)?;
+        rebuild::remove_unused_uppers(layer)?;
     }
-    if let Some(stage) = &journal.stage {
-        if journal.phase == Phase::Placing && tree::exists(workspace, stage).step("open the workspace")? {
-            Host::open(workspace, stage).step("open the staging directory")?.undo(&journal.steps)?;
+    if let Some(staging_dir) = &journal.staging_dir {
+        if journal.phase == Phase::Placing && tree::exists(workspace, staging_dir).step("open the workspace")? {
+            Host::open(workspace, staging_dir).step("open the staging directory")?.undo(&journal.steps)?;
         }
         let remove =
-            || tree::remove_all(Tree::open(workspace, ".", Access::Write)?.parent(&RelPath::default())?, stage);
-        remove().step_with(|| format!("remove {stage} from the workspace"))?;
+            || tree::remove_all(Tree::open(workspace, ".", Access::Write)?.parent(&RelPath::default())?, staging_dir);
+        remove().step_with(|| format!("remove {staging_dir} from the workspace"))?;
     }
     match journal.phase {
         Phase::Placed if journal.rest == Rest::Nothing => Baseline::now(&layer.directory)?.save(layer)?,
@@ -132,7 +134,7 @@ pub fn recover(layer: &Layer, workspace: BorrowedFd<'_>) -> Result<Recovery> {
     }
     let close = fs::unlinkat(&layer.directory, JOURNAL, AtFlags::empty()).and_then(|()| fs::fsync(&layer.directory));
     close.step("close the journal")?;
-    rebuild::tidy(layer)?;
+    rebuild::remove_unused_uppers(layer)?;
     Ok(if journal.phase == Phase::Placed { Recovery::Finished } else { Recovery::Undone })
 }
 
@@ -140,10 +142,10 @@ pub fn recover(layer: &Layer, workspace: BorrowedFd<'_>) -> Result<Recovery> {
 fn record(layer: &Layer, workspace: BorrowedFd<'_>, journal: &Journal) -> Result<()> {
     let mut baseline = Baseline::load(layer)?;
     let mut host = Tree::open(workspace, ".", Access::Read).step("open the workspace")?;
-    let mut look = |path: &RelPath| host.node(path).step_with(|| format!("look at {path}"));
+    let mut lstat = |path: &RelPath| host.node(path).step_with(|| format!("look at {path}"));
     let placed = journal.phase == Phase::Placed;
     for step in &journal.steps {
-        let now = look(&step.path)?;
+        let now = lstat(&step.path)?;
         if !is_as_expected(now, if placed { step.new } else { step.old }) {
             baseline.seen.insert(step.path.clone(), Seen::Conflict);
         } else if placed || baseline.seen.get(&step.path) != Some(&Seen::Conflict) && !step.is_in_conflict(&baseline) {
@@ -151,7 +153,7 @@ fn record(layer: &Layer, workspace: BorrowedFd<'_>, journal: &Journal) -> Result
         }
     }
     for parent in parents(&journal.steps) {
-        let now = look(&parent)?;
+        let now = lstat(&parent)?;
         let agrees = |seen: &Seen| matches!(seen, Seen::Present(then) if is_as_expected(now, Some(*then)));
         if baseline.seen.get(&parent).is_none_or(agrees) {
             baseline.seen.insert(parent, Seen::of(now));
@@ -196,47 +198,47 @@ fn parents(steps: &[Step]) -> BTreeSet<RelPath> {
 /// The workspace, open for writing.
 struct Host {
     tree: Tree,
-    stage: std::os::fd::OwnedFd,
+    staging_dir: std::os::fd::OwnedFd,
 }
 
 impl Host {
-    fn create(workspace: BorrowedFd<'_>, stage: &str) -> io::Result<Self> {
+    fn create(workspace: BorrowedFd<'_>, staging_dir: &str) -> io::Result<Self> {
         let mut tree = Tree::open(workspace, ".", Access::Write)?;
         let top = tree.parent(&RelPath::default())?;
-        fs::mkdirat(top, stage, Mode::RWXU)?;
+        fs::mkdirat(top, staging_dir, Mode::RWXU)?;
         drop(tree);
-        Self::open(workspace, stage)
+        Self::open(workspace, staging_dir)
     }
 
-    fn open(workspace: BorrowedFd<'_>, stage: &str) -> io::Result<Self> {
-        let stage = tree::open_directory(workspace, stage)?;
+    fn open(workspace: BorrowedFd<'_>, staging_dir: &str) -> io::Result<Self> {
+        let staging_dir = tree::open_directory(workspace, staging_dir)?;
         // Whoever can write in the workspace could have put another directory in its place.
-        if fs::fstat(&stage)?.st_uid != rustix::process::geteuid().as_raw() {
+        if fs::fstat(&staging_dir)?.st_uid != rustix::process::geteuid().as_raw() {
             return Err(Errno::PERM.into());
         }
-        Ok(Self { tree: Tree::open(workspace, ".", Access::Write)?, stage })
+        Ok(Self { tree: Tree::open(workspace, ".", Access::Write)?, staging_dir })
     }
 
-    fn stage(&mut self, entries: &[&Entry], mut trees: Trees) -> Result<Vec<Step>> {
+    fn stage_files(&mut self, entries: &[&Entry], mut trees: Trees) -> Result<Vec<Step>> {
         let top = self.tree.node(&RelPath::default()).step("look at the workspace")?.unwrap_or_default();
         let mut steps = Vec::new();
         for (index, entry) in entries.iter().enumerate() {
-            let stage = |new: Node| -> io::Result<Node> {
+            let stage_one = |new: Node| -> io::Result<Node> {
                 let keeps_owner = entry.source.is_some() || entry.made.is_some();
                 let owner = if keeps_owner { new.owner } else { entry.old.unwrap_or(top).owner };
                 let (name, (tree, path)) = (format!("new-{index}"), trees.of(entry));
                 if new.is_dir() {
                     return Ok(Node { owner, ..new });
                 } else if new.kind == FileType::Symlink {
-                    fs::symlinkat(tree.target(path)?, &self.stage, &name)?;
-                    tree::set_owner(self.stage.as_fd(), name.as_bytes(), owner)?;
+                    fs::symlinkat(tree.target(path)?, &self.staging_dir, &name)?;
+                    tree::set_owner(self.staging_dir.as_fd(), name.as_bytes(), owner)?;
                 } else {
-                    let file = tree::create(&self.stage, &name)?;
+                    let file = tree::create(&self.staging_dir, &name)?;
                     match &entry.made {
                         Some(content) => (&file).write_all(content)?,
                         None => tree::copy(&tree.file(path)?, &file)?,
                     }
-                    tree::set_owner(self.stage.as_fd(), name.as_bytes(), owner)?;
+                    tree::set_owner(self.staging_dir.as_fd(), name.as_bytes(), owner)?;
                     fs::fchmod(&file, Mode::from_raw_mode(new.mode))?;
                     if entries.len() <= SYNC_EACH_LIMIT {
                         file.sync_all()?;
@@ -244,7 +246,7 @@ impl Host {
                 }
                 Ok(self.staged(&name)?.ok_or(Errno::NOENT)?)
             };
-            let new = entry.applied().map(stage).transpose().step_with(|| format!("copy {}", entry.path))?;
+            let new = entry.applied().map(stage_one).transpose().step_with(|| format!("copy {}", entry.path))?;
             steps.push(Step { path: entry.path.clone(), old: entry.old, new });
         }
         self.sync(&steps, [RelPath::default()].into())?;
@@ -284,8 +286,9 @@ impl Host {
             Some(new) if old.is_dir() && new.is_dir() => {}
             _ if old.is_dir() => fs::unlinkat(parent, name, AtFlags::REMOVEDIR)?,
             // Kept by a second name where that is possible, so that a reader never finds the file missing.
-            Some(new) if !new.is_dir() && fs::linkat(parent, name, &self.stage, &kept, AtFlags::empty()).is_ok() => {}
-            _ => fs::renameat(parent, name, &self.stage, &kept)?,
+            Some(new)
+                if !new.is_dir() && fs::linkat(parent, name, &self.staging_dir, &kept, AtFlags::empty()).is_ok() => {}
+            _ => fs::renameat(parent, name, &self.staging_dir, &kept)?,
         }
         Ok(())
     }
@@ -297,9 +300,9 @@ impl Host {
         }
         let staged = format!("new-{index}");
         match (self.tree.node(&step.path)?, step.old) {
-            (None, _) => move_in(self.stage.as_fd(), &staged, self.tree.parent(&step.path)?, step.path.name()),
+            (None, _) => move_in(self.staging_dir.as_fd(), &staged, self.tree.parent(&step.path)?, step.path.name()),
             (Some(now), Some(old)) if now.is_still(&old) => {
-                Ok(fs::renameat(&self.stage, staged, self.tree.parent(&step.path)?, step.path.name())?)
+                Ok(fs::renameat(&self.staging_dir, staged, self.tree.parent(&step.path)?, step.path.name())?)
             }
             _ => Err(Errno::STALE.into()),
         }
@@ -348,7 +351,7 @@ impl Host {
         } else if old.is_dir() {
             self.make_directory(&step.path, &old)
         } else if self.staged(&kept)?.is_some_and(|file| file.inode == old.inode) {
-            move_in(self.stage.as_fd(), &kept, self.tree.parent(&step.path)?, step.path.name())
+            move_in(self.staging_dir.as_fd(), &kept, self.tree.parent(&step.path)?, step.path.name())
         } else {
             Ok(())
         }
@@ -361,29 +364,29 @@ impl Host {
     }
 
     fn staged(&self, name: &str) -> io::Result<Option<Node>> {
-        Tree::open(&self.stage, ".", Access::AsIs)?.node(&RelPath::default().join(name.as_bytes()))
+        Tree::open(&self.staging_dir, ".", Access::AsIs)?.node(&RelPath::default().join(name.as_bytes()))
     }
 
     fn sync(&mut self, steps: &[Step], directories: BTreeSet<RelPath>) -> Result<()> {
         let mut sync = || -> io::Result<()> {
             if steps.len() > SYNC_EACH_LIMIT {
-                return Ok(fs::syncfs(&self.stage)?);
+                return Ok(fs::syncfs(&self.staging_dir)?);
             }
             for path in &directories {
                 if let Some(directory) = self.tree.find(path)? {
                     fs::fsync(tree::open_directory(directory, ".")?)?;
                 }
             }
-            Ok(fs::fsync(&self.stage)?)
+            Ok(fs::fsync(&self.staging_dir)?)
         };
         sync().step("sync the workspace")
     }
 }
 
 /// Renames onto a name that was just seen to be free. Some filesystems, NFS among them, cannot insist on that.
-fn move_in(stage: BorrowedFd<'_>, staged: &str, parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<()> {
-    match fs::renameat_with(stage, staged, parent, name, RenameFlags::NOREPLACE) {
-        Err(Errno::INVAL) => Ok(fs::renameat(stage, staged, parent, name)?),
+fn move_in(staging_dir: BorrowedFd<'_>, staged: &str, parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<()> {
+    match fs::renameat_with(staging_dir, staged, parent, name, RenameFlags::NOREPLACE) {
+        Err(Errno::INVAL) => Ok(fs::renameat(staging_dir, staged, parent, name)?),
         moved => Ok(moved?),
     }
 }

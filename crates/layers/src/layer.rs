@@ -42,13 +42,13 @@ pub struct Metadata {
 pub struct Layer {
     pub(crate) directory: OwnedFd,
     metadata: Metadata,
-    turn: Mutex<()>,
+    in_use: Mutex<()>,
 }
 
 impl Layer {
     /// The caller holds the `flock` of `directory`.
     pub(crate) fn new(directory: OwnedFd, metadata: Metadata) -> Self {
-        Self { directory, metadata, turn: Mutex::default() }
+        Self { directory, metadata, in_use: Mutex::default() }
     }
 
     pub fn metadata(&self) -> &Metadata {
@@ -58,7 +58,7 @@ impl Layer {
     /// The upper and work directories, as `O_PATH` descriptors. Ask anew for each mount: an apply or a discard
     /// replaces the upper one.
     pub fn overlay_directories(&self) -> Result<(OwnedFd, OwnedFd)> {
-        let _turn = self.take_turn();
+        let _guard = self.lock();
         if tree::exists(&self.directory, JOURNAL).step("look for an interrupted apply")? {
             return Err(Error::busy("an apply was interrupted; `sbx diff` on this sandbox finishes or undoes it"));
         }
@@ -69,19 +69,19 @@ impl Layer {
 
     /// Whether nothing at all has been written. Unlike [`Layer::has_changes`] it needs no workspace.
     pub fn is_untouched(&self) -> Result<bool> {
-        let _turn = self.take_turn();
-        let look = || -> io::Result<bool> {
+        let _guard = self.lock();
+        let check = || -> io::Result<bool> {
             if tree::exists(&self.directory, JOURNAL)? {
                 return Ok(false);
             }
             let mut upper = tree::Tree::open(&self.directory, UPPER, tree::Access::Read)?;
             Ok(tree::names(upper.parent(&Default::default())?, 1)?.is_empty())
         };
-        look().step("open the sandbox's changes")
+        check().step("open the sandbox's changes")
     }
 
-    pub(crate) fn take_turn(&self) -> MutexGuard<'_, ()> {
-        self.turn.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn lock(&self) -> MutexGuard<'_, ()> {
+        self.in_use.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -19,7 +19,7 @@ impl Layer {
     /// Whether there is anything to apply. Call it, or [`Layer::list`], when a command ends: it records what the host
     /// has at the changed paths, which makes the finding of later conflicts exact.
     pub fn has_changes(&self, workspace: Workspace<'_>) -> Result<bool> {
-        let _turn = self.take_turn();
+        let _guard = self.lock();
         Ok(self.scan(workspace)?.entries.iter().any(Entry::counts))
     }
 
@@ -27,7 +27,7 @@ impl Layer {
     pub fn list(&self, workspace: Workspace<'_>, request: &ListChanges) -> Result<Changes> {
         let selection = Selection::parse(request.paths.as_deref(), request.path_encoding, &self.metadata().workspace)?;
         let cursor = RelPath::from_cursor(request.cursor.as_ref())?;
-        let _turn = self.take_turn();
+        let _guard = self.lock();
         let Scan { entries, repositories, mut trees } = self.scan(workspace)?;
         let plan = Plan::new(&entries, &repositories, &selection);
         let summed: &[_] = if request.all == Some(true) { &[] } else { &[SummaryReason::Git, SummaryReason::Ignored] };

@@ -32,7 +32,7 @@ pub(crate) fn read_xattrs(upper: &mut Tree, paths: &[&RelPath], read: &ReadXattr
     let mut xattrs = Vec::new();
     for batch in paths.chunks(XATTRS_BATCH) {
         // What a running sandbox has just removed has no xattrs.
-        let open = |path: &&RelPath| match upper.lend(path) {
+        let open = |path: &&RelPath| match upper.open_readable(path) {
             Err(cause) if is_gone(&cause) => Ok(None),
             opened => opened.map(Some).step_with(|| format!("open {path} in the sandbox's changes")),
         };

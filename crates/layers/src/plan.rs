@@ -21,7 +21,7 @@ pub struct Plan<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Fate {
+enum Disposition {
     Unselected,
     Taken,
     /// The host's version stays, and the sandbox sees it again.
@@ -32,31 +32,44 @@ enum Fate {
 
 impl<'a> Plan<'a> {
     pub fn new(entries: &'a [Entry], repositories: &[Repository], selection: &Selection) -> Self {
-        let fate = |entry: &Entry| if selection.contains(&entry.path) { Fate::Taken } else { Fate::Unselected };
-        let mut planner = Planner { entries, fates: entries.iter().map(fate).collect(), skipped: Vec::new(), more: 0 };
+        let disposition =
+            |entry: &Entry| if selection.contains(&entry.path) { Disposition::Taken } else { Disposition::Unselected };
+        let mut planner =
+            Planner { entries, dispositions: entries.iter().map(disposition).collect(), skipped: Vec::new(), more: 0 };
         repositories.iter().for_each(|repository| planner.take_what_refs_need(repository));
-        for index in planner.above(|fate| fate == Fate::Taken, |entry| entry.is_dir() && !entry.was_dir()) {
-            planner.fates[index] = Fate::Taken;
+        for index in
+            planner.above(|disposition| disposition == Disposition::Taken, |entry| entry.is_dir() && !entry.was_dir())
+        {
+            planner.dispositions[index] = Disposition::Taken;
         }
         repositories.iter().for_each(|repository| planner.protect(repository));
         planner.skip_refreshed_indexes(selection);
         planner.keep_directories();
         planner.skip_special_files();
 
-        let Planner { fates, mut skipped, more, .. } = planner;
+        let Planner { dispositions, mut skipped, more, .. } = planner;
         if more > 0 {
             skipped.push(Skipped { path: ".".into(), reason: format!("{more} more paths"), withheld: true });
         }
-        let those = |wanted: &[Fate]| {
-            entries.iter().zip(&fates).filter(|(_, fate)| wanted.contains(fate)).map(|(entry, _)| entry).collect()
+        let those = |wanted: &[Disposition]| {
+            entries
+                .iter()
+                .zip(&dispositions)
+                .filter(|(_, disposition)| wanted.contains(disposition))
+                .map(|(entry, _)| entry)
+                .collect()
         };
-        Self { taken: those(&[Fate::Taken]), remaining: those(&[Fate::Unselected, Fate::Left]), skipped }
+        Self {
+            taken: those(&[Disposition::Taken]),
+            remaining: those(&[Disposition::Unselected, Disposition::Left]),
+            skipped,
+        }
     }
 }
 
 struct Planner<'a> {
     entries: &'a [Entry],
-    fates: Vec<Fate>,
+    dispositions: Vec<Disposition>,
     skipped: Vec<Skipped>,
     /// Notes that `skipped` had no room for.
     more: usize,
@@ -66,14 +79,14 @@ impl Planner<'_> {
     /// A ref, a reflog or an index is broken without its objects, and a reftable without all of its files.
     fn take_what_refs_need(&mut self, repository: &Repository) {
         let entries = self.entries;
-        let is_taken = |fates: &[Fate], mut range: Range<usize>| {
-            range.any(|index| fates[index] == Fate::Taken && !entries[index].sensitive)
+        let is_taken = |dispositions: &[Disposition], mut range: Range<usize>| {
+            range.any(|index| dispositions[index] == Disposition::Taken && !entries[index].sensitive)
         };
-        if is_taken(&self.fates, entry::range(entries, &repository.path)) {
-            self.fates[repository.part(entries, "objects")].fill(Fate::Taken);
+        if is_taken(&self.dispositions, entry::range(entries, &repository.path)) {
+            self.dispositions[repository.part(entries, "objects")].fill(Disposition::Taken);
         }
-        if is_taken(&self.fates, repository.part(entries, "reftable")) {
-            self.fates[repository.part(entries, "reftable")].fill(Fate::Taken);
+        if is_taken(&self.dispositions, repository.part(entries, "reftable")) {
+            self.dispositions[repository.part(entries, "reftable")].fill(Disposition::Taken);
         }
     }
 
@@ -116,11 +129,11 @@ impl Planner<'_> {
     /// A directory cannot go while something in it stays.
     fn keep_directories(&mut self) {
         let entries = self.entries;
-        let is_withheld = |fate| matches!(fate, Fate::Dropped | Fate::Left);
+        let is_withheld = |disposition| matches!(disposition, Disposition::Dropped | Disposition::Left);
         for index in self.above(is_withheld, |entry| entry.was_dir() && !entry.is_dir()) {
-            match (self.fates[index], entries[index].applied()) {
-                (Fate::Taken, None) => self.fates[index] = Fate::Dropped,
-                (Fate::Taken, Some(_)) => {
+            match (self.dispositions[index], entries[index].applied()) {
+                (Disposition::Taken, None) => self.dispositions[index] = Disposition::Dropped,
+                (Disposition::Taken, Some(_)) => {
                     let reason = "the host has a repository in its place; move that away, and apply with `overwrite`";
                     self.withhold(index..index + 1, |_| true, &entries[index].path, reason);
                 }
@@ -131,11 +144,13 @@ impl Planner<'_> {
 
     fn skip_special_files(&mut self) {
         for (index, entry) in self.entries.iter().enumerate() {
-            if let Some(new) = entry.new.filter(|new| new.is_special() && self.fates[index] == Fate::Taken) {
+            if let Some(new) =
+                entry.new.filter(|new| new.is_special() && self.dispositions[index] == Disposition::Taken)
+            {
                 self.note(&entry.path, &format!("a {} is never applied", new.kind));
                 // What it replaced is still deleted.
                 if entry.old.is_none() {
-                    self.fates[index] = Fate::Dropped;
+                    self.dispositions[index] = Disposition::Dropped;
                 }
             }
         }
@@ -146,14 +161,15 @@ impl Planner<'_> {
         let mut any = false;
         for index in range {
             let entry = &self.entries[index];
-            if self.fates[index] != Fate::Taken || !which(entry) {
+            if self.dispositions[index] != Disposition::Taken || !which(entry) {
                 continue;
             }
             any = true;
             // What the sandbox put in the place of the host's file or directory is work of its own.
-            self.fates[index] = if removes(entry) && entry.applied().is_some() { Fate::Left } else { Fate::Dropped };
+            self.dispositions[index] =
+                if removes(entry) && entry.applied().is_some() { Disposition::Left } else { Disposition::Dropped };
             if entry.is_dir() && !entry.was_dir() {
-                self.fates[entry::range(self.entries, &entry.path)].fill(Fate::Left);
+                self.dispositions[entry::range(self.entries, &entry.path)].fill(Disposition::Left);
             }
         }
         if any {
@@ -170,8 +186,8 @@ impl Planner<'_> {
         }
     }
 
-    fn above(&self, below: impl Fn(Fate) -> bool, needed: fn(&Entry) -> bool) -> Vec<usize> {
-        entry::directories_above(self.entries, |index| below(self.fates[index]), needed)
+    fn above(&self, below: impl Fn(Disposition) -> bool, needed: fn(&Entry) -> bool) -> Vec<usize> {
+        entry::directories_above(self.entries, |index| below(self.dispositions[index]), needed)
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! The new one is made of plain files, plain directories and whiteouts. It needs none of the xattrs that a worker
 //! cannot write, and does not lean on host directories that the apply is about to move. The old one stays whole
-//! until [`take_over`].
+//! until [`swap_upper`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -33,7 +33,9 @@ pub fn build(
     applied: &[&Entry],
 ) -> Result<()> {
     // Part of one would hold on to the last of a full disk. If it cannot be removed, the next call says so.
-    fill(layer, workspace, trees, remaining, applied).inspect_err(|_| drop(tidy(layer))).map_err(disk::blame_state)
+    fill(layer, workspace, trees, remaining, applied)
+        .inspect_err(|_| drop(remove_unused_uppers(layer)))
+        .map_err(disk::blame_state)
 }
 
 fn fill(
@@ -72,7 +74,7 @@ fn linkable<'a>(trees: &mut Trees, entries: &[&'a Entry], workspace: Workspace<'
 }
 
 /// Puts the new upper directory in place. It may be interrupted and run again.
-pub fn take_over(layer: &Layer) -> io::Result<()> {
+pub fn swap_upper(layer: &Layer) -> io::Result<()> {
     let directory = &layer.directory;
     if tree::exists(directory, NEXT)? {
         if tree::exists(directory, UPPER)? {
@@ -85,14 +87,14 @@ pub fn take_over(layer: &Layer) -> io::Result<()> {
 
 /// Empties the upper directory in one step. It writes no file, so it works when the sandbox has filled the disk.
 pub fn clear(layer: &Layer, workspace: BorrowedFd<'_>) -> Result<()> {
-    let cleared = throw_away(layer, layer.directory.as_fd(), UPPER.as_bytes());
+    let cleared = remove_atomically(layer, layer.directory.as_fd(), UPPER.as_bytes());
     cleared.and_then(|()| restore_upper(layer, workspace)).step("remove the sandbox's changes")
 }
 
-/// Takes a file or a tree out of its directory in one step, and then removes it. [`tidy`] ends that if need be.
-pub fn throw_away(layer: &Layer, parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<()> {
+/// Takes a file or a tree out of its directory in one step, and then removes it. [`remove_unused_uppers`] ends that if need be.
+pub fn remove_atomically(layer: &Layer, parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<()> {
     fs::renameat(parent, name, &layer.directory, PREVIOUS)?;
-    dispose(layer, PREVIOUS)
+    remove_or_set_aside(layer, PREVIOUS)
 }
 
 /// Ends an interrupted [`clear`].
@@ -105,13 +107,15 @@ pub fn restore_upper(layer: &Layer, workspace: BorrowedFd<'_>) -> io::Result<()>
 }
 
 /// Removes whichever upper directory is not in use.
-pub fn tidy(layer: &Layer) -> Result<()> {
-    dispose(layer, NEXT).and_then(|()| dispose(layer, PREVIOUS)).step("remove the sandbox's earlier changes")
+pub fn remove_unused_uppers(layer: &Layer) -> Result<()> {
+    remove_or_set_aside(layer, NEXT)
+        .and_then(|()| remove_or_set_aside(layer, PREVIOUS))
+        .step("remove the sandbox's earlier changes")
 }
 
 /// A directory that root's overlay copied up keeps its owner, who may not be us. What we cannot remove is set aside,
 /// so that the layer stays usable.
-fn dispose(layer: &Layer, name: &str) -> io::Result<()> {
+fn remove_or_set_aside(layer: &Layer, name: &str) -> io::Result<()> {
     let directory = &layer.directory;
     match tree::remove_all(directory, name) {
         Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {

@@ -33,7 +33,7 @@ impl Store {
     /// Clears away what an interrupted `create` or `remove` left.
     pub fn sweep(&self) -> Result<()> {
         for name in self.names()?.iter().filter(|name| name.starts_with(".new-") || name.starts_with(".gone-")) {
-            if let Ok(_lock) = self.without_drafting(|| self.lock(name)) {
+            if let Ok(_lock) = self.with_store_locked(|| self.lock(name)) {
                 // It holds nobody's data, and the next sweep tries again.
                 let _ = tree::remove_all(&self.directory, name);
             }
@@ -55,7 +55,7 @@ impl Store {
             return Err(Error::conflict(format!("sandbox {id} is stored already; choose another id")));
         }
         let draft = format!(".new-{id}");
-        let directory = self.without_drafting(|| {
+        let directory = self.with_store_locked(|| {
             fs::mkdirat(&self.directory, &draft, Mode::RWXU).step_with(step)?;
             self.lock(&draft)
         })?;
@@ -84,7 +84,7 @@ impl Store {
     /// Deletes a layer with all its changes. Its overlay must be unmounted. If some file cannot be deleted, that is
     /// an error, but the layer is gone from [`Store::list`] all the same.
     pub fn remove(&self, layer: &Layer) -> Result<()> {
-        let _turn = layer.take_turn();
+        let _guard = layer.lock();
         self.delete(&layer.metadata().id)
     }
 
@@ -110,7 +110,7 @@ impl Store {
     }
 
     /// Runs `work` while nobody else has a draft that is made and not yet locked.
-    fn without_drafting<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    fn with_store_locked<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let step = "lock the stored sandboxes";
         let store = tree::open_directory(&self.directory, ".").step(step)?;
         rustix::io::retry_on_intr(|| fs::flock(&store, FlockOperation::LockExclusive)).step(step)?;

@@ -124,7 +124,7 @@ impl Tree {
     }
 
     /// Opens a regular file or directory for reading. What was lent lasts as long as the first handle.
-    pub fn lend(&mut self, path: &RelPath) -> io::Result<(Handle, File)> {
+    pub fn open_readable(&mut self, path: &RelPath) -> io::Result<(Handle, File)> {
         let access = self.access;
         let file = locate(self.parent(path)?, path.name(), OFlags::empty())?.ok_or(Errno::NOENT)?;
         if !matches!(Node::of(&file)?.kind, FileType::File | FileType::Directory) {
@@ -136,7 +136,7 @@ impl Tree {
     }
 
     pub fn file(&mut self, path: &RelPath) -> io::Result<File> {
-        Ok(self.lend(path)?.1)
+        Ok(self.open_readable(path)?.1)
     }
 
     pub fn target(&mut self, path: &RelPath) -> io::Result<Vec<u8>> {
@@ -191,13 +191,13 @@ impl Handle {
 
     fn new(file: File, needed: u32) -> io::Result<Self> {
         let stat = file.metadata()?;
-        let shut_out = stat.mode() & needed != needed
+        let lacks_access = stat.mode() & needed != needed
             && stat.uid() == rustix::process::geteuid().as_raw()
             && !rustix::thread::capabilities(None)?.effective.contains(rustix::thread::CapabilitySet::DAC_OVERRIDE);
-        if shut_out {
+        if lacks_access {
             chmod(&file, stat.mode() | needed)?;
         }
-        Ok(Self { file, restore: shut_out.then_some(stat.mode()) })
+        Ok(Self { file, restore: lacks_access.then_some(stat.mode()) })
     }
 }
 

@@ -48,7 +48,7 @@ pub fn discard(
                 if node.is_dir() {
                     upper.set_directory_mode(path, node.mode | 0o700, None)?;
                 }
-                rebuild::throw_away(layer, upper.parent(path)?, path.name())
+                rebuild::remove_atomically(layer, upper.parent(path)?, path.name())
             };
             remove().step_with(step)?;
             baseline.seen.extend(dropped.iter().map(|entry| (entry.path.clone(), Seen::of(entry.old))));

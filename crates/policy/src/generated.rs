@@ -8,7 +8,7 @@ use sandboxd_protocol::spec::{Home, NetworkMode};
 
 use crate::context::Account;
 use crate::environment::CallerEnv;
-use crate::paths::{self, Found, Link};
+use crate::paths::{self, Link, Opened};
 use crate::profile::Profile;
 
 /// Each file with its path. The links that lead to them are added to `links`.
@@ -40,7 +40,7 @@ pub fn files(
     let mut files = Vec::new();
     for (path, content) in system {
         // Nothing can be mounted on a bind mount of a file that has since been removed, as a container may have.
-        let is_linked = |found: &Found| rustix::fs::fstat(&found.fd).is_ok_and(|stat| stat.st_nlink > 0);
+        let is_linked = |found: &Opened| rustix::fs::fstat(&found.fd).is_ok_and(|stat| stat.st_nlink > 0);
         if let Some(content) = content
             && let Some(found) = paths::open(Path::new(path)).ok().filter(is_linked)
         {

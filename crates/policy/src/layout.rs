@@ -14,7 +14,7 @@ use crate::view::{GrantKind, View};
 /// The mounts, and the descriptors of those that come from the host.
 pub fn mounts(
     view: &View,
-    mut sources: BTreeMap<PathBuf, OwnedFd>,
+    mut host_fds: BTreeMap<PathBuf, OwnedFd>,
     links: &[Link],
     files: Vec<(PathBuf, MountKind)>,
 ) -> Result<(Vec<Mount>, Vec<OwnedFd>)> {
@@ -33,7 +33,7 @@ pub fn mounts(
             _ => Access::Read,
         };
         let missing = || Error::not_found(format!("{} was not opened", grant.path.display()));
-        fds.push(sources.remove(&grant.path).ok_or_else(missing)?);
+        fds.push(host_fds.remove(&grant.path).ok_or_else(missing)?);
         steps.push((&grant.path, MountKind::Host { access, owners }));
     }
 

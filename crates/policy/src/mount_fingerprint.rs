@@ -19,13 +19,13 @@ pub struct MountFingerprint {
 
 impl MountFingerprint {
     /// `None` if there is no telling. `sources` are the descriptors of the mounts that come from the host.
-    pub(crate) fn of(mounts: &[Mount], sources: &[OwnedFd]) -> Option<Self> {
+    pub(crate) fn of(mounts: &[Mount], host_fds: &[OwnedFd]) -> Option<Self> {
         let mount_changes = mount_changes()?;
         let is_cover = |mount: &&Mount| {
             matches!(mount.kind, MountKind::Replace(_) | MountKind::Pin | MountKind::Protect | MountKind::Hide)
         };
         let covered = mounts.iter().filter(is_cover).map(|mount| (CWD, mount.at.as_path()));
-        let on_host = sources.iter().map(|source| (source.as_fd(), Path::new(""))).chain(covered);
+        let on_host = host_fds.iter().map(|source| (source.as_fd(), Path::new(""))).chain(covered);
         let identify = |(dir, path): (BorrowedFd<'_>, &Path)| {
             let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
             let file = rustix::fs::statx(dir, path, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME).ok()?;

@@ -13,7 +13,7 @@ use crate::limits;
 use crate::view::View;
 
 #[derive(Debug)]
-pub struct Found {
+pub struct Opened {
     /// Free of links.
     pub path: PathBuf,
     pub fd: OwnedFd,
@@ -27,16 +27,16 @@ pub struct Link {
 }
 
 /// Opens an absolute path. The descriptor is of the very file at the returned path, whatever changes meanwhile.
-pub fn open(path: &Path) -> io::Result<Found> {
+pub fn open(path: &Path) -> io::Result<Opened> {
     let open = |path: &Path| open_without_links(path, OFlags::PATH);
     if !path.components().any(|part| part == Component::ParentDir) {
         match open(path) {
             Err(Errno::LOOP) => {}
-            other => return Ok(Found { fd: other?, path: path.components().collect(), links: Vec::new() }),
+            other => return Ok(Opened { fd: other?, path: path.components().collect(), links: Vec::new() }),
         }
     }
     let (path, links) = walk(path)?;
-    Ok(Found { fd: open(&path)?, path, links })
+    Ok(Opened { fd: open(&path)?, path, links })
 }
 
 /// Fails with `ELOOP` where it would have to follow a link.

@@ -60,8 +60,8 @@ impl Policy {
 
         let mut resolved = resolve::resolve(&profile, workspace, &caller_env, context, identity)?;
         let files = generated::files(&profile, &caller_env, &account, network, &mut resolved.links);
-        let granted = granted::list(&resolved.view, &resolved.sources);
-        let (mounts, sources) = layout::mounts(&resolved.view, resolved.sources, &resolved.links, files)?;
+        let granted = granted::list(&resolved.view, &resolved.host_fds);
+        let (mounts, sources) = layout::mounts(&resolved.view, resolved.host_fds, &resolved.links, files)?;
         let plan = Plan {
             identity,
             mounts,

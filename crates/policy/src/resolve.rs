@@ -13,7 +13,7 @@ use sandboxd_protocol::{Error, Result};
 
 use crate::context::Context;
 use crate::environment::CallerEnv;
-use crate::paths::{self, Found, Link};
+use crate::paths::{self, Link, Opened};
 use crate::profile::Profile;
 use crate::view::{Cover, CoverKind, Grant, GrantKind, View};
 use crate::{git, root_only};
@@ -21,7 +21,7 @@ use crate::{git, root_only};
 pub struct Resolved {
     pub view: View,
     /// The descriptor of each grant that comes from the host.
-    pub sources: BTreeMap<PathBuf, OwnedFd>,
+    pub host_fds: BTreeMap<PathBuf, OwnedFd>,
     /// The links on the way to the grants and covers.
     pub links: Vec<Link>,
 }
@@ -34,7 +34,7 @@ const PRIVATE: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 /// System directories that no profile shows by default.
 const OTHER_SYSTEM: [&str; 2] = ["/var", "/boot"];
 
-pub fn open_workspace(written: &str) -> Result<Found> {
+pub fn open_workspace(written: &str) -> Result<Opened> {
     if !written.starts_with('/') {
         return Err(Error::invalid(format!("the workspace {written} is not an absolute path")));
     }
@@ -47,14 +47,14 @@ pub fn open_workspace(written: &str) -> Result<Found> {
 
 pub fn resolve(
     profile: &Profile,
-    workspace: Option<Found>,
+    workspace: Option<Opened>,
     caller: &CallerEnv,
     context: &Context,
     identity: Identity,
 ) -> Result<Resolved> {
     let top = workspace.as_ref().map_or_else(|| PRIVATE_WORKSPACE.into(), |found| found.path.clone());
     let view = View { workspace: top, home: caller.home.clone(), ..View::default() };
-    let resolved = Resolved { view, sources: BTreeMap::new(), links: Vec::new() };
+    let resolved = Resolved { view, host_fds: BTreeMap::new(), links: Vec::new() };
     let mut resolver = Resolver { profile, caller, resolved };
     let gitfile = workspace.as_ref().map(|found| git::read_gitfile(&found.path)).unwrap_or_default();
 
@@ -111,7 +111,7 @@ struct Resolver<'a> {
 }
 
 impl Resolver<'_> {
-    fn grant_workspace(&mut self, workspace: Option<Found>, repository: Option<&Path>) -> Result<()> {
+    fn grant_workspace(&mut self, workspace: Option<Opened>, repository: Option<&Path>) -> Result<()> {
         let is_copy = self.profile.get(|file| file.filesystem.copy_on_write) == Some(true);
         let Some(workspace) = workspace else {
             if is_copy {
@@ -167,7 +167,7 @@ impl Resolver<'_> {
         // Last, since a grant of one of its entries is deeper.
         of_root.into_iter().for_each(|kind| self.grant_root(kind));
         for (written, path, links) in followed {
-            if let Some(link) = self.planted(&links) {
+            if let Some(link) = self.untrusted_link(&links) {
                 return Err(Error::denied(format!(
                     "the grant {written} goes through the link {}, which a command could have made; \
                     if you mean {}, grant that path",
@@ -179,7 +179,7 @@ impl Resolver<'_> {
         Ok(())
     }
 
-    fn open_named(&self, written: &str) -> Result<Found> {
+    fn open_named(&self, written: &str) -> Result<Opened> {
         let unset = || Error::invalid(format!("the variable in the grant {written} is not set to an absolute path"));
         let path = self.expand(written)?.ok_or_else(unset)?;
         paths::open(&path).map_err(|cause| {
@@ -254,10 +254,10 @@ impl Resolver<'_> {
     }
 
     /// Opens an entry that is left out if it is missing, unreadable or not to be trusted.
-    fn open_optional(&self, written: &str) -> Result<Option<Found>> {
+    fn open_optional(&self, written: &str) -> Result<Option<Opened>> {
         let Some(path) = self.expand(written)? else { return Ok(None) };
         match paths::open(&path) {
-            Ok(found) if refuse_reserved(&found.path).is_ok() && self.planted(&found.links).is_none() => {
+            Ok(found) if refuse_reserved(&found.path).is_ok() && self.untrusted_link(&found.links).is_none() => {
                 Ok(Some(found))
             }
             Err(cause) if !is_absent(&cause) && cause.kind() != io::ErrorKind::PermissionDenied => {
@@ -268,7 +268,7 @@ impl Resolver<'_> {
     }
 
     /// The first of `links` that a command, now or in an earlier sandbox, could have made.
-    fn planted<'l>(&self, links: &'l [Link]) -> Option<&'l Link> {
+    fn untrusted_link<'l>(&self, links: &'l [Link]) -> Option<&'l Link> {
         let view = &self.resolved.view;
         let is_system = |link: &Link| view.grant(&link.at).is_some_and(|grant| grant.is_system);
         links.iter().find(|link| {
@@ -337,10 +337,10 @@ impl Resolver<'_> {
 
     /// A writable file in a writable directory needs no mount, and with one no program could rename a file over it.
     fn drop_needless_file_grants(&mut self) {
-        let Resolved { view, sources, .. } = &mut self.resolved;
+        let Resolved { view, host_fds, .. } = &mut self.resolved;
         let is_file =
             |fd: &OwnedFd| rustix::fs::fstat(fd).is_ok_and(|stat| stat.st_mode & libc::S_IFMT == libc::S_IFREG);
-        let needless = sources.extract_if(.., |path, fd| {
+        let needless = host_fds.extract_if(.., |path, fd| {
             view.grant(path).is_some_and(|grant| grant.kind == GrantKind::Write)
                 && view.has_writable_parent(path)
                 && is_file(fd)
@@ -378,9 +378,9 @@ impl Resolver<'_> {
         }
     }
 
-    fn grant(&mut self, found: Found, kind: GrantKind) {
+    fn grant(&mut self, found: Opened, kind: GrantKind) {
         self.insert(found.path.clone(), kind);
-        self.resolved.sources.insert(found.path, found.fd);
+        self.resolved.host_fds.insert(found.path, found.fd);
         self.resolved.links.extend(found.links);
     }
 

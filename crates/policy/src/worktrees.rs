@@ -123,7 +123,7 @@ impl Search<'_> {
         let pointer = normalise(&entry.join(OsStr::from_bytes(&line)));
         let Some(written) = pointer.parent().filter(|_| pointer.ends_with(".git")) else { return };
         let is_locked = self.locked.is_none_or(|locked| locked.contains(&entry)) && exists(&entry.join("locked"));
-        let mut places = BTreeSet::from([written.to_owned()]);
+        let mut candidates = BTreeSet::from([written.to_owned()]);
         if is_locked {
             self.found.locked.insert(entry);
         } else {
@@ -142,9 +142,9 @@ impl Search<'_> {
                 return;
             }
             // The sandbox may or may not have a link that the written path goes through.
-            places.insert(resolved);
+            candidates.insert(resolved);
         }
-        for path in places {
+        for path in candidates {
             let pointer = path.join(".git");
             let is_shown = self.view.is_from_host(&pointer);
             let is_hidden = matches!(self.view.rule(&pointer), Rule::Cover(cover) if cover.kind.hides());
@@ -175,10 +175,10 @@ fn processor_time() -> Duration {
 /// The one line of a regular file.
 fn read_line(file: &Path) -> Option<Vec<u8>> {
     // Some devices act on being opened, and the kernel's files, whose size is 0, on being read.
-    let place = File::from(paths::open_without_links(file, OFlags::PATH).ok()?);
-    let size = place.metadata().ok().filter(|found| found.is_file())?.len();
+    let path_fd = File::from(paths::open_without_links(file, OFlags::PATH).ok()?);
+    let size = path_fd.metadata().ok().filter(|found| found.is_file())?.len();
     (1..=libc::PATH_MAX as u64).contains(&size).then_some(())?;
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(sys::fd_path(place.as_fd())).ok()?;
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(sys::fd_path(path_fd.as_fd())).ok()?;
     let mut line = Vec::new();
     file.take(size).read_to_end(&mut line).ok()?;
     Some(line.trim_ascii_end().into())
@@ -186,8 +186,8 @@ fn read_line(file: &Path) -> Option<Vec<u8>> {
 
 /// Only the last part of `path` may be a link.
 fn kind(path: &Path) -> rustix::io::Result<FileType> {
-    let place = paths::open_without_links(path, OFlags::PATH | OFlags::NOFOLLOW)?;
-    Ok(FileType::from_raw_mode(rustix::fs::fstat(place)?.st_mode))
+    let path_fd = paths::open_without_links(path, OFlags::PATH | OFlags::NOFOLLOW)?;
+    Ok(FileType::from_raw_mode(rustix::fs::fstat(path_fd)?.st_mode))
 }
 
 fn exists(path: &Path) -> bool {

@@ -37,9 +37,9 @@ pub struct MountCloner<'a> {
 
 impl MountCloner<'_> {
     /// One tree for each `Host` and `Replace` mount, in the plan's order.
-    pub fn copy(mut self, plan: &Plan, sources: Vec<OwnedFd>) -> Result<Vec<DetachedMount>, Failure> {
+    pub fn copy(mut self, plan: &Plan, host_fds: Vec<OwnedFd>) -> Result<Vec<DetachedMount>, Failure> {
         let copies: Vec<_> =
-            self.rootfs.on_host(|| sources.iter().map(|fd| mount_api::copy_tree(fd.as_fd(), "")).collect())?;
+            self.rootfs.on_host(|| host_fds.iter().map(|fd| mount_api::copy_tree(fd.as_fd(), "")).collect())?;
         let mut copies = copies.into_iter();
         let mut layers = if plan.has_copy() { copies.next_back() } else { None };
         let mut trees = Vec::new();
@@ -57,17 +57,20 @@ impl MountCloner<'_> {
                         }
                         Identity::Caller | Identity::Root => self.restrict(layers.as_fd(), INERT, Owners::Kept, at)?,
                     }
-                    self.narrow(lower.as_fd()).and(self.narrow(layers.as_fd())).map_err(|cause| {
-                        let error = Error::io(format!("ID-map {at} and the state directory for copy-on-write"), cause);
-                        Error { kind: ErrorKind::Unsupported, ..error }
-                            .advise("on these filesystems, use a rootless daemon")
-                    })?;
+                    self.map_to_caller_only(lower.as_fd()).and(self.map_to_caller_only(layers.as_fd())).map_err(
+                        |cause| {
+                            let error =
+                                Error::io(format!("ID-map {at} and the state directory for copy-on-write"), cause);
+                            Error { kind: ErrorKind::Unsupported, ..error }
+                                .advise("on these filesystems, use a rootless daemon")
+                        },
+                    )?;
                     DetachedMount::Copy(lower, layers)
                 }
                 MountKind::Host { access, owners } => {
                     let tree = take(copies.next())?;
                     self.restrict(tree.as_fd(), if access == Access::Write { INERT } else { READ_ONLY }, owners, at)?;
-                    if access == Access::Cache && self.narrow(tree.as_fd()).is_ok() {
+                    if access == Access::Cache && self.map_to_caller_only(tree.as_fd()).is_ok() {
                         DetachedMount::Cache(tree)
                     } else {
                         DetachedMount::Plain(tree)
@@ -104,17 +107,18 @@ impl MountCloner<'_> {
     ) -> Result<(), Failure> {
         let mut map = || {
             let top = rustix::fs::fstat(tree)?;
-            let ends = ((top.st_uid, top.st_gid), (self.user.uid, self.user.gid));
-            if !self.host.root_map.iter().chain(&self.made).any(|map| map.ends == ends) {
-                self.made.push(IdMap::between(self.host.alone, self.rootfs.proc.as_fd(), ends.0, ends.1)?);
+            let mapping = ((top.st_uid, top.st_gid), (self.user.uid, self.user.gid));
+            if !self.host.root_map.iter().chain(&self.made).any(|map| map.mapping == mapping) {
+                self.made.push(IdMap::between(self.host.alone, self.rootfs.proc.as_fd(), mapping.0, mapping.1)?);
             }
-            let map = self.host.root_map.iter().chain(&self.made).find(|map| map.ends == ends).ok_or(Errno::NOENT)?;
+            let map =
+                self.host.root_map.iter().chain(&self.made).find(|map| map.mapping == mapping).ok_or(Errno::NOENT)?;
             sys::restrict_tree(tree, attributes, Some(map.as_fd()))
         };
         map().step_with(|| format!("ID-map {name}")).map_err(|error| {
             // A passing shortage must not make a sandbox fall back to uid 0.
-            let lasting = ["EINVAL", "EPERM", "EOPNOTSUPP", "ENOSPC"].iter().any(|name| error.is_errno(name));
-            if lasting && self.identity == Identity::Reserved {
+            let is_permanent = ["EINVAL", "EPERM", "EOPNOTSUPP", "ENOSPC"].iter().any(|name| error.is_errno(name));
+            if is_permanent && self.identity == Identity::Reserved {
                 Failure::Unmappable(error)
             } else {
                 Failure::Other(error)
@@ -123,7 +127,7 @@ impl MountCloner<'_> {
     }
 
     /// Puts other users' files in an overlay's layer out of reach of the overlay's capabilities.
-    fn narrow(&self, layer: BorrowedFd<'_>) -> io::Result<()> {
+    fn map_to_caller_only(&self, layer: BorrowedFd<'_>) -> io::Result<()> {
         match self.own_map {
             None => Ok(()),
             Some(Ok(map)) => sys::restrict_tree(layer, INERT, Some(map.as_fd())),

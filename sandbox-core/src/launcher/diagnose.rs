@@ -16,15 +16,15 @@ pub fn namespaces(step: &str, cause: io::Error) -> Error {
         return Error { kind: ErrorKind::LimitExceeded, ..error }
             .advise("the daemon is out of processes or memory; end some sandboxes");
     }
-    let advice = if setting("user/max_user_namespaces") == Some(0) {
+    let advice = if sysctl("user/max_user_namespaces") == Some(0) {
         "user namespaces are turned off: run `sudo sysctl user.max_user_namespaces=15000`, or run sandboxd as root"
     } else if error.is_errno("ENOSPC") {
         "a limit in /proc/sys/user is reached: end some sandboxes or raise it"
-    } else if setting("kernel/unprivileged_userns_clone") == Some(0) {
+    } else if sysctl("kernel/unprivileged_userns_clone") == Some(0) {
         "user namespaces are for root only: run `sudo sysctl kernel.unprivileged_userns_clone=1`, or run sandboxd as root"
     } else if in_container() {
         DOCKER
-    } else if setting("kernel/apparmor_restrict_unprivileged_userns") == Some(1) {
+    } else if sysctl("kernel/apparmor_restrict_unprivileged_userns") == Some(1) {
         "AppArmor restricts user namespaces: run sandboxd as root, or put `profile sandboxd /path/to/sandboxd \
         flags=(unconfined) { userns, }` in /etc/apparmor.d/sandboxd and load it with `sudo apparmor_parser -r`"
     } else {
@@ -43,7 +43,7 @@ pub fn proc(cause: io::Error) -> Error {
     Error { kind: ErrorKind::Unsupported, ..Error::io("mount /proc", cause) }.advise(advice)
 }
 
-fn setting(name: &str) -> Option<u64> {
+fn sysctl(name: &str) -> Option<u64> {
     std::fs::read_to_string(Path::new("/proc/sys").join(name)).ok()?.trim().parse().ok()
 }
 

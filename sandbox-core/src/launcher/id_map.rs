@@ -20,7 +20,7 @@ const MAPPED_GROUPS: usize = 128;
 pub struct IdMap {
     namespace: OwnedFd,
     /// The ids on the disk, and those that they are shown as.
-    pub(super) ends: (Ids, Ids),
+    pub(super) mapping: (Ids, Ids),
 }
 
 impl IdMap {
@@ -29,7 +29,7 @@ impl IdMap {
         // In a container that has only some ids, the rest cannot be mapped.
         let choices = |from, to| vec![full_map(from, to), format!("{from} {to} 1\n")];
         let namespace = make_namespace(alone, proc, choices(owner.0, user.0), choices(owner.1, user.1))?;
-        Ok(Self { namespace, ends: (owner, user) })
+        Ok(Self { namespace, mapping: (owner, user) })
     }
 
     /// Leaves the caller's own ids as they are, and maps no other.
@@ -38,7 +38,7 @@ impl IdMap {
         let others = caller.groups.iter().filter(|group| **group != caller.gid).take(MAPPED_GROUPS);
         let groups = [&caller.gid].into_iter().chain(others).map(line).collect();
         let own = (caller.uid, caller.gid);
-        Ok(Self { namespace: make_namespace(alone, proc, vec![line(&caller.uid)], vec![groups])?, ends: (own, own) })
+        Ok(Self { namespace: make_namespace(alone, proc, vec![line(&caller.uid)], vec![groups])?, mapping: (own, own) })
     }
 }
 

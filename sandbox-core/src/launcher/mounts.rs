@@ -34,7 +34,7 @@ pub fn attach(
     let own_devices = [device(&rootfs.root)?, device(&rootfs.scratch)?];
     let overlays = Mounter { rootfs: &rootfs, privilege, identity: plan.identity };
     let mut builder = Builder { rootfs: &rootfs, own_devices, overlays, trees: trees.into_iter(), rules: Vec::new() };
-    builder.run().step("make /run")?;
+    builder.mount_run_dir().step("make /run")?;
     for (index, Mount { at, kind }) in plan.mounts.iter().enumerate() {
         builder.place(at.as_path(), kind, &index.to_string()).step_with(|| format!("mount {at}")).map_err(|error| {
             match kind {
@@ -58,7 +58,7 @@ struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     /// Covers the stage with a private `/run`, which no plan can leave out.
-    fn run(&mut self) -> io::Result<()> {
+    fn mount_run_dir(&mut self) -> io::Result<()> {
         self.place(Path::new("/run"), &MountKind::Private, "run")?;
         self.mount(self.rootfs.staged("shared", READ_ONLY)?.as_fd(), Path::new(SHARED_DIR))
     }

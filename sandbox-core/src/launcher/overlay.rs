@@ -31,14 +31,14 @@ impl Mounter<'_> {
         for role in ["upper", "work"] {
             rustix::fs::mkdirat(&layers, role, Mode::from(0o755))?;
         }
-        Ok(self.cover(lower, layers.as_fd())?.ok())
+        Ok(self.mount_over(lower, layers.as_fd())?.ok())
     }
 
     /// Covers `lower` with an overlay whose changes go to `layers`, a detached mount of `upper` and `work`.
     pub fn copy(&self, lower: BorrowedFd<'_>, layers: BorrowedFd<'_>, name: &str) -> io::Result<OwnedFd> {
         // Before Linux 6.15 a layer must be mounted somewhere. No path in the sandbox leads here.
         mount_api::attach(layers, self.scratch_dir(name)?.as_fd(), "")?;
-        self.cover(lower, layers)?
+        self.mount_over(lower, layers)?
     }
 
     fn scratch_dir(&self, name: &str) -> io::Result<OwnedFd> {
@@ -47,7 +47,7 @@ impl Mounter<'_> {
     }
 
     /// The outer error is fatal. The inner one is the kernel's refusal of this overlay.
-    fn cover(&self, lower: BorrowedFd<'_>, layers: BorrowedFd<'_>) -> io::Result<io::Result<OwnedFd>> {
+    fn mount_over(&self, lower: BorrowedFd<'_>, layers: BorrowedFd<'_>) -> io::Result<io::Result<OwnedFd>> {
         // An overlay shows what is beneath a mount point. The kernel refuses that by itself only in a user namespace.
         if (self.privilege, self.identity) == (Privilege::Privileged, Identity::Caller) && has_submounts(lower)? {
             return Ok(Err(rustix::io::Errno::INVAL.into()));

@@ -102,11 +102,11 @@ def creation(workspace: StrPath | Default | None, options: Options) -> Json:
         "user": options.get("user"),
         "ephemeral": not options.get("keep"),
         "idle_timeout_secs": options.get("idle_timeout"),
-        **surroundings(),
+        **inherited_settings(),
     }
 
 
-def surroundings() -> Json:
+def inherited_settings() -> Json:
     """What a sandbox takes over from this process. The profile says which of the variables."""
     variables = {name: value for name, value in os.environ.items() if _is_unicode(name + value)}
     return {"umask": _umask(), "caller_env": variables}

@@ -24,7 +24,7 @@ from pydantic_ai.workspaces import (
 )
 
 from . import AsyncSandbox, DaemonLostError, FileInfo, Options, SandboxGoneError
-from ._options import StrPath, creation, surroundings
+from ._options import StrPath, creation, inherited_settings
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -184,7 +184,7 @@ class SandboxBackend:
 
 def _prefix(workspace: StrPath | None, options: Options) -> str:
     """The start of the names of all sandboxes that have these grants."""
-    grants = creation(workspace, options) | dict.fromkeys(surroundings())
+    grants = creation(workspace, options) | dict.fromkeys(inherited_settings())
     return f"pydantic-ai-{hashlib.sha256(json.dumps(grants, sort_keys=True).encode()).hexdigest()[:32]}-"
 
 

@@ -21,7 +21,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from . import AsyncSandbox, Daemon, Options, Sandbox
 from ._connection import CLOSED, Json
 from ._discover import connect
-from ._options import StrPath, surroundings
+from ._options import StrPath, inherited_settings
 from .errors import DaemonLostError, InvalidError, LimitError, SandboxError, SandboxGoneError
 
 if TYPE_CHECKING:
@@ -163,7 +163,7 @@ class _Relay:
 
     async def request(self, method: str, params: Json) -> Json | Exception:
         try:
-            own = surroundings() if method == "create_sandbox" else {}
+            own = inherited_settings() if method == "create_sandbox" else {}
             return await asyncio.wrap_future(self._connection.submit(method, params | own))
         except Exception as failure:
             return failure

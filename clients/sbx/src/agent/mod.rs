@@ -113,7 +113,7 @@ impl Agent<'_> {
 
     /// Returns how the last turn ended.
     async fn converse(&mut self, mut task: Option<String>) -> Result<Ending> {
-        let mut news = (!self.history.entries().is_empty()).then(|| prompt::resumed(self.toolbox));
+        let mut resume_note = (!self.history.entries().is_empty()).then(|| prompt::resumed(self.toolbox));
         let mut ending = Ending::Done;
         while task.is_some() || self.options.interactive {
             let text = match task.take() {
@@ -126,7 +126,7 @@ impl Agent<'_> {
                     () = self.interrupts.next() => return Ok(Ending::Interrupted),
                 },
             };
-            self.history.push(Entry::User { text: news.take().unwrap_or_default() + &text })?;
+            self.history.push(Entry::User { text: resume_note.take().unwrap_or_default() + &text })?;
             ending = self.turn().await?;
             self.report.event(&Event::TurnEnd { reason: ending.name(), advice: ending.advice().as_deref() });
         }

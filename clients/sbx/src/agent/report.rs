@@ -82,12 +82,12 @@ pub enum Event<'a> {
 pub struct Report {
     as_json: bool,
     /// Where a line has been begun and not ended.
-    open_line: Cell<Option<Voice>>,
+    open_line: Cell<Option<Channel>>,
     failure: RefCell<Option<anyhow::Error>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Voice {
+enum Channel {
     /// On standard output.
     Text,
     Thinking,
@@ -103,11 +103,11 @@ impl Report {
         match event {
             Event::Text { text: "" } | Event::Thinking { text: "" } => {}
             _ if self.as_json => self.keep_failure(output::json(event)),
-            Event::Text { text } => self.say(Voice::Text, text),
-            Event::Thinking { text } => self.say(Voice::Thinking, text),
+            Event::Text { text } => self.say(Channel::Text, text),
+            Event::Thinking { text } => self.say(Channel::Thinking, text),
             _ => {
                 let lines = describe(event).into_iter().map(|line| text::escape(line) + "\n");
-                self.say(Voice::Own, &lines.collect::<String>());
+                self.say(Channel::Own, &lines.collect::<String>());
             }
         }
     }
@@ -117,17 +117,17 @@ impl Report {
         self.failure.take().map_or(Ok(()), Err)
     }
 
-    fn say(&self, voice: Voice, words: &str) {
-        match self.open_line.replace((!words.is_empty() && !words.ends_with('\n')).then_some(voice)) {
-            Some(other) if other != voice => self.write(other, "\n"),
+    fn say(&self, channel: Channel, words: &str) {
+        match self.open_line.replace((!words.is_empty() && !words.ends_with('\n')).then_some(channel)) {
+            Some(other) if other != channel => self.write(other, "\n"),
             _ => {}
         }
         let escape_line = |line: &str| line.split('\t').map(text::escape).collect::<Vec<_>>().join("\t");
-        self.write(voice, &words.split('\n').map(escape_line).collect::<Vec<_>>().join("\n"));
+        self.write(channel, &words.split('\n').map(escape_line).collect::<Vec<_>>().join("\n"));
     }
 
-    fn write(&self, voice: Voice, escaped: &str) {
-        if voice == Voice::Text {
+    fn write(&self, channel: Channel, escaped: &str) {
+        if channel == Channel::Text {
             self.keep_failure(output::print(escaped));
         } else {
             // There is nowhere to report that this failed.

@@ -1,6 +1,6 @@
 //! `sbx bridge`, the far end of `--host`: it joins its standard streams to this machine's daemon.
 //!
-//! It reads one line, a [`Request`], and answers with [`MARK`] and a [`Greeting`] on one line. After that it passes
+//! It reads one line, a [`Request`], and answers with [`GREETING_PREFIX`] and a [`Greeting`] on one line. After that it passes
 //! bytes both ways unread, and ends when either side does.
 
 use std::collections::BTreeMap;
@@ -16,7 +16,7 @@ use crate::output;
 
 pub const VERSION: u32 = 1;
 /// Sets the greeting apart from whatever the login scripts print.
-pub const MARK: &str = "sbx-bridge ";
+pub const GREETING_PREFIX: &str = "sbx-bridge ";
 
 /// Far more than a path needs.
 const MAX_REQUEST_BYTES: u64 = 64 << 10;
@@ -54,7 +54,7 @@ impl Caller {
 }
 
 pub fn run() -> Result<()> {
-    let greet = |greeting| output::print(format!("{MARK}{}\n", serde_json::to_string(&greeting)?));
+    let greet = |greeting| output::print(format!("{GREETING_PREFIX}{}\n", serde_json::to_string(&greeting)?));
     let client = match connect() {
         Ok(client) => client,
         Err(error) => return greet(Greeting::Failed(format!("{error:#}"))),

@@ -17,18 +17,20 @@ impl Host {
         if rest.contains('/') {
             return Err("it has a path (`--socket` names a socket on that machine)");
         }
-        let (user, place) = rest.rsplit_once('@').map_or((None, rest), |(user, place)| (Some(user), place));
-        let (name, port, marks) = match place.strip_prefix('[').and_then(|inside| inside.split_once(']')) {
+        let (user, host_and_port) =
+            rest.rsplit_once('@').map_or((None, rest), |(user, host_and_port)| (Some(user), host_and_port));
+        let (name, port, punctuation) = match host_and_port.strip_prefix('[').and_then(|inside| inside.split_once(']'))
+        {
             Some((address, port)) => (address, port, "._-:%"),
             None => {
-                let (name, port) = place.split_at(place.find(':').unwrap_or(place.len()));
+                let (name, port) = host_and_port.split_at(host_and_port.find(':').unwrap_or(host_and_port.len()));
                 (name, port, "._-+")
             }
         };
         if name.starts_with('-') || user.is_some_and(|user| user.starts_with('-')) {
             return Err("a host or user cannot start with `-`");
         }
-        if !is_plain(name, marks) || user.is_some_and(|user| !is_plain(user, "._-+@")) {
+        if !is_plain(name, punctuation) || user.is_some_and(|user| !is_plain(user, "._-+@")) {
             return Err("the host or user is empty, or has a character that no name has");
         }
         let number = || port.strip_prefix(':')?.parse().ok();
@@ -44,8 +46,8 @@ impl Host {
     }
 }
 
-fn is_plain(name: &str, marks: &str) -> bool {
-    !name.is_empty() && name.chars().all(|character| character.is_alphanumeric() || marks.contains(character))
+fn is_plain(name: &str, punctuation: &str) -> bool {
+    !name.is_empty() && name.chars().all(|character| character.is_alphanumeric() || punctuation.contains(character))
 }
 
 #[cfg(test)]
@@ -68,8 +70,8 @@ mod tests {
     #[test]
     fn what_is_not_a_plain_name_is_refused() {
         let places = ["", "-v", "-l@h", "u@-h", "[-v]", "@h", "u@", "h:", "h:0", "h:65536", "h:x", "::1", "[::1]22"];
-        for place in places.into_iter().chain(["a b", "a;b", "$(a)", "`a`@h", "u:secret@h", "h/path", "h\n"]) {
-            assert!(Host::parse(&format!("ssh://{place}")).is_err(), "{place}");
+        for host_and_port in places.into_iter().chain(["a b", "a;b", "$(a)", "`a`@h", "u:secret@h", "h/path", "h\n"]) {
+            assert!(Host::parse(&format!("ssh://{host_and_port}")).is_err(), "{host_and_port}");
         }
         assert!(Host::parse("build").is_err() && Host::parse("tcp://build").is_err());
     }

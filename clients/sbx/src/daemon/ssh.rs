@@ -132,7 +132,8 @@ fn read_greeting(mut link: &UnixStream) -> io::Result<Option<Greeting>> {
         line.extend_from_slice(&chunk[..count]);
         total += count;
         if line.ends_with(b"\n")
-            && let Some((_, greeting)) = String::from_utf8_lossy(&std::mem::take(&mut line)).split_once(bridge::MARK)
+            && let Some((_, greeting)) =
+                String::from_utf8_lossy(&std::mem::take(&mut line)).split_once(bridge::GREETING_PREFIX)
         {
             let advice = "its greeting is not understood; install the same release of sbx on both machines";
             return serde_json::from_str(greeting).map(Some).map_err(|_| io::Error::other(advice));

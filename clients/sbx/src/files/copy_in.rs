@@ -57,11 +57,11 @@ fn place(transfer: &mut Transfer, source: &Source, directory: &[u8], name: &[u8]
     if source.kind == FileType::File && source.size < CHUNK_BYTES as u64 && is_writable {
         return create(transfer, source, &path, mode);
     }
-    let draft = join(directory, &transfer.draft);
-    let placed = create(transfer, source, &draft, mode).and_then(|()| transfer.remote.replace(&draft, &path));
-    if placed.is_err() && transfer.remote.stat(&draft, Link::Keep).is_ok() {
+    let temp_name = join(directory, &transfer.temp_name);
+    let placed = create(transfer, source, &temp_name, mode).and_then(|()| transfer.remote.replace(&temp_name, &path));
+    if placed.is_err() && transfer.remote.stat(&temp_name, Link::Keep).is_ok() {
         // The first error is the one to report.
-        let _ = transfer.remote.remove_all(&draft);
+        let _ = transfer.remote.remove_all(&temp_name);
     }
     placed.map_err(|error| error.context(format!("copy to {}", shown(&path))))
 }
@@ -113,7 +113,7 @@ fn each_child(
     for entry in fs::Dir::new(directory.reopen()?).step_with(|| directory.step())? {
         let entry = entry.step_with(|| directory.step())?;
         let name = entry.file_name().to_bytes();
-        if matches!(name, b"." | b"..") || name == transfer.draft {
+        if matches!(name, b"." | b"..") || name == transfer.temp_name {
             continue;
         }
         let path = join(&directory.path, name);

@@ -72,19 +72,21 @@ fn place(transfer: &mut Transfer, source: &Source, target: Target) -> Result<()>
         let inner = open_directory(directory, name).step_with(|| target.step())?;
         return each_child(transfer, source, inner.as_fd(), path, place);
     }
-    let draft = &transfer.draft.clone()[..];
-    let drafted = Target { name: draft, ..target };
+    let temp_name = &transfer.temp_name.clone()[..];
+    let temp_target = Target { name: temp_name, ..target };
     let built = match (old, source.info.file_type) {
-        (Some((FileType::File, mode)), FileType::File) => receive(transfer, source, drafted, Mode::RUSR | Mode::WUSR)
-            .and_then(|file| {
+        (Some((FileType::File, mode)), FileType::File) => {
+            receive(transfer, source, temp_target, Mode::RUSR | Mode::WUSR).and_then(|file| {
                 Ok(fs::fchmod(&file, mode).and_then(|()| fs::fsync(&file)).step_with(|| target.step())?)
-            }),
-        _ => create(transfer, source, drafted),
+            })
+        }
+        _ => create(transfer, source, temp_target),
     };
-    let placed = built.and_then(|()| Ok(fs::renameat(directory, draft, directory, name).step_with(|| target.step())?));
-    if placed.is_err() && fs::unlinkat(directory, draft, AtFlags::empty()) == Err(Errno::ISDIR) {
+    let placed =
+        built.and_then(|()| Ok(fs::renameat(directory, temp_name, directory, name).step_with(|| target.step())?));
+    if placed.is_err() && fs::unlinkat(directory, temp_name, AtFlags::empty()) == Err(Errno::ISDIR) {
         // The first error is the one to report. This follows no link but the one to our descriptor.
-        let _ = std::fs::remove_dir_all(format!("/proc/self/fd/{}/{}", directory.as_raw_fd(), shown(draft)));
+        let _ = std::fs::remove_dir_all(format!("/proc/self/fd/{}/{}", directory.as_raw_fd(), shown(temp_name)));
     }
     placed
 }
@@ -146,7 +148,7 @@ fn each_child(
                 shown(&source.path)
             );
             let child = Source { path: join(&source.path, &name), info, depth: source.depth + 1 };
-            if name != transfer.draft && transfer.admit(&child.path, child.info.file_type, child.depth)? {
+            if name != transfer.temp_name && transfer.admit(&child.path, child.info.file_type, child.depth)? {
                 visit(transfer, &child, Target { directory, name: &name, path: &join(path, &name) })?;
             }
             previous = name;

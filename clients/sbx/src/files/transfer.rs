@@ -20,7 +20,7 @@ const MAX_DEPTH: usize = 128;
 pub struct Transfer {
     pub remote: Remote,
     /// The name under which things are built.
-    pub draft: Vec<u8>,
+    pub temp_name: Vec<u8>,
     pub totals: Totals,
 }
 
@@ -37,7 +37,7 @@ pub struct Totals {
 impl Transfer {
     pub fn new(remote: Remote) -> Self {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
-        Self { remote, draft: format!(".sbx-cp-{}-{now:x}", std::process::id()).into(), totals: Totals::default() }
+        Self { remote, temp_name: format!(".sbx-cp-{}-{now:x}", std::process::id()).into(), totals: Totals::default() }
     }
 
     /// Whether to copy this, `depth` directories beneath the source. It is counted either way.

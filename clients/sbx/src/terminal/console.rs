@@ -14,7 +14,7 @@ use super::modes::Modes;
 use crate::output;
 
 /// How long restoring waits for output that is stuck.
-const STUCK: Duration = Duration::from_secs(1);
+const STUCK_OUTPUT_TIMEOUT: Duration = Duration::from_secs(1);
 
 // These are global because a panic hook needs them.
 /// The settings from before raw mode, while it lasts.
@@ -55,8 +55,8 @@ pub fn show(bytes: &[u8]) -> io::Result<()> {
 }
 
 /// Gives the terminal back while `pause` runs, and shows no output meanwhile.
-pub fn given_back(pause: impl FnOnce()) -> Result<()> {
-    let mut modes = MODES.try_lock_for(STUCK);
+pub fn while_restored(pause: impl FnOnce()) -> Result<()> {
+    let mut modes = MODES.try_lock_for(STUCK_OUTPUT_TIMEOUT);
     let mut modes = modes.as_deref_mut().and_then(Option::as_mut);
     modes.iter_mut().for_each(|modes| write(&modes.undo()));
     leave_raw_mode();
@@ -68,7 +68,7 @@ pub fn given_back(pause: impl FnOnce()) -> Result<()> {
 
 /// Gives the terminal back for good. Any thread may call it, and more than once.
 pub fn restore() {
-    if let Some(mut modes) = MODES.try_lock_for(STUCK).and_then(|mut modes| modes.take()) {
+    if let Some(mut modes) = MODES.try_lock_for(STUCK_OUTPUT_TIMEOUT).and_then(|mut modes| modes.take()) {
         write(&modes.undo());
     }
     leave_raw_mode();
@@ -80,11 +80,11 @@ impl Console {
         HOOK.call_once(|| {
             let report = std::panic::take_hook();
             std::panic::set_hook(Box::new(move |panic| {
-                let was_lent = SAVED.lock().is_some();
+                let was_raw = SAVED.lock().is_some();
                 restore();
                 report(panic);
                 // The thread that died may be the only one that reads the keyboard.
-                if was_lent {
+                if was_raw {
                     std::process::exit(output::OWN_FAILURE.into());
                 }
             }));

@@ -33,7 +33,7 @@ pub enum Command {
     /// Open a shell in a fresh sandbox, or in a lasting one
     Shell(Box<Shell>),
     /// Step into a terminal, such as an agent's; Ctrl-] hands it back
-    Attach(Visit),
+    Attach(AttachArgs),
     /// List terminals
     Shells(Shells),
 }
@@ -55,7 +55,7 @@ pub struct Shell {
 }
 
 #[derive(clap::Args)]
-pub struct Visit {
+pub struct AttachArgs {
     /// A session or a pid from `sbx shells`
     session: String,
     /// Only watch; Ctrl-C leaves too
@@ -109,7 +109,7 @@ impl Command {
 
 /// Lends the person's terminal to a session until they detach or its program ends. Returns 0, or the program's code.
 pub fn attach(context: &Context, session_id: &str) -> Result<u8> {
-    visit(context, session_id, Role::Guest, KeyArgs::default().chosen()?.unwrap_or_else(DetachKey::usual))
+    attach_as(context, session_id, Role::Guest, KeyArgs::default().chosen()?.unwrap_or_else(DetachKey::usual))
 }
 
 /// The daemon refuses a terminal to a program that is missing or cannot run. To a person that is a result, as it is
@@ -249,15 +249,15 @@ fn say_detached(attached: &Attached) -> u8 {
     0
 }
 
-impl Visit {
+impl AttachArgs {
     fn run(self, context: &Context) -> Result<u8> {
         ensure!(!context.json, "`sbx attach` has no result to print; `sbx call shell_screen` gives the screen as JSON");
         let role = if self.read_only { Role::Watcher } else { Role::Guest };
-        visit(context, &self.session, role, self.key.chosen()?.unwrap_or_else(DetachKey::usual))
+        attach_as(context, &self.session, role, self.key.chosen()?.unwrap_or_else(DetachKey::usual))
     }
 }
 
-fn visit(context: &Context, session: &str, role: Role, key: DetachKey) -> Result<u8> {
+fn attach_as(context: &Context, session: &str, role: Role, key: DetachKey) -> Result<u8> {
     let mut client = context.daemon.connect()?;
     let mut shells = client.call(&ListShells::default())?.shells.into_iter();
     let found = shells.find(|shell| shell.session_id == session || shell.pid.to_string() == session);

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use sandboxd_output::{Scanner, Token};
 
 /// Private modes that are on in a terminal at rest: wrapping and the cursor.
-const ON_AT_REST: [u16; 2] = [7, 25];
+const ON_BY_DEFAULT: [u16; 2] = [7, 25];
 const ALTERNATE_SCREENS: [u16; 3] = [47, 1047, 1049];
 /// Cursor keys, reverse video, origin, keypad, margins, the mouse, focus, bracketed paste, held output and reports.
-const OFF_AT_REST: [u16; 19] =
+const OFF_BY_DEFAULT: [u16; 19] =
     [1, 5, 6, 9, 66, 69, 1000, 1001, 1002, 1003, 1004, 1005, 1006, 1015, 1016, 2004, 2026, 2031, 2048];
 
 #[derive(Default)]
@@ -48,7 +48,7 @@ impl Modes {
     pub fn undo(&mut self) -> String {
         let undo = |setting: &Setting| match *setting {
             Setting::KittyKeyboard => "\x1b[<99u".to_owned(),
-            Setting::Private(mode) => format!("\x1b[?{mode}{}", if ON_AT_REST.contains(&mode) { 'h' } else { 'l' }),
+            Setting::Private(mode) => format!("\x1b[?{mode}{}", if ON_BY_DEFAULT.contains(&mode) { 'h' } else { 'l' }),
             // Setting the region moves the cursor.
             Setting::Region => "\x1b7\x1b[r\x1b8".to_owned(),
             Setting::Insert => "\x1b[4l".to_owned(),
@@ -119,12 +119,12 @@ impl Changes {
         let (first, second) = (numbers().next().unwrap_or(0), numbers().nth(1).unwrap_or(0));
         match (marker, action) {
             (Some(b'?'), 'h' | 'l') => {
-                let known = [&ON_AT_REST[..], &OFF_AT_REST, &ALTERNATE_SCREENS];
+                let known = [&ON_BY_DEFAULT[..], &OFF_BY_DEFAULT, &ALTERNATE_SCREENS];
                 for mode in numbers().filter(|mode| known.iter().any(|modes| modes.contains(mode))) {
                     if ALTERNATE_SCREENS.contains(&mode) {
                         ALTERNATE_SCREENS.iter().for_each(|&screen| self.set(Setting::Private(screen), None));
                     }
-                    let is_changed = (action == 'h') != ON_AT_REST.contains(&mode);
+                    let is_changed = (action == 'h') != ON_BY_DEFAULT.contains(&mode);
                     self.set(Setting::Private(mode), is_changed.then(|| format!("\x1b[?{mode}{action}")));
                 }
             }

@@ -51,7 +51,7 @@ struct Shared {
     is_detached: AtomicBool,
     is_over: AtomicBool,
     /// Wakes the keyboard's thread.
-    bell: OwnedFd,
+    wakeup: OwnedFd,
 }
 
 /// The thread that sends keys and signals.
@@ -73,7 +73,7 @@ pub fn drive(client: Client, role: Role, key: DetachKey, sink: &mut Sink) -> Res
         in_window: 0.into(),
         is_detached: false.into(),
         is_over: false.into(),
-        bell: rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?,
+        wakeup: rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?,
     };
     let is_terminal = io::stdin().is_terminal();
     let finder = if is_terminal { key } else { DetachKey::default() }.finder();
@@ -86,7 +86,7 @@ pub fn drive(client: Client, role: Role, key: DetachKey, sink: &mut Sink) -> Res
         std::thread::Builder::new().spawn_scoped(scope, || keyboard.run(&signals))?;
         let ending = show_output(&mut reader, shared, role, sink);
         shared.is_over.store(true, SeqCst);
-        shared.ring();
+        shared.wake();
         let has_message = match &ending {
             Ok(Ending::Exited(outcome, _)) => {
                 outcome.timed_out || !outcome.denials.is_empty() || !outcome.warnings.is_empty()
@@ -113,7 +113,7 @@ fn show_output(reader: &mut FrameReader, shared: &Shared, role: Role, sink: &mut
             },
             Ok(Down::Taken(count)) => {
                 shared.in_window.fetch_sub(count as usize, SeqCst);
-                shared.ring();
+                shared.wake();
             }
             Ok(Down::Exit(outcome)) => {
                 let code = interrupt::exit_code(&outcome);
@@ -138,9 +138,9 @@ fn leave(code: i32) -> ! {
 }
 
 impl Shared {
-    fn ring(&self) {
+    fn wake(&self) {
         // It fails only when it has been rung 2^64 times.
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+        let _ = rustix::io::write(&self.wakeup, &1u64.to_ne_bytes());
     }
 }
 
@@ -151,13 +151,13 @@ impl Keyboard<'_> {
         // The window may have changed since the terminal was opened.
         self.resize();
         while !shared.is_over.load(SeqCst) {
-            let mut watched = [&shared.bell as &dyn std::os::fd::AsFd, signals, &stdin]
+            let mut watched = [&shared.wakeup as &dyn std::os::fd::AsFd, signals, &stdin]
                 .map(|source| PollFd::from_borrowed_fd(source.as_fd(), PollFlags::IN));
             let wants_keys = self.is_open && shared.in_window.load(SeqCst) + 2 * READ_BYTES <= INPUT_WINDOW;
             watch.poll(&mut watched[..2 + usize::from(wants_keys)]).unwrap_or_else(|code| leave(code));
-            let [is_rung, _, is_typed] = watched.map(|source| !source.revents().is_empty());
-            if is_rung {
-                let _ = rustix::io::read(&shared.bell, &mut [0; 8]);
+            let [is_woken, _, is_typed] = watched.map(|source| !source.revents().is_empty());
+            if is_woken {
+                let _ = rustix::io::read(&shared.wakeup, &mut [0; 8]);
                 continue;
             }
             if let Some(signal) = signals.read_signal().ok().flatten() {
@@ -220,7 +220,7 @@ impl Keyboard<'_> {
         is_command.then(|| self.signal(Raw::SIGSTOP));
         // Unlike SIGSTOP, this does nothing where there is no shell to continue us.
         let stop = SigSet::from(Raw::SIGTSTP);
-        let _ = console::given_back(|| {
+        let _ = console::while_restored(|| {
             let _ = nix::sys::signal::raise(Raw::SIGTSTP).and(stop.thread_unblock()).and(stop.thread_block());
         });
         is_command.then(|| self.signal(Raw::SIGCONT));

@@ -11,11 +11,11 @@ pub struct Arg {
     /// The text is only a guess.
     pub guessed: bool,
     /// It may become several words, or none.
-    pub many: bool,
+    pub may_split: bool,
     /// It may become a flag that the text does not show.
-    pub wild: bool,
+    pub may_be_flag: bool,
     /// It holds, or names a pipe of, downloaded or decoded text.
-    pub foreign: bool,
+    pub tainted: bool,
 }
 
 impl Arg {
@@ -24,14 +24,14 @@ impl Arg {
     }
 
     pub fn unknown() -> Self {
-        Self { text: UNKNOWN.into(), guessed: true, many: true, wild: true, foreign: false }
+        Self { text: UNKNOWN.into(), guessed: true, may_split: true, may_be_flag: true, tainted: false }
     }
 }
 
 /// Whether a value, used as an argument, may be a flag or split into one.
 pub fn may_hold_flag(value: &Arg) -> bool {
     let partly_unknown = value.text.contains(UNKNOWN) && !value.text.starts_with(UNKNOWN);
-    value.wild || partly_unknown || value.text.split_whitespace().any(|field| field.starts_with(['-', '[', '?']))
+    value.may_be_flag || partly_unknown || value.text.split_whitespace().any(|field| field.starts_with(['-', '[', '?']))
 }
 
 pub fn has_subscript(text: &str) -> bool {
@@ -43,8 +43,8 @@ pub fn joined(args: &[Arg]) -> Arg {
     Arg {
         text: args.iter().map(|arg| arg.text.as_str()).collect::<Vec<_>>().join(" "),
         guessed: args.iter().any(|arg| arg.guessed),
-        many: false,
-        wild: args.iter().any(|arg| arg.wild),
-        foreign: args.iter().any(|arg| arg.foreign),
+        may_split: false,
+        may_be_flag: args.iter().any(|arg| arg.may_be_flag),
+        tainted: args.iter().any(|arg| arg.tainted),
     }
 }

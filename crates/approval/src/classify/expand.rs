@@ -10,7 +10,7 @@ impl Classifier {
         let mut args = Vec::new();
         for word in words {
             let arg = self.expand(word);
-            if !arg.many {
+            if !arg.may_split {
                 args.push(arg);
                 continue;
             }
@@ -25,7 +25,7 @@ impl Classifier {
                     Some((head, choices, tail)) if self.spend(text.len() * choices.split(',').count()) => {
                         pending.extend(choices.rsplit(',').map(|choice| format!("{head}{choice}{tail}")));
                     }
-                    _ => args.push(Arg { wild: arg.wild || text.starts_with('-'), text, ..arg }),
+                    _ => args.push(Arg { may_be_flag: arg.may_be_flag || text.starts_with('-'), text, ..arg }),
                 }
             }
         }
@@ -49,7 +49,7 @@ impl Classifier {
                         in_name && (arg.text.starts_with('-') || (arg.text.is_empty() && name.starts_with('-')));
                     // `[-]i` and `?i` spell a flag on purpose. `*` meets one only in a file's name.
                     let spells = arg.text.is_empty() && name.starts_with(['[', '?']);
-                    arg.wild |= globs && (spells || (in_flag && name.contains(['*', '?', '['])));
+                    arg.may_be_flag |= globs && (spells || (in_flag && name.contains(['*', '?', '['])));
                     (Arg { guessed: home, ..Arg::exact(text) }, true)
                 }
                 Piece::Quoted(text) => (Arg::exact(text), true),
@@ -59,14 +59,14 @@ impl Classifier {
                 }
                 Piece::Command { script, quoted } => {
                     let output = self.script(script);
-                    let wild = !prints_plain_words(script);
-                    let text = output.text.filter(|text| wild && self.spend(text.len()));
+                    let may_be_flag = !prints_plain_words(script);
+                    let text = output.text.filter(|text| may_be_flag && self.spend(text.len()));
                     let text = text.map_or(UNKNOWN.into(), |text| text.trim_end().into());
-                    (Arg { text, guessed: true, many: false, wild, foreign: output.foreign }, *quoted)
+                    (Arg { text, guessed: true, may_split: false, may_be_flag, tainted: output.tainted }, *quoted)
                 }
                 Piece::Process(script) => {
-                    let foreign = self.script(script).foreign;
-                    (Arg { guessed: true, foreign, ..Arg::exact("/dev/fd/63") }, true)
+                    let tainted = self.script(script).tainted;
+                    (Arg { guessed: true, tainted, ..Arg::exact("/dev/fd/63") }, true)
                 }
                 Piece::Arithmetic(expression) => {
                     self.arithmetic(expression);
@@ -74,20 +74,20 @@ impl Classifier {
                 }
             };
             let in_flag = in_name && arg.text.starts_with('-');
-            arg.wild |= (value.wild && (!quoted || in_name)) || (value.guessed && in_flag);
+            arg.may_be_flag |= (value.may_be_flag && (!quoted || in_name)) || (value.guessed && in_flag);
             // The expansions so far may all be empty.
-            arg.wild |= arg.guessed && in_name && !in_flag && value.text.starts_with('-');
+            arg.may_be_flag |= arg.guessed && in_name && !in_flag && value.text.starts_with('-');
             arg.guessed |= value.guessed;
-            arg.many |= !quoted;
-            arg.foreign |= value.foreign;
+            arg.may_split |= !quoted;
+            arg.tainted |= value.tainted;
             arg.text.push_str(&value.text);
             if !value.guessed && !value.text.is_empty() {
                 in_name &= !value.text.contains('=') && arg.text.starts_with('-');
             }
         }
-        arg.many |= braces || globs;
-        arg.guessed |= arg.many;
-        arg.wild |= braces && arg.text.starts_with('{') && (arg.text.contains('-') || arg.text.contains(".."));
+        arg.may_split |= braces || globs;
+        arg.guessed |= arg.may_split;
+        arg.may_be_flag |= braces && arg.text.starts_with('{') && (arg.text.contains('-') || arg.text.contains(".."));
         self.has_subscript |= has_subscript(&arg.text);
         arg
     }
@@ -100,7 +100,7 @@ impl Classifier {
             None if KNOWLEDGE.variables.plain.has(name) => Arg::exact(UNKNOWN),
             _ => Arg::unknown(),
         };
-        if !value.wild {
+        if !value.may_be_flag {
             self.relied_on.insert(name.into());
         }
         if !modifier.is_empty() {
@@ -114,8 +114,8 @@ impl Classifier {
             if offset || modifier.text.trim_start_matches('#').starts_with('[') {
                 self.evaluate(&modifier.text);
             }
-            value.wild = true;
-            value.foreign |= modifier.foreign;
+            value.may_be_flag = true;
+            value.tainted |= modifier.tainted;
         }
         Arg { guessed: true, ..value }
     }

@@ -5,7 +5,7 @@ use sandboxd_protocol::approval::Class;
 use super::arg::{Arg, UNKNOWN};
 use super::danger;
 use super::flags::Arguments;
-use super::state::{Classifier, Flow};
+use super::state::{Classifier, PipeData};
 use crate::knowledge::Program;
 use crate::pattern::{base_name, is_flag};
 
@@ -16,23 +16,23 @@ impl Classifier {
         words: &[Arg],
         arguments: &Arguments,
         objection: Option<String>,
-    ) -> Flow {
+    ) -> PipeData {
         let input = std::mem::take(&mut self.input);
         let text = input.text.filter(|text| self.spend(text.len() * 8));
         let from_file = arguments.flags.iter().any(|(flag, _)| flag == "-a" || flag == "--arg-file");
-        let wild = !input.found_paths || from_file;
-        let item = |text: &str| Arg { text: text.into(), foreign: input.foreign, wild, ..Arg::unknown() };
+        let may_be_flag = !input.found_paths || from_file;
+        let item = |text: &str| Arg { text: text.into(), tainted: input.tainted, may_be_flag, ..Arg::unknown() };
         let mut items: Vec<Arg> = text.iter().flat_map(|text| text.split_whitespace()).map(item).collect();
         items.push(item("\0"));
         let mut inner = arguments.rest.to_vec();
-        match arguments.values(&program.script).last().filter(|mark| !mark.text.is_empty()) {
-            Some(mark) => {
+        match arguments.values(&program.script).last().filter(|placeholder| !placeholder.text.is_empty()) {
+            Some(placeholder) => {
                 let guess = items.first().cloned().unwrap_or_default();
-                let objection = objection.or_else(|| mark.guessed.then(|| "replaces unknown text".into()));
-                self.replace(&mut inner, &mark.text, &Arg { many: false, ..guess });
+                let objection = objection.or_else(|| placeholder.guessed.then(|| "replaces unknown text".into()));
+                self.replace(&mut inner, &placeholder.text, &Arg { may_split: false, ..guess });
                 self.wraps(words, objection, |this| this.run(&inner))
             }
-            None if inner.is_empty() => self.wraps(words, objection, |_| Flow::default()),
+            None if inner.is_empty() => self.wraps(words, objection, |_| PipeData::default()),
             None => {
                 inner.extend(items);
                 self.wraps(words, objection, |this| this.run(&inner))
@@ -40,18 +40,26 @@ impl Classifier {
         }
     }
 
-    fn replace(&mut self, words: &mut [Arg], mark: &str, item: &Arg) {
-        for word in words.iter_mut().filter(|word| word.text.contains(mark)) {
-            if self.spend(word.text.matches(mark).count() * item.text.len()) {
-                let wild = word.wild || word.text.starts_with('-') || (item.wild && word.text.starts_with(mark));
-                let (many, foreign) = (word.many || item.many, word.foreign || item.foreign);
-                *word = Arg { text: word.text.replace(mark, &item.text), guessed: true, many, wild, foreign };
+    fn replace(&mut self, words: &mut [Arg], placeholder: &str, item: &Arg) {
+        for word in words.iter_mut().filter(|word| word.text.contains(placeholder)) {
+            if self.spend(word.text.matches(placeholder).count() * item.text.len()) {
+                let may_be_flag = word.may_be_flag
+                    || word.text.starts_with('-')
+                    || (item.may_be_flag && word.text.starts_with(placeholder));
+                let (may_split, tainted) = (word.may_split || item.may_split, word.tainted || item.tainted);
+                *word = Arg {
+                    text: word.text.replace(placeholder, &item.text),
+                    guessed: true,
+                    may_split,
+                    may_be_flag,
+                    tainted,
+                };
             }
         }
     }
 
     /// Its command runs from a flag in `writes`, written as a word of its own, to a `;` or the end.
-    pub(super) fn fd(&mut self, program: &Program, words: &[Arg], args: &[Arg]) -> Flow {
+    pub(super) fn fd(&mut self, program: &Program, words: &[Arg], args: &[Arg]) -> PipeData {
         const PLACEHOLDERS: [&str; 5] = ["{}", "{/}", "{//}", "{.}", "{/.}"];
         let (mut own, mut commands) = (Vec::new(), Vec::new());
         for stretch in args.split(|arg| arg.text == ";") {
@@ -60,7 +68,7 @@ impl Classifier {
             commands.extend(halves.next().map(<[Arg]>::to_vec));
         }
         let arguments = Arguments::read(program, &own);
-        let may_end = |word: &Arg| word.wild || (word.guessed && word.text.starts_with([UNKNOWN, ';']));
+        let may_end = |word: &Arg| word.may_be_flag || (word.guessed && word.text.starts_with([UNKNOWN, ';']));
         let unsure = commands.iter().flatten().any(may_end);
         let objection = arguments.objection(program);
         self.conclude(
@@ -72,18 +80,18 @@ impl Classifier {
         let picks = arguments.has(&program.lists) || !arguments.operands.first().is_none_or(is_all);
         let root = arguments.operands.get(1).map_or(".", |root| &root.text);
         let text = if picks { format!("./{UNKNOWN}/{UNKNOWN}") } else { root.into() };
-        let found = Arg { guessed: true, many: true, ..Arg::exact(text) };
+        let found = Arg { guessed: true, may_split: true, ..Arg::exact(text) };
         for mut command in commands {
-            if !command.iter().any(|word| PLACEHOLDERS.iter().any(|mark| word.text.contains(mark))) {
+            if !command.iter().any(|word| PLACEHOLDERS.iter().any(|placeholder| word.text.contains(placeholder))) {
                 command.push(found.clone());
             }
-            PLACEHOLDERS.iter().for_each(|mark| self.replace(&mut command, mark, &found));
+            PLACEHOLDERS.iter().for_each(|placeholder| self.replace(&mut command, placeholder, &found));
             self.run(&command);
         }
-        Flow::of(found.text)
+        PipeData::of(found.text)
     }
 
-    pub(super) fn find(&mut self, program: &Program, words: &[Arg], args: &[Arg]) -> Flow {
+    pub(super) fn find(&mut self, program: &Program, words: &[Arg], args: &[Arg]) -> PipeData {
         let mut roots = args.iter().filter(|arg| !matches!(arg.text.as_str(), "-H" | "-L" | "-P"));
         let root = roots.next().filter(|root| !is_flag(&root.text)).map_or(".", |root| &root.text);
         // With a test that picks files out, what is found is something below the root, not all of it.
@@ -93,19 +101,21 @@ impl Classifier {
         let (mut rest, mut objection, mut commands) = (args, None, Vec::new());
         while let Some((arg, after)) = rest.split_first() {
             rest = after;
-            if arg.wild || program.writes.has(&arg.text) {
+            if arg.may_be_flag || program.writes.has(&arg.text) {
                 objection = Some(format!("may change something with `{}`", arg.text));
-            } else if program.values.has(&arg.text) && rest.first().is_some_and(|value| !(value.many && value.wild)) {
+            } else if program.values.has(&arg.text)
+                && rest.first().is_some_and(|value| !(value.may_split && value.may_be_flag))
+            {
                 rest = rest.get(1..).unwrap_or_default();
             } else if program.script.has(&arg.text) {
                 let mut command: Vec<Arg> = Vec::new();
                 while let Some((word, after)) = rest.split_first() {
                     rest = after;
                     if word.text == ";" || (word.text == "+" && command.last().is_some_and(|last| last.text == "{}")) {
-                        command.iter_mut().rev().take(1).for_each(|last| last.many |= word.text == "+");
+                        command.iter_mut().rev().take(1).for_each(|last| last.may_split |= word.text == "+");
                         break;
                     }
-                    if word.wild || (word.guessed && word.text.starts_with([UNKNOWN, ';'])) {
+                    if word.may_be_flag || (word.guessed && word.text.starts_with([UNKNOWN, ';'])) {
                         objection = Some("has an argument that is known only when it runs".into());
                     }
                     command.push(word.clone());
@@ -124,6 +134,6 @@ impl Classifier {
         commands.iter().for_each(|command| drop(self.run(command)));
         let found_paths = commands.is_empty()
             && !args.iter().any(|arg| matches!(arg.text.as_str(), "-printf" | "-ls" | "-D" | "--help" | "-help"));
-        Flow { found_paths, ..Flow::of(found.text) }
+        PipeData { found_paths, ..PipeData::of(found.text) }
     }
 }

@@ -31,7 +31,7 @@ impl<'a> Arguments<'a> {
                 break;
             }
             rest = after;
-            read.unsure |= (arg.wild && !flags_ended) || (arg.many && stops);
+            read.unsure |= (arg.may_be_flag && !flags_ended) || (arg.may_split && stops);
             if operand {
                 read.flag_after_all(program, arg);
                 read.operands.push(arg);
@@ -41,7 +41,7 @@ impl<'a> Arguments<'a> {
             } else if let Some(flag) = read.flag(program, arg) {
                 let value = rest.split_first().map(|(value, after)| {
                     rest = after;
-                    read.unsure |= value.many && (value.wild || stops || program.operands.is_some());
+                    read.unsure |= value.may_split && (value.may_be_flag || stops || program.operands.is_some());
                     read.flag_after_all(program, value);
                     value.clone()
                 });
@@ -112,15 +112,15 @@ impl<'a> Arguments<'a> {
             }
         }
         let limit = program.operands.filter(|_| !self.has(&program.lists));
-        let picky = program.words.is_some() || program.writing_words.iter().next().is_some();
+        let checks_operands = program.words.is_some() || program.writing_words.iter().next().is_some();
         let unfit = |operand: &&Arg| {
-            (limit.is_some() && operand.many)
-                || (picky && operand.guessed)
+            (limit.is_some() && operand.may_split)
+                || (checks_operands && operand.guessed)
                 || program.writing_words.has(&operand.text)
                 || program.words.as_ref().is_some_and(|words| !words.has(&operand.text))
         };
-        let careful = program.writes.iter().next().is_some() || program.only.is_some() || program.runs.is_some();
-        if self.unsure && (careful || program.language.is_some() || has_subcommands(program)) {
+        let checks_flags = program.writes.iter().next().is_some() || program.only.is_some() || program.runs.is_some();
+        if self.unsure && (checks_flags || program.language.is_some() || has_subcommands(program)) {
             Some("has an argument that is known only when it runs".into())
         } else if program.needs.as_ref().is_some_and(|needs| !self.has(needs) && !self.has(&program.lists)) {
             Some("may change something".into())

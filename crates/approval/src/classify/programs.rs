@@ -4,23 +4,23 @@ use sandboxd_protocol::approval::Class;
 
 use super::arg::{Arg, joined};
 use super::flags::{Arguments, has_subcommands};
-use super::state::{Classifier, Flow};
+use super::state::{Classifier, PipeData};
 use super::{danger, languages};
 use crate::knowledge::{KNOWLEDGE, Language, Phrase, Program, Runs};
 use crate::pattern::{base_name, is_flag};
 
-const RUNS_FOREIGN_CODE: &str = "runs downloaded or decoded code";
+const RUNS_TAINTED_CODE: &str = "runs downloaded or decoded code";
 
 impl Classifier {
-    pub(super) fn run(&mut self, words: &[Arg]) -> Flow {
-        let Some((first, args)) = words.split_first() else { return Flow::default() };
+    pub(super) fn run(&mut self, words: &[Arg]) -> PipeData {
+        let Some((first, args)) = words.split_first() else { return PipeData::default() };
         let general = &KNOWLEDGE.general;
         let name = base_name(&first.text);
         let in_system = first.text.rsplit_once('/').is_none_or(|(directory, _)| general.directories.has(directory));
         let mut output = self.nested(|this| {
-            if first.foreign || (!in_system && this.downloads.contains(name)) {
-                this.note(words, Class::Dangerous, RUNS_FOREIGN_CODE);
-                Flow::default()
+            if first.tainted || (!in_system && this.downloads.contains(name)) {
+                this.note(words, Class::Dangerous, RUNS_TAINTED_CODE);
+                PipeData::default()
             } else if in_system && !first.guessed {
                 this.named(name, words, args)
             } else {
@@ -34,14 +34,14 @@ impl Classifier {
         }
         output.found_paths = in_system && if name == "find" { output.found_paths } else { lists_files(words) };
         let decodes = |phrase| danger::matches(phrase, words, "");
-        output.foreign |= self.input.foreign
-            || args.iter().any(|arg| arg.foreign)
+        output.tainted |= self.input.tainted
+            || args.iter().any(|arg| arg.tainted)
             || general.downloaders.has(name)
             || general.decoders.iter().any(decodes);
         output
     }
 
-    fn named(&mut self, name: &str, words: &[Arg], args: &[Arg]) -> Flow {
+    fn named(&mut self, name: &str, words: &[Arg], args: &[Arg]) -> PipeData {
         let general = &KNOWLEDGE.general;
         let unversioned = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
         let interpreter = || KNOWLEDGE.programs.get(unversioned).filter(|p| p.language == Some(Language::Interpreter));
@@ -50,7 +50,7 @@ impl Classifier {
             matches!(args, [only] if !only.guessed && matches!(only.text.as_str(), "--version" | "--help"));
         if self.builtin(name, words, args) {
             let text = matches!(name, "echo" | "printf").then(|| printed(name, args).into());
-            return Flow { text, ..Flow::default() };
+            return PipeData { text, ..PipeData::default() };
         }
         let is_query = |phrase: &Phrase| phrase.is(words.iter().map(|word| word.text.as_str()));
         let is_query = general.queries.iter().any(is_query) && !args.iter().any(|arg| arg.guessed);
@@ -62,8 +62,8 @@ impl Classifier {
             self.changes(words, "is not known to be read-only");
         }
         match name {
-            "ls" if args.iter().any(|arg| arg.text == "-d") => Flow::of(printed(name, args)),
-            "which" => Flow::of(printed(name, args)),
+            "ls" if args.iter().any(|arg| arg.text == "-d") => PipeData::of(printed(name, args)),
+            "which" => PipeData::of(printed(name, args)),
             _ => self.input.clone(),
         }
     }
@@ -85,7 +85,7 @@ impl Classifier {
         match name {
             "echo" => self.reads(words),
             "printf" => {
-                let assigns = args.first().is_some_and(|first| first.wild || first.text.starts_with("-v"))
+                let assigns = args.first().is_some_and(|first| first.may_be_flag || first.text.starts_with("-v"))
                     || args.iter().any(|arg| arg.text.contains("%n"));
                 self.conclude(words, assigns.then(|| "may set a variable".into()));
             }
@@ -109,11 +109,11 @@ impl Classifier {
                 }
                 self.conclude(
                     words,
-                    args.iter().any(|arg| arg.wild && arg.many).then(|| "may set any variable".into()),
+                    args.iter().any(|arg| arg.may_be_flag && arg.may_split).then(|| "may set any variable".into()),
                 );
             }
             "read" => {
-                let value = Arg { foreign: self.input.foreign, ..Arg::unknown() };
+                let value = Arg { tainted: self.input.tainted, ..Arg::unknown() };
                 operands
                     .filter(|name| crate::shell::is_name(&name.text))
                     .for_each(|name| self.assign(&name.text, &value));
@@ -131,7 +131,7 @@ impl Classifier {
         true
     }
 
-    fn listed(&mut self, program: &Program, words: &[Arg], args: &[Arg]) -> Flow {
+    fn listed(&mut self, program: &Program, words: &[Arg], args: &[Arg]) -> PipeData {
         match program.language {
             Some(Language::Find) => return self.find(program, words, args),
             Some(Language::Fd) => return self.fd(program, words, args),
@@ -184,13 +184,13 @@ impl Classifier {
         words: &[Arg],
         arguments: &Arguments,
         objection: Option<String>,
-    ) -> Flow {
+    ) -> PipeData {
         let Some((name, args)) = arguments.rest.split_first() else {
             self.conclude(words, objection.or_else(|| (!program.bare).then(|| "may change something".into())));
-            return Flow::default();
+            return PipeData::default();
         };
         // The program's own writing flags count after the subcommand too.
-        let late = |arg: &Arg| arg.wild || (is_flag(&arg.text) && program.writes.has_flag(flag_name(&arg.text)));
+        let late = |arg: &Arg| arg.may_be_flag || (is_flag(&arg.text) && program.writes.has_flag(flag_name(&arg.text)));
         let late = program.writes.iter().next().is_some() && args.iter().any(late);
         let objection = objection.or_else(|| (late || name.guessed).then(|| "may change something".into()));
         match (program.sub.get(&name.text), objection) {
@@ -202,7 +202,7 @@ impl Classifier {
             (None, None) if program.read.as_ref().is_some_and(|read| read.has(&name.text)) => self.reads(words),
             (None, why) => self.changes(words, why.unwrap_or_else(|| "is not known to be read-only".into())),
         }
-        Flow::default()
+        PipeData::default()
     }
 
     /// Notes a wrapper. If it is harmless, what it runs answers for it.
@@ -210,8 +210,8 @@ impl Classifier {
         &mut self,
         words: &[Arg],
         objection: Option<String>,
-        inner: impl FnOnce(&mut Self) -> Flow,
-    ) -> Flow {
+        inner: impl FnOnce(&mut Self) -> PipeData,
+    ) -> PipeData {
         match objection {
             Some(why) => {
                 self.changes(words, why);
@@ -220,7 +220,7 @@ impl Classifier {
             None => {
                 self.shadow(|this| {
                     this.reads(words);
-                    Flow::default()
+                    PipeData::default()
                 });
                 inner(self)
             }
@@ -234,11 +234,11 @@ impl Classifier {
         words: &[Arg],
         arguments: &Arguments,
         objection: Option<String>,
-    ) -> Flow {
+    ) -> PipeData {
         let mut inner = arguments.rest;
         let name = words.first().map_or("", |first| base_name(&first.text));
         while let (Some((first, rest)), "env" | "sudo") = (inner.split_first(), name) {
-            let Some((name, value)) = first.text.split_once('=').filter(|_| !first.many) else { break };
+            let Some((name, value)) = first.text.split_once('=').filter(|_| !first.may_split) else { break };
             self.export(name, &Arg { text: value.into(), ..*first });
             inner = rest;
         }
@@ -261,7 +261,7 @@ impl Classifier {
                 this.script_file(words, None, Language::Bash);
             }
             for line in &lines {
-                this.refuse_foreign(words, line);
+                this.refuse_tainted(words, line);
                 this.run_posix_line(&line.text);
             }
             this.run(inner)
@@ -270,7 +270,7 @@ impl Classifier {
         output
     }
 
-    fn shell(&mut self, shell: Language, words: &[Arg], arguments: &Arguments, objection: Option<String>) -> Flow {
+    fn shell(&mut self, shell: Language, words: &[Arg], arguments: &Arguments, objection: Option<String>) -> PipeData {
         let given = |wanted: &str| arguments.flags.iter().any(|(flag, _)| flag == wanted);
         let Some(line) = arguments.rest.first().filter(|_| given("-c")) else {
             let checks_syntax =
@@ -280,13 +280,13 @@ impl Classifier {
             } else {
                 self.script_file(words, arguments.rest.first().filter(|_| !given("-s")), shell);
             }
-            return Flow::default();
+            return PipeData::default();
         };
-        self.refuse_foreign(words, line);
+        self.refuse_tainted(words, line);
         let unseen = line.guessed || shell == Language::OtherShell;
         let objection = objection.or_else(|| unseen.then(|| "runs a line that cannot be checked".into()));
         for (index, arg) in arguments.rest.iter().skip(1).take(10).enumerate() {
-            self.variables.insert(index.to_string(), Arg { wild: true, ..arg.clone() });
+            self.variables.insert(index.to_string(), Arg { may_be_flag: true, ..arg.clone() });
         }
         self.wraps(words, objection, |this| match shell {
             Language::Sh => this.run_posix_line(&line.text),
@@ -294,15 +294,15 @@ impl Classifier {
         })
     }
 
-    fn refuse_foreign(&mut self, words: &[Arg], code: &Arg) {
-        if code.foreign {
-            self.note(words, Class::Dangerous, RUNS_FOREIGN_CODE);
+    fn refuse_tainted(&mut self, words: &[Arg], code: &Arg) {
+        if code.tainted {
+            self.note(words, Class::Dangerous, RUNS_TAINTED_CODE);
         }
     }
 
     /// A command that runs a line, and is not read-only whatever the line is.
     fn opaque_line(&mut self, words: &[Arg], line: &Arg) {
-        self.refuse_foreign(words, line);
+        self.refuse_tainted(words, line);
         self.wraps(words, Some("runs text as a command".into()), |this| this.run_line(&line.text));
     }
 
@@ -310,14 +310,14 @@ impl Classifier {
     fn script_file(&mut self, words: &[Arg], file: Option<&Arg>, language: Language) {
         let file = file.filter(|file| !matches!(file.text.as_str(), "-" | "/dev/stdin" | "/dev/fd/0"));
         if let Some(file) = file {
-            let foreign = file.foreign || self.downloads.contains(base_name(&file.text));
-            self.refuse_foreign(words, &Arg { foreign, ..Arg::default() });
+            let tainted = file.tainted || self.downloads.contains(base_name(&file.text));
+            self.refuse_tainted(words, &Arg { tainted, ..Arg::default() });
             return self.changes(words, "runs a script");
         }
         let input = self.input.clone();
         self.input.text = None;
         let text = input.text.filter(|text| self.spend(text.len()));
-        let code = Arg { foreign: input.foreign, ..Arg::exact(text.as_deref().unwrap_or_default()) };
+        let code = Arg { tainted: input.tainted, ..Arg::exact(text.as_deref().unwrap_or_default()) };
         // No words: no rule may cover a script that is not in them.
         if !code.text.is_empty() {
             self.note(&[], Class::Mutating, "input is run as a script");
@@ -334,7 +334,7 @@ impl Classifier {
 
     /// Looks for harm in code of another language, by reading its strings as shell lines.
     fn embedded(&mut self, words: &[Arg], code: &Arg) {
-        self.refuse_foreign(words, code);
+        self.refuse_tainted(words, code);
         let unparsed = self.unparsed;
         for line in languages::embedded_lines(&code.text) {
             self.shadow(|this| this.run_line(&line));
@@ -369,7 +369,7 @@ impl Classifier {
 /// Whether the command prints nothing but the names of files.
 fn lists_files(words: &[Arg]) -> bool {
     KNOWLEDGE.general.listers.iter().any(|(start, flags)| {
-        let is_known = |arg: &Arg| !arg.wild && (!is_flag(&arg.text) || flags.has(&arg.text));
+        let is_known = |arg: &Arg| !arg.may_be_flag && (!is_flag(&arg.text) || flags.has(&arg.text));
         start.begins(words.iter().map(|word| word.text.as_str())) && words.iter().skip(start.0.len()).all(is_known)
     })
 }

@@ -19,14 +19,14 @@ pub const FUEL_PER_WORD: usize = 32;
 
 /// What flows through a pipe, as far as that can be guessed.
 #[derive(Clone, Default)]
-pub struct Flow {
+pub struct PipeData {
     pub text: Option<Rc<str>>,
-    pub foreign: bool,
+    pub tainted: bool,
     /// Not a guess: it comes straight from `find` or another lister of files, and so holds no flags.
     pub found_paths: bool,
 }
 
-impl Flow {
+impl PipeData {
     pub fn of(text: impl Into<Rc<str>>) -> Self {
         Self { text: Some(text.into()), ..Self::default() }
     }
@@ -40,7 +40,7 @@ pub struct Classifier {
     depth: usize,
     spent: usize,
     /// What the command in hand reads.
-    pub(super) input: Flow,
+    pub(super) input: PipeData,
     /// The likely directory.
     pub(super) directory: String,
     pub(super) variables: HashMap<String, Arg>,
@@ -69,10 +69,10 @@ impl Classifier {
         self.spent <= FUEL
     }
 
-    pub(super) fn nested(&mut self, walk: impl FnOnce(&mut Self) -> Flow) -> Flow {
+    pub(super) fn nested(&mut self, walk: impl FnOnce(&mut Self) -> PipeData) -> PipeData {
         if self.depth >= MAX_DEPTH || !self.spend(1) {
             self.unparsed = true;
-            return Flow::default();
+            return PipeData::default();
         }
         self.depth += 1;
         let output = walk(self);
@@ -81,7 +81,7 @@ impl Classifier {
     }
 
     /// Walks something that another part answers for.
-    pub(super) fn shadow(&mut self, walk: impl FnOnce(&mut Self) -> Flow) -> Flow {
+    pub(super) fn shadow(&mut self, walk: impl FnOnce(&mut Self) -> PipeData) -> PipeData {
         let outer = std::mem::replace(&mut self.shadowed, true);
         let output = walk(self);
         self.shadowed = outer;

@@ -4,19 +4,19 @@ use sandboxd_protocol::approval::Class;
 
 use super::arg::{Arg, UNKNOWN, has_subscript, joined, may_hold_flag};
 use super::danger;
-use super::state::{Classifier, Flow};
+use super::state::{Classifier, PipeData};
 use crate::knowledge::KNOWLEDGE;
 use crate::limits::MAX_COMMAND_BYTES;
 use crate::shell::{self, Command, Form, Piece, Redirect, Script, Word};
 
 impl Classifier {
-    pub(super) fn run_line(&mut self, line: &str) -> Flow {
+    pub(super) fn run_line(&mut self, line: &str) -> PipeData {
         self.parse(line).map(|parsed| self.script(&parsed.script)).unwrap_or_default()
     }
 
     /// A line for `sh`, which may or may not be bash.
-    pub(super) fn run_posix_line(&mut self, line: &str) -> Flow {
-        let Some(parsed) = self.parse(line) else { return Flow::default() };
+    pub(super) fn run_posix_line(&mut self, line: &str) -> PipeData {
+        let Some(parsed) = self.parse(line) else { return PipeData::default() };
         if parsed.needs_bash {
             self.note(&[], Class::Mutating, "sh may read this line differently from bash");
         }
@@ -33,9 +33,9 @@ impl Classifier {
         Some(parsed)
     }
 
-    pub(super) fn script(&mut self, script: &Script) -> Flow {
+    pub(super) fn script(&mut self, script: &Script) -> PipeData {
         self.nested(|this| {
-            let (input, mut output) = (this.input.clone(), Flow::default());
+            let (input, mut output) = (this.input.clone(), PipeData::default());
             for pipeline in script {
                 for command in &pipeline.commands {
                     if (pipeline.background || pipeline.commands.len() > 1) && this.calls_own_function(command) {
@@ -45,7 +45,7 @@ impl Classifier {
                 }
                 let last = std::mem::replace(&mut this.input, input.clone());
                 output.text = last.text.or(output.text);
-                output.foreign |= last.foreign;
+                output.tainted |= last.tainted;
             }
             output
         })
@@ -56,7 +56,7 @@ impl Classifier {
         matches!(words.first().map(Vec::as_slice), Some([Piece::Bare(name)]) if Some(name) == self.function.as_ref())
     }
 
-    fn command(&mut self, command: &Command) -> Flow {
+    fn command(&mut self, command: &Command) -> PipeData {
         command.redirects.iter().for_each(|redirect| self.redirect(redirect));
         match &command.form {
             Form::Simple { assignments, words } => {
@@ -77,21 +77,21 @@ impl Classifier {
             }
             Form::For { name, values, body } => {
                 let values = self.expand_all(values);
-                let wild = values.iter().any(may_hold_flag);
-                self.assign(name, &Arg { wild, ..joined(&values) });
+                let may_be_flag = values.iter().any(may_hold_flag);
+                self.assign(name, &Arg { may_be_flag, ..joined(&values) });
                 self.script(body)
             }
             Form::Test(words) => {
                 self.evaluates_text = true;
                 self.expand_all(words);
-                Flow::default()
+                PipeData::default()
             }
             Form::Function { name, body } => {
                 self.note(&[], Class::Mutating, format!("the function `{name}` can stand in for a program"));
                 let outer = self.function.replace(name.clone());
                 self.script(body);
                 self.function = outer;
-                Flow::default()
+                PipeData::default()
             }
         }
     }
@@ -100,11 +100,11 @@ impl Classifier {
         match redirect {
             Redirect::Read(word) => {
                 let source = self.expand(word);
-                let dials = ["/dev/tcp/", "/dev/udp/"].iter().any(|start| source.text.starts_with(start));
-                if dials || source.wild || (source.guessed && source.text.starts_with("/dev/")) {
+                let connects = ["/dev/tcp/", "/dev/udp/"].iter().any(|start| source.text.starts_with(start));
+                if connects || source.may_be_flag || (source.guessed && source.text.starts_with("/dev/")) {
                     self.note(&[], Class::Mutating, "a redirect may open a connection");
                 }
-                self.input = Flow { foreign: source.foreign || dials, ..Flow::default() };
+                self.input = PipeData { tainted: source.tainted || connects, ..PipeData::default() };
             }
             Redirect::Write(word) => self.write_to(word),
             Redirect::Duplicate(word) => match word.as_slice() {
@@ -117,7 +117,7 @@ impl Classifier {
             },
             Redirect::Text(body) => {
                 let body = body.get().map(|word| self.expand(word)).unwrap_or_default();
-                self.input = Flow { foreign: body.foreign, ..Flow::of(body.text) };
+                self.input = PipeData { tainted: body.tainted, ..PipeData::of(body.text) };
             }
         }
     }
@@ -154,10 +154,10 @@ impl Classifier {
 
     fn remember(&mut self, name: &str, value: &Arg) {
         self.has_subscript |= has_subscript(&value.text);
-        let wild = may_hold_flag(value) || self.variables.get(name).is_some_and(|old| old.wild);
-        if wild && self.relied_on.contains(name) {
+        let may_be_flag = may_hold_flag(value) || self.variables.get(name).is_some_and(|old| old.may_be_flag);
+        if may_be_flag && self.relied_on.contains(name) {
             self.note(&[], Class::Mutating, format!("`{name}` may turn into a flag"));
         }
-        self.variables.insert(name.into(), Arg { wild, ..value.clone() });
+        self.variables.insert(name.into(), Arg { may_be_flag, ..value.clone() });
     }
 }

@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 use std::rc::Rc;
 
-use super::parser::{Awaited, Parser};
+use super::parser::{Parser, PendingHeredoc};
 use super::syntax::{Command, Form, Piece, Pipeline, Redirect, Script, Word, is_name, is_name_character};
 
 const CLOSERS: [&str; 8] = ["then", "elif", "else", "fi", "do", "done", "esac", "}"];
@@ -11,7 +11,7 @@ const CLOSERS: [&str; 8] = ["then", "elif", "else", "fi", "do", "done", "esac", 
 impl Parser<'_> {
     pub(super) fn whole(&mut self, script: &mut Script) -> Option<()> {
         self.list(script)?;
-        (self.rest.is_empty() && self.awaited.is_empty()).then_some(())
+        (self.rest.is_empty() && self.heredocs.is_empty()).then_some(())
     }
 
     /// Adds commands to `script`, up to whatever closes the enclosing construct.
@@ -38,8 +38,8 @@ impl Parser<'_> {
     fn lines(&mut self) -> Option<()> {
         self.blanks();
         while self.eat("\n") {
-            for awaited in std::mem::take(&mut self.awaited) {
-                self.here_document(awaited)?;
+            for heredoc in std::mem::take(&mut self.heredocs) {
+                self.here_document(heredoc)?;
             }
             self.blanks();
         }
@@ -283,7 +283,12 @@ impl Parser<'_> {
                     delimiter.push_str(text);
                     quoted |= matches!(piece, Piece::Quoted(_));
                 }
-                self.awaited.push(Awaited { delimiter, quoted, strip_tabs: operator == "<<-", body: Rc::clone(&body) });
+                self.heredocs.push(PendingHeredoc {
+                    delimiter,
+                    quoted,
+                    strip_tabs: operator == "<<-",
+                    body: Rc::clone(&body),
+                });
                 Redirect::Text(body)
             }
             _ => Redirect::Write(target),
@@ -291,7 +296,7 @@ impl Parser<'_> {
         Some(true)
     }
 
-    fn here_document(&mut self, awaited: Awaited) -> Option<()> {
+    fn here_document(&mut self, heredoc: PendingHeredoc) -> Option<()> {
         let mut text = String::new();
         loop {
             self.peek()?;
@@ -300,15 +305,15 @@ impl Parser<'_> {
                 let part = self.take_while(|c| c != '\n');
                 line.push_str(part);
                 let continued =
-                    !awaited.quoted && part.bytes().rev().take_while(|byte| *byte == b'\\').count() % 2 == 1;
+                    !heredoc.quoted && part.bytes().rev().take_while(|byte| *byte == b'\\').count() % 2 == 1;
                 if !(self.eat("\n") && continued) {
                     break;
                 }
                 line.pop();
                 self.needs_bash = true;
             }
-            let line = if awaited.strip_tabs { line.trim_start_matches('\t') } else { &line };
-            match line.strip_prefix(&awaited.delimiter) {
+            let line = if heredoc.strip_tabs { line.trim_start_matches('\t') } else { &line };
+            match line.strip_prefix(&heredoc.delimiter) {
                 Some("") => break,
                 // Inside `$(…)`, bash ends the document at `EOF)`.
                 Some(rest) if rest.contains(')') && self.depth > 0 => return None,
@@ -316,8 +321,8 @@ impl Parser<'_> {
             }
         }
         let body =
-            if awaited.quoted { vec![Piece::Quoted(text)] } else { self.within(&text, |inner| inner.document())? };
-        awaited.body.set(body).ok()
+            if heredoc.quoted { vec![Piece::Quoted(text)] } else { self.within(&text, |inner| inner.document())? };
+        heredoc.body.set(body).ok()
     }
 }
 

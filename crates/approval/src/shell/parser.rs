@@ -10,7 +10,7 @@ use super::syntax::{Word, ends_word};
 const MAX_DEPTH: usize = 24;
 
 /// A here-document whose body starts after the next newline.
-pub struct Awaited {
+pub struct PendingHeredoc {
     pub delimiter: String,
     pub quoted: bool,
     pub strip_tabs: bool,
@@ -21,13 +21,13 @@ pub struct Awaited {
 pub struct Parser<'a> {
     pub rest: &'a str,
     pub depth: usize,
-    pub awaited: Vec<Awaited>,
+    pub heredocs: Vec<PendingHeredoc>,
     pub needs_bash: bool,
 }
 
 impl<'a> Parser<'a> {
     pub fn new(rest: &'a str, depth: usize) -> Self {
-        Self { rest, depth, awaited: Vec::new(), needs_bash: false }
+        Self { rest, depth, heredocs: Vec::new(), needs_bash: false }
     }
 
     pub fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {

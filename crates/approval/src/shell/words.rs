@@ -143,11 +143,11 @@ impl Parser<'_> {
 
     /// After `$(`, `<(` or `>(`.
     fn substitution(&mut self) -> Option<Script> {
-        let outer = std::mem::take(&mut self.awaited);
+        let outer = std::mem::take(&mut self.heredocs);
         let mut script = Vec::new();
         self.nested(|parser| parser.list(&mut script))?;
         self.expect(")")?;
-        std::mem::replace(&mut self.awaited, outer).is_empty().then_some(script)
+        std::mem::replace(&mut self.heredocs, outer).is_empty().then_some(script)
     }
 
     fn backquoted(&mut self) -> Option<Script> {

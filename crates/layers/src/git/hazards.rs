@@ -18,7 +18,7 @@ use crate::view::View;
 
 /// `after` has the changes that the apply takes, and `sandbox` all of them.
 pub fn check_files(repository: &Repository, after: View, sandbox: View, trees: &mut Trees) -> Result<()> {
-    match find(repository, after, sandbox, trees).map_err(|cause| unread(&repository.path, cause))? {
+    match find(repository, after, sandbox, trees).map_err(|cause| read_error(&repository.path, cause))? {
         Some(cause) => Err(refusal(&repository.path, cause)),
         None => Ok(()),
     }
@@ -94,20 +94,20 @@ fn cuts_history(repository: &RelPath, hosts: &Objects, after: View, trees: &mut 
 
 pub fn refusal(repository: &RelPath, cause: &str) -> Error {
     Error::conflict(format!("applying could break {repository} or lose its commits, as {cause}"))
-        .advise(way_out(repository))
+        .advise(advice(repository))
 }
 
-pub fn unread(repository: &RelPath, cause: io::Error) -> Error {
+pub fn read_error(repository: &RelPath, cause: io::Error) -> Error {
     let error = match Errno::from_io_error(&cause) {
         Some(Errno::FBIG) => {
             Error::limit(format!("the refs and reflogs of {repository} are past {} MiB", MAX_REFS_BYTES >> 20))
         }
         _ => Error::io(format!("read the refs of {repository}"), cause),
     };
-    error.advise(way_out(repository))
+    error.advise(advice(repository))
 }
 
-fn way_out(repository: &RelPath) -> String {
+fn advice(repository: &RelPath) -> String {
     format!(
         "to keep the host's, save the sandbox's commits with `git bundle create FILE --all` in the sandbox, discard \
          {repository} and apply the rest; to take the sandbox's, clone that bundle on the host"

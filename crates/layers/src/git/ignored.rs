@@ -154,7 +154,7 @@ impl Side<'_> {
         // The host's alone: a change to it is summed up as git's data, so it could hide a file unseen.
         let exclude = tracked.exclude(trees, directory, &mut self.budget).ok()?;
         let own = self.view.read(trees, &directory.join(b".gitignore"), &mut self.budget).ok()?;
-        exclude.iter().chain(&own).flat_map(|text| parse(text)).map(|it| is_tame(&it).then_some(it)).collect()
+        exclude.iter().chain(&own).flat_map(|text| parse(text)).map(|it| is_safe_to_match(&it).then_some(it)).collect()
     }
 }
 
@@ -165,7 +165,7 @@ fn parse(text: &[u8]) -> Vec<Pattern> {
 }
 
 /// Whether one match is sure to be quick, and to be git's: git ends a pattern at a NUL.
-fn is_tame(Pattern { text, .. }: &Pattern) -> bool {
+fn is_safe_to_match(Pattern { text, .. }: &Pattern) -> bool {
     let stars = || text.split(|byte| *byte != b'*').filter(|run| !run.is_empty());
     !text.contains(&0)
         && stars().count() <= MAX_PATTERN_STARS

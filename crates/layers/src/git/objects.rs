@@ -26,7 +26,7 @@ impl Id {
     }
 
     /// Whether this is an id in full, be it that of zeros.
-    pub fn is_spelt(hex: &[u8]) -> bool {
+    pub fn is_full_hex(hex: &[u8]) -> bool {
         matches!(hex.len(), 40 | 64) && hex.iter().all(u8::is_ascii_hexdigit)
     }
 
@@ -68,7 +68,7 @@ impl<'a> Objects<'a> {
 
     /// False only if the object is certainly missing.
     pub fn may_have(&self, trees: &mut Trees, id: &Id) -> bool {
-        self.look_for(trees, id).unwrap_or(true)
+        self.search(trees, id).unwrap_or(true)
     }
 
     /// Whether it is that of a partial clone, which fetches some objects only when they are needed.
@@ -93,7 +93,7 @@ impl<'a> Objects<'a> {
         }
     }
 
-    fn look_for(&self, trees: &mut Trees, id: &Id) -> io::Result<bool> {
+    fn search(&self, trees: &mut Trees, id: &Id) -> io::Result<bool> {
         let (packs, alternates) = (self.directory.join(b"pack"), self.directory.join(b"info").join(b"alternates"));
         let mut node = |path| self.view.node(trees, path);
         let loose = self.loose(id);

@@ -27,7 +27,7 @@ impl LogEntry {
         let (gap, time) = (until(b' ')?, until(b' ')?);
         let (zone, message) = rest.split_at_checked(5)?;
         let is_valid = old.len() == new.len()
-            && [old, new].into_iter().all(Id::is_spelt)
+            && [old, new].into_iter().all(Id::is_full_hex)
             // Git takes the first `>` for the end of the address.
             && !name.contains(&b'>')
             && gap.is_empty()

@@ -151,11 +151,11 @@ pub fn parse_packed(text: &[u8]) -> Option<BTreeMap<RelPath, Id>> {
     for line in text.split_inclusive(|byte| *byte == b'\n').skip(has_header.into()) {
         let line = line.strip_suffix(b"\n")?;
         if let Some(peeled) = line.strip_prefix(b"^") {
-            (std::mem::take(&mut follows_ref) && Id::is_spelt(peeled)).then_some(())?;
+            (std::mem::take(&mut follows_ref) && Id::is_full_hex(peeled)).then_some(())?;
             continue;
         }
         let (id, name) = line.split_at(line.iter().position(|byte| *byte == b' ')?);
-        follows_ref = Id::is_spelt(id).then_some(true)?;
+        follows_ref = Id::is_full_hex(id).then_some(true)?;
         let name = parse_name(&name[1..]).filter(|_| name != b" HEAD");
         refs.extend(name.filter(is_valid).zip(Id::parse(id)));
     }

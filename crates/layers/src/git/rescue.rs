@@ -9,7 +9,7 @@ use sandboxd_protocol::changes::Rescued;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::files::FileType;
 
-use super::hazards::{self, refusal, unread};
+use super::hazards::{self, read_error, refusal};
 use super::objects::{Id, Objects};
 use super::reflog::LogEntry;
 use super::refs::{self, Refs};
@@ -61,8 +61,8 @@ pub fn plan(
         // A file that the rescue writes replaces what was seen before the refs were read. The journal checks that the
         // host still has that, so a commit that the host makes meanwhile is a conflict.
         let list = refs::table_list(path);
-        let hosts_list = trees.host.node(&list).map_err(|cause| unread(path, cause))?;
-        let mut read = |view| Refs::read(path, view, trees).map_err(|cause| unread(path, cause));
+        let hosts_list = trees.host.node(&list).map_err(|cause| read_error(path, cause))?;
+        let mut read = |view| Refs::read(path, view, trees).map_err(|cause| read_error(path, cause));
         let (old, mut new) = (read(View::HOST)?, read(after)?);
         hazards::check_refs(path, &old, &new, after, trees)?;
         let mut files = Vec::new();
@@ -218,15 +218,15 @@ impl Rescue {
         after: View,
         trees: &mut Trees,
     ) -> Result<()> {
-        let mut look = |view: View, path: &RelPath| view.node(trees, path).step_with(|| format!("look at {path}"));
-        let like = look(View::HOST, repository)?.unwrap_or_default();
+        let mut lstat = |view: View, path: &RelPath| view.node(trees, path).step_with(|| format!("look at {path}"));
+        let like = lstat(View::HOST, repository)?.unwrap_or_default();
         let directory = Node { kind: FileType::Directory, mode: like.mode, owner: like.owner, ..Node::default() };
         for above in path.parent().prefixes() {
-            match look(after, &above)? {
+            match lstat(after, &above)? {
                 Some(node) if node.is_dir() => {}
                 Some(_) => return Err(refusal(repository, &format!("{above} is not a directory"))),
                 None => {
-                    let old = look(View::HOST, &above)?;
+                    let old = lstat(View::HOST, &above)?;
                     self.entries.insert(above.clone(), Entry::made(above, old, directory, Vec::new()));
                 }
             }
@@ -261,7 +261,7 @@ fn as_table(
         reftable::write(&named, last_update).ok_or_else(|| refusal(repository, "too many would need a ref"))?;
     let name = format!("{:#014x}-{last:#014x}-{:08x}.ref", last_update + 1, crc32fast::hash(&table));
     let list = refs::table_list(repository);
-    let names = after.read(trees, &list, &mut { MAX_REFS_BYTES }).map_err(|cause| unread(repository, cause))?;
+    let names = after.read(trees, &list, &mut { MAX_REFS_BYTES }).map_err(|cause| read_error(repository, cause))?;
     let names = names.unwrap_or_default();
     let names = names.split(|byte| *byte == b'\n').filter(|name| !name.is_empty()).chain([name.as_bytes()]);
     let names = names.flat_map(|name| [name, b"\n"].concat()).collect();

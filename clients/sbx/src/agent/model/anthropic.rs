@@ -78,9 +78,9 @@ pub async fn read(mut events: Events, report: &Report) -> Result<Reply, Failure>
                 let cause = format!("the model's server failed: {}", http::error_message(&data));
                 return Err(match text(&event["error"]["type"]) {
                     "overloaded_error" | "api_error" | "rate_limit_error" | "timeout_error" => {
-                        Failure::Passing(cause, None)
+                        Failure::Transient(cause, None)
                     }
-                    _ => Failure::Lasting(cause),
+                    _ => Failure::Permanent(cause),
                 });
             }
             // Pings, the ends of blocks, and the kinds of event that the API may add.
@@ -114,7 +114,7 @@ fn finish(blocks: BTreeMap<u64, Block>, stop: &str, usage: &Value) -> Result<Rep
     for (mut block, input) in blocks.into_values() {
         if let Some(at_start) = block.get("input") {
             let parsed = parse_arguments(&if input.is_empty() { at_start.to_string() } else { input });
-            block["input"] = parsed.clone().unwrap_or_else(|(_, stand_in)| stand_in);
+            block["input"] = parsed.clone().unwrap_or_else(|(_, substitute)| substitute);
             if block["type"] == "tool_use" {
                 let (id, name) = (text(&block["id"]).to_owned(), text(&block["name"]).to_owned());
                 calls.push(ToolCall { id, name, arguments: parsed.map_err(|(cause, _)| cause) });

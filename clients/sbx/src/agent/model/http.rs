@@ -18,7 +18,7 @@ use super::reply::Failure;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long the server may be silent. A local model can take minutes over a long prompt.
-const SILENCE: Duration = Duration::from_secs(600);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 /// One reply as it is on the wire, where each token costs a few hundred bytes.
 const REPLY_BYTES: u64 = 128 << 20;
 /// What is read of an error's body.
@@ -63,8 +63,8 @@ impl Http {
             .max_redirects(0)
             .user_agent(concat!("sbx/", env!("CARGO_PKG_VERSION")))
             .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_per_read(Some(SILENCE))
-            .timeout_per_write(Some(SILENCE));
+            .timeout_per_read(Some(IDLE_TIMEOUT))
+            .timeout_per_write(Some(IDLE_TIMEOUT));
         Ok(Self { agent: config.build().new_agent(), endpoint: Arc::new(endpoint.clone()) })
     }
 
@@ -116,11 +116,11 @@ impl Http {
             _ => "",
         };
         let cause = format!("{} answered {}: {message}{advice}", self.endpoint.url, head.status.as_u16());
-        let is_passing = matches!(head.status.as_u16(), 408 | 409 | 429 | 500..);
-        if header(&head.headers, "x-should-retry").and_then(|word| word.parse().ok()).unwrap_or(is_passing) {
-            Failure::Passing(cause, retry_after(&head.headers, SystemTime::now()))
+        let is_transient = matches!(head.status.as_u16(), 408 | 409 | 429 | 500..);
+        if header(&head.headers, "x-should-retry").and_then(|word| word.parse().ok()).unwrap_or(is_transient) {
+            Failure::Transient(cause, retry_after(&head.headers, SystemTime::now()))
         } else {
-            Failure::Lasting(cause)
+            Failure::Permanent(cause)
         }
     }
 }
@@ -167,7 +167,7 @@ fn read_events(stream: impl BufRead, mut deliver: impl FnMut(String) -> bool) ->
         }
     }
     if stream.limit() == 0 {
-        return Err(Failure::Lasting(format!("the model's reply is longer than {REPLY_BYTES} bytes")));
+        return Err(Failure::Permanent(format!("the model's reply is longer than {REPLY_BYTES} bytes")));
     }
     Ok(())
 }

@@ -59,8 +59,8 @@ impl Model {
             let (cause, asked_pause, retries) = match self.read(self.http.post(body.clone()), report).await {
                 Ok(reply) => return Ok(reply),
                 Err(Failure::Unreachable(cause)) => (cause, None, RETRIES_IF_UNREACHABLE),
-                Err(Failure::Passing(cause, pause)) => (cause, pause, u32::MAX),
-                Err(Failure::Lasting(cause)) => (cause, None, 0),
+                Err(Failure::Transient(cause, pause)) => (cause, pause, u32::MAX),
+                Err(Failure::Permanent(cause)) => (cause, None, 0),
             };
             let cause = self.endpoint.without_key(&cause);
             let pause = asked_pause.unwrap_or_else(|| backoff(attempt));

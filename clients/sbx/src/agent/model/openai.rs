@@ -27,7 +27,7 @@ pub fn request(history: &History) -> Map<String, Value> {
 }
 
 /// A reply so far.
-struct Draft {
+struct PartialReply {
     message: Value,
     /// Each with the `index` that its pieces come under.
     calls: Vec<(Value, Value)>,
@@ -36,14 +36,18 @@ struct Draft {
 }
 
 pub async fn read(mut events: Events, report: &Report) -> Result<Reply, Failure> {
-    let mut draft =
-        Draft { message: json!({ "role": "assistant" }), calls: Vec::new(), stop: None, usage: Usage::default() };
+    let mut partial = PartialReply {
+        message: json!({ "role": "assistant" }),
+        calls: Vec::new(),
+        stop: None,
+        usage: Usage::default(),
+    };
     loop {
         // After the stop reason only the token counts are still to come, and they are not worth a second reply.
         let data = match events.next().await {
             Ok(Some(data)) if data != "[DONE]" => data,
-            Ok(Some(_)) => return draft.finish(),
-            _ if draft.stop.is_some() => return draft.finish(),
+            Ok(Some(_)) => return partial.finish(),
+            _ if partial.stop.is_some() => return partial.finish(),
             Ok(None) => return Err(Failure::broken("the stream ended early")),
             Err(failure) => return Err(failure),
         };
@@ -53,13 +57,13 @@ pub async fn read(mut events: Events, report: &Report) -> Result<Reply, Failure>
         }
         let (choice, usage) = (&chunk["choices"][0], &chunk["usage"]);
         for (field, piece) in choice["delta"].as_object().into_iter().flatten() {
-            draft.add(field, piece, report);
+            partial.add(field, piece, report);
         }
         if !text(&choice["finish_reason"]).is_empty() {
-            draft.stop = Some(text(&choice["finish_reason"]).to_owned());
+            partial.stop = Some(text(&choice["finish_reason"]).to_owned());
         }
         if usage.is_object() {
-            draft.usage = Usage {
+            partial.usage = Usage {
                 input_tokens: count(&usage["prompt_tokens"]),
                 cached_tokens: count(&usage["prompt_tokens_details"]["cached_tokens"]),
                 output_tokens: count(&usage["completion_tokens"]),
@@ -68,7 +72,7 @@ pub async fn read(mut events: Events, report: &Report) -> Result<Reply, Failure>
     }
 }
 
-impl Draft {
+impl PartialReply {
     /// Fields that we do not know are kept too, since a server may need its own back. An empty `reasoning_content`
     /// counts: DeepSeek refuses a call that is replayed without it.
     fn add(&mut self, field: &str, piece: &Value, report: &Report) {
@@ -126,8 +130,8 @@ impl Draft {
             if text(written).trim().is_empty() {
                 *written = "{}".into();
             }
-            let arguments = parse_arguments(text(written)).map_err(|(cause, stand_in)| {
-                *written = stand_in.to_string().into();
+            let arguments = parse_arguments(text(written)).map_err(|(cause, substitute)| {
+                *written = substitute.to_string().into();
                 cause
             });
             let (id, name) = (text(&call["id"]).to_owned(), text(&call["function"]["name"]).to_owned());

@@ -37,12 +37,12 @@ pub enum Stop {
 pub enum Failure {
     Unreachable(String),
     /// Another attempt may succeed, after the pause that the server asks for.
-    Passing(String, Option<Duration>),
-    Lasting(String),
+    Transient(String, Option<Duration>),
+    Permanent(String),
 }
 
 impl Failure {
     pub fn broken(cause: impl std::fmt::Display) -> Self {
-        Self::Passing(format!("the model's reply broke off: {cause}"), None)
+        Self::Transient(format!("the model's reply broke off: {cause}"), None)
     }
 }

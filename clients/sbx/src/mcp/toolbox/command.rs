@@ -34,8 +34,8 @@ pub async fn run(link: &Link, params: &Map<String, Value>, budget: usize, limits
     }
 
     // The command's own timeout ends it well before the longer wait is over.
-    let patience = timeout + DEFAULT_WAIT;
-    let wait = WaitForProcess { pid, timeout_ms: Some(Millis(limits.shortens(patience).unwrap_or(patience))) };
+    let longest_wait = timeout + DEFAULT_WAIT;
+    let wait = WaitForProcess { pid, timeout_ms: Some(Millis(limits.shortens(longest_wait).unwrap_or(longest_wait))) };
     let waited = link.call_until(WaitForProcess::NAME, &wait, limits.cancel.cancelled()).await;
     if limits.cancel.is_cancelled() {
         link.call(&KillProcess { pid, signal: Some(Signal::KILL) }).await?;
