@@ -62,7 +62,8 @@ impl Client {
         Ok(self.last_id)
     }
 
-    /// The daemon stops reading while its answers are not taken, so they are taken meanwhile.
+    /// Waits until the socket is writable. The daemon stops reading while its answers go unread, so this reads them
+    /// meanwhile.
     fn wait_for_room(&mut self) -> Result<()> {
         let timeout = self.stream().write_timeout().ok().flatten().and_then(|timeout| Timespec::try_from(timeout).ok());
         let mut socket = [PollFd::new(self.stream.get_ref(), PollFlags::IN | PollFlags::OUT)];

@@ -77,7 +77,7 @@ pub fn daemon_program() -> Result<PathBuf> {
     })
 }
 
-/// Whoever listens gets the caller's environment and commands.
+/// Checks that the daemon runs as root or as this user, since it will get the caller's environment and commands.
 fn trusted(stream: UnixStream, socket: &Path) -> Result<Client> {
     // Not `socket_peercred`, which cannot hold the pid 0 that a daemon outside this PID namespace has.
     let peer = nix::sys::socket::getsockopt(&stream, nix::sys::socket::sockopt::PeerCredentials);

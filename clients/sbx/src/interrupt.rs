@@ -1,4 +1,4 @@
-//! What an interrupt means for `sbx` itself, once it has passed it on to the command that it stands for.
+//! How `sbx` itself ends after it has forwarded an interrupt to the sandboxed command.
 
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::SeqCst;
@@ -15,7 +15,8 @@ use crate::output;
 /// After one of these, a run never counts as a success.
 pub const SIGNALS: [Signal; 4] = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM];
 
-/// How long one write may be stuck after an interrupt. The command's end is queued behind it.
+/// How long one write of output may block after an interrupt before `sbx` gives up. The command's exit status is queued
+/// behind that write.
 const STUCK_WRITE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The `si_code` of a signal that a terminal sent.
 const SI_KERNEL: i32 = 0x80;
@@ -76,7 +77,7 @@ pub fn writing<T>(write: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Lets the thread that takes signals see that the other is stuck in [`writing`] after an interrupt.
+/// Lets the signal thread notice that the output thread is blocked in [`writing`] after an interrupt.
 #[derive(Default)]
 pub struct Watch(Option<(u64, Instant)>);
 
@@ -106,7 +107,7 @@ impl Watch {
     }
 }
 
-/// A blocked signal is delivered even if it is set to be ignored.
+/// Whether SIGHUP is set to be ignored. A signalfd receives a blocked signal even then, so the caller has to check.
 pub fn is_under_nohup() -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());

@@ -39,7 +39,7 @@ pub enum Sink {
 /// What the threads share.
 struct Link {
     writer: Mutex<FrameWriter>,
-    /// Input that is sent and not yet taken.
+    /// Bytes of input that were sent and that the daemon has not acknowledged yet.
     in_window: Mutex<usize>,
     room: Condvar,
 }
@@ -78,7 +78,7 @@ pub fn drive(client: Client, sink: &mut Sink) -> Result<(Outcome, u8)> {
                 link.room.notify_one();
             }
             Down::Exit(outcome) => {
-                // The command took its writes for done, so only `sbx` can say that they were lost.
+                // The command's own writes succeeded, so only `sbx` can report that the output was lost.
                 failure
                     .map_or(Ok(()), |cause| Err(sandboxd_protocol::Error::io("write the command's output", cause)))?;
                 let code = interrupt::exit_code(&outcome);
@@ -140,7 +140,8 @@ impl Link {
                 Err(Errno::AGAIN | Errno::INTR) => {
                     let _ = rustix::event::poll(&mut [PollFd::new(&stdin, PollFlags::IN)], None);
                 }
-                // In the background. Nothing tells a running job that it has been brought back.
+                // A background job gets EIO from its terminal. No signal tells a running job that it is in the
+                // foreground again, so poll.
                 Err(Errno::IO) if rustix::termios::tcgetpgrp(&stdin).is_ok() => {
                     std::thread::sleep(Duration::from_millis(200))
                 }

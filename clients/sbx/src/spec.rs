@@ -1,4 +1,4 @@
-//! The SPEC flags.
+//! The flags that describe a sandbox, and how they become a [`Spec`].
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -183,12 +183,14 @@ pub fn absolute(path: &Path) -> Result<String> {
     unicode(&std::path::absolute(path).with_context(|| format!("find `{}`", path.display()))?)
 }
 
-/// After a failed login it is empty, and never sent: the connection reports that failure.
+/// The caller's environment and umask. After a failed `--host` login they are empty, and never sent: the connection
+/// reports that failure.
 fn caller() -> Caller {
     remote().map_or_else(Caller::this_process, |remote| remote.caller().cloned().unwrap_or_default())
 }
 
-/// A path that cannot be from the workspace. On another machine there is no current directory to start from.
+/// Makes absolute a path that the daemon cannot resolve against the workspace. With `--host` a relative one is refused,
+/// as there is no current directory on that machine.
 fn anchored(flag: &str, path: &Path) -> Result<String> {
     if let Ok(below) = path.strip_prefix("~") {
         let home = caller().env.remove("HOME");

@@ -28,7 +28,7 @@ struct Entry {
 pub struct Question {
     pub shown: PendingApproval,
     pub prefixes: Vec<Prefix>,
-    /// The workspace as it is, not as it is shown.
+    /// The workspace's exact path. The one in `shown` is escaped and may be cut.
     pub workspace: String,
 }
 
@@ -50,7 +50,7 @@ impl Pending {
             entries.len() >= MAX_PENDING || entries.iter().filter(|entry| own(entry)).count() >= MAX_PENDING_PER_SANDBOX
         };
         if full(&entries) {
-            // A refusal that nobody came back for need not keep its place.
+            // Make room by dropping the denied approvals that no call is waiting on.
             entries.retain(|entry| *entry.answer.borrow() != Some(Answer::Deny) || entry.answer.receiver_count() > 0);
         }
         if full(&entries) {

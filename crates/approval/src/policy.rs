@@ -44,7 +44,7 @@ impl Policy {
         Self { mode, ..Self::default() }
     }
 
-    /// Whether every call is allowed unread.
+    /// Whether every call is allowed without being classified.
     pub fn is_off(&self) -> bool {
         self.mode == Mode::Off && self.deny.is_empty()
     }

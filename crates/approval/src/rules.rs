@@ -28,7 +28,7 @@ pub struct Prefix {
     pub words: Vec<String>,
     /// No further argument may follow.
     pub exact: bool,
-    /// Where an exact one holds, from the workspace.
+    /// For an exact prefix, the directory in which it applies, relative to the workspace.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub directory: String,
 }

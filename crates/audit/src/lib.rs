@@ -25,7 +25,7 @@ use crate::limits::{
 };
 
 const VERSION: u32 = 1;
-/// How every entry starts. Inside a string its quotes would be escaped.
+/// How every entry starts. These bytes cannot occur inside a JSON string, where the quotes would be escaped.
 const START: &[u8] = br#"{"version":"#;
 const DEFAULT_PAGE_ENTRIES: usize = 100;
 
@@ -34,7 +34,7 @@ pub struct AuditLog {
     uid: u32,
     /// The open file, and its size after our last entry.
     current: Mutex<Option<(File, u64)>>,
-    /// The entries that wait for room. They are written before any other.
+    /// The entries that wait for disk space. They are written before any other.
     waiting: Mutex<VecDeque<AuditEntry>>,
 }
 
@@ -61,7 +61,8 @@ impl AuditLog {
         page.map_err(|cause| Error::io("finish file work", io::Error::other(cause)))?
     }
 
-    /// The last try to write the entries that wait for room. The error says how many are lost.
+    /// Tries once more to write the entries that wait for disk space, before the worker exits. The error says how many
+    /// are lost.
     pub fn flush(&self) -> Result<()> {
         let mut waiting = self.waiting.lock();
         let written = self.append_waiting(&mut waiting);

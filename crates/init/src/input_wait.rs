@@ -1,7 +1,7 @@
 //! Tells from `/proc` whether a terminal's foreground job is blocked reading that terminal.
 //!
-//! The processes are hostile. This only looks: it never stops or traces one, opens none of their files, and gives up
-//! with `Unknown` when a look would cost too much.
+//! The processes are hostile. A probe only reads `/proc`: it never stops or traces a process, opens none of their
+//! files, and answers `Unknown` when it would take too long.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -32,12 +32,12 @@ const CONTROLLING_TERMINAL: u64 = libc::makedev(5, 0);
 pub enum InputWait {
     /// A thread is blocked until the terminal has input.
     Reading,
-    /// No thread is: all are asleep in other calls.
+    /// No thread is reading the terminal: all are asleep in other system calls.
     NotReading,
-    /// No thread is, but one is runnable, stopped or waiting for a disk, or the job has ended and its shell has yet to
-    /// notice. It holds the job's processor time so far, which tells work from a stall.
+    /// No thread is reading the terminal, but one is runnable, stopped or waiting for a disk, or the job has ended and
+    /// its shell has yet to notice. The value is the job's CPU time so far, which tells work from a stall.
     Busy(Duration),
-    /// None was seen to be, but some could not be inspected, as when a process is not dumpable.
+    /// No thread was seen reading the terminal, but some could not be inspected, as when a process is not dumpable.
     Unknown,
 }
 

@@ -24,9 +24,9 @@ pub struct Changes {
 /// For each of [`Changes::add`], the errno if it could not be made.
 pub type Errors = Vec<Option<i32>>;
 
-/// `root` stands for `/`.
+/// Removes and adds placeholders. Their paths are resolved from `root`.
 pub fn change(root: BorrowedFd<'_>, changes: &Changes) -> Errors {
-    // One that cannot be removed does no harm. One that is inside another sorts after it.
+    // A placeholder that cannot be removed does no harm. The reverse order removes a nested one before its parent.
     changes.remove.iter().rev().for_each(|path| _ = remove(root, path.as_path()));
     changes.add.iter().map(|path| add(root, path.as_path()).err().map(Errno::raw_os_error)).collect()
 }
@@ -38,7 +38,7 @@ fn add(root: BorrowedFd<'_>, path: &Path) -> rustix::io::Result<()> {
         dir = open_or_make(dir.as_fd(), name.as_ref(), if names.peek().is_some() { WRITABLE } else { READ_ONLY })?;
     }
     match open_or_make(dir.as_fd(), Path::new(".git"), READ_ONLY) {
-        // Anything of that name will do.
+        // Git only checks that `.git` exists, so a file or a link of that name will do.
         Ok(_) | Err(Errno::NOTDIR | Errno::LOOP) => Ok(()),
         Err(cause) => Err(cause),
     }
@@ -63,7 +63,8 @@ fn open_or_make(parent: BorrowedFd<'_>, name: &Path, mode: u32) -> rustix::io::R
     }
 }
 
-/// Changes the names in `dir`, which may itself be a placeholder.
+/// Runs `change`, which adds or removes an entry of `dir`. If `dir` is a read-only placeholder, it is writable
+/// meanwhile.
 fn edit(dir: BorrowedFd<'_>, change: impl Fn() -> rustix::io::Result<()>) -> rustix::io::Result<()> {
     match change() {
         Err(Errno::ACCESS) if rustix::fs::fstat(dir)?.st_mode & 0o7777 == READ_ONLY => {

@@ -7,7 +7,7 @@ use sandboxd_protocol::error::Context;
 use sandboxd_protocol::spec::Need;
 use sandboxd_protocol::{Error, Result};
 
-/// The one place where a reader can write. `/tmp` will not do, as a workspace can be below it.
+/// The one directory in which a read-only command can write. `/tmp` will not do, as a workspace can be below it.
 pub const SCRATCH_DIR: &str = "/run/sbx-tmp";
 
 /// Restricts this process, which is in a sandbox already, and its children.

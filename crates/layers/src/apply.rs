@@ -1,4 +1,5 @@
-//! Decides whether an apply may go ahead with what its plan takes.
+//! Applies a layer's changes: refuses conflicts and sensitive changes that the caller has not allowed, and hands the
+//! rest to the journal.
 
 use std::hash::{BuildHasher, Hash, Hasher, RandomState};
 use std::os::fd::BorrowedFd;
@@ -22,9 +23,10 @@ use crate::{Layer, Workspace, rebuild};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Sensitive {
-    /// The first of them.
+    /// The paths of the sensitive changes, at most [`MAX_NOTES`].
     pub paths: Vec<String>,
-    /// It changes with the name, mode or content of any sensitive change, and is for this process alone.
+    /// A hash of the name, mode and content of every sensitive change. Its key is random, so it can be compared only
+    /// within this process.
     pub digest: u64,
 }
 

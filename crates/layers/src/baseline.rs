@@ -1,4 +1,5 @@
-//! Tells whether the host changed a path behind the sandbox's back, without ever scanning the workspace.
+//! Finds conflicts: whether the host changed a path since the sandbox was made, without ever scanning the whole
+//! workspace.
 //!
 //! The baseline starts as one instant: a file whose change time is not before it has changed. Each scan then
 //! records what the host has at the paths that the sandbox changed, and each apply what it left there, and from then
@@ -47,7 +48,7 @@ impl Seen {
     fn matches(self, now: Option<Node>) -> bool {
         match (self, now) {
             (Self::Absent, None) => true,
-            // Replacing one name of a file moves the change time of its other names.
+            // Replacing one hard link of a file updates the ctime of its other links.
             (Self::Present(then), Some(now)) => {
                 now.is_still(&then) && (now.is_dir() || now.changed == then.changed || now.links != then.links)
             }
@@ -57,7 +58,8 @@ impl Seen {
 }
 
 impl Baseline {
-    /// Takes the host as it is now. `directory` is one of our own.
+    /// A baseline that accepts the host's files as they are now. `directory` is one of ours, and is touched to read the
+    /// filesystem's clock.
     pub fn now(directory: impl AsFd) -> Result<Self> {
         Ok(Self { since: next_file_time(directory).step("read the file-time clock")?, seen: BTreeMap::new() })
     }
@@ -66,8 +68,8 @@ impl Baseline {
         json_file::load(&layer.directory, BASELINE)
     }
 
-    /// On a full disk the earlier baseline stays, so that the changes can still be reviewed and discarded. It makes
-    /// conflicts of what this one would have accepted.
+    /// Saves the baseline. On a full disk the earlier one stays, so that the changes can still be reviewed and
+    /// discarded; some paths that this one accepts then show as conflicts.
     pub fn save(&self, layer: &Layer) -> Result<()> {
         json_file::save(&layer.directory, BASELINE, self)
             .or_else(|error| if disk::is_full(&error) { Ok(()) } else { Err(error) })
@@ -85,7 +87,8 @@ impl Baseline {
             let Some(directory) = host.node(&path)? else { break };
             let is_another = match self.seen.get(&path) {
                 Some(Seen::Present(then)) => then.inode != directory.inode,
-                // A new name inside moves both of its times, and a rename only one.
+                // Adding an entry to a directory updates its ctime and its mtime. Renaming the directory updates only
+                // its ctime.
                 _ => self.is_recent(directory.changed) && directory.changed != directory.modified,
             };
             if is_another && self.had_names_changed(&above.0, &above.1) {

@@ -107,7 +107,7 @@ pub enum Recovery {
     Undone,
 }
 
-/// Takes a journal to its end. It may be interrupted and run again.
+/// Finishes or undoes the journalled apply or discard, if there is one. It may be interrupted and run again.
 pub fn recover(layer: &Layer, workspace: BorrowedFd<'_>) -> Result<Recovery> {
     if !tree::exists(&layer.directory, JOURNAL).step("look for an interrupted apply")? {
         rebuild::remove_unused_uppers(layer)?;
@@ -138,7 +138,7 @@ pub fn recover(layer: &Layer, workspace: BorrowedFd<'_>) -> Result<Recovery> {
     Ok(if journal.phase == Phase::Placed { Recovery::Finished } else { Recovery::Undone })
 }
 
-/// Notes our own work in the baseline, so that it is not taken for the host's.
+/// Records the apply's own writes in the baseline, so that they are not later taken for changes by the host.
 fn record(layer: &Layer, workspace: BorrowedFd<'_>, journal: &Journal) -> Result<()> {
     let mut baseline = Baseline::load(layer)?;
     let mut host = Tree::open(workspace, ".", Access::Read).step("open the workspace")?;
@@ -285,7 +285,8 @@ impl Host {
         match step.new {
             Some(new) if old.is_dir() && new.is_dir() => {}
             _ if old.is_dir() => fs::unlinkat(parent, name, AtFlags::REMOVEDIR)?,
-            // Kept by a second name where that is possible, so that a reader never finds the file missing.
+            // The old file is kept as a hard link where that is possible, so that a reader never finds its name
+            // missing.
             Some(new)
                 if !new.is_dir() && fs::linkat(parent, name, &self.staging_dir, &kept, AtFlags::empty()).is_ok() => {}
             _ => fs::renameat(parent, name, &self.staging_dir, &kept)?,
@@ -383,7 +384,7 @@ impl Host {
     }
 }
 
-/// Renames onto a name that was just seen to be free. Some filesystems, NFS among them, cannot insist on that.
+/// Renames onto a name that was just seen to be free. Some filesystems, NFS among them, lack `RENAME_NOREPLACE`.
 fn move_in(staging_dir: BorrowedFd<'_>, staged: &str, parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<()> {
     match fs::renameat_with(staging_dir, staged, parent, name, RenameFlags::NOREPLACE) {
         Err(Errno::INVAL) => Ok(fs::renameat(staging_dir, staged, parent, name)?),
@@ -391,7 +392,8 @@ fn move_in(staging_dir: BorrowedFd<'_>, staged: &str, parent: BorrowedFd<'_>, na
     }
 }
 
-/// Whoever can write in `parent` could have put another directory in place of ours, for root to give away.
+/// Sets the owner of a directory that we just made, if it is still empty. Whoever can write in `parent` could have
+/// swapped in another, which root must not `chown`.
 fn give_new_directory(parent: BorrowedFd<'_>, name: &[u8], owner: (u32, u32)) -> io::Result<()> {
     let made = tree::open_directory(parent, name)?;
     if !tree::names(&made, 1)?.is_empty() {

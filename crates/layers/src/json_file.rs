@@ -41,7 +41,7 @@ pub fn save(directory: impl AsFd, name: &str, data: &impl Serialize) -> Result<(
         fs::renameat(&directory, DRAFT, &directory, name)?;
         Ok(fs::fsync(&directory)?)
     };
-    // Part of a draft would hold on to the last of a full disk.
+    // A partly written temporary file is removed, or it would keep the last free space of a full disk.
     let replaced = replace().inspect_err(|_| drop(tree::remove_all(&directory, DRAFT)));
     replaced.step_with(|| format!("write the sandbox's {name}")).map_err(disk::blame_state)
 }

@@ -38,7 +38,7 @@ pub struct Metadata {
     pub spec: serde_json::Value,
 }
 
-/// One sandbox's changes. No other process can open it until this is dropped; calls on it take turns.
+/// One sandbox's changes. No other process can open it until this is dropped, and its methods run one at a time.
 pub struct Layer {
     pub(crate) directory: OwnedFd,
     metadata: Metadata,

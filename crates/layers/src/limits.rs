@@ -1,4 +1,4 @@
-//! The bounds on what a sandbox's files can make the worker do.
+//! The limits on what a sandbox's files can make the worker do.
 
 use std::time::Duration;
 

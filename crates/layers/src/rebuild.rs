@@ -32,7 +32,8 @@ pub fn build(
     remaining: &[&Entry],
     applied: &[&Entry],
 ) -> Result<()> {
-    // Part of one would hold on to the last of a full disk. If it cannot be removed, the next call says so.
+    // A partly built directory is removed, or it would keep the last free space of a full disk. If that fails, the next
+    // call reports it.
     fill(layer, workspace, trees, remaining, applied)
         .inspect_err(|_| drop(remove_unused_uppers(layer)))
         .map_err(disk::blame_state)
@@ -64,8 +65,9 @@ fn fill(
     if remaining.is_empty() { fs::fsync(&layer.directory) } else { fs::syncfs(&layer.directory) }.step(step)
 }
 
-/// The files that can be kept without copying. One that was copied up cannot: its mark names the host's file, and if
-/// that shows again, as when half of a rename is discarded, the kernel answers `ESTALE` for one of the two.
+/// The files that can be hard-linked into the new upper directory. One that was copied up cannot: its `origin` xattr
+/// names the host's file, and if that shows again, as when half of a rename is discarded, the kernel answers `ESTALE`
+/// for one of the two.
 fn linkable<'a>(trees: &mut Trees, entries: &[&'a Entry], workspace: Workspace<'_>) -> Result<BTreeSet<&'a RelPath>> {
     let in_upper = |entry: &&&Entry| entry.source.is_none() && entry.new.is_some_and(|new| new.kind == FileType::File);
     let paths: Vec<_> = entries.iter().filter(in_upper).map(|entry| &entry.path).collect();
@@ -91,7 +93,8 @@ pub fn clear(layer: &Layer, workspace: BorrowedFd<'_>) -> Result<()> {
     cleared.and_then(|()| restore_upper(layer, workspace)).step("remove the sandbox's changes")
 }
 
-/// Takes a file or a tree out of its directory in one step, and then removes it. [`remove_unused_uppers`] ends that if need be.
+/// Renames a file or a tree out of its directory, and then removes it. After an interruption, [`remove_unused_uppers`]
+/// finishes the removal.
 pub fn remove_atomically(layer: &Layer, parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<()> {
     fs::renameat(parent, name, &layer.directory, PREVIOUS)?;
     remove_or_set_aside(layer, PREVIOUS)

@@ -34,7 +34,7 @@ impl Store {
     pub fn sweep(&self) -> Result<()> {
         for name in self.names()?.iter().filter(|name| name.starts_with(".new-") || name.starts_with(".gone-")) {
             if let Ok(_lock) = self.with_store_locked(|| self.lock(name)) {
-                // It holds nobody's data, and the next sweep tries again.
+                // A failure is ignored: the directory holds no changes that are wanted, and the next sweep tries again.
                 let _ = tree::remove_all(&self.directory, name);
             }
         }
@@ -109,7 +109,8 @@ impl Store {
         Ok(names)
     }
 
-    /// Runs `work` while nobody else has a draft that is made and not yet locked.
+    /// Runs `work` under the store's `flock`, so that no sweep can remove a `.new-` directory between its creation and
+    /// its own lock.
     fn with_store_locked<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let step = "lock the stored sandboxes";
         let store = tree::open_directory(&self.directory, ".").step(step)?;

@@ -69,14 +69,14 @@ impl From<Metadata> for Node {
     }
 }
 
-/// What to do about our own files whose mode shuts us out.
+/// What to do about files that we own but whose mode denies us access.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
     /// Nothing: the tree must not change.
     AsIs,
-    /// Lend ourselves the right to read, for as long as it takes.
+    /// Add the owner's read permission while the file is open, and then restore the mode.
     Read,
-    /// And the right to write in directories.
+    /// As `Read`, and add the owner's write permission to directories.
     Write,
 }
 
@@ -123,7 +123,8 @@ impl Tree {
         self.find(path)?.map_or(Ok(Vec::new()), |directory| names(directory, MAX_ENTRIES + 1))
     }
 
-    /// Opens a regular file or directory for reading. What was lent lasts as long as the first handle.
+    /// Opens a regular file or directory for reading. Any permission that was added lasts until the [`Handle`] is
+    /// dropped.
     pub fn open_readable(&mut self, path: &RelPath) -> io::Result<(Handle, File)> {
         let access = self.access;
         let file = locate(self.parent(path)?, path.name(), OFlags::empty())?.ok_or(Errno::NOENT)?;
@@ -231,7 +232,7 @@ pub fn is_gone(cause: &io::Error) -> bool {
     matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::StaleNetworkFileHandle)
 }
 
-/// Gives a file that we made its owner. Only root can; anyone else sets the group if they are in it.
+/// Sets the owner of a file that we made. Only root can; anyone else sets the group if they are in it.
 pub fn set_owner(parent: BorrowedFd<'_>, name: &[u8], (user, group): (u32, u32)) -> io::Result<()> {
     let made = fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?;
     if (made.st_uid, made.st_gid) == (user, group) {

@@ -66,7 +66,7 @@ impl<'a> View<'a> {
     }
 }
 
-/// Reads a file and takes its size out of `budget`. It is `EFBIG` if that does not reach.
+/// Reads a file and subtracts its size from `budget`. Fails with `EFBIG` if the file is larger than that.
 pub fn read_within(file: &File, budget: &mut u64) -> io::Result<Vec<u8>> {
     let size = file.metadata()?.len();
     *budget = budget.checked_sub(size).ok_or(Errno::FBIG)?;

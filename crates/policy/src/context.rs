@@ -13,7 +13,7 @@ pub struct Context {
     pub reserved_id: u32,
     /// The daemon's socket and state directory.
     pub daemon_paths: Vec<PathBuf>,
-    /// For clients that send no environment.
+    /// The environment that is assumed for a client that sends none.
     pub default_env: BTreeMap<String, String>,
 }
 

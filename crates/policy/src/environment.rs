@@ -16,7 +16,7 @@ const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sb
 #[derive(Debug, Clone)]
 pub struct CallerEnv {
     pub variables: BTreeMap<String, String>,
-    /// Free of links. It may not exist on the host.
+    /// The home directory, with links resolved. It may not exist on the host.
     pub home: PathBuf,
     /// Whether the client sent the variables.
     from_client: bool,

@@ -66,7 +66,8 @@ fn with_entry(table: String, id: u32, line: String) -> Option<String> {
     (!listed).then(|| format!("{table}{}{line}\n", if table.ends_with('\n') || table.is_empty() { "" } else { "\n" }))
 }
 
-/// Who commits, and nothing else: git's settings can hold tokens and name credential helpers.
+/// A git configuration with only the user's name, address and default branch. The rest can hold tokens and name
+/// credential helpers.
 fn git_identity(files: &[PathBuf]) -> Option<String> {
     const KEPT: [(&str, &str); 3] = [("user", "name"), ("user", "email"), ("init", "defaultbranch")];
     let mut identity = String::new();

@@ -37,7 +37,7 @@ pub fn mounts(
         steps.push((&grant.path, MountKind::Host { access, owners }));
     }
 
-    // A link or a seed goes only where the sandbox has a directory of its own and nothing else to put there.
+    // A link or a generated file is created only on the sandbox's own tmpfs, and only where no grant needs the path.
     let is_free = |path: &Path| {
         !view.is_from_host(path) && !is_reserved(path) && !view.grants.iter().any(|grant| grant.path.starts_with(path))
     };
@@ -59,7 +59,8 @@ pub fn mounts(
     Ok((steps.into_iter().map(mount).collect::<Result<_>>()?, fds))
 }
 
-/// Pins, then protections, then what is hidden, so that each wins over the one before.
+/// The mounts that guard paths, in this order so that each wins over the one before: pins (bind mounts that stop a
+/// rename), read-only binds, and the mounts that hide.
 fn guards<'a>(view: &'a View, links: &BTreeSet<&'a Link>) -> Vec<(&'a Path, MountKind)> {
     let covered = |hides: bool| {
         let covers = view.covers.iter().filter(move |cover| cover.kind.hides() == hides);
@@ -76,7 +77,8 @@ fn guards<'a>(view: &'a View, links: &BTreeSet<&'a Link>) -> Vec<(&'a Path, Moun
         }
     }
 
-    // A mount point cannot be renamed, but its parent can, and then the next sandbox would miss it.
+    // A mount point cannot be renamed, but its parent can, and the next sandbox would then not guard the moved file. So
+    // each such parent is made a mount point too.
     let is_grant = |path: &Path| view.grants.iter().any(|grant| grant.path == path);
     let inner = hidden.iter().chain(&protected).copied().chain(view.grants.iter().map(|grant| grant.path.as_path()));
     let parents = inner.flat_map(|path| path.ancestors().skip(1));

@@ -1,4 +1,5 @@
-//! The size of everything that a profile or a workspace can make the policy read, and the least that it may ask for.
+//! The limits on what a profile or a workspace can make the policy read, and the smallest resource limits that a
+//! profile may set.
 
 /// Directories read in one search for git worktrees. Each worktree is one, and is watched.
 pub const WORKTREE_DIRECTORIES: usize = 4096;
@@ -6,7 +7,8 @@ pub const WORKTREE_DIRECTORIES: usize = 4096;
 /// The processor time of that search.
 pub const WORKTREE_SEARCH_TIME: std::time::Duration = std::time::Duration::from_secs(1);
 
-/// In a grant that is no repository: the directories that are listed to find some, and the names tried in each.
+/// In a grant that is not itself a repository: how many subdirectories are listed in the search for repositories, and
+/// how many entries of each are tried.
 pub const LISTINGS_IN_A_GRANT: usize = 64;
 
 /// Profiles in a chain of `extends`.

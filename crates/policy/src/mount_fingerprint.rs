@@ -1,5 +1,5 @@
-//! Which of the host's files a plan's mounts stand on, to tell whether a sandbox that was made a moment ago is the
-//! one that would be made now.
+//! Identifies the host files that a plan mounts or mounts over. Equal fingerprints mean that a sandbox which was
+//! started earlier has the mounts that a new one would get.
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -18,7 +18,8 @@ pub struct MountFingerprint {
 }
 
 impl MountFingerprint {
-    /// `None` if there is no telling. `sources` are the descriptors of the mounts that come from the host.
+    /// `None` if a file or the mount table cannot be inspected. `host_fds` are the descriptors of the mounts that come
+    /// from the host.
     pub(crate) fn of(mounts: &[Mount], host_fds: &[OwnedFd]) -> Option<Self> {
         let mount_changes = mount_changes()?;
         let is_cover = |mount: &&Mount| {
@@ -29,7 +30,8 @@ impl MountFingerprint {
         let identify = |(dir, path): (BorrowedFd<'_>, &Path)| {
             let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
             let file = rustix::fs::statx(dir, path, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME).ok()?;
-            // Where no birth is recorded, a new file can have the inode of the one that it replaced.
+            // A new file can reuse the inode number of the one that it replaced. The birth time tells them apart, or
+            // the change time where the filesystem records no birth.
             let has_birth = StatxFlags::from_bits_retain(file.stx_mask).contains(StatxFlags::BTIME);
             let time = if has_birth { file.stx_btime } else { file.stx_ctime };
             Some((file.stx_ino, (time.tv_sec, time.tv_nsec), [file.stx_uid, file.stx_gid, file.stx_mode.into()]))

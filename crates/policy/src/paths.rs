@@ -14,7 +14,7 @@ use crate::view::View;
 
 #[derive(Debug)]
 pub struct Opened {
-    /// Free of links.
+    /// Where the file really is: a path with no link in it.
     pub path: PathBuf,
     pub fd: OwnedFd,
     pub links: Vec<Link>,

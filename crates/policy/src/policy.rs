@@ -21,7 +21,7 @@ use crate::{generated, layout, limits, resolve};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Mapping {
     Try,
-    /// A launcher has found that they cannot be.
+    /// A launcher has found that these filesystems cannot be ID-mapped.
     Impossible,
 }
 
@@ -35,9 +35,10 @@ pub struct Policy {
     pub network_rules: Network,
     /// One for each host mount in the plan.
     pub sources: Vec<OwnedFd>,
-    /// What the mounts stand on. A copy has none, since its changes are its own.
+    /// Identifies the mounted host files, so that a started sandbox can be reused. A copy-on-write sandbox has none,
+    /// since it is never reused.
     pub fingerprint: Option<MountFingerprint>,
-    /// What commands start with.
+    /// The variables that commands start with.
     pub env: BTreeMap<String, String>,
     pub caller_env: CallerEnv,
     pub guards: GuardCheck,

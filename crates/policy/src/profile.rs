@@ -69,7 +69,7 @@ impl Profile {
         }
     }
 
-    /// Everything in one, as if it were a file that extends nothing.
+    /// The whole chain merged, as if it were one file that extends nothing.
     pub fn merged(&self) -> ProfileFile {
         merge(self.built_in.clone(), self.own.clone())
     }
@@ -106,7 +106,8 @@ impl Profile {
         Err(self.blame("mode", Error::invalid(format!("{problem}; remove one of them, or use the mode `allowlist`"))))
     }
 
-    /// `spec`, which this was loaded for, in a form that gives the same rules whatever becomes of the files.
+    /// `spec`, which this profile was loaded for, with the profile files' rules copied into it. It gives the same rules
+    /// even if those files change.
     pub fn pin(&self, spec: Spec) -> Spec {
         let ProfileFile { extends: _, filesystem, network, env, limits, layers, approval } = self.own.clone();
         Spec {

@@ -1,4 +1,5 @@
-//! Holds a profile's paths against the host, and settles which grants and covers a sandbox gets.
+//! Resolves a profile's paths on the host, and decides a sandbox's grants (paths that it sees) and covers (paths that
+//! are hidden or kept read-only).
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -164,7 +165,7 @@ impl Resolver<'_> {
                 self.grant(found, kind);
             }
         }
-        // Last, since a grant of one of its entries is deeper.
+        // A grant of `/` comes last, so that a grant of one of its entries wins over it.
         of_root.into_iter().for_each(|kind| self.grant_root(kind));
         for (written, path, links) in followed {
             if let Some(link) = self.untrusted_link(&links) {
@@ -187,7 +188,7 @@ impl Resolver<'_> {
         })
     }
 
-    /// The root is the sandbox's own, so a grant of `/` is one of each entry in it that is not private.
+    /// The rootfs is the sandbox's own, so a grant of `/` becomes a grant of each top-level entry that is not private.
     fn grant_root(&mut self, kind: GrantKind) {
         for entry in Path::new("/").read_dir().into_iter().flatten().flatten() {
             if let Ok(found) = paths::open(&entry.path())
@@ -279,7 +280,8 @@ impl Resolver<'_> {
     fn cover(&mut self, path: &Path, kind: CoverKind) -> Result<()> {
         let found = match paths::open(path) {
             Ok(found) => found,
-            // The daemon makes it again, and a cover can only go on a path that exists.
+            // The daemon will create this path again, and it would then be visible: only a path that exists can be
+            // covered.
             Err(cause) if is_absent(&cause) && kind == CoverKind::Daemon && self.resolved.view.is_from_host(path) => {
                 return Err(Error::busy(format!(
                     "the daemon's own {} was removed, and cannot be hidden until it is back; \
@@ -294,7 +296,7 @@ impl Resolver<'_> {
                 return Err(error.advise("make its directory searchable"));
             }
         };
-        // In a copy these can be changed, and are marked when the changes are reviewed.
+        // In a copy-on-write workspace these paths stay writable. The review of the changes flags them as sensitive.
         if kind == CoverKind::DefaultProtect && self.is_in_copy(&found.path) {
             return Ok(());
         }
@@ -305,7 +307,7 @@ impl Resolver<'_> {
         match (kind, at) {
             (CoverKind::DefaultProtect, Some(GrantKind::Write)) => return Ok(()),
             (CoverKind::DefaultHide, Some(GrantKind::Read | GrantKind::Write)) => return Ok(()),
-            // A default is not for a workspace that happens to lie inside it.
+            // A built-in `protect` entry does not apply to a workspace that happens to lie inside it.
             (CoverKind::DefaultProtect, _) if view.workspace.starts_with(&found.path) => return Ok(()),
             _ if !kind.hides() && !writable.into_iter().any(|grant| grant.kind.is_writable()) => return Ok(()),
             _ if refuse_reserved(&found.path).is_err() => return Ok(()),

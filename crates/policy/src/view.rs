@@ -48,7 +48,7 @@ pub enum CoverKind {
     /// From a built-in profile. A grant of exactly this path lifts it.
     DefaultProtect,
     Protect,
-    /// As `DefaultProtect`.
+    /// From a built-in profile. A grant of exactly this path lifts it.
     DefaultHide,
     Hide,
     /// Readable by root alone, in a sandbox that has to run as uid 0.
@@ -57,7 +57,7 @@ pub enum CoverKind {
     Daemon,
 }
 
-/// What decides about a path.
+/// The rule that decides a path's access.
 #[derive(Debug, Clone, Copy)]
 pub enum Rule<'a> {
     Cover(&'a Cover),

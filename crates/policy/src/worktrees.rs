@@ -29,7 +29,7 @@ pub const FILES: [&str; 4] = ["HEAD", "gitdir", "commondir", "locked"];
 
 #[derive(Debug, Default)]
 pub struct Worktrees {
-    /// The paths at which git in the sandbox would find nothing, and a placeholder can go.
+    /// Worktrees that git in the sandbox would take for deleted, and where a placeholder can be made.
     pub unseen: BTreeSet<InsidePath>,
     /// Worktrees that the sandbox cannot see, and that can have no placeholder.
     pub covered: BTreeSet<PathBuf>,
@@ -89,7 +89,8 @@ impl Search<'_> {
     fn project(&mut self, dir: &Path) -> bool {
         let git_dir = match kind(&dir.join(".git")) {
             Ok(FileType::Directory) => dir.join(".git"),
-            // Where this one leads is a grant of its own, or is found by itself.
+            // A `.git` file is not followed: the repository that it names is a grant of its own, or is found by this
+            // search anyway.
             Ok(_) => return true,
             Err(_) if exists(&dir.join("HEAD")) && is_dir(&dir.join("objects")) => dir.to_owned(),
             Err(_) => return false,
@@ -130,12 +131,14 @@ impl Search<'_> {
             let is_trusted = |at: &Path| !self.view.has_writable_parent(at) && !is_reserved(at);
             let Ok((resolved, _)) = paths::walk_trusting(written, is_trusted) else { return };
             let pointer = resolved.join(".git");
-            // Whether there is a worktree behind such a link, or in the host's /proc, is not the sandbox's to learn.
+            // The sandbox must not learn whether there is a worktree behind a link that it could have made, or in the
+            // host's /proc.
             if is_reserved(&pointer) || kind(&pointer) == Err(Errno::LOOP) {
                 self.found.covered.insert(written.to_owned());
                 return;
             }
-            // Only the end counts: after `mv` of the repository the rest is stale, and `git worktree repair` mends it.
+            // Only the last two names are compared: after `mv` of the repository the rest is stale, and `git worktree
+            // repair` mends it.
             let name = Path::new("worktrees").join(entry.file_name().unwrap_or_default());
             let is_this_entry = |git_dir: &[u8]| Path::new(OsStr::from_bytes(git_dir)).ends_with(&name);
             if !read_line(&pointer).is_some_and(|line| parse_gitfile(&line).is_some_and(is_this_entry)) {
@@ -167,14 +170,15 @@ impl Search<'_> {
     }
 }
 
-/// This thread's, so that a stall does not cut a search short.
+/// This thread's CPU time. Unlike the wall clock, it does not cut a search short when the machine stalls.
 fn processor_time() -> Duration {
     clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
 /// The one line of a regular file.
 fn read_line(file: &Path) -> Option<Vec<u8>> {
-    // Some devices act on being opened, and the kernel's files, whose size is 0, on being read.
+    // The type and size are checked through `O_PATH` first: opening a device can have effects, and so can reading a
+    // file of the kernel's, whose size is 0.
     let path_fd = File::from(paths::open_without_links(file, OFlags::PATH).ok()?);
     let size = path_fd.metadata().ok().filter(|found| found.is_file())?.len();
     (1..=libc::PATH_MAX as u64).contains(&size).then_some(())?;

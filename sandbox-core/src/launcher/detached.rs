@@ -30,13 +30,15 @@ pub struct MountCloner<'a> {
     pub identity: Identity,
     /// Whom the commands run as.
     pub user: &'a Caller,
-    /// For an ordinary caller of a privileged daemon: the map of that caller's own ids, or why there is none.
+    /// For an unprivileged caller of a privileged daemon: the ID map that holds only that caller's ids, or why it could
+    /// not be made.
     pub own_map: Option<&'a io::Result<IdMap>>,
     pub made: Vec<IdMap>,
 }
 
 impl MountCloner<'_> {
-    /// One tree for each `Host` and `Replace` mount, in the plan's order.
+    /// One detached mount for each `Host` and `Replace` mount, in the plan's order. `host_fds` has one descriptor for
+    /// each `Host` mount, and for copy-on-write a last one for the directory of `upper` and `work`.
     pub fn copy(mut self, plan: &Plan, host_fds: Vec<OwnedFd>) -> Result<Vec<DetachedMount>, Failure> {
         let copies: Vec<_> =
             self.rootfs.on_host(|| host_fds.iter().map(|fd| mount_api::copy_tree(fd.as_fd(), "")).collect())?;
@@ -116,7 +118,8 @@ impl MountCloner<'_> {
             sys::restrict_tree(tree, attributes, Some(map.as_fd()))
         };
         map().step_with(|| format!("ID-map {name}")).map_err(|error| {
-            // A passing shortage must not make a sandbox fall back to uid 0.
+            // Only a permanent error counts as unmappable. Running out of memory or processes must not make a sandbox
+            // fall back to uid 0.
             let is_permanent = ["EINVAL", "EPERM", "EOPNOTSUPP", "ENOSPC"].iter().any(|name| error.is_errno(name));
             if is_permanent && self.identity == Identity::Reserved {
                 Failure::Unmappable(error)
@@ -126,7 +129,8 @@ impl MountCloner<'_> {
         })
     }
 
-    /// Puts other users' files in an overlay's layer out of reach of the overlay's capabilities.
+    /// ID-maps an overlay's layer so that only the caller's ids are mapped. The capabilities that the overlay is
+    /// mounted with then do not apply to other users' files.
     fn map_to_caller_only(&self, layer: BorrowedFd<'_>) -> io::Result<()> {
         match self.own_map {
             None => Ok(()),

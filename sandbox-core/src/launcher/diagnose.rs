@@ -47,7 +47,7 @@ fn sysctl(name: &str) -> Option<u64> {
     std::fs::read_to_string(Path::new("/proc/sys").join(name)).ok()?.trim().parse().ok()
 }
 
-/// Looks at what a launcher, which leaves the host's files behind, will need for its advice.
+/// Caches whether this is a container. A launcher cannot check later, since it no longer sees the host's files.
 pub fn detect_container() {
     in_container();
 }

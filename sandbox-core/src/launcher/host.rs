@@ -16,7 +16,7 @@ pub struct Host {
     pub reserved_id: u32,
     /// Maps root's files to the reserved id. Other owners' maps are made when needed.
     pub root_map: Option<IdMap>,
-    /// From [`super::mount_template::make`].
+    /// The mount namespace that each launcher copies, from [`super::mount_template::make`].
     pub template: Option<std::fs::File>,
     /// A pidfd of the supervisor.
     pub supervisor: OwnedFd,

@@ -24,7 +24,8 @@ pub struct IdMap {
 }
 
 impl IdMap {
-    /// Shows `owner`'s files as `user`'s, and stores `user`'s as `owner`'s. `proc` is of this PID namespace.
+    /// Shows `owner`'s files as `user`'s, and stores `user`'s as `owner`'s. `proc` is a procfs of this process's PID
+    /// namespace.
     pub fn between(alone: SingleThreaded, proc: BorrowedFd<'_>, owner: Ids, user: Ids) -> io::Result<Self> {
         // In a container that has only some ids, the rest cannot be mapped.
         let choices = |from, to| vec![full_map(from, to), format!("{from} {to} 1\n")];
@@ -76,7 +77,8 @@ impl AsFd for IdMap {
     }
 }
 
-/// Other owners keep their ids. Unmapped, their files could not be changed or removed whatever their mode.
+/// Maps `owner` to `shown`, and each other id to itself. A file with an unmapped owner could not be changed or removed,
+/// whatever its mode.
 fn full_map(owner: u32, shown: u32) -> String {
     let (low, high) = (owner.min(shown), owner.max(shown));
     let rest = [(0, low), (low.saturating_add(1), high), (high.saturating_add(1), u32::MAX)];

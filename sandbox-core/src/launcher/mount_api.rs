@@ -27,7 +27,7 @@ pub fn new_mount(kind: &str, options: &[(&str, &str)], attributes: MountAttrFlag
     Ok(rustix::mount::fsmount(&settings, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
 }
 
-/// A bind mount of a path and all mounts below it, attached nowhere yet. Leaving those out would uncover files.
+/// A detached, recursive bind mount of a path. Leaving out the submounts would expose the files that they hide.
 pub fn copy_tree(dir: BorrowedFd<'_>, path: impl AsRef<Path>) -> io::Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
@@ -77,7 +77,7 @@ pub fn attach_on_new_dir(mount: BorrowedFd<'_>, top: BorrowedFd<'_>, path: &str)
     attach(mount, top, path)
 }
 
-/// Makes a mount that is stacked on `/` the root, and lets go of the old one.
+/// Pivots into `root`, a mount that is stacked on `/`, and detaches the old root.
 pub fn enter(root: BorrowedFd<'_>) -> io::Result<()> {
     // This stacks the old root on the new one, from where it can be unmounted.
     rustix::process::fchdir(root)?;

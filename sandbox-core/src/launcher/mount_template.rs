@@ -31,11 +31,12 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 const SYS_SHOWN: [&str; 3] =
     ["sys/devices/system/cpu", "sys/devices/system/node", "sys/kernel/mm/transparent_hugepage"];
 
-/// Where each launcher mounts what is its sandbox's own.
+/// The mount points on which each launcher mounts its sandbox's own filesystems.
 const DEV_DIRS: [&str; 3] = ["shm", "pts", "mqueue"];
 const CGROUP_DIRS: [&str; 4] = ["memory", "pids", "cpu", "unified"];
 
-/// The namespace, or `None` if it cannot be made. The caller must be dumpable.
+/// Builds the template and returns its mount namespace, or `None` if it cannot be made. The caller must be dumpable, to
+/// open the child's `/proc/PID/ns/mnt`.
 pub fn make(alone: SingleThreaded) -> Option<File> {
     let (near, far) = UnixStream::pair().ok()?;
     let child = sys::Child { namespaces: CloneFlags::empty(), cgroup: None, keep: &[far.as_fd()] };
@@ -48,7 +49,8 @@ pub fn make(alone: SingleThreaded) -> Option<File> {
     rustix::process::waitpid(Some(pid), WaitOptions::empty()).ok().and(namespace.ok())
 }
 
-/// Moves this process into a copy of `template`. With none, it builds its own, and so can say what fails.
+/// Moves this process into a copy of `template`. Without a template it builds the same mounts itself, which reports the
+/// step that fails.
 pub fn copy(template: Option<&File>) -> Result<()> {
     let Some(template) = template else { return build() };
     nix::sched::setns(template, CloneFlags::CLONE_NEWNS).step("enter the mount template")?;
@@ -70,7 +72,7 @@ fn build() -> Result<()> {
     rustix::process::umask(rustix::fs::Mode::empty());
     build_dev(top.as_fd()).step("make /dev")?;
     build_sys(top.as_fd()).step("make /sys")?;
-    // In a user namespace, a new /proc can be mounted only beside one that is whole.
+    // In a user namespace, the kernel mounts a new procfs only if a fully visible one is mounted already.
     let proc = mount_api::copy_tree(CWD, "/proc").and_then(|proc| attach_on_new_dir(proc.as_fd(), top.as_fd(), "proc"));
     proc.step("copy /proc")?;
     mount_api::enter(top.as_fd())

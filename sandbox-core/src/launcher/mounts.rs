@@ -23,7 +23,8 @@ use crate::plan::{Access, Mount, MountKind, Plan, Privilege, SHARED_DIR};
 const OVERLAY_ADVICE: &str = "copy-on-write needs overlayfs, and a state directory on a local filesystem such as ext4, \
     XFS or tmpfs that is not inside the workspace; for any user but root, the workspace must have no mounts in it";
 
-/// Builds the tree in the plan's order, seals it, and returns the Landlock rules that repeat it.
+/// Attaches the mounts in the plan's order, makes the rootfs read-only, and returns Landlock rules that grant the same
+/// access as the mounts.
 pub fn attach(
     rootfs: Rootfs,
     plan: &Plan,
@@ -57,13 +58,13 @@ struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    /// Covers the stage with a private `/run`, which no plan can leave out.
+    /// Mounts a private `/run`, whatever the plan says. It hides the rootfs's staging directory, which is at that path.
     fn mount_run_dir(&mut self) -> io::Result<()> {
         self.place(Path::new("/run"), &MountKind::Private, "run")?;
         self.mount(self.rootfs.staged("shared", READ_ONLY)?.as_fd(), Path::new(SHARED_DIR))
     }
 
-    /// `name` is unique to this mount, for what it keeps on the scratch tmpfs.
+    /// Makes one mount of the plan. `name` is unique to it, and names its directory on the scratch tmpfs.
     fn place(&mut self, at: &'a Path, kind: &MountKind, name: &str) -> io::Result<()> {
         match kind {
             MountKind::Host { .. } | MountKind::Replace(_) => {
@@ -112,7 +113,7 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    /// Landlock's rights add up on the way down, so a rule that adds none is left out.
+    /// Adds a Landlock rule. A path inherits the rights of its parents, so a rule that adds none is left out.
     fn allow(&mut self, at: &'a Path, top: OwnedFd, rights: Rights) {
         let adds_none = |(above, _, held): &(&Path, _, Rights)| {
             [Rights::Write, rights].contains(held) && at.starts_with(above) && at != *above
@@ -152,7 +153,7 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// The directory in which `path` can be created, if that is the sandbox's own.
+    /// The parent directory of `path` and its last name. Fails unless that directory is on the sandbox's own tmpfs.
     fn own_parent<'p>(&self, path: &'p Path) -> io::Result<(OwnedFd, &'p OsStr)> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
         let dir = self.dir(parent)?;

@@ -1,6 +1,6 @@
 //! Sets up a sandbox's own network namespace, which has a loopback interface and nothing else.
 //!
-//! The worker gets a few sockets in it, through which it answers lookups and sees what was tried.
+//! The worker gets a few sockets in it, on which it answers DNS queries and sees connection attempts.
 
 use std::io;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
@@ -85,7 +85,7 @@ fn attribute(kind: u16, value: [u8; 4]) -> Vec<u8> {
     [&8u16.to_ne_bytes()[..], &kind.to_ne_bytes(), &value].concat()
 }
 
-/// Sends one routing request to the kernel and reads its verdict.
+/// Sends one rtnetlink request and reads the kernel's acknowledgement.
 fn request(kind: u16, flags: i32, body: &[u8]) -> io::Result<()> {
     const HEADER: usize = size_of::<libc::nlmsghdr>();
     let socket = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;

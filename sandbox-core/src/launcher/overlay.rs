@@ -48,7 +48,8 @@ impl Mounter<'_> {
 
     /// The outer error is fatal. The inner one is the kernel's refusal of this overlay.
     fn mount_over(&self, lower: BorrowedFd<'_>, layers: BorrowedFd<'_>) -> io::Result<io::Result<OwnedFd>> {
-        // An overlay shows what is beneath a mount point. The kernel refuses that by itself only in a user namespace.
+        // An overlay ignores submounts of its lower layer, and so exposes the files that they hide. The kernel refuses
+        // that by itself only in a user namespace.
         if (self.privilege, self.identity) == (Privilege::Privileged, Identity::Caller) && has_submounts(lower)? {
             return Ok(Err(rustix::io::Errno::INVAL.into()));
         }

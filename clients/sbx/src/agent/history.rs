@@ -21,7 +21,7 @@ const FORMAT_VERSION: u64 = 1;
 #[derive(Serialize, Deserialize)]
 struct Header {
     version: u64,
-    /// Whose messages these are.
+    /// The wire format of the saved messages.
     api: Api,
     workspace: Option<String>,
     system: String,
@@ -158,7 +158,8 @@ impl History {
         Ok(())
     }
 
-    /// Gives each call of the last reply that has no result this error. No server takes a conversation without.
+    /// Gives this error as the result of each unanswered call of the last reply. Servers refuse a conversation in which
+    /// a call has no result.
     pub fn answer_open_calls(&mut self, error: &str) -> Result<()> {
         let answered = self.entries.iter().rev().take_while(|entry| matches!(entry, Entry::Result { .. })).count();
         let Some(Entry::Assistant { calls, .. }) = self.entries.iter().rev().nth(answered) else { return Ok(()) };

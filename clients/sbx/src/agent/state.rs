@@ -30,6 +30,6 @@ pub struct Agent<'a> {
     pub history: History,
     pub report: Report,
     pub interrupts: Interrupts,
-    /// Of this run.
+    /// The tokens used in this run, without those from before a resume.
     pub usage: Usage,
 }

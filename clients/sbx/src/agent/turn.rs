@@ -33,7 +33,7 @@ impl Agent<'_> {
             };
             self.usage.add(usage);
             self.report.event(&Event::Usage(usage));
-            // What led to a refusal would lead to another if it were sent back.
+            // A refused reply is not saved: sending it back would cause another refusal.
             if !matches!(stop, Stop::Refused) {
                 self.history
                     .push(Entry::Assistant { message, calls: calls.iter().map(|call| call.id.clone()).collect() })?;
@@ -44,7 +44,8 @@ impl Agent<'_> {
                 Stop::Complete | Stop::Paused => {
                     let is_second = was_cancelled;
                     was_cancelled = self.run_all(&calls).await?;
-                    // With nobody to take the next word, one Ctrl-C only frees the model from a call that hangs.
+                    // Outside a conversation no next message can come, so the first Ctrl-C only cancels a call that
+                    // hangs, and the second ends the turn.
                     (was_cancelled && (is_second || self.options.interactive)).then_some(Ending::Interrupted)
                 }
                 Stop::TokenLimit if calls.is_empty() => Some(Ending::TokenLimit),
@@ -83,7 +84,7 @@ impl Agent<'_> {
         })
     }
 
-    /// Fails if nobody can be told any more, so that nothing runs unseen.
+    /// Reports a call before it runs. Fails if standard output is closed, so that nothing runs unseen.
     fn announce(&self, ToolCall { id, name, arguments }: &ToolCall) -> Result<()> {
         self.report.event(&Event::ToolCall { id, name, arguments: arguments.as_ref().ok() });
         self.report.check()

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
-    /// Those read from a cache included.
+    /// All input tokens, including `cached_tokens`.
     pub input_tokens: u64,
     pub cached_tokens: u64,
     pub output_tokens: u64,

@@ -22,8 +22,8 @@ use super::bridge::{self, Caller, Greeting, Request};
 use super::host::Host;
 use crate::output;
 
-/// Never built from what the user typed. Any login shell reads it the same way. A command that `ssh` runs gets a short
-/// `PATH`, without the two places where a user installs programs.
+/// The command that `ssh` runs. It holds nothing that the user typed, and any login shell reads it the same way. It
+/// adds the two directories where a user installs programs, which the `PATH` of an `ssh` command lacks.
 const REMOTE_COMMAND: &str = r#"sh -c 'PATH="$PATH:$HOME/.local/bin:$HOME/.cargo/bin" exec sbx bridge'"#;
 
 /// As `scp` does, turns off what a configuration meant for logins may turn on. The last makes a link that has gone
@@ -44,7 +44,7 @@ const OTHER_BLOCKED: [Signal; 3] = [Signal::SIGTSTP, Signal::SIGUSR1, Signal::SI
 
 /// The greeting, which holds an environment, and all that login scripts print before it.
 const MAX_GREETING_BYTES: usize = 4 << 20;
-/// `ssh` gets two seconds to end, and as long to finish speaking.
+/// `ssh` gets two seconds to exit, and as long again for its standard error to be drained.
 const PAUSES: u32 = 400;
 const PAUSE: Duration = Duration::from_millis(5);
 /// A shell's exit code for a program that it cannot find.
@@ -114,7 +114,8 @@ fn end(ssh: &mut Child) -> io::Result<()> {
 
 /// Takes no byte past the greeting's line. `None` if the link ends first.
 fn read_greeting(mut link: &UnixStream) -> io::Result<Option<Greeting>> {
-    // Never read: the signal stays pending, and takes its course once `ssh` has gone.
+    // The signalfd is only polled, never read: the signal stays pending, and is delivered once `ssh` has gone and the
+    // mask is restored.
     let interrupts = SignalFd::with_flags(&INTERRUPTS.into_iter().collect(), SfdFlags::SFD_CLOEXEC)?;
     let (mut line, mut total, mut chunk) = (Vec::new(), 0, [0; 4096]);
     while total < MAX_GREETING_BYTES {

@@ -1,7 +1,7 @@
 //! What the two directions of `sbx cp` share: the totals, the checks, and paths as bytes.
 //!
-//! Each file, and each directory that is new, is built under a draft name and renamed into place. So nobody sees half
-//! of one, and a copy into a directory beneath its own source ends: the walk passes over the draft.
+//! Each file, and each directory that is new, is built under a temporary name and renamed into place. So nobody sees
+//! half of one, and a copy into a directory beneath its own source ends: the walk skips that name.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

@@ -1,4 +1,4 @@
-//! The person's own terminal while it is lent to a program. However `sbx` ends, it is given back as it was.
+//! Puts the user's terminal in raw mode for a sandboxed program. However `sbx` ends, the terminal is restored.
 
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
@@ -19,7 +19,7 @@ const STUCK_OUTPUT_TIMEOUT: Duration = Duration::from_secs(1);
 // These are global because a panic hook needs them.
 /// The settings from before raw mode, while it lasts.
 static SAVED: Mutex<Option<Termios>> = Mutex::new(None);
-/// Only while standard output is a terminal that is lent.
+/// The modes that the program has changed. `None` unless a [`Console`] exists and standard output is a terminal.
 static MODES: Mutex<Option<Modes>> = Mutex::new(None);
 
 /// Restores the terminal when it is dropped.
@@ -54,7 +54,7 @@ pub fn show(bytes: &[u8]) -> io::Result<()> {
     output::write_all(io::stdout().as_fd(), bytes)
 }
 
-/// Gives the terminal back while `pause` runs, and shows no output meanwhile.
+/// Restores the terminal while `pause` runs, and shows no output meanwhile.
 pub fn while_restored(pause: impl FnOnce()) -> Result<()> {
     let mut modes = MODES.try_lock_for(STUCK_OUTPUT_TIMEOUT);
     let mut modes = modes.as_deref_mut().and_then(Option::as_mut);
@@ -66,7 +66,7 @@ pub fn while_restored(pause: impl FnOnce()) -> Result<()> {
     Ok(())
 }
 
-/// Gives the terminal back for good. Any thread may call it, and more than once.
+/// Restores the terminal for good. Any thread may call it, and more than once.
 pub fn restore() {
     if let Some(mut modes) = MODES.try_lock_for(STUCK_OUTPUT_TIMEOUT).and_then(|mut modes| modes.take()) {
         write(&modes.undo());

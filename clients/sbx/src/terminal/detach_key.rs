@@ -7,7 +7,7 @@ use std::str::FromStr;
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct DetachKey(Vec<u8>);
 
-/// Finds the key in what a person types, however that is cut.
+/// Finds the key in what a person types, however the input is split into reads.
 pub struct Finder {
     key: DetachKey,
     /// How many keys of the sequence have been seen.

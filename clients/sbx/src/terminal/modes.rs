@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use sandboxd_output::{Scanner, Token};
 
-/// Private modes that are on in a terminal at rest: wrapping and the cursor.
+/// DEC private modes that are on by default: wrapping and the cursor.
 const ON_BY_DEFAULT: [u16; 2] = [7, 25];
 const ALTERNATE_SCREENS: [u16; 3] = [47, 1047, 1049];
 /// Cursor keys, reverse video, origin, keypad, margins, the mouse, focus, bracketed paste, held output and reports.
@@ -19,7 +19,7 @@ pub struct Modes {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Setting {
-    /// First, since each screen has its own.
+    /// Undone first, since the main and the alternate screen each have their own keyboard flags.
     KittyKeyboard,
     Private(u16),
     Region,
@@ -34,7 +34,7 @@ enum Setting {
 
 #[derive(Default)]
 struct Changes {
-    /// Each setting that is not at rest, and the sequence that changed it.
+    /// Each setting that differs from its default, and the sequence that changed it.
     settings: BTreeMap<Setting, String>,
     is_mid_line: bool,
 }
@@ -44,7 +44,7 @@ impl Modes {
         self.scanner.feed(output, &mut |token| self.changes.follow(token));
     }
 
-    /// What puts the terminal at rest. It is empty after a program that tidied up.
+    /// The sequences that restore the terminal's defaults. It is empty after a program that restored them itself.
     pub fn undo(&mut self) -> String {
         let undo = |setting: &Setting| match *setting {
             Setting::KittyKeyboard => "\x1b[<99u".to_owned(),

@@ -29,7 +29,7 @@ const OTHER_SIGNALS: [Raw; 5] = [Raw::SIGUSR1, Raw::SIGUSR2, Raw::SIGALRM, Raw::
 /// What `sbx` is to the terminal.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
-    /// It stands for the program, which gets its signals.
+    /// `sbx run` or `exec`: signals that `sbx` gets are forwarded to the program.
     Command,
     /// It opened a shell, which ends with it.
     Shell,
@@ -46,11 +46,11 @@ pub enum Ending {
 
 /// What the two threads share.
 struct Shared {
-    /// Input that is sent and not yet taken.
+    /// Bytes of input that were sent and that the daemon has not acknowledged yet.
     in_window: AtomicUsize,
     is_detached: AtomicBool,
     is_over: AtomicBool,
-    /// Wakes the keyboard's thread.
+    /// An eventfd that wakes the keyboard thread.
     wakeup: OwnedFd,
 }
 
@@ -131,7 +131,7 @@ fn show_output(reader: &mut FrameReader, shared: &Shared, role: Role, sink: &mut
     }
 }
 
-/// Not by way of the other thread, which may be stuck on output.
+/// Restores the terminal and exits from the keyboard thread, since the output thread may be blocked in a write.
 fn leave(code: i32) -> ! {
     console::restore();
     std::process::exit(code)
@@ -139,7 +139,7 @@ fn leave(code: i32) -> ! {
 
 impl Shared {
     fn wake(&self) {
-        // It fails only when it has been rung 2^64 times.
+        // An eventfd's write fails only when its counter overflows.
         let _ = rustix::io::write(&self.wakeup, &1u64.to_ne_bytes());
     }
 }

@@ -33,8 +33,8 @@ pub struct Part {
 pub enum Role {
     /// It must pass for the call to pass.
     Own,
-    /// It is checked for danger and against `deny` rules, but another part answers for it: a wrapper, or what runs
-    /// inside `ssh`.
+    /// It is checked for danger and against `deny` rules, but needs no `allow` rule, because another part decides: it
+    /// is a wrapper such as `env`, or what runs inside `ssh`.
     Shadow,
 }
 

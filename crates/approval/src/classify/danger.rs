@@ -1,4 +1,4 @@
-//! Holds commands and paths against the data on what is dangerous. Paths are compared as text.
+//! Matches commands and paths against `profiles/commands/dangerous.toml`. Paths are compared as text.
 
 use super::arg::{Arg, UNKNOWN};
 use crate::knowledge::{KNOWLEDGE, Phrase, Words};

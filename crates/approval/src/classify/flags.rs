@@ -1,4 +1,5 @@
-//! Reads a command's arguments as its program would, and holds them against that program's entry.
+//! Parses a command's arguments as its program would, and checks them against that program's entry in
+//! `profiles/commands/programs.toml`.
 
 use super::arg::Arg;
 use crate::knowledge::{Language, Program, Words};
@@ -98,7 +99,7 @@ impl<'a> Arguments<'a> {
         self.flags.iter().filter(|(flag, _)| flags.has(flag)).filter_map(|(_, value)| value.as_ref())
     }
 
-    /// Why the entry does not vouch for these arguments, if it does not.
+    /// Why the program is not known to be read-only with these arguments, or `None` if it is.
     pub fn objection(&self, program: &Program) -> Option<String> {
         let listed = |flag: &str| {
             let lists = [&program.values, &program.script, &program.lists];

@@ -205,7 +205,7 @@ impl Classifier {
         PipeData::default()
     }
 
-    /// Notes a wrapper. If it is harmless, what it runs answers for it.
+    /// Notes a wrapper and walks what it runs. Without an `objection`, the inner command alone decides the class.
     pub(super) fn wraps(
         &mut self,
         words: &[Arg],

@@ -11,9 +11,10 @@ use super::arg::Arg;
 use super::danger;
 use crate::limits::MAX_COMMAND_BYTES;
 
-/// Lines inside lines, wrappers and substitutions, together. It bounds the stack.
+/// The deepest nesting of lines, wrappers and substitutions together. It bounds the stack.
 const MAX_DEPTH: usize = 48;
-/// Text that is parsed again or copied, and a charge for each word. It bounds time and memory.
+/// The work that one call may cost: a unit for each byte that is parsed again or copied, and [`FUEL_PER_WORD`] for each
+/// word. It bounds time and memory.
 const FUEL: usize = 8 * MAX_COMMAND_BYTES;
 pub const FUEL_PER_WORD: usize = 32;
 
@@ -39,7 +40,7 @@ pub struct Classifier {
     pub(super) unparsed: bool,
     depth: usize,
     spent: usize,
-    /// What the command in hand reads.
+    /// The standard input of the command that is being classified.
     pub(super) input: PipeData,
     /// The likely directory.
     pub(super) directory: String,
@@ -62,7 +63,7 @@ impl Classifier {
         Self { directory: directory.filter(|path| path.len() < 4096).unwrap_or_default().into(), ..Self::default() }
     }
 
-    /// Whether there was fuel enough. If not, the call is unparsed.
+    /// Charges `amount` of work, and returns whether the total is within [`FUEL`]. If not, the call counts as unparsed.
     pub(super) fn spend(&mut self, amount: usize) -> bool {
         self.spent = self.spent.saturating_add(amount);
         self.unparsed |= self.spent > FUEL;
@@ -80,7 +81,7 @@ impl Classifier {
         output
     }
 
-    /// Walks something that another part answers for.
+    /// Runs `walk`, and gives the parts that it notes the role [`Role::Shadow`].
     pub(super) fn shadow(&mut self, walk: impl FnOnce(&mut Self) -> PipeData) -> PipeData {
         let outer = std::mem::replace(&mut self.shadowed, true);
         let output = walk(self);

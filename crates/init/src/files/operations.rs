@@ -24,7 +24,7 @@ pub fn read(path: &[u8], offset: u64, max_bytes: usize, encoding: Encoding) -> R
     if offset > 0 {
         file.seek(SeekFrom::Start(offset))?;
     }
-    // One byte more tells whether more follows, also in /proc, where every size is 0.
+    // Reading one extra byte shows whether the file goes on. Its size cannot: in /proc every size is 0.
     let mut bytes = Vec::new();
     (&file).take(max_bytes as u64 + 1).read_to_end(&mut bytes)?;
     let truncated = bytes.len() > max_bytes;
@@ -145,7 +145,8 @@ pub fn set_mode(path: &[u8], mode: Mode) -> Result<()> {
     chmod(&resolve(path, Last::Follow, Parents::Require)?, mode)
 }
 
-/// Writes a file beside its place and renames it there. Without a mode, the umask decides.
+/// Writes a temporary file in `directory` and renames it to `name`, so that the write is atomic. Without a mode, the
+/// umask decides.
 fn install(directory: &File, name: &[u8], mode: Option<u32>, content: &mut impl Read) -> Result<()> {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
     let draft = format!(".sandboxd-write-{}-{now:x}", std::process::id());

@@ -10,10 +10,10 @@ use std::os::fd::AsFd;
 use rustix::fs::{self, AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
-/// As in the kernel.
+/// Symbolic links followed in one path, as in the kernel.
 const MAX_LINKS: usize = 40;
 
-/// The system's error, and the way out where that is not plain.
+/// A failed system call, with advice where the errno alone would not tell the user what to do.
 pub struct Failure {
     pub cause: io::Error,
     pub advice: Option<String>,
@@ -52,7 +52,7 @@ pub struct Place {
     /// Open with `O_PATH`.
     pub directory: File,
     pub name: Vec<u8>,
-    /// What was there a moment ago.
+    /// The `lstat` of the name when it was resolved, or `None` if nothing was there.
     pub found: Option<Metadata>,
 }
 
@@ -115,7 +115,7 @@ pub fn resolve(path: &[u8], last: Last, parents: Parents) -> Result<Place> {
     }
 }
 
-/// Opens a name with `O_PATH`, which neither follows a link nor wakes a device.
+/// Opens a name with `O_PATH`, which neither follows a link nor calls a device's driver.
 pub fn locate(directory: impl AsFd, name: &[u8]) -> rustix::io::Result<File> {
     fs::openat(directory, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()).map(File::from)
 }
@@ -138,7 +138,8 @@ fn names_in_reverse(path: &[u8]) -> impl Iterator<Item = Vec<u8>> {
     closing.into_iter().chain(path.rsplit(|byte| *byte == b'/').filter(|name| !name.is_empty())).map(Vec::from)
 }
 
-/// Asks that very `/proc`, whose numbers may be those of another PID namespace.
+/// Whether `name` is a thread of this process. It asks the procfs that is being walked, which may be that of another
+/// PID namespace.
 fn is_own_process(proc: &File, name: &[u8]) -> bool {
     name.iter().all(u8::is_ascii_digit)
         && fs::statat(proc, [b"self/task/", name].concat(), AtFlags::SYMLINK_NOFOLLOW).err() != Some(Errno::NOENT)

@@ -108,7 +108,7 @@ enum Rules {
     Patterns(Vec<Pattern>),
     /// It is or lies in this ignored directory, so its own rules do not count.
     Ignored(RelPath),
-    /// They could not be read, and might have made an exception of anything.
+    /// The ignore files could not be read, and a negated pattern in them might apply to any path.
     Unknown,
 }
 
@@ -151,7 +151,8 @@ impl Side<'_> {
     }
 
     fn load(&mut self, directory: &RelPath, tracked: &Tracked, trees: &mut Trees) -> Option<Vec<Pattern>> {
-        // The host's alone: a change to it is summed up as git's data, so it could hide a file unseen.
+        // Only the host's `info/exclude` is read. The review sums up a change to that file as git's data, so the
+        // sandbox could use its own to hide a file unnoticed.
         let exclude = tracked.exclude(trees, directory, &mut self.budget).ok()?;
         let own = self.view.read(trees, &directory.join(b".gitignore"), &mut self.budget).ok()?;
         exclude.iter().chain(&own).flat_map(|text| parse(text)).map(|it| is_safe_to_match(&it).then_some(it)).collect()
@@ -164,7 +165,7 @@ fn parse(text: &[u8]) -> Vec<Pattern> {
     gix_ignore::parse(&text, false).map(|(pattern, ..)| pattern).collect()
 }
 
-/// Whether one match is sure to be quick, and to be git's: git ends a pattern at a NUL.
+/// Whether matching this pattern is sure to be quick, and to agree with git, which ends a pattern at a NUL.
 fn is_safe_to_match(Pattern { text, .. }: &Pattern) -> bool {
     let stars = || text.split(|byte| *byte != b'*').filter(|run| !run.is_empty());
     !text.contains(&0)

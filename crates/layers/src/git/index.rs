@@ -1,4 +1,5 @@
-//! The paths in git's index, as gitformat-index(5) describes it. No I/O, and nothing is allocated on the file's word.
+//! Parses the paths in git's index, as gitformat-index(5) describes it. No I/O, and no allocation is sized by a length
+//! that the file states.
 
 use super::bytes::{take, varint};
 

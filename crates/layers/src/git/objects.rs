@@ -25,7 +25,7 @@ impl Id {
         Self::new(&bytes)
     }
 
-    /// Whether this is an id in full, be it that of zeros.
+    /// Whether this is a full object id in hexadecimal. The id of zeros counts.
     pub fn is_full_hex(hex: &[u8]) -> bool {
         matches!(hex.len(), 40 | 64) && hex.iter().all(u8::is_ascii_hexdigit)
     }

@@ -167,7 +167,8 @@ pub fn is_sound_shallow(text: &[u8]) -> bool {
     text.split_inclusive(|byte| *byte == b'\n').all(|line| line.strip_suffix(b"\n").and_then(Id::parse).is_some())
 }
 
-/// A name that keeps its object, spelt exactly. `ORIG_HEAD` and its like keep nothing.
+/// A ref name that keeps its object reachable, in canonical form. `ORIG_HEAD` and its like do not protect an object
+/// from `git gc`.
 fn parse_name(name: &[u8]) -> Option<RelPath> {
     RelPath::parse(name).filter(|path| path.bytes() == name && (name == b"HEAD" || name.starts_with(b"refs/")))
 }

@@ -26,7 +26,7 @@ use crate::view::View;
 pub struct Rescue {
     /// The files and directories to write. They take the place of any change at the same path.
     pub entries: BTreeMap<RelPath, Entry>,
-    /// The first of the refs.
+    /// The new refs, at most [`MAX_NOTES`].
     pub rescued: Vec<Rescued>,
     /// How many refs there are beyond those.
     pub more: u64,

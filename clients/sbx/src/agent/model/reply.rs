@@ -17,7 +17,7 @@ pub struct Reply {
 pub struct ToolCall {
     pub id: String,
     pub name: String,
-    /// Or why they are not a JSON object.
+    /// The arguments, or why they are not a JSON object.
     pub arguments: Result<Value, String>,
 }
 

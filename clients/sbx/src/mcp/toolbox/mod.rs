@@ -181,7 +181,7 @@ impl Toolbox {
     /// Ends the sandbox, and says what a person should know of it.
     pub async fn close(&self) {
         let id = &self.sandbox.sandbox_id;
-        // A sandbox that does not learn has none.
+        // Without `--learn` this call fails or lists nothing, and nothing is printed.
         let learned = self.for_person.call(&ListLearnedHosts { sandbox_id: Some(id.clone()) }).await;
         learned
             .iter()
