@@ -3,20 +3,21 @@
 //! Several workers may share it. A change is made under a lock and replaces the file whole; readers notice by its
 //! metadata. A torn line is dropped alone, and a line of a later version is kept as it is.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use parking_lot::Mutex;
+use sandboxd_audit::timestamp;
 use sandboxd_protocol::approval::Rule;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result, text};
 use serde::{Deserialize, Serialize};
 
 use crate::limits::MAX_RULES;
-use crate::{lock, make_private_directory, off_thread, timestamp};
 
 const VERSION: u32 = 1;
 /// How long a change waits for another worker's: these attempts, this far apart.
@@ -27,7 +28,7 @@ pub struct Prefix {
     pub words: Vec<String>,
     /// No further argument may follow.
     pub exact: bool,
-    /// Where an exact one holds, from the workspace.
+    /// For an exact prefix, the directory in which it applies, relative to the workspace.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub directory: String,
 }
@@ -63,15 +64,15 @@ impl Stored {
 struct Contents {
     rules: Vec<Stored>,
     /// Whole lines that this version does not understand.
-    foreign: Vec<String>,
+    unknown_lines: Vec<String>,
 }
 
 /// Inode, size and time of change.
-type Stamp = (u64, u64, i64, i64);
+type FileVersion = (u64, u64, i64, i64);
 
 pub struct RuleStore {
     path: PathBuf,
-    cache: Mutex<Option<(Stamp, Arc<Contents>)>>,
+    cache: Mutex<Option<(FileVersion, Arc<Contents>)>>,
 }
 
 impl RuleStore {
@@ -122,18 +123,18 @@ impl RuleStore {
 
     fn current(&self) -> Result<Arc<Contents>> {
         let step = || format!("read {}", self.path.display());
-        let stamp = match fs::metadata(&self.path) {
+        let file_version = match fs::metadata(&self.path) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Arc::default()),
             metadata => {
                 metadata.map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec())).step_with(step)?
             }
         };
-        let mut cache = lock(&self.cache);
-        if let Some((_, contents)) = cache.as_ref().filter(|(cached, _)| *cached == stamp) {
+        let mut cache = self.cache.lock();
+        if let Some((_, contents)) = cache.as_ref().filter(|(cached, _)| *cached == file_version) {
             return Ok(Arc::clone(contents));
         }
         let contents = Arc::new(read(&self.path).step_with(step)?);
-        *cache = Some((stamp, Arc::clone(&contents)));
+        *cache = Some((file_version, Arc::clone(&contents)));
         Ok(contents)
     }
 
@@ -142,7 +143,7 @@ impl RuleStore {
         edit: impl FnOnce(&mut Vec<Stored>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let path = self.path.clone();
-        let changed = off_thread(move || {
+        let changed = tokio::task::spawn_blocking(move || {
             let step = || format!("update {}", path.display());
             let _held = take_lock(&path).step_with(step)?;
             let mut contents = read(&path).step_with(step)?;
@@ -151,8 +152,8 @@ impl RuleStore {
             Ok(outcome)
         })
         .await;
-        *lock(&self.cache) = None;
-        changed
+        *self.cache.lock() = None;
+        changed.map_err(|cause| Error::io("finish file work", io::Error::other(cause)))?
     }
 }
 
@@ -165,7 +166,9 @@ fn read(path: &Path) -> io::Result<Contents> {
     for line in String::from_utf8_lossy(&bytes).lines() {
         match serde_json::from_str::<Stored>(line) {
             Ok(rule) if rule.version == VERSION && !rule.prefix.words.is_empty() => contents.rules.push(rule),
-            _ if serde_json::from_str::<serde::de::IgnoredAny>(line).is_ok() => contents.foreign.push(line.into()),
+            _ if serde_json::from_str::<serde::de::IgnoredAny>(line).is_ok() => {
+                contents.unknown_lines.push(line.into())
+            }
             _ => {}
         }
     }
@@ -177,7 +180,7 @@ fn create(path: &Path) -> io::Result<File> {
 }
 
 fn take_lock(path: &Path) -> io::Result<File> {
-    path.parent().map_or(Ok(()), make_private_directory)?;
+    path.parent().map_or(Ok(()), |parent| DirBuilder::new().recursive(true).mode(0o700).create(parent))?;
     let file = create(&path.with_extension("lock"))?;
     for _ in 0..LOCK_ATTEMPTS.0 {
         match file.try_lock() {
@@ -190,7 +193,7 @@ fn take_lock(path: &Path) -> io::Result<File> {
 
 fn replace(path: &Path, contents: &Contents) -> io::Result<()> {
     let mut lines = contents.rules.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?;
-    lines.extend(contents.foreign.iter().cloned());
+    lines.extend(contents.unknown_lines.iter().cloned());
     let draft = path.with_extension("new");
     let mut file = create(&draft)?;
     file.write_all(lines.iter().flat_map(|line| [line, "\n"]).collect::<String>().as_bytes())?;

@@ -1,4 +1,5 @@
-//! Decides whether an apply may go ahead with what its plan takes.
+//! Applies a layer's changes: refuses conflicts and sensitive changes that the caller has not allowed, and hands the
+//! rest to the journal.
 
 use std::hash::{BuildHasher, Hash, Hasher, RandomState};
 use std::os::fd::BorrowedFd;
@@ -9,21 +10,23 @@ use sandboxd_protocol::error::Context;
 use sandboxd_protocol::files::FileType;
 use sandboxd_protocol::{Error, Result};
 
+use crate::entry::{Entry, count};
 use crate::git::rescue::{self, Rescue};
 use crate::journal::{self, Recovery, Rest};
 use crate::limits::{MAX_DIFF_FILE_BYTES, MAX_NOTES};
 use crate::path::Selection;
 use crate::plan::Plan;
-use crate::scan::{Entry, Scan, count};
+use crate::scan::Scan;
 use crate::tree::Node;
 use crate::view::View;
 use crate::{Layer, Workspace, rebuild};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Sensitive {
-    /// The first of them.
+    /// The paths of the sensitive changes, at most [`MAX_NOTES`].
     pub paths: Vec<String>,
-    /// It changes with the name, mode or content of any sensitive change, and is for this process alone.
+    /// A hash of the name, mode and content of every sensitive change. Its key is random, so it can be compared only
+    /// within this process.
     pub digest: u64,
 }
 
@@ -31,14 +34,14 @@ impl Layer {
     /// Finishes or undoes an apply or discard that was interrupted. Call it at start, before mounting; every call
     /// that takes a [`Workspace`] also begins with it.
     pub fn recover(&self, workspace: BorrowedFd<'_>) -> Result<Recovery> {
-        let _turn = self.take_turn();
-        self.settle(workspace)
+        let _guard = self.lock();
+        self.finish_interrupted(workspace)
     }
 
     /// The overlay must be unmounted.
     pub fn apply(&self, workspace: Workspace<'_>, request: &ApplyChanges) -> Result<Applied> {
         let selection = Selection::parse(request.paths.as_deref(), request.path_encoding, &self.metadata().workspace)?;
-        let _turn = self.take_turn();
+        let _guard = self.lock();
         let scan = self.scan(workspace)?;
         scan.check_named(&selection)?;
         let Scan { entries, repositories, mut trees } = scan;
@@ -73,7 +76,7 @@ impl Layer {
     pub fn sensitive(&self, workspace: Workspace<'_>, request: &ApplyChanges) -> Result<Sensitive> {
         static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         let selection = Selection::parse(request.paths.as_deref(), request.path_encoding, &self.metadata().workspace)?;
-        let _turn = self.take_turn();
+        let _guard = self.lock();
         let Scan { entries, repositories, mut trees } = self.scan(workspace)?;
         let mut digest = KEY.build_hasher();
         for entry in entries.iter().filter(|entry| entry.sensitive) {
@@ -94,11 +97,11 @@ impl Layer {
     }
 
     pub(crate) fn scan(&self, workspace: Workspace<'_>) -> Result<Scan> {
-        self.settle(workspace.directory)?;
+        self.finish_interrupted(workspace.directory)?;
         Scan::new(self, workspace)
     }
 
-    pub(crate) fn settle(&self, workspace: BorrowedFd<'_>) -> Result<Recovery> {
+    pub(crate) fn finish_interrupted(&self, workspace: BorrowedFd<'_>) -> Result<Recovery> {
         let recovery = journal::recover(self, workspace)?;
         rebuild::restore_upper(self, workspace).step("open the sandbox's changes")?;
         Ok(recovery)

@@ -1,4 +1,5 @@
-//! Tells whether the host changed a path behind the sandbox's back, without ever scanning the workspace.
+//! Finds conflicts: whether the host changed a path since the sandbox was made, without ever scanning the whole
+//! workspace.
 //!
 //! The baseline starts as one instant: a file whose change time is not before it has changed. Each scan then
 //! records what the host has at the paths that the sandbox changed, and each apply what it left there, and from then
@@ -16,13 +17,13 @@ use sandboxd_protocol::error::Context;
 use sandboxd_protocol::files::FileType;
 use serde::{Deserialize, Serialize};
 
+use crate::entry::{self, Entry, Trees};
+use crate::layer::{BASELINE, Layer};
 use crate::limits::{MAX_ENTRIES, MAX_PATH_BYTES};
+use crate::overlay_xattrs::{ReadXattrs, read_xattrs};
 use crate::path::RelPath;
-use crate::scan::{self, Scan};
 use crate::tree::{self, Node, Time, Tree};
-use crate::{Layer, ReadXattrs, disk, store};
-
-pub const FILE: &str = "baseline.json";
+use crate::{disk, json_file};
 
 #[derive(Serialize, Deserialize)]
 pub struct Baseline {
@@ -47,7 +48,7 @@ impl Seen {
     fn matches(self, now: Option<Node>) -> bool {
         match (self, now) {
             (Self::Absent, None) => true,
-            // Replacing one name of a file moves the change time of its other names.
+            // Replacing one hard link of a file updates the ctime of its other links.
             (Self::Present(then), Some(now)) => {
                 now.is_still(&then) && (now.is_dir() || now.changed == then.changed || now.links != then.links)
             }
@@ -57,19 +58,20 @@ impl Seen {
 }
 
 impl Baseline {
-    /// Takes the host as it is now. `directory` is one of our own.
+    /// A baseline that accepts the host's files as they are now. `directory` is one of ours, and is touched to read the
+    /// filesystem's clock.
     pub fn now(directory: impl AsFd) -> Result<Self> {
         Ok(Self { since: next_file_time(directory).step("read the file-time clock")?, seen: BTreeMap::new() })
     }
 
     pub fn load(layer: &Layer) -> Result<Self> {
-        store::load(&layer.directory, FILE)
+        json_file::load(&layer.directory, BASELINE)
     }
 
-    /// On a full disk the earlier baseline stays, so that the changes can still be reviewed and discarded. It makes
-    /// conflicts of what this one would have accepted.
+    /// Saves the baseline. On a full disk the earlier one stays, so that the changes can still be reviewed and
+    /// discarded; some paths that this one accepts then show as conflicts.
     pub fn save(&self, layer: &Layer) -> Result<()> {
-        store::save(&layer.directory, FILE, self)
+        json_file::save(&layer.directory, BASELINE, self)
             .or_else(|error| if disk::is_full(&error) { Ok(()) } else { Err(error) })
     }
 
@@ -85,7 +87,8 @@ impl Baseline {
             let Some(directory) = host.node(&path)? else { break };
             let is_another = match self.seen.get(&path) {
                 Some(Seen::Present(then)) => then.inode != directory.inode,
-                // A new name inside moves both of its times, and a rename only one.
+                // Adding an entry to a directory updates its ctime and its mtime. Renaming the directory updates only
+                // its ctime.
                 _ => self.is_recent(directory.changed) && directory.changed != directory.modified,
             };
             if is_another && self.had_names_changed(&above.0, &above.1) {
@@ -105,9 +108,8 @@ impl Baseline {
 }
 
 /// Sets each entry's `conflict`, and records the paths that are seen for the first time.
-pub fn find_conflicts(layer: &Layer, scan: &mut Scan, xattrs: &ReadXattrs<'_>) -> Result<()> {
+pub fn find_conflicts(layer: &Layer, entries: &mut [Entry], trees: &mut Trees, xattrs: &ReadXattrs<'_>) -> Result<()> {
     let mut baseline = Baseline::load(layer)?;
-    let Scan { entries, trees, .. } = scan;
     // A renamed file was copied up too, but keeps the size and time of one that is gone from its place.
     let moved: BTreeSet<_> = entries.iter().filter_map(|entry| entry.old).map(|old| (old.size, old.modified)).collect();
     let (mut unrecorded, mut suspects) = (Vec::new(), Vec::new());
@@ -140,7 +142,7 @@ pub fn find_conflicts(layer: &Layer, scan: &mut Scan, xattrs: &ReadXattrs<'_>) -
         }
     }
     let paths: Vec<_> = suspects.iter().map(|index| &entries[*index].path).collect();
-    for (xattrs, index) in scan::read_xattrs(&mut trees.upper, &paths, xattrs)?.into_iter().zip(suspects) {
+    for (xattrs, index) in read_xattrs(&mut trees.upper, &paths, xattrs)?.into_iter().zip(suspects) {
         // A directory that was renamed, or is inside one that was, stands for another on the host.
         let renamed = || xattrs.redirect.is_some() || xattrs.opaque;
         entries[index].conflict |= xattrs.origin && !renamed();
@@ -149,7 +151,7 @@ pub fn find_conflicts(layer: &Layer, scan: &mut Scan, xattrs: &ReadXattrs<'_>) -
         return Ok(());
     }
     if baseline.seen.len() > MAX_ENTRIES || baseline.seen.keys().map(RelPath::len).sum::<usize>() > MAX_PATH_BYTES {
-        baseline.seen.retain(|path, _| scan::position(entries, path).is_some());
+        baseline.seen.retain(|path, _| entry::position(entries, path).is_some());
     }
     for entry in unrecorded.into_iter().map(|index| &entries[index]) {
         baseline.seen.insert(entry.path.clone(), if entry.conflict { Seen::Conflict } else { Seen::of(entry.old) });

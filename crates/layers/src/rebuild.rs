@@ -2,7 +2,7 @@
 //!
 //! The new one is made of plain files, plain directories and whiteouts. It needs none of the xattrs that a worker
 //! cannot write, and does not lean on host directories that the apply is about to move. The old one stays whole
-//! until [`take_over`].
+//! until [`swap_upper`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -14,11 +14,12 @@ use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::files::FileType;
 
-use crate::journal::give;
+use crate::entry::{Entry, Trees};
+use crate::layer::{Layer, UPPER, make_upper};
+use crate::overlay_xattrs::read_xattrs;
 use crate::path::RelPath;
-use crate::scan::{self, Entry, Trees};
 use crate::tree::{self, Access, Node, Tree};
-use crate::{Layer, Workspace, disk, store};
+use crate::{Workspace, disk};
 
 const NEXT: &str = "next";
 const PREVIOUS: &str = "previous";
@@ -31,8 +32,11 @@ pub fn build(
     remaining: &[&Entry],
     applied: &[&Entry],
 ) -> Result<()> {
-    // Part of one would hold on to the last of a full disk. If it cannot be removed, the next call says so.
-    fill(layer, workspace, trees, remaining, applied).inspect_err(|_| drop(tidy(layer))).map_err(disk::blame_state)
+    // A partly built directory is removed, or it would keep the last free space of a full disk. If that fails, the next
+    // call reports it.
+    fill(layer, workspace, trees, remaining, applied)
+        .inspect_err(|_| drop(remove_unused_uppers(layer)))
+        .map_err(disk::blame_state)
 }
 
 fn fill(
@@ -43,7 +47,7 @@ fn fill(
     applied: &[&Entry],
 ) -> Result<()> {
     let step = "rewrite the sandbox's changes";
-    store::make_upper(&layer.directory, NEXT, workspace.directory).step(step)?;
+    make_upper(&layer.directory, NEXT, workspace.directory).step(step)?;
     let next = Tree::open(&layer.directory, NEXT, Access::Write).step(step)?;
     let top = trees.host.node(&RelPath::default()).step(step)?.unwrap_or_default();
     let linkable = linkable(trees, remaining, workspace).map_err(|error| error.advise("nothing was changed"))?;
@@ -61,56 +65,60 @@ fn fill(
     if remaining.is_empty() { fs::fsync(&layer.directory) } else { fs::syncfs(&layer.directory) }.step(step)
 }
 
-/// The files that can be kept without copying. One that was copied up cannot: its mark names the host's file, and if
-/// that shows again, as when half of a rename is discarded, the kernel answers `ESTALE` for one of the two.
+/// The files that can be hard-linked into the new upper directory. One that was copied up cannot: its `origin` xattr
+/// names the host's file, and if that shows again, as when half of a rename is discarded, the kernel answers `ESTALE`
+/// for one of the two.
 fn linkable<'a>(trees: &mut Trees, entries: &[&'a Entry], workspace: Workspace<'_>) -> Result<BTreeSet<&'a RelPath>> {
     let in_upper = |entry: &&&Entry| entry.source.is_none() && entry.new.is_some_and(|new| new.kind == FileType::File);
     let paths: Vec<_> = entries.iter().filter(in_upper).map(|entry| &entry.path).collect();
-    let xattrs = scan::read_xattrs(&mut trees.upper, &paths, workspace.xattrs)?;
+    let xattrs = read_xattrs(&mut trees.upper, &paths, workspace.xattrs)?;
     Ok(paths.into_iter().zip(xattrs).filter(|(_, xattrs)| !xattrs.origin).map(|(path, _)| path).collect())
 }
 
 /// Puts the new upper directory in place. It may be interrupted and run again.
-pub fn take_over(layer: &Layer) -> io::Result<()> {
+pub fn swap_upper(layer: &Layer) -> io::Result<()> {
     let directory = &layer.directory;
     if tree::exists(directory, NEXT)? {
-        if tree::exists(directory, store::UPPER)? {
-            fs::renameat(directory, store::UPPER, directory, PREVIOUS)?;
+        if tree::exists(directory, UPPER)? {
+            fs::renameat(directory, UPPER, directory, PREVIOUS)?;
         }
-        fs::renameat(directory, NEXT, directory, store::UPPER)?;
+        fs::renameat(directory, NEXT, directory, UPPER)?;
     }
     Ok(fs::fsync(directory)?)
 }
 
 /// Empties the upper directory in one step. It writes no file, so it works when the sandbox has filled the disk.
 pub fn clear(layer: &Layer, workspace: BorrowedFd<'_>) -> Result<()> {
-    let cleared = throw_away(layer, layer.directory.as_fd(), store::UPPER.as_bytes());
+    let cleared = remove_atomically(layer, layer.directory.as_fd(), UPPER.as_bytes());
     cleared.and_then(|()| restore_upper(layer, workspace)).step("remove the sandbox's changes")
 }
 
-/// Takes a file or a tree out of its directory in one step, and then removes it. [`tidy`] ends that if need be.
-pub fn throw_away(layer: &Layer, parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<()> {
+/// Renames a file or a tree out of its directory, and then removes it. After an interruption, [`remove_unused_uppers`]
+/// finishes the removal.
+pub fn remove_atomically(layer: &Layer, parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<()> {
     fs::renameat(parent, name, &layer.directory, PREVIOUS)?;
-    dispose(layer, PREVIOUS)
+    remove_or_set_aside(layer, PREVIOUS)
 }
 
 /// Ends an interrupted [`clear`].
 pub fn restore_upper(layer: &Layer, workspace: BorrowedFd<'_>) -> io::Result<()> {
-    if !tree::exists(&layer.directory, store::UPPER)? {
-        store::make_upper(&layer.directory, store::UPPER, workspace)?;
+    if !tree::exists(&layer.directory, UPPER)? {
+        make_upper(&layer.directory, UPPER, workspace)?;
         fs::fsync(&layer.directory)?;
     }
     Ok(())
 }
 
 /// Removes whichever upper directory is not in use.
-pub fn tidy(layer: &Layer) -> Result<()> {
-    dispose(layer, NEXT).and_then(|()| dispose(layer, PREVIOUS)).step("remove the sandbox's earlier changes")
+pub fn remove_unused_uppers(layer: &Layer) -> Result<()> {
+    remove_or_set_aside(layer, NEXT)
+        .and_then(|()| remove_or_set_aside(layer, PREVIOUS))
+        .step("remove the sandbox's earlier changes")
 }
 
 /// A directory that root's overlay copied up keeps its owner, who may not be us. What we cannot remove is set aside,
 /// so that the layer stays usable.
-fn dispose(layer: &Layer, name: &str) -> io::Result<()> {
+fn remove_or_set_aside(layer: &Layer, name: &str) -> io::Result<()> {
     let directory = &layer.directory;
     match tree::remove_all(directory, name) {
         Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {
@@ -164,7 +172,11 @@ impl Builder<'_> {
             fs::mknodat(parent, name, kind, Mode::from_raw_mode(new.mode), 0)?;
         }
         // Another user's file stays theirs when its directory is renamed.
-        if entry.source.is_some() && new.owner.0 != self.top.owner.0 { give(parent, name, new.owner) } else { Ok(()) }
+        if entry.source.is_some() && new.owner.0 != self.top.owner.0 {
+            tree::set_owner(parent, name, new.owner)
+        } else {
+            Ok(())
+        }
     }
 
     fn add_unchanged_directory(&mut self, path: RelPath) -> io::Result<()> {

@@ -5,7 +5,7 @@ use std::io::{self, Read, Seek};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 
-use rustix::fs::{self, AtFlags, Mode, OFlags, SeekFrom};
+use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, SeekFrom, Uid};
 use rustix::io::Errno;
 use sandboxd_protocol::files::FileType;
 use serde::{Deserialize, Serialize};
@@ -69,14 +69,14 @@ impl From<Metadata> for Node {
     }
 }
 
-/// What to do about our own files whose mode shuts us out.
+/// What to do about files that we own but whose mode denies us access.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
     /// Nothing: the tree must not change.
     AsIs,
-    /// Lend ourselves the right to read, for as long as it takes.
+    /// Add the owner's read permission while the file is open, and then restore the mode.
     Read,
-    /// And the right to write in directories.
+    /// As `Read`, and add the owner's write permission to directories.
     Write,
 }
 
@@ -123,8 +123,9 @@ impl Tree {
         self.find(path)?.map_or(Ok(Vec::new()), |directory| names(directory, MAX_ENTRIES + 1))
     }
 
-    /// Opens a regular file or directory for reading. What was lent lasts as long as the first handle.
-    pub fn lend(&mut self, path: &RelPath) -> io::Result<(Handle, File)> {
+    /// Opens a regular file or directory for reading. Any permission that was added lasts until the [`Handle`] is
+    /// dropped.
+    pub fn open_readable(&mut self, path: &RelPath) -> io::Result<(Handle, File)> {
         let access = self.access;
         let file = locate(self.parent(path)?, path.name(), OFlags::empty())?.ok_or(Errno::NOENT)?;
         if !matches!(Node::of(&file)?.kind, FileType::File | FileType::Directory) {
@@ -136,7 +137,7 @@ impl Tree {
     }
 
     pub fn file(&mut self, path: &RelPath) -> io::Result<File> {
-        Ok(self.lend(path)?.1)
+        Ok(self.open_readable(path)?.1)
     }
 
     pub fn target(&mut self, path: &RelPath) -> io::Result<Vec<u8>> {
@@ -191,13 +192,13 @@ impl Handle {
 
     fn new(file: File, needed: u32) -> io::Result<Self> {
         let stat = file.metadata()?;
-        let shut_out = stat.mode() & needed != needed
+        let lacks_access = stat.mode() & needed != needed
             && stat.uid() == rustix::process::geteuid().as_raw()
             && !rustix::thread::capabilities(None)?.effective.contains(rustix::thread::CapabilitySet::DAC_OVERRIDE);
-        if shut_out {
+        if lacks_access {
             chmod(&file, stat.mode() | needed)?;
         }
-        Ok(Self { file, restore: shut_out.then_some(stat.mode()) })
+        Ok(Self { file, restore: lacks_access.then_some(stat.mode()) })
     }
 }
 
@@ -224,6 +225,24 @@ pub fn create(parent: impl AsFd, name: impl rustix::path::Arg) -> io::Result<Fil
 
 pub fn exists(parent: impl AsFd, name: &str) -> io::Result<bool> {
     Ok(locate(parent.as_fd(), name.as_bytes(), OFlags::empty())?.is_some())
+}
+
+/// Whether a file was removed or replaced after it was listed.
+pub fn is_gone(cause: &io::Error) -> bool {
+    matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::StaleNetworkFileHandle)
+}
+
+/// Sets the owner of a file that we made. Only root can; anyone else sets the group if they are in it.
+pub fn set_owner(parent: BorrowedFd<'_>, name: &[u8], (user, group): (u32, u32)) -> io::Result<()> {
+    let made = fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?;
+    if (made.st_uid, made.st_gid) == (user, group) {
+        return Ok(());
+    }
+    let user = rustix::process::geteuid().is_root().then(|| Uid::from_raw(user));
+    match fs::chownat(parent, name, user, Some(Gid::from_raw(group)), AtFlags::SYMLINK_NOFOLLOW) {
+        Err(Errno::PERM | Errno::INVAL) if user.is_none() => Ok(()),
+        given => Ok(given?),
+    }
 }
 
 pub fn names(directory: impl AsFd, limit: usize) -> io::Result<Vec<Vec<u8>>> {

@@ -7,8 +7,8 @@ use std::io::{self, Read};
 use rustix::io::Errno;
 use sandboxd_protocol::files::FileType;
 
+use crate::entry::{Entry, Trees};
 use crate::path::RelPath;
-use crate::scan::{Entry, Trees};
 use crate::tree::Node;
 
 /// The changes that lie over the host's files, sorted by path.
@@ -66,7 +66,7 @@ impl<'a> View<'a> {
     }
 }
 
-/// Reads a file and takes its size out of `budget`. It is `EFBIG` if that does not reach.
+/// Reads a file and subtracts its size from `budget`. Fails with `EFBIG` if the file is larger than that.
 pub fn read_within(file: &File, budget: &mut u64) -> io::Result<Vec<u8>> {
     let size = file.metadata()?.len();
     *budget = budget.checked_sub(size).ok_or(Errno::FBIG)?;

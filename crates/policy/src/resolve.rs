@@ -1,4 +1,5 @@
-//! Holds a profile's paths against the host, and settles which grants and covers a sandbox gets.
+//! Resolves a profile's paths on the host, and decides a sandbox's grants (paths that it sees) and covers (paths that
+//! are hidden or kept read-only).
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -13,7 +14,7 @@ use sandboxd_protocol::{Error, Result};
 
 use crate::context::Context;
 use crate::environment::CallerEnv;
-use crate::paths::{self, Found, Link};
+use crate::paths::{self, Link, Opened};
 use crate::profile::Profile;
 use crate::view::{Cover, CoverKind, Grant, GrantKind, View};
 use crate::{git, root_only};
@@ -21,7 +22,7 @@ use crate::{git, root_only};
 pub struct Resolved {
     pub view: View,
     /// The descriptor of each grant that comes from the host.
-    pub sources: BTreeMap<PathBuf, OwnedFd>,
+    pub host_fds: BTreeMap<PathBuf, OwnedFd>,
     /// The links on the way to the grants and covers.
     pub links: Vec<Link>,
 }
@@ -34,7 +35,7 @@ const PRIVATE: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 /// System directories that no profile shows by default.
 const OTHER_SYSTEM: [&str; 2] = ["/var", "/boot"];
 
-pub fn open_workspace(written: &str) -> Result<Found> {
+pub fn open_workspace(written: &str) -> Result<Opened> {
     if !written.starts_with('/') {
         return Err(Error::invalid(format!("the workspace {written} is not an absolute path")));
     }
@@ -47,19 +48,18 @@ pub fn open_workspace(written: &str) -> Result<Found> {
 
 pub fn resolve(
     profile: &Profile,
-    workspace: Option<Found>,
+    workspace: Option<Opened>,
     caller: &CallerEnv,
     context: &Context,
     identity: Identity,
 ) -> Result<Resolved> {
     let top = workspace.as_ref().map_or_else(|| PRIVATE_WORKSPACE.into(), |found| found.path.clone());
     let view = View { workspace: top, home: caller.home.clone(), ..View::default() };
-    let resolved = Resolved { view, sources: BTreeMap::new(), links: Vec::new() };
+    let resolved = Resolved { view, host_fds: BTreeMap::new(), links: Vec::new() };
     let mut resolver = Resolver { profile, caller, resolved };
-    let repository = workspace.as_ref().and_then(|found| git::repository(&found.path));
-    let steering = workspace.as_ref().map(|found| git::steering(&found.path)).unwrap_or_default();
+    let gitfile = workspace.as_ref().map(|found| git::read_gitfile(&found.path)).unwrap_or_default();
 
-    resolver.grant_workspace(workspace, repository.as_ref())?;
+    resolver.grant_workspace(workspace, gitfile.repository.as_deref())?;
     resolver.grant_named()?;
     resolver.grant_system()?;
     resolver.grant_private();
@@ -84,7 +84,7 @@ pub fn resolve(
             }
         }
     }
-    for path in repository.iter().flat_map(|repository| &repository.protect).chain(&steering) {
+    for path in &gitfile.protect {
         resolver.cover(path, CoverKind::DefaultProtect)?;
     }
     if identity == Identity::Root {
@@ -112,7 +112,7 @@ struct Resolver<'a> {
 }
 
 impl Resolver<'_> {
-    fn grant_workspace(&mut self, workspace: Option<Found>, repository: Option<&git::Repository>) -> Result<()> {
+    fn grant_workspace(&mut self, workspace: Option<Opened>, repository: Option<&Path>) -> Result<()> {
         let is_copy = self.profile.get(|file| file.filesystem.copy_on_write) == Some(true);
         let Some(workspace) = workspace else {
             if is_copy {
@@ -130,7 +130,7 @@ impl Resolver<'_> {
             _ => GrantKind::ReadOnlyWorkspace,
         };
         self.grant(workspace, kind);
-        if let Some(git::Repository { dir, .. }) = repository {
+        if let Some(dir) = repository {
             let found = paths::open(dir).map_err(|cause| Error::io(format!("open {}", dir.display()), cause))?;
             if found.links.is_empty() {
                 // The repository is outside the copy, and the host's must not change.
@@ -165,10 +165,10 @@ impl Resolver<'_> {
                 self.grant(found, kind);
             }
         }
-        // Last, since a grant of one of its entries is deeper.
+        // A grant of `/` comes last, so that a grant of one of its entries wins over it.
         of_root.into_iter().for_each(|kind| self.grant_root(kind));
         for (written, path, links) in followed {
-            if let Some(link) = self.planted(&links) {
+            if let Some(link) = self.untrusted_link(&links) {
                 return Err(Error::denied(format!(
                     "the grant {written} goes through the link {}, which a command could have made; \
                     if you mean {}, grant that path",
@@ -180,7 +180,7 @@ impl Resolver<'_> {
         Ok(())
     }
 
-    fn open_named(&self, written: &str) -> Result<Found> {
+    fn open_named(&self, written: &str) -> Result<Opened> {
         let unset = || Error::invalid(format!("the variable in the grant {written} is not set to an absolute path"));
         let path = self.expand(written)?.ok_or_else(unset)?;
         paths::open(&path).map_err(|cause| {
@@ -188,7 +188,7 @@ impl Resolver<'_> {
         })
     }
 
-    /// The root is the sandbox's own, so a grant of `/` is one of each entry in it that is not private.
+    /// The rootfs is the sandbox's own, so a grant of `/` becomes a grant of each top-level entry that is not private.
     fn grant_root(&mut self, kind: GrantKind) {
         for entry in Path::new("/").read_dir().into_iter().flatten().flatten() {
             if let Ok(found) = paths::open(&entry.path())
@@ -255,10 +255,10 @@ impl Resolver<'_> {
     }
 
     /// Opens an entry that is left out if it is missing, unreadable or not to be trusted.
-    fn open_optional(&self, written: &str) -> Result<Option<Found>> {
+    fn open_optional(&self, written: &str) -> Result<Option<Opened>> {
         let Some(path) = self.expand(written)? else { return Ok(None) };
         match paths::open(&path) {
-            Ok(found) if refuse_reserved(&found.path).is_ok() && self.planted(&found.links).is_none() => {
+            Ok(found) if refuse_reserved(&found.path).is_ok() && self.untrusted_link(&found.links).is_none() => {
                 Ok(Some(found))
             }
             Err(cause) if !is_absent(&cause) && cause.kind() != io::ErrorKind::PermissionDenied => {
@@ -269,7 +269,7 @@ impl Resolver<'_> {
     }
 
     /// The first of `links` that a command, now or in an earlier sandbox, could have made.
-    fn planted<'l>(&self, links: &'l [Link]) -> Option<&'l Link> {
+    fn untrusted_link<'l>(&self, links: &'l [Link]) -> Option<&'l Link> {
         let view = &self.resolved.view;
         let is_system = |link: &Link| view.grant(&link.at).is_some_and(|grant| grant.is_system);
         links.iter().find(|link| {
@@ -280,7 +280,8 @@ impl Resolver<'_> {
     fn cover(&mut self, path: &Path, kind: CoverKind) -> Result<()> {
         let found = match paths::open(path) {
             Ok(found) => found,
-            // The daemon makes it again, and a cover can only go on a path that exists.
+            // The daemon will create this path again, and it would then be visible: only a path that exists can be
+            // covered.
             Err(cause) if is_absent(&cause) && kind == CoverKind::Daemon && self.resolved.view.is_from_host(path) => {
                 return Err(Error::busy(format!(
                     "the daemon's own {} was removed, and cannot be hidden until it is back; \
@@ -295,7 +296,7 @@ impl Resolver<'_> {
                 return Err(error.advise("make its directory searchable"));
             }
         };
-        // In a copy these can be changed, and are marked when the changes are reviewed.
+        // In a copy-on-write workspace these paths stay writable. The review of the changes flags them as sensitive.
         if kind == CoverKind::DefaultProtect && self.is_in_copy(&found.path) {
             return Ok(());
         }
@@ -306,7 +307,7 @@ impl Resolver<'_> {
         match (kind, at) {
             (CoverKind::DefaultProtect, Some(GrantKind::Write)) => return Ok(()),
             (CoverKind::DefaultHide, Some(GrantKind::Read | GrantKind::Write)) => return Ok(()),
-            // A default is not for a workspace that happens to lie inside it.
+            // A built-in `protect` entry does not apply to a workspace that happens to lie inside it.
             (CoverKind::DefaultProtect, _) if view.workspace.starts_with(&found.path) => return Ok(()),
             _ if !kind.hides() && !writable.into_iter().any(|grant| grant.kind.is_writable()) => return Ok(()),
             _ if refuse_reserved(&found.path).is_err() => return Ok(()),
@@ -338,10 +339,10 @@ impl Resolver<'_> {
 
     /// A writable file in a writable directory needs no mount, and with one no program could rename a file over it.
     fn drop_needless_file_grants(&mut self) {
-        let Resolved { view, sources, .. } = &mut self.resolved;
+        let Resolved { view, host_fds, .. } = &mut self.resolved;
         let is_file =
             |fd: &OwnedFd| rustix::fs::fstat(fd).is_ok_and(|stat| stat.st_mode & libc::S_IFMT == libc::S_IFREG);
-        let needless = sources.extract_if(.., |path, fd| {
+        let needless = host_fds.extract_if(.., |path, fd| {
             view.grant(path).is_some_and(|grant| grant.kind == GrantKind::Write)
                 && view.has_writable_parent(path)
                 && is_file(fd)
@@ -379,9 +380,9 @@ impl Resolver<'_> {
         }
     }
 
-    fn grant(&mut self, found: Found, kind: GrantKind) {
+    fn grant(&mut self, found: Opened, kind: GrantKind) {
         self.insert(found.path.clone(), kind);
-        self.resolved.sources.insert(found.path, found.fd);
+        self.resolved.host_fds.insert(found.path, found.fd);
         self.resolved.links.extend(found.links);
     }
 

@@ -20,16 +20,17 @@ const MAPPED_GROUPS: usize = 128;
 pub struct IdMap {
     namespace: OwnedFd,
     /// The ids on the disk, and those that they are shown as.
-    pub(super) ends: (Ids, Ids),
+    pub(super) mapping: (Ids, Ids),
 }
 
 impl IdMap {
-    /// Shows `owner`'s files as `user`'s, and stores `user`'s as `owner`'s. `proc` is of this PID namespace.
+    /// Shows `owner`'s files as `user`'s, and stores `user`'s as `owner`'s. `proc` is a procfs of this process's PID
+    /// namespace.
     pub fn between(alone: SingleThreaded, proc: BorrowedFd<'_>, owner: Ids, user: Ids) -> io::Result<Self> {
         // In a container that has only some ids, the rest cannot be mapped.
         let choices = |from, to| vec![full_map(from, to), format!("{from} {to} 1\n")];
         let namespace = make_namespace(alone, proc, choices(owner.0, user.0), choices(owner.1, user.1))?;
-        Ok(Self { namespace, ends: (owner, user) })
+        Ok(Self { namespace, mapping: (owner, user) })
     }
 
     /// Leaves the caller's own ids as they are, and maps no other.
@@ -38,7 +39,7 @@ impl IdMap {
         let others = caller.groups.iter().filter(|group| **group != caller.gid).take(MAPPED_GROUPS);
         let groups = [&caller.gid].into_iter().chain(others).map(line).collect();
         let own = (caller.uid, caller.gid);
-        Ok(Self { namespace: make_namespace(alone, proc, vec![line(&caller.uid)], vec![groups])?, ends: (own, own) })
+        Ok(Self { namespace: make_namespace(alone, proc, vec![line(&caller.uid)], vec![groups])?, mapping: (own, own) })
     }
 }
 
@@ -76,7 +77,8 @@ impl AsFd for IdMap {
     }
 }
 
-/// Other owners keep their ids. Unmapped, their files could not be changed or removed whatever their mode.
+/// Maps `owner` to `shown`, and each other id to itself. A file with an unmapped owner could not be changed or removed,
+/// whatever its mode.
 fn full_map(owner: u32, shown: u32) -> String {
     let (low, high) = (owner.min(shown), owner.max(shown));
     let rest = [(0, low), (low.saturating_add(1), high), (high.saturating_add(1), u32::MAX)];

@@ -1,6 +1,6 @@
 //! `sbx bridge`, the far end of `--host`: it joins its standard streams to this machine's daemon.
 //!
-//! It reads one line, a [`Request`], and answers with [`MARK`] and a [`Greeting`] on one line. After that it passes
+//! It reads one line, a [`Request`], and answers with [`GREETING_PREFIX`] and a [`Greeting`] on one line. After that it passes
 //! bytes both ways unread, and ends when either side does.
 
 use std::collections::BTreeMap;
@@ -11,11 +11,12 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::local;
 use crate::output;
 
 pub const VERSION: u32 = 1;
 /// Sets the greeting apart from whatever the login scripts print.
-pub const MARK: &str = "sbx-bridge ";
+pub const GREETING_PREFIX: &str = "sbx-bridge ";
 
 /// Far more than a path needs.
 const MAX_REQUEST_BYTES: u64 = 64 << 10;
@@ -53,7 +54,7 @@ impl Caller {
 }
 
 pub fn run() -> Result<()> {
-    let greet = |greeting| output::print(format!("{MARK}{}\n", serde_json::to_string(&greeting)?));
+    let greet = |greeting| output::print(format!("{GREETING_PREFIX}{}\n", serde_json::to_string(&greeting)?));
     let client = match connect() {
         Ok(client) => client,
         Err(error) => return greet(Greeting::Failed(format!("{error:#}"))),
@@ -74,7 +75,7 @@ fn connect() -> Result<sandboxd_client::Client> {
     io::stdin().lock().take(MAX_REQUEST_BYTES).read_until(b'\n', &mut line)?;
     let request: Request = serde_json::from_slice(&line).context("`sbx bridge` is only for `sbx --host` to run")?;
     ensure!(request.version == VERSION, "its sbx is of another release; install the same on both machines");
-    Ok(super::connect_here(request.socket.as_deref())?)
+    Ok(local::connect(request.socket.as_deref())?)
 }
 
 /// Until either side ends. The client reports a lost link, so nothing is said here.

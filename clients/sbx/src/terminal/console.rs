@@ -1,4 +1,4 @@
-//! The person's own terminal while it is lent to a program. However `sbx` ends, it is given back as it was.
+//! Puts the user's terminal in raw mode for a sandboxed program. However `sbx` ends, the terminal is restored.
 
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
@@ -14,12 +14,12 @@ use super::modes::Modes;
 use crate::output;
 
 /// How long restoring waits for output that is stuck.
-const STUCK: Duration = Duration::from_secs(1);
+const STUCK_OUTPUT_TIMEOUT: Duration = Duration::from_secs(1);
 
 // These are global because a panic hook needs them.
 /// The settings from before raw mode, while it lasts.
 static SAVED: Mutex<Option<Termios>> = Mutex::new(None);
-/// Only while standard output is a terminal that is lent.
+/// The modes that the program has changed. `None` unless a [`Console`] exists and standard output is a terminal.
 static MODES: Mutex<Option<Modes>> = Mutex::new(None);
 
 /// Restores the terminal when it is dropped.
@@ -54,9 +54,9 @@ pub fn show(bytes: &[u8]) -> io::Result<()> {
     output::write_all(io::stdout().as_fd(), bytes)
 }
 
-/// Gives the terminal back while `pause` runs, and shows no output meanwhile.
-pub fn given_back(pause: impl FnOnce()) -> Result<()> {
-    let mut modes = MODES.try_lock_for(STUCK);
+/// Restores the terminal while `pause` runs, and shows no output meanwhile.
+pub fn while_restored(pause: impl FnOnce()) -> Result<()> {
+    let mut modes = MODES.try_lock_for(STUCK_OUTPUT_TIMEOUT);
     let mut modes = modes.as_deref_mut().and_then(Option::as_mut);
     modes.iter_mut().for_each(|modes| write(&modes.undo()));
     leave_raw_mode();
@@ -66,9 +66,9 @@ pub fn given_back(pause: impl FnOnce()) -> Result<()> {
     Ok(())
 }
 
-/// Gives the terminal back for good. Any thread may call it, and more than once.
+/// Restores the terminal for good. Any thread may call it, and more than once.
 pub fn restore() {
-    if let Some(mut modes) = MODES.try_lock_for(STUCK).and_then(|mut modes| modes.take()) {
+    if let Some(mut modes) = MODES.try_lock_for(STUCK_OUTPUT_TIMEOUT).and_then(|mut modes| modes.take()) {
         write(&modes.undo());
     }
     leave_raw_mode();
@@ -80,12 +80,12 @@ impl Console {
         HOOK.call_once(|| {
             let report = std::panic::take_hook();
             std::panic::set_hook(Box::new(move |panic| {
-                let was_lent = SAVED.lock().is_some();
+                let was_raw = SAVED.lock().is_some();
                 restore();
                 report(panic);
                 // The thread that died may be the only one that reads the keyboard.
-                if was_lent {
-                    std::process::exit(crate::OWN_FAILURE.into());
+                if was_raw {
+                    std::process::exit(output::OWN_FAILURE.into());
                 }
             }));
         });
@@ -152,7 +152,7 @@ mod tests {
             .stdout(slave())
             .output()
             .unwrap();
-        assert_eq!(ended.status.code(), Some(crate::OWN_FAILURE.into()));
+        assert_eq!(ended.status.code(), Some(output::OWN_FAILURE.into()));
         assert_eq!(termios::tcgetattr(&master).unwrap().local_modes, before);
         let mut shown = Vec::new();
         // The end of a terminal's output is an error.

@@ -20,9 +20,10 @@ use sandboxd_protocol::{ErrorKind, Seconds, text};
 use self::detach_key::DetachKey;
 use self::session::Ending;
 pub use self::session::Role;
+use crate::context::Context;
 use crate::relay::Sink;
 use crate::spec::{self, SpecArgs};
-use crate::{Context, approval, output, run};
+use crate::{approval, output, run_result};
 
 const DETACH_KEY_VARIABLE: &str = "SBX_DETACH_KEY";
 
@@ -32,7 +33,7 @@ pub enum Command {
     /// Open a shell in a fresh sandbox, or in a lasting one
     Shell(Box<Shell>),
     /// Step into a terminal, such as an agent's; Ctrl-] hands it back
-    Attach(Visit),
+    Attach(AttachArgs),
     /// List terminals
     Shells(Shells),
 }
@@ -54,7 +55,7 @@ pub struct Shell {
 }
 
 #[derive(clap::Args)]
-pub struct Visit {
+pub struct AttachArgs {
     /// A session or a pid from `sbx shells`
     session: String,
     /// Only watch; Ctrl-C leaves too
@@ -108,7 +109,7 @@ impl Command {
 
 /// Lends the person's terminal to a session until they detach or its program ends. Returns 0, or the program's code.
 pub fn attach(context: &Context, session_id: &str) -> Result<u8> {
-    visit(context, session_id, Role::Guest, KeyArgs::default().chosen()?.unwrap_or_else(DetachKey::usual))
+    attach_as(context, session_id, Role::Guest, KeyArgs::default().chosen()?.unwrap_or_else(DetachKey::usual))
 }
 
 /// The daemon refuses a terminal to a program that is missing or cannot run. To a person that is a result, as it is
@@ -191,14 +192,13 @@ impl TerminalArgs {
         // A command gets every key, as it would outside.
         let key = self.key.chosen()?.or_else(|| (role == Role::Shell).then(DetachKey::usual)).unwrap_or_default();
         let attached = start(&mut client, attach)?;
-        let mut sink = if context.json { Sink::kept() } else { Sink::Streams };
+        let mut sink = if context.json { Sink::buffers() } else { Sink::Streams };
         match session::drive(client, role, key, &mut sink)? {
-            Ending::Exited(outcome, code) => run::report(context, attached, *outcome, sink).map(|()| code),
+            Ending::Exited(outcome, code) => run_result::report(context, attached, *outcome, sink).map(|()| code),
             Ending::Detached => {
                 let code = say_detached(&attached);
-                sink.trim();
                 // With `--json` the result is that it is still running.
-                run::report(context, attached, Outcome::default(), sink).map(|()| code)
+                run_result::report(context, attached, Outcome::default(), sink).map(|()| code)
             }
         }
     }
@@ -249,15 +249,15 @@ fn say_detached(attached: &Attached) -> u8 {
     0
 }
 
-impl Visit {
+impl AttachArgs {
     fn run(self, context: &Context) -> Result<u8> {
         ensure!(!context.json, "`sbx attach` has no result to print; `sbx call shell_screen` gives the screen as JSON");
         let role = if self.read_only { Role::Watcher } else { Role::Guest };
-        visit(context, &self.session, role, self.key.chosen()?.unwrap_or_else(DetachKey::usual))
+        attach_as(context, &self.session, role, self.key.chosen()?.unwrap_or_else(DetachKey::usual))
     }
 }
 
-fn visit(context: &Context, session: &str, role: Role, key: DetachKey) -> Result<u8> {
+fn attach_as(context: &Context, session: &str, role: Role, key: DetachKey) -> Result<u8> {
     let mut client = context.daemon.connect()?;
     let mut shells = client.call(&ListShells::default())?.shells.into_iter();
     let found = shells.find(|shell| shell.session_id == session || shell.pid.to_string() == session);

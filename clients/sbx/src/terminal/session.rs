@@ -29,7 +29,7 @@ const OTHER_SIGNALS: [Raw; 5] = [Raw::SIGUSR1, Raw::SIGUSR2, Raw::SIGALRM, Raw::
 /// What `sbx` is to the terminal.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
-    /// It stands for the program, which gets its signals.
+    /// `sbx run` or `exec`: signals that `sbx` gets are forwarded to the program.
     Command,
     /// It opened a shell, which ends with it.
     Shell,
@@ -46,12 +46,12 @@ pub enum Ending {
 
 /// What the two threads share.
 struct Shared {
-    /// Input that is sent and not yet taken.
+    /// Bytes of input that were sent and that the daemon has not acknowledged yet.
     in_window: AtomicUsize,
     is_detached: AtomicBool,
     is_over: AtomicBool,
-    /// Wakes the keyboard's thread.
-    bell: OwnedFd,
+    /// An eventfd that wakes the keyboard thread.
+    wakeup: OwnedFd,
 }
 
 /// The thread that sends keys and signals.
@@ -73,7 +73,7 @@ pub fn drive(client: Client, role: Role, key: DetachKey, sink: &mut Sink) -> Res
         in_window: 0.into(),
         is_detached: false.into(),
         is_over: false.into(),
-        bell: rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?,
+        wakeup: rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?,
     };
     let is_terminal = io::stdin().is_terminal();
     let finder = if is_terminal { key } else { DetachKey::default() }.finder();
@@ -86,7 +86,7 @@ pub fn drive(client: Client, role: Role, key: DetachKey, sink: &mut Sink) -> Res
         std::thread::Builder::new().spawn_scoped(scope, || keyboard.run(&signals))?;
         let ending = show_output(&mut reader, shared, role, sink);
         shared.is_over.store(true, SeqCst);
-        shared.ring();
+        shared.wake();
         let has_message = match &ending {
             Ok(Ending::Exited(outcome, _)) => {
                 outcome.timed_out || !outcome.denials.is_empty() || !outcome.warnings.is_empty()
@@ -109,14 +109,13 @@ fn show_output(reader: &mut FrameReader, shared: &Shared, role: Role, sink: &mut
         match reader.receive() {
             Ok(Down::Output(_, bytes)) => match sink {
                 Sink::Streams => interrupt::writing(|| console::show(&bytes)).context("write the terminal's output")?,
-                Sink::Kept(_) => sink.take(Stream::Stdout, &bytes)?,
+                Sink::Buffers(_) => sink.take(Stream::Stdout, &bytes)?,
             },
             Ok(Down::Taken(count)) => {
                 shared.in_window.fetch_sub(count as usize, SeqCst);
-                shared.ring();
+                shared.wake();
             }
             Ok(Down::Exit(outcome)) => {
-                sink.trim();
                 let code = interrupt::exit_code(&outcome);
                 return Ok(Ending::Exited(Box::new(outcome), code));
             }
@@ -132,16 +131,16 @@ fn show_output(reader: &mut FrameReader, shared: &Shared, role: Role, sink: &mut
     }
 }
 
-/// Not by way of the other thread, which may be stuck on output.
+/// Restores the terminal and exits from the keyboard thread, since the output thread may be blocked in a write.
 fn leave(code: i32) -> ! {
     console::restore();
     std::process::exit(code)
 }
 
 impl Shared {
-    fn ring(&self) {
-        // It fails only when it has been rung 2^64 times.
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    fn wake(&self) {
+        // An eventfd's write fails only when its counter overflows.
+        let _ = rustix::io::write(&self.wakeup, &1u64.to_ne_bytes());
     }
 }
 
@@ -152,13 +151,13 @@ impl Keyboard<'_> {
         // The window may have changed since the terminal was opened.
         self.resize();
         while !shared.is_over.load(SeqCst) {
-            let mut watched = [&shared.bell as &dyn std::os::fd::AsFd, signals, &stdin]
+            let mut watched = [&shared.wakeup as &dyn std::os::fd::AsFd, signals, &stdin]
                 .map(|source| PollFd::from_borrowed_fd(source.as_fd(), PollFlags::IN));
             let wants_keys = self.is_open && shared.in_window.load(SeqCst) + 2 * READ_BYTES <= INPUT_WINDOW;
             watch.poll(&mut watched[..2 + usize::from(wants_keys)]).unwrap_or_else(|code| leave(code));
-            let [is_rung, _, is_typed] = watched.map(|source| !source.revents().is_empty());
-            if is_rung {
-                let _ = rustix::io::read(&shared.bell, &mut [0; 8]);
+            let [is_woken, _, is_typed] = watched.map(|source| !source.revents().is_empty());
+            if is_woken {
+                let _ = rustix::io::read(&shared.wakeup, &mut [0; 8]);
                 continue;
             }
             if let Some(signal) = signals.read_signal().ok().flatten() {
@@ -221,7 +220,7 @@ impl Keyboard<'_> {
         is_command.then(|| self.signal(Raw::SIGSTOP));
         // Unlike SIGSTOP, this does nothing where there is no shell to continue us.
         let stop = SigSet::from(Raw::SIGTSTP);
-        let _ = console::given_back(|| {
+        let _ = console::while_restored(|| {
             let _ = nix::sys::signal::raise(Raw::SIGTSTP).and(stop.thread_unblock()).and(stop.thread_block());
         });
         is_command.then(|| self.signal(Raw::SIGCONT));

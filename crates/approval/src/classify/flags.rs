@@ -1,6 +1,7 @@
-//! Reads a command's arguments as its program would, and holds them against that program's entry.
+//! Parses a command's arguments as its program would, and checks them against that program's entry in
+//! `profiles/commands/programs.toml`.
 
-use super::Arg;
+use super::arg::Arg;
 use crate::knowledge::{Language, Program, Words};
 use crate::pattern::is_flag;
 
@@ -31,7 +32,7 @@ impl<'a> Arguments<'a> {
                 break;
             }
             rest = after;
-            read.unsure |= (arg.wild && !flags_ended) || (arg.many && stops);
+            read.unsure |= (arg.may_be_flag && !flags_ended) || (arg.may_split && stops);
             if operand {
                 read.flag_after_all(program, arg);
                 read.operands.push(arg);
@@ -41,7 +42,7 @@ impl<'a> Arguments<'a> {
             } else if let Some(flag) = read.flag(program, arg) {
                 let value = rest.split_first().map(|(value, after)| {
                     rest = after;
-                    read.unsure |= value.many && (value.wild || stops || program.operands.is_some());
+                    read.unsure |= value.may_split && (value.may_be_flag || stops || program.operands.is_some());
                     read.flag_after_all(program, value);
                     value.clone()
                 });
@@ -98,7 +99,7 @@ impl<'a> Arguments<'a> {
         self.flags.iter().filter(|(flag, _)| flags.has(flag)).filter_map(|(_, value)| value.as_ref())
     }
 
-    /// Why the entry does not vouch for these arguments, if it does not.
+    /// Why the program is not known to be read-only with these arguments, or `None` if it is.
     pub fn objection(&self, program: &Program) -> Option<String> {
         let listed = |flag: &str| {
             let lists = [&program.values, &program.script, &program.lists];
@@ -112,15 +113,15 @@ impl<'a> Arguments<'a> {
             }
         }
         let limit = program.operands.filter(|_| !self.has(&program.lists));
-        let picky = program.words.is_some() || program.writing_words.iter().next().is_some();
+        let checks_operands = program.words.is_some() || program.writing_words.iter().next().is_some();
         let unfit = |operand: &&Arg| {
-            (limit.is_some() && operand.many)
-                || (picky && operand.guessed)
+            (limit.is_some() && operand.may_split)
+                || (checks_operands && operand.guessed)
                 || program.writing_words.has(&operand.text)
                 || program.words.as_ref().is_some_and(|words| !words.has(&operand.text))
         };
-        let careful = program.writes.iter().next().is_some() || program.only.is_some() || program.runs.is_some();
-        if self.unsure && (careful || program.language.is_some() || has_subcommands(program)) {
+        let checks_flags = program.writes.iter().next().is_some() || program.only.is_some() || program.runs.is_some();
+        if self.unsure && (checks_flags || program.language.is_some() || has_subcommands(program)) {
             Some("has an argument that is known only when it runs".into())
         } else if program.needs.as_ref().is_some_and(|needs| !self.has(needs) && !self.has(&program.lists)) {
             Some("may change something".into())

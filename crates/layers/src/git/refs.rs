@@ -9,9 +9,9 @@ use sandboxd_protocol::files::FileType;
 use super::objects::Id;
 use super::reflog::LogEntry;
 use super::reftable::Records;
+use crate::entry::Trees;
 use crate::limits::MAX_REFS_BYTES;
 use crate::path::RelPath;
-use crate::scan::Trees;
 use crate::view::View;
 
 /// The names in a git directory that [`Refs::read`] looks at.
@@ -151,11 +151,11 @@ pub fn parse_packed(text: &[u8]) -> Option<BTreeMap<RelPath, Id>> {
     for line in text.split_inclusive(|byte| *byte == b'\n').skip(has_header.into()) {
         let line = line.strip_suffix(b"\n")?;
         if let Some(peeled) = line.strip_prefix(b"^") {
-            (std::mem::take(&mut follows_ref) && Id::is_spelt(peeled)).then_some(())?;
+            (std::mem::take(&mut follows_ref) && Id::is_full_hex(peeled)).then_some(())?;
             continue;
         }
         let (id, name) = line.split_at(line.iter().position(|byte| *byte == b' ')?);
-        follows_ref = Id::is_spelt(id).then_some(true)?;
+        follows_ref = Id::is_full_hex(id).then_some(true)?;
         let name = parse_name(&name[1..]).filter(|_| name != b" HEAD");
         refs.extend(name.filter(is_valid).zip(Id::parse(id)));
     }
@@ -167,7 +167,8 @@ pub fn is_sound_shallow(text: &[u8]) -> bool {
     text.split_inclusive(|byte| *byte == b'\n').all(|line| line.strip_suffix(b"\n").and_then(Id::parse).is_some())
 }
 
-/// A name that keeps its object, spelt exactly. `ORIG_HEAD` and its like keep nothing.
+/// A ref name that keeps its object reachable, in canonical form. `ORIG_HEAD` and its like do not protect an object
+/// from `git gc`.
 fn parse_name(name: &[u8]) -> Option<RelPath> {
     RelPath::parse(name).filter(|path| path.bytes() == name && (name == b"HEAD" || name.starts_with(b"refs/")))
 }
