@@ -118,3 +118,19 @@ fn drop_nulls(params: &mut Value) {
     keys.retain(|_, value| !value.is_null());
     keys.values_mut().filter_map(Value::as_array_mut).flatten().for_each(drop_nulls);
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_method_that_does_not_say_who_may_call_it_is_closed() {
+        #[derive(Serialize, Deserialize, JsonSchema)]
+        struct New;
+        impl Method for New {
+            const NAME: &'static str = "new";
+            type Output = Empty;
+        }
+        assert!(matches!(New.callers(), Callers::Unrestricted(_)));
+    }
+}

@@ -1,6 +1,7 @@
 //! Turns the joined schema into a page: tables for each method and notification, and then each shared type.
 
-use sandboxd_protocol::FAMILIES;
+use sandboxd_protocol::method::{Callers, Visitor};
+use sandboxd_protocol::{FAMILIES, Method};
 use serde_json::Value;
 
 const INTRODUCTION: &str = "\
@@ -49,15 +50,32 @@ fn contents() -> String {
     format!("| Family | Methods |\n|---|---|\n{}\nAfter the methods come {rest}.", rows.collect::<String>())
 }
 
-fn method(name: &str, definitions: &Value) -> [String; 4] {
+fn method(name: &str, definitions: &Value) -> [String; 5] {
+    let mut callers = CallersOf { name, callers: Callers::All };
+    sandboxd_protocol::visit(&mut callers);
     let (params, result) = (&definitions[format!("{name}.params")], &definitions[format!("{name}.result")]);
     let or = |table: String, words: &str| if table.is_empty() { words.to_owned() } else { table };
     [
         format!("### `{name}`"),
         text(params).to_owned(),
+        if callers.callers == Callers::All { "" } else { "A restricted connection may not call it." }.to_owned(),
         or(table("Parameter", fields(params, list(&params["required"]))), "It takes no parameters."),
         or(table("Result field", fields(result, &[])), "The result is `{}`."),
     ]
+}
+
+/// Finds who may call the method of this name.
+struct CallersOf<'a> {
+    name: &'a str,
+    callers: Callers,
+}
+
+impl Visitor for CallersOf<'_> {
+    fn visit<M: Method>(&mut self) {
+        if M::NAME == self.name {
+            self.callers = M::CALLERS;
+        }
+    }
 }
 
 /// A struct, an enum of words, or an enum of structs.

@@ -131,7 +131,8 @@ fn read_spill(fd: OwnedFd) -> io::Result<Vec<u8>> {
     // Only memory-backed files have seals. Reading anything else could block for ever.
     rustix::fs::fcntl_get_seals(&fd)?;
     let file = File::from(fd);
-    let size = usize::try_from(file.metadata()?.len()).ok().filter(|size| *size <= limits::MESSAGE_BYTES);
+    // Not `metadata`, whose system call also takes a path, and so is in no helper's filter.
+    let size = usize::try_from(rustix::fs::fstat(&file)?.st_size).ok().filter(|size| *size <= limits::MESSAGE_BYTES);
     let mut body = vec![0; size.ok_or_else(malformed)?];
     file.read_exact_at(&mut body, 0)?;
     Ok(body)

@@ -1,7 +1,7 @@
 //! The output of one command as it would be left on an endless screen, bounded by keeping its head and tail.
 
 use sandboxd_output::{HeadTail, Token};
-use sandboxd_protocol::text::is_continuation;
+use sandboxd_protocol::text::{gap_mark, is_continuation, whole_characters};
 
 use crate::limits::EXEC_OUTPUT_BYTES;
 
@@ -40,7 +40,14 @@ impl Capture {
 
     /// The text, and how many bytes are missing from its middle.
     pub fn finish(self) -> (String, u64) {
-        let (text, dropped) = self.text.with_gap_marked();
-        (String::from_utf8_lossy(&text).into_owned(), dropped)
+        let ((_, head), (_, tail)) =
+            (self.text.read(0, usize::MAX), self.text.read(self.text.tail_start(), usize::MAX));
+        if self.text.dropped() == 0 {
+            return (String::from_utf8_lossy(&head).into_owned(), 0);
+        }
+        let head = &head[..whole_characters(&head)];
+        let tail = &tail[tail.iter().take_while(|byte| is_continuation(**byte)).count()..];
+        let dropped = self.text.end() - (head.len() + tail.len()) as u64;
+        (String::from_utf8_lossy(&[head, gap_mark(dropped).as_bytes(), tail].concat()).into_owned(), dropped)
     }
 }

@@ -45,7 +45,7 @@ impl RecordingFile {
             return Ok(());
         };
         // Half a line would make a player refuse the file. If it cannot be taken back, the first error says why.
-        let written = self.file.metadata().map_or(0, |file| file.len().saturating_sub(self.length));
+        let written = rustix::fs::fstat(&self.file).map_or(0, |file| (file.st_size as u64).saturating_sub(self.length));
         let _ = self.file.set_len(self.length + whole_lines(lines, written).len() as u64);
         Err(cause)
     }

@@ -31,14 +31,14 @@ fn stop(pid: u32) {
     eventually("it has stopped", || host::status(pid, "State").unwrap().starts_with('T'));
 }
 
-/// Gives the sandbox's idle keeper a command, so that the next call has to wait for init. Returns init.
+/// Gives the sandbox's idle reaper a command, so that the next call has to wait for init. Returns init.
 fn occupy(world: &World, wire: &mut Wire) -> u32 {
     wire.start("echo ready; exec cat");
     eventually("the command runs", || host::named(world, "cat").len() == 1);
     host::parent(host::parent(host::named(world, "cat")[0]))
 }
 
-/// The pause point: the worker is stopped while it waits for the keeper, and wakes to find both that the command
+/// The pause point: the worker is stopped while it waits for the reaper, and wakes to find both that the command
 /// runs and that nobody wants it.
 fn a_call_that_is_given_up_just_as_its_command_starts_leaves_nothing_unlisted(mode: Mode) {
     let run = json!({ "command": "sleep", "args": ["600"] });
@@ -60,14 +60,14 @@ fn a_call_that_is_given_up_just_as_its_command_starts_leaves_nothing_unlisted(mo
         let id = wire.0.send(method, params).unwrap();
         // An attachment has one more, to see its client go.
         let expected = sockets + if *method == "attach" { 2 } else { 1 };
-        eventually("the worker has asked for a keeper", || host::sockets(worker) >= expected);
+        eventually("the worker has asked for a reaper", || host::sockets(worker) >= expected);
         (0..3).for_each(|_| drop(observer.call("hello", json!({}))));
 
         stop(worker);
         host::signal(init, Signal::CONT);
         eventually("the command runs", || host::named(&world, "sleep").len() == 1);
-        let keeper = host::parent(host::named(&world, "sleep")[0]);
-        eventually("its keeper has said so", || host::status(keeper, "State").unwrap().starts_with('S'));
+        let reaper = host::parent(host::named(&world, "sleep")[0]);
+        eventually("its reaper has said so", || host::status(reaper, "State").unwrap().starts_with('S'));
         if is_cancelled && *method != "attach" {
             wire.0.send("cancel", &json!({ "id": id })).unwrap();
         } else {

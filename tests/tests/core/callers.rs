@@ -195,9 +195,9 @@ fn the_worker_is_the_caller_and_only_one_thread_clones(mode: Mode) {
     // Root's keeps CHOWN, DAC_OVERRIDE, DAC_READ_SEARCH and FOWNER.
     let capabilities = if mode == Mode::Root { "000000000000000f" } else { "0000000000000000" };
     assert_eq!(host::status(worker, "CapPrm").unwrap(), capabilities);
-    let keeper = host::named(&world, "sbx-keeper")[0];
-    let init = host::status(keeper, "PPid").unwrap().parse().unwrap();
-    for pid in [world.daemon.id(), init, keeper] {
+    let reaper = host::named(&world, "sbx-keeper")[0];
+    let init = host::status(reaper, "PPid").unwrap().parse().unwrap();
+    for pid in [world.daemon.id(), init, reaper] {
         assert_eq!(host::status(pid, "Threads").unwrap(), "1");
     }
 }

@@ -8,6 +8,8 @@ use sandboxd_tests::World;
 
 pub const WORKER: &str = "sandboxd-worker";
 pub const INIT: &str = "sbx-init";
+pub const TERMINAL: &str = "sbx-terminal";
+pub const PROXY: &str = "sbx-proxy";
 
 /// A field of `/proc/PID/status`, or nothing once the process has gone.
 pub fn status(pid: u32, field: &str) -> Option<String> {

@@ -1,4 +1,4 @@
-//! A command can neither reach init nor get away from its keeper.
+//! A command can neither reach init nor get away from its reaper.
 
 use libc::{PTRACE_SEIZE, RLIMIT_CORE, RLIMIT_NOFILE, SYS_prlimit64, SYS_ptrace};
 use sandboxd_tests::{Mode, World, eventually, in_every_mode};
@@ -8,16 +8,16 @@ use crate::host;
 use crate::support::{Calls, has, probing};
 
 in_every_mode!(
-    init_and_keepers_cannot_be_traced_or_read,
+    init_and_reapers_cannot_be_traced_or_read,
     file_methods_reach_no_descriptor_through_a_planted_link,
     init_outlives_every_signal,
     inits_limits_cannot_be_changed,
     the_oom_killer_prefers_commands,
-    a_command_that_stops_its_keeper_still_times_out,
-    a_command_that_kills_its_keeper_is_ended,
+    a_command_that_stops_its_reaper_still_times_out,
+    a_command_that_kills_its_reaper_is_ended,
 );
 
-fn init_and_keepers_cannot_be_traced_or_read(mode: Mode) {
+fn init_and_reapers_cannot_be_traced_or_read(mode: Mode) {
     let world = World::new(mode);
     let mut wire = probing(&world, json!({}));
     for process in ["1", "$PPID"] {
@@ -68,11 +68,11 @@ fn the_oom_killer_prefers_commands(mode: Mode) {
     assert_eq!(wire.run("echo 1000 >/proc/1/oom_score_adj")["exit_code"], 1);
     wire.output("echo 1000 >/proc/self/oom_score_adj");
     let mut score = |process| wire.output(&format!("cat /proc/{process}/oom_score_adj")).parse::<i32>().unwrap();
-    // Init takes the higher score while it forks a keeper.
+    // Init takes the higher score while it forks a reaper.
     eventually("a command scores higher", || score("self") > score("1"));
 }
 
-fn a_command_that_stops_its_keeper_still_times_out(mode: Mode) {
+fn a_command_that_stops_its_reaper_still_times_out(mode: Mode) {
     let world = World::new(mode);
     let (mut wire, _) = world.sandbox(json!({}));
     let line = "setsid sleep 600 & while kill -STOP $PPID; do sleep 0.01; done; sleep 600";
@@ -81,7 +81,7 @@ fn a_command_that_stops_its_keeper_still_times_out(mode: Mode) {
     assert_eq!(wire.output("echo next"), "next");
 }
 
-fn a_command_that_kills_its_keeper_is_ended(mode: Mode) {
+fn a_command_that_kills_its_reaper_is_ended(mode: Mode) {
     let world = World::new(mode);
     let (mut wire, _) = world.sandbox(json!({}));
     let bystander = wire.start("echo ready; exec cat");

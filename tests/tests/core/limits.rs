@@ -17,7 +17,7 @@ in_every_mode!(
     cgroups_are_beneath_the_daemons_own_whose_limits_hold,
     every_tmpfs_has_a_size,
     process_stats_are_real,
-    a_stalled_keeper_hides_no_figures,
+    a_stalled_reaper_hides_no_figures,
     many_small_commands_do_not_get_init_killed,
     a_limit_above_the_sandbox_is_not_blamed_on_its_flags,
 );
@@ -129,16 +129,16 @@ fn process_stats_are_real(mode: Mode) {
     );
 }
 
-fn a_stalled_keeper_hides_no_figures(mode: Mode) {
+fn a_stalled_reaper_hides_no_figures(mode: Mode) {
     let world = World::new(mode);
     let mut wire = probing(&world, json!({}));
     let pid = wire.start("exec probe hold 32");
-    // Init wakes a keeper that a signal has stopped, but not one that its tracer has.
-    let keeper = nix::unistd::Pid::from_raw(host::parent(host::named(&world, "probe")[0]) as i32);
-    nix::sys::ptrace::attach(keeper).and_then(|()| nix::sys::wait::waitpid(keeper, None)).unwrap();
+    // Init wakes a reaper that a signal has stopped, but not one that its tracer has.
+    let reaper = nix::unistd::Pid::from_raw(host::parent(host::named(&world, "probe")[0]) as i32);
+    nix::sys::ptrace::attach(reaper).and_then(|()| nix::sys::wait::waitpid(reaper, None)).unwrap();
     let stats = wire.call("process_stats", json!({ "pid": pid }));
     let listed = wire.call("list_processes", json!({}))["processes"][0].take();
-    nix::sys::ptrace::detach(keeper, None).unwrap();
+    nix::sys::ptrace::detach(reaper, None).unwrap();
     assert!(stats["memory_bytes"].as_u64() >= Some(32 << 20), "{stats:#}");
     assert!(listed["mem_bytes"].as_u64() >= Some(32 << 20), "{listed:#}");
 }

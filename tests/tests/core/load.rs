@@ -42,7 +42,7 @@ fn memory_and_descriptors_stay_flat_over_many_commands() {
             let ran = wire.call("run_command", json!({ "command": "/bin/echo", "args": ["hi"], "sandbox": sandbox }));
             has(&ran, json!({ "exit_code": 0, "stdout": "hi\n" }));
         }
-        eventually("only the worker, init and a keeper are left", || host::descendants(&world).len() == 3);
+        eventually("only the worker, init and a reaper are left", || host::descendants(&world).len() == 3);
         let ours = host::descendants(&world).into_iter().chain([world.daemon.id()]);
         ours.fold((0, 0), |(memory, open), pid| (memory + host::anonymous_kib(pid), open + host::descriptors(pid)))
     };
@@ -80,13 +80,15 @@ fn runaways_stop_at_their_own_sandboxs_limits(mode: Mode) {
 fn what_ended_processes_hold_counts_in_full() {
     let world = World::new(Mode::User);
     let (mut wire, _) = world.sandbox(json!({}));
-    let screen = json!({ "shell": "true", "rows": 500, "cols": 1000 });
     let late = "(until [ -e go ]; do sleep 0.01; done; head -c 20M /dev/zero) &";
     let late = json!({ "command": late, "max_output_bytes": 32 << 20 });
-    for (method, params) in [("open_shell", screen), ("run_command", late)] {
+    // A terminal keeps 1 MiB raw and 1 MiB clean.
+    let full = json!({ "shell": "head", "args": ["-c", "1100K", "lines"] });
+    world.write("workspace/lines", format!("{}\n", "x".repeat(79)).repeat(16 << 10));
+    for (method, params, more) in [("open_shell", full, 16), ("run_command", late, 1)] {
         let first = wire.call(method, params.clone())["pid"].take();
         wire.wait(&first);
-        wire.call(method, params);
+        (0..more).for_each(|_| drop(wire.call(method, params.clone())));
         (method == "run_command").then(|| world.write("workspace/go", ""));
         eventually("the first is forgotten", || wire.try_call("process_stats", json!({ "pid": first })).is_err());
     }

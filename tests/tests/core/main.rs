@@ -6,6 +6,7 @@
 mod abandoned;
 mod ahead;
 mod bad_input;
+mod budgets;
 mod callers;
 mod cgroups;
 mod cli;
@@ -15,10 +16,13 @@ mod connection;
 mod fail_closed;
 mod faults;
 mod files;
+mod helpers;
 mod hints;
 mod host;
 mod identity;
 mod init;
+#[cfg(target_arch = "x86_64")]
+mod inject;
 mod lifetime;
 mod limits;
 mod load;

@@ -1,6 +1,8 @@
 //! The Sandboxes methods, and how long each kind of sandbox lasts.
 
 use sandboxd_protocol::ErrorKind::{Conflict, Denied, InvalidParams, NotFound};
+use sandboxd_protocol::Method;
+use sandboxd_protocol::method::{Callers, Visitor};
 use sandboxd_tests::{Mode, Wire, World, ahead_of_timer, eventually, in_every_mode};
 use serde_json::{Value, json};
 
@@ -128,4 +130,53 @@ fn a_restricted_connection_sees_one_sandbox_for_good(mode: Mode) {
     free.output("true");
     assert_eq!(text(&wire.run("true")["sandbox_id"]), own);
     assert_eq!(wire.0.next_event().unwrap().sandbox_id(), Some(&*own));
+}
+
+#[test]
+fn every_method_whose_type_closes_it_is_refused_to_a_restricted_connection() {
+    struct Closed(Vec<&'static str>);
+    impl Visitor for Closed {
+        fn visit<M: Method>(&mut self) {
+            self.0.extend((M::CALLERS != Callers::All).then_some(M::NAME));
+        }
+    }
+    let world = World::new(Mode::User);
+    let (mut wire, own) = world.sandbox(json!({}));
+    wire.call("use_sandbox", json!({ "sandbox_id": own, "restrict": true }));
+    let calls = [
+        ("create_sandbox", json!({})),
+        ("destroy_sandbox", json!({ "sandbox_id": own })),
+        ("list_profiles", json!({})),
+        ("show_profile", json!({})),
+        ("publish_port", json!({ "host_port": 0, "port": 80 })),
+        ("unpublish_port", json!({ "host_port": 80 })),
+        ("apply_changes", json!({})),
+        ("resolve_approval", json!({ "approval_id": "a", "decision": "deny" })),
+        ("remove_rule", json!({ "rule_id": "r" })),
+    ];
+    let by_parameter = [
+        ("check_command", json!({ "command": "true", "sandbox": {} })),
+        ("open_shell", json!({ "sandbox": {} })),
+        ("open_shell", json!({ "record": "cast" })),
+        ("attach", json!({ "shell": { "sandbox": {} } })),
+        ("attach", json!({ "shell": { "record": "cast" } })),
+    ];
+    let mut closed = Closed(Vec::new());
+    sandboxd_protocol::visit(&mut closed);
+    assert!(closed.0.iter().all(|method| calls.iter().any(|(name, _)| name == method)), "one is not tried");
+    for (method, params) in calls.into_iter().chain(by_parameter) {
+        wire.refuses(method, params, Denied, "restricted");
+    }
+}
+
+#[test]
+fn a_call_that_only_asks_about_a_spec_forks_no_launcher() {
+    let world = World::new(Mode::User);
+    let mut wire = world.connect();
+    wire.call("show_profile", json!({}));
+    wire.call("explain", json!({ "target": "/", "sandbox": {} }));
+    wire.call("check_command", json!({ "command": "true", "sandbox": {} }));
+    // The supervisor hears a worker before it accepts its next connection.
+    world.connect().call("hello", json!({}));
+    assert_eq!(crate::host::descendants(&world).len(), 1);
 }

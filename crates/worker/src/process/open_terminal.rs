@@ -29,12 +29,6 @@ pub struct Owner {
     pub answers_queries: bool,
 }
 
-/// The file that a terminal is recorded in. Closing it can block, as on a network filesystem.
-struct Recording {
-    path: String,
-    file: Option<OwnedFd>,
-}
-
 pub async fn open_terminal(
     scope: &Scope,
     registry: &Arc<Registry>,
@@ -70,10 +64,11 @@ pub async fn open_terminal(
         let mut screen = instance.screen_budget.reserve();
         reserve_screen(&mut screen, size)?;
         let helper = instance.terminal_helper().await?;
-        let recording = match request.record {
+        let (recording, file) = match request.record {
             Some(path) => Some(open_recording(instance.clone(), path).await?),
             None => None,
-        };
+        }
+        .unzip();
         let startup = launch.integration.map(|files| files.install(instance.shared_dir.clone())).transpose()?;
         let command = Command {
             text: launch.program,
@@ -90,7 +85,7 @@ pub async fn open_terminal(
             None if fds.len() != 2 => {
                 return Err(Error::limit("the terminal was lost as it started; the daemon may be out of descriptors"));
             }
-            None => fds.extend(recording.iter().flat_map(|recording| recording.file.as_ref()?.try_clone().ok())),
+            None => fds.extend(file),
         }
         let names = (pid, admitted.sandbox.record.id.clone());
         let (supervisor, events) = (instance.supervisor.clone(), registry.events.clone());
@@ -103,7 +98,7 @@ pub async fn open_terminal(
         });
         let attachment = owner.map(|options| terminal.count_in(OWNER, options, Arc::downgrade(&helper)));
         let hooks_key = startup.as_ref().map(|file| file.key().to_owned());
-        let open = Open { size, hooks_key, recording: recording.as_ref().map(|file| file.path.clone()), owner };
+        let open = Open { size, hooks_key, recording, owner };
         helper.call_with(fds, |reply| ToHelper::Open(pid, open, reply)).await??;
         Ok((job, terminal, attachment, helper, startup))
     };
@@ -113,8 +108,8 @@ pub async fn open_terminal(
     Ok((started, attachment))
 }
 
-/// `path` is the host's: absolute, or from the workspace.
-async fn open_recording(instance: Arc<Instance>, path: String) -> Result<Recording> {
+/// `path` is the host's: absolute, or from the workspace. Returns it in full, and the file.
+async fn open_recording(instance: Arc<Instance>, path: String) -> Result<(String, OwnedFd)> {
     blocking::run(move || {
         let view = &instance.view;
         let path = instance
@@ -124,8 +119,7 @@ async fn open_recording(instance: Arc<Instance>, path: String) -> Result<Recordi
         let path = path.ok_or_else(|| {
             Error::invalid("`record` must be an absolute path on the host, as the workspace is private")
         })?;
-        let file = Some(sandboxd_policy::open_for_output(view, &path)?.into());
-        Ok(Recording { path: path.to_string_lossy().into_owned(), file })
+        Ok((path.to_string_lossy().into_owned(), sandboxd_policy::open_for_output(view, &path)?.into()))
     })
     .await
 }
@@ -154,11 +148,4 @@ async fn see_through(run: Run, terminal: Arc<Terminal>, helper: Arc<TerminalHelp
     // The end of a fresh sandbox waits for its helper, so neither of these may wait for the other.
     tokio::join!(run.report(outcome, traffic), terminal.leave_helper());
     registry.grew(process.pid);
-}
-
-impl Drop for Recording {
-    fn drop(&mut self) {
-        let file = self.file.take();
-        tokio::task::spawn_blocking(|| drop(file));
-    }
 }
