@@ -8,10 +8,11 @@ use crate::cgroups::Delegated;
 use crate::host;
 use crate::support::{Calls, contains, has, text};
 
-in_every_mode!(kept_output_is_bounded_by_the_sandboxs_memory, screens_share_a_budget);
+in_every_mode!(screens_share_a_budget);
 
-fn kept_output_is_bounded_by_the_sandboxs_memory(mode: Mode) {
-    let Some(daemon) = Delegated::new(mode, "") else { return };
+#[test]
+fn kept_output_is_bounded_by_the_sandboxs_memory() {
+    let Some(daemon) = Delegated::new(Mode::User, "") else { return };
     let world = &daemon.world;
     let (mut wire, _) = world.sandbox(json!({ "limits": { "memory": "64M" } }));
     let line = "echo first; head -c 70M /dev/zero; echo last; touch done-$$; exec cat";

@@ -134,6 +134,8 @@ fn check_what_a_helper_can_do(terminal: u32, proxy: u32, secret: &str) {
 }
 
 fn a_helper_runs_only_while_it_is_needed(mode: Mode) {
+    // The daemon is in a network with no way out, whatever the sandbox tries.
+    nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
     let world = World::new(mode);
     let count = || [TERMINAL, PROXY].map(|name| host::named(&world, name).len());
     let (mut wire, sandbox_id) = world.sandbox(json!({ "network": { "allow": ["server.test"] } }));

@@ -240,7 +240,12 @@ impl Terminal {
 
     /// Notes that the program has ended, and returns once its output is in the transcript and the recording.
     pub(super) async fn finish(&self, exit_code: i32, last_bytes: usize) -> Result<Finished> {
-        self.known.lock().summary.exit_code = Some(exit_code);
+        {
+            // Its screen is about to be packed, and a caller who hears of its end may want the room at once.
+            let known = &mut *self.known.lock();
+            known.summary.exit_code = Some(exit_code);
+            known.screen.resize(0);
+        }
         let Place::Live(InHelper(helper, pid)) = &*self.place.read().await else { return Err(helper_died()) };
         helper.call(|reply| ToHelper::Control(*pid, Control::Finish { exit_code, last_bytes, reply })).await
     }
@@ -251,7 +256,6 @@ impl Terminal {
         let Place::Live(InHelper(helper, pid)) = &*place else { return };
         let saved = helper.call(|reply| ToHelper::Save(*pid, reply)).await.ok();
         let known = &mut *self.known.lock();
-        known.screen.resize(0);
         *place = saved.map_or(Place::Lost, |Saved { output, output_end, state }| {
             (known.output_bytes, known.saved) = (output.len(), Some(state).filter(|_| !known.summary.closed));
             HeadTail::from_tail(output.into_vec(), output_end).map_or(Place::Lost, Place::Ended)
