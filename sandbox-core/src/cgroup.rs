@@ -15,7 +15,7 @@ use sandboxd_protocol::{Error, Result};
 use crate::plan::{Applied, Handle, Limit, Limits};
 
 /// The daemon's own cgroup in each hierarchy where it can make children, or a sandbox's in each of those.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Cgroup {
     dirs: Vec<Dir>,
 }

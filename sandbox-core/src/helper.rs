@@ -7,8 +7,8 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::sched::CloneFlags;
-use nix::sys::signal::SigSet;
-use rustix::process::Pid;
+use nix::sys::signal::{SigSet, Signal};
+use rustix::process::{Pid, Resource, Rlimit};
 use rustix::thread::CapabilitySet;
 use sandboxd_ipc::Channel;
 use sandboxd_protocol::Result;
@@ -22,7 +22,7 @@ use crate::confine::{detach, privileges};
 use crate::control::HelperKind;
 use crate::launcher::{Host, mount_api};
 use crate::plan::{Caller, Privilege};
-use crate::sys;
+use crate::{limits, sys};
 
 /// The worker's end of a new helper's channel. It sends `()` with the directory that the helper may write to, if there
 /// is one, and hears whether the helper is confined. The socket then carries the helper's own messages.
@@ -33,7 +33,8 @@ pub struct Helper<'a> {
     pub host: &'a Host,
     pub caller: &'a Caller,
     pub kind: HelperKind,
-    pub cgroup: &'a Cgroup,
+    /// That of its sandbox. One that serves a terminal which has ended has none.
+    pub cgroup: Option<&'a Cgroup>,
     /// The helper's own code.
     pub run: fn(Unconfined<'_>) -> io::Result<()>,
 }
@@ -48,8 +49,10 @@ impl Helper<'_> {
     pub fn start(&self) -> Result<(Pid, Handshake)> {
         let (worker_end, channel) = Channel::pair().step("make a helper's channel")?;
         let inherited = Vec::from_iter([channel.as_fd(), self.host.supervisor.as_fd()]);
-        let keep: Vec<BorrowedFd<'_>> = inherited.into_iter().chain(self.cgroup.dirs().map(|(fd, _)| fd)).collect();
-        let child = sys::Child { namespaces: CloneFlags::empty(), cgroup: self.cgroup.unified(), keep: &keep };
+        let keep: Vec<BorrowedFd<'_>> =
+            inherited.into_iter().chain(self.cgroup.into_iter().flat_map(Cgroup::dirs).map(|(fd, _)| fd)).collect();
+        let child =
+            sys::Child { namespaces: CloneFlags::empty(), cgroup: self.cgroup.and_then(Cgroup::unified), keep: &keep };
         let body = || match self.drop_privilege(channel.as_fd()) {
             Ok(()) => (self.run)(Unconfined { kind: self.kind, channel: &channel }),
             Err(error) => channel.send(&Err(error), &[]),
@@ -66,7 +69,12 @@ impl Helper<'_> {
         detach::from_the_daemon(self.host.alone, title)?;
         sys::wipe_environment(self.host.alone);
         SigSet::empty().thread_set_mask().step("unblock signals")?;
-        self.cgroup.join()?;
+        // The standard library's handlers need system calls that the filters refuse, so a crash would not end the helper.
+        [Signal::SIGSEGV, Signal::SIGBUS].into_iter().try_for_each(sys::reset_signal).step("reset signals")?;
+        match self.cgroup {
+            Some(cgroup) => cgroup.join()?,
+            None => limit_memory().step("limit a helper's memory")?,
+        }
         enter_empty_root().step("give a helper an empty root")?;
         privileges::empty_bounding_set()?;
         if self.host.privilege == Privilege::Privileged {
@@ -99,6 +107,12 @@ impl Unconfined<'_> {
         self.channel.send(&result, &[])?;
         result.map(|()| (socket, directory)).map_err(io::Error::other)
     }
+}
+
+/// Thread stacks count too, so this also bounds the number of threads.
+fn limit_memory() -> rustix::io::Result<()> {
+    let most = rustix::process::getrlimit(Resource::Data).maximum.unwrap_or(u64::MAX).min(limits::LONE_HELPER_BYTES);
+    rustix::process::setrlimit(Resource::Data, Rlimit { current: Some(most), maximum: Some(most) })
 }
 
 /// After this no path leads to a file of the host's, even on a kernel without Landlock.

@@ -9,6 +9,9 @@ pub const WORKERS_PER_USER: usize = 16;
 /// Helpers of one sandbox, with those that are still ending, and helpers of one worker that have no sandbox.
 pub const HELPERS: usize = 8;
 
+/// The memory of a helper that has no sandbox: room for the largest screen and the largest patterns.
+pub const LONE_HELPER_BYTES: u64 = 512 << 20;
+
 /// How long a helper may outlive its sandbox, to deliver what that last wrote.
 pub const HELPER_AFTERLIFE: std::time::Duration = std::time::Duration::from_secs(30);
 

@@ -176,11 +176,11 @@ pub fn reap() -> io::Result<Option<Reaped>> {
     }))
 }
 
-/// Gives `SIGCHLD` its default handling. Left ignored by a parent, it would make children vanish unreported.
-pub fn reset_child_signal() -> io::Result<()> {
-    use nix::sys::signal::{SigHandler, Signal, signal};
+/// Gives a signal its default handling.
+pub fn reset_signal(which: nix::sys::signal::Signal) -> io::Result<()> {
+    use nix::sys::signal::{SigHandler, signal};
     // SAFETY: it installs no handler.
-    Ok(unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }.map(drop)?)
+    Ok(unsafe { signal(which, SigHandler::SigDfl) }.map(drop)?)
 }
 
 /// A socket that a stranger has written to. Its queue can hold other sockets that are set to linger, and whoever closes

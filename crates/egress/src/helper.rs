@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 
 use sandbox_core::helper::Unconfined;
-use sandboxd_ipc::{Incoming, Json, Link};
+use sandboxd_ipc::{Incoming, Json, Link, Peer};
 
 use crate::limits;
 use crate::messages::{ToProxy, WorkerLink};
@@ -17,7 +17,7 @@ pub fn run(helper: Unconfined<'_>) -> io::Result<()> {
         (tokio::runtime::Builder::new_current_thread().enable_all().build()?, limits::descriptor_share());
     let (socket, _) = helper.confine()?;
     runtime.block_on(async {
-        let (worker, proxy) = (Link::new(socket)?, Arc::new(OnceLock::new()));
+        let (worker, proxy) = (Link::new(socket, Peer::Worker)?, Arc::new(OnceLock::new()));
         while let Some(incoming) = worker.receive().await {
             match (incoming, proxy.get()) {
                 (Incoming::Message(ToProxy::Start(settings, reply), sockets), _) => {

@@ -64,7 +64,8 @@ impl Proxy {
     }
 
     pub async fn fetch(&self, request: FetchUrl) -> Result<Response> {
-        self.fetcher.fetch(&self.shared, request).await
+        let fetched = self.shared.until_stopped(self.fetcher.fetch(&self.shared, request)).await;
+        fetched.ok_or_else(|| Error::not_found("the sandbox has ended; create another"))?
     }
 
     pub fn flush_denials(&self) {

@@ -36,15 +36,20 @@ impl Shared {
 
     /// Runs a task until it ends, or until [`Self::end_tasks`].
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> AbortHandle {
+        let bounded = self.until_stopped(task);
+        tokio::spawn(async { _ = bounded.await }).abort_handle()
+    }
+
+    /// `None` if [`Self::end_tasks`] comes first.
+    pub fn until_stopped<F: Future>(&self, work: F) -> impl Future<Output = Option<F::Output>> + use<F> {
         let mut is_stopping = self.is_stopping.subscribe();
-        let bounded = async move {
+        async move {
             tokio::select! {
                 biased;
-                _ = is_stopping.wait_for(|is_stopping| *is_stopping) => {}
-                () = task => {}
+                _ = is_stopping.wait_for(|is_stopping| *is_stopping) => None,
+                done = work => Some(done),
             }
-        };
-        tokio::spawn(bounded).abort_handle()
+        }
     }
 
     /// Returns once every task has been dropped.

@@ -31,7 +31,7 @@ impl<S: Serialize, R: DeserializeOwned> AsyncChannel<S, R> {
     /// Safe to cancel. It gives other tasks a turn, however fast the messages come.
     pub async fn receive(&self) -> io::Result<Option<(R, Vec<OwnedFd>)>> {
         tokio::task::coop::consume_budget().await;
-        self.0.async_io(Interest::READABLE, Channel::receive).await
+        self.0.async_io(Interest::READABLE, |channel| channel.receive_with(close_elsewhere)).await
     }
 
     /// The socket, for the next stage of a conversation.
@@ -53,4 +53,14 @@ impl<S: Serialize, R: DeserializeOwned> AsyncChannel<S, R> {
         // It fails only if the other side has gone already.
         let _ = rustix::net::shutdown(&self.0, rustix::net::Shutdown::Both);
     }
+}
+
+/// Closes descriptors that came unasked on a thread of their own, since that can block for as long as their sender likes.
+pub(crate) fn close_elsewhere(fds: Vec<OwnedFd>) {
+    if fds.is_empty() {
+        return;
+    }
+    let fds = std::mem::ManuallyDrop::new(fds);
+    // With no thread to be had they stay open, which does less harm.
+    let _ = std::thread::Builder::new().spawn(move || drop(std::mem::ManuallyDrop::into_inner(fds)));
 }

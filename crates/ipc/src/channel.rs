@@ -7,7 +7,6 @@ use std::io::{self, IoSlice, IoSliceMut, Write};
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::os::unix::fs::FileExt;
 
 use rustix::fs::MemfdFlags;
 use rustix::io::retry_on_intr;
@@ -29,6 +28,7 @@ pub struct Channel<S, R> {
 
 /// A larger message travels in a memfd, since a datagram must fit the socket's buffer.
 const DATAGRAM_BYTES: usize = 16 << 10;
+const PADDED_ABOVE: usize = 256 << 10;
 const INLINE: u8 = 0;
 const SPILLED: u8 = 1;
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(253));
@@ -45,7 +45,9 @@ impl<S: Serialize, R: DeserializeOwned> Channel<S, R> {
         }
         let mut spill = File::from(rustix::fs::memfd_create("message", MemfdFlags::CLOEXEC)?);
         spill.write_all(&body)?;
-        self.send_datagram(SPILLED, &[], &[fds, &[spill.as_fd()]].concat())
+        // A socket's buffer counts only the datagram. Padding keeps a reader that stalls from being sent hundreds of these.
+        let padding = vec![0; if body.len() > PADDED_ABOVE { DATAGRAM_BYTES - 1 } else { 0 }];
+        self.send_datagram(SPILLED, &padding, &[fds, &[spill.as_fd()]].concat())
     }
 
     fn send_datagram(&self, tag: u8, body: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<()> {
@@ -64,6 +66,12 @@ impl<S: Serialize, R: DeserializeOwned> Channel<S, R> {
     ///
     /// If this process has no room for the descriptors, the message comes with none.
     pub fn receive(&self) -> io::Result<Option<(R, Vec<OwnedFd>)>> {
+        self.receive_with(drop)
+    }
+
+    /// As [`Self::receive`], but `discard` gets the descriptors of a message that is refused. Closing a stranger's
+    /// descriptor can block, as for a socket that is set to linger.
+    pub fn receive_with(&self, discard: impl FnOnce(Vec<OwnedFd>)) -> io::Result<Option<(R, Vec<OwnedFd>)>> {
         let mut datagram = vec![0; DATAGRAM_BYTES];
         let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
         let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -81,17 +89,21 @@ impl<S: Serialize, R: DeserializeOwned> Channel<S, R> {
                 fds.extend(rights);
             }
         }
-        if received.flags.contains(ReturnFlags::CTRUNC) {
-            fds.clear();
-        }
-        let message = match &datagram[..received.bytes] {
-            [] => return Ok(None),
-            _ if received.flags.contains(ReturnFlags::TRUNC) => return Err(malformed()),
-            [INLINE, body @ ..] => postcard::from_bytes(body),
-            [SPILLED] => postcard::from_bytes(&read_spill(fds.pop().ok_or_else(malformed)?)?),
-            _ => return Err(malformed()),
+        let has_all_fds = !received.flags.contains(ReturnFlags::CTRUNC);
+        let decode = |body: &[u8]| postcard::from_bytes(body).map(Some).map_err(|_| malformed());
+        let message = match (&datagram[..received.bytes], fds.last()) {
+            ([], _) => Ok(None),
+            _ if received.flags.contains(ReturnFlags::TRUNC) => Err(malformed()),
+            ([INLINE, body @ ..], _) => decode(body),
+            ([SPILLED, ..], Some(spill)) if has_all_fds => {
+                read_spill(spill).inspect(|_| drop(fds.pop())).and_then(|body| decode(&body))
+            }
+            _ => Err(malformed()),
         };
-        Ok(Some((message.map_err(|_| malformed())?, fds)))
+        if !(fds.is_empty() || has_all_fds && matches!(message, Ok(Some(_)))) {
+            discard(std::mem::take(&mut fds));
+        }
+        Ok(message?.map(|message| (message, fds)))
     }
 }
 
@@ -127,15 +139,15 @@ impl<S, R> AsRawFd for Channel<S, R> {
     }
 }
 
-fn read_spill(fd: OwnedFd) -> io::Result<Vec<u8>> {
+fn read_spill(fd: &OwnedFd) -> io::Result<Vec<u8>> {
     // Only memory-backed files have seals. Reading anything else could block for ever.
-    rustix::fs::fcntl_get_seals(&fd)?;
-    let file = File::from(fd);
+    rustix::fs::fcntl_get_seals(fd)?;
     // Not `metadata`, whose system call also takes a path, and so is in no helper's filter.
-    let size = usize::try_from(rustix::fs::fstat(&file)?.st_size).ok().filter(|size| *size <= limits::MESSAGE_BYTES);
+    let size = usize::try_from(rustix::fs::fstat(fd)?.st_size).ok().filter(|size| *size <= limits::MESSAGE_BYTES);
     let mut body = vec![0; size.ok_or_else(malformed)?];
-    file.read_exact_at(&mut body, 0)?;
-    Ok(body)
+    // One read takes all of a file in memory.
+    let count = retry_on_intr(|| rustix::io::pread(fd, &mut body[..], 0))?;
+    if count == body.len() { Ok(body) } else { Err(malformed()) }
 }
 
 fn malformed() -> io::Error {

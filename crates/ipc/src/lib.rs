@@ -19,6 +19,6 @@ pub use self::channel::Channel;
 pub use self::{
     async_channel::AsyncChannel,
     json::Json,
-    link::{CallId, Incoming, Link, ReplyTo},
+    link::{CallId, Incoming, Link, Peer, ReplyTo},
     sys::watch,
 };

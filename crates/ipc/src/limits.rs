@@ -7,3 +7,11 @@ pub const MESSAGE_BYTES: usize = 32 << 20;
 /// A sandbox at all of its limits has about half as many.
 #[cfg(feature = "runtime")]
 pub const CALLS: usize = 16 << 10;
+
+/// The size of the messages that wait to be sent. Past it, a call or an answer fails.
+#[cfg(feature = "runtime")]
+pub const UNSENT_BYTES: usize = 2 * MESSAGE_BYTES;
+
+/// What a descriptor counts as among those. It leaves room for one for each of a sandbox's connections and listeners.
+#[cfg(feature = "runtime")]
+pub const DESCRIPTOR_BYTES: usize = 32 << 10;

@@ -16,14 +16,26 @@ use serde_bytes::ByteBuf;
 use tokio::sync::{oneshot, watch};
 use tokio::task::AbortHandle;
 
-use crate::async_channel::AsyncChannel;
+use crate::async_channel::{AsyncChannel, close_elsewhere};
 use crate::limits;
 
 /// One end, which sends `S` and receives `R`. Some task must call [`Link::receive`] until it returns `None`.
 pub struct Link<S, R> {
-    channel: AsyncChannel<Packet<S>, Packet<R>>,
-    state: Mutex<State<S>>,
+    channel: AsyncChannel<Packet, Packet>,
+    /// Declared after `channel`, so it is dropped after that.
+    _last_to_close: Option<LastToClose>,
+    peer: Peer,
+    state: Mutex<State>,
     is_closed: watch::Sender<bool>,
+    messages: PhantomData<fn(S) -> R>,
+}
+
+/// Who is at the other end.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Peer {
+    Worker,
+    /// It has no reason to send a descriptor, and the link is closed if it does.
+    Helper,
 }
 
 /// The number of one side's call.
@@ -41,9 +53,9 @@ pub enum Incoming<R> {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Packet<M> {
+enum Packet {
     /// With the id in its [`ReplyTo`], if it has one.
-    Message(Option<CallId>, M),
+    Message(Option<CallId>, ByteBuf),
     /// The answer, or the errno for why none can be sent.
     Reply(CallId, Result<ByteBuf, i32>),
     Cancel(CallId),
@@ -51,14 +63,51 @@ enum Packet<M> {
 
 type Answer = io::Result<(ByteBuf, Vec<OwnedFd>)>;
 
-struct State<S> {
+#[derive(Default)]
+struct State {
     last_id: CallId,
     /// Our calls that have no answer yet.
     awaited: HashMap<CallId, oneshot::Sender<Answer>>,
     /// The other side's calls that a task is working on.
     serving: HashMap<CallId, AbortHandle>,
-    /// What the socket had no room for. A task sends it while this is not empty.
-    unsent: VecDeque<(Packet<S>, Vec<OwnedFd>)>,
+    /// What the socket had no room for, and its weight in all.
+    unsent: VecDeque<Unsent>,
+    unsent_bytes: usize,
+    /// Whether a task is waiting to send that.
+    is_flushing: bool,
+}
+
+/// A copy of the socket to a helper. Whoever closes a socket last also closes the descriptors left in its queue.
+struct LastToClose(Vec<OwnedFd>);
+
+impl Drop for LastToClose {
+    fn drop(&mut self) {
+        close_elsewhere(std::mem::take(&mut self.0));
+    }
+}
+
+struct Unsent(Packet, Vec<OwnedFd>);
+
+impl Unsent {
+    /// What it counts as against [`limits::UNSENT_BYTES`].
+    fn weight(&self) -> usize {
+        let body = if let Packet::Message(_, body) | Packet::Reply(_, Ok(body)) = &self.0 { body.len() } else { 0 };
+        body + self.1.len() * limits::DESCRIPTOR_BYTES
+    }
+}
+
+impl State {
+    /// A message that is too large, or that there is no room for, fails only its own call. Returns what to send instead.
+    fn give_up(&mut self, packet: Packet, errno: i32) -> Option<Unsent> {
+        match packet {
+            Packet::Message(Some(id), _) => {
+                let _ = self.awaited.remove(&id)?.send(Err(io::Error::from_raw_os_error(errno)));
+                None
+            }
+            Packet::Reply(id, Ok(_)) => Some(Unsent(Packet::Reply(id, Err(errno)), Vec::new())),
+            _ => None,
+        }
+    }
 }
 
 impl<T> ReplyTo<T> {
@@ -68,15 +117,16 @@ impl<T> ReplyTo<T> {
 }
 
 impl<S: Serialize + Send + 'static, R: DeserializeOwned + 'static> Link<S, R> {
-    pub fn new(socket: OwnedFd) -> io::Result<Arc<Self>> {
-        let (awaited, serving, unsent) = Default::default();
-        let state = Mutex::new(State { last_id: 0, awaited, serving, unsent });
-        Ok(Arc::new(Self { channel: AsyncChannel::new(socket.into())?, state, is_closed: watch::Sender::new(false) }))
+    pub fn new(socket: OwnedFd, peer: Peer) -> io::Result<Arc<Self>> {
+        let copy = (peer == Peer::Helper).then(|| socket.try_clone()).transpose()?;
+        let _last_to_close = copy.map(|copy| LastToClose(vec![copy]));
+        let (channel, (state, is_closed, messages)) = (AsyncChannel::new(socket.into())?, Default::default());
+        Ok(Arc::new(Self { channel, _last_to_close, peer, state, is_closed, messages }))
     }
 
     /// Sends a message that has no answer. Messages, calls and answers all arrive in the order that they were sent in.
     pub fn notify(self: &Arc<Self>, message: S) {
-        self.send(Packet::Message(None, message), Vec::new());
+        encode(&message).into_iter().for_each(|body| self.send(Packet::Message(None, body), Vec::new()));
     }
 
     /// Sends a message and waits for its answer. Dropping the future cancels the other side's work on it.
@@ -93,18 +143,16 @@ impl<S: Serialize + Send + 'static, R: DeserializeOwned + 'static> Link<S, R> {
         if self.is_closed() {
             return Err(Errno::PIPE.into());
         }
-        let (sender, answer) = oneshot::channel();
         let id = {
             let state = &mut *self.state.lock();
             state.last_id += 1;
-            state.awaited.insert(state.last_id, sender);
             state.last_id
         };
-        self.send(Packet::Message(Some(id), message(ReplyTo(id, PhantomData))), fds);
-        let mut cancel = OnDrop(Some(|| {
-            self.state.lock().awaited.remove(&id);
-            self.send(Packet::Cancel(id), Vec::new());
-        }));
+        let body = encode(&message(ReplyTo(id, PhantomData))).map_err(io::Error::from_raw_os_error)?;
+        let (sender, answer) = oneshot::channel();
+        self.state.lock().awaited.insert(id, sender);
+        self.send(Packet::Message(Some(id), body), fds);
+        let mut cancel = OnDrop(Some(|| self.cancel(id)));
         let answer = answer.await;
         cancel.0 = None;
         let (body, fds) = answer.map_err(|_| Errno::PIPE)??;
@@ -155,8 +203,15 @@ impl<S: Serialize + Send + 'static, R: DeserializeOwned + 'static> Link<S, R> {
     /// The next message. It passes on the answers to our calls meanwhile. `None` means that the link has closed.
     pub async fn receive(&self) -> Option<Incoming<R>> {
         while let Ok(Some((packet, fds))) = self.channel.receive().await {
+            if self.is_closed() || (self.peer == Peer::Helper && !fds.is_empty()) {
+                close_elsewhere(fds);
+                break;
+            }
             match packet {
-                Packet::Message(_, message) => return Some(Incoming::Message(message, fds)),
+                Packet::Message(_, body) => match postcard::from_bytes(&body) {
+                    Ok(message) => return Some(Incoming::Message(message, fds)),
+                    Err(_) => break,
+                },
                 Packet::Reply(id, answer) => {
                     let answer = answer.map(|body| (body, fds)).map_err(io::Error::from_raw_os_error);
                     let waiter = self.state.lock().awaited.remove(&id);
@@ -186,22 +241,43 @@ impl<S: Serialize + Send + 'static, R: DeserializeOwned + 'static> Link<S, R> {
     }
 
     /// Fails our calls with `EPIPE`, and drops the work on the other side's.
-    fn close(&self) {
+    pub fn close(&self) {
         self.channel.shut_down();
         self.is_closed.send_replace(true);
         let state = &mut *self.state.lock();
         state.awaited.clear();
         state.unsent.clear();
+        state.unsent_bytes = 0;
         state.serving.drain().for_each(|(_, task)| task.abort());
     }
 
-    fn send(self: &Arc<Self>, packet: Packet<S>, fds: Vec<OwnedFd>) {
+    fn cancel(self: &Arc<Self>, id: CallId) {
         let mut state = self.state.lock();
-        state.unsent.push_back((packet, fds));
+        state.awaited.remove(&id);
+        let index =
+            state.unsent.iter().position(|unsent| matches!(unsent.0, Packet::Message(Some(call), _) if call == id));
+        match index.and_then(|index| state.unsent.remove(index)) {
+            Some(never_sent) => state.unsent_bytes -= never_sent.weight(),
+            None => {
+                drop(state);
+                self.send(Packet::Cancel(id), Vec::new());
+            }
+        }
+    }
+
+    fn send(self: &Arc<Self>, packet: Packet, fds: Vec<OwnedFd>) {
+        let (mut state, unsent) = (self.state.lock(), Unsent(packet, fds));
+        let fits = state.unsent_bytes + unsent.weight() <= limits::UNSENT_BYTES;
+        let Some(unsent) = (if fits { Some(unsent) } else { state.give_up(unsent.0, Errno::NOBUFS.raw_os_error()) })
+        else {
+            return;
+        };
+        state.unsent_bytes += unsent.weight();
+        state.unsent.push_back(unsent);
         if state.unsent.len() > limits::CALLS {
             drop(state);
             self.close();
-        } else if state.unsent.len() == 1 && !self.flush(&mut state) {
+        } else if !state.is_flushing && !self.flush(&mut state) {
             let link = self.clone();
             tokio::spawn(async move {
                 while !link.flush(&mut link.state.lock()) {
@@ -214,26 +290,21 @@ impl<S: Serialize + Send + 'static, R: DeserializeOwned + 'static> Link<S, R> {
     }
 
     /// Sends what the socket has room for, and returns whether that was all.
-    fn flush(&self, state: &mut State<S>) -> bool {
-        while let Some((packet, fds)) = state.unsent.pop_front() {
-            let Err(cause) = self.channel.try_send(&packet, &Vec::from_iter(fds.iter().map(AsFd::as_fd))) else {
-                continue;
-            };
-            match packet {
-                _ if cause.kind() == io::ErrorKind::WouldBlock => {
-                    state.unsent.push_front((packet, fds));
-                    return false;
-                }
-                // A message that is too large, or whose descriptors cannot be sent, fails only its own call.
-                Packet::Message(Some(id), _) => _ = state.awaited.remove(&id).map(|waiter| waiter.send(Err(cause))),
-                Packet::Reply(id, Ok(_)) => {
-                    let errno = cause.raw_os_error().unwrap_or(Errno::IO.raw_os_error());
-                    state.unsent.push_front((Packet::Reply(id, Err(errno)), Vec::new()));
-                }
-                _ => {}
+    fn flush(&self, state: &mut State) -> bool {
+        while let Some(unsent) = state.unsent.pop_front() {
+            let sent = self.channel.try_send(&unsent.0, &Vec::from_iter(unsent.1.iter().map(AsFd::as_fd)));
+            if sent.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::WouldBlock) {
+                state.unsent.push_front(unsent);
+                break;
+            }
+            state.unsent_bytes -= unsent.weight();
+            let errno = sent.err().map(|cause| cause.raw_os_error().unwrap_or(Errno::IO.raw_os_error()));
+            if let Some(instead) = errno.and_then(|errno| state.give_up(unsent.0, errno)) {
+                state.unsent.push_front(instead);
             }
         }
-        true
+        state.is_flushing = !state.unsent.is_empty();
+        !state.is_flushing
     }
 }
 
@@ -261,15 +332,18 @@ mod tests {
         Note(usize),
     }
 
-    fn pair() -> (Arc<Link<Request, ()>>, Arc<Link<(), Request>>) {
+    type Callee = Link<(), Request>;
+
+    fn pair() -> (Arc<Link<Request, ()>>, Arc<Callee>) {
         let (near, far) = Channel::<(), ()>::pair().unwrap();
-        let (caller, callee) = (Link::new(near.into()).unwrap(), Link::new(far.into()).unwrap());
+        let (caller, callee) =
+            (Link::new(near.into(), Peer::Helper).unwrap(), Link::new(far.into(), Peer::Worker).unwrap());
         let reader = Arc::clone(&caller);
         tokio::spawn(async move { while reader.receive().await.is_some() {} });
         (caller, callee)
     }
 
-    async fn next(link: &Link<(), Request>) -> Request {
+    async fn next(link: &Callee) -> Request {
         let Some(Incoming::Message(request, _)) = link.receive().await else { panic!("no message came") };
         request
     }
@@ -331,5 +405,36 @@ mod tests {
         }
         (0..2 * limits::CALLS).for_each(|number| caller.notify(Request::Note(number)));
         assert!(caller.is_closed());
+    }
+
+    #[tokio::test]
+    async fn a_side_that_does_not_read_is_owed_only_so_much() {
+        let (caller, callee) = pair();
+        let mut calls = tokio::task::JoinSet::new();
+        for _ in 0..40 {
+            let caller = caller.clone();
+            calls.spawn(async move { caller.call(|to| Request::Repeat(8 << 20, to)).await });
+        }
+        let mut asked = Vec::new();
+        while asked.len() < calls.len() {
+            let Request::Repeat(count, to) = next(&callee).await else { panic!("another message came") };
+            asked.push((count, to));
+        }
+        // The caller gets no turn meanwhile.
+        asked.into_iter().for_each(|(count, to)| callee.reply(to, "x".repeat(count)));
+        let results = calls.join_all().await;
+        let refused = results.iter().filter_map(|result| result.as_ref().err());
+        assert!(refused.clone().all(|cause| cause.raw_os_error() == Some(Errno::NOBUFS.raw_os_error())));
+        assert!((10..30).contains(&refused.count()) && !caller.is_closed());
+    }
+
+    #[tokio::test]
+    async fn a_helper_that_sends_a_descriptor_is_cut_off() {
+        let (caller, callee) = pair();
+        let answer = async {
+            let Request::Panic(to) = next(&callee).await else { panic!("another message came") };
+            callee.serve_with(to, async { ((), vec![std::io::pipe().unwrap().0.into()]) });
+        };
+        assert_eq!(tokio::join!(caller.call(Request::Panic), answer).0.unwrap_err().kind(), io::ErrorKind::BrokenPipe);
     }
 }

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use sandbox_core::helper::Unconfined;
-use sandboxd_ipc::{CallId, Incoming, Json, Link};
+use sandboxd_ipc::{CallId, Incoming, Json, Link, Peer};
 use sandboxd_protocol::{Error, Result};
 
 use crate::attach::Attachment;
@@ -24,7 +24,7 @@ pub fn run(helper: Unconfined<'_>) -> io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (socket, shared_dir) = helper.confine()?;
     runtime.block_on(async {
-        let (worker, shared_dir) = (Link::new(socket)?, shared_dir.map(Arc::new));
+        let (worker, shared_dir) = (Link::new(socket, Peer::Worker)?, shared_dir.map(Arc::new));
         let mut helper = Helper { worker, shared_dir, terminals: HashMap::new() };
         while let Some(incoming) = helper.worker.receive().await {
             match incoming {
@@ -63,6 +63,7 @@ impl Helper {
                 worker.reply(reply, left);
             }
             ToHelper::Discard(id) => drop(self.terminals.remove(&id)),
+            ToHelper::TakeBack(call) => self.take_back(call),
             ToHelper::Method(id, call) => serve_method(worker, &self.terminals.get(&id)?.terminal, call),
             ToHelper::Control(id, control) => self.terminals.get_mut(&id)?.control(worker, control),
             ToHelper::Attachment(id, attachment, call) => {

@@ -50,6 +50,10 @@ pub const SECRET_BYTES: usize = 4000;
 pub const CHUNK_BYTES: usize = 64 << 10;
 /// Threads of one helper, for costly patterns and recordings.
 pub const THREADS: usize = 32;
+/// What is kept of an ended terminal's screen. One that takes more loses its colours, and then its last rows.
+pub const SAVED_SCREEN_BYTES: usize = 4 << 20;
+/// All that is kept of an ended terminal beside its raw output: that screen, the clean text and the lines sent.
+pub const SAVED_BYTES: usize = 12 << 20;
 /// People attached to one terminal.
 pub const ATTACHMENTS: usize = 32;
 /// How often the end of input is typed to a program that goes on reading. An editor never takes the hint.

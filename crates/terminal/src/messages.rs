@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sandboxd_ipc::{Json, ReplyTo};
+use sandboxd_ipc::{CallId, Json, ReplyTo};
 use sandboxd_protocol::processes::ReadProcessOutput;
 use sandboxd_protocol::terminals::{
     ShellBatch, ShellClose, ShellExec, ShellExpect, ShellExpectCases, ShellKeys, ShellRead, ShellScreen, ShellSignal,
@@ -33,6 +33,8 @@ pub enum ToHelper {
     Save(TerminalId, ReplyTo<Saved>),
     /// Hang a terminal up, and forget it.
     Discard(TerminalId),
+    /// The answer to this call did not reach the client, so the output in it is unread.
+    TakeBack(CallId),
     Method(TerminalId, MethodCall),
     Control(TerminalId, Control),
     Attachment(TerminalId, AttachmentId, AttachmentCall),

@@ -19,7 +19,7 @@ use sandboxd_output::Token;
 use sandboxd_output::limits::SEQUENCE_BYTES;
 use sandboxd_protocol::terminals::{self, Cursor};
 
-use crate::limits::{COLS, COMBINING_MARKS};
+use crate::limits::{COLS, COMBINING_MARKS, SAVED_SCREEN_BYTES};
 use crate::redraw::{self, characters};
 use crate::size::Size;
 
@@ -45,12 +45,14 @@ pub struct Screen {
     /// The sequence that set the scrolling region, which the emulator does not give back.
     region: Vec<u8>,
     answers: Vec<u8>,
+    /// What it was restored from. It is saved as that again, since a redraw can be far larger.
+    saved: Option<Vec<u8>>,
 }
 
 impl Screen {
     pub fn new(size: Size) -> Self {
         let (backlog, region, answers) = Default::default();
-        Self { size, emulator: None, backlog, plain_from: 0, cells_touched: 0, region, answers }
+        Self { size, emulator: None, backlog, plain_from: 0, cells_touched: 0, region, answers, saved: None }
     }
 
     pub fn size(&self) -> Size {
@@ -59,11 +61,22 @@ impl Screen {
 
     /// What [`Self::restore`] takes. A screen that nobody has looked at is not rendered for this.
     pub fn save(&mut self) -> Vec<u8> {
-        if self.emulator.is_some() { self.redraw() } else { self.backlog.clone() }
+        if let Some(saved) = self.saved.take() {
+            return saved;
+        }
+        let drawn = if self.emulator.is_some() { self.redraw() } else { self.backlog.clone() };
+        if drawn.len() <= SAVED_SCREEN_BYTES {
+            return drawn;
+        }
+        let terminals::Screen { lines, cursor, alternate } = self.snapshot();
+        let mut text = lines.join("\r\n");
+        text.truncate(text.floor_char_boundary(SAVED_SCREEN_BYTES));
+        let switch = if alternate { "\x1b[?1049h" } else { "" };
+        format!("{switch}{text}\x1b[{};{}H", cursor.row + 1, cursor.col + 1).into_bytes()
     }
 
     pub fn restore(size: Size, saved: Vec<u8>) -> Self {
-        Self { backlog: saved, ..Self::new(size) }
+        Self { backlog: saved.clone(), saved: Some(saved), ..Self::new(size) }
     }
 
     pub fn push(&mut self, token: Token) {
@@ -261,5 +274,25 @@ impl Dimensions for Size {
     /// The emulator needs room for one wide character.
     fn columns(&self) -> usize {
         self.cols().max(2).into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_screen_that_is_too_colourful_to_keep_keeps_its_text() {
+        let size = Size::new(300, COLS).unwrap();
+        let mut screen = Screen::new(size);
+        for cell in 0..300 * usize::from(COLS) {
+            screen.push(Token::Sequence([b"\x1b[38;2;100;100;100m", b"\x1b[38;2;200;200;200m"][cell % 2]));
+            screen.push(Token::Text(b"x"));
+        }
+        let saved = screen.save();
+        let mut restored = Screen::restore(size, saved.clone());
+        assert!(
+            saved.len() < SAVED_SCREEN_BYTES && restored.snapshot() == screen.snapshot() && restored.save() == saved
+        );
     }
 }

@@ -71,10 +71,13 @@ pub const SCREEN_SHARE: usize = 2;
 pub const STEP_BYTES: usize = 256 << 10;
 
 /// Helpers at once that serve a call on a terminal which has ended.
-pub const RESTORED_TERMINALS: usize = 2;
+pub const RESTORED_TERMINALS: usize = 4;
 
-/// The most that is passed on of the text that a case tagged `needs_user` matched.
-pub const PROMPT_CHARACTERS: usize = 256;
+/// The most that is passed on of a helper's label, prompt, hint or warning. A real one holds a path at most.
+pub const HELPER_TEXT_CHARACTERS: usize = 5000;
+
+/// How long a terminal helper has for work that waits on no program, before it is killed.
+pub const HELPER_DEADLINE: Duration = Duration::from_secs(120);
 
 /// How long a launcher that was made ahead waits for its plan. After that, nothing of it is left.
 pub const SPARE_LAUNCHER_LIFE: Duration = Duration::from_secs(1);

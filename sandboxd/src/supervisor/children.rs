@@ -117,15 +117,16 @@ impl Children {
         if own().filter(|process| process.is_helper && process.cgroup == name).count() >= limits::HELPERS {
             return Err(Error::limit("too many helper processes are still ending; try again"));
         }
-        let cgroup = name.as_ref().map(|name| self.own_cgroup.open(name)).transpose()?.unwrap_or_default();
+        let cgroup = name.as_ref().map(|name| self.own_cgroup.open(name)).transpose()?;
+        let shift_pids_limit = |change| cgroup.iter().for_each(|cgroup| cgroup.shift_pids_limit(change));
         let run = match kind {
             HelperKind::Terminal => sandboxd_terminal::run,
             HelperKind::Proxy => sandboxd_egress::run,
         };
         // The limit on processes is for the commands, so a helper brings its own place.
-        cgroup.shift_pids_limit(1);
-        let started = Helper { host, caller: &worker.caller, kind, cgroup: &cgroup, run }.start();
-        let (pid, channel) = started.inspect_err(|_| cgroup.shift_pids_limit(-1))?;
+        shift_pids_limit(1);
+        let started = Helper { host, caller: &worker.caller, kind, cgroup: cgroup.as_ref(), run }.start();
+        let (pid, channel) = started.inspect_err(|_| shift_pids_limit(-1))?;
         self.processes.insert(pid, Process { owner: (worker.pid, id), is_helper: true, cgroup: name });
         Ok(channel.into())
     }

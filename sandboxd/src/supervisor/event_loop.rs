@@ -210,7 +210,7 @@ impl Supervisor {
                 worker.xattr_reader.take().into_iter().for_each(xattr_reader::stop);
                 // If it cannot start, the worker sees the channel close.
                 worker.xattr_reader =
-                    fds.pop().and_then(|channel| xattr_reader::start(&self.host, &worker.caller, channel).ok());
+                    fds.pop().and_then(|channel| xattr_reader::start(&self.host, &worker.caller, channel.as_fd()).ok());
             }
             Some((ToSupervisor::Idle(connections), _)) => worker.let_go_after(connections),
             None => {}

@@ -22,7 +22,8 @@ use crate::config::Config;
 /// Readies this process to start launchers. Without `CAP_SYS_ADMIN` it first moves into a user namespace.
 pub fn take_charge(config: &Config) -> Result<(Host, Cgroup)> {
     let alone = SingleThreaded::check().step("check that /proc is mounted and the supervisor has one thread")?;
-    sys::reset_child_signal().step("reset SIGCHLD")?;
+    // Left ignored by a parent, it would make children vanish unreported.
+    sys::reset_signal(nix::sys::signal::Signal::SIGCHLD).step("reset SIGCHLD")?;
     let descriptor_limit = raise_descriptor_limit()?;
 
     let is_root = rustix::process::geteuid().is_root() && privileges::holds(CapabilitySet::SYS_ADMIN);

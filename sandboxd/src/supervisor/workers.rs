@@ -11,7 +11,7 @@ use rustix::process::{Pid, Signal};
 use sandbox_core::control::{Settings, ToSupervisor, ToWorker};
 use sandbox_core::launcher::{Host, IdMap};
 use sandbox_core::plan::{Caller, Privilege};
-use sandbox_core::sys::Untrusted;
+use sandbox_core::sys::{SingleThreaded, Untrusted};
 use sandboxd_ipc::Channel;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
@@ -33,6 +33,9 @@ pub struct Worker {
     /// The directory that it runs in.
     pub state_dir: OwnedFd,
     channel: Channel<ToWorker, ToSupervisor>,
+    /// A copy of `channel` that is closed after it, and so closes what the worker left in its queue.
+    _last_to_close: Untrusted,
+    alone: SingleThreaded,
     unsent: VecDeque<(ToWorker, Vec<Box<dyn AsFd>>)>,
     connections: u64,
     is_serving: bool,
@@ -46,6 +49,7 @@ impl Worker {
         let fds = vec![host.supervisor.try_clone().step(step)?, state_dir.try_clone().step(step)?];
         let (channel, far) = Channel::pair().step(step)?;
         rustix::io::ioctl_fionbio(&channel, true).step(step)?;
+        let _last_to_close = Untrusted::new(host.alone, channel.as_fd().try_clone_to_owned().step(step)?);
         let mut command = Command::new("/proc/self/exe");
         command
             .arg0("sandboxd")
@@ -72,6 +76,8 @@ impl Worker {
             own_map: None,
             state_dir,
             channel,
+            _last_to_close,
+            alone: host.alone,
             unsent: VecDeque::new(),
             connections: 0,
             is_serving: true,
@@ -108,13 +114,14 @@ impl Worker {
     }
 
     /// Call this when the poll entry is ready.
-    pub fn receive(&mut self) -> Option<(ToSupervisor, Vec<OwnedFd>)> {
+    pub fn receive(&mut self) -> Option<(ToSupervisor, Vec<Untrusted>)> {
         if !self.unsent.is_empty() {
             self.flush();
             return None;
         }
-        match self.channel.receive() {
-            Ok(Some(message)) => return Some(message),
+        let wrap = |fds: Vec<OwnedFd>| Vec::from_iter(fds.into_iter().map(|fd| Untrusted::new(self.alone, fd)));
+        match self.channel.receive_with(|fds| drop(wrap(fds))) {
+            Ok(Some((message, fds))) => return Some((message, wrap(fds))),
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
             Ok(None) | Err(_) => self.kill(),
         }

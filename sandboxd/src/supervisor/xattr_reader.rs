@@ -2,7 +2,7 @@
 //!
 //! It has the caller's ids, opens nothing, and answers only about descriptors that the worker sends.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use nix::sched::CloneFlags;
 use rustix::process::{Pid, Signal};
@@ -16,8 +16,8 @@ use sandboxd_ipc::Channel;
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 
-pub fn start(host: &Host, caller: &Caller, channel: OwnedFd) -> std::io::Result<Pid> {
-    let channel = Channel::from(channel);
+pub fn start(host: &Host, caller: &Caller, channel: BorrowedFd<'_>) -> std::io::Result<Pid> {
+    let channel = Channel::from(channel.try_clone_to_owned()?);
     let child =
         sys::Child { namespaces: CloneFlags::empty(), cgroup: None, keep: &[channel.as_fd(), host.supervisor.as_fd()] };
     sys::fork(host.alone, &child, || serve(host, caller, &channel).map_or(1, |()| 0))

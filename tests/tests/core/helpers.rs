@@ -22,6 +22,10 @@ in_every_mode!(
     an_ended_terminal_is_searched_after_its_sandbox_and_helper_have_gone,
     helpers_are_charged_to_their_sandbox_and_take_none_of_its_processes,
     a_read_that_is_cancelled_as_it_is_answered_loses_nothing,
+    a_helper_waits_for_a_worker_that_is_behind,
+    a_proxy_that_crashes_is_gone,
+    a_port_is_free_for_the_next_sandbox_at_once,
+    a_fetch_that_its_sandbox_does_not_outlast_says_so_and_is_logged,
 );
 
 fn open(wire: &mut Wire, params: Value) -> Value {
@@ -123,6 +127,8 @@ fn check_what_a_helper_can_do(terminal: u32, proxy: u32, secret: &str) {
         (terminal, open(AT_FDCWD, secret), ENOENT),
         (terminal, socket(AF_INET), ENOSYS),
         (terminal, (libc::SYS_kill, vec![Number(proxy as i32), Number(0)]), ENOSYS),
+        (proxy, (libc::SYS_fcntl, vec![Number(0), Number(libc::F_DUPFD_CLOEXEC), Number(0)]), 0),
+        (proxy, (libc::SYS_fcntl, vec![Number(0), Number(libc::F_SETOWN), Number(1)]), libc::EPERM),
         (proxy, socket(AF_INET), 0),
         (proxy, socket(AF_UNIX), EAFNOSUPPORT),
         (proxy, open(AT_FDCWD, secret), ENOSYS),
@@ -289,4 +295,57 @@ fn a_read_that_is_cancelled_as_it_is_answered_loses_nothing(mode: Mode) {
     let first = wire.0.answer(waiting).map(|result| result.get().to_owned()).unwrap_or_default();
     let second = wire.call("shell_read", json!({ "session_id": session_id }));
     assert_eq!(format!("{first} {second}").matches("word").count(), 1, "{first} {second}");
+}
+
+fn a_helper_waits_for_a_worker_that_is_behind(mode: Mode) {
+    let world = World::new(mode);
+    let (mut wire, _) = world.sandbox(json!({}));
+    let script = r"stty -echo -icanon; until [ -e go ]; do sleep 0.01; done
+        printf '%2000s\033[6n'; read -d R; printf '\033[6n'; read -d R; touch answered; exec cat";
+    let opened = wire.call("open_shell", json!({ "args": ["-c", script] }));
+    // Together the answers are more than the channel holds.
+    let read = json!({ "pid": opened["pid"], "wait_ms": PATIENCE.as_millis() });
+    let reads = [(); 400].map(|()| wire.0.send("read_process_output", &read).unwrap());
+    wire.call("shell_screen", json!({ "session_id": opened["session_id"] }));
+
+    let worker = only(&world, host::WORKER);
+    host::signal(worker, Signal::STOP);
+    world.write("workspace/go", "");
+    eventually("the helper has answered", || world.workspace.join("answered").exists());
+    host::signal(worker, Signal::CONT);
+    reads.into_iter().for_each(|read| contains(wire.0.answer(read).unwrap().get(), "        "));
+}
+
+fn a_proxy_that_crashes_is_gone(mode: Mode) {
+    let world = World::new(mode);
+    let (server, _, mut wire) = with_server(&world, json!({}));
+    let (command, _connection) = connect(&mut wire, &server);
+    host::signal(only(&world, PROXY), Signal::SEGV);
+    contains(text(&wire.wait(&command)["warnings"][0]), "network proxy died");
+}
+
+fn a_port_is_free_for_the_next_sandbox_at_once(mode: Mode) {
+    let world = World::new(mode);
+    let (mut first, mut second) = (world.connect(), world.connect());
+    let publish = |port: &str| json!({ "ephemeral": true, "network": { "publish": [port] } });
+    let port = first.call("create_sandbox", publish("0:80"))["ports"][0].take();
+    // This holds the first sandbox's end open.
+    let proxy = only(&world, PROXY);
+    host::signal(proxy, Signal::STOP);
+    drop(first);
+    eventually("the first has ended", || second.call("list_sandboxes", json!({}))["sandboxes"] == json!([]));
+    assert_eq!(second.call("create_sandbox", publish(text(&port)))["ports"][0], port);
+}
+
+fn a_fetch_that_its_sandbox_does_not_outlast_says_so_and_is_logged(mode: Mode) {
+    let world = World::new(mode);
+    let (server, port, mut wire) = with_server(&world, json!({}));
+    let sandbox_id = wire.run("true")["sandbox_id"].take();
+    let fetch = json!({ "url": format!("http://server.test:{port}/"), "timeout_secs": PATIENCE.as_secs() });
+    let fetch = wire.0.send("fetch_url", &fetch).unwrap();
+    let mut connection = server.accept().unwrap().0;
+    connection.read_exact(&mut [0]).unwrap();
+    world.connect().call("destroy_sandbox", json!({ "sandbox_id": sandbox_id }));
+    contains(wire.0.answer(fetch).unwrap_err().to_string(), "has ended");
+    contains(wire.call("read_audit", json!({})).to_string(), &format!("server.test:{port}"));
 }

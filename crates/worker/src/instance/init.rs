@@ -30,9 +30,20 @@ pub struct Init {
 /// What the task that hears init's reports shares with those who wait for them.
 struct Conversation {
     channel: AsyncChannel<Order, Report>,
-    awaited: Mutex<HashMap<Key, oneshot::Sender<(Report, Vec<OwnedFd>)>>>,
+    awaited: Mutex<HashMap<Key, oneshot::Sender<Reported>>>,
     has_died: watch::Sender<bool>,
     is_network_used: watch::Sender<bool>,
+}
+
+type Reported = (Report, Vec<OwnedFd>);
+
+/// Forgets an order when its caller stops waiting.
+struct Awaiting<'a>(&'a Conversation, Key);
+
+impl Drop for Awaiting<'_> {
+    fn drop(&mut self) {
+        self.0.awaited.lock().remove(&self.1);
+    }
 }
 
 /// One of init's children.
@@ -148,9 +159,10 @@ impl Init {
     }
 
     /// `None` if init has died.
-    async fn ask(&self, key: Key, order: Order) -> Option<(Report, Vec<OwnedFd>)> {
+    async fn ask(&self, key: Key, order: Order) -> Option<Reported> {
         let (waiter, report) = oneshot::channel();
         self.conversation.awaited.lock().insert(key, waiter);
+        let _awaiting = Awaiting(&self.conversation, key);
         let exchange = async {
             self.conversation.channel.send(&order, &[]).await.ok()?;
             report.await.ok()

@@ -18,7 +18,8 @@ mod warnings;
 mod worktrees;
 
 pub use self::counters::Counts;
+pub use self::helper::helper_died;
 pub use self::job::{Job, UnlistedJob};
 pub use self::network::rules as network_rules;
 pub use self::running::{Instance, Launcher};
-pub use self::terminal_helper::{Listener, TerminalHelper, helper_died};
+pub use self::terminal_helper::{Listener, TerminalHelper};

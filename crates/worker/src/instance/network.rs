@@ -17,7 +17,7 @@ use tokio::sync::watch;
 
 use super::init::Init;
 use super::network_log::NetworkLog;
-use super::proxy::{Backend, Proxy};
+use super::proxy::{self, Backend, Proxy};
 use super::warnings::Warnings;
 use crate::supervisor::Supervisor;
 use crate::{blocking, deadline, limits};
@@ -199,7 +199,7 @@ impl Network {
         let upstreams = Upstreams::new(&self.backend.caller_env);
         let settings = Settings { rules: self.rules.clone(), upstreams, generation: *generation };
         *generation = generation.wrapping_add(1);
-        let proxy = Arc::new(Proxy::start(&self.supervisor, &self.init, &self.backend, settings).await?);
+        let proxy = Arc::new(proxy::start(&self.supervisor, &self.init, &self.backend, settings).await?);
         let ports: Vec<Published> = self.ports.lock().values().copied().collect();
         for Published { host_port, port } in ports {
             if let Err(error) = async { hand_over(&proxy, Port::bind(host_port, port)?).await }.await {

@@ -17,9 +17,6 @@ use tokio::time::Instant;
 use crate::events::Events;
 use crate::{audit, limits};
 
-/// The most characters of a target or a hint. The longest real hint names three hosts.
-const TEXT_CHARACTERS: usize = 2000;
-
 pub struct NetworkLog {
     sandbox_id: String,
     gate: Arc<Gate>,
@@ -111,5 +108,5 @@ impl NetworkLog {
 }
 
 fn bounded(text: &str) -> String {
-    text::shorten(text, TEXT_CHARACTERS).into_owned()
+    text::shorten(text, limits::HELPER_TEXT_CHARACTERS).into_owned()
 }

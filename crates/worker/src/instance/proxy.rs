@@ -1,31 +1,24 @@
-//! The worker's side of a proxy helper: calling it, and doing for it what it is not allowed to do.
+//! The worker's side of a proxy helper: starting it, and doing for it what it is not allowed to do.
 
 use std::collections::BTreeMap;
-use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 
 use sandbox_core::control::HelperKind;
 use sandboxd_egress::limits::MAX_LOOKUPS;
 use sandboxd_egress::lookups;
 use sandboxd_egress::messages::{FromProxy, Settings, ToProxy};
-use sandboxd_ipc::{Incoming, Link, ReplyTo};
+use sandboxd_ipc::{Incoming, Link};
 use sandboxd_protocol::error::Context;
-use sandboxd_protocol::{Error, Result, text};
-use serde::de::DeserializeOwned;
+use sandboxd_protocol::{Result, text};
 use tokio::sync::Semaphore;
 
-use super::helper;
+use super::helper::Helper;
 use super::init::Init;
 use super::network_log::NetworkLog;
 use crate::blocking;
-use crate::supervisor::{ChildProcess, Supervisor};
+use crate::supervisor::Supervisor;
 
-/// Dropping it kills the process.
-pub struct Proxy {
-    link: Arc<Link<ToProxy, FromProxy>>,
-    process: ChildProcess,
-}
+pub type Proxy = Helper<ToProxy, FromProxy>;
 
 /// What answers one sandbox's proxies.
 pub struct Backend {
@@ -50,51 +43,17 @@ impl Backend {
     }
 }
 
-impl Proxy {
-    /// When this returns, all that the rules allow can be reached.
-    pub async fn start(
-        supervisor: &Supervisor,
-        init: &Arc<Init>,
-        backend: &Arc<Backend>,
-        settings: Settings,
-    ) -> Result<Self> {
-        let (process, link) = helper::start(supervisor, HelperKind::Proxy, Some(init.process.id), None).await?;
-        tokio::spawn(serve(link.clone(), Arc::downgrade(init), backend.clone()));
-        let (proxy, sockets) = (Self { link, process }, init.network_sockets().await);
-        proxy.call_with(sockets, |reply| ToProxy::Start(settings, reply)).await??;
-        Ok(proxy)
-    }
-
-    pub async fn call<T: DeserializeOwned>(&self, message: impl FnOnce(ReplyTo<T>) -> ToProxy) -> Result<T> {
-        self.call_with(Vec::new(), message).await
-    }
-
-    pub async fn call_with<T: DeserializeOwned>(
-        &self,
-        fds: Vec<OwnedFd>,
-        message: impl FnOnce(ReplyTo<T>) -> ToProxy,
-    ) -> Result<T> {
-        match self.link.call_with(fds, message).await {
-            Ok((answer, _)) => Ok(answer),
-            Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => {
-                Err(Error::busy("the sandbox's network proxy has died, and is being started again; try again"))
-            }
-            Err(cause) => Err(Error::io("call the sandbox's network proxy", cause)),
-        }
-    }
-
-    pub fn has_died(&self) -> bool {
-        self.link.is_closed()
-    }
-
-    pub async fn died(&self) {
-        self.link.closed().await;
-    }
-
-    /// Kills it, and returns when its sockets are closed.
-    pub async fn end(&self) {
-        self.process.end().await;
-    }
+/// When this returns, all that the rules allow can be reached.
+pub async fn start(
+    supervisor: &Supervisor,
+    init: &Arc<Init>,
+    backend: &Arc<Backend>,
+    settings: Settings,
+) -> Result<Proxy> {
+    let proxy = Proxy::start(supervisor, HelperKind::Proxy, Some(init.process.id), None).await?;
+    tokio::spawn(serve(proxy.link.clone(), Arc::downgrade(init), backend.clone()));
+    proxy.call_with(init.network_sockets().await, |reply| ToProxy::Start(settings, reply)).await??;
+    Ok(proxy)
 }
 
 async fn serve(link: Arc<Link<ToProxy, FromProxy>>, init: Weak<Init>, backend: Arc<Backend>) {

@@ -9,6 +9,7 @@ use rustix::fs::{Mode, OFlags};
 use sandbox_core::control::Settings;
 use sandbox_core::plan::{Failure, Handle, Identity, Launched, Plan, Privilege, SHARED_SOURCE};
 use sandboxd_approval::Gate;
+use sandboxd_egress::Port;
 use sandboxd_init::messages::Role;
 use sandboxd_ipc::AsyncChannel;
 use sandboxd_policy::{CallerEnv, Policy, View};
@@ -30,8 +31,8 @@ use super::warnings::Warnings;
 use super::worktrees::{Placeholders, Target};
 use crate::budget::Budget;
 use crate::events::Events;
-use crate::limits;
 use crate::supervisor::Supervisor;
+use crate::{deadline, limits};
 
 const STEP: &str = "launch the sandbox";
 
@@ -83,6 +84,16 @@ impl Launcher {
     /// Has a launcher do all that does not depend on the plan, for a sandbox with its own network that is to come soon.
     pub fn prepare(&self) {
         self.launchers.order_ahead(None);
+    }
+
+    /// Binds a port on the host. One that is in use may be that of a sandbox which is just ending.
+    pub async fn bind_port(&self, bind: impl Fn() -> Result<Port>) -> Result<Port> {
+        if let Some(port) = Some(bind()).filter(|port| !port.as_ref().is_err_and(|error| error.is_errno("EADDRINUSE")))
+        {
+            return port;
+        }
+        deadline::within(limits::ANSWER_DEADLINE, self.supervisor.killed_are_gone()).await;
+        bind()
     }
 
     /// `layers` holds a copy's changes.

@@ -1,31 +1,29 @@
 //! The worker's side of a terminal helper: calling it, and doing for it what only a command's reaper can.
 
 use std::collections::HashMap;
-use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ops::Deref;
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use sandbox_core::control::{ChildId, HelperKind};
 use sandboxd_init::input_wait;
-use sandboxd_ipc::{Incoming, Json, Link, ReplyTo};
-use sandboxd_protocol::{Error, Result, Signal};
+use sandboxd_ipc::{Incoming, Json, Link};
+use sandboxd_protocol::{Result, Signal};
 use sandboxd_terminal::messages::{FromHelper, InputWait, Request, TerminalId, ToHelper};
-use serde::de::DeserializeOwned;
 
-use super::helper;
+use super::helper::Helper;
 use super::job::Job;
-use crate::supervisor::{ChildProcess, Supervisor};
+use crate::supervisor::Supervisor;
 
 /// How soon to ask again, when a reaper has not answered.
 const RETRY: Duration = Duration::from_millis(10);
 
 /// Each of its terminals holds it. When the last lets go, the process is killed.
 pub struct TerminalHelper {
-    link: Arc<Link<ToHelper, FromHelper>>,
+    helper: Helper<ToHelper, FromHelper>,
     listeners: Mutex<HashMap<TerminalId, Arc<Listener>>>,
-    process: ChildProcess,
 }
 
 /// What serves the helper's requests about one terminal.
@@ -35,21 +33,13 @@ pub struct Listener {
     pub on_needs_user: Box<dyn Fn(Option<String>, String) + Send + Sync>,
 }
 
-/// The error of a call on a terminal whose helper has died.
-pub fn helper_died() -> Error {
-    Error::conflict(
-        "the sandbox's terminal helper has died, and its terminals with it; \
-        it may have run out of memory, which `--memory` raises; start another with open_shell",
-    )
-}
-
 impl TerminalHelper {
     /// With no sandbox, it is good only for a terminal that has ended.
     pub async fn start(supervisor: &Supervisor, sandbox: Option<(ChildId, BorrowedFd<'_>)>) -> Result<Arc<Self>> {
         let (sandbox, shared_dir) = sandbox.unzip();
-        let (process, link) = helper::start(supervisor, HelperKind::Terminal, sandbox, shared_dir).await?;
-        let helper = Arc::new(Self { link: link.clone(), listeners: Mutex::default(), process });
-        tokio::spawn(serve(link, Arc::downgrade(&helper)));
+        let helper = Helper::start(supervisor, HelperKind::Terminal, sandbox, shared_dir).await?;
+        let helper = Arc::new(Self { helper, listeners: Mutex::default() });
+        tokio::spawn(serve(helper.link.clone(), Arc::downgrade(&helper)));
         Ok(helper)
     }
 
@@ -62,38 +52,13 @@ impl TerminalHelper {
         self.listeners.lock().remove(&id);
         self.link.notify(ToHelper::Discard(id));
     }
+}
 
-    pub fn notify(&self, message: ToHelper) {
-        self.link.notify(message);
-    }
+impl Deref for TerminalHelper {
+    type Target = Helper<ToHelper, FromHelper>;
 
-    pub async fn call<T: DeserializeOwned>(&self, message: impl FnOnce(ReplyTo<T>) -> ToHelper) -> Result<T> {
-        self.call_with(Vec::new(), message).await
-    }
-
-    pub async fn call_with<T: DeserializeOwned>(
-        &self,
-        fds: Vec<OwnedFd>,
-        message: impl FnOnce(ReplyTo<T>) -> ToHelper,
-    ) -> Result<T> {
-        match self.link.call_with(fds, message).await {
-            Ok((answer, _)) => Ok(answer),
-            Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Err(helper_died()),
-            Err(cause) => Err(Error::io("call the terminal helper", cause)),
-        }
-    }
-
-    pub fn has_died(&self) -> bool {
-        self.link.is_closed()
-    }
-
-    pub async fn died(&self) {
-        self.link.closed().await;
-    }
-
-    /// Kills it, and returns when it is gone.
-    pub async fn end(&self) {
-        self.process.end().await;
+    fn deref(&self) -> &Self::Target {
+        &self.helper
     }
 }
 
@@ -114,7 +79,7 @@ async fn serve(link: Arc<Link<ToHelper, FromHelper>>, helper: Weak<TerminalHelpe
         }
     }
     // One that has broken a rule may still be running.
-    helper.upgrade().iter().for_each(|helper| helper.process.kill());
+    helper.upgrade().iter().for_each(|helper| helper.kill());
 }
 
 /// Returns once the signal has been sent, which a reaper shows by answering a later request.

@@ -10,12 +10,14 @@ use crate::sandbox::Scope;
 
 pub async fn fetch_url(scope: &Scope, request: FetchUrl) -> Result<Fetched> {
     let in_use = scope.enter(request.sandbox_id.as_deref()).await?;
-    in_use.instance.network.fetch(request).await
+    in_use.instance.network.fetch(request).await.map_err(|error| in_use.blame_end(error))
 }
 
 pub async fn publish_port(scope: &Scope, request: PublishPort) -> Result<Published> {
     let in_use = scope.enter(request.sandbox_id.as_deref()).await?;
-    in_use.instance.network.publish(Port::bind(request.host_port.unwrap_or(request.port), request.port)?).await
+    let bind = || Port::bind(request.host_port.unwrap_or(request.port), request.port);
+    let port = scope.sandboxes.launcher.bind_port(bind).await?;
+    in_use.instance.network.publish(port).await.map_err(|error| in_use.blame_end(error))
 }
 
 pub async fn unpublish_port(scope: &Scope, request: UnpublishPort) -> Result<Empty> {

@@ -74,9 +74,9 @@ pub async fn shell_exec(
     let instance = catch_up(scope, &process).await?;
     let admitted = admit(scope, gate, &process, &[&request.command], request.approval_id.take().as_deref()).await?;
     let started = Instant::now();
-    let result = terminal.call(request).await;
+    let result = terminal.call_provisionally(request).await;
     let entry = match &result {
-        Ok(executed) => AuditEntry {
+        Ok((executed, _)) => AuditEntry {
             exit_code: executed.exit_code,
             output_bytes: Some(executed.dropped_bytes.saturating_add(executed.output.len() as u64)),
             ..AuditEntry::default()
@@ -84,10 +84,13 @@ pub async fn shell_exec(
         Err(error) => AuditEntry { error: Some(error.message.clone()), ..AuditEntry::default() },
     };
     admitted.iter().for_each(|admitted| log_end(&process, admitted, started, entry.clone()));
-    match (result?, instance) {
-        (executed, Some(instance)) => Ok(Executed { warnings: instance.check_for_warnings().await, ..executed }),
-        (executed, None) => Ok(executed),
-    }
+    let (mut executed, undelivered) = result?;
+    executed.warnings = match instance {
+        Some(instance) => instance.check_for_warnings().await,
+        None => Vec::new(),
+    };
+    undelivered.delivered();
+    Ok(executed)
 }
 
 pub async fn shell_batch(scope: &Scope, registry: &Registry, gate: &Arc<Gate>, request: ShellBatch) -> Result<Batched> {

@@ -1,5 +1,6 @@
 //! Commands and terminals: the way from a request to a running process, its output, and its outcome.
 
+mod attachment;
 mod command;
 mod finish;
 pub mod hints;
@@ -13,6 +14,7 @@ mod start;
 mod terminal;
 mod transcript;
 
+pub use self::attachment::Attachment;
 pub use self::command::Command;
 pub use self::open_terminal::{Owner, open_terminal};
 pub use self::pipes::Pipes;
@@ -20,4 +22,4 @@ pub use self::record::{KillOnDrop, Process, Streams};
 pub use self::registry::Registry;
 pub use self::run_command::run_command;
 pub use self::start::Started;
-pub use self::terminal::{Attachment, session_id};
+pub use self::terminal::session_id;

@@ -12,16 +12,17 @@ use sandboxd_protocol::{Error, ErrorKind, Result, text};
 use sandboxd_terminal::StartupFile;
 use sandboxd_terminal::messages::{AttachOptions, Finished, OWNER, Open, ToHelper};
 
+use super::attachment::Attachment;
 use super::command::Command;
 use super::finish::{Run, Traffic};
 use super::hints;
 use super::record::Streams;
 use super::registry::Registry;
 use super::start::{self, Spawned, Started};
-use super::terminal::{Attachment, Terminal, reserve_screen};
-use crate::blocking;
+use super::terminal::{Terminal, reserve_screen};
 use crate::instance::{Instance, TerminalHelper};
 use crate::sandbox::Scope;
+use crate::{blocking, limits};
 
 /// A connection that opens a terminal for itself, and is to lose none of its output.
 pub struct Owner {
@@ -139,7 +140,7 @@ async fn see_through(run: Run, terminal: Arc<Terminal>, helper: Arc<TerminalHelp
     let finished = terminal.finish(outcome.exit_code.unwrap_or_default(), hints::EXAMINED_BYTES).await;
     let Finished { output_bytes, last_output, warning } =
         finished.unwrap_or_else(|error| Finished { warning: Some(error.message), ..Finished::default() });
-    if let Some(warning) = warning {
+    if let Some(warning) = warning.map(|warning| text::shorten(&warning, limits::HELPER_TEXT_CHARACTERS).into_owned()) {
         tracing::warn!("{}", text::escape(&warning));
         process.warn(warning);
     }

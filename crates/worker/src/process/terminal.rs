@@ -6,16 +6,15 @@
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use sandboxd_ipc::ReplyTo;
+use sandbox_core::control::HelperKind;
+use sandboxd_ipc::{CallId, ReplyTo};
 use sandboxd_output::HeadTail;
 use sandboxd_protocol::connection::Event;
 use sandboxd_protocol::processes::{Output, ReadProcessOutput};
 use sandboxd_protocol::terminals::{Closed, ShellClose};
 use sandboxd_protocol::{Error, Pid, Result, text, values};
-use sandboxd_terminal::limits::{ATTACHMENTS, CHUNK_BYTES};
-use sandboxd_terminal::messages::{
-    AttachOptions, AttachmentCall, AttachmentId, Chunk, Control, Finished, OWNER, Saved, TerminalMethod, ToHelper,
-};
+use sandboxd_terminal::limits::{SAVED_BYTES, TRANSCRIPT_BYTES};
+use sandboxd_terminal::messages::{AttachmentId, Control, Finished, OWNER, Saved, TerminalMethod, ToHelper};
 use sandboxd_terminal::{Size, bytes_for_screen, raw_output};
 use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
@@ -25,23 +24,26 @@ use crate::budget::Reservation;
 use crate::events::Events;
 use crate::instance::{Job, Listener, TerminalHelper, helper_died};
 use crate::supervisor::Supervisor;
-use crate::{blocking, limits};
+use crate::{blocking, deadline, limits};
 
 /// One permit for each helper that serves an ended terminal.
 static RESTORED: Semaphore = Semaphore::const_new(limits::RESTORED_TERMINALS);
 
+/// The most that an unread position takes in [`Saved::state`].
+const POSITION_BYTES: usize = 16;
+
 pub struct Terminal {
-    pid: Pid,
+    pub(super) pid: Pid,
     listener: Arc<Listener>,
     supervisor: Arc<Supervisor>,
     /// Each call holds this for reading, so that the terminal leaves its helper only between calls.
-    place: RwLock<Place>,
-    known: Arc<Mutex<Known>>,
+    pub(super) place: RwLock<Place>,
+    pub(super) known: Arc<Mutex<Known>>,
     /// Held during a call on an ended terminal, which replaces [`Known::saved`].
     restoring: tokio::sync::Mutex<()>,
 }
 
-enum Place {
+pub(super) enum Place {
     Live(InHelper),
     /// With the last of its raw output.
     Ended(HeadTail),
@@ -50,14 +52,14 @@ enum Place {
 }
 
 /// Dropping it hangs the terminal up.
-struct InHelper(Arc<TerminalHelper>, Pid);
+pub(super) struct InHelper(pub Arc<TerminalHelper>, pub Pid);
 
 /// What the worker knows without asking, so that no list waits for a helper.
-struct Known {
-    summary: Summary,
+pub(super) struct Known {
+    pub summary: Summary,
     /// How many of those attached can type.
-    typists: usize,
-    last_attachment: AttachmentId,
+    pub typists: usize,
+    pub last_attachment: AttachmentId,
     /// Its screen's part of the sandbox's budget.
     screen: Reservation,
     /// [`Saved::state`], from its end until it is closed.
@@ -76,14 +78,10 @@ pub struct Summary {
     pub closed: bool,
 }
 
-/// A person at a terminal. When the last one who can type is dropped, the terminal is handed back.
-pub struct Attachment {
-    terminal: Arc<Terminal>,
+/// A result that has not reached the client. If this is dropped, the output in it becomes unread again.
+pub struct Undelivered {
     helper: Weak<TerminalHelper>,
-    id: AttachmentId,
-    read_only: bool,
-    /// `None` until the first redraw.
-    offset: Mutex<Option<u64>>,
+    call: Option<CallId>,
 }
 
 pub fn session_id(pid: Pid) -> String {
@@ -118,9 +116,10 @@ impl Terminal {
         let known = Known { summary, typists: 0, last_attachment: OWNER, screen, saved: None, output_bytes: 0 };
         let known = Arc::new(Mutex::new(known));
         let shared = known.clone();
-        let on_needs_user = Box::new(move |label, prompt: String| {
+        let on_needs_user = Box::new(move |label: Option<String>, prompt: String| {
             shared.lock().summary.needs_user = true;
-            let prompt = text::shorten(&prompt, limits::PROMPT_CHARACTERS).into_owned();
+            let bounded = |words: String| text::shorten(&words, limits::HELPER_TEXT_CHARACTERS).into_owned();
+            let (label, prompt) = (label.map(bounded), bounded(prompt));
             events.publish(|| Event::NeedsUser {
                 sandbox_id: sandbox_id.clone(),
                 session_id: session_id(pid),
@@ -149,13 +148,26 @@ impl Terminal {
         Ok(self.ask(|reply| ToHelper::Method(self.pid, params.into_call(reply))).await??.0)
     }
 
+    /// As [`Self::call`], for a caller that has more to wait for before the result reaches the client.
+    pub async fn call_provisionally<M: TerminalMethod>(&self, params: M) -> Result<(M::Output, Undelivered)> {
+        let mut undelivered = Undelivered { helper: self.live_helper().await, call: None };
+        let mut call = None;
+        let message = |reply: ReplyTo<_>| {
+            call = Some(reply.id());
+            ToHelper::Method(self.pid, params.into_call(reply))
+        };
+        let output = self.ask(message).await??.0;
+        undelivered.call = call;
+        Ok((output, undelivered))
+    }
+
     pub async fn read_output(&self, params: ReadProcessOutput) -> Result<Output> {
         match &*self.place.read().await {
             Place::Live(InHelper(helper, pid)) => {
                 Ok(helper.call(|reply| ToHelper::Method(*pid, params.into_call(reply))).await??.0)
             }
             Place::Ended(raw) => raw_output::read(raw, raw.end(), true, &params),
-            Place::Lost => Err(helper_died()),
+            Place::Lost => Err(helper_died(HelperKind::Terminal)),
         }
     }
 
@@ -178,9 +190,8 @@ impl Terminal {
         blocking::uncancelled(async move {
             if let Place::Live(InHelper(helper, pid)) = &*terminal.place.read().await {
                 let close = ShellClose { session_id: String::new() };
-                if let Ok(closed) = helper.call(|reply| ToHelper::Method(*pid, close.into_call(reply))).await {
-                    return Ok(closed?.0);
-                }
+                // The helper gives the program its chance to act on a hang-up. That it is gone does not rest on that.
+                drop(in_time(helper, helper.call(|reply| ToHelper::Method(*pid, close.into_call(reply)))).await);
             }
             terminal.listener.job.kill_all().await;
             Ok(Closed { exit_code: terminal.summary().exit_code })
@@ -194,50 +205,6 @@ impl Terminal {
         (known.summary.closed, known.saved) = (true, None);
     }
 
-    pub async fn attach(self: &Arc<Self>, options: AttachOptions) -> Result<Attachment> {
-        let place = self.place.read().await;
-        self.check_open()?;
-        if self.summary().attached >= ATTACHMENTS {
-            return Err(Error::limit(format!("{ATTACHMENTS} people are attached to this terminal; detach one")));
-        }
-        let id = {
-            let known = &mut *self.known.lock();
-            known.last_attachment += 1;
-            known.last_attachment
-        };
-        match &*place {
-            Place::Live(InHelper(helper, pid)) => {
-                let attachment = self.count_in(id, options, Arc::downgrade(helper));
-                helper.call(|reply| ToHelper::Control(*pid, Control::Attach(id, options, reply))).await??;
-                Ok(attachment)
-            }
-            Place::Ended(raw) => {
-                raw_output::check_offset(raw, options.offset.unwrap_or(0))?;
-                Ok(self.count_in(id, options, Weak::new()))
-            }
-            Place::Lost => Err(helper_died()),
-        }
-    }
-
-    /// The worker's half of an attachment that `helper` has, or is about to be sent.
-    pub(super) fn count_in(
-        self: &Arc<Self>,
-        id: AttachmentId,
-        options: AttachOptions,
-        helper: Weak<TerminalHelper>,
-    ) -> Attachment {
-        let known = &mut *self.known.lock();
-        known.summary.attached += 1;
-        known.typists += usize::from(!options.read_only);
-        Attachment {
-            terminal: self.clone(),
-            helper,
-            id,
-            read_only: options.read_only,
-            offset: Mutex::new(options.offset),
-        }
-    }
-
     /// Notes that the program has ended, and returns once its output is in the transcript and the recording.
     pub(super) async fn finish(&self, exit_code: i32, last_bytes: usize) -> Result<Finished> {
         {
@@ -246,15 +213,21 @@ impl Terminal {
             known.summary.exit_code = Some(exit_code);
             known.screen.resize(0);
         }
-        let Place::Live(InHelper(helper, pid)) = &*self.place.read().await else { return Err(helper_died()) };
-        helper.call(|reply| ToHelper::Control(*pid, Control::Finish { exit_code, last_bytes, reply })).await
+        let Place::Live(InHelper(helper, pid)) = &*self.place.read().await else {
+            return Err(helper_died(HelperKind::Terminal));
+        };
+        in_time(helper, helper.call(|reply| ToHelper::Control(*pid, Control::Finish { exit_code, last_bytes, reply })))
+            .await
     }
 
     /// Takes a terminal that has finished out of its helper, which ends if this was its last.
     pub(super) async fn leave_helper(&self) {
-        let mut place = self.place.write().await;
-        let Place::Live(InHelper(helper, pid)) = &*place else { return };
-        let saved = helper.call(|reply| ToHelper::Save(*pid, reply)).await.ok();
+        let Some(helper) = self.live_helper().await.upgrade() else { return };
+        let lock = in_time(&helper, async { Ok(self.place.write().await) }).await;
+        // Killing the helper has ended the calls that held the lock.
+        let mut place = if let Ok(place) = lock { place } else { self.place.write().await };
+        let saved = in_time(&helper, helper.call(|reply| ToHelper::Save(self.pid, reply))).await.ok();
+        let saved = saved.filter(|saved| saved.output.len() <= TRANSCRIPT_BYTES && saved.state.len() <= SAVED_BYTES);
         let known = &mut *self.known.lock();
         *place = saved.map_or(Place::Lost, |Saved { output, output_end, state }| {
             (known.output_bytes, known.saved) = (output.len(), Some(state).filter(|_| !known.summary.closed));
@@ -268,12 +241,12 @@ impl Terminal {
         match &*place {
             Place::Live(InHelper(helper, _)) => helper.call(message).await,
             Place::Ended(raw) => self.ask_restored(raw, message).await,
-            Place::Lost => Err(helper_died()),
+            Place::Lost => Err(helper_died(HelperKind::Terminal)),
         }
     }
 
     /// Gives an ended terminal to a new helper for one call, and takes it back. If this is cancelled, nothing changes.
-    async fn ask_restored<T: DeserializeOwned>(
+    pub(super) async fn ask_restored<T: DeserializeOwned>(
         &self,
         raw: &HeadTail,
         message: impl FnOnce(ReplyTo<T>) -> ToHelper,
@@ -283,14 +256,27 @@ impl Terminal {
         let saved = Saved { output: raw.copy(0..raw.end()).into(), output_end: raw.end(), state };
         let helper = TerminalHelper::start(&self.supervisor, None).await?;
         helper.listen(self.pid, self.listener.clone());
-        helper.call(|reply| ToHelper::Restore(self.pid, saved, reply)).await??;
-        let answer = helper.call(message).await?;
-        let Saved { state, .. } = helper.call(|reply| ToHelper::Save(self.pid, reply)).await?;
+        let exchange = async {
+            helper.call(|reply| ToHelper::Restore(self.pid, saved, reply)).await??;
+            Ok((helper.call(message).await?, helper.call(|reply| ToHelper::Save(self.pid, reply)).await?))
+        };
+        let (answer, Saved { state, .. }) = in_time(&helper, exchange).await?;
         helper.end().await;
-        if let Some(saved) = &mut self.known.lock().saved {
+        // Only the unread position can have changed, and the registry has counted the old size.
+        if let Some(saved) =
+            self.known.lock().saved.as_mut().filter(|saved| state.len() <= saved.len() + POSITION_BYTES)
+        {
             *saved = state;
         }
         Ok(answer)
+    }
+
+    async fn live_helper(&self) -> Weak<TerminalHelper> {
+        if let Place::Live(InHelper(helper, _)) = &*self.place.read().await {
+            Arc::downgrade(helper)
+        } else {
+            Weak::new()
+        }
     }
 
     /// Returns the size that it had.
@@ -302,68 +288,31 @@ impl Terminal {
         Ok(std::mem::replace(&mut known.summary.size, size))
     }
 
-    fn check_open(&self) -> Result<()> {
+    pub(super) fn check_open(&self) -> Result<()> {
         if self.summary().closed { Err(sandboxd_terminal::closed()) } else { Ok(()) }
     }
 }
 
-impl Attachment {
-    /// Waits for the next output. `None` once the program has ended, and all its output has been given.
-    pub async fn next(&self) -> Result<Option<Chunk>> {
-        let (terminal, offset) = (&self.terminal, *self.offset.lock());
-        let chunk = match (&*terminal.place.read().await, offset) {
-            (Place::Live(InHelper(helper, pid)), _) => {
-                helper.call(|reply| ToHelper::Attachment(*pid, self.id, AttachmentCall::Next(reply))).await?
-            }
-            (Place::Ended(raw), Some(offset)) if offset >= raw.tail_start() => {
-                let (_, bytes) = raw.read(offset, CHUNK_BYTES);
-                let next_offset = offset + bytes.len() as u64;
-                (next_offset > offset).then(|| Chunk { bytes: bytes.into(), next_offset, dropped_bytes: 0 })
-            }
-            (Place::Ended(raw), _) => {
-                // A terminal that has been closed has no screen left to draw.
-                let redraw =
-                    terminal.ask_restored(raw, |reply| ToHelper::Control(terminal.pid, Control::Redraw(reply)));
-                let dropped_bytes = offset.map_or(0, |offset| raw.end() - offset);
-                Some(Chunk { bytes: redraw.await.unwrap_or_default(), next_offset: raw.end(), dropped_bytes })
-            }
-            (Place::Lost, _) => return Err(helper_died()),
-        };
-        Ok(chunk.inspect(|chunk| *self.offset.lock() = Some(chunk.next_offset)))
-    }
-
-    /// Types the person's bytes, however long the program takes over them.
-    pub async fn write_all(&self, bytes: &[u8]) -> Result<()> {
-        self.ask(|reply| AttachmentCall::Type(bytes.to_vec().into(), reply)).await?
-    }
-
-    pub async fn end_input(&self) -> Result<()> {
-        self.ask(AttachmentCall::EndInput).await?
-    }
-
-    /// Whether `input` asks to stop the terminal's own program, which only the person's shell could continue.
-    pub async fn asks_to_suspend(&self, input: &[u8]) -> bool {
-        self.ask(|reply| AttachmentCall::AsksToSuspend(input.to_vec().into(), reply)).await == Ok(true)
-    }
-
-    async fn ask<T: DeserializeOwned>(&self, call: impl FnOnce(ReplyTo<T>) -> AttachmentCall) -> Result<T> {
-        let Place::Live(InHelper(helper, pid)) = &*self.terminal.place.read().await else {
-            return Err(Error::conflict("the terminal's program has ended"));
-        };
-        helper.call(|reply| ToHelper::Attachment(*pid, self.id, call(reply))).await
+impl Undelivered {
+    pub fn delivered(mut self) {
+        self.call = None;
     }
 }
 
-impl Drop for Attachment {
+impl Drop for Undelivered {
     fn drop(&mut self) {
-        if let Some(helper) = self.helper.upgrade() {
-            helper.notify(ToHelper::Attachment(self.terminal.pid, self.id, AttachmentCall::Detach));
+        if let Some((helper, call)) = self.helper.upgrade().zip(self.call) {
+            helper.link.notify(ToHelper::TakeBack(call));
         }
-        let known = &mut *self.terminal.known.lock();
-        known.summary.attached -= 1;
-        known.typists -= usize::from(!self.read_only);
-        known.summary.needs_user &= self.read_only || known.typists > 0;
     }
+}
+
+/// Kills a helper that does not get `work` done, so that it cannot hold back a terminal's end.
+async fn in_time<T>(helper: &TerminalHelper, work: impl Future<Output = Result<T>>) -> Result<T> {
+    deadline::within(limits::HELPER_DEADLINE, work).await.unwrap_or_else(|| {
+        helper.kill();
+        Err(helper_died(HelperKind::Terminal))
+    })
 }
 
 impl Drop for InHelper {

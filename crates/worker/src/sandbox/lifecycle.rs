@@ -28,7 +28,7 @@ pub struct Sandboxes {
     pub table: Table,
     pub overlays: Arc<Overlays>,
     pub context: Arc<Context>,
-    launcher: Launcher,
+    pub launcher: Launcher,
     gate: Arc<Gate>,
     events: Events,
     /// Held from loading stored sandboxes until they are in the table.
@@ -184,6 +184,10 @@ impl Sandboxes {
         let task = tokio::spawn(async move {
             let Some(overlay) = &sandbox.overlay else {
                 let Some(was) = removed else { return Ended::default() };
+                // Whoever hears of the end can count on the ports being free.
+                if let Some(instance) = was.instance().filter(|instance| !instance.network.ports().is_empty()) {
+                    instance.init.process.gone().await;
+                }
                 let warnings = match was.instance() {
                     Some(instance) => instance.check_for_warnings().await,
                     None => Vec::new(),
@@ -242,11 +246,11 @@ impl Sandboxes {
 
     /// The caller holds `transition`.
     async fn start(self: &Arc<Self>, sandbox: &Arc<Sandbox>, policy: Policy) -> Result<Arc<Instance>> {
-        let written = match &*sandbox.state.lock() {
-            State::Stopped { ports } => ports.clone(),
-            _ => policy.network_rules.publish.clone(),
-        };
-        let ports = written.iter().map(|port| Port::parse_and_bind(port)).collect::<Result<Vec<_>>>()?;
+        let written = sandbox.state.lock().take_ports().unwrap_or_else(|| policy.network_rules.publish.clone());
+        let mut ports = Vec::new();
+        for port in &written {
+            ports.push(self.launcher.bind_port(|| Port::parse_and_bind(port)).await?);
+        }
         let instance = Arc::new(self.launch(sandbox, policy).await?);
         for port in ports {
             instance.network.publish(port).await?;

@@ -6,9 +6,10 @@ pub enum State<I> {
     /// Its first launch is under way.
     Starting,
     Running(I),
-    /// It has files and no processes, as during an apply. The next use starts it, with these published ports.
+    /// It has files and no processes, as during an apply. The next use starts it, with the ports that it had
+    /// published.
     Stopped {
-        ports: Vec<String>,
+        ports: Option<Vec<String>>,
     },
     /// It has ended, and has no processes. The next use revives it.
     Kept,
@@ -43,8 +44,13 @@ impl<I: Clone> State<I> {
     /// Returns the instance that must be stopped. `ports` says what that has published.
     pub fn stop(&mut self, ports: impl FnOnce(&I) -> Vec<String>) -> Option<I> {
         let instance = self.instance()?.clone();
-        *self = if self.has_ended() { Self::Kept } else { Self::Stopped { ports: ports(&instance) } };
+        *self = if self.has_ended() { Self::Kept } else { Self::Stopped { ports: Some(ports(&instance)) } };
         Some(instance)
+    }
+
+    /// The ports to publish again. They are tried once, so that one which is taken does not keep the sandbox stopped.
+    pub fn take_ports(&mut self) -> Option<Vec<String>> {
+        if let Self::Stopped { ports } = self { ports.take() } else { None }
     }
 
     /// Its owner lets go of it.
@@ -85,7 +91,7 @@ mod tests {
 
     #[test]
     fn a_stop_keeps_the_ports_only_of_a_sandbox_that_lasts() {
-        for (mut state, stopped) in [(Running(7), Stopped { ports: vec!["7".into()] }), (Revived(7), Kept)] {
+        for (mut state, stopped) in [(Running(7), Stopped { ports: Some(vec!["7".into()]) }), (Revived(7), Kept)] {
             assert_eq!((state.stop(|port| vec![port.to_string()]), state), (Some(7), stopped));
         }
     }
