@@ -15,13 +15,13 @@ use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::spec::Need;
 
-use crate::cgroup::Cgroup;
+use crate::cgroup::{Ceilings, Cgroup};
 use crate::confine::landlock::{self, Rights};
 use crate::confine::seccomp::{self, Filter};
 use crate::confine::{detach, privileges};
 use crate::control::HelperKind;
 use crate::launcher::{Host, mount_api};
-use crate::plan::{Caller, Privilege};
+use crate::plan::{Caller, Limit, Limits, Privilege};
 use crate::{limits, sys};
 
 /// The worker's end of a new helper's channel. It sends `()` with the directory that the helper may write to, if there
@@ -33,10 +33,18 @@ pub struct Helper<'a> {
     pub host: &'a Host,
     pub caller: &'a Caller,
     pub kind: HelperKind,
-    /// That of its sandbox. One that serves a terminal which has ended has none.
-    pub cgroup: Option<&'a Cgroup>,
+    pub cgroup: &'a Cgroup,
+    pub charge: Charge,
     /// The helper's own code.
     pub run: fn(Unconfined<'_>) -> io::Result<()>,
+}
+
+/// Whose cgroup a helper is in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Charge {
+    Sandbox,
+    /// A new one. The helper serves a terminal that has ended, whose sandbox may be gone.
+    Itself,
 }
 
 /// A helper that has dropped its privilege. It gets its channel only by putting on the remaining layers.
@@ -49,10 +57,8 @@ impl Helper<'_> {
     pub fn start(&self) -> Result<(Pid, Handshake)> {
         let (worker_end, channel) = Channel::pair().step("make a helper's channel")?;
         let inherited = Vec::from_iter([channel.as_fd(), self.host.supervisor.as_fd()]);
-        let keep: Vec<BorrowedFd<'_>> =
-            inherited.into_iter().chain(self.cgroup.into_iter().flat_map(Cgroup::dirs).map(|(fd, _)| fd)).collect();
-        let child =
-            sys::Child { namespaces: CloneFlags::empty(), cgroup: self.cgroup.and_then(Cgroup::unified), keep: &keep };
+        let keep: Vec<BorrowedFd<'_>> = inherited.into_iter().chain(self.cgroup.dirs().map(|(fd, _)| fd)).collect();
+        let child = sys::Child { namespaces: CloneFlags::empty(), cgroup: self.cgroup.unified(), keep: &keep };
         let body = || match self.drop_privilege(channel.as_fd()) {
             Ok(()) => (self.run)(Unconfined { kind: self.kind, channel: &channel }),
             Err(error) => channel.send(&Err(error), &[]),
@@ -71,9 +77,9 @@ impl Helper<'_> {
         SigSet::empty().thread_set_mask().step("unblock signals")?;
         // The standard library's handlers need system calls that the filters refuse, so a crash would not end the helper.
         [Signal::SIGSEGV, Signal::SIGBUS].into_iter().try_for_each(sys::reset_signal).step("reset signals")?;
-        match self.cgroup {
-            Some(cgroup) => cgroup.join()?,
-            None => limit_memory().step("limit a helper's memory")?,
+        self.cgroup.join()?;
+        if self.charge == Charge::Itself {
+            set_own_limits(self.cgroup)?;
         }
         enter_empty_root().step("give a helper an empty root")?;
         privileges::empty_bounding_set()?;
@@ -109,10 +115,14 @@ impl Unconfined<'_> {
     }
 }
 
-/// Thread stacks count too, so this also bounds the number of threads.
-fn limit_memory() -> rustix::io::Result<()> {
+fn set_own_limits(cgroup: &Cgroup) -> Result<()> {
+    let memory = Some(Limit { value: limits::LONE_HELPER_BYTES, need: Need::Optional });
+    let pids = Some(Limit { value: limits::LONE_HELPER_THREADS, need: Need::Optional });
+    cgroup.apply(&Limits { memory, pids, cpus: None, tmp: None }, &Ceilings::default())?;
+    // This holds where there is no memory controller, but misses shared memory.
     let most = rustix::process::getrlimit(Resource::Data).maximum.unwrap_or(u64::MAX).min(limits::LONE_HELPER_BYTES);
     rustix::process::setrlimit(Resource::Data, Rlimit { current: Some(most), maximum: Some(most) })
+        .step("limit a helper's memory")
 }
 
 /// After this no path leads to a file of the host's, even on a kernel without Landlock.

@@ -12,6 +12,9 @@ pub const HELPERS: usize = 8;
 /// The memory of a helper that has no sandbox: room for the largest screen and the largest patterns.
 pub const LONE_HELPER_BYTES: u64 = 512 << 20;
 
+/// Its threads. It serves one call.
+pub const LONE_HELPER_THREADS: u32 = 16;
+
 /// How long a helper may outlive its sandbox, to deliver what that last wrote.
 pub const HELPER_AFTERLIFE: std::time::Duration = std::time::Duration::from_secs(30);
 

@@ -62,5 +62,10 @@ pub(crate) fn close_elsewhere(fds: Vec<OwnedFd>) {
     }
     let fds = std::mem::ManuallyDrop::new(fds);
     // With no thread to be had they stay open, which does less harm.
-    let _ = std::thread::Builder::new().spawn(move || drop(std::mem::ManuallyDrop::into_inner(fds)));
+    let _ = std::thread::Builder::new().spawn(move || {
+        for fd in std::mem::ManuallyDrop::into_inner(fds) {
+            // A socket that lingers would keep this thread, and the descriptors after it. Other files refuse this.
+            let _ = rustix::net::sockopt::set_socket_linger(&fd, None);
+        }
+    });
 }

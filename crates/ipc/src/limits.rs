@@ -15,3 +15,7 @@ pub const UNSENT_BYTES: usize = 2 * MESSAGE_BYTES;
 /// What a descriptor counts as among those. It leaves room for one for each of a sandbox's connections and listeners.
 #[cfg(feature = "runtime")]
 pub const DESCRIPTOR_BYTES: usize = 32 << 10;
+
+/// What a link receives before it lets the thread's other tasks run.
+#[cfg(feature = "runtime")]
+pub const TURN_BYTES: usize = 256 << 10;

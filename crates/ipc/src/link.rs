@@ -75,6 +75,8 @@ struct State {
     unsent_bytes: usize,
     /// Whether a task is waiting to send that.
     is_flushing: bool,
+    /// What has been received since other tasks last had a turn.
+    bytes_this_turn: usize,
 }
 
 /// A copy of the socket to a helper. Whoever closes a socket last also closes the descriptors left in its queue.
@@ -86,13 +88,18 @@ impl Drop for LastToClose {
     }
 }
 
+impl Packet {
+    fn body_bytes(&self) -> usize {
+        if let Self::Message(_, body) | Self::Reply(_, Ok(body)) = self { body.len() } else { 0 }
+    }
+}
+
 struct Unsent(Packet, Vec<OwnedFd>);
 
 impl Unsent {
     /// What it counts as against [`limits::UNSENT_BYTES`].
     fn weight(&self) -> usize {
-        let body = if let Packet::Message(_, body) | Packet::Reply(_, Ok(body)) = &self.0 { body.len() } else { 0 };
-        body + self.1.len() * limits::DESCRIPTOR_BYTES
+        self.0.body_bytes() + self.1.len() * limits::DESCRIPTOR_BYTES
     }
 }
 
@@ -202,7 +209,7 @@ impl<S: Serialize + Send + 'static, R: DeserializeOwned + 'static> Link<S, R> {
 
     /// The next message. It passes on the answers to our calls meanwhile. `None` means that the link has closed.
     pub async fn receive(&self) -> Option<Incoming<R>> {
-        while let Ok(Some((packet, fds))) = self.channel.receive().await {
+        while let Ok(Some((packet, fds))) = self.next_packet().await {
             if self.is_closed() || (self.peer == Peer::Helper && !fds.is_empty()) {
                 close_elsewhere(fds);
                 break;
@@ -249,6 +256,16 @@ impl<S: Serialize + Send + 'static, R: DeserializeOwned + 'static> Link<S, R> {
         state.unsent.clear();
         state.unsent_bytes = 0;
         state.serving.drain().for_each(|(_, task)| task.abort());
+    }
+
+    /// The runtime counts messages to decide when other tasks get a turn, which is too seldom for large ones.
+    async fn next_packet(&self) -> io::Result<Option<(Packet, Vec<OwnedFd>)>> {
+        if self.state.lock().bytes_this_turn > limits::TURN_BYTES {
+            tokio::task::yield_now().await;
+            self.state.lock().bytes_this_turn = 0;
+        }
+        let received = self.channel.receive().await?;
+        Ok(received.inspect(|(packet, _)| self.state.lock().bytes_this_turn += packet.body_bytes()))
     }
 
     fn cancel(self: &Arc<Self>, id: CallId) {

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::{AtFlags, Mode, OFlags};
 use sandbox_core::plan::SHARED_DIR;
@@ -16,6 +17,11 @@ use uuid::Uuid;
 use crate::size::Size;
 
 const PAGER_VARIABLES: [&str; 4] = ["PAGER", "GIT_PAGER", "MANPAGER", "SYSTEMD_PAGER"];
+
+const SCRIPT_MODE: Mode = Mode::RUSR.union(Mode::RGRP).union(Mode::ROTH);
+
+/// Names the next command's file. No name is used twice, so a line that a shell reads late cannot run another command.
+static NEXT_SCRIPT: AtomicU64 = AtomicU64::new(0);
 
 /// What to start on the slave side of a PTY, as the leader of a new session.
 #[derive(Debug)]
@@ -95,7 +101,9 @@ impl Integration {
     /// Writes the file in `directory`, which the sandbox sees read-only at [`SHARED_DIR`].
     pub fn install(self, directory: Arc<OwnedFd>) -> Result<StartupFile> {
         let text = format!("{}\n{}", self.preamble, include_str!("hooks.sh").replace("@KEY@", &self.key));
-        let _file = Script::create(directory, startup_name(&self.key), &text)?;
+        let (_file, written) = Script::create(directory, startup_name(&self.key), &text)?;
+        // The shell may be another user, whatever the worker's umask is. A helper's is 0.
+        rustix::fs::fchmod(written, SCRIPT_MODE).step("make the shell's file readable")?;
         Ok(StartupFile { _file, key: self.key })
     }
 }
@@ -139,8 +147,17 @@ impl Hooks {
         let text = format!(
             "{{ __sbx_begin {id} {shown} && :; }} 2>/dev/null\neval {command}\n{{ __sbx_end {id}; }} 2>/dev/null\n"
         );
-        let script = Script::create(self.directory.clone(), id.to_owned(), &text)?;
-        Ok((script, format!(" . {}\n", text::quote(&format!("{SHARED_DIR}/{id}")))))
+        // The name is short because a line editor spends several system calls on each character that is typed.
+        let script = loop {
+            let name = format!("{:x}", NEXT_SCRIPT.fetch_add(1, Ordering::Relaxed));
+            match Script::create(self.directory.clone(), name, &text) {
+                // An earlier helper of this sandbox was killed, and left it.
+                Err(error) if error.is_errno("EEXIST") => {}
+                other => break other?.0,
+            }
+        };
+        let line = format!(" . {SHARED_DIR}/{}\n", script.name);
+        Ok((script, line))
     }
 }
 
@@ -152,14 +169,12 @@ pub(crate) struct Script {
 }
 
 impl Script {
-    fn create(directory: Arc<OwnedFd>, name: String, text: &str) -> Result<Self> {
-        let (flags, mode) = (OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC, Mode::from(0o444));
-        let file = rustix::fs::openat(&directory, &name, flags, mode).step("create a file for the shell")?;
-        let script = Self { directory, name };
-        // The shell may be another user, whatever our umask is.
-        rustix::fs::fchmod(&file, mode).step("make the shell's file readable")?;
-        File::from(file).write_all(text.as_bytes()).step("write a file for the shell")?;
-        Ok(script)
+    fn create(directory: Arc<OwnedFd>, name: String, text: &str) -> Result<(Self, File)> {
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let file = rustix::fs::openat(&directory, &name, flags, SCRIPT_MODE).step("create a file for the shell")?;
+        let (script, mut file) = (Self { directory, name }, File::from(file));
+        file.write_all(text.as_bytes()).step("write a file for the shell")?;
+        Ok((script, file))
     }
 }
 

@@ -76,6 +76,9 @@ pub const RESTORED_TERMINALS: usize = 4;
 /// The most that is passed on of a helper's label, prompt, hint or warning. A real one holds a path at most.
 pub const HELPER_TEXT_CHARACTERS: usize = 5000;
 
+/// The most that is kept of a host and port that a proxy names. A real one has at most 259.
+pub const HOST_CHARACTERS: usize = 300;
+
 /// How long a terminal helper has for work that waits on no program, before it is killed.
 pub const HELPER_DEADLINE: Duration = Duration::from_secs(120);
 

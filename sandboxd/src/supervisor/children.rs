@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal};
 use sandbox_core::cgroup::Cgroup;
 use sandbox_core::control::{ChildId, HelperKind, StartFailure, ToWorker};
-use sandbox_core::helper::Helper;
+use sandbox_core::helper::{Charge, Helper};
 use sandbox_core::launcher::{Host, Launcher};
 use sandbox_core::limits;
 use sandbox_core::plan::NetworkKind;
@@ -47,8 +47,8 @@ struct Sandbox {
 struct Process {
     owner: Owner,
     is_helper: bool,
-    /// The sandbox that it is charged to. A helper for a terminal that has ended has none.
-    cgroup: Option<String>,
+    /// That of its sandbox. A helper for a terminal that has ended has its own.
+    cgroup: String,
 }
 
 struct Leftover {
@@ -87,15 +87,14 @@ impl Children {
                 "you have {most} sandboxes, which is this daemon's ceiling; remove one with `sbx rm`"
             ))));
         }
-        self.launches += 1;
-        let name = format!("{}{}-{}", self.prefix, std::process::id(), self.launches);
+        let name = self.new_cgroup_name();
         let started = self.own_cgroup.create(&name).and_then(|cgroup| {
             let (ceilings, cgroup) = (&ceilings, &cgroup);
             Launcher { host, caller, own_map, ceilings, network, cgroup, init: sandboxd_init::run }.start()
         });
         let (pid, channel) = started.inspect_err(|_| self.leftovers.push(Leftover::new(None, name.clone())))?;
         self.sandboxes.insert(name.clone(), Sandbox { owner, uid: caller.uid, helpers_until: None });
-        self.processes.insert(pid, Process { owner, is_helper: false, cgroup: Some(name) });
+        self.processes.insert(pid, Process { owner, is_helper: false, cgroup: name });
         Ok(channel.into())
     }
 
@@ -109,24 +108,33 @@ impl Children {
     ) -> Result<OwnedFd> {
         let own = || self.processes.values().filter(|process| process.owner.0 == worker.pid);
         let init = |sandbox| own().find(|process| process.owner.1 == sandbox && !process.is_helper);
-        let name = match sandbox.map(init) {
-            Some(Some(init)) => init.cgroup.clone(),
+        let shared = match sandbox.map(init) {
+            Some(Some(init)) => Some(&init.cgroup),
             Some(None) => return Err(Error::not_found("the sandbox has ended; create another")),
             None => None,
         };
-        if own().filter(|process| process.is_helper && process.cgroup == name).count() >= limits::HELPERS {
+        let is_sibling = |process: &&Process| {
+            process.is_helper && shared == self.sandboxes.get_key_value(&process.cgroup).map(|(name, _)| name)
+        };
+        if own().filter(is_sibling).count() >= limits::HELPERS {
             return Err(Error::limit("too many helper processes are still ending; try again"));
         }
-        let cgroup = name.as_ref().map(|name| self.own_cgroup.open(name)).transpose()?;
-        let shift_pids_limit = |change| cgroup.iter().for_each(|cgroup| cgroup.shift_pids_limit(change));
         let run = match kind {
             HelperKind::Terminal => sandboxd_terminal::run,
             HelperKind::Proxy => sandboxd_egress::run,
         };
-        // The limit on processes is for the commands, so a helper brings its own place.
-        shift_pids_limit(1);
-        let started = Helper { host, caller: &worker.caller, kind, cgroup: cgroup.as_ref(), run }.start();
-        let (pid, channel) = started.inspect_err(|_| shift_pids_limit(-1))?;
+        let start =
+            |cgroup: &Cgroup, charge| Helper { host, caller: &worker.caller, kind, cgroup, charge, run }.start();
+        let (name, (pid, channel)) = if let Some(name) = shared.cloned() {
+            let cgroup = self.own_cgroup.open(&name)?;
+            // The limit on processes is for the commands, so a helper brings its own place.
+            cgroup.shift_pids_limit(1);
+            (name, start(&cgroup, Charge::Sandbox).inspect_err(|_| cgroup.shift_pids_limit(-1))?)
+        } else {
+            let name = self.new_cgroup_name();
+            let started = self.own_cgroup.create(&name).and_then(|cgroup| start(&cgroup, Charge::Itself));
+            (name.clone(), started.inspect_err(|_| self.leftovers.push(Leftover::new(None, name)))?)
+        };
         self.processes.insert(pid, Process { owner: (worker.pid, id), is_helper: true, cgroup: name });
         Ok(channel.into())
     }
@@ -143,16 +151,15 @@ impl Children {
     /// Kills the helpers that have outlived their sandbox for too long.
     pub fn kill_overdue_helpers(&self) {
         let now = Instant::now();
-        let until = |process: &Process| self.sandboxes.get(process.cgroup.as_ref()?)?.helpers_until;
+        let until = |process: &Process| self.sandboxes.get(&process.cgroup)?.helpers_until;
         self.kill_where(|process| until(process).is_some_and(|until| until < now));
     }
 
     /// Notes that a child has ended. Returns a worker that is to be told, and what.
     pub fn reaped(&mut self, pid: Pid) -> Option<(Pid, ToWorker)> {
-        let Process { owner: (worker, id), is_helper, cgroup } = self.processes.remove(&pid)?;
+        let Process { owner: (worker, id), is_helper, cgroup: name } = self.processes.remove(&pid)?;
         let helper_gone = is_helper.then_some((worker, ToWorker::Gone(id)));
-        let Some(name) = cgroup else { return helper_gone };
-        if self.processes.values().all(|process| process.cgroup.as_ref() != Some(&name)) {
+        if self.processes.values().all(|process| process.cgroup != name) {
             let owner = self.sandboxes.remove(&name).map(|sandbox| sandbox.owner);
             self.leftovers.push(Leftover::new(owner, name));
             helper_gone
@@ -189,6 +196,11 @@ impl Children {
 
     pub fn is_empty(&self) -> bool {
         self.processes.is_empty() && self.leftovers.is_empty()
+    }
+
+    fn new_cgroup_name(&mut self) -> String {
+        self.launches += 1;
+        format!("{}{}-{}", self.prefix, std::process::id(), self.launches)
     }
 
     fn kill_where(&self, chosen: impl Fn(&Process) -> bool) {

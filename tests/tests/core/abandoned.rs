@@ -26,11 +26,6 @@ fn all_sleeps_are_listed(world: &World, wire: &mut Wire) {
     });
 }
 
-fn stop(pid: u32) {
-    host::signal(pid, Signal::STOP);
-    eventually("it has stopped", || host::status(pid, "State").unwrap().starts_with('T'));
-}
-
 /// Gives the sandbox's idle reaper a command, so that the next call has to wait for init. Returns init.
 fn occupy(world: &World, wire: &mut Wire) -> u32 {
     wire.start("echo ready; exec cat");
@@ -55,15 +50,15 @@ fn a_call_that_is_given_up_just_as_its_command_starts_leaves_nothing_unlisted(mo
         let mut wire = world.connect();
         wire.call("use_sandbox", json!({ "sandbox_id": sandbox_id }));
         let worker = host::named(&world, host::WORKER)[0];
-        stop(init);
+        host::stop(init);
         let sockets = host::sockets(worker);
         let id = wire.0.send(method, params).unwrap();
-        // An attachment has one more, to see its client go.
-        let expected = sockets + if *method == "attach" { 2 } else { 1 };
+        // A terminal has one more, for its helper.
+        let expected = sockets + if *method == "open_shell" { 2 } else { 1 };
         eventually("the worker has asked for a reaper", || host::sockets(worker) >= expected);
         (0..3).for_each(|_| drop(observer.call("hello", json!({}))));
 
-        stop(worker);
+        host::stop(worker);
         host::signal(init, Signal::CONT);
         eventually("the command runs", || host::named(&world, "sleep").len() == 1);
         let reaper = host::parent(host::named(&world, "sleep")[0]);
@@ -95,7 +90,7 @@ fn file_calls_in_a_sandbox_that_is_destroyed_say_that_it_has_ended(mode: Mode) {
     let world = World::new(mode);
     let (mut wire, sandbox_id) = world.sandbox(json!({}));
     let (worker, init) = (host::named(&world, host::WORKER)[0], occupy(&world, &mut wire));
-    stop(init);
+    host::stop(init);
     let calls = [("read_file", json!({ "path": "a" })), ("write_file", json!({ "path": "b", "content": "" }))];
     let sockets = host::sockets(worker);
     let ids = calls.map(|(method, params): (_, Value)| wire.0.send(method, &params).unwrap());
@@ -119,7 +114,7 @@ fn the_cap_on_commands_counts_those_that_are_starting() {
     eventually("no launcher is ready", || host::named(&world, host::INIT).is_empty());
 
     // Each waits for the stopped sandbox to start, which takes the supervisor.
-    stop(world.daemon.id());
+    host::stop(world.daemon.id());
     let request = json!({ "command": "true", "sandbox_id": sandbox_id });
     let (last, others) = wires.split_last_mut().unwrap();
     assert_eq!(cap, at_once * others.len() as u64);

@@ -21,6 +21,8 @@ in_every_mode!(
     a_stalled_helper_holds_up_only_its_own_terminals,
     an_ended_terminal_is_searched_after_its_sandbox_and_helper_have_gone,
     helpers_are_charged_to_their_sandbox_and_take_none_of_its_processes,
+    a_helper_that_has_no_sandbox_has_a_cgroup_of_its_own,
+    a_start_that_fails_keeps_the_published_ports_for_the_next,
     a_read_that_is_cancelled_as_it_is_answered_loses_nothing,
     a_helper_waits_for_a_worker_that_is_behind,
     a_proxy_that_crashes_is_gone,
@@ -71,6 +73,13 @@ fn holders(world: &World, chosen: impl Fn(&str) -> bool) -> Vec<u32> {
     host::descendants(world).into_iter().chain([world.daemon.id()]).filter(holds).collect()
 }
 
+/// The descriptor of the one directory that a terminal helper holds.
+fn shared_dir(helper: u32) -> i32 {
+    let is_dir = |fd: &i32| fs::metadata(format!("/proc/{helper}/fd/{fd}")).is_ok_and(|found| found.is_dir());
+    let [fd] = Vec::from_iter((0..64).filter(is_dir))[..] else { panic!("it holds several directories") };
+    fd
+}
+
 /// How `/proc` names each TCP socket of this machine's that has this port at its own end.
 fn sockets_at(port: u16) -> Vec<String> {
     let table = fs::read_to_string("/proc/thread-self/net/tcp").unwrap();
@@ -117,14 +126,14 @@ fn check_what_a_helper_can_do(terminal: u32, proxy: u32, secret: &str) {
     use crate::inject::Argument::*;
     use crate::inject::errno_of;
 
-    let is_dir = |fd: &i32| fs::metadata(format!("/proc/{terminal}/fd/{fd}")).is_ok_and(|found| found.is_dir());
-    let [shared_dir] = Vec::from_iter((0..64).filter(is_dir))[..] else { panic!("it holds several directories") };
+    let shared_dir = shared_dir(terminal);
     let open = |dir, path| (libc::SYS_openat, vec![Number(dir), Text(path), Number(O_RDONLY)]);
     let socket = |family| (libc::SYS_socket, vec![Number(family), Number(SOCK_STREAM), Number(0)]);
     let cases = [
         (terminal, open(shared_dir, "."), 0),
         (terminal, open(shared_dir, ".."), EACCES),
         (terminal, open(AT_FDCWD, secret), ENOENT),
+        (terminal, (libc::SYS_fchmod, vec![Number(shared_dir), Number(0o755)]), ENOSYS),
         (terminal, socket(AF_INET), ENOSYS),
         (terminal, (libc::SYS_kill, vec![Number(proxy as i32), Number(0)]), ENOSYS),
         (proxy, (libc::SYS_fcntl, vec![Number(0), Number(libc::F_DUPFD_CLOEXEC), Number(0)]), 0),
@@ -171,6 +180,14 @@ fn a_dead_terminal_helper_ends_its_terminals_and_nothing_else(mode: Mode) {
     let bystander = open(&mut other, json!({}));
     let waiting = json!({ "session_id": opened["session_id"], "pattern": "never", "timeout_secs": PATIENCE.as_secs() });
     let waiting = wire.0.send("shell_expect", &waiting).unwrap();
+    // As if it died with a command's file in place, under the name that the next helper tries first.
+    let dir = fs::File::open(format!("/proc/{helper}/fd/{}", shared_dir(helper))).unwrap();
+    let leave_file = move || {
+        nix::unistd::setfsgid(command_uid(mode).into());
+        nix::unistd::setfsuid(command_uid(mode).into());
+        rustix::fs::openat(dir, "0", rustix::fs::OFlags::CREATE, 0o444.into()).unwrap();
+    };
+    std::thread::spawn(leave_file).join().unwrap();
 
     host::signal(helper, Signal::KILL);
     contains(wire.0.answer(waiting).unwrap_err().to_string(), "terminal helper has died");
@@ -322,6 +339,58 @@ fn a_proxy_that_crashes_is_gone(mode: Mode) {
     let (command, _connection) = connect(&mut wire, &server);
     host::signal(only(&world, PROXY), Signal::SEGV);
     contains(text(&wire.wait(&command)["warnings"][0]), "network proxy died");
+}
+
+/// The pause point: the worker asks for the helper while the supervisor is stopped, and is then stopped in turn.
+fn a_helper_that_has_no_sandbox_has_a_cgroup_of_its_own(mode: Mode) {
+    let Some(daemon) = Delegated::new(mode, "") else { return };
+    let (world, mut wire) = (&daemon.world, daemon.world.connect());
+    let opened = wire.call("open_shell", json!({ "shell": "true", "sandbox": {} }));
+    wire.wait(&opened["pid"]);
+    eventually("only the worker is left", || {
+        host::descendants(world).len() == 1 && daemon.sandbox_cgroups().is_empty()
+    });
+    let worker = only(world, host::WORKER);
+    host::stop(world.daemon.id());
+    let call = wire.0.send("shell_screen", &json!({ "session_id": opened["session_id"] })).unwrap();
+    (0..3).for_each(|_| drop(wire.call("hello", json!({}))));
+    host::stop(worker);
+    host::signal(world.daemon.id(), Signal::CONT);
+
+    let helper = only(world, TERMINAL).to_string();
+    let holds = |files: &[&str], value: &str| {
+        let paths = daemon.sandbox_cgroups().into_iter().flat_map(|dir| files.iter().map(move |file| dir.join(file)));
+        paths.filter_map(|path| fs::read_to_string(path).ok()).any(|text| text.trim() == value)
+    };
+    eventually("it is in a cgroup with limits", || {
+        holds(&["cgroup.procs"], &helper)
+            && holds(&["memory.max", "memory.limit_in_bytes"], "536870912")
+            && holds(&["pids.max"], "16")
+    });
+    host::signal(worker, Signal::CONT);
+    wire.0.answer(call).unwrap();
+    eventually("the cgroup has gone with it", || daemon.sandbox_cgroups().is_empty());
+}
+
+fn a_start_that_fails_keeps_the_published_ports_for_the_next(mode: Mode) {
+    // No other test can take a port here.
+    nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
+    assert!(std::process::Command::new("ip").args(["link", "set", "lo", "up"]).status().unwrap().success());
+    let world = World::new(mode);
+    let needed = world.write("home/needed", "");
+    let spec = json!({ "workspace": world.workspace, "filesystem": { "copy_on_write": true, "read": [needed] }, "network": { "publish": ["8001:80"] } });
+    let (mut wire, _) = world.sandbox(spec);
+    wire.call("unpublish_port", json!({ "host_port": 8001 }));
+    [8002, 8003].into_iter().for_each(|port| _ = wire.call("publish_port", json!({ "host_port": port, "port": 80 })));
+    wire.output("touch change");
+    fs::remove_file(&needed).unwrap();
+    wire.call("apply_changes", json!({}));
+    contains(wire.refusal("run_command", json!({ "command": "true" })).message, "needed");
+
+    let _taken = TcpListener::bind("127.0.0.1:8002").unwrap();
+    world.write("home/needed", "");
+    contains(text(&wire.run("true")["warnings"][0]), "8002");
+    assert_eq!([8001, 8003].map(|port| TcpListener::bind(("127.0.0.1", port)).is_err()), [false, true]);
 }
 
 fn a_port_is_free_for_the_next_sandbox_at_once(mode: Mode) {

@@ -33,7 +33,7 @@ fn the_flag_in_a_hint_lifts_the_refusal(mode: Mode) {
         ("", "mkdir -p /usr/src/a/b", "filesystem.system"),
         ("", "echo >~/.rustup/file", "filesystem.toolchains"),
         ("", "cat '../outside/a file'", "has its own /tmp"),
-        ("", "touch ../side/new", "stand-in"),
+        ("", "touch ../side/new", "placeholder"),
         ("", "cat ~/notes", "has its own"),
         ("", "cat ~/.ssh/id", "filesystem.hide"),
         ("", "probe read .", "has its own /tmp"),

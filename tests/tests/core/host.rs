@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use rustix::process::{Pid, Signal};
-use sandboxd_tests::World;
+use sandboxd_tests::{World, eventually};
 
 pub const WORKER: &str = "sandboxd-worker";
 pub const INIT: &str = "sbx-init";
@@ -72,7 +72,14 @@ pub fn descriptors(pid: u32) -> usize {
 pub fn sockets(pid: u32) -> usize {
     let targets =
         fs::read_dir(format!("/proc/{pid}/fd")).unwrap().filter_map(|entry| entry.ok()?.path().read_link().ok());
-    targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count()
+    // Copies of one descriptor count once.
+    std::collections::HashSet::<_>::from_iter(targets.filter(|target| target.to_string_lossy().starts_with("socket:")))
+        .len()
+}
+
+pub fn stop(pid: u32) {
+    signal(pid, Signal::STOP);
+    eventually("it has stopped", || status(pid, "State").unwrap().starts_with('T'));
 }
 
 /// The host's mounts that mention a directory.

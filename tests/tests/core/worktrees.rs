@@ -14,7 +14,7 @@ in_every_mode!(
     so_does_one_that_is_made_or_moved_while_the_sandbox_runs,
     three_hundred_survive,
     so_do_those_of_nested_moved_and_locked_repositories,
-    a_stand_in_that_could_not_be_made_is_made_for_the_next_command,
+    a_placeholder_that_could_not_be_made_is_made_for_the_next_command,
     a_copy_prunes_none_either,
     a_hidden_worktree_gets_a_warning_whose_advice_works,
     a_forged_entry_shows_nothing_of_the_host,
@@ -78,7 +78,7 @@ fn so_does_one_that_is_made_or_moved_while_the_sandbox_runs(mode: Mode) {
     is_whole(&world, "../late");
 
     world.on_host("git worktree remove --force ../late");
-    eventually("its stand-in has gone", || wire.run("test -e ../late")["exit_code"] == 1);
+    eventually("its placeholder has gone", || wire.run("test -e ../late")["exit_code"] == 1);
 }
 
 fn three_hundred_survive(mode: Mode) {
@@ -127,7 +127,7 @@ fn so_do_those_of_nested_moved_and_locked_repositories(mode: Mode) {
     }
 }
 
-fn a_stand_in_that_could_not_be_made_is_made_for_the_next_command(mode: Mode) {
+fn a_placeholder_that_could_not_be_made_is_made_for_the_next_command(mode: Mode) {
     let world = World::new(mode);
     world.on_host(REPOSITORY);
     let (mut wire, _) = world.sandbox(json!({ "limits": { "tmp": "1M" } }));
@@ -177,7 +177,7 @@ fn a_forged_entry_shows_nothing_of_the_host(mode: Mode) {
 fn no_link_of_the_sandboxs_is_followed_on_the_host(mode: Mode) {
     let world = World::new(mode);
     world.on_host(&format!("{REPOSITORY}; mkdir ../exists"));
-    // If the daemon followed these, the stand-in at the written path would show that it had found `real`.
+    // If the daemon followed these, the placeholder at the written path would show that it had found `real`.
     let forge = "mkdir -p real .git/worktrees/forged; echo worktrees/forged >real/.git; ln -sfn $1 link
         echo $2/.git >.git/worktrees/forged/gitdir";
     let cases = [
@@ -192,7 +192,7 @@ fn no_link_of_the_sandboxs_is_followed_on_the_host(mode: Mode) {
         contains(world.run(&[], "true").stderr, "is behind a link that a command can change");
     }
 
-    // A real worktree behind such a link gets no stand-in, so the warning's advice has to save it.
+    // A real worktree behind such a link gets no placeholder, so the warning's advice has to save it.
     world.on_host("rm -rf .git/worktrees");
     add(&world, "moved");
     world.on_host("mv moved ../moved; ln -s ../moved moved");

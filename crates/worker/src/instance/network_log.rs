@@ -65,7 +65,8 @@ impl NetworkLog {
     }
 
     pub(super) fn denied(&self, target: &str, hint: &str) {
-        let denial = Denial { kind: DenialKind::Network, target: bounded(target), hint: bounded(hint) };
+        let hint = text::shorten(hint, limits::HELPER_TEXT_CHARACTERS).into_owned();
+        let denial = Denial { kind: DenialKind::Network, target: bounded_host(target), hint };
         {
             let state = &mut *self.state.lock();
             state.refusals += 1;
@@ -83,7 +84,7 @@ impl NetworkLog {
 
     pub(super) fn ended(&self, Connection { target, sent, received, duration }: Connection) {
         self.log(AuditEntry {
-            target: Some(bounded(&target)),
+            target: Some(bounded_host(&target)),
             decision: Some(Decision::Allow),
             input_bytes: Some(sent),
             output_bytes: Some(received),
@@ -107,6 +108,7 @@ impl NetworkLog {
     }
 }
 
-fn bounded(text: &str) -> String {
-    text::shorten(text, limits::HELPER_TEXT_CHARACTERS).into_owned()
+/// A host goes into the audit log, where long ones would push other sandboxes' entries out.
+fn bounded_host(host: &str) -> String {
+    text::shorten(host, limits::HOST_CHARACTERS).into_owned()
 }

@@ -15,8 +15,8 @@ use tokio::sync::Semaphore;
 use super::helper::Helper;
 use super::init::Init;
 use super::network_log::NetworkLog;
-use crate::blocking;
 use crate::supervisor::Supervisor;
+use crate::{blocking, limits};
 
 pub type Proxy = Helper<ToProxy, FromProxy>;
 
@@ -75,7 +75,7 @@ async fn serve(link: Arc<Link<ToProxy, FromProxy>>, init: Weak<Init>, backend: A
             }
             FromProxy::Resolve(host, reply) => {
                 // No host is this long, so it is refused all the same.
-                let host = text::shorten(&host, 300).into_owned();
+                let host = text::shorten(&host, limits::HOST_CHARACTERS).into_owned();
                 let resolve = move |_: &Backend| lookups::resolve(&host).step_with(|| format!("resolve {host}"));
                 link.serve(reply, backend.clone().look_up(resolve));
             }

@@ -71,7 +71,7 @@ pub struct Instance {
     /// [`Handle::Root`].
     root: Arc<OwnedFd>,
     placeholders: Placeholders,
-    warnings: Arc<Warnings>,
+    pub warnings: Arc<Warnings>,
 }
 
 impl Launcher {

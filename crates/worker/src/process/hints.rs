@@ -205,7 +205,7 @@ fn about_file(rules: &Rules, cwd: &Path, word: &str, complaint: Complaint) -> Op
         (Complaint::Forbidden, Rule::Grant(Grant { kind: GrantKind::Private, .. })) => {
             let worktree = nearest.ancestors().find(|dir| dir.join(".git").is_file())?;
             let flag = format!("--rw {}", text::quote(&worktree.to_string_lossy()));
-            let hint = format!("the sandbox has only an empty stand-in for this git worktree; `{flag}` shows it");
+            let hint = format!("the sandbox has only an empty placeholder for this git worktree; `{flag}` shows it");
             return unseen(rules, worktree).map(|denial| Denial { hint, ..denial });
         }
         (Complaint::ReadOnly | Complaint::Forbidden, Rule::Cover(_)) | (Complaint::ReadOnly, Rule::Nothing) => true,

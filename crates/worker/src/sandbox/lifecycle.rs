@@ -246,12 +246,19 @@ impl Sandboxes {
 
     /// The caller holds `transition`.
     async fn start(self: &Arc<Self>, sandbox: &Arc<Sandbox>, policy: Policy) -> Result<Arc<Instance>> {
-        let written = sandbox.state.lock().take_ports().unwrap_or_else(|| policy.network_rules.publish.clone());
-        let mut ports = Vec::new();
-        for port in &written {
-            ports.push(self.launcher.bind_port(|| Port::parse_and_bind(port)).await?);
+        let to_restore = sandbox.state.lock().ports_to_restore();
+        let (mut ports, mut lost) = (Vec::new(), Vec::new());
+        for port in to_restore.as_ref().unwrap_or(&policy.network_rules.publish) {
+            match self.launcher.bind_port(|| Port::parse_and_bind(port)).await {
+                // A port that was taken meanwhile must not keep the sandbox stopped.
+                Err(error) if to_restore.is_some() => lost.push(error),
+                bound => ports.push(bound?),
+            }
         }
         let instance = Arc::new(self.launch(sandbox, policy).await?);
+        for error in lost {
+            instance.warnings.add(format!("a published port was lost while the sandbox was stopped: {error}"));
+        }
         for port in ports {
             instance.network.publish(port).await?;
         }

@@ -9,7 +9,7 @@ pub enum State<I> {
     /// It has files and no processes, as during an apply. The next use starts it, with the ports that it had
     /// published.
     Stopped {
-        ports: Option<Vec<String>>,
+        ports: Vec<String>,
     },
     /// It has ended, and has no processes. The next use revives it.
     Kept,
@@ -44,13 +44,12 @@ impl<I: Clone> State<I> {
     /// Returns the instance that must be stopped. `ports` says what that has published.
     pub fn stop(&mut self, ports: impl FnOnce(&I) -> Vec<String>) -> Option<I> {
         let instance = self.instance()?.clone();
-        *self = if self.has_ended() { Self::Kept } else { Self::Stopped { ports: Some(ports(&instance)) } };
+        *self = if self.has_ended() { Self::Kept } else { Self::Stopped { ports: ports(&instance) } };
         Some(instance)
     }
 
-    /// The ports to publish again. They are tried once, so that one which is taken does not keep the sandbox stopped.
-    pub fn take_ports(&mut self) -> Option<Vec<String>> {
-        if let Self::Stopped { ports } = self { ports.take() } else { None }
+    pub fn ports_to_restore(&self) -> Option<Vec<String>> {
+        if let Self::Stopped { ports } = self { Some(ports.clone()) } else { None }
     }
 
     /// Its owner lets go of it.
@@ -91,7 +90,7 @@ mod tests {
 
     #[test]
     fn a_stop_keeps_the_ports_only_of_a_sandbox_that_lasts() {
-        for (mut state, stopped) in [(Running(7), Stopped { ports: Some(vec!["7".into()]) }), (Revived(7), Kept)] {
+        for (mut state, stopped) in [(Running(7), Stopped { ports: vec!["7".into()] }), (Revived(7), Kept)] {
             assert_eq!((state.stop(|port| vec![port.to_string()]), state), (Some(7), stopped));
         }
     }
