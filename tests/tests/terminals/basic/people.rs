@@ -121,10 +121,12 @@ fn a_secret_that_the_shell_wraps_or_scrolls_is_masked() {
     let lab = Lab::new(Mode::User);
     for (name, env) in [("wrapped", json!({ "LC_ALL": "C" })), ("scrolled", json!({ "TERM": "dumb" }))] {
         let mut session = lab.open_with(json!({ "env": env, "record": name }));
-        session.send_secret(&format!("export TOKEN={}\n", "QZ".repeat(80)));
+        // Not letters, which turn up by chance in the name of the directory in the prompt.
+        session.send_secret(&format!("export TOKEN={}\n", "@%".repeat(80)));
         session.wait(Until::Command);
         session.check_exec("echo ${#TOKEN}; exit", "160\n", 0);
         session.finish();
-        assert!(!format!("{} {}", lab.recording(name).1, session.transcript()).contains("QZ"), "{name}");
+        let shown = format!("{} {}", lab.recording(name).1, session.transcript());
+        assert!(!shown.contains("@%"), "{name}: {shown:?}");
     }
 }
