@@ -1,7 +1,8 @@
 //! Starts a helper: a child of the supervisor that parses what one sandbox prints or sends, so that the worker need not.
 //!
-//! It is in the sandbox's cgroup, so it is charged to the sandbox, and in none of its namespaces, so no command can
-//! signal or trace it. It reads nothing from the worker until it has no privilege left.
+//! It is in the sandbox's cgroup, or in one of its own if it serves a terminal that has ended. It is in none of the
+//! sandbox's namespaces, so no command can signal or trace it. It reads nothing from the worker until it has no
+//! privilege left.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};

@@ -12,7 +12,7 @@ pub const HELPERS: usize = 8;
 /// The memory of a helper that has no sandbox: room for the largest screen and the largest patterns.
 pub const LONE_HELPER_BYTES: u64 = 512 << 20;
 
-/// Its threads. It serves one call.
+/// The threads of a helper that has no sandbox. It serves one call, so it needs few.
 pub const LONE_HELPER_THREADS: u32 = 16;
 
 /// How long a helper may outlive its sandbox, to deliver what that last wrote.

@@ -127,7 +127,7 @@ impl Children {
             |cgroup: &Cgroup, charge| Helper { host, caller: &worker.caller, kind, cgroup, charge, run }.start();
         let (name, (pid, channel)) = if let Some(name) = shared.cloned() {
             let cgroup = self.own_cgroup.open(&name)?;
-            // The limit on processes is for the commands, so a helper brings its own place.
+            // The limit on processes is for the commands, so raise it by one for the helper.
             cgroup.shift_pids_limit(1);
             (name, start(&cgroup, Charge::Sandbox).inspect_err(|_| cgroup.shift_pids_limit(-1))?)
         } else {
