@@ -87,6 +87,12 @@ keys! {
         pub read: Vec<String>,
         /// Shown writable. Each must exist.
         pub write: Vec<String>,
+        /// As `read`, but a path that is missing is left out.
+        pub read_if_present: Vec<String>,
+        /// As `write`, but a path that is missing is left out.
+        pub write_if_present: Vec<String>,
+        /// Character devices that commands can use, or directories of them, such as `/dev/kvm` or `/dev/dri`.
+        pub devices: Vec<String>,
         /// Read-only inside a writable grant, where they exist.
         pub protect: Vec<String>,
         /// Unreadable whatever is granted, where they exist.
@@ -95,10 +101,14 @@ keys! {
         pub system: Vec<String>,
         /// Shown read-only where they exist, unless `home` is `empty`.
         pub toolchains: Vec<String>,
-        /// As `toolchains`, but writable: what is written stays in the sandbox and ends with it.
+        /// As `toolchains`, but writable: what is written is kept for this workspace, and the host's stay as they are.
         pub caches: Vec<String>,
+        /// As `caches`, but the host's content is not shown.
+        pub private_caches: Vec<String>,
         /// What the private home directory starts with.
         pub home: Option<Home>,
+        /// A home directory that lasts, shared by the sandboxes that name it: letters, digits, `-`, `_` and `.`.
+        pub named_home: Option<String>,
         /// What commands may do to the workspace.
         pub workspace_access: Option<WorkspaceAccess>,
         /// Commands change a copy of the workspace, and the host's changes only by `apply_changes`.
@@ -109,7 +119,7 @@ keys! {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Home {
-    /// The toolchains, the caches, git's identity and cargo's settings.
+    /// The toolchains, the programs in `PATH`, the caches, and tools' settings without their secrets.
     Toolchains,
     /// Nothing.
     Empty,
@@ -172,6 +182,8 @@ keys! {
         /// Room in `/tmp`, the home directory and the other private directories, together.
         /// Default: half of `memory`.
         pub tmp: Option<Size>,
+        /// Room on disk for the caches that are kept for this workspace. With 0, nothing is kept.
+        pub caches: Option<Size>,
     }
 }
 

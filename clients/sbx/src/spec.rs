@@ -31,6 +31,12 @@ pub struct SpecArgs {
     /// Make a path unreadable
     #[arg(long, value_name = "PATH")]
     hide: Vec<PathBuf>,
+    /// Let it use a device, such as /dev/kvm
+    #[arg(long, value_name = "PATH")]
+    device: Vec<PathBuf>,
+    /// Use a home directory that lasts, shared by the sandboxes that name it
+    #[arg(long, value_name = "NAME")]
+    home: Option<String>,
     /// Limit memory, such as 512M or 2G
     #[arg(long, value_name = "SIZE")]
     memory: Option<Size>,
@@ -115,6 +121,8 @@ impl SpecArgs {
                 read: paths(&self.ro)?,
                 write: paths(&self.rw)?,
                 hide: paths(&self.hide)?,
+                devices: paths(&self.device)?,
+                named_home: self.home.clone(),
                 copy_on_write: self.cow.then_some(true),
                 ..Filesystem::default()
             },
@@ -128,7 +136,7 @@ impl SpecArgs {
             },
             approval: approval::Approval { mode: self.approval, ..Default::default() },
             env: Env { set: self.place.variables(), ..Env::default() },
-            limits: Limits { memory: self.memory, cpus: self.cpus, pids: self.pids, tmp: self.tmp_size },
+            limits: Limits { memory: self.memory, cpus: self.cpus, pids: self.pids, tmp: self.tmp_size, caches: None },
             ..Spec::default()
         })
     }

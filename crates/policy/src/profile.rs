@@ -17,6 +17,8 @@ use crate::limits;
 #[derive(Debug, Clone)]
 pub struct Profile {
     pub name: String,
+    /// About a file that was passed over.
+    pub warnings: Vec<String>,
     /// The built-in profile at the end of the chain. Its limits and covers are defaults.
     pub(crate) built_in: &'static ProfileFile,
     built_in_name: &'static str,
@@ -50,7 +52,7 @@ impl Profile {
         let mut next = name.clone();
         loop {
             if let Some((&built_in_name, built_in)) = BUILT_IN.get_key_value(next.as_str()) {
-                return Ok(Self { name, built_in, built_in_name, own, files });
+                return Ok(Self { name, warnings: Vec::new(), built_in, built_in_name, own, files });
             }
             let blame = |error| blame(&files, &next, error);
             let path = match files.last().and_then(|(path, _)| path.parent()) {
@@ -210,12 +212,15 @@ fn merge(mut base: ProfileFile, over: ProfileFile) -> ProfileFile {
     }
     let ProfileFile { extends: _, filesystem, network, env, limits, layers, approval } = over;
     section!(filesystem: Filesystem {
-        add: [read, write, protect, hide, system, toolchains, caches],
-        replace: [home, workspace_access, copy_on_write]
+        add: [
+            read, write, read_if_present, write_if_present, devices, protect, hide, system, toolchains, caches,
+            private_caches
+        ],
+        replace: [home, named_home, workspace_access, copy_on_write]
     });
     section!(network: Network { add: [allow, deny, hosts, publish], replace: [mode, learn] });
     section!(env: Env { add: [inherit, set, path], replace: [] });
-    section!(limits: Limits { add: [], replace: [memory, cpus, pids, tmp] });
+    section!(limits: Limits { add: [], replace: [memory, cpus, pids, tmp, caches] });
     section!(layers: Layers { add: [], replace: [landlock, cgroup, id_mapping] });
     section!(approval: Approval { add: [allow, deny], replace: [mode] });
     ProfileFile { extends: None, ..base }

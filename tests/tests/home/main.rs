@@ -1,0 +1,9 @@
+//! Working inside as outside: git, tools' settings, caches, homes, a project's profile, and what a process inherits.
+
+mod inherited;
+mod project;
+mod settings;
+mod storage;
+#[allow(dead_code)]
+#[path = "../core/support.rs"]
+mod support;

@@ -1,0 +1,1 @@
+//! The user's settings for git and other tools are inside, and their secrets are not.

@@ -1,0 +1,1 @@
+//! Caches and named homes last, within their bounds.
