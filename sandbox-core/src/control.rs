@@ -33,6 +33,8 @@ pub enum Child {
     Launcher(NetworkKind),
     /// With the sandbox that it is charged to.
     Helper(HelperKind, Option<ChildId>),
+    /// With the sandbox that it mounts in.
+    Remounter(ChildId),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

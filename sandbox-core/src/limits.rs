@@ -24,6 +24,9 @@ pub const GRANTS: usize = 240;
 /// Mounts, links and files in one plan.
 pub const MOUNTS: usize = 2048;
 
+/// Numbered backups of what a command left in the way of one mount point.
+pub const BACKUPS: usize = 100;
+
 /// A profile, or a file of settings read from the caller's home or workspace.
 pub const SETTINGS_FILE_BYTES: u64 = 1 << 20;
 

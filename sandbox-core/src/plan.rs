@@ -23,6 +23,18 @@ pub const SHARED_DIR: &str = "/run/sbx";
 /// Where that directory is in [`Handle::Root`].
 pub const SHARED_SOURCE: &str = "run/shared";
 
+/// The directory in [`Handle::Scratch`] that a sandbox sees as `/run`. Those of the plan's mounts are named by their index.
+pub const RUN_SOURCE: &str = "run";
+
+/// What an overlay calls the directory of its changes.
+pub const UPPER: &str = "upper";
+
+/// The entries of `/dev` that are the sandbox's own, and that no device of the host's can replace.
+pub const OWN_DEVICES: [&str; 14] = [
+    "fd", "full", "mqueue", "null", "ptmx", "pts", "random", "shm", "stderr", "stdin", "stdout", "tty", "urandom",
+    "zero",
+];
+
 /// The credentials of a connection, as the kernel reported them.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Caller {
@@ -53,7 +65,8 @@ impl From<NetworkMode> for NetworkKind {
     }
 }
 
-/// One sandbox. A descriptor that the caller opened comes with each `Host` mount, in the same order.
+/// One sandbox. The [descriptors](MountKind::descriptors) of its mounts, which the caller opened, come with it in the
+/// same order.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
     pub identity: Identity,
@@ -90,6 +103,13 @@ pub struct Mount {
 pub enum MountKind {
     /// A host file or tree.
     Host { access: Access, owners: Owners },
+    /// An overlay whose changes stay on the scratch tmpfs. Its lower layers are what earlier sandboxes wrote and then
+    /// the host's cache. Where the kernel refuses it, the host's is read-only.
+    Cache { has_kept: bool, has_host: bool },
+    /// A writable directory in the state directory, in which mount points may be made.
+    NamedHome,
+    /// A character device of the host's, beneath `/dev`.
+    Device,
     /// An empty writable directory that ends with the sandbox.
     Private,
     /// A symbolic link with this target.
@@ -104,14 +124,25 @@ pub enum MountKind {
     Protect,
     /// What is there cannot be opened.
     Hide,
+    /// The file there is covered by a symbolic link to this path, which cannot be removed.
+    Redirect(InsidePath),
+}
+
+impl MountKind {
+    /// How many descriptors come with it, not counting the last one of a plan that has a copy.
+    pub fn descriptors(&self) -> usize {
+        match *self {
+            Self::Host { .. } | Self::NamedHome | Self::Device => 1,
+            Self::Cache { has_kept, has_host } => usize::from(has_kept) + usize::from(has_host),
+            _ => 0,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Access {
     Read,
     Write,
-    /// Writable, with the changes kept in the sandbox. Read-only where the kernel cannot do that.
-    Cache,
     /// Writable, with the changes kept in the plan's last descriptor: a directory that holds `upper` and `work`.
     CopyOnWrite,
 }
@@ -164,6 +195,10 @@ pub struct Launched {
 pub enum Handle {
     /// The tmpfs of the sandbox's root, writable and with none of the mounts on it. It holds [`SHARED_SOURCE`].
     Root,
+    /// The tmpfs behind the private directories and the caches' changes. Commands choose all that is in it.
+    Scratch,
+    /// From a rootless daemon only: the mount namespace, for a [remounter](crate::launcher::Remounter).
+    MountNamespace,
     /// The cgroup file that counts `oom_kill`, and on v2 each `oom` at the sandbox's own limit.
     MemoryEvents,
     /// On v1, the most memory that the sandbox has used.
@@ -192,6 +227,11 @@ impl Plan {
         self.mounts.iter().any(|mount| matches!(mount.kind, MountKind::Host { access: Access::CopyOnWrite, .. }))
     }
 
+    /// How many descriptors come with it.
+    pub fn descriptors(&self) -> usize {
+        self.mounts.iter().map(|mount| mount.kind.descriptors()).sum::<usize>() + usize::from(self.has_copy())
+    }
+
     /// Refuses what `caller` may not ask for. `sources` is how many descriptors came with the plan.
     pub fn check(&self, caller: &Caller, sources: usize) -> Result<()> {
         match self.identity {
@@ -201,14 +241,17 @@ impl Plan {
                 if caller.uid == 0 && [uid, gid].iter().all(|id| (1..u32::MAX).contains(id)) => {}
             identity => return Err(Error::denied(format!("uid {} cannot run commands as {identity:?}", caller.uid))),
         }
-        let grants = self.mounts.iter().filter(|mount| matches!(mount.kind, MountKind::Host { .. })).count();
-        if grants > limits::GRANTS || self.mounts.len() > limits::MOUNTS {
+        if self.descriptors() > limits::GRANTS + usize::from(self.has_copy()) || self.mounts.len() > limits::MOUNTS {
             return Err(too_many_mounts());
         }
-        if grants + usize::from(self.has_copy()) != sources {
+        if self.descriptors() != sources {
             return Err(Error::limit("the daemon ran out of descriptors; raise its RLIMIT_NOFILE"));
         }
-        match self.mounts.iter().find(|mount| is_reserved(mount.at.as_path())) {
+        let is_misplaced = |mount: &&Mount| match mount.kind {
+            MountKind::Device => !can_be_device(mount.at.as_path()),
+            _ => is_reserved(mount.at.as_path()),
+        };
+        match self.mounts.iter().find(is_misplaced) {
             Some(mount) => Err(Error::denied(format!("{} is the sandbox's own and cannot be replaced", mount.at))),
             None => Ok(()),
         }
@@ -224,6 +267,12 @@ pub fn too_many_mounts() -> Error {
 pub fn is_reserved(path: &Path) -> bool {
     let kernel = ["/proc", "/sys", "/dev", SHARED_DIR].iter().any(|own| path.starts_with(own));
     path == Path::new("/") || (kernel && !path.starts_with("/dev/shm"))
+}
+
+/// Whether a device of the host's can be shown at a path.
+pub fn can_be_device(path: &Path) -> bool {
+    let first = path.strip_prefix("/dev").ok().and_then(|below| below.iter().next());
+    first.is_some_and(|first| OWN_DEVICES.iter().all(|own| first != *own))
 }
 
 /// A path as the sandbox sees it. A host path never reaches a launcher, which gets a descriptor for it.
@@ -309,6 +358,19 @@ mod tests {
         }
         for at in ["/dev/shm/x", "/process", "/run/media"] {
             assert_eq!(plan(Identity::Caller, at).check(&caller, 0), Ok(()), "{at}");
+        }
+    }
+
+    #[test]
+    fn a_device_goes_only_beneath_dev_and_replaces_nothing() {
+        let allowed = |at| {
+            let mut plan = plan(Identity::Caller, at);
+            plan.mounts[0].kind = MountKind::Device;
+            plan.check(&Caller { uid: 1, gid: 1, groups: vec![] }, 1).is_ok()
+        };
+        assert!(allowed("/dev/kvm") && allowed("/dev/dri/card0"));
+        for at in ["/dev", "/dev/null", "/dev/pts/0", "/dev/fd/3", "/devices/x", "/proc/x", "/w/kvm"] {
+            assert!(!allowed(at), "{at}");
         }
     }
 

@@ -27,7 +27,11 @@ pub fn mounts(
                 steps.push((&grant.path, MountKind::Private));
                 continue;
             }
-            GrantKind::Cache => Access::Cache,
+            GrantKind::Cache => {
+                fds.extend(host_fds.remove(&grant.path));
+                steps.push((&grant.path, MountKind::Cache { has_kept: false, has_host: true }));
+                continue;
+            }
             GrantKind::Copy => Access::CopyOnWrite,
             kind if kind.is_writable() => Access::Write,
             _ => Access::Read,

@@ -17,10 +17,21 @@ pub enum Rights {
     Read,
     /// Everything but making devices.
     Write,
-    /// As `Write`, but nothing there can be executed.
+    /// As `Write`, but from ABI 9 no socket there can be connected to that was bound outside the sandbox. A read-only
+    /// grant beneath a private directory would otherwise inherit that right.
+    Private,
+    /// As `Private`, but nothing there can be executed.
     Data,
     /// Reading and writing what exists.
     Use,
+}
+
+impl Rights {
+    /// Whether a rule with `other` would add nothing beneath a rule with these.
+    pub fn includes(self, other: Self) -> bool {
+        let abi = ABI::from(NEWEST as i32);
+        accesses(self, abi).contains(accesses(other, abi))
+    }
 }
 
 /// Without `REFER`, from ABI 2, no file could move between directories.
@@ -78,7 +89,8 @@ fn accesses(rights: Rights, abi: ABI) -> BitFlags<AccessFs> {
         Rights::List => AccessFs::ReadDir.into(),
         Rights::Read => AccessFs::from_read(abi),
         Rights::Write => write,
-        Rights::Data => write & !AccessFs::Execute,
+        Rights::Private => write & !AccessFs::ResolveUnix,
+        Rights::Data => write & !make_bitflags!(AccessFs::{ResolveUnix | Execute}),
         Rights::Use => make_bitflags!(AccessFs::{ReadFile | ReadDir | WriteFile | Truncate | IoctlDev}),
     }
 }

@@ -8,18 +8,22 @@ use rustix::mount::MountAttrFlags;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, ErrorKind};
 
+use super::devices;
 use super::host::Host;
 use super::id_map::IdMap;
 use super::mount_api::{self, INERT, READ_ONLY};
 use super::rootfs::Rootfs;
-use crate::plan::{Access, Caller, Failure, Identity, InsidePath, Mount, MountKind, Owners, Plan};
+use crate::plan::{Access, Caller, Failure, Identity, InsidePath, Mount, MountKind, Owners, Plan, Privilege};
 use crate::sys;
 
 /// One detached mount, ready to be attached.
 pub enum DetachedMount {
     Plain(OwnedFd),
-    /// The lower layer of an overlay whose changes are thrown away.
-    Cache(OwnedFd),
+    /// The lower layers of an overlay whose changes stay on the scratch tmpfs.
+    Cache {
+        kept: Option<OwnedFd>,
+        host: Option<OwnedFd>,
+    },
     /// The lower layer of an overlay, and the directory that holds its changes.
     Copy(OwnedFd, OwnedFd),
 }
@@ -37,14 +41,14 @@ pub struct MountCloner<'a> {
 }
 
 impl MountCloner<'_> {
-    /// One detached mount for each `Host` and `Replace` mount, in the plan's order. `host_fds` has one descriptor for
-    /// each `Host` mount, and for copy-on-write a last one for the directory of `upper` and `work`.
+    /// One detached mount for each of the plan's mounts that needs one, in the plan's order. `host_fds` are the plan's
+    /// descriptors. Devices are put in place here, as that takes privilege.
     pub fn copy(mut self, plan: &Plan, host_fds: Vec<OwnedFd>) -> Result<Vec<DetachedMount>, Failure> {
         let copies: Vec<_> =
             self.rootfs.on_host(|| host_fds.iter().map(|fd| mount_api::copy_tree(fd.as_fd(), "")).collect())?;
         let mut copies = copies.into_iter();
         let mut layers = if plan.has_copy() { copies.next_back() } else { None };
-        let mut trees = Vec::new();
+        let (mut trees, mut nodes) = (Vec::new(), Vec::new());
         for (index, Mount { at, kind }) in plan.mounts.iter().enumerate() {
             let take = |copy: Option<io::Result<_>>| {
                 copy.unwrap_or(Err(Errno::BADF.into())).step_with(|| format!("bind {at}"))
@@ -53,12 +57,7 @@ impl MountCloner<'_> {
                 MountKind::Host { access: Access::CopyOnWrite, owners } => {
                     let (lower, layers) = (take(copies.next())?, take(layers.take())?);
                     self.restrict(lower.as_fd(), READ_ONLY, owners, at)?;
-                    match self.identity {
-                        Identity::Reserved | Identity::User { .. } => {
-                            self.map_to_user(layers.as_fd(), INERT, &"the state directory")?
-                        }
-                        Identity::Caller | Identity::Root => self.restrict(layers.as_fd(), INERT, Owners::Kept, at)?,
-                    }
+                    self.restrict_stored(layers.as_fd(), INERT)?;
                     self.map_to_caller_only(lower.as_fd()).and(self.map_to_caller_only(layers.as_fd())).map_err(
                         |cause| {
                             let error =
@@ -72,19 +71,57 @@ impl MountCloner<'_> {
                 MountKind::Host { access, owners } => {
                     let tree = take(copies.next())?;
                     self.restrict(tree.as_fd(), if access == Access::Write { INERT } else { READ_ONLY }, owners, at)?;
-                    if access == Access::Cache && self.map_to_caller_only(tree.as_fd()).is_ok() {
-                        DetachedMount::Cache(tree)
-                    } else {
-                        DetachedMount::Plain(tree)
+                    DetachedMount::Plain(tree)
+                }
+                MountKind::Cache { has_kept, has_host } => {
+                    let kept = has_kept.then(|| take(copies.next())).transpose()?;
+                    let host = has_host.then(|| take(copies.next())).transpose()?;
+                    host.iter().try_for_each(|host| self.restrict(host.as_fd(), READ_ONLY, Owners::Mapped, at))?;
+                    // A state directory that cannot be ID-mapped costs the kept caches, and no more.
+                    let kept = kept.filter(|kept| {
+                        self.restrict_stored(kept.as_fd(), READ_ONLY).is_ok()
+                            && self.map_to_caller_only(kept.as_fd()).is_ok()
+                    });
+                    match host {
+                        Some(host) if self.map_to_caller_only(host.as_fd()).is_err() => DetachedMount::Plain(host),
+                        host => DetachedMount::Cache { kept, host },
                     }
                 }
+                MountKind::NamedHome => {
+                    let home = take(copies.next())?;
+                    self.restrict_stored(home.as_fd(), INERT)?;
+                    DetachedMount::Plain(home)
+                }
+                MountKind::Device => {
+                    nodes.push((at.as_path(), take(copies.next())?));
+                    continue;
+                }
+                MountKind::Redirect(ref target) => DetachedMount::Plain(
+                    self.rootfs
+                        .generate_link(&index.to_string(), target.as_path())
+                        .step_with(|| format!("generate {at}"))?,
+                ),
                 MountKind::Replace(ref content) => DetachedMount::Plain(
                     self.rootfs.generate(&index.to_string(), content).step_with(|| format!("generate {at}"))?,
                 ),
                 _ => continue,
             });
         }
+        if !nodes.is_empty() {
+            let is_for_root = self.identity != Identity::Caller && self.host.privilege == Privilege::Privileged;
+            devices::add(self.rootfs, &nodes, is_for_root.then_some(self.user)).step("add the devices")?;
+        }
         Ok(trees)
+    }
+
+    /// For a tree in the state directory, which the caller owns and the sandbox's user is to own.
+    fn restrict_stored(&mut self, tree: BorrowedFd<'_>, attributes: MountAttrFlags) -> Result<(), Failure> {
+        match self.identity {
+            Identity::Reserved | Identity::User { .. } => self.map_to_user(tree, attributes, &"the state directory"),
+            Identity::Caller | Identity::Root => {
+                Ok(sys::restrict_tree(tree, attributes, None).step("bind the state directory")?)
+            }
+        }
     }
 
     fn restrict(

@@ -4,14 +4,17 @@
 //! caller from the supervisor, never from the plan, and the supervisor never waits for it.
 
 mod detached;
+mod devices;
 pub mod diagnose;
 mod host;
 mod id_map;
 pub(crate) mod mount_api;
+mod mount_points;
 pub mod mount_template;
 mod mounts;
 mod network;
 mod overlay;
+mod remount;
 mod rootfs;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -28,6 +31,7 @@ use sandboxd_protocol::{Error, Result};
 use self::detached::MountCloner;
 pub use self::host::Host;
 pub use self::id_map::IdMap;
+pub use self::remount::{Redirect, Remounter};
 use self::rootfs::Rootfs;
 use crate::cgroup::{Ceilings, Cgroup};
 use crate::confine::{detach, landlock, privileges, seccomp};
@@ -117,6 +121,10 @@ impl Launcher<'_> {
         let network_sockets = if self.network == NetworkKind::Own { network::set_up()? } else { Vec::new() };
         let rootfs = Rootfs::build(self.host.template.as_ref(), self.cgroup, self.network)?;
         handles.push((Handle::Root, rootfs.share_with(&self.host.helper_user(self.caller))?));
+        handles.push((Handle::Scratch, rootfs.scratch.try_clone().step("share the private directories")?));
+        if self.host.privilege == Privilege::Rootless {
+            handles.push((Handle::MountNamespace, rootfs.own_namespace.try_clone().step("share the mounts")?.into()));
+        }
         privileges::empty_bounding_set()?;
         Ok(Prepared { rootfs, oom_score, handles, network_sockets })
     }

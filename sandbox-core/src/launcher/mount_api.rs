@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 
 use crate::sys;
@@ -43,6 +43,12 @@ pub fn copy_mount(dir: BorrowedFd<'_>, path: impl AsRef<Path>, attributes: Mount
     Ok(tree)
 }
 
+/// Makes a symbolic link in `dir`, and returns a detached, read-only mount of that link itself.
+pub fn new_link_mount(dir: BorrowedFd<'_>, name: &str, target: &Path) -> io::Result<OwnedFd> {
+    rustix::fs::symlinkat(target, dir, name)?;
+    copy_mount(open_path(dir, name)?.as_fd(), "", READ_ONLY)
+}
+
 pub fn attach(mount: BorrowedFd<'_>, dir: BorrowedFd<'_>, path: &str) -> io::Result<()> {
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     Ok(rustix::mount::move_mount(mount, "", dir, path, flags)?)
@@ -50,6 +56,17 @@ pub fn attach(mount: BorrowedFd<'_>, dir: BorrowedFd<'_>, path: &str) -> io::Res
 
 pub fn open_path(dir: BorrowedFd<'_>, path: impl AsRef<Path>) -> io::Result<OwnedFd> {
     Ok(rustix::fs::openat(dir, path.as_ref(), OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?)
+}
+
+/// Opens a path without following any link. If it ends in one, that link is what is opened.
+pub fn open_without_links(dir: BorrowedFd<'_>, path: &Path) -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    Ok(rustix::fs::openat2(dir, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
+}
+
+/// The id of the mount that a descriptor is on.
+pub fn mount_id(fd: BorrowedFd<'_>) -> io::Result<u64> {
+    Ok(rustix::fs::statx(fd, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::MNT_ID)?.stx_mnt_id)
 }
 
 pub fn create_file(dir: BorrowedFd<'_>, path: impl AsRef<Path>, mode: u32, content: &[u8]) -> io::Result<()> {

@@ -31,6 +31,9 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 const SYS_SHOWN: [&str; 3] =
     ["sys/devices/system/cpu", "sys/devices/system/node", "sys/kernel/mm/transparent_hugepage"];
 
+/// Where sysfs describes the loopback interface.
+pub const LOOPBACK_DIR: &str = "devices/virtual/net/lo";
+
 /// The mount points on which each launcher mounts its sandbox's own filesystems.
 const DEV_DIRS: [&str; 3] = ["shm", "pts", "mqueue"];
 const CGROUP_DIRS: [&str; 4] = ["memory", "pids", "cpu", "unified"];
@@ -93,6 +96,9 @@ fn build_dev(top: BorrowedFd<'_>) -> io::Result<()> {
 
 fn build_sys(top: BorrowedFd<'_>) -> io::Result<()> {
     CGROUP_DIRS.iter().try_for_each(|name| make_dirs(top, &format!("sys/fs/cgroup/{name}")))?;
+    make_dirs(top, &format!("sys/{LOOPBACK_DIR}"))?;
+    make_dirs(top, "sys/class/net")?;
+    rustix::fs::symlinkat(format!("../../{LOOPBACK_DIR}"), top, "sys/class/net/lo")?;
     for path in SYS_SHOWN {
         if let Some(copy) = mount_api::if_present(copy_mount(CWD, format!("/{path}"), READ_ONLY))? {
             attach_on_new_dir(copy.as_fd(), top, path)?;

@@ -34,6 +34,8 @@ pub fn set_up() -> Result<Vec<OwnedFd>> {
     // `struct ifinfomsg`: family and type, index, flags, and which flags to change.
     let link = [[0; 4], LOOPBACK.to_ne_bytes(), up, up].concat();
     request(libc::RTM_NEWLINK, 0, &link).step("bring up the loopback interface")?;
+    // With no address but 127.0.0.1, glibc takes IPv4 for unconfigured and looks nothing up, not even `localhost`.
+    add_address(NAMESERVER).step("add the name server's address")?;
     let listen = || {
         let (datagrams, streams) =
             (UdpSocket::bind((NAMESERVER, DNS_PORT))?, TcpListener::bind((NAMESERVER, DNS_PORT))?);
@@ -46,8 +48,6 @@ pub fn set_up() -> Result<Vec<OwnedFd>> {
 /// For an allow-list: makes every address local, so that the proxy can listen on any and a connection to the
 /// rest is reset at once. Returns the sockets that see each attempt. No packet can leave, as before.
 pub fn catch_connections() -> Result<Vec<OwnedFd>> {
-    // With no address but 127.0.0.1, glibc takes IPv4 for unconfigured and looks nothing up.
-    add_address(NAMESERVER).step("add the name server's address")?;
     let catch = |family: AddressFamily, program: &[u8]| {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = rustix::net::socket_with(family, SocketType::RAW, flags, Some(ipproto::TCP))?;

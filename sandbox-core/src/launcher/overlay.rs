@@ -7,14 +7,17 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::fs::{AtFlags, Mode, StatxFlags};
+use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
 
 use super::mount_api::{self, INERT};
 use super::rootfs::Rootfs;
 use crate::confine::privileges;
-use crate::plan::{Identity, Privilege};
+use crate::plan::{Identity, Privilege, UPPER};
 use crate::sys::fd_path;
+
+/// The option that keeps an overlay's marks in `user.` attributes. It also turns redirects off.
+const USER_XATTRS: (&str, &str) = ("userxattr", "");
 
 /// What overlays are mounted with.
 #[derive(Clone, Copy)]
@@ -25,55 +28,66 @@ pub struct Mounter<'a> {
 }
 
 impl Mounter<'_> {
-    /// Covers `lower` with an overlay whose changes stay on the scratch tmpfs, or returns `None` if it cannot.
-    pub fn cache(&self, lower: BorrowedFd<'_>, name: &str) -> io::Result<Option<OwnedFd>> {
-        let layers = self.scratch_dir(name)?;
-        for role in ["upper", "work"] {
-            rustix::fs::mkdirat(&layers, role, Mode::from(0o755))?;
+    /// Stacks an overlay of `lowers` on the last of them, with its changes in `upper` beneath `name` on the scratch
+    /// tmpfs. Returns `None` if the kernel refuses it. None of them [`Self::would_uncover`] anything.
+    pub fn cache(&self, lowers: &[BorrowedFd<'_>], name: &str) -> io::Result<Option<OwnedFd>> {
+        let layers = mount_api::open_path(self.rootfs.scratch.as_fd(), name)?;
+        // The worker copies the changes out, so each directory must hold its own content, and no redirect. It can read
+        // only user attributes, which tmpfs has from Linux 6.6.
+        let has_user_xattrs = || {
+            rustix::fs::getxattr(fd_path(layers.as_fd()), "user.overlay.opaque", &mut [0u8; 0][..])
+                != Err(Errno::OPNOTSUPP)
+        };
+        let xattrs = if self.privilege == Privilege::Rootless || has_user_xattrs() {
+            USER_XATTRS
+        } else {
+            ("redirect_dir", "nofollow")
+        };
+        Ok(self.mount_over(lowers, layers.as_fd(), xattrs)?.ok())
+    }
+
+    /// Stacks an overlay on `lower` whose changes go to `layers`, a detached mount of `upper` and `work`.
+    pub fn copy(&self, lower: BorrowedFd<'_>, layers: BorrowedFd<'_>) -> io::Result<OwnedFd> {
+        if self.would_uncover(lower)? {
+            return Err(Errno::INVAL.into());
         }
-        Ok(self.mount_over(lower, layers.as_fd())?.ok())
+        // Before Linux 6.15 a layer must be mounted somewhere. The overlay covers it.
+        mount_api::attach(layers, lower, "")?;
+        let xattrs = if self.privilege == Privilege::Privileged { ("redirect_dir", "on") } else { USER_XATTRS };
+        self.mount_over(&[lower], layers, xattrs)?
     }
 
-    /// Covers `lower` with an overlay whose changes go to `layers`, a detached mount of `upper` and `work`.
-    pub fn copy(&self, lower: BorrowedFd<'_>, layers: BorrowedFd<'_>, name: &str) -> io::Result<OwnedFd> {
-        // Before Linux 6.15 a layer must be mounted somewhere. No path in the sandbox leads here.
-        mount_api::attach(layers, self.scratch_dir(name)?.as_fd(), "")?;
-        self.mount_over(lower, layers)?
-    }
-
-    fn scratch_dir(&self, name: &str) -> io::Result<OwnedFd> {
-        rustix::fs::mkdirat(&self.rootfs.scratch, name, Mode::from(0o700))?;
-        mount_api::open_path(self.rootfs.scratch.as_fd(), name)
+    /// An overlay ignores submounts of a lower layer, and so exposes the files that they hide. The kernel refuses that
+    /// by itself only in a user namespace.
+    pub fn would_uncover(&self, lower: BorrowedFd<'_>) -> io::Result<bool> {
+        Ok((self.privilege, self.identity) == (Privilege::Privileged, Identity::Caller) && has_submounts(lower)?)
     }
 
     /// The outer error is fatal. The inner one is the kernel's refusal of this overlay.
-    fn mount_over(&self, lower: BorrowedFd<'_>, layers: BorrowedFd<'_>) -> io::Result<io::Result<OwnedFd>> {
-        // An overlay ignores submounts of its lower layer, and so exposes the files that they hide. The kernel refuses
-        // that by itself only in a user namespace.
-        if (self.privilege, self.identity) == (Privilege::Privileged, Identity::Caller) && has_submounts(lower)? {
-            return Ok(Err(rustix::io::Errno::INVAL.into()));
-        }
-        let (upper, work) = (mount_api::open_path(layers, "upper")?, mount_api::open_path(layers, "work")?);
-        let [lower_path, upper, work] = [lower, upper.as_fd(), work.as_fd()].map(fd_path);
-        let mut options = vec![("lowerdir", &*lower_path), ("upperdir", &upper), ("workdir", &work)];
+    fn mount_over(
+        &self,
+        lowers: &[BorrowedFd<'_>],
+        layers: BorrowedFd<'_>,
+        xattrs: (&str, &str),
+    ) -> io::Result<io::Result<OwnedFd>> {
+        let (upper, work) = (mount_api::open_path(layers, UPPER)?, mount_api::open_path(layers, "work")?);
+        let [upper, work] = [upper.as_fd(), work.as_fd()].map(fd_path);
+        let lower_paths = Vec::from_iter(lowers.iter().copied().map(fd_path)).join(":");
+        let mut options = vec![("lowerdir", &*lower_paths), ("upperdir", &upper), ("workdir", &work), xattrs];
         options.extend([("index", "off"), ("metacopy", "off")]);
-        options.push(match self.privilege {
-            Privilege::Privileged => ("redirect_dir", "on"),
-            Privilege::Rootless => ("userxattr", ""),
-        });
         // Without CHOWN, FSETID and SETFCAP, a copy-up can make nothing that an ordinary caller could not.
         let mut rights = CapabilitySet::SYS_ADMIN | CapabilitySet::DAC_OVERRIDE;
         rights.set(CapabilitySet::CHOWN | CapabilitySet::FOWNER, self.identity != Identity::Caller);
         privileges::raise_only(rights).map_err(io::Error::other)?;
         let overlay = mount_api::new_mount("overlay", &options, INERT);
         privileges::raise_only(CapabilitySet::SYS_ADMIN).map_err(io::Error::other)?;
-        overlay.iter().try_for_each(|overlay| mount_api::attach(overlay.as_fd(), lower, ""))?;
+        overlay.iter().try_for_each(|overlay| mount_api::attach(overlay.as_fd(), lowers[0], ""))?;
         Ok(overlay)
     }
 }
 
 fn has_submounts(mount: BorrowedFd<'_>) -> io::Result<bool> {
-    let id = rustix::fs::statx(mount, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id.to_string();
+    let id = mount_api::mount_id(mount)?.to_string();
     let mounts = std::fs::read("/proc/self/mountinfo")?;
     // The second field is the parent's id.
     Ok(mounts.split(|byte| *byte == b'\n').any(|line| line.split(|byte| *byte == b' ').nth(1) == Some(id.as_bytes())))

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 
 use nix::sched::CloneFlags;
 use rustix::fs::{CWD, Gid, Mode, OFlags, Uid};
@@ -10,11 +11,12 @@ use rustix::mount::{FsPickFlags, MountAttrFlags, OpenTreeFlags};
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 
+use super::diagnose;
 use super::mount_api::{
     self, INERT, READ_ONLY, attach, attach_on_new_dir, copy_mount, create_file, if_present, is_dir, make_dirs,
     new_mount, open_path,
 };
-use super::{diagnose, mount_template};
+use super::mount_template::{self, LOOPBACK_DIR};
 use crate::cgroup::Cgroup;
 use crate::confine::landlock::Rights;
 use crate::plan::{Caller, NetworkKind, SHARED_SOURCE};
@@ -41,11 +43,14 @@ pub struct Rootfs {
     pub root: OwnedFd,
     pub proc: OwnedFd,
     /// Holds what later mounts are copied from. It is `/run`, so the sandbox's own `/run` will cover it.
+    ///
+    /// A mount that is only copied from is stacked beneath one that stays, never put in a covered directory. So every
+    /// mount point in `/proc/self/mounts` can be reached.
     stage: OwnedFd,
     /// The one tmpfs behind all private directories, so that one size bounds them together.
     pub scratch: OwnedFd,
     host_namespace: File,
-    own_namespace: File,
+    pub own_namespace: File,
 }
 
 impl Rootfs {
@@ -55,6 +60,11 @@ impl Rootfs {
         // A descriptor can be mounted from only in the namespace where it was opened.
         let cgroups = cgroup.dirs().map(|(dir, name)| Ok((copy_mount(dir, "", READ_ONLY)?, name)));
         let cgroups = cgroups.collect::<io::Result<Vec<_>>>().step("copy the cgroup's mount")?;
+        // It shows this process's network. A container that masks `/sys` gets none, and the interface is not described.
+        let sysfs = match network {
+            NetworkKind::Own => new_mount("sysfs", &[], READ_ONLY | MountAttrFlags::MOUNT_ATTR_NOEXEC),
+            NetworkKind::Host => copy_mount(CWD, format!("/sys/{LOOPBACK_DIR}"), READ_ONLY),
+        };
         mount_template::copy(template)?;
         let own_namespace = File::open("/proc/self/ns/mnt").step("open the mount namespace")?;
 
@@ -67,7 +77,7 @@ impl Rootfs {
         let rootfs = Self { root, proc, stage, scratch, host_namespace, own_namespace };
         rootfs.build_proc(network).step("mask /proc")?;
         rootfs.build_dev().step("make /dev")?;
-        rootfs.build_sys(cgroups).step("make /sys")?;
+        rootfs.build_sys(cgroups, sysfs.ok(), network).step("make /sys")?;
         mount_api::enter(rootfs.root.as_fd()).step("enter the sandbox's root")?;
         Ok(rootfs)
     }
@@ -124,8 +134,17 @@ impl Rootfs {
         }
     }
 
-    fn build_sys(&self, cgroups: Vec<(OwnedFd, &str)>) -> io::Result<()> {
+    /// `sysfs` is all of it for a network of the sandbox's own, and else only the host's loopback interface.
+    fn build_sys(&self, cgroups: Vec<(OwnedFd, &str)>, sysfs: Option<OwnedFd>, network: NetworkKind) -> io::Result<()> {
+        let loopback = match (sysfs, network) {
+            (Some(whole), NetworkKind::Own) => {
+                attach_on_new_dir(whole.as_fd(), self.root.as_fd(), "sys")?;
+                Some(copy_mount(whole.as_fd(), LOOPBACK_DIR, READ_ONLY)?)
+            }
+            (part, _) => part,
+        };
         self.take_from_template("sys")?;
+        loopback.iter().try_for_each(|tree| attach(tree.as_fd(), self.root.as_fd(), &format!("sys/{LOOPBACK_DIR}")))?;
         cgroups
             .iter()
             .try_for_each(|(tree, name)| attach(tree.as_fd(), self.root.as_fd(), &format!("sys/fs/cgroup/{name}")))
@@ -171,7 +190,7 @@ impl Rootfs {
     /// A mount of the root's tmpfs alone, which stays writable for the worker. It leads to no file of the host's.
     /// `helper` is the user who gets the shared directory in it.
     pub fn share_with(&self, helper: &Caller) -> Result<OwnedFd> {
-        give(self.root.as_fd(), SHARED_SOURCE, helper).step("make the shared directory")?;
+        give(self.stage.as_fd(), "shared", helper).step("make the shared directory")?;
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
         rustix::mount::open_tree(&self.root, "", flags).step("share the sandbox's root")
     }
@@ -185,6 +204,11 @@ impl Rootfs {
     pub fn generate(&self, name: &str, content: &[u8]) -> io::Result<OwnedFd> {
         create_file(self.stage.as_fd(), name, 0o644, content)?;
         self.staged(name, READ_ONLY)
+    }
+
+    /// A mount of a new symbolic link.
+    pub fn generate_link(&self, name: &str, target: &Path) -> io::Result<OwnedFd> {
+        mount_api::new_link_mount(self.stage.as_fd(), name, target)
     }
 
     /// Covers a file or directory with an empty one that nobody may open.
@@ -209,13 +233,12 @@ fn build_stage(root: BorrowedFd<'_>) -> io::Result<(OwnedFd, OwnedFd)> {
     let stage = open_path(root, "run")?;
     create_file(stage.as_fd(), "no-file", 0, b"")?;
     rustix::fs::mkdirat(&stage, "no-dir", Mode::empty())?;
-    make_dirs(stage.as_fd(), "scratch")?;
     let scratch = new_mount("tmpfs", &[("size", "1m"), ("nr_inodes", "1024"), ("mode", "700")], INERT)?;
-    attach(scratch.as_fd(), stage.as_fd(), "scratch")?;
+    attach(scratch.as_fd(), stage.as_fd(), "")?;
     Ok((stage, scratch))
 }
 
-fn give(dir: BorrowedFd<'_>, path: &str, user: &Caller) -> io::Result<()> {
+pub fn give(dir: BorrowedFd<'_>, path: &str, user: &Caller) -> io::Result<()> {
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     Ok(rustix::fs::chownat(dir, path, Some(uid), Some(gid), rustix::fs::AtFlags::empty())?)
 }

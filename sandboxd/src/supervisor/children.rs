@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal};
 use sandbox_core::cgroup::Cgroup;
 use sandbox_core::control::{ChildId, HelperKind, StartFailure, ToWorker};
 use sandbox_core::helper::{Charge, Helper};
-use sandbox_core::launcher::{Host, Launcher};
+use sandbox_core::launcher::{Host, Launcher, Remounter};
 use sandbox_core::limits;
 use sandbox_core::plan::NetworkKind;
 use sandboxd_protocol::{Error, Result};
@@ -106,30 +106,16 @@ impl Children {
         (kind, sandbox): (HelperKind, Option<ChildId>),
         host: &Host,
     ) -> Result<OwnedFd> {
-        let own = || self.processes.values().filter(|process| process.owner.0 == worker.pid);
-        let init = |sandbox| own().find(|process| process.owner.1 == sandbox && !process.is_helper);
-        let shared = match sandbox.map(init) {
-            Some(Some(init)) => Some(&init.cgroup),
-            Some(None) => return Err(Error::not_found("the sandbox has ended; create another")),
-            None => None,
-        };
-        let is_sibling = |process: &&Process| {
-            process.is_helper && shared == self.sandboxes.get_key_value(&process.cgroup).map(|(name, _)| name)
-        };
-        if own().filter(is_sibling).count() >= limits::HELPERS {
-            return Err(Error::limit("too many helper processes are still ending; try again"));
-        }
+        let shared = self.room_for_helper(worker, sandbox)?.map(|(_, cgroup)| cgroup);
         let run = match kind {
             HelperKind::Terminal => sandboxd_terminal::run,
             HelperKind::Proxy => sandboxd_egress::run,
         };
         let start =
             |cgroup: &Cgroup, charge| Helper { host, caller: &worker.caller, kind, cgroup, charge, run }.start();
-        let (name, (pid, channel)) = if let Some(name) = shared.cloned() {
-            let cgroup = self.own_cgroup.open(&name)?;
-            // The limit on processes is for the commands, so raise it by one for the helper.
-            cgroup.shift_pids_limit(1);
-            (name, start(&cgroup, Charge::Sandbox).inspect_err(|_| cgroup.shift_pids_limit(-1))?)
+        let (name, (pid, channel)) = if let Some(name) = shared {
+            let started = self.start_in_sandbox(&name, |cgroup| start(cgroup, Charge::Sandbox))?;
+            (name, started)
         } else {
             let name = self.new_cgroup_name();
             let started = self.own_cgroup.create(&name).and_then(|cgroup| start(&cgroup, Charge::Itself));
@@ -137,6 +123,37 @@ impl Children {
         };
         self.processes.insert(pid, Process { owner: (worker.pid, id), is_helper: true, cgroup: name });
         Ok(channel.into())
+    }
+
+    /// Returns the worker's end of the remounter's channel. It counts as a helper of `sandbox`, one of the same worker's.
+    pub fn start_remounter(&mut self, id: ChildId, worker: &Worker, sandbox: ChildId, host: &Host) -> Result<OwnedFd> {
+        let (init, name) = self.room_for_helper(worker, Some(sandbox))?.ok_or_else(has_ended)?;
+        let (pid, channel) =
+            self.start_in_sandbox(&name, |cgroup| Remounter { host, caller: &worker.caller, init, cgroup }.start())?;
+        self.processes.insert(pid, Process { owner: (worker.pid, id), is_helper: true, cgroup: name });
+        Ok(channel.into())
+    }
+
+    /// Fails if that sandbox, or the worker outside any, has too many helpers. Returns the sandbox's init and cgroup.
+    fn room_for_helper(&self, worker: &Worker, sandbox: Option<ChildId>) -> Result<Option<(Pid, String)>> {
+        let own = || self.processes.iter().filter(|(_, process)| process.owner.0 == worker.pid);
+        let init = |sandbox| own().find(|(_, process)| process.owner.1 == sandbox && !process.is_helper);
+        let init = sandbox.map(|sandbox| init(sandbox).ok_or_else(has_ended)).transpose()?;
+        let shared = init.map(|(_, init)| &init.cgroup);
+        let is_sibling = |(_, process): &(_, &Process)| {
+            process.is_helper && shared == self.sandboxes.get_key_value(&process.cgroup).map(|(name, _)| name)
+        };
+        if own().filter(is_sibling).count() >= limits::HELPERS {
+            return Err(Error::limit("too many helper processes are still ending; try again"));
+        }
+        Ok(init.map(|(pid, init)| (*pid, init.cgroup.clone())))
+    }
+
+    fn start_in_sandbox<T>(&self, cgroup: &str, start: impl FnOnce(&Cgroup) -> Result<T>) -> Result<T> {
+        let cgroup = self.own_cgroup.open(cgroup)?;
+        // The limit on processes is for the commands, so raise it by one for the helper.
+        cgroup.shift_pids_limit(1);
+        start(&cgroup).inspect_err(|_| cgroup.shift_pids_limit(-1))
     }
 
     /// Killing a sandbox's init kills every command in it. Its helpers go on, to deliver what it last wrote.
@@ -209,6 +226,10 @@ impl Children {
             let _ = rustix::process::kill_process(*pid, Signal::KILL);
         }
     }
+}
+
+fn has_ended() -> Error {
+    Error::not_found("the sandbox has ended; create another")
 }
 
 impl Leftover {

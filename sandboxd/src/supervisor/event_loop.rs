@@ -199,6 +199,9 @@ impl Supervisor {
                     Child::Helper(kind, sandbox) => {
                         self.children.start_helper(id, worker, (kind, sandbox), &self.host).map_err(Into::into)
                     }
+                    Child::Remounter(sandbox) => {
+                        self.children.start_remounter(id, worker, sandbox, &self.host).map_err(Into::into)
+                    }
                 };
                 match started {
                     Ok(channel) => worker.send(ToWorker::Started(id, Ok(())), vec![channel]),

@@ -1,0 +1,113 @@
+//! Finds or makes what a plan's mounts, links and files go on, without following any symbolic link.
+//!
+//! It makes things only in the sandbox's own directories. Some of those last, so a command may have put something else
+//! at the path. That is renamed, so that it neither stops the sandbox nor is lost.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rustix::fs::{Mode, RenameFlags};
+use rustix::io::Errno;
+
+use super::mount_api::{self, is_dir};
+use crate::limits;
+
+pub struct MountPoints<'a> {
+    root: BorrowedFd<'a>,
+    /// The ids of the mounts in which things may be made.
+    own: Vec<u64>,
+}
+
+impl<'a> MountPoints<'a> {
+    pub fn new(root: BorrowedFd<'a>) -> io::Result<Self> {
+        Ok(Self { root, own: vec![mount_api::mount_id(root)?] })
+    }
+
+    pub fn add_own(&mut self, mount: BorrowedFd<'_>) -> io::Result<()> {
+        mount_api::mount_id(mount).map(|id| self.own.push(id))
+    }
+
+    /// If the path ends in a link, that link is what is opened.
+    pub fn open(&self, path: &Path) -> io::Result<OwnedFd> {
+        mount_api::open_without_links(self.root, path)
+    }
+
+    pub fn dir(&self, path: &Path) -> io::Result<OwnedFd> {
+        self.open_or_make(path, &is_dir, &|dir, name| Ok(rustix::fs::mkdirat(dir, name, Mode::from(0o755))?))
+    }
+
+    /// Anything but a directory will do to mount a file on.
+    pub fn file(&self, path: &Path) -> io::Result<OwnedFd> {
+        self.open_or_make(path, &|found| Ok(!is_dir(found)?), &|dir, name| {
+            mount_api::create_file(dir, name, 0o644, b"")
+        })
+    }
+
+    pub fn link(&self, path: &Path, target: &[u8]) -> io::Result<()> {
+        let leads_there = |found: BorrowedFd<'_>| {
+            Ok(rustix::fs::readlinkat(found, "", Vec::new()).is_ok_and(|known| known.as_bytes() == target))
+        };
+        let make = |dir: BorrowedFd<'_>, name: &OsStr| Ok(rustix::fs::symlinkat(OsStr::from_bytes(target), dir, name)?);
+        self.open_or_make(path, &leads_there, &make).map(drop)
+    }
+
+    pub fn seed(&self, path: &Path, content: &[u8]) -> io::Result<()> {
+        let (dir, name) = self.own_parent(path)?;
+        match mount_api::create_file(dir.as_fd(), name, 0o644, content) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                move_aside(dir.as_fd(), name)?;
+                mount_api::create_file(dir.as_fd(), name, 0o644, content)
+            }
+            other => other,
+        }
+    }
+
+    fn open_or_make(
+        &self,
+        path: &Path,
+        fits: &dyn Fn(BorrowedFd<'_>) -> io::Result<bool>,
+        make: &dyn Fn(BorrowedFd<'_>, &OsStr) -> io::Result<()>,
+    ) -> io::Result<OwnedFd> {
+        match self.open(path) {
+            Ok(found) if fits(found.as_fd())? => return Ok(found),
+            Err(error) if !matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP)) => {
+                return Err(error);
+            }
+            _ => {}
+        }
+        // Another sandbox with the same named home may be doing the same.
+        let (dir, name) = self.own_parent(path)?;
+        for _ in 0..2 {
+            match make(dir.as_fd(), name) {
+                Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+                _ => {}
+            }
+            let found = mount_api::open_path(dir.as_fd(), name)?;
+            if fits(found.as_fd())? {
+                return Ok(found);
+            }
+            move_aside(dir.as_fd(), name)?;
+        }
+        Err(Errno::EXIST.into())
+    }
+
+    /// The parent directory of `path` and its last name. Fails unless that directory is the sandbox's own.
+    fn own_parent<'p>(&self, path: &'p Path) -> io::Result<(OwnedFd, &'p OsStr)> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+        let dir = self.dir(parent)?;
+        if self.own.contains(&mount_api::mount_id(dir.as_fd())?) { Ok((dir, name)) } else { Err(Errno::NOENT.into()) }
+    }
+}
+
+/// Renames to `NAME.~N~`, as `mv --backup=numbered` does.
+fn move_aside(dir: BorrowedFd<'_>, name: &OsStr) -> io::Result<()> {
+    let rename = |number| {
+        let mut backup = name.to_owned();
+        backup.push(format!(".~{number}~"));
+        rustix::fs::renameat_with(dir, name, dir, backup, RenameFlags::NOREPLACE)
+    };
+    Ok((1..=limits::BACKUPS).map(rename).find(|result| *result != Err(Errno::EXIST)).unwrap_or(Err(Errno::EXIST))?)
+}

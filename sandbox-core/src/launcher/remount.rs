@@ -1,0 +1,105 @@
+//! The remounter: a short-lived child of the supervisor that puts a running sandbox's
+//! [redirects](crate::plan::MountKind::Redirect) back.
+//!
+//! The kernel drops a mount when the host replaces the file beneath it, as git does whenever it writes its
+//! configuration. The remounter only ever covers a file with a link, in one sandbox of its caller's.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use nix::sched::CloneFlags;
+use rustix::fs::{CWD, FileType};
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags};
+use rustix::thread::CapabilitySet;
+use sandboxd_ipc::Channel;
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use super::host::Host;
+use super::{mount_api, mount_template};
+use crate::cgroup::Cgroup;
+use crate::confine::{detach, privileges};
+use crate::plan::{Caller, InsidePath, Privilege, is_reserved};
+use crate::sys;
+
+/// What a worker asks of a remounter. In a rootless daemon, [`crate::plan::Handle::MountNamespace`] comes with it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Redirect {
+    pub at: InsidePath,
+    pub target: InsidePath,
+}
+
+/// One remounter's orders from the supervisor.
+pub struct Remounter<'a> {
+    pub host: &'a Host,
+    pub caller: &'a Caller,
+    /// The sandbox's init, which the supervisor has not reaped.
+    pub init: Pid,
+    /// The sandbox's.
+    pub cgroup: &'a Cgroup,
+}
+
+impl Remounter<'_> {
+    pub fn start(&self) -> Result<(Pid, Channel<Redirect, Result<()>>)> {
+        let (worker_end, channel) = Channel::pair().step("make a remounter's channel")?;
+        let init = rustix::process::pidfd_open(self.init, PidfdFlags::empty()).step("find the sandbox")?;
+        let mut keep = vec![channel.as_fd(), init.as_fd(), self.host.supervisor.as_fd()];
+        keep.extend(self.host.template.as_ref().map(AsFd::as_fd));
+        keep.extend(self.cgroup.dirs().map(|(fd, _)| fd));
+        let child = sys::Child { namespaces: CloneFlags::empty(), cgroup: self.cgroup.unified(), keep: &keep };
+        let body = || channel.send(&self.run(&channel, init.as_fd()), &[]).map_or(1, |()| 0);
+        Ok((sys::fork(self.host.alone, &child, body).step("start a remounter")?, worker_end))
+    }
+
+    fn run(&self, channel: &Channel<Result<()>, Redirect>, init: BorrowedFd<'_>) -> Result<()> {
+        detach::from_the_daemon(self.host.alone, c"sbx-remount")?;
+        self.cgroup.join()?;
+        privileges::die_with(self.host.supervisor.as_fd())?;
+        let request = channel.receive().step("hear the worker")?;
+        let (Redirect { at, target }, fds) = request.ok_or_else(|| Error::not_found("the worker has gone"))?;
+        if is_reserved(at.as_path()) {
+            return Err(Error::denied(format!("{at} is the sandbox's own and cannot be replaced")));
+        }
+        // A mount can be copied only from where it is attached, so the link is made in a namespace of no other use.
+        mount_template::copy(self.host.template.as_ref())?;
+        let link = new_link(&target).step("make a link")?;
+        // A worker could name any namespace, so a privileged daemon goes by init. A rootless one may not inspect init,
+        // and has no right that its user lacks.
+        let namespace = match self.host.privilege {
+            Privilege::Privileged => Some(init),
+            Privilege::Rootless => fds.first().map(AsFd::as_fd),
+        };
+        namespace
+            .ok_or(nix::Error::EBADF)
+            .and_then(|namespace| nix::sched::setns(namespace, CloneFlags::CLONE_NEWNS))
+            .step("enter the sandbox's mounts")?;
+        if self.host.privilege == Privilege::Privileged && self.caller.uid != 0 {
+            privileges::become_user(self.caller)?;
+            privileges::die_with(self.host.supervisor.as_fd())?;
+            privileges::raise_only(CapabilitySet::SYS_ADMIN)?;
+        }
+        cover(&at, link.as_fd()).step_with(|| format!("mount {at}"))
+    }
+}
+
+fn new_link(target: &InsidePath) -> io::Result<OwnedFd> {
+    let dir = mount_api::new_mount("tmpfs", &[("size", "4k"), ("mode", "755")], mount_api::INERT)?;
+    mount_api::attach(dir.as_fd(), CWD, "/dev/shm")?;
+    mount_api::new_link_mount(dir.as_fd(), "link", target.as_path())
+}
+
+/// Covers a regular file, unless something is mounted on it.
+fn cover(at: &InsidePath, link: BorrowedFd<'_>) -> io::Result<()> {
+    let (parent, name) = at.as_path().parent().zip(at.as_path().file_name()).ok_or(Errno::INVAL)?;
+    let dir = mount_api::open_without_links(CWD, parent)?;
+    let file = mount_api::open_path(dir.as_fd(), name)?;
+    if mount_api::mount_id(file.as_fd())? != mount_api::mount_id(dir.as_fd())? {
+        return Ok(());
+    }
+    match FileType::from_raw_mode(rustix::fs::fstat(&file)?.st_mode) {
+        FileType::RegularFile => mount_api::attach(link, file.as_fd(), ""),
+        _ => Err(Errno::INVAL.into()),
+    }
+}
