@@ -2,9 +2,22 @@
 //!
 //! It reads files only through [`Caller::read`], runs no program, and writes nothing.
 
+mod collector;
+mod filter;
+mod formats;
+mod git;
+mod limits;
+mod secrets;
+mod table;
+mod urls;
+
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
+
+use crate::collector::{Collector, Origin};
+use crate::filter::Filter;
+use crate::table::{File, TABLE, Tool};
 
 /// Whose settings are read.
 pub struct Caller<'a> {
@@ -53,6 +66,44 @@ pub struct FilteredFile {
     pub left_out: Vec<String>,
 }
 
-pub fn read(_: &Caller<'_>) -> Settings {
-    Settings::default()
+/// Reads and filters all of the caller's settings. The same input gives the same output.
+pub fn read(caller: &Caller<'_>) -> Settings {
+    let mut collector = Collector::new(caller);
+    git::copy(&mut collector);
+    for tool in TABLE.tools.values() {
+        for file in &tool.files {
+            copy_file(&mut collector, tool, file);
+        }
+        copy_variables(&mut collector, tool);
+    }
+    collector.finish()
+}
+
+fn copy_file(collector: &mut Collector<'_>, tool: &Tool, file: &File) {
+    let Some((source, at)) = file.locate(collector.caller) else { return };
+    let Some(read) = collector.read(&source).transpose() else { return };
+    let copy = read.and_then(|Source { text, is_trusted }| {
+        let mut filter = Filter::new(tool);
+        Ok((formats::copy(file.format, &text, &mut filter)?, filter, is_trusted))
+    });
+    match copy {
+        Ok((content, filter, is_trusted)) => collector.add(Origin { source, at, is_trusted }, content, filter),
+        Err(reason) => collector.refuse(source, at, &reason),
+    }
+}
+
+fn copy_variables(collector: &mut Collector<'_>, tool: &Tool) {
+    let mut filter = Filter::new(tool);
+    let mut kept = Vec::new();
+    for prefix in &tool.prefixes {
+        for (name, value) in collector.caller.variables {
+            let Some(key) = name.strip_prefix(prefix) else { continue };
+            if prefix.is_empty() && (name.contains(char::is_lowercase) || !filter.knows(&[key])) {
+                continue;
+            }
+            kept.extend(filter.setting(&[key], value).map(|value| (name.clone(), value)));
+        }
+    }
+    collector.set_variables(kept);
+    collector.show_named(&mut filter);
 }

@@ -1,0 +1,164 @@
+//! Reads files and gathers the result within its bounds. It alone decides which named paths are shown.
+
+use std::io::ErrorKind;
+use std::path::{Component, Path, PathBuf};
+
+use crate::filter::{self, Filter, Named};
+use crate::limits::{FILE_BYTES, SHOWN_PATHS, TOTAL_BYTES};
+use crate::{Caller, FilteredFile, Settings, Source};
+
+pub struct Collector<'a> {
+    pub caller: &'a Caller<'a>,
+    pub settings: Settings,
+    bytes_read: usize,
+    bytes_kept: usize,
+    paths_tried: Vec<PathBuf>,
+}
+
+/// A file that was read.
+pub struct Origin {
+    pub source: PathBuf,
+    pub at: PathBuf,
+    pub is_trusted: bool,
+}
+
+impl<'a> Collector<'a> {
+    pub fn new(caller: &'a Caller<'a>) -> Self {
+        Self { caller, settings: Settings::default(), bytes_read: 0, bytes_kept: 0, paths_tried: Vec::new() }
+    }
+
+    /// A file, `None` if there is none, or why it cannot be used.
+    pub fn read(&mut self, path: &Path) -> Result<Option<Source>, String> {
+        // The usual way to tell a tool to read no settings.
+        if path == Path::new("/dev/null") {
+            return Ok(None);
+        }
+        match (self.caller.read)(path) {
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+            Err(error) => Err(error.to_string()),
+            Ok(Source { text, .. }) if text.len() > FILE_BYTES => Err(format!("larger than {} KiB", FILE_BYTES >> 10)),
+            Ok(Source { text, .. }) if text.contains('\0') => Err("not a text file".to_owned()),
+            Ok(Source { text, .. }) if self.bytes_read + text.len() > TOTAL_BYTES => Err(too_much()),
+            Ok(source) => {
+                self.bytes_read += source.text.len();
+                Ok(Some(source))
+            }
+        }
+    }
+
+    /// Adds the copy of a file, and shows what it names if it is trusted.
+    pub fn add(&mut self, Origin { source, at, is_trusted }: Origin, content: String, mut filter: Filter<'_>) {
+        // Two variables can name one directory.
+        if self.settings.files.iter().any(|file| file.at == at) {
+            return;
+        }
+        if !self.has_room_for(content.len()) {
+            return self.refuse(source, at, &too_much());
+        }
+        if is_trusted {
+            self.show_named(&mut filter);
+        } else if filter.named.iter().any(|named| self.resolve(named).is_some()) {
+            self.warn_of_distrust(&source);
+        }
+        let content = Some(content).filter(|content| !content.is_empty());
+        self.settings.files.push(FilteredFile { source, at, content, left_out: filter.left_out });
+    }
+
+    /// Records that nothing of a file gets in. `reason` must quote nothing from it.
+    pub fn refuse(&mut self, source: PathBuf, at: PathBuf, reason: &str) {
+        if !self.settings.files.iter().any(|file| file.source == source && file.content.is_none()) {
+            self.warn(format!("{}: {reason}; its settings are left out", printable(&source)));
+        }
+        let left_out = vec![format!("the whole file ({reason})")];
+        self.settings.files.push(FilteredFile { source, at, content: None, left_out });
+    }
+
+    pub fn warn_of_distrust(&mut self, source: &Path) {
+        self.warn(format!(
+            "{}: a command could have written it, so the files that it names are left out; grant one with --ro, or \
+             move the settings out of what the sandbox can write",
+            printable(source)
+        ));
+    }
+
+    /// Sets all of a tool's variables, or none.
+    pub fn set_variables(&mut self, variables: Vec<(String, String)>) {
+        if self.has_room_for(variables.iter().map(|(name, value)| name.len() + value.len()).sum()) {
+            self.settings.variables.extend(variables);
+        } else {
+            self.warn(format!("{}; some variables are left out", too_much()));
+        }
+    }
+
+    /// Shows the paths that trusted settings name.
+    pub fn show_named(&mut self, filter: &mut Filter<'_>) {
+        for named in std::mem::take(&mut filter.named) {
+            let Some(path) = self.resolve(&named).filter(|path| !self.paths_tried.contains(path)) else { continue };
+            if self.paths_tried.len() == SHOWN_PATHS {
+                return self.warn(format!("the settings name more than {SHOWN_PATHS} paths; grant the rest with --ro"));
+            }
+            self.paths_tried.push(path.clone());
+            match (named, (self.caller.read)(&path)) {
+                (_, Err(error)) if error.kind() == ErrorKind::NotFound => {}
+                // A file of certificates can have a client's key in it too.
+                (Named::Path(_), Ok(file)) if file.text.contains("PRIVATE KEY-----") => {
+                    self.warn(format!("{}: left out, since it holds a private key", printable(&path)));
+                }
+                // A directory cannot be read, nor can a large file.
+                (Named::Path(_), _) => self.settings.shown.push(path),
+                (Named::Program { .. }, Ok(file)) if is_clean_script(&file) => self.settings.shown.push(path),
+                (Named::Program { label, .. }, _) => filter.leave_out(format!("{label} (the program that it runs)")),
+            }
+        }
+    }
+
+    pub fn finish(mut self) -> Settings {
+        for path in std::mem::take(&mut self.settings.shown) {
+            let mut originals = self.settings.files.iter().map(|file| &file.source);
+            let has_dots = path.components().any(|part| part == Component::ParentDir);
+            if has_dots || self.caller.home.starts_with(&path) || originals.any(|it| it.starts_with(&path)) {
+                let path = printable(&path);
+                self.warn(format!("{path}: a setting names it, but it may hold secrets; grant it with --ro if not"));
+            } else {
+                self.settings.shown.push(path);
+            }
+        }
+        self.settings.shown.sort();
+        self.settings
+    }
+
+    /// The absolute path that a setting names. A relative one is the workspace's, and the system's programs are there.
+    fn resolve(&self, named: &Named) -> Option<PathBuf> {
+        let (Named::Path(text) | Named::Program { path: text, .. }) = named;
+        let home = self.caller.home;
+        let in_home = ["~/", "$HOME/", "${HOME}/"].iter().find_map(|prefix| text.strip_prefix(prefix));
+        let path = in_home.map_or_else(|| PathBuf::from(text), |rest| home.join(rest.trim_start_matches('/')));
+        let is_wanted = matches!(named, Named::Path(_)) || path.starts_with(home);
+        (is_wanted && path.is_absolute() && !path.starts_with("/dev")).then(|| path.components().collect())
+    }
+
+    fn has_room_for(&mut self, bytes: usize) -> bool {
+        let fits = self.bytes_kept + bytes <= TOTAL_BYTES;
+        self.bytes_kept += if fits { bytes } else { 0 };
+        fits
+    }
+
+    fn warn(&mut self, warning: String) {
+        if !self.settings.warnings.contains(&warning) {
+            self.settings.warnings.push(warning);
+        }
+    }
+}
+
+/// A path for a terminal.
+pub fn printable(path: &Path) -> String {
+    path.to_string_lossy().replace(char::is_control, "\u{fffd}")
+}
+
+fn is_clean_script(Source { text, is_trusted }: &Source) -> bool {
+    *is_trusted && text.len() <= FILE_BYTES && text.starts_with("#!") && text.lines().all(filter::is_clean)
+}
+
+fn too_much() -> String {
+    format!("the settings of all tools come to more than {} MiB", TOTAL_BYTES >> 20)
+}
