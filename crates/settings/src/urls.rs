@@ -37,7 +37,7 @@ fn clean_one(scheme: &str, url: &str) -> Option<String> {
     let port = address.rsplit(']').next()?.split_once(':').map_or("", |(_, port)| port);
     let is_ssh = scheme.ends_with("ssh") || scheme.ends_with("ssh+git");
     let is_port = port.bytes().all(|byte| byte.is_ascii_digit() || byte == b'*') || (is_ssh && !user.is_empty());
-    if !is_port || rest.replace("/@", "/").contains('@') || has_secret_segment(path) {
+    if !is_port || rest.replace("/@", "/").trim_end_matches("$@").contains('@') || has_secret_segment(path) {
         return None;
     }
 
