@@ -37,4 +37,5 @@ pub use layer::{Layer, Metadata};
 pub use overlay_xattrs::ReadXattrs;
 pub use sandbox_core::overlay_xattrs::{OverlayXattrs, trusted_xattrs, user_xattrs};
 pub use store::Store;
+pub use tree::{names, remove_all};
 pub use workspace::Workspace;
