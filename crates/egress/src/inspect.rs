@@ -12,10 +12,16 @@ use crate::limits::MAX_HEAD;
 const MAX_HEADERS: usize = 256;
 /// The longest registered method has 17 letters.
 const MAX_METHOD: usize = 32;
+/// No version of TLS allows a longer record (RFC 5246, 6.2.3).
+const MAX_RECORD: usize = (1 << 14) + 2048;
+/// The transfer codings that can come before `chunked`. They change what is in the chunks, and not where those end.
+const COMPRESSIONS: [&str; 7] = ["br", "compress", "deflate", "gzip", "x-compress", "x-gzip", "zstd"];
 
 #[derive(Default)]
 pub struct Inspector {
     state: State,
+    /// The last request asked to change protocols once it has ended.
+    is_switching: bool,
 }
 
 /// What to do with the bytes that have not been passed yet.
@@ -23,8 +29,8 @@ pub struct Inspector {
 pub enum Step {
     /// Hold them back, and ask again with more.
     Hold,
-    /// They may be the start of a request line, which no server acts on, or a whole message of another protocol. Send
-    /// them, and ask again with them and more.
+    /// They may be the start of a request line or a ClientHello, which no server acts on, or a whole message of
+    /// another protocol. Send them, and ask again with them and more.
     Undecided,
     /// If `named` are allowed, pass this many bytes, some of which may be yet to come. Then ask about what follows.
     Pass { length: u64, named: Vec<Host> },
@@ -100,11 +106,12 @@ impl Inspector {
             host.and_then(|(host, _)| Host::parse(host).ok()).ok_or("its HTTP request names a malformed host")
         });
         let named = named.collect::<Result<_, _>>()?;
-        self.state = if is_tunnel || !values("upgrade").is_empty() { State::Open } else { State::Request };
+        self.is_switching = is_tunnel || !values("upgrade").is_empty();
+        self.state = self.after_request();
         let body = match (values("content-length").as_slice(), values("transfer-encoding").as_slice()) {
             ([], []) => Some(0),
             ([length], []) => number(length, 10),
-            ([], [coding]) if coding.eq_ignore_ascii_case(b"chunked") && request.version == Some(1) => {
+            ([], codings) if is_chunked(codings) && request.version == Some(1) => {
                 self.state = State::ChunkSize;
                 Some(0)
             }
@@ -121,8 +128,10 @@ impl Inspector {
         let (next, data) = match (&self.state, line) {
             (State::ChunkEnd, []) => (State::ChunkSize, 0),
             (State::ChunkEnd, _) => return Err(MALFORMED),
-            (State::Trailer, []) => (State::Request, 0),
+            (State::Trailer, []) => (self.after_request(), 0),
             (State::Trailer, _) => (State::Trailer, 0),
+            // A server that does not know the coding sees no body, and would take this for the next request.
+            _ if ends_with_version(line) => return Err(MALFORMED),
             _ => match line.split(|byte| *byte == b';').next().and_then(|size| number(size.trim_ascii_end(), 16)) {
                 Some(0) => (State::Trailer, 0),
                 Some(size) => (State::ChunkEnd, size),
@@ -132,15 +141,17 @@ impl Inspector {
         self.state = next;
         data.checked_add(end as u64 + 1).map(pass).ok_or(MALFORMED)
     }
+
+    fn after_request(&self) -> State {
+        if self.is_switching { State::Open } else { State::Request }
+    }
 }
 
 /// `None` while the bytes could still go either way.
 fn recognise(start: &[u8]) -> Option<Protocol> {
-    // Any kind of TLS record counts, because servers skip some before a ClientHello.
-    match start {
-        [0x14..=0x17] | [0x14..=0x17, 3] => return None,
-        [0x14..=0x17, 3, 0..=4, ..] => return Some(Protocol::Tls),
-        _ => {}
+    if let [0x14..=0x17] | [0x14..=0x17, 3, ..] = start {
+        // Records that never come to a ClientHello could still be followed by one.
+        return recognise_records(start).or((start.len() >= MAX_HEAD).then_some(Protocol::Tls));
     }
     let method = start.iter().take_while(|byte| byte.is_ascii_alphabetic() || b"-_".contains(byte)).count();
     if !(1..=MAX_METHOD).contains(&method) || !start.get(method).is_none_or(|next| b" \t".contains(next)) {
@@ -151,10 +162,48 @@ fn recognise(start: &[u8]) -> Option<Protocol> {
         return (start.len() >= MAX_HEAD).then_some(if has_path { Protocol::Http } else { Protocol::Other });
     };
     let line = start[..end].trim_ascii_end();
-    let version = line.rsplit(u8::is_ascii_whitespace).next().and_then(|word| word.get(..5));
     // HTTP/2 without TLS has its host in compressed headers, which are not read.
-    let is_http = version.is_some_and(|version| version.eq_ignore_ascii_case(b"HTTP/")) && line != b"PRI * HTTP/2.0";
+    let is_http = ends_with_version(line) && line != b"PRI * HTTP/2.0";
     Some(if is_http { Protocol::Http } else { Protocol::Other })
+}
+
+/// Tells TLS from a binary message that only starts like a record, by whether the records lead to a ClientHello.
+///
+/// It skips all that some server skips before one: records of other kinds, empty records and HelloRequests. Nor do all
+/// servers check the version of a later record.
+fn recognise_records(mut records: &[u8]) -> Option<Protocol> {
+    let mut message = Vec::new();
+    loop {
+        let (&[kind, _, _, high, low], rest) = records.split_first_chunk()?;
+        let length = usize::from(u16::from_be_bytes([high, low]));
+        if !(0x14..=0x18).contains(&kind) || length > MAX_RECORD {
+            return Some(Protocol::Other);
+        }
+        for byte in rest.iter().take(if kind == 0x16 { length } else { 0 }) {
+            message.push(*byte);
+            // A ClientHello is its type, a length that servers bound well below 192 KiB, and a major version.
+            match message[..] {
+                [0, 0, 0, 0] => message.clear(),
+                [1, 0..=2, _, _, 3..=u8::MAX] => return Some(Protocol::Tls),
+                [0] | [0, 0] | [0, 0, 0] | [1] | [1, 0..=2] | [1, 0..=2, _] | [1, 0..=2, _, _] => {}
+                _ => return Some(Protocol::Other),
+            }
+        }
+        records = rest.get(length..)?;
+    }
+}
+
+/// Whether a line ends as a request line does.
+fn ends_with_version(line: &[u8]) -> bool {
+    let version = line.trim_ascii_end().rsplit(u8::is_ascii_whitespace).next().and_then(|word| word.get(..5));
+    version.is_some_and(|version| version.eq_ignore_ascii_case(b"HTTP/"))
+}
+
+/// Whether the `Transfer-Encoding` headers together list any compressions, and then `chunked`.
+fn is_chunked(headers: &[&[u8]]) -> bool {
+    let mut codings = headers.iter().flat_map(|list| list.split(|byte| *byte == b',')).map(<[u8]>::trim_ascii);
+    codings.next_back().is_some_and(|last| last.eq_ignore_ascii_case(b"chunked"))
+        && codings.all(|coding| COMPRESSIONS.iter().any(|known| coding.eq_ignore_ascii_case(known.as_bytes())))
 }
 
 fn hello(acceptor: &mut Acceptor, fed: &mut usize, pending: &[u8]) -> Result<Step, Unreadable> {

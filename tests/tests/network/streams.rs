@@ -7,7 +7,7 @@ use std::time::Duration;
 use sandboxd_tests::{Mode, PATIENCE, in_every_mode};
 use serde_json::json;
 
-use crate::internet::{Internet, echo, output, python, serve};
+use crate::internet::{Internet, assert_denied, echo, output, python, serve};
 
 in_every_mode!(
     half_close_works_both_ways,
@@ -17,6 +17,7 @@ in_every_mode!(
     a_failure_of_the_server_is_a_reset,
     uploads_keep_a_connection_usable,
     the_last_bytes_of_a_command_arrive,
+    unusual_messages_pass_and_hide_no_other_host,
 );
 
 fn half_close_works_both_ways(mode: Mode) {
@@ -97,6 +98,37 @@ fn uploads_keep_a_connection_usable(mode: Mode) {
         output(internet.sandbox(json!({ "allow": ["web.test"] })).run(&line)),
         "3000000\n1\n3000000\n0\nhello\n0"
     );
+}
+
+fn unusual_messages_pass_and_hide_no_other_host(mode: Mode) {
+    let internet = Internet::new(mode);
+    serve("[::]:7000", echo);
+    let mut wire = internet.sandbox(json!({ "allow": ["db.test:7000"] }));
+    let mut send = |messages: &str| {
+        let script = format!(
+            r"
+import ssl
+def post(host, headers): return b'POST / HTTP/1.1\r\nHost: %s\r\n%s\r\n\r\n2\r\nab\r\n0\r\n\r\n' % (host, headers)
+h2c, gzip = b'Upgrade: h2c\r\nTransfer-Encoding: chunked', b'Transfer-Encoding: gzip, chunked'
+def hello(host):
+    out = ssl.MemoryBIO()
+    try: ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).wrap_bio(ssl.MemoryBIO(), out, server_hostname=host).do_handshake()
+    except ssl.SSLWantReadError: return b'\x16\3\0' + out.read()[3:]
+s = connect('db.test', 7000)
+for message in [{messages}]: s.sendall(message); assert s.recv(len(message), MSG_WAITALL) == message"
+        );
+        python(&mut wire, &script)
+    };
+    output(send(r"post(b'db.test', h2c), b'PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n', b'\0\0\0\4\0\0\0\0\0'"));
+    output(send(r"b'\x16\3\0', b'\0', b'a message of 790 bytes'.ljust(790)"));
+    for messages in [
+        "post(b'db.test', h2c), post(b'NAME', h2c)",
+        "post(b'db.test', gzip), post(b'NAME', gzip)",
+        "hello('NAME')[:7], hello('NAME')[7:]",
+    ] {
+        output(send(&messages.replace("NAME", "db.test")));
+        assert_denied(send(&messages.replace("NAME", "other.test")), "other.test:7000", "--allow other.test");
+    }
 }
 
 fn the_last_bytes_of_a_command_arrive(mode: Mode) {

@@ -69,9 +69,25 @@ fn the_server_name_is_found_however_the_hello_is_split() {
 fn a_partial_hello_is_held_and_a_disguised_one_is_refused() {
     let hello = client_hello("a.test");
     assert_eq!(feed(&hello[..50], 7), Ok(Seen { named: Vec::new(), held: 50 }));
-    check(b"\x16\x03\x01\x00\x04\x02\x00\x00\x00", None);
-    let after_a_warning = feed(&[b"\x15\x03\x01\x00\x02\x01\x5a", &hello[..]].concat(), 4096);
-    assert!(after_a_warning.is_err() || after_a_warning.is_ok_and(|seen| seen.named == ["a.test"]));
+    check(b"\x16\x03\x01\x00\x06\x01\x00\x00\x02\x03\x03", None);
+    let after = |skipped: &[u8]| [skipped, &hello].concat();
+    let with_version = |minor| [&[0x16, 3, minor], &hello[3..]].concat();
+    let rest = u16::try_from(hello.len() - 6).unwrap().to_be_bytes();
+    for disguised in [
+        after(b"\x15\x03\x01\x00\x02\x01\x5a"),
+        after(b"\x14\x03\x00\x00\x01\x01"),
+        after(b"\x16\x03\x00\x00\x00"),
+        after(b"\x16\x03\x00\x00\x04\0\0\0\0"),
+        after(&b"\x17\x03\x00\x00\x00".repeat(MAX_HEAD / 4)),
+        with_version(0),
+        with_version(0xff),
+        [&b"\x16\x03\x00\x00\x01\x01\x16\x00\x00"[..], &rest, &hello[6..]].concat(),
+    ] {
+        for piece in [if disguised.len() < MAX_HEAD { 1 } else { 1000 }, 4096] {
+            let seen = feed(&disguised, piece);
+            assert!(seen.is_err() || seen.is_ok_and(|seen| seen.named == ["a.test"]), "{:x?}", &disguised[..16]);
+        }
+    }
 }
 
 #[test]
@@ -84,6 +100,9 @@ fn every_request_of_a_connection_is_read() {
         "Upgrade: websocket\r\n\r\n".to_owned(),
         format!("Content-Length: {}\r\n\r\n{decoy}", decoy.len()),
         format!("Transfer-Encoding: Chunked\r\n\r\n{:x};a=b\r\n{decoy}\r\n0\r\nSum: 1\r\n\r\n", decoy.len()),
+        format!("Transfer-Encoding: GZIP , chunked\r\n\r\n{:x}\r\n{decoy}\r\n0\r\n\r\n", decoy.len()),
+        "Transfer-Encoding: deflate\r\nTransfer-Encoding: gzip,chunked\r\n\r\n0\r\n\r\n".to_owned(),
+        "Upgrade: h2c\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n\0\r\n0\r\n\r\n".to_owned(),
     ] {
         check(format!("POST /x HTTP/1.1\r\nHost: a.test\r\n{rest}{next}"), Some("a.test b.test"));
     }
@@ -105,6 +124,13 @@ fn requests_that_servers_could_read_differently_are_refused() {
         "Content-Length: +1\r\n\r\n",
         "Content-Length: 18446744073709551615\r\n\r\n",
         "Transfer-Encoding: gzip\r\n\r\n",
+        "Transfer-Encoding: chunked, gzip\r\n\r\n",
+        "Transfer-Encoding: chunked, chunked\r\n\r\n",
+        "Transfer-Encoding: identity, chunked\r\n\r\n",
+        "Transfer-Encoding: gzip, chunked\r\nContent-Length: 1\r\n\r\n",
+        "Transfer-Encoding: gzip, chunked\r\n\r\nFF ;/ HTTP/1.1\r\nHost: b.test\r\n\r\n",
+        "Upgrade: h2c\r\nTransfer-Encoding: chunked\r\n\r\n\0\r\n",
+        "Upgrade: h2c\r\n\r\nPUT / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n\0\0\0",
         "Transfer-Encoding: chunked\r\n\r\n1\nx\r\n",
         "Transfer-Encoding: chunked\r\n\r\n1\r\nxy\r\n",
         "Transfer-Encoding: chunked\r\n\r\nffffffffffffffff\r\n",
@@ -122,18 +148,27 @@ fn requests_that_servers_could_read_differently_are_refused() {
 
 #[test]
 fn other_protocols_are_never_held() {
-    let streams: [&[u8]; 8] = [
+    let streams: [&[u8]; 15] = [
         b"ping",
         b"GET key",
         b"GET key\r\n",
         b"SSH-2.0-OpenSSH_9.6\r\n",
         b"\0\0\0\x08\x04\xd2\x16\x2f",
         b"\x16\x01\0\0",
+        b"\x16\x03\0",
+        b"\x16\x03\0a message",
+        b"\x16\x03\0\0 with a length of 790 first",
+        b"\x16\x03\0\0\0\0\0\0\0\0\0\0",
+        b"\x16\x03\0\x01\x01\x01\x01\x01\x01\x01\x01",
+        b"\x16\x03\0\0\x04\x02\0\0\0",
+        b"\x17\x03\0\0\x02and more",
         b"*1\r\n$4\r\nPING\r\n",
         b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
     ];
     streams.iter().for_each(|stream| check(stream, Some("")));
     check(b"GET / HTTP/1.1\r\nHost: a.test\r\nUpgrade: websocket\r\n\r\n\x81\x80mask", Some("a.test"));
+    let upgrade = "PUT / HTTP/1.1\r\nHost: a.test\r\nUpgrade: h2c\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n";
+    check(format!("{upgrade}PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04"), Some("a.test"));
 }
 
 proptest! {
