@@ -19,6 +19,7 @@ pub const TEST: &[&str] = &[
     "default-jdk-headless",
     "gdb",
     "git",
+    "golang-go",
     "gpg",
     "gpg-agent",
     "iproute2",
@@ -46,7 +47,8 @@ pub const TEST: &[&str] = &[
 ];
 
 /// The peers, and what the benchmarks run.
-pub const BENCH: &[&str] = &["bubblewrap", "curl", "git", "python3-pexpect", "runc", "tmux"];
+pub const BENCH: &[&str] =
+    &["bubblewrap", "curl", "git", "golang-go", "nodejs", "npm", "openssl", "python3-pexpect", "runc", "tmux"];
 
 /// Some dependencies compile C, even for a type check.
 pub const CROSS: &[&str] = &["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"];

@@ -2,15 +2,18 @@
 
 mod approval;
 mod beside;
+mod caches;
 mod changes;
 mod chart;
 mod churn;
 mod command;
+mod git;
 mod idle;
 mod isolation;
 mod marker;
 mod memory;
 mod network;
+mod npm_mirror;
 mod peers;
 mod pipe;
 mod report;
@@ -32,8 +35,9 @@ use crate::{compile, packages};
 
 type Group = fn(&Setting) -> Result<Vec<Row>>;
 
-const GROUPS: [(&str, Group); 13] = [
+const GROUPS: [(&str, Group); 16] = [
     ("start", start::run),
+    ("git", git::run),
     ("command", command::run),
     ("churn", churn::run),
     ("terminal", terminal::run),
@@ -41,6 +45,8 @@ const GROUPS: [(&str, Group); 13] = [
     ("idle", idle::run),
     ("pipe", pipe::run),
     ("workloads", workloads::run),
+    ("go", caches::go),
+    ("npm", caches::npm),
     ("scale", scale::run),
     ("isolation", isolation::run),
     ("network", network::run),

@@ -47,6 +47,13 @@ impl Setting {
         self.scratch.path()
     }
 
+    /// Makes an empty home directory beside the workspace.
+    pub fn home(&self, name: &str) -> Result<PathBuf> {
+        let home = self.scratch().join(name);
+        fs::create_dir(&home)?;
+        Ok(home)
+    }
+
     pub fn second_daemon(&self) -> Result<Daemon> {
         Daemon::start(&self.programs)
     }
