@@ -14,6 +14,7 @@ pub mod method;
 pub mod network;
 pub mod places;
 pub mod processes;
+pub mod project;
 pub mod rpc;
 pub mod sandboxes;
 pub mod spec;
@@ -34,6 +35,7 @@ pub const PROTOCOL_VERSION: u32 = 1;
 pub const FAMILIES: &[(&str, &[method::Description])] = &[
     ("Connection", connection::METHODS),
     ("Sandboxes", sandboxes::METHODS),
+    ("Project", project::METHODS),
     ("Processes", processes::METHODS),
     ("Terminals", terminals::METHODS),
     ("Network", network::METHODS),
@@ -52,6 +54,7 @@ pub fn method_names() -> impl Iterator<Item = &'static str> {
 pub fn visit(visitor: &mut impl method::Visitor) {
     connection::visit(visitor);
     sandboxes::visit(visitor);
+    project::visit(visitor);
     processes::visit(visitor);
     terminals::visit(visitor);
     network::visit(visitor);

@@ -43,6 +43,9 @@ macro_rules! with_spec {
                 $($own)*
                 /// A profile's name, or an absolute path to a TOML file. Default: `default`.
                 pub profile: Option<String>,
+                /// With no `profile`, take the first of: `SBX_PROFILE` in `caller_env`, the workspace's trusted
+                /// `sbx.toml`, the caller's own `default.toml`, and `default`.
+                pub find_profile: bool,
                 /// An absolute host directory. Default: a private empty one at `/workspace`.
                 pub workspace: Option<String>,
                 /// For root alone: run as this uid, with no ID mapping.

@@ -13,6 +13,7 @@ mod output;
 mod policy;
 mod ports;
 mod processes;
+mod project;
 mod relay;
 mod run;
 mod run_result;
@@ -80,6 +81,10 @@ enum Command {
     /// List, show and check profiles
     #[command(subcommand)]
     Profile(policy::Profile),
+    /// Write a commented sbx.toml for this project, and trust it
+    Init(project::Init),
+    /// Show what the workspace's sbx.toml grants, and accept that content
+    Trust(project::Trust),
     /// Try each layer of the sandbox, and say how to fix what is missing
     Doctor(doctor::Doctor),
     /// Call a method of the protocol
@@ -115,6 +120,8 @@ fn main() -> ExitCode {
         Command::Agent(command) => command.run(context),
         Command::Why(command) => command.run(context),
         Command::Profile(command) => command.run(context),
+        Command::Init(command) => command.run(context),
+        Command::Trust(command) => command.run(context),
         Command::Doctor(command) => command.run(context),
         Command::Call(command) => command.run(context),
         Command::Completions { shell } => {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use sandboxd_protocol::approval;
+use sandboxd_protocol::project::PROFILE_VARIABLE;
 use sandboxd_protocol::spec::{Env, Filesystem, Limits, Network, NetworkMode, Spec};
 use sandboxd_protocol::values::Size;
 
@@ -16,12 +17,13 @@ use crate::{output, workspace};
 #[derive(Clone, Default, PartialEq, clap::Args)]
 #[command(next_help_heading = "Sandbox")]
 pub struct SpecArgs {
-    /// default, read-only, strict, a name of your own, or a path to a TOML file
+    /// default, read-only, strict, a name of your own, or a path to a TOML file [default: $SBX_PROFILE, the
+    /// workspace's trusted sbx.toml, your own default.toml, else default]
     #[arg(long, value_name = "NAME|FILE")]
     pub profile: Option<String>,
     /// The writable directory [default: the git work tree around here, else the current directory]
     #[arg(long, value_name = "DIR")]
-    workspace: Option<PathBuf>,
+    pub workspace: Option<PathBuf>,
     /// Show a path read-only
     #[arg(long, value_name = "PATH")]
     ro: Vec<PathBuf>,
@@ -92,26 +94,21 @@ impl SpecArgs {
     /// Paths become absolute, from the current directory. With `--host`, nothing of this machine goes in.
     pub fn to_spec(&self) -> Result<Spec> {
         let paths = |paths: &[PathBuf]| paths.iter().map(|path| absolute(path)).collect::<Result<Vec<_>>>();
-        let is_file = |profile: &str| {
-            profile.contains('/') || (profile.ends_with(".toml") && (remote().is_some() || Path::new(profile).exists()))
-        };
-        let profile = self
-            .profile
-            .as_deref()
-            .map(|name| if is_file(name) { anchored("--profile", Path::new(name)) } else { Ok(name.to_owned()) });
-        let (profile, user) = (profile.transpose()?, self.user.as_deref().map(user_id).transpose()?);
-        let workspace = match &self.workspace {
-            Some(named) => Some(anchored("--workspace", named)?),
-            None => workspace::choose()?.as_deref().map(absolute).transpose()?,
-        };
+        let profile = self.profile.as_deref().map(|name| profile("--profile", name)).transpose()?;
+        let user = self.user.as_deref().map(user_id).transpose()?;
+        let workspace = workspace(self.workspace.as_deref())?;
         let is_missing = |path: &&PathBuf| {
             path.is_relative() && !path.starts_with("~") && remote().is_none() && path.symlink_metadata().is_err()
         };
         for path in self.hide.iter().filter(is_missing) {
             output::note(format!("warning: `--hide {}` hides nothing: it is not in this directory", path.display()));
         }
-        let Caller { env, umask } = caller();
+        let Caller { mut env, umask } = caller();
+        if profile.is_none() {
+            env.extend(profile_variable()?);
+        }
         Ok(Spec {
+            find_profile: profile.is_none(),
             profile,
             workspace,
             user,
@@ -180,6 +177,19 @@ pub fn own_environment() -> BTreeMap<String, String> {
     caller().env
 }
 
+/// The umask that files are made with: this process's, or with `--host` that of the login there.
+pub fn own_umask() -> u32 {
+    caller().umask
+}
+
+/// The directory that `--workspace` names, or else the one around here.
+pub fn workspace(named: Option<&Path>) -> Result<Option<String>> {
+    match named {
+        Some(named) => anchored("--workspace", named).map(Some),
+        None => workspace::choose()?.as_deref().map(absolute).transpose(),
+    }
+}
+
 /// A path for the daemon, which expands `~` itself. With `--host`, a relative one stays so, and is from the workspace.
 pub fn absolute(path: &Path) -> Result<String> {
     if path.starts_with("~") {
@@ -195,6 +205,19 @@ pub fn absolute(path: &Path) -> Result<String> {
 /// reports that failure.
 fn caller() -> Caller {
     remote().map_or_else(Caller::this_process, |remote| remote.caller().cloned().unwrap_or_default())
+}
+
+/// A profile's name as it is, and its file as an absolute path.
+fn profile(flag: &str, name: &str) -> Result<String> {
+    let is_file = name.contains('/') || (name.ends_with(".toml") && (remote().is_some() || Path::new(name).exists()));
+    if is_file { anchored(flag, Path::new(name)) } else { Ok(name.to_owned()) }
+}
+
+/// This process's `SBX_PROFILE`, as the daemon takes it. Like the flag that it stands for, it also holds with `--host`.
+fn profile_variable() -> Result<Option<(String, String)>> {
+    let Some(value) = std::env::var_os(PROFILE_VARIABLE) else { return Ok(None) };
+    let name = unicode(Path::new(&value)).context(PROFILE_VARIABLE)?;
+    Ok(Some((PROFILE_VARIABLE.to_owned(), profile(PROFILE_VARIABLE, &name)?)))
 }
 
 /// Makes absolute a path that the daemon cannot resolve against the workspace. With `--host` a relative one is refused,

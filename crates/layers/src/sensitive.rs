@@ -60,6 +60,7 @@ const LOADED: &[&str] = &[
     "lefthook.yml",
     "mise.toml",
     "opencode.json",
+    "sbx.toml",
 ];
 
 /// Under `.git`, only what is known to be plain data is not sensitive.
@@ -171,7 +172,7 @@ mod tests {
         let sensitive = ".git .git/config .git/commondir .git/hooks/pre-commit .GIT/hooks/index a/.git/config \
             .git/modules/objects/config .git/modules/refs/hooks/post-checkout .git/objects/info/alternates \
             .git/modules/logs/info/grafts \
-            .git/rebase-merge/git-rebase-todo .git/unheard-of a/.envrc .vscode/tasks.json node_modules/a/.git/config";
+            .git/rebase-merge/git-rebase-todo .git/unheard-of a/.envrc sbx.toml .vscode/tasks.json node_modules/a/.git/config";
         for path in sensitive.split(' ') {
             assert!(check(path, FileType::File), "{path}");
         }

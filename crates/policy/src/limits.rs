@@ -14,6 +14,12 @@ pub const LISTINGS_IN_A_GRANT: usize = 64;
 /// Profiles in a chain of `extends`.
 pub const PROFILE_DEPTH: usize = 16;
 
+/// The text of an `sbx.toml` and the files that it extends, together. A person has to read it, and a copy is stored.
+pub const TRUSTED_BYTES: usize = 64 << 10;
+
+/// Workspaces for which one user has trusted an `sbx.toml`. Each is a file in the state directory.
+pub const TRUSTED_WORKSPACES: usize = 4096;
+
 /// Symbolic links followed in one path, as in the kernel.
 pub const LINKS: usize = 40;
 

@@ -1,17 +1,23 @@
-//! Finding, reading and merging profiles. Nothing is read from the workspace unless the caller names that file.
+//! A sandbox's profile. Nothing is read from the workspace unless the caller names that file, or has trusted it.
+//!
+//! `choice` decides which profile applies, and `chain` reads it with all that it extends. [`project`] is about a
+//! workspace's `sbx.toml`: `trust` stores what was accepted, and `restrictions` is what is left once it has changed.
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+mod chain;
+mod choice;
+pub mod project;
+mod restrictions;
+mod trust;
 
-use sandbox_core::text_file::{parse_toml, read_text};
+use std::path::Path;
+
 use sandboxd_protocol::approval::Approval;
-use sandboxd_protocol::error::Context;
-use sandboxd_protocol::sandboxes::ProfileInfo;
 use sandboxd_protocol::spec::{Network, NetworkMode, ProfileFile, Spec};
-use sandboxd_protocol::{Error, Result, text};
+use sandboxd_protocol::{Error, Result};
 
-use crate::limits;
+pub use self::chain::list;
+use self::chain::{BUILT_IN, Chain, File, blame, merge};
+use self::choice::Choice;
 
 /// A chain of profiles and a spec's overrides, merged.
 #[derive(Debug, Clone)]
@@ -19,56 +25,24 @@ pub struct Profile {
     pub name: String,
     /// About a file that was passed over.
     pub warnings: Vec<String>,
+    /// Whether it stands in for a trusted `sbx.toml` that no longer applies, and so grants nothing.
+    pub restrictions_only: bool,
     /// The built-in profile at the end of the chain. Its limits and covers are defaults.
     pub(crate) built_in: &'static ProfileFile,
     built_in_name: &'static str,
     /// What the caller added.
     pub(crate) own: ProfileFile,
     /// Each file of the chain with its text, to point at a line.
-    files: Vec<(PathBuf, String)>,
+    files: Vec<File>,
 }
-
-const SYSTEM_DIR: &str = "/etc/sandboxd/profiles";
-
-static BUILT_IN: LazyLock<BTreeMap<&str, ProfileFile>> = LazyLock::new(|| {
-    let parse = |text| toml::from_str::<ProfileFile>(text).expect("built-in profiles are tested");
-    let default = parse(include_str!("../../../profiles/default.toml"));
-    BTreeMap::from([
-        ("read-only", merge(default.clone(), parse(include_str!("../../../profiles/read-only.toml")))),
-        ("strict", merge(default.clone(), parse(include_str!("../../../profiles/strict.toml")))),
-        ("default", default),
-    ])
-});
 
 impl Profile {
     /// `config_dir` is the caller's, and `workspace` is free of links.
     pub fn load(spec: &Spec, config_dir: &Path, workspace: Option<&Path>) -> Result<Self> {
-        let name = spec.profile.clone().unwrap_or_else(|| "default".to_owned());
-        if name.contains('/') && !name.starts_with('/') {
-            return Err(Error::invalid(format!("the profile path {name} is not absolute")));
-        }
-        let mut own = spec.overrides();
-        let mut files: Vec<(PathBuf, String)> = Vec::new();
-        let mut next = name.clone();
-        loop {
-            if let Some((&built_in_name, built_in)) = BUILT_IN.get_key_value(next.as_str()) {
-                return Ok(Self { name, warnings: Vec::new(), built_in, built_in_name, own, files });
-            }
-            let blame = |error| blame(&files, &next, error);
-            let path = match files.last().and_then(|(path, _)| path.parent()) {
-                _ if !next.contains('/') => find(&next, config_dir, workspace).map_err(blame)?,
-                Some(dir) => dir.join(&next),
-                None => PathBuf::from(&next),
-            };
-            if files.len() == limits::PROFILE_DEPTH || files.iter().any(|(seen, _)| *seen == path) {
-                return Err(blame(Error::invalid(format!("`extends` goes round in a circle at {next}"))));
-            }
-            let text = read_text(&path).step_with(|| format!("read the profile {}", path.display())).map_err(blame)?;
-            let file: ProfileFile = parse_toml(&path, &text)?;
-            next = file.extends.clone().unwrap_or_else(|| "default".to_owned());
-            own = merge(file, own);
-            files.push((path, text));
-        }
+        let Choice { name, chain, restrictions_only, warnings } = choice::choose(spec, config_dir, workspace)?;
+        let Chain { built_in_name, own, files } = chain;
+        let (built_in, own) = (&BUILT_IN[built_in_name], merge(own, spec.overrides()));
+        Ok(Self { name, warnings, restrictions_only, built_in, built_in_name, own, files })
     }
 
     /// The whole chain merged, as if it were one file that extends nothing.
@@ -114,6 +88,7 @@ impl Profile {
         let ProfileFile { extends: _, filesystem, network, env, limits, layers, approval } = self.own.clone();
         Spec {
             profile: Some(self.built_in_name.to_owned()),
+            find_profile: false,
             filesystem,
             network,
             env,
@@ -126,7 +101,7 @@ impl Profile {
 
     /// The files of the chain.
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
-        self.files.iter().map(|(path, _)| path.as_path())
+        self.files.iter().map(|file| file.path.as_path())
     }
 
     /// The caller's choice for a key, or else the built-in one.
@@ -141,93 +116,15 @@ impl Profile {
 
     /// Adds the file and line at which `written`, a key or a string, stands, if it came from a file.
     pub fn blame(&self, written: &str, error: Error) -> Error {
-        blame(&self.files, written, error)
+        // The line may be one of the trusted text, which the file no longer has.
+        let why = self.warnings.iter().filter(|_| self.restrictions_only);
+        why.fold(blame(&self.files, written, error), Error::advise)
     }
-}
-
-/// The built-in profiles, then the caller's, then the machine's. An earlier name shadows a later one.
-pub fn list(config_dir: &Path) -> Vec<ProfileInfo> {
-    let info = |name: &str, source: String| ProfileInfo { name: name.to_owned(), source };
-    let mut profiles: Vec<_> = BUILT_IN.keys().map(|name| info(name, "built-in".to_owned())).collect();
-    for dir in search_path(config_dir) {
-        let mut paths: Vec<_> = dir.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect();
-        paths.sort();
-        for path in paths {
-            let name = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".toml"));
-            if let Some(name) = name.filter(|name| profiles.iter().all(|known| known.name != *name)) {
-                profiles.push(info(name, path.display().to_string()));
-            }
-        }
-    }
-    profiles
-}
-
-fn search_path(config_dir: &Path) -> [PathBuf; 2] {
-    [config_dir.join("sandboxd/profiles"), SYSTEM_DIR.into()]
-}
-
-fn find(name: &str, config_dir: &Path, workspace: Option<&Path>) -> Result<PathBuf> {
-    let dirs = search_path(config_dir);
-    let Some(path) = dirs.iter().map(|dir| dir.join(format!("{name}.toml"))).find(|path| path.exists()) else {
-        let known = list(config_dir);
-        let advice = match text::nearest(name, known.iter().map(|profile| profile.name.as_str())) {
-            _ if name.ends_with(".toml") => format!("for a file, give a path such as ./{name}"),
-            Some(near) => format!("did you mean `{near}`?"),
-            None => format!("`sbx profile list` shows the profiles; yours go in {}", dirs[0].display()),
-        };
-        return Err(Error::not_found(format!("no profile is named `{}`; {advice}", text::shorten(name, 64))));
-    };
-    let inside = |path: &Path| workspace.zip(path.canonicalize().ok()).is_some_and(|(top, path)| path.starts_with(top));
-    if path.ancestors().any(inside) {
-        return Err(Error::denied(format!(
-            "the profile `{name}` is inside the workspace, where a command could have changed it; \
-            to use it all the same, give its path, {}",
-            path.display()
-        )));
-    }
-    Ok(path)
-}
-
-fn blame(files: &[(PathBuf, String)], written: &str, error: Error) -> Error {
-    let quoted = [format!("\"{written}\""), format!("'{written}'")];
-    let holds = |line: &str| {
-        let key = line.split('=').next().and_then(|key| key.trim().rsplit('.').next());
-        !line.trim_start().starts_with('#') && (key == Some(written) || quoted.iter().any(|form| line.contains(form)))
-    };
-    match files.iter().find_map(|(path, text)| Some((path, text.lines().position(holds)? + 1))) {
-        Some((path, line)) => Error { message: format!("{}:{line}: {}", path.display(), error.message), ..error },
-        None => error,
-    }
-}
-
-/// Lists add up, and `over`'s single values win. The patterns name every key, so that a new one cannot be dropped.
-fn merge(mut base: ProfileFile, over: ProfileFile) -> ProfileFile {
-    use sandboxd_protocol::spec::{Env, Filesystem, Layers, Limits};
-    macro_rules! section {
-        ($section:ident: $type:ident { add: [$($list:ident),*], replace: [$($value:ident),*] }) => {
-            let $type { $($list,)* $($value,)* } = $section;
-            $(base.$section.$list.extend($list);)*
-            $(base.$section.$value = $value.or(base.$section.$value);)*
-        };
-    }
-    let ProfileFile { extends: _, filesystem, network, env, limits, layers, approval } = over;
-    section!(filesystem: Filesystem {
-        add: [
-            read, write, read_if_present, write_if_present, devices, protect, hide, system, toolchains, caches,
-            private_caches
-        ],
-        replace: [home, named_home, workspace_access, copy_on_write]
-    });
-    section!(network: Network { add: [allow, deny, hosts, publish], replace: [mode, learn] });
-    section!(env: Env { add: [inherit, set, path], replace: [] });
-    section!(limits: Limits { add: [], replace: [memory, cpus, pids, tmp, caches] });
-    section!(layers: Layers { add: [], replace: [landlock, cgroup, id_mapping] });
-    section!(approval: Approval { add: [allow, deny], replace: [mode] });
-    ProfileFile { extends: None, ..base }
 }
 
 #[cfg(test)]
 mod tests {
+    use sandbox_core::text_file::read_text;
     use sandboxd_protocol::spec::{Home, WorkspaceAccess};
     use sandboxd_protocol::values::Size;
 

@@ -9,7 +9,7 @@ use sandboxd_protocol::sandboxes::DestroySandbox;
 use sandboxd_protocol::{Error, Method, Result};
 
 use super::answer::Answer;
-use super::{approval, changes, files, general, network, processes, sandboxes, terminals};
+use super::{approval, changes, files, general, network, processes, project, sandboxes, terminals};
 use crate::events::Events;
 use crate::process::Registry;
 use crate::sandbox::{Sandboxes, Scope};
@@ -60,6 +60,11 @@ pub async fn call(services: &Services, scope: &Scope, method: &str, params: Stri
         sandboxes::explain(scope),
         sandboxes::list_profiles(scope),
         sandboxes::show_profile(scope),
+        project::which_profile(scope),
+        project::show_project(scope),
+        project::trust_project(scope),
+        project::init_project(),
+        project::revoke_trust(),
         terminals::open_shell(scope, registry, gate),
         terminals::shell_exec(scope, registry, gate),
         terminals::shell_write(scope, registry),

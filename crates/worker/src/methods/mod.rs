@@ -8,6 +8,7 @@ mod files;
 mod general;
 mod network;
 mod processes;
+mod project;
 mod sandboxes;
 mod terminals;
 

@@ -18,7 +18,8 @@ use sandboxd_client::{Error, Result};
 use sandboxd_protocol::approval::{Answer, ListApprovals, Mode, PendingApproval, ResolveApproval};
 use sandboxd_protocol::connection::Subscribe;
 use sandboxd_protocol::network::ListLearnedHosts;
-use sandboxd_protocol::sandboxes::{CreateSandbox, CreatedSandbox, DestroySandbox, ShowProfile, UseSandbox};
+use sandboxd_protocol::project::{ChosenProfile, WhichProfile};
+use sandboxd_protocol::sandboxes::{CreateSandbox, CreatedSandbox, DestroySandbox, UseSandbox};
 use sandboxd_protocol::spec::{NetworkMode, Spec};
 use sandboxd_protocol::{ErrorKind, tools};
 use serde_json::{Map, Value};
@@ -80,8 +81,11 @@ impl Toolbox {
         let place = &args.spec.place;
         let cwd = if place.has_directory() { place.directory(spec.workspace.as_deref())? } else { None };
         let mut for_person = context.daemon.connect()?;
-        let profile = for_person.call(&ShowProfile { sandbox: spec.clone() })?.profile;
-        spec.approval.mode = spec.approval.mode.or(profile.approval.mode).or(Some(mode));
+        let ChosenProfile { profile, restrictions_only, .. } =
+            for_person.call(&WhichProfile { sandbox: spec.clone() })?;
+        // What stands in for a changed sbx.toml can only make the mode stricter.
+        let of_profile = profile.approval.mode.filter(|named| !restrictions_only || *named > mode);
+        spec.approval.mode = spec.approval.mode.or(of_profile).or(Some(mode));
         let sandbox = for_person.call(&CreateSandbox { ephemeral: true, ..CreateSandbox::from_spec(spec) })?;
         sandbox.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
         let mut for_model = context.daemon.connect()?;
