@@ -18,6 +18,7 @@ pub mod project;
 pub mod rpc;
 pub mod sandboxes;
 pub mod spec;
+pub mod storage;
 pub mod stream;
 pub mod terminals;
 pub mod text;
@@ -41,6 +42,7 @@ pub const FAMILIES: &[(&str, &[method::Description])] = &[
     ("Network", network::METHODS),
     ("Files", files::METHODS),
     ("Changes", changes::METHODS),
+    ("Storage", storage::METHODS),
     ("Approval", approval::METHODS),
     ("Tools", tools::METHODS),
 ];
@@ -60,6 +62,7 @@ pub fn visit(visitor: &mut impl method::Visitor) {
     network::visit(visitor);
     files::visit(visitor);
     changes::visit(visitor);
+    storage::visit(visitor);
     approval::visit(visitor);
     tools::visit(visitor);
 }

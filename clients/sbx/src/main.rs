@@ -19,6 +19,7 @@ mod run;
 mod run_result;
 mod sandboxes;
 mod spec;
+mod storage;
 mod terminal;
 mod workspace;
 
@@ -85,6 +86,10 @@ enum Command {
     Init(project::Init),
     /// Show what the workspace's sbx.toml grants, and accept that content
     Trust(project::Trust),
+    /// Show the room that caches, named homes and copies take
+    Df(storage::Df),
+    /// Remove the caches that are not in use, and never unapplied changes or named homes
+    Prune(storage::Prune),
     /// Try each layer of the sandbox, and say how to fix what is missing
     Doctor(doctor::Doctor),
     /// Call a method of the protocol
@@ -122,6 +127,8 @@ fn main() -> ExitCode {
         Command::Profile(command) => command.run(context),
         Command::Init(command) => command.run(context),
         Command::Trust(command) => command.run(context),
+        Command::Df(command) => command.run(context),
+        Command::Prune(command) => command.run(context),
         Command::Doctor(command) => command.run(context),
         Command::Call(command) => command.run(context),
         Command::Completions { shell } => {

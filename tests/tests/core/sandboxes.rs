@@ -156,6 +156,9 @@ fn every_method_whose_type_closes_it_is_refused_to_a_restricted_connection() {
         ("publish_port", json!({ "host_port": 0, "port": 80 })),
         ("unpublish_port", json!({ "host_port": 80 })),
         ("apply_changes", json!({})),
+        ("disk_usage", json!({})),
+        ("prune", json!({})),
+        ("remove_home", json!({ "name": "a" })),
         ("resolve_approval", json!({ "approval_id": "a", "decision": "deny" })),
         ("remove_rule", json!({ "rule_id": "r" })),
     ];

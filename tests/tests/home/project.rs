@@ -1,4 +1,4 @@
-//! The profile that `sbx` takes when none is named, and trust in a project's `sbx.toml`.
+//! The profile that `sbx` takes when none is named, trust in a project's `sbx.toml`, and `sbx df` and `sbx prune`.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -8,10 +8,14 @@ use std::process::Stdio;
 use expectrl::Expect;
 use expectrl::session::OsSession;
 use sandboxd_protocol::ErrorKind::{Conflict, InvalidParams};
-use sandboxd_tests::{Finished, Mode, PATIENCE, World, finish, in_every_mode};
+use sandboxd_tests::{Finished, Mode, PATIENCE, World, eventually, finish, in_every_mode};
 use serde_json::{Value, json};
 
 use crate::support::{Calls, contains, failed, has, sbx, text, utf8};
+
+#[allow(dead_code)]
+#[path = "../remote/server.rs"]
+mod remote;
 
 in_every_mode!(
     the_first_of_four_profiles_is_taken,
@@ -20,6 +24,8 @@ in_every_mode!(
     init_writes_a_trusted_file_and_never_over_one,
     a_copy_keeps_its_rules_and_cannot_apply_a_change_to_them,
     a_start_says_in_one_line_that_a_file_is_not_used,
+    df_measures_a_copy_and_prune_leaves_it,
+    prune_removes_idle_caches_and_a_home_only_by_name,
 );
 
 const OWN_DEFAULT: &str = "home/.config/sandboxd/profiles/default.toml";
@@ -360,4 +366,85 @@ fn trust_is_one_users_out_of_every_sandbox_and_worth_nothing_if_damaged() {
     let mut root = sandboxd_tests::Wire(sandboxd_client::Client::over(world.socket_as(0).unwrap()));
     let spec = json!({ "workspace": world.workspace, "find_profile": true, "caller_env": { "HOME": world.home } });
     contains(text(&root.call("which_profile", json!({ "sandbox": spec }))["warnings"][0]), "is not trusted");
+}
+
+#[test]
+fn a_model_is_asked_about_no_less_after_a_change() {
+    let world = World::new(Mode::User);
+    let mode = || {
+        let mut server = world.sbx(&["mcp"]).stdin(Stdio::piped()).spawn().unwrap();
+        let mut listed = String::new();
+        eventually("the server has a sandbox", || {
+            listed = sbx(&world, &["ls", "-q"]).success();
+            !listed.is_empty()
+        });
+        let checked = parsed(sbx(&world, &["check", "--json", "--sandbox", &listed, "true"]));
+        drop(server.stdin.take());
+        assert!(server.wait().unwrap().success());
+        checked["mode"].clone()
+    };
+    world.write(OWN_DEFAULT, "approval.mode = 'off'");
+    assert_eq!(mode(), "off");
+    for (trusted, expected) in [("", "auto"), ("approval.mode = 'ask'", "ask")] {
+        trust(&world, trusted);
+        assert_eq!(mode(), expected);
+        world.on_host("rm sbx.toml");
+        assert_eq!(mode(), expected);
+    }
+}
+
+fn df_measures_a_copy_and_prune_leaves_it(mode: Mode) {
+    let world = World::new(mode);
+    assert_eq!(parsed(sbx(&world, &["df", "--json"])), json!({ "items": [] }));
+    assert_eq!(sbx(&world, &["prune"]).success(), "freed 0");
+    world.run(&["--cow"], "head -c 2M /dev/urandom >large; touch -d @-1 .").success();
+    let id = sbx(&world, &["ls", "-q"]).success();
+    assert_eq!(parsed(sbx(&world, &["prune", "--json"])), json!({ "removed": [], "in_use": [] }));
+    let item = parsed(sbx(&world, &["df", "--json"]))["items"][0].take();
+    has(&item, json!({ "kind": "copy", "name": id, "in_use": false }));
+    assert!(item["bytes"].as_u64().unwrap() >= 2 << 20);
+    let table = sbx(&world, &["df"]).success();
+    assert!(table.contains(&id) && table.ends_with("total  2.0M"), "{table}");
+    failed(&sbx(&world, &["prune", "--home", "none"]), 125, &["no home", "sbx df"]);
+    failed(&sbx(&world, &["prune", "--home", "../changes"]), 125, &["cannot name a home"]);
+    sbx(&world, &["apply", &id]).success();
+}
+
+fn prune_removes_idle_caches_and_a_home_only_by_name(mode: Mode) {
+    let world = World::new(mode);
+    let profile = world.write("cached.toml", "filesystem.private_caches = ['~/.dummy-cache']");
+    let (cached, fill) = (["--profile", utf8(&profile)], "mkdir -p ~/.dummy-cache; echo dummy >~/.dummy-cache/file");
+    let kinds = || -> Vec<String> {
+        let usage = parsed(sbx(&world, &["df", "--json"]));
+        usage["items"].as_array().unwrap().iter().map(|item| text(&item["kind"]).to_owned()).collect()
+    };
+    world.run(&cached, fill).success();
+    world.run(&["--home", "mine"], "echo dummy >~/note").success();
+    eventually("both are stored", || kinds() == ["cache", "home"]);
+
+    let with_cache = finish(world.sbx(&["create"]).args(cached)).success();
+    let with_home = sbx(&world, &["create", "--home", "mine"]).success();
+    contains(sbx(&world, &["prune"]).success(), &format!("left cache {}", utf8(&world.workspace)));
+    failed(&sbx(&world, &["prune", "--home", "mine"]), 125, &["is using"]);
+    sbx(&world, &["rm", &with_cache, &with_home]).success();
+    eventually("the cache is pruned", || sbx(&world, &["prune"]).success().contains("removed cache"));
+    assert_eq!(kinds(), ["home"]);
+    contains(sbx(&world, &["prune", "--home", "mine"]).success(), "removed home mine");
+    assert!(kinds().is_empty());
+}
+
+#[test]
+fn with_a_host_the_file_and_the_trust_are_that_machines() {
+    let server = remote::Server::start(Mode::User);
+    let there = |args: &[&str]| server.sbx(&[args, &["--workspace", server.workspace()]].concat());
+    failed(&server.sbx(&["init"]), 125, &["--workspace DIR"]);
+    there(&["init"]).success();
+    server.world.write(PROJECT, marked("project"));
+    failed(&there(&["trust"]), 125, &["--yes"]);
+    there(&["trust", "--yes"]).success();
+    let mut run = server.command("sbx");
+    run.args(["run", "--workspace", server.workspace(), "--", "sh", "-c", "echo ${FROM-built-in}"]);
+    assert_eq!(finish(&mut run).success(), "project");
+    assert_eq!(finish(run.env("SBX_PROFILE", "default")).success(), "built-in");
+    has(&parsed(there(&["trust", "--revoke", "--json"])), json!({ "revoked": true }));
 }

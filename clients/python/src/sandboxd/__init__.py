@@ -8,8 +8,24 @@ from ._blocking import Process, Sandbox, Terminal
 from ._daemon import Daemon
 from ._options import Answer, Options
 from ._process import AsyncProcess
-from ._results import Approval, Case, Change, Denial, Executed, FileInfo, Match, Reached, Result, Screen, Stats
+from ._results import (
+    Approval,
+    Case,
+    Change,
+    Denial,
+    Executed,
+    FileInfo,
+    Match,
+    Project,
+    Pruned,
+    Reached,
+    Result,
+    Screen,
+    Stats,
+    StoredItem,
+)
 from ._sandbox import AsyncSandbox
+from ._stored import disk_usage, init_project, prune, remove_home, revoke_trust, show_project, trust_project
 from ._terminal import AsyncTerminal
 from .errors import (
     ApprovalRequiredError,
@@ -54,7 +70,9 @@ __all__ = [
     "NotFoundError",
     "Options",
     "Process",
+    "Project",
     "ProtocolError",
+    "Pruned",
     "Reached",
     "Result",
     "Sandbox",
@@ -63,6 +81,14 @@ __all__ = [
     "SandboxWarning",
     "Screen",
     "Stats",
+    "StoredItem",
     "Terminal",
     "UnsupportedError",
+    "disk_usage",
+    "init_project",
+    "prune",
+    "remove_home",
+    "revoke_trust",
+    "show_project",
+    "trust_project",
 ]

@@ -32,14 +32,22 @@ class Default(enum.Enum):
 class Options(TypedDict, total=False):
     """The keyword arguments of `Sandbox` and of every adapter. Paths are the host's.
 
-    Relative ones in `read`, `write` and `hide` are from the workspace, or with none from the current directory.
+    A relative one in a list is from the workspace, or with none from the current directory.
     """
 
     profile: StrPath
     """A name, or a path to a TOML file."""
+    find_profile: bool
+    """With no `profile`, choose as `sbx` does: `SBX_PROFILE`, the trusted `sbx.toml`, or your own `default.toml`."""
     read: Sequence[StrPath]
     write: Sequence[StrPath]
+    read_if_present: Sequence[StrPath]
+    write_if_present: Sequence[StrPath]
     hide: Sequence[StrPath]
+    devices: Sequence[StrPath]
+    """Character devices that commands can use, or directories of them, such as `/dev/kvm`."""
+    home: str
+    """The name of a home directory that lasts, shared by the sandboxes that name it."""
     copy_on_write: bool
     network: Literal["none", "allowlist", "host"]
     allow: Sequence[str]
@@ -62,10 +70,11 @@ class Options(TypedDict, total=False):
     socket: StrPath
 
 
+_PATH_LISTS = ("read", "write", "read_if_present", "write_if_present", "hide", "devices")
+
 _PROFILE_KEYS = {
-    "read": ("filesystem", "read"),
-    "write": ("filesystem", "write"),
-    "hide": ("filesystem", "hide"),
+    **{option: ("filesystem", option) for option in _PATH_LISTS},
+    "home": ("filesystem", "named_home"),
     "copy_on_write": ("filesystem", "copy_on_write"),
     "network": ("network", "mode"),
     "allow": ("network", "allow"),
@@ -93,6 +102,9 @@ def creation(workspace: StrPath | Default | None, options: Options) -> Json:
             elif isinstance(value, dict):
                 value = {**keys.get(key, {}), **value}
             keys[key] = value
+    # An older daemon refuses the key, so it is sent only if it is wanted.
+    if options.get("find_profile"):
+        request["find_profile"] = options["find_profile"]
     profile = options.get("profile")
     is_file = isinstance(profile, os.PathLike) or "/" in (profile or "")
     return request | {
@@ -132,7 +144,7 @@ def listed(name: str, values: Sequence[StrPath]) -> list[str]:
 
 
 def _plain(option: str, value: Any, top: str | None) -> Any:
-    if option in ("read", "write", "hide"):
+    if option in _PATH_LISTS:
         return [_absolute(path, top) for path in listed(option, value)]
     if option == "allow":
         return listed(option, value)

@@ -183,6 +183,41 @@ class Screen:
         return "\n".join(self.lines).rstrip("\n")
 
 
+@dataclass(frozen=True)
+class Project:
+    """A workspace's `sbx.toml`. Its text is the workspace's, so escape it before you print it."""
+
+    workspace: str
+    files: Sequence[str]
+    """The `sbx.toml`, and then each file that it extends."""
+    profile: Mapping[str, Any]
+    """Those files, merged, by section. `extends` is the built-in profile that they add to."""
+    digest: str
+    """Stands for exactly this content in this workspace."""
+    trusted: bool
+
+
+@dataclass(frozen=True)
+class StoredItem:
+    """Something that lasts from one sandbox to the next."""
+
+    kind: str
+    """`cache`, `home` or `copy`. A newer daemon may have more."""
+    name: str
+    """The workspace of a cache, the name of a home, or the sandbox id of a copy."""
+    bytes: int
+    last_used_at: str
+    """In RFC 3339 form."""
+    in_use: bool
+
+
+@dataclass(frozen=True)
+class Pruned:
+    removed: Sequence[StoredItem]
+    in_use: Sequence[StoredItem]
+    """What was left because a sandbox is using it."""
+
+
 def parse(kind: type[Record], wire: Mapping[str, Any], **converted: Any) -> Record:
     return kind(**{field.name: wire.get(field.name) for field in dataclasses.fields(kind)} | converted)
 

@@ -55,7 +55,8 @@ pub fn choose(spec: &Spec, config_dir: &Path, workspace: Option<&Path>) -> Resul
         Standing::Lapsed { trusted, top, warning } => {
             let Choice { chain, mut warnings, .. } = fallback(config_dir, Some(workspace))?;
             warnings.push(warning);
-            let chain = restrictions::of_both([(trusted, top), (chain, workspace)], |name| variable(spec, name));
+            let chain =
+                restrictions::of_both([(trusted, top), (chain, workspace)], workspace, |name| variable(spec, name));
             Ok(Choice { name: format!("restrictions of {}", name(top)), chain, restrictions_only: true, warnings })
         }
     }

@@ -12,9 +12,10 @@ use sandboxd_protocol::values::Size;
 use super::chain::{Chain, DEFAULT, merge};
 use crate::paths;
 
-/// Each chain comes with the directory that its relative paths start from. `variable` looks up one of the caller's.
-pub fn of_both(both: [(Chain, &Path); 2], variable: impl Fn(&str) -> Option<String>) -> Chain {
-    let [first, second] = both.each_ref().map(|(chain, top)| lists(&chain.own, top, &variable));
+/// Each chain comes with the directory that its relative paths start from, which is `workspace` or above it.
+/// `variable` looks up one of the caller's.
+pub fn of_both(both: [(Chain, &Path); 2], workspace: &Path, variable: impl Fn(&str) -> Option<String>) -> Chain {
+    let [first, second] = both.each_ref().map(|(chain, top)| lists(&chain.own, top, workspace, &variable));
     let chains = both.map(|(chain, _)| chain);
     let extended = |name: &&str| chains.iter().any(|chain| chain.built_in_name == *name);
     Chain {
@@ -25,7 +26,7 @@ pub fn of_both(both: [(Chain, &Path); 2], variable: impl Fn(&str) -> Option<Stri
 }
 
 /// The lists that take something away. The patterns name every key, so that a new one cannot be overlooked.
-fn lists(file: &ProfileFile, top: &Path, variable: &impl Fn(&str) -> Option<String>) -> ProfileFile {
+fn lists(file: &ProfileFile, top: &Path, workspace: &Path, variable: &impl Fn(&str) -> Option<String>) -> ProfileFile {
     let ProfileFile { extends: _, filesystem, network, env: _, limits: _, layers: _, approval } = file.clone();
     #[rustfmt::skip]
     let Filesystem {
@@ -42,9 +43,8 @@ fn lists(file: &ProfileFile, top: &Path, variable: &impl Fn(&str) -> Option<Stri
         path.is_some_and(|path| path != top && top.starts_with(path))
     };
     let read_only = read.into_iter().chain(read_if_present).filter(|written| !is_above(written));
-    let anchored = |written: String| {
-        if written.starts_with(['~', '$']) { written } else { top.join(written).to_string_lossy().into_owned() }
-    };
+    let up = "../".repeat(workspace.ancestors().take_while(|dir| *dir != top).count());
+    let anchored = |written: String| if written.starts_with(['/', '~', '$']) { written } else { up.clone() + &written };
     ProfileFile {
         filesystem: Filesystem {
             protect: protect.into_iter().chain(read_only).map(anchored).collect(),
@@ -119,7 +119,7 @@ mod tests {
     use super::*;
     use crate::profile::chain::File;
 
-    /// Compares the keys that `expected` has, or that the stand-in has beside those that it always sets.
+    /// `expected` leaves out the keys that every stand-in has.
     #[track_caller]
     fn check(one: &str, other: &str, built_in: &str, expected: &str) {
         let chain = |text: &str| Chain::from_files(vec![File { path: "/p.toml".into(), text: text.into() }]).unwrap();
@@ -128,7 +128,7 @@ mod tests {
         let expected = merge(toml::from_str(always).unwrap(), toml::from_str(expected).unwrap());
         let top = Path::new("/no/home/work");
         for [first, second] in [[one, other], [other, one]] {
-            let found = of_both([(chain(first), top), (chain(second), top)], |_| Some("/no/home".into()));
+            let found = of_both([(chain(first), top), (chain(second), top)], top, |_| Some("/no/home".into()));
             assert_eq!((found.built_in_name, &found.own), (built_in, &expected));
         }
     }
@@ -168,9 +168,7 @@ mod tests {
         let lists = "network.deny = ['a.test']\napproval.deny = ['rm']\nfilesystem.hide = ['~/a', '/b']";
         check(lists, "", "default", lists);
         let paths = "filesystem = { hide = ['.env'], protect = ['a'], read = ['b'], read_if_present = ['~/work/c'] }";
-        let anchored = "filesystem.hide = ['/no/home/work/.env']
-            filesystem.protect = ['/no/home/work/a', '/no/home/work/b', '~/work/c']";
-        check(paths, "", "default", anchored);
+        check(paths, "", "default", "filesystem = { hide = ['.env'], protect = ['a', 'b', '~/work/c'] }");
         let (copy, read_only) = ("filesystem.copy_on_write = true", "filesystem.workspace_access = 'read'");
         check(copy, "filesystem.copy_on_write = false", "default", copy);
         check(copy, "extends = 'read-only'", "read-only", read_only);

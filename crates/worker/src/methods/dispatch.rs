@@ -9,7 +9,7 @@ use sandboxd_protocol::sandboxes::DestroySandbox;
 use sandboxd_protocol::{Error, Method, Result};
 
 use super::answer::Answer;
-use super::{approval, changes, files, general, network, processes, project, sandboxes, terminals};
+use super::{approval, changes, files, general, network, processes, project, sandboxes, storage, terminals};
 use crate::events::Events;
 use crate::process::Registry;
 use crate::sandbox::{Sandboxes, Scope};
@@ -92,6 +92,9 @@ pub async fn call(services: &Services, scope: &Scope, method: &str, params: Stri
         changes::diff_changes(scope),
         changes::apply_changes(scope, gate),
         changes::discard_changes(scope, gate),
+        storage::disk_usage(scope),
+        storage::prune(),
+        storage::remove_home(),
         approval::check_command(scope, gate),
         approval::list_approvals(scope, gate),
         approval::resolve_approval(gate),

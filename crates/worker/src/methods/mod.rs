@@ -10,6 +10,7 @@ mod network;
 mod processes;
 mod project;
 mod sandboxes;
+mod storage;
 mod terminals;
 
 pub use self::answer::Answer;

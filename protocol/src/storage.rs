@@ -1,0 +1,66 @@
+//! What is stored for the caller from one sandbox to the next, and removing it.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::keys::keys;
+use crate::method::methods;
+
+methods! {
+    "disk_usage": DiskUsage => Usage, for Unrestricted("list what is stored");
+    "prune": Prune => Pruned, for Unrestricted("remove what is stored");
+    "remove_home": RemoveHome => Pruned, for Unrestricted("remove what is stored");
+}
+
+keys! {
+    /// Lists what the caller has in the state directory, with the room that each takes.
+    pub struct DiskUsage {}
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Usage {
+    pub items: Vec<StoredItem>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct StoredItem {
+    pub kind: StoredKind,
+    /// The workspace of a cache, the name of a home, or the sandbox id of a copy.
+    pub name: String,
+    pub bytes: u64,
+    /// In RFC 3339 form.
+    pub last_used_at: String,
+    /// Whether a sandbox has it now.
+    pub in_use: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum StoredKind {
+    /// All the caches of one workspace.
+    Cache,
+    /// A named home.
+    Home,
+    /// The changes of a copy-on-write sandbox.
+    Copy,
+}
+
+keys! {
+    /// Removes the caches that no sandbox is using. It never removes unapplied changes or named homes.
+    pub struct Prune {}
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Pruned {
+    pub removed: Vec<StoredItem>,
+    /// What was left because a sandbox is using it.
+    pub in_use: Vec<StoredItem>,
+}
+
+/// Deletes a named home with all that is in it. It fails with `busy` while a sandbox has it.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RemoveHome {
+    /// As in `filesystem.named_home`.
+    pub name: String,
+}
