@@ -14,9 +14,11 @@ pub mod method;
 pub mod network;
 pub mod places;
 pub mod processes;
+pub mod project;
 pub mod rpc;
 pub mod sandboxes;
 pub mod spec;
+pub mod storage;
 pub mod stream;
 pub mod terminals;
 pub mod text;
@@ -34,11 +36,13 @@ pub const PROTOCOL_VERSION: u32 = 1;
 pub const FAMILIES: &[(&str, &[method::Description])] = &[
     ("Connection", connection::METHODS),
     ("Sandboxes", sandboxes::METHODS),
+    ("Project", project::METHODS),
     ("Processes", processes::METHODS),
     ("Terminals", terminals::METHODS),
     ("Network", network::METHODS),
     ("Files", files::METHODS),
     ("Changes", changes::METHODS),
+    ("Storage", storage::METHODS),
     ("Approval", approval::METHODS),
     ("Tools", tools::METHODS),
 ];
@@ -52,11 +56,13 @@ pub fn method_names() -> impl Iterator<Item = &'static str> {
 pub fn visit(visitor: &mut impl method::Visitor) {
     connection::visit(visitor);
     sandboxes::visit(visitor);
+    project::visit(visitor);
     processes::visit(visitor);
     terminals::visit(visitor);
     network::visit(visitor);
     files::visit(visitor);
     changes::visit(visitor);
+    storage::visit(visitor);
     approval::visit(visitor);
     tools::visit(visitor);
 }

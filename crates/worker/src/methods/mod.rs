@@ -8,7 +8,9 @@ mod files;
 mod general;
 mod network;
 mod processes;
+mod project;
 mod sandboxes;
+mod storage;
 mod terminals;
 
 pub use self::answer::Answer;
