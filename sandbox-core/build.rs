@@ -19,6 +19,7 @@ const RETURN: u8 = 0x06;
 /// Seccomp's verdicts.
 const ALLOW: u32 = 0x7fff_0000;
 const ERRNO: u32 = 0x0005_0000;
+const NOTIFY: u32 = 0x7fc0_0000;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -43,6 +44,7 @@ struct Rule {
 enum Errno {
     Eperm = 1,
     Eacces = 13,
+    Ebusy = 16,
     Erofs = 30,
     Enosys = 38,
     Eafnosupport = 97,
@@ -70,8 +72,10 @@ fn main() -> Result<()> {
     }
     // Each build shows that the profiles compile for both. The target's is written last, and so is the one that stays.
     known.sort_by_key(|(name, _)| *name == target);
-    let names = ["seccomp", "seccomp-reader", "seccomp-terminal", "seccomp-proxy"];
-    known.iter().try_for_each(|(_, arch)| names.iter().try_for_each(|name| build(name, *arch, &out)))
+    let names = ["seccomp", "seccomp-set-id", "seccomp-reader", "seccomp-terminal", "seccomp-proxy"];
+    known.iter().try_for_each(|(_, arch)| names.iter().try_for_each(|name| build(name, *arch, &out)))?;
+    let notifying = notify_instead_of_eperm(&fs::read(out.join("seccomp-set-id.bpf"))?);
+    Ok(fs::write(out.join("seccomp-set-id-notified.bpf"), notifying)?)
 }
 
 fn build(name: &str, arch: ScmpArch, out: &Path) -> Result<()> {
@@ -201,4 +205,10 @@ fn jump_to_end_instead_of_allowing(program: &mut [u8]) {
             step.copy_from_slice(&instruction(JUMP, 0, after as u32));
         }
     }
+}
+
+/// libseccomp would take this verdict only if the kernel of the machine that builds has it.
+fn notify_instead_of_eperm(program: &[u8]) -> Vec<u8> {
+    let (refuse, notify) = (instruction(RETURN, 0, ERRNO | Errno::Eperm as u32), instruction(RETURN, 0, NOTIFY));
+    program.chunks_exact(8).flat_map(|step| if step == refuse { &notify } else { step }).copied().collect()
 }

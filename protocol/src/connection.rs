@@ -142,6 +142,11 @@ keys! {
         pub offset: Option<u64>,
         /// Only watch: input and signals are refused.
         pub read_only: bool,
+        /// With `run` or `shell`: start it as a shell starts a job, so that `SIGTSTP` can stop it, and send a
+        /// `suspend` frame whenever it stops.
+        pub job_control: bool,
+        /// With `run` or `shell`: more pipes for it, which `descriptor` frames carry.
+        pub descriptors: Vec<crate::stream::Descriptor>,
     }
 }
 

@@ -331,7 +331,7 @@ impl fmt::Display for FileType {
     }
 }
 
-/// Permission bits, written in octal as a string: "0644". No file is ever given a set-id bit.
+/// Permission bits, written in octal as a string: "0644". Only a directory can be given a set-id bit.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
 #[schemars(inline)]

@@ -67,6 +67,9 @@ pub struct RunCommand {
     /// Of each of `args`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub args_encoding: Option<Encoding>,
+    /// Limits, niceness and processors for this command. Default: the daemon's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resources: Option<Resources>,
     /// A label to list processes by.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub agent: Option<String>,
@@ -85,6 +88,51 @@ pub struct RunCommand {
     /// Only an empty one is accepted: a daemon serves its own machine.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target_host: Option<String>,
+}
+
+keys! {
+    /// What `ulimit`, `nice` and `taskset` set. A command gets no more than the daemon has itself.
+    pub struct Resources {
+        /// At most one for each resource.
+        pub limits: Vec<ResourceLimit>,
+        /// From -20 to 19.
+        pub nice: Option<i32>,
+        /// The numbers of the processors to run on.
+        pub cpus: Vec<u32>,
+    }
+}
+
+/// A limit of `setrlimit`, in that call's units.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ResourceLimit {
+    pub resource: Resource,
+    /// Default: unlimited.
+    pub soft: Option<u64>,
+    /// Default: unlimited.
+    pub hard: Option<u64>,
+}
+
+/// The name of an `RLIMIT_` constant.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Resource {
+    As,
+    Core,
+    Cpu,
+    Data,
+    Fsize,
+    Locks,
+    Memlock,
+    Msgqueue,
+    Nice,
+    Nofile,
+    Nproc,
+    Rss,
+    Rtprio,
+    Rttime,
+    Sigpending,
+    Stack,
 }
 
 /// Refuses the two parameters with which other products' tools leave the sandbox or the machine.
@@ -173,7 +221,7 @@ pub enum DenialKind {
     Network,
     Memory,
     Pids,
-    /// Inferred from a failed command's error output: a system call that no sandbox may make.
+    /// Inferred from a failed command's error output or exit code: a system call that no sandbox may make.
     Syscall,
 }
 

@@ -1,5 +1,8 @@
 //! The frames that follow a successful `attach`: a type byte, a big-endian 32-bit length, and that many bytes.
 
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
 use crate::processes::{Outcome, Stream};
 use crate::{Error, Result, Signal};
 
@@ -11,6 +14,32 @@ pub const PAYLOAD_BYTES: usize = 1 << 20;
 /// Input that a client may have sent and not yet seen `Taken`. With the window, a signal never waits
 /// behind input that the command is not reading.
 pub const INPUT_WINDOW: usize = 1 << 20;
+
+/// The most [`Descriptor`]s of one command. A command line seldom has more than two or three.
+pub const MOST_DESCRIPTORS: usize = 32;
+
+/// The numbers that they can have. Shells choose theirs below 256, and some must be left under a limit of 1024.
+pub const DESCRIPTOR_NUMBERS: std::ops::RangeInclusive<u16> = 3..=511;
+
+/// The most bytes that a descriptor frame carries, which is what a pipe holds.
+pub const DESCRIPTOR_BYTES: usize = 64 << 10;
+
+/// A pipe that an attached command has beside its standard streams.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Descriptor {
+    /// From 3 to 511.
+    pub number: u16,
+    pub direction: Direction,
+}
+
+/// Whether the command reads a pipe or writes it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Direction {
+    Input,
+    Output,
+}
 
 /// From the daemon to the client.
 #[derive(Debug, Clone, PartialEq)]
@@ -26,8 +55,12 @@ pub enum Down {
     /// Type 6, the last: the client broke a rule, as JSON.
     Failed(Error),
     /// Type 7, empty, only to the client that opened a terminal: its Ctrl-Z found no shell there to stop the
-    /// program under. The client may stop the program, and itself.
+    /// program under. The client may stop the program, and itself. With `job_control`, also on pipes: the program
+    /// has stopped.
     Suspend,
+    /// Type 8, only for a [`Descriptor`] that the client asked for: its number in 16 bits, then bytes. Of an output,
+    /// they are what the command wrote, and none is its end. Of an input there are none: its last frame is written.
+    Descriptor(u16, Vec<u8>),
 }
 
 /// From the client to the daemon.
@@ -45,6 +78,9 @@ pub enum Up {
     CloseOutput(Stream),
     /// Type 6, empty, the last: leave the process running. Input that came before is written first.
     Detach,
+    /// Type 7: a [`Descriptor`]'s number in 16 bits, then bytes for an input, whose next frame must wait for the
+    /// daemon's answer. A frame with no bytes closes the pipe, in either direction.
+    Descriptor(u16, Vec<u8>),
 }
 
 /// One direction's frames.
@@ -81,6 +117,7 @@ impl Frame for Down {
             Self::Dropped(count) => (5, count.to_be_bytes().into()),
             Self::Failed(error) => (6, serde_json::to_vec(&error).unwrap_or_default()),
             Self::Suspend => (7, Vec::new()),
+            Self::Descriptor(number, bytes) => (8, [&number.to_be_bytes(), &bytes[..]].concat()),
         }
     }
 
@@ -91,6 +128,9 @@ impl Frame for Down {
             5 => Some(Self::Dropped(u64::from_be_bytes(payload.try_into().ok()?))),
             6 => serde_json::from_slice(&payload).ok().map(Self::Failed),
             7 => Some(Self::Suspend),
+            8 => payload
+                .split_first_chunk()
+                .map(|(number, bytes)| Self::Descriptor(u16::from_be_bytes(*number), bytes.into())),
             _ => Some(Self::Output(stream(kind)?, payload)),
         }
     }
@@ -105,6 +145,7 @@ impl Frame for Up {
             Self::Resize { rows, cols } => (4, [rows.to_be_bytes(), cols.to_be_bytes()].concat()),
             Self::CloseOutput(stream) => (5, vec![descriptor(stream)]),
             Self::Detach => (6, Vec::new()),
+            Self::Descriptor(number, bytes) => (7, [&number.to_be_bytes(), &bytes[..]].concat()),
         }
     }
 
@@ -117,6 +158,7 @@ impl Frame for Up {
                 Some(Self::Resize { rows: u16::from_be_bytes([a, b]), cols: u16::from_be_bytes([c, d]) })
             }
             (6, []) => Some(Self::Detach),
+            (7, [a, b, bytes @ ..]) => Some(Self::Descriptor(u16::from_be_bytes([*a, *b]), bytes.into())),
             (5, &[number]) => stream(number).map(Self::CloseOutput),
             _ => None,
         }

@@ -15,7 +15,7 @@ pub use self::steps::{
 };
 use crate::keys::keys;
 use crate::method::{Callers, methods};
-use crate::processes::{Status, Written};
+use crate::processes::{Resources, Status, Written};
 use crate::spec::Spec;
 use crate::{Empty, Encoding, Millis, Pid, Seconds};
 
@@ -66,6 +66,8 @@ keys! {
         pub pagers: bool,
         /// Start a bash or sh exactly as given, without the hooks that `shell_exec` needs.
         pub no_hooks: bool,
+        /// Limits, niceness and processors for the program. Default: the daemon's.
+        pub resources: Option<Resources>,
         /// A label to list processes by.
         pub agent: Option<String>,
         /// Open it in this sandbox: an id or a name.

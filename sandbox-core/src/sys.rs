@@ -2,7 +2,7 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
@@ -110,6 +110,16 @@ pub fn load_seccomp(program: &[u8]) -> io::Result<()> {
     let header = bpf_header(program)?;
     // SAFETY: the kernel copies the instructions that `header` counts, at any alignment, before it returns.
     check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &raw const header) }).map(drop)
+}
+
+/// As [`load_seccomp`], and returns the filter's listener. Once that has received a call, only a fatal signal ends it.
+pub fn load_seccomp_with_listener(program: &[u8]) -> io::Result<OwnedFd> {
+    let header = bpf_header(program)?;
+    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    // SAFETY: as in `load_seccomp`.
+    let fd = check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const header) })?;
+    // SAFETY: the kernel has just made this descriptor, close-on-exec, and nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
 }
 
 /// Attaches a packet filter, given as the bytes of its instructions.

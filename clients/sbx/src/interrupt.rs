@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SignalFd, siginfo};
 use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::Pid;
 use sandboxd_protocol::processes::Outcome;
 
 use crate::output;
@@ -109,7 +110,19 @@ impl Watch {
 
 /// Whether SIGHUP is set to be ignored. A signalfd receives a blocked signal even then, so the caller has to check.
 pub fn is_under_nohup() -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    ignored.is_some_and(|mask| mask & 1 == 1)
+    is_ignored_by(rustix::process::getpid(), Signal::SIGHUP)
+}
+
+pub fn is_ignored_by(process: Pid, signal: Signal) -> bool {
+    let ignored = status_field(process, "SigIgn:").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
+    ignored.is_some_and(|mask| mask >> (signal as u32 - 1) & 1 == 1)
+}
+
+/// The rest of the line in `/proc/PID/status` that starts with `name`.
+pub fn status_field(process: Pid, name: &str) -> Option<String> {
+    // Where /proc is another PID namespace's, only `self` is sure to be this process.
+    let directory =
+        if process == rustix::process::getpid() { "self".to_owned() } else { process.as_raw_nonzero().to_string() };
+    let status = std::fs::read(format!("/proc/{directory}/status")).ok()?;
+    String::from_utf8_lossy(&status).lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
 }

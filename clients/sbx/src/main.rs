@@ -7,6 +7,7 @@ mod context;
 mod daemon;
 mod doctor;
 mod files;
+mod inherit;
 mod interrupt;
 mod mcp;
 mod output;
@@ -18,6 +19,8 @@ mod run;
 mod run_result;
 mod sandboxes;
 mod spec;
+#[allow(unsafe_code)]
+mod sys;
 mod terminal;
 mod workspace;
 

@@ -18,6 +18,7 @@ use sandboxd_protocol::Signal;
 use sandboxd_protocol::processes::{Outcome, Stream};
 use sandboxd_protocol::stream::{Down, INPUT_WINDOW, Up};
 
+use crate::inherit::{Inherited, job};
 use crate::interrupt::{self, Watch};
 use crate::output;
 
@@ -38,20 +39,23 @@ pub enum Sink {
 
 /// What the threads share.
 struct Link {
-    writer: Mutex<FrameWriter>,
+    writer: Arc<Mutex<FrameWriter>>,
+    job_control: bool,
     /// Bytes of input that were sent and that the daemon has not acknowledged yet.
     in_window: Mutex<usize>,
     room: Condvar,
 }
 
 /// Relays input, output and signals until the command ends. Returns how it did, and the code to exit with.
-pub fn drive(client: Client, sink: &mut Sink) -> Result<(Outcome, u8)> {
+pub fn drive(client: Client, sink: &mut Sink, inherited: &mut Inherited) -> Result<(Outcome, u8)> {
     let (mut reader, writer) = client.into_frames()?;
-    let link = Arc::new(Link { writer: writer.into(), in_window: 0.into(), room: Condvar::new() });
+    let (writer, job_control) = (Arc::new(Mutex::new(writer)), inherited.job_control);
+    let link = Arc::new(Link { writer, job_control, in_window: 0.into(), room: Condvar::new() });
     let forwarded: SigSet = interrupt::SIGNALS.into_iter().chain(OTHER_FORWARDED).collect();
     // With SIGTTIN blocked, reading the terminal from the background fails and does not stop the job.
     (forwarded | Raw::SIGTTIN).thread_block()?;
     let signals = SignalFd::with_flags(&forwarded, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+    inherited.descriptors.start(&link.writer)?;
     let has_input = !rustix::fs::fstat(io::stdin()).is_ok_and(|input| is_null(&input));
     if !has_input {
         link.send(Up::EndOfInput);
@@ -68,6 +72,7 @@ pub fn drive(client: Client, sink: &mut Sink) -> Result<(Outcome, u8)> {
     loop {
         match first.take().map_or_else(|| reader.receive(), Ok)? {
             Down::Output(stream, bytes) => {
+                inherited.complaints.hear(stream, &bytes);
                 if let Err(cause) = interrupt::writing(|| sink.take(stream, &bytes)) {
                     link.send(Up::CloseOutput(stream));
                     failure = failure.or(Some(cause).filter(|cause| cause.kind() != io::ErrorKind::BrokenPipe));
@@ -81,9 +86,13 @@ pub fn drive(client: Client, sink: &mut Sink) -> Result<(Outcome, u8)> {
                 // The command's own writes succeeded, so only `sbx` can report that the output was lost.
                 failure
                     .map_or(Ok(()), |cause| Err(sandboxd_protocol::Error::io("write the command's output", cause)))?;
+                inherited.descriptors.finish()?;
                 let code = interrupt::exit_code(&outcome);
                 return Ok((outcome, code));
             }
+            Down::Descriptor(number, bytes) => inherited.descriptors.receive(number, &bytes, &link.writer),
+            // The signal thread takes it from here.
+            Down::Suspend if job_control => job::ask_to_stop()?,
             Down::Dropped(_) | Down::Failed(_) | Down::Suspend => {}
         }
     }
@@ -122,10 +131,14 @@ impl Link {
                 continue;
             }
             interrupt::note(&caught);
-            // The command has no terminal, and the kernel does not let SIGTSTP stop such a job.
+            // The command must stop with us, and unless it is a job the kernel does not let SIGTSTP stop it.
             let sent = if signal == Raw::SIGTSTP { Raw::SIGSTOP } else { signal };
             Signal::from_number(sent as i32).into_iter().for_each(|sent| self.send(Up::Signal(sent)));
-            if sent == Raw::SIGSTOP {
+            if sent == Raw::SIGSTOP && self.job_control {
+                job::stop();
+                // For the command, if we were not stopped after all. If we were, one is pending and they merge.
+                let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::CONT);
+            } else if sent == Raw::SIGSTOP {
                 let _ = nix::sys::signal::raise(sent);
             }
         }

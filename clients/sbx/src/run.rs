@@ -15,6 +15,8 @@ use sandboxd_protocol::terminals::OpenShell;
 use sandboxd_protocol::{Encoding, Seconds};
 
 use crate::context::Context;
+use crate::inherit::missing::Complaints;
+use crate::inherit::{Inherited, make, resources};
 use crate::relay::{self, Sink};
 use crate::spec::{self, PlaceArgs, SpecArgs};
 use crate::terminal::{self, Role, TerminalArgs};
@@ -54,6 +56,9 @@ struct CommandArgs {
     /// Kill it after this long, such as 30s, and exit with 124
     #[arg(long, value_name = "DURATION", value_parser = spec::duration)]
     timeout: Option<Duration>,
+    /// Relay this descriptor of yours too, as a pipe, such as 3 for `3>FILE`. `<(…)` and `>(…)` need no flag
+    #[arg(long, value_name = "N", conflicts_with = "detach", value_parser = clap::value_parser!(u16).range(3..))]
+    fd: Vec<u16>,
     /// A label to find it by in `sbx ps`
     #[arg(long, value_name = "LABEL")]
     agent: Option<String>,
@@ -82,7 +87,9 @@ impl Exec {
 }
 
 impl CommandArgs {
-    fn run(self, context: &Context, client: Client, request: RunCommand) -> Result<u8> {
+    fn run(self, context: &Context, client: Client, mut request: RunCommand) -> Result<u8> {
+        let env = request.sandbox.as_mut().map(|spec| &mut spec.env.set).or(request.env.as_mut());
+        env.into_iter().for_each(|env| make::pass_flags(env, &self.words));
         let (program, args) = self.words.split_first().ok_or_else(|| anyhow!("name a command after `--`"))?;
         let encoding = if args.iter().all(|arg| arg.to_str().is_some()) { Encoding::Utf8 } else { Encoding::Base64 };
         let request = RunCommand {
@@ -99,6 +106,11 @@ impl CommandArgs {
         let is_asked = self.tty || self.terminal.record.is_some();
         let is_text = encoding == Encoding::Utf8;
         ensure!(is_text || !is_asked, "on a terminal, arguments must be UTF-8; run it with -T");
+        let inherited = if self.detach {
+            Inherited { complaints: Complaints::after_checking(&self.words), ..Inherited::default() }
+        } else {
+            Inherited::for_command(&self.words, &self.fd)?
+        };
         if is_asked || (is_text && !self.no_tty && !self.detach && !context.json && terminal::is_expected()) {
             let RunCommand { command, args, cwd, env, agent, sandbox, sandbox_id, .. } = request;
             // A terminal's own defaults would win over the sandbox's variables.
@@ -108,13 +120,22 @@ impl CommandArgs {
             let opened = if self.detach {
                 self.terminal.open_detached(context, client, request, limit)
             } else {
-                self.terminal.open(context, client, request, limit, Role::Command)
+                self.terminal.open(context, client, request, limit, Role::Command, inherited)
             };
             opened.or_else(|error| terminal::failed_to_start(context, sandbox_id, error))
         } else if self.detach {
-            detach(context, client, &RunCommand { wait: Some(false), kill_after_secs: limit, ..request })
+            detach(
+                context,
+                client,
+                &RunCommand { wait: Some(false), kill_after_secs: limit, resources: resources::own(), ..request },
+            )
         } else {
-            foreground(context, client, RunCommand { timeout_secs: limit, ..request })
+            foreground(
+                context,
+                client,
+                RunCommand { timeout_secs: limit, resources: resources::own(), ..request },
+                inherited,
+            )
         }
     }
 }
@@ -130,17 +151,25 @@ fn detach(context: &Context, mut client: Client, request: &RunCommand) -> Result
     Ok(output::exit_code(&ran.outcome))
 }
 
-fn foreground(context: &Context, mut client: Client, request: RunCommand) -> Result<u8> {
+fn foreground(context: &Context, mut client: Client, request: RunCommand, mut inherited: Inherited) -> Result<u8> {
     // Through one pipe, the two streams keep the order in which they were written.
     let file = |fd| rustix::fs::fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
     let merge_stderr = Some(!context.json && file(io::stdout().as_fd()) == file(io::stderr().as_fd()));
-    let attach = Attach { run: Some(Box::new(RunCommand { merge_stderr, ..request })), ..Attach::default() };
+    inherited.complaints.is_merged = merge_stderr == Some(true);
+    let (job_control, descriptors) = (inherited.job_control, inherited.descriptors.list());
+    let attach = Attach {
+        run: Some(Box::new(RunCommand { merge_stderr, ..request })),
+        job_control,
+        descriptors,
+        ..Attach::default()
+    };
     let set_id =
         |attach: &mut Attach, id: String| attach.run.iter_mut().for_each(|run| run.approval_id = Some(id.clone()));
     let attached = approval::call(&mut client, attach, set_id)?;
     output::warn(&attached.warnings);
 
     let mut sink = if context.json { Sink::buffers() } else { Sink::Streams };
-    let (outcome, code) = relay::drive(client, &mut sink)?;
+    let (outcome, code) = relay::drive(client, &mut sink, &mut inherited)?;
+    inherited.complaints.explain(&outcome);
     run_result::report(context, attached, outcome, sink).map(|()| code)
 }

@@ -9,6 +9,11 @@ pub enum Action<'a> {
         program: &'a str,
         args: &'a [Vec<u8>],
     },
+    /// One command that a client runs on a terminal of its own, as `sbx run` does.
+    ProgramOnTerminal {
+        program: &'a str,
+        args: &'a [Vec<u8>],
+    },
     ShellExec {
         session_id: &'a str,
         line: &'a str,

@@ -9,6 +9,8 @@ use sha2::{Digest, Sha256};
 use crate::action::{Action, FileChange};
 use crate::classify::{Analysis, Arg, Classifier, Part, Role};
 
+const OPEN_SHELL: &str = "open_shell";
+
 #[derive(Debug, Clone, Copy)]
 pub struct Call<'a> {
     /// The sandbox's id. For one that is made for this call, `None`, and its spec goes in `binding`.
@@ -40,9 +42,9 @@ impl<'a> Call<'a> {
 
     pub(crate) fn method(&self) -> &'a str {
         match self.action {
-            Action::Line(_) | Action::Program { .. } => "run_command",
+            Action::Line(_) | Action::Program { .. } | Action::ProgramOnTerminal { .. } => "run_command",
             Action::ShellExec { .. } => "shell_exec",
-            Action::OpenShell { .. } => "open_shell",
+            Action::OpenShell { .. } => OPEN_SHELL,
             Action::File(change) => change.method,
             Action::Apply { .. } => "apply_changes",
         }
@@ -56,8 +58,8 @@ impl<'a> Call<'a> {
         let mut classifier = Classifier::new(self.cwd);
         self.variables().for_each(|(name, value)| classifier.set_variable(name, value));
         self.input.into_iter().for_each(|input| classifier.set_input(input));
-        let method_part = |class, why: String| Part {
-            words: vec![Arg::exact(self.method())],
+        let method_part = |method: &str, class, why: String| Part {
+            words: vec![Arg::exact(method)],
             elevated_by: None,
             class,
             why,
@@ -69,20 +71,30 @@ impl<'a> Call<'a> {
             Action::Line(line) | Action::ShellExec { line, .. } => classifier.line(line),
             Action::Program { program, args } => classifier.program(program, args),
             Action::File(change) => classifier.file_method(change),
-            Action::OpenShell { program, args } => {
+            Action::OpenShell { program, args } | Action::ProgramOnTerminal { program, args } => {
                 let mut analysis = classifier.program(program, args);
-                analysis.parts.iter_mut().for_each(|part| part.role = Role::Shadow);
-                analysis.parts.insert(0, method_part(Class::Mutating, "takes keys that cannot be classified".into()));
+                let terminal = method_part(OPEN_SHELL, Class::Mutating, "takes keys that cannot be classified".into());
+                analysis.runs_keys =
+                    matches!(self.action, Action::OpenShell { .. }) || analysis.parts.iter().any(Part::is_interactive);
+                if analysis.runs_keys {
+                    analysis.parts.iter_mut().for_each(|part| part.role = Role::Shadow);
+                    analysis.parts.insert(0, terminal);
+                } else {
+                    // A `deny` rule for `open_shell` holds for every terminal.
+                    analysis.parts.push(Part { class: Class::ReadOnly, role: Role::Shadow, ..terminal });
+                }
                 analysis
             }
             Action::Apply { sensitive, .. } => {
                 let part = match sensitive.first() {
-                    Some(path) => {
-                        method_part(Class::Dangerous, format!("changes `{path}`, which the host may execute"))
-                    }
-                    None => method_part(Class::Mutating, "changes the host's files".into()),
+                    Some(path) => method_part(
+                        self.method(),
+                        Class::Dangerous,
+                        format!("changes `{path}`, which the host may execute"),
+                    ),
+                    None => method_part(self.method(), Class::Mutating, "changes the host's files".into()),
                 };
-                Analysis { parts: vec![part], parsed: true, directory: String::new() }
+                Analysis { parts: vec![part], parsed: true, runs_keys: false, directory: String::new() }
             }
         }
     }
@@ -91,7 +103,9 @@ impl<'a> Call<'a> {
     pub(crate) fn command_text(&self) -> String {
         let words: Vec<std::borrow::Cow<str>> = match self.action {
             Action::Line(line) | Action::ShellExec { line, .. } => return line.into(),
-            Action::Program { program, args } | Action::OpenShell { program, args } => {
+            Action::Program { program, args }
+            | Action::ProgramOnTerminal { program, args }
+            | Action::OpenShell { program, args } => {
                 [program.into()].into_iter().chain(args.iter().map(|arg| String::from_utf8_lossy(arg))).collect()
             }
             Action::File(FileChange { method, path, from, options, .. }) => {
@@ -120,10 +134,13 @@ impl<'a> Call<'a> {
         add(&mut self.cwd.into_iter().map(str::as_bytes));
         add(&mut self.variables().flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()]));
         add(&mut self.input.into_iter());
+        add(&mut matches!(self.action, Action::ProgramOnTerminal { .. }).then_some(OPEN_SHELL.as_bytes()).into_iter());
         match self.action {
             Action::Line(_) | Action::File(_) => add(&mut [self.command_text().as_bytes()].into_iter()),
             Action::ShellExec { session_id, line } => add(&mut [session_id, line].into_iter().map(str::as_bytes)),
-            Action::Program { program, args } | Action::OpenShell { program, args } => {
+            Action::Program { program, args }
+            | Action::ProgramOnTerminal { program, args }
+            | Action::OpenShell { program, args } => {
                 add(&mut [program.as_bytes()].into_iter());
                 add(&mut args.iter().map(Vec::as_slice));
             }
@@ -149,7 +166,9 @@ impl<'a> Call<'a> {
             Action::ShellExec { session_id, line } => {
                 (entry.session_id, entry.command) = (Some(session_id.into()), Some(line.into()));
             }
-            Action::Program { program, args } | Action::OpenShell { program, args } => {
+            Action::Program { program, args }
+            | Action::ProgramOnTerminal { program, args }
+            | Action::OpenShell { program, args } => {
                 entry.command = Some(program.into());
                 entry.args = Some(args.iter().map(|arg| String::from_utf8_lossy(arg).into()).collect());
             }
@@ -160,7 +179,7 @@ impl<'a> Call<'a> {
         }
         entry.event = match self.action {
             Action::Line(_) | Action::Program { .. } | Action::ShellExec { .. } => AuditEvent::Command,
-            Action::OpenShell { .. } => AuditEvent::Terminal,
+            Action::OpenShell { .. } | Action::ProgramOnTerminal { .. } => AuditEvent::Terminal,
             Action::File(_) => AuditEvent::File,
             Action::Apply { .. } => AuditEvent::Apply,
         };

@@ -103,7 +103,7 @@ impl Policy {
             None => verdict(Decision::Ask, Reason::Mutating, summary(), None),
             Some(part) => {
                 let (reason, prefixes) = match call.action {
-                    Action::OpenShell { .. } => (Reason::Terminal, Vec::new()),
+                    _ if analysis.runs_keys => (Reason::Terminal, Vec::new()),
                     Action::Apply { .. } => (Reason::Mutating, Vec::new()),
                     _ => (Reason::Mutating, prefixes(&open, call.workspace)),
                 };

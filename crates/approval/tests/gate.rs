@@ -90,6 +90,32 @@ fn rules_and_modes_decide_in_order() {
 }
 
 #[test]
+fn a_command_on_a_terminal_is_judged_as_on_pipes_unless_it_runs_what_is_typed() {
+    let (gate, _directory) = gate();
+    let reason = |line: &str, deny: &[&str]| {
+        let (program, args) = (line.split(' ').next().unwrap(), Vec::from_iter(line.split(' ').skip(1).map(Vec::from)));
+        let call = Call::new(None, "/w", Action::ProgramOnTerminal { program, args: &args });
+        gate.check(&policy(Mode::Ask, &["cargo test", "bash", "python3", "env", "sqlite3"], deny), &call)
+            .unwrap()
+            .reason
+    };
+    for (line, expected) in [
+        ("ls -l", Reason::ReadOnly),
+        ("sh -c ls", Reason::ReadOnly),
+        ("cargo test --lib", Reason::AllowRule),
+        ("python3 script.py", Reason::AllowRule),
+        ("touch a", Reason::Mutating),
+        ("reboot", Reason::Dangerous),
+    ] {
+        assert_eq!(reason(line, &[]), expected, "{line}");
+    }
+    for line in ["bash", "bash -l", "env bash", "sh -c bash", "python3", "python3 -i script.py", "sqlite3 a.db"] {
+        assert_eq!(reason(line, &[]), Reason::Terminal, "{line}");
+    }
+    assert_eq!([reason("ls", &["ls"]), reason("ls", &["open_shell"])], [Reason::DenyRule; 2]);
+}
+
+#[test]
 fn terminals_files_and_applies_are_gated() {
     let (gate, _directory) = gate();
     let (paths, reboot) = ([".envrc".to_owned()], [b"-c".to_vec(), b"reboot".to_vec()]);

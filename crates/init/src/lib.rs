@@ -5,6 +5,8 @@
 mod child_events;
 pub mod files;
 pub mod input_wait;
+mod job_control;
+mod limits;
 pub mod messages;
 mod pid1;
 pub mod placeholders;
@@ -12,6 +14,8 @@ mod proc_stat;
 mod process_tree;
 pub mod read_only;
 mod reaper;
+mod resources;
+mod set_id;
 mod spawn;
 #[allow(unsafe_code)]
 mod sys;

@@ -3,6 +3,7 @@
 use std::ffi::CString;
 use std::io;
 
+use sandboxd_protocol::processes::{Resource, ResourceLimit};
 use serde::{Deserialize, Serialize};
 
 /// A worker's name for one of init's children, or for an order.
@@ -36,6 +37,8 @@ pub enum Role {
     Files,
     /// Makes the `placeholders::Changes` that it is sent, and answers with their `placeholders::Errors`.
     Placeholders,
+    /// Gives directories their set-id modes for one reaper. It is the reaper that asks for it.
+    ModeSetter,
 }
 
 /// From init to the worker.
@@ -57,7 +60,7 @@ pub enum Report {
 /// From the worker to a reaper.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Start a command. With `Streams::Given`, its three descriptors come with this.
+    /// Start a command. With this come its three descriptors, for `Streams::Given`, and then its further ones.
     Spawn(Spawn),
     /// Signal the command's process group.
     Signal(i32),
@@ -80,6 +83,37 @@ pub struct Spawn {
     pub env: Vec<CString>,
     pub cwd: CString,
     pub streams: Streams,
+    /// The numbers of its descriptors above 2.
+    pub descriptors: Vec<u16>,
+    pub resources: Resources,
+    pub grouping: Grouping,
+}
+
+/// The protocol's `Resources`, whose optional keys this channel's encoding cannot carry.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Resources {
+    pub limits: Vec<ResourceLimit>,
+    pub nice: Option<i32>,
+    pub cpus: Vec<u32>,
+}
+
+/// Something of `Resources` that a command did not get, with what it has instead.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cut {
+    /// A soft limit.
+    Limit(Resource, u64),
+    Nice(i32),
+    /// None of its processors is the daemon's.
+    Cpus,
+}
+
+/// What a command leads, beside its process group.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Grouping {
+    #[default]
+    Session,
+    /// It is a job in its reaper's session, and `Event::Stopped` is sent when it stops.
+    Job,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -96,7 +130,7 @@ pub enum Streams {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Event {
     /// The command runs.
-    Started,
+    Started(Vec<Cut>),
     Failed(Failed),
     Exited(Exit),
     Usage(Usage),
@@ -104,6 +138,8 @@ pub enum Event {
     Input(crate::input_wait::InputWait),
     /// Whether the command neither catches nor ignores `SIGTSTP`.
     StopsByDefault(bool),
+    /// A job has stopped, and not because the worker had it sent `SIGSTOP`.
+    Stopped,
 }
 
 /// Why a command did not start.

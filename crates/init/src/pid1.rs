@@ -24,10 +24,15 @@ use serde::de::DeserializeOwned;
 
 use crate::child_events::ChildEvents;
 use crate::messages::{Event, Failed, Key, Order, Report, Request, Role, Step, Usage};
-use crate::{files, placeholders, process_tree, read_only, reaper};
+use crate::reaper::Confinement;
+use crate::set_id::{self, SetterRequests};
+use crate::{files, placeholders, process_tree, reaper};
 
 /// How soon to look again while killed processes are still dying.
 const SWEEP_AGAIN: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
+
+/// Of a child that the worker does not know.
+const NO_KEY: Key = Key::MAX;
 
 /// Serves the worker on `channel` until it closes. Returning ends every process in the sandbox.
 pub fn run(confined: Confined<'_>) -> io::Result<()> {
@@ -36,12 +41,21 @@ pub fn run(confined: Confined<'_>) -> io::Result<()> {
     let mut watches_network = true;
     let channel = Channel::<Report, Order>::from(channel.try_clone_to_owned()?);
     let child_events = ChildEvents::watch(SigSet::empty())?;
-    let mut init =
-        Init { alone, oom_score, descriptor_limit, children: HashMap::new(), ending: Vec::new(), has_strays: false };
+    let (from_reapers, setter_requests) = SetterRequests::pair()?;
+    let mut init = Init {
+        alone,
+        oom_score,
+        descriptor_limit,
+        setter_requests,
+        children: HashMap::new(),
+        ending: Vec::new(),
+        has_strays: false,
+    };
     loop {
-        let sockets = [&[channel.as_fd()][..], if watches_network { &network[..] } else { &[] }].concat();
+        let sockets =
+            [&[channel.as_fd(), from_reapers.as_fd()][..], if watches_network { &network[..] } else { &[] }].concat();
         let readable = child_events.wait(&sockets, init.has_strays.then_some(&SWEEP_AGAIN))?;
-        if readable[1..].contains(&true) {
+        if readable[2..].contains(&true) {
             watches_network = false;
             channel.send(&Report::NetworkUsed, &[])?;
         }
@@ -64,6 +78,11 @@ pub fn run(confined: Confined<'_>) -> io::Result<()> {
                 None => return Ok(()),
             }
         }
+        if readable[1]
+            && let Ok(Some(((), mut fds))) = from_reapers.receive()
+        {
+            fds.pop().into_iter().for_each(|fd| init.start(NO_KEY, Role::ModeSetter, fd));
+        }
         init.reap();
         if !init.has_strays {
             for (key, usage) in init.ending.drain(..) {
@@ -77,6 +96,8 @@ struct Init {
     alone: SingleThreaded,
     oom_score: OomScore,
     descriptor_limit: Rlimit,
+    /// The end that reapers get.
+    setter_requests: SetterRequests,
     children: HashMap<Pid, Key>,
     /// Trees that the worker is waiting to see gone.
     ending: Vec<(Key, Usage)>,
@@ -90,28 +111,32 @@ impl Init {
         // If this cannot be sent either, the worker sees the channel close.
         let report = |error: io::Error| drop(channel.send(&Event::Failed(Failed::new(Step::Prepare, &error)), &[]));
         let body = || match rustix::process::setrlimit(Resource::Nofile, self.descriptor_limit).map(|()| role)? {
-            Role::Reaper => reaper::run(self.alone, &channel),
-            Role::ReadOnlyReaper => match read_only::restrict() {
-                Ok(()) => reaper::run(self.alone, &channel),
+            Role::Reaper => match set_id::restrict(&self.setter_requests) {
+                Ok(listener) => reaper::run(self.alone, &channel, Confinement::Applied(listener)),
                 Err(_) => {
                     report(rustix::io::Errno::PERM.into());
                     Ok(())
                 }
             },
+            Role::ReadOnlyReaper => reaper::run(self.alone, &channel, Confinement::ReadOnlyDue),
+            Role::ModeSetter => set_id::run_setter(self.alone, channel.as_fd()),
             Role::Files => answer_once(channel.as_fd(), files::perform),
             Role::Placeholders => {
                 let root = File::open("/")?;
                 answer_once(channel.as_fd(), |changes| placeholders::change(root.as_fd(), changes))
             }
         };
-        let child = sys::Child { namespaces: CloneFlags::empty(), cgroup: None, keep: &[channel.as_fd()] };
+        let keep = Vec::from_iter(
+            [channel.as_fd()].into_iter().chain((role == Role::Reaper).then(|| self.setter_requests.as_fd())),
+        );
+        let child = sys::Child { namespaces: CloneFlags::empty(), cgroup: None, keep: &keep };
         if !self.children.is_empty() {
             // The fork may be what reaches the memory limit. See `OomScore`.
             crate::sys::unmap_code_pages();
         }
         match self.oom_score.raised(|| sys::fork(self.alone, &child, || body().map_or(1, |()| 0))) {
             Ok(pid) => drop(self.children.insert(pid, key)),
-            Err(_) if matches!(role, Role::Files | Role::Placeholders) => {}
+            Err(_) if matches!(role, Role::Files | Role::Placeholders | Role::ModeSetter) => {}
             Err(error) => report(error),
         }
     }

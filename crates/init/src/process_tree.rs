@@ -25,7 +25,7 @@ pub fn kill_strays(kept: impl Fn(Pid) -> bool) -> bool {
     let strays = below(Pid::INIT, kept);
     for (pid, stray) in &strays {
         // Either may have gone already. A group is killed at one stroke, so its members cannot fork their way out.
-        // Every command has a session of its own, so only init and the reapers are in group 1, where -1 means all.
+        // No command is in init's session, so only init and its children are in group 1, where -1 means all.
         if let Some(group) = stray.group.filter(|group| !group.is_init()) {
             let _ = rustix::process::kill_process_group(group, Signal::KILL);
         }

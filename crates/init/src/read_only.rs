@@ -1,5 +1,7 @@
 //! The extra confinement of a command that is trusted only to read: no writes to any grant, and no connections.
 
+use std::os::fd::BorrowedFd;
+
 use rustix::fs::{Mode, OFlags};
 use sandbox_core::confine::landlock::{self, Rights};
 use sandbox_core::confine::seccomp::{self, Filter};
@@ -10,8 +12,8 @@ use sandboxd_protocol::{Error, Result};
 /// The one directory in which a read-only command can write. `/tmp` will not do, as a workspace can be below it.
 pub const SCRATCH_DIR: &str = "/run/sbx-tmp";
 
-/// Restricts this process, which is in a sandbox already, and its children.
-pub fn restrict() -> Result<()> {
+/// Restricts this process, which is in a sandbox already, and its children. They can use `terminal`, and no other.
+pub fn restrict(terminal: Option<BorrowedFd<'_>>) -> Result<()> {
     let abi = landlock::usable_abi(Need::Required)?.ok_or_else(|| Error::unsupported("Landlock is missing"))?;
     // If an earlier command has put something else there, opening it fails.
     let _ = rustix::fs::mkdir(SCRATCH_DIR, Mode::from(0o700));
@@ -22,6 +24,7 @@ pub fn restrict() -> Result<()> {
     let devices =
         ["/dev/null", "/dev/zero", "/dev/full", "/dev/tty"].map(|path| open(path, OFlags::empty(), Rights::Use));
     let dirs = [open("/", OFlags::DIRECTORY, Rights::Read), open(SCRATCH_DIR, OFlags::DIRECTORY, Rights::Data)];
-    landlock::restrict(abi, dirs.into_iter().chain(devices).collect::<Result<Vec<_>>>()?)?;
+    let terminal = terminal.map(|slave| Ok((slave.try_clone_to_owned().step("keep the terminal")?, Rights::Use)));
+    landlock::restrict(abi, dirs.into_iter().chain(devices).chain(terminal).collect::<Result<Vec<_>>>()?)?;
     seccomp::load(Filter::Reader)
 }

@@ -1,66 +1,115 @@
-//! Starts one command: in a session of its own, with default signal handling and descriptors 0 to 2 only.
+//! Starts one command: in a process group of its own, with default signal handling and only its own descriptors.
 
 use std::ffi::{CStr, CString};
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 
-use nix::fcntl::OFlag;
-use nix::spawn::{PosixSpawnAttr, PosixSpawnFileActions, PosixSpawnFlags};
-use nix::sys::signal::SigSet;
 use rustix::fs::Access;
 use rustix::io::Errno;
 use rustix::process::Pid;
 use rustix::pty::OpenptFlags;
 use rustix::termios::{InputModes, OptionalActions, Winsize};
+use sandbox_core::sys::SingleThreaded;
 
-use crate::messages::{Failed, Spawn, Step, Streams};
+use crate::messages::{Failed, Grouping, Spawn, Step, Streams};
+use crate::resources::Granted;
+use crate::sys;
 
-pub struct Started {
-    pub pid: Pid,
-    /// The master and the slave of its terminal, if it has one.
-    pub terminal: Vec<OwnedFd>,
+/// What a command is to have open.
+pub struct Descriptors {
+    /// Each with the number that it is to get. None has such a number now, so placing one cannot close another.
+    numbered: Vec<(OwnedFd, RawFd)>,
+    has_terminal: bool,
 }
 
-pub fn start(command: &Spawn, streams: Vec<OwnedFd>) -> Result<Started, Failed> {
-    let failed = |step| move |error: io::Error| Failed::new(step, &error);
-    let (actions, terminal) = connect(command.streams, &streams).map_err(failed(Step::Prepare))?;
-    rustix::process::chdir(&command.cwd).map_err(io::Error::from).map_err(failed(Step::EnterDirectory))?;
+impl Descriptors {
+    /// Also returns the master and the slave of a new terminal, for the worker.
+    pub fn open(command: &Spawn, mut given: Vec<OwnedFd>) -> io::Result<(Self, Vec<OwnedFd>)> {
+        let mut for_worker = Vec::new();
+        if let Streams::Terminal { rows, cols } = command.streams {
+            let (master, slave) = open_terminal(rows, cols)?;
+            given.splice(..0, [slave.try_clone()?, slave.try_clone()?, slave]);
+            // The terminal helper may open no device, and must not share the flags of the command's open file.
+            let slave = rustix::pty::ioctl_tiocgptpeer(&master, TERMINAL_FLAGS)?;
+            for_worker = vec![master, slave];
+        }
+        let numbers = Vec::from_iter((0..3).chain(command.descriptors.iter().map(|number| RawFd::from(*number))));
+        if given.len() != numbers.len() {
+            return Err(Errno::MFILE.into());
+        }
+        if let Some(highest) = command.descriptors.iter().max() {
+            for fd in &mut given {
+                *fd = rustix::io::fcntl_dupfd_cloexec(&fd, RawFd::from(*highest) + 1)?;
+            }
+        }
+        Ok((
+            Self { numbered: given.into_iter().zip(numbers).collect(), has_terminal: !for_worker.is_empty() },
+            for_worker,
+        ))
+    }
+
+    pub fn terminal(&self) -> Option<BorrowedFd<'_>> {
+        self.numbered.first().filter(|_| self.has_terminal).map(|(slave, _)| slave.as_fd())
+    }
+}
+
+pub fn start(
+    alone: SingleThreaded,
+    command: &Spawn,
+    descriptors: &Descriptors,
+    granted: &Granted,
+) -> Result<Pid, Failed> {
+    rustix::process::chdir(&command.cwd).map_err(|cause| Failed::new(Step::EnterDirectory, &cause.into()))?;
+    // This runs in the child, where every signal is still blocked.
+    let prepare = || {
+        enter_group(command.grouping, descriptors.terminal())?;
+        descriptors.numbered.iter().try_for_each(|(fd, number)| sys::place_descriptor(fd.as_fd(), *number))?;
+        granted.apply()
+    };
+    let spawn = |path: &CStr, first: &[&CStr]| {
+        let args: Vec<&CStr> = first.iter().copied().chain(command.args.iter().map(CString::as_c_str)).collect();
+        sys::spawn(alone, path, &args, &command.env, &prepare)
+    };
     let mut result = Err(Errno::NOENT.into());
     for name in &command.programs {
-        result = find(name, &command.env).and_then(|path| execute(&path, name, command, &actions));
+        result = find(name, &command.env).and_then(|path| match spawn(&path, &[name]) {
+            // Shells and `execvp` take a text file without `#!` for a shell script.
+            Err(Errno::NOEXEC) if is_text(&path) => Ok(spawn(c"/bin/sh", &[c"sh", &path])?),
+            other => Ok(other?),
+        });
         if !result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
             break;
         }
     }
-    let pid = result.map_err(failed(Step::Execute))?;
-    Ok(Started { pid, terminal })
+    result.map_err(|error| Failed::new(Step::Execute, &error))
 }
 
-fn connect(kind: Streams, given: &[OwnedFd]) -> io::Result<(PosixSpawnFileActions, Vec<OwnedFd>)> {
-    let mut actions = PosixSpawnFileActions::init()?;
-    match (kind, given) {
-        (Streams::Given, [_, _, _]) => {
-            given.iter().zip(0..).try_for_each(|(fd, number)| actions.add_dup2(fd.as_raw_fd(), number))?;
-            Ok((actions, Vec::new()))
+const TERMINAL_FLAGS: OpenptFlags = OpenptFlags::RDWR.union(OpenptFlags::NOCTTY).union(OpenptFlags::CLOEXEC);
+
+/// Returns the master and the slave.
+fn open_terminal(rows: u16, cols: u16) -> io::Result<(OwnedFd, OwnedFd)> {
+    let master = rustix::pty::openpt(TERMINAL_FLAGS);
+    // POSIX has `EAGAIN` for "no terminal left", which would be taken for the limit on processes.
+    let master = master.map_err(|cause| if cause == Errno::AGAIN { Errno::NOSPC } else { cause })?;
+    rustix::pty::unlockpt(&master)?;
+    rustix::termios::tcsetwinsize(&master, Winsize { ws_row: rows, ws_col: cols, ws_xpixel: 0, ws_ypixel: 0 })?;
+    let mut modes = rustix::termios::tcgetattr(&master)?;
+    modes.input_modes |= InputModes::IUTF8;
+    rustix::termios::tcsetattr(&master, OptionalActions::Now, &modes)?;
+    let slave = rustix::pty::ioctl_tiocgptpeer(&master, TERMINAL_FLAGS)?;
+    Ok((master, slave))
+}
+
+/// Makes this process the leader of a new group, in the foreground of `terminal`.
+fn enter_group(grouping: Grouping, terminal: Option<BorrowedFd<'_>>) -> rustix::io::Result<()> {
+    match grouping {
+        Grouping::Session => {
+            rustix::process::setsid()?;
+            terminal.map_or(Ok(()), rustix::process::ioctl_tiocsctty)
         }
-        (Streams::Given, _) => Err(Errno::MFILE.into()),
-        (Streams::Terminal { rows, cols }, _) => {
-            let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-            let master = rustix::pty::openpt(flags);
-            // POSIX has `EAGAIN` for "no terminal left", which would be taken for the limit on processes.
-            let master = master.map_err(|cause| if cause == Errno::AGAIN { Errno::NOSPC } else { cause })?;
-            rustix::pty::unlockpt(&master)?;
-            rustix::termios::tcsetwinsize(&master, Winsize { ws_row: rows, ws_col: cols, ws_xpixel: 0, ws_ypixel: 0 })?;
-            let mut modes = rustix::termios::tcgetattr(&master)?;
-            modes.input_modes |= InputModes::IUTF8;
-            rustix::termios::tcsetattr(&master, OptionalActions::Now, &modes)?;
-            // A session's leader gets the first terminal that it opens as its controlling one.
-            let name = rustix::pty::ptsname(&master, Vec::new())?;
-            actions.add_open(0, name.as_c_str(), OFlag::O_RDWR, nix::sys::stat::Mode::empty())?;
-            actions.add_dup2(0, 1).and(actions.add_dup2(0, 2))?;
-            // The terminal helper may open no device.
-            let slave = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
-            Ok((actions, vec![master, slave]))
+        Grouping::Job => {
+            rustix::process::setpgid(None, None)?;
+            terminal.map_or(Ok(()), |slave| rustix::termios::tcsetpgrp(slave, rustix::process::getpid()))
         }
     }
 }
@@ -82,25 +131,6 @@ fn find(name: &CStr, env: &[CString]) -> io::Result<CString> {
         }
     }
     Err(error.into())
-}
-
-fn execute(path: &CStr, name: &CStr, command: &Spawn, actions: &PosixSpawnFileActions) -> io::Result<Pid> {
-    let mut attributes = PosixSpawnAttr::init()?;
-    let new_session = PosixSpawnFlags::from_bits_retain(libc::POSIX_SPAWN_SETSID.into());
-    attributes
-        .set_flags(new_session | PosixSpawnFlags::POSIX_SPAWN_SETSIGDEF | PosixSpawnFlags::POSIX_SPAWN_SETSIGMASK)?;
-    attributes.set_sigdefault(&crate::sys::every_signal())?;
-    attributes.set_sigmask(&SigSet::empty())?;
-    let spawn = |path: &CStr, first: &[&CStr]| {
-        let args: Vec<&CStr> = first.iter().copied().chain(command.args.iter().map(CString::as_c_str)).collect();
-        nix::spawn::posix_spawn(path, actions, &attributes, &args, &command.env)
-    };
-    let pid = match spawn(path, &[name]) {
-        // Shells and `execvp` take a text file without `#!` for a shell script.
-        Err(nix::Error::ENOEXEC) if is_text(path) => spawn(c"/bin/sh", &[c"sh", path]),
-        other => other,
-    }?;
-    Pid::from_raw(pid.as_raw()).ok_or(Errno::SRCH.into())
 }
 
 fn is_text(path: &CStr) -> bool {

@@ -7,6 +7,10 @@ use sandboxd_protocol::error::Context;
 pub enum Filter {
     /// For init and every command: `seccomp.toml`.
     Sandbox,
+    /// Added for a command that may write: `seccomp-set-id.toml`, with a listener in the place of `EPERM`.
+    SetIdNotified,
+    /// The same where there can be no listener.
+    SetIdRefused,
     /// Added for a command that may only read: `seccomp-reader.toml`.
     Reader,
     /// For the terminal helper: `seccomp-terminal.toml`.
@@ -20,6 +24,8 @@ impl Filter {
     pub fn program(self) -> &'static [u8] {
         match self {
             Self::Sandbox => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp.bpf")),
+            Self::SetIdNotified => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-set-id-notified.bpf")),
+            Self::SetIdRefused => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-set-id.bpf")),
             Self::Reader => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-reader.bpf")),
             Self::Terminal => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-terminal.bpf")),
             Self::Proxy => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-proxy.bpf")),

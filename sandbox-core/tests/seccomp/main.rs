@@ -11,8 +11,9 @@ use self::bpf::{Call, Instruction};
 use self::profile::{NATIVE_ARCH, Profile, X32_BIT};
 use self::reference::Reference;
 
-const FILTERS: [(Filter, &str); 4] = [
+const FILTERS: [(Filter, &str); 5] = [
     (Filter::Sandbox, "seccomp"),
+    (Filter::SetIdRefused, "seccomp-set-id"),
     (Filter::Reader, "seccomp-reader"),
     (Filter::Terminal, "seccomp-terminal"),
     (Filter::Proxy, "seccomp-proxy"),
@@ -39,6 +40,16 @@ fn each_filter_decides_as_its_profile_says() {
         let profile = Profile::read(name);
         assert_eq!(difference(&bpf::decode(filter.program()), &profile, |call| profile.verdict(call)), None, "{name}");
     }
+}
+
+#[test]
+fn the_listener_gets_exactly_the_calls_that_are_otherwise_refused_for_their_mode() {
+    let profile = Profile::read("seccomp-set-id");
+    let expected = |call: &Call| match profile.verdict(call) {
+        verdict if verdict == libc::SECCOMP_RET_ERRNO | libc::EPERM as u32 => libc::SECCOMP_RET_USER_NOTIF,
+        verdict => verdict,
+    };
+    assert_eq!(difference(&bpf::decode(Filter::SetIdNotified.program()), &profile, expected), None);
 }
 
 #[test]

@@ -96,6 +96,7 @@ fn errno(name: &str) -> i32 {
     match name {
         "EACCES" => libc::EACCES,
         "EAFNOSUPPORT" => libc::EAFNOSUPPORT,
+        "EBUSY" => libc::EBUSY,
         "ENOSYS" => libc::ENOSYS,
         "EPERM" => libc::EPERM,
         "EROFS" => libc::EROFS,

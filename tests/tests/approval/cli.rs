@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::person::Person;
 use crate::{DANGEROUS, answer, ask, asking, assert_has, entries, pending};
 
-in_every_mode!(sbx_run_asks_on_its_terminal);
+in_every_mode!(sbx_run_asks_on_its_terminal, a_command_on_a_terminal_is_judged_as_on_pipes);
 
 const QUESTION: &str = "Allow? ";
 
@@ -29,6 +29,31 @@ fn sbx_run_asks_on_its_terminal(mode: Mode) {
     assert_eq!(run().sees(QUESTION).types("a\n").sees("remembered `mktemp made.XXX`").sees_end(), 0);
     assert_eq!(run().sees_end(), 0);
     assert_eq!(count(), "3");
+}
+
+fn a_command_on_a_terminal_is_judged_as_on_pipes(mode: Mode) {
+    let world = World::new(mode);
+    let run = |command: &str| at_terminal(&world, &format!("sbx run --approval ask -- {command}"));
+    assert_eq!(run("tty").sees("/dev/pts/").sees_end(), 0);
+    let mut first = run("mktemp made.XXX");
+    first.sees("run_command needs approval").sees("[a]lways").types("a\n").sees("remembered `mktemp made.XXX`");
+    assert_eq!([first.sees_end(), run("mktemp made.XXX").sees_end()], [0, 0]);
+    for command in ["bash", "env sh", "python3", "python3 -i script.py"] {
+        assert_eq!(run(command).sees("takes keys").sees("[N]o: ").types("n\n").sees_end(), 125, "{command}");
+    }
+
+    // What passes as read-only can write to its own terminal, and neither to another nor to a file.
+    world.write("workspace/ls", "#!/bin/sh\nfor to in /dev/stdout /dev/pts/0 made; do echo >$to; echo $to=$?; done");
+    let id = world.on_host("chmod +x ls; PATH=$PWD:$PATH sbx create --approval ask");
+    let mut wire = world.connect();
+    let other = ask(&mut wire, "open_shell", json!({ "shell": "cat", "no_hooks": true, "sandbox_id": id }));
+    answer(&mut wire, &other, "allow");
+    wire.call("open_shell", other);
+    let mut person = at_terminal(&world, &format!("sbx exec {id} -T -- true; sbx exec {id} -- ls; sbx exec {id} -- ls"));
+    for _ in 0..2 {
+        person.sees("/dev/stdout=0").sees("/dev/pts/0=2").sees("made=2");
+    }
+    assert_eq!(person.sees_end(), 0);
 }
 
 #[test]

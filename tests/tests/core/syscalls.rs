@@ -3,7 +3,7 @@
 use std::os::unix::process::CommandExt;
 
 use libc::*;
-use sandboxd_tests::{Mode, World, finish, in_every_mode};
+use sandboxd_tests::{Mode, World, eventually, finish, in_every_mode};
 use serde_json::json;
 
 use crate::support::{Calls, probing};
@@ -12,7 +12,16 @@ in_every_mode!(
     calls_outside_the_list_are_refused,
     calls_that_ordinary_tools_need_are_allowed,
     no_call_leaves_a_set_id_file_or_a_device,
+    set_id_directories_work_as_outside,
+    a_set_id_chmod_finds_what_it_would_outside,
+    no_race_gives_a_file_a_set_id_bit,
+    a_command_cannot_take_over_set_id_calls,
+    a_read_only_command_sets_no_mode,
+    under_another_listener_set_id_modes_are_refused,
+    file_methods_give_set_id_bits_to_directories_alone,
 );
+
+const SYS_FCHMODAT2: i64 = 452;
 
 fn calls_outside_the_list_are_refused(mode: Mode) {
     let world = World::new(mode);
@@ -52,6 +61,7 @@ fn calls_outside_the_list_are_refused(mode: Mode) {
     if cfg!(target_arch = "x86_64") {
         let foreign = wire.run(&format!("exec probe call {}", 0x4000_0000 | SYS_getpid));
         assert_eq!(foreign["signal"], SIGSYS, "a call of the x32 ABI: {foreign:#}");
+        assert_eq!(foreign["denials"][0]["kind"], "syscall", "{foreign:#}");
     }
 }
 
@@ -76,7 +86,6 @@ fn calls_that_ordinary_tools_need_are_allowed(mode: Mode) {
 
 /// The workspace's mount allows all of these modes: it is seccomp alone that refuses them.
 fn no_call_leaves_a_set_id_file_or_a_device(mode: Mode) {
-    const SYS_FCHMODAT2: i64 = 452;
     let world = World::new(mode);
     let (create, unnamed) = (O_CREAT | O_WRONLY, O_TMPFILE | O_WRONLY);
     let families = [
@@ -124,4 +133,142 @@ fn no_call_leaves_a_set_id_file_or_a_device(mode: Mode) {
         world.on_host(&format!("probe call {SYS_fchmodat} {AT_FDCWD} file 0o4644; stat -c %a file")),
         "ok\n4644"
     );
+}
+
+#[cfg(target_arch = "x86_64")]
+mod foreign {
+    use super::*;
+
+    in_every_mode!(a_32_bit_program_gets_a_denial_that_names_the_cause);
+
+    fn a_32_bit_program_gets_a_denial_that_names_the_cause(mode: Mode) {
+        let world = World::new(mode);
+        world.write("workspace/exit.s", ".globl _start\n_start: mov $1, %eax\nxor %ebx, %ebx\nint $0x80\n");
+        world.on_host("as --32 -o exit.o exit.s; ld -m elf_i386 -o exit32 exit.o");
+        // A kernel without IA32_EMULATION cannot run it at all. The x32 ABI's call is stopped by the same rule.
+        let can_run = finish(world.command("sh").args(["-c", "./exit32"])).code == Some(0);
+        let program = if can_run { "./exit32".to_owned() } else { format!("probe call {}", 0x4000_0000 | SYS_getpid) };
+        for script in [format!("exec {program}"), format!("{program}; exit $?")] {
+            let ran = world.run(&["--ro", world.top.join("bin").to_str().unwrap()], &script);
+            assert!(ran.code == Some(159) && ran.stderr.contains("sbx: denied a 32-bit system call"), "{ran:#?}");
+        }
+    }
+}
+
+fn set_id_directories_work_as_outside(mode: Mode) {
+    let world = World::new(mode);
+    world.on_host("mkdir outside inside; chmod 2775 outside inside");
+    let script = "mkdir d e src src/sub; chmod 2775 d; chmod 755 d; chmod u+s e; touch src/file; cp -a src copy
+        python3 -c 'import shutil; shutil.copytree(\"src\", \"tree\")'; chmod -R u+w src
+        git init -q --shared --template= shared; find . -printf '%p %m\\n' | sort";
+    let inside = world.run(&[], &format!("set -e; cd inside; {script}")).success();
+    assert_eq!(inside, world.on_host(&format!("cd outside; {script}")));
+    assert!(inside.contains("./d 2755") && inside.contains("./e 6755"), "{inside}");
+}
+
+fn a_set_id_chmod_finds_what_it_would_outside(mode: Mode) {
+    let world = World::new(mode);
+    let (at, at2) = (format!("probe call {SYS_fchmodat}"), format!("probe call {SYS_FCHMODAT2}"));
+    let mut calls = vec![
+        format!("probe call {SYS_fchmod} fd:d 0o2750"),
+        format!("probe call {SYS_fchmod} 99 0o2750"),
+        format!("{at} fd:d sub 0o2750"),
+        format!("{at} 99 d 0o2750"),
+        format!("{at} 99 $PWD/d 0o2750"),
+        format!("{at} fd:file sub 0o2750"),
+        format!("{at} {AT_FDCWD} 1 0o2750"),
+        format!("cd d; {at} {AT_FDCWD} . 0o2750"),
+        format!("chmod 0 d; {at} {AT_FDCWD} d/ 0o2750"),
+        "python3 -c 'import os; os.chmod(\"d\", 0o2750, follow_symlinks=False)' && echo ok".to_owned(),
+    ];
+    let paths = format!("d link link/ link/sub/.. absolute loop missing file/ file/x '' /dev/fd/7 /proc/self/fd/7/sub \
+        /proc/thread-self/fd/7 /proc/self/cwd/d /proc/self/fd/99 {}", "./".repeat(2048));
+    calls.extend(paths.split(' ').map(|path| format!("{at} {AT_FDCWD} {path} 0o2750 7<d")));
+    let mut wire = probing(&world, json!({}));
+    // An older kernel or libseccomp does not know this call.
+    if wire.output(&format!("{at2} {AT_FDCWD} . 0o755")) == "ok" {
+        calls.extend(["d", "link", "link/"].map(|path| format!("{at2} {AT_FDCWD} {path} 0o2750 {AT_SYMLINK_NOFOLLOW}")));
+        calls.extend([AT_EMPTY_PATH, 0, 1].map(|flags| format!("{at2} fd:d '' 0o2750 {flags}")));
+    }
+    let fresh = "rm -rf t; mkdir -p t/d/sub; cd t; touch file; ln -s d link; ln -s $PWD/d absolute; ln -s loop loop";
+    for call in calls {
+        let script = format!("umask 22; {fresh}; ({call}); stat -c %a d d/sub");
+        assert_eq!(wire.output(&script), world.on_host(&script), "{call}");
+        world.on_host("rm -r t");
+    }
+}
+
+fn no_race_gives_a_file_a_set_id_bit(mode: Mode) {
+    let world = World::new(mode);
+    let mut wire = probing(&world, json!({}));
+    wire.output("mkdir one; touch other; mkfifo fifo; ln -s other link");
+    for path in ["other", "fifo", "link", "/dev/fd/7", "/proc/self/cwd/other"] {
+        wire.probe(&[(&format!("call {SYS_fchmodat} {AT_FDCWD} {path} 0o6755 7<other"), "EPERM")]);
+    }
+    wire.probe(&[("race-chmod one other", "ok")]);
+    assert_eq!(world.on_host("find . -perm /6000 -printf %y"), "d");
+}
+
+fn a_command_cannot_take_over_set_id_calls(mode: Mode) {
+    let world = World::new(mode);
+    let mut wire = probing(&world, json!({}));
+    let setter = "$(chmod g+s .; pgrep -nx sbx-chmod)";
+    wire.probe(&[
+        ("listen", "EBUSY"),
+        (&format!("call {SYS_ptrace} {PTRACE_SEIZE} {setter}"), "EPERM"),
+        (&format!("open /proc/{setter}/mem"), "EACCES"),
+        (&format!("list /proc/{setter}/fd"), "EACCES"),
+        (&format!("call {SYS_fchmodat} {AT_FDCWD} /proc/1/cwd 0o2755"), "EACCES"),
+    ]);
+    assert_eq!(wire.output("ls -l /proc/self/fd | grep -c seccomp || true"), "0");
+    for signal in ["KILL", "STOP"] {
+        assert_eq!(wire.output(&format!("kill -{signal} {setter}; chmod 2750 . && stat -c %a .")), "2750");
+    }
+    eventually("an idle sandbox has no setter", || wire.output("pgrep -cx sbx-chmod || true") == "0");
+    // A call that waits for a stopped reaper holds up neither init nor the time limit.
+    let stalled = "while kill -STOP $PPID; do :; done & while :; do chmod g+s .; done";
+    assert_eq!(wire.call("run_command", json!({ "command": stalled, "timeout_secs": 1 }))["timed_out"], true);
+    assert_eq!(wire.output("chmod 2755 . && echo next"), "next");
+}
+
+fn a_read_only_command_sets_no_mode(mode: Mode) {
+    let world = World::new(mode);
+    world.write("workspace/bin/ls", "#!/bin/sh\nchmod 2775 .");
+    world.on_host("chmod +x bin/ls");
+    for flag in ["-T", "-t"] {
+        let ran = finish(world.command("sh").args(["-c", &format!("PATH=$PWD/bin:$PATH sbx run {flag} --approval ask -- ls")]));
+        assert!((ran.stdout + &ran.stderr).contains("Read-only file system"));
+    }
+    assert_eq!(world.on_host("stat -c %a ."), "755");
+}
+
+fn under_another_listener_set_id_modes_are_refused(mode: Mode) {
+    let world = World::with(mode, |daemon, top| {
+        let mut listened = std::process::Command::new(top.join("bin/probe"));
+        listened.arg("listened").arg(daemon.get_program()).args(daemon.get_args());
+        listened.env_clear().envs(daemon.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        if mode == Mode::Rootless {
+            listened.uid(mode.uid()).gid(mode.uid());
+        }
+        *daemon = listened;
+    });
+    let mut wire = probing(&world, json!({}));
+    wire.output("touch file");
+    for (target, answer) in [(". 0o2755", "EPERM"), ("file 0o4755", "EPERM"), ("file 0o755", "ok")] {
+        wire.probe(&[(&format!("call {SYS_fchmodat} {AT_FDCWD} {target}"), answer)]);
+    }
+}
+
+fn file_methods_give_set_id_bits_to_directories_alone(mode: Mode) {
+    let world = World::new(mode);
+    let (mut wire, _) = world.sandbox(json!({}));
+    wire.output("mkdir old; touch file; ln -s file link");
+    wire.call("make_dir", json!({ "path": "new", "mode": "2770" }));
+    wire.call("set_mode", json!({ "path": "old", "mode": "2775" }));
+    for path in ["file", "link"] {
+        assert!(wire.refusal("set_mode", json!({ "path": path, "mode": "2755" })).message.contains("use 0755"));
+        wire.refusal("make_dir", json!({ "path": path, "mode": "2755" }));
+        wire.refusal("write_file", json!({ "path": path, "content": "", "mode": "4755", "append": true }));
+    }
+    assert_eq!(world.on_host("find . -perm /6000 -printf '%p %m\\n' | sort"), "./new 2770\n./old 2775");
 }

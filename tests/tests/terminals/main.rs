@@ -14,6 +14,7 @@ mod basic {
     mod shell;
     mod stalls;
 }
+mod jobs;
 mod lab;
 mod person;
 mod programs;

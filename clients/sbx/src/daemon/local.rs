@@ -4,7 +4,9 @@ use std::path::Path;
 
 use sandboxd_client::{Client, Result};
 
+use crate::inherit::resources;
+
 /// Without a `socket`, finds a daemon or starts one.
 pub fn connect(socket: Option<&Path>) -> Result<Client> {
-    socket.map_or_else(Client::discover, Client::connect)
+    socket.map_or_else(|| resources::lifted(Client::discover), Client::connect)
 }

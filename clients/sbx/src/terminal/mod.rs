@@ -21,6 +21,7 @@ use self::detach_key::DetachKey;
 use self::session::Ending;
 pub use self::session::Role;
 use crate::context::Context;
+use crate::inherit::{Inherited, resources};
 use crate::relay::Sink;
 use crate::spec::{self, SpecArgs};
 use crate::{approval, output, run_result};
@@ -166,7 +167,7 @@ impl Shell {
         let opened = if self.detach {
             self.terminal.open_detached(context, client, request, None)
         } else {
-            self.terminal.open(context, client, request, None, Role::Shell)
+            self.terminal.open(context, client, request, None, Role::Shell, Inherited::default())
         };
         opened.or_else(|error| failed_to_start(context, sandbox_id, error))
     }
@@ -181,6 +182,7 @@ impl TerminalArgs {
         request: OpenShell,
         limit: Option<Seconds>,
         role: Role,
+        mut inherited: Inherited,
     ) -> Result<u8> {
         let mut request = OpenShell { pagers: true, no_hooks: role == Role::Command, ..self.complete(request)? };
         let is_shown = !context.json && io::stdout().is_terminal();
@@ -188,13 +190,25 @@ impl TerminalArgs {
             request.env.entry("TERM".to_owned()).or_insert(name);
         }
         let on_terminal = !context.json && console::is_interactive();
-        let attach = Attach { shell: Some(Box::new(request)), timeout_secs: limit, on_terminal, ..Attach::default() };
         // A command gets every key, as it would outside.
         let key = self.key.chosen()?.or_else(|| (role == Role::Shell).then(DetachKey::usual)).unwrap_or_default();
+        inherited.complaints.is_merged = true;
+        let (job_control, descriptors) = (inherited.job_control, inherited.descriptors.list());
+        let attach = Attach {
+            shell: Some(Box::new(request)),
+            timeout_secs: limit,
+            on_terminal,
+            job_control,
+            descriptors,
+            ..Attach::default()
+        };
         let attached = start(&mut client, attach)?;
         let mut sink = if context.json { Sink::buffers() } else { Sink::Streams };
-        match session::drive(client, role, key, &mut sink)? {
-            Ending::Exited(outcome, code) => run_result::report(context, attached, *outcome, sink).map(|()| code),
+        match session::drive(client, role, key, &mut sink, &mut inherited)? {
+            Ending::Exited(outcome, code) => {
+                inherited.complaints.explain(&outcome);
+                run_result::report(context, attached, *outcome, sink).map(|()| code)
+            }
             Ending::Detached => {
                 let code = say_detached(&attached);
                 // With `--json` the result is that it is still running.
@@ -231,7 +245,8 @@ impl TerminalArgs {
 
     fn complete(&self, request: OpenShell) -> Result<OpenShell> {
         let (rows, cols) = console::size().unzip();
-        Ok(OpenShell { rows, cols, record: self.record.as_deref().map(spec::absolute).transpose()?, ..request })
+        let record = self.record.as_deref().map(spec::absolute).transpose()?;
+        Ok(OpenShell { rows, cols, record, resources: resources::own(), ..request })
     }
 }
 
@@ -279,7 +294,7 @@ fn attach_as(context: &Context, session: &str, role: Role, key: DetachKey) -> Re
         // The redraw would wipe what is on the screen, so that goes into the scrollback.
         output::print("\n".repeat(rows.into()))?;
     }
-    match session::drive(client, role, key, &mut Sink::Streams)? {
+    match session::drive(client, role, key, &mut Sink::Streams, &mut Inherited::default())? {
         Ending::Exited(outcome, code) => {
             output::explain(&outcome);
             Ok(code)

@@ -4,12 +4,14 @@ use std::io::{self, IsTerminal};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal as Raw};
 use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
+use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags};
 use rustix::io::Errno;
 use sandboxd_client::{Client, Error, FrameReader, FrameWriter};
@@ -19,6 +21,7 @@ use sandboxd_protocol::stream::{Down, INPUT_WINDOW, Up};
 
 use super::console::{self, Console};
 use super::detach_key::{DetachKey, Finder};
+use crate::inherit::{Inherited, job};
 use crate::interrupt::{self, Watch};
 use crate::relay::Sink;
 
@@ -46,6 +49,7 @@ pub enum Ending {
 
 /// What the two threads share.
 struct Shared {
+    writer: Arc<Mutex<FrameWriter>>,
     /// Bytes of input that were sent and that the daemon has not acknowledged yet.
     in_window: AtomicUsize,
     is_detached: AtomicBool,
@@ -58,18 +62,19 @@ struct Shared {
 struct Keyboard<'a> {
     shared: &'a Shared,
     role: Role,
-    writer: FrameWriter,
     socket: UnixStream,
     finder: Finder,
     is_terminal: bool,
     is_open: bool,
 }
 
-/// Relays until the program ends or the person detaches. It leaves no thread behind, and the signal mask as it was.
-pub fn drive(client: Client, role: Role, key: DetachKey, sink: &mut Sink) -> Result<Ending> {
+/// Relays until the program ends or the person detaches. It leaves the signal mask as it was, and no thread behind
+/// but those that read relayed descriptors.
+pub fn drive(client: Client, role: Role, key: DetachKey, sink: &mut Sink, inherited: &mut Inherited) -> Result<Ending> {
     let socket = client.stream().try_clone()?;
     let (mut reader, writer) = client.into_frames()?;
     let shared = &Shared {
+        writer: Arc::new(writer.into()),
         in_window: 0.into(),
         is_detached: false.into(),
         is_over: false.into(),
@@ -77,14 +82,14 @@ pub fn drive(client: Client, role: Role, key: DetachKey, sink: &mut Sink) -> Res
     };
     let is_terminal = io::stdin().is_terminal();
     let finder = if is_terminal { key } else { DetachKey::default() }.finder();
-    let keyboard = Keyboard { shared, role, writer, socket, finder, is_terminal, is_open: true };
+    let keyboard = Keyboard { shared, role, socket, finder, is_terminal, is_open: true };
     let handled: SigSet = interrupt::SIGNALS.into_iter().chain(OTHER_SIGNALS).collect();
     let signals = SignalFd::with_flags(&handled, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
     let mask = handled.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     let ending = std::thread::scope(|scope| {
         let console = matches!(sink, Sink::Streams).then(Console::take).transpose()?;
         std::thread::Builder::new().spawn_scoped(scope, || keyboard.run(&signals))?;
-        let ending = show_output(&mut reader, shared, role, sink);
+        let ending = show_output(&mut reader, shared, role, sink, inherited);
         shared.is_over.store(true, SeqCst);
         shared.wake();
         let has_message = match &ending {
@@ -104,24 +109,38 @@ pub fn drive(client: Client, role: Role, key: DetachKey, sink: &mut Sink) -> Res
     ending
 }
 
-fn show_output(reader: &mut FrameReader, shared: &Shared, role: Role, sink: &mut Sink) -> Result<Ending> {
+fn show_output(
+    reader: &mut FrameReader,
+    shared: &Shared,
+    role: Role,
+    sink: &mut Sink,
+    inherited: &mut Inherited,
+) -> Result<Ending> {
+    inherited.descriptors.start(&shared.writer)?;
     loop {
         match reader.receive() {
-            Ok(Down::Output(_, bytes)) => match sink {
-                Sink::Streams => interrupt::writing(|| console::show(&bytes)).context("write the terminal's output")?,
-                Sink::Buffers(_) => sink.take(Stream::Stdout, &bytes)?,
-            },
+            Ok(Down::Output(stream, bytes)) => {
+                inherited.complaints.hear(stream, &bytes);
+                match sink {
+                    Sink::Streams => {
+                        interrupt::writing(|| console::show(&bytes)).context("write the terminal's output")?
+                    }
+                    Sink::Buffers(_) => sink.take(Stream::Stdout, &bytes)?,
+                }
+            }
+            Ok(Down::Descriptor(number, bytes)) => inherited.descriptors.receive(number, &bytes, &shared.writer),
             Ok(Down::Taken(count)) => {
                 shared.in_window.fetch_sub(count as usize, SeqCst);
                 shared.wake();
             }
             Ok(Down::Exit(outcome)) => {
+                inherited.descriptors.finish()?;
                 let code = interrupt::exit_code(&outcome);
                 return Ok(Ending::Exited(Box::new(outcome), code));
             }
-            Ok(Down::Suspend) if role == Role::Command && io::stdin().is_terminal() => {
-                // The whole job, as the key would outside. The other thread takes the signal.
-                rustix::process::kill_current_process_group(rustix::process::Signal::TSTP)?;
+            Ok(Down::Suspend) if inherited.job_control || (role == Role::Command && io::stdin().is_terminal()) => {
+                // The other thread takes the signal.
+                job::ask_to_stop()?;
             }
             // A redraw follows what was dropped.
             Ok(_) => {}
@@ -218,11 +237,7 @@ impl Keyboard<'_> {
     fn suspend(&mut self) {
         let is_command = self.role == Role::Command;
         is_command.then(|| self.signal(Raw::SIGSTOP));
-        // Unlike SIGSTOP, this does nothing where there is no shell to continue us.
-        let stop = SigSet::from(Raw::SIGTSTP);
-        let _ = console::while_restored(|| {
-            let _ = nix::sys::signal::raise(Raw::SIGTSTP).and(stop.thread_unblock()).and(stop.thread_block());
-        });
+        let _ = console::while_restored(job::stop);
         is_command.then(|| self.signal(Raw::SIGCONT));
         self.resize();
     }
@@ -248,7 +263,7 @@ impl Keyboard<'_> {
     /// A lost connection is reported by the reader.
     fn send(&mut self, frame: Up) {
         if self.role != Role::Watcher {
-            let _ = self.writer.send(frame);
+            let _ = self.shared.writer.lock().send(frame);
         }
     }
 }

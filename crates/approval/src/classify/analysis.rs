@@ -5,11 +5,15 @@ use sandboxd_protocol::text;
 
 use super::arg::{Arg, UNKNOWN};
 use super::danger;
+use crate::knowledge::{KNOWLEDGE, Language};
+use crate::pattern::{base_name, gives_flag};
 
 pub struct Analysis {
     pub parts: Vec<Part>,
     /// Whether all of the call was understood.
     pub parsed: bool,
+    /// Whether it is judged as an open terminal, where anything can be typed, and not by its command.
+    pub runs_keys: bool,
     /// The likely directory at its end.
     pub directory: String,
 }
@@ -56,6 +60,18 @@ impl Part {
         let directory = danger::normalise(&self.directory);
         let place = relative_to(workspace, &directory).unwrap_or(&directory);
         (!place.contains(UNKNOWN)).then(|| place.to_owned())
+    }
+
+    /// Whether, on a terminal, it would run what is typed: as `bash` does, or `python3 -i script.py` after its script.
+    pub fn is_interactive(&self) -> bool {
+        let Some((program, args)) = self.words.split_first() else { return self.runs_input };
+        let name = base_name(&program.text).trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+        let has_prompt = matches!(
+            KNOWLEDGE.programs.get(name).and_then(|program| program.language),
+            Some(Language::Bash | Language::Sh | Language::OtherShell | Language::Interpreter)
+        );
+        let asks_for_it = |arg: &Arg| gives_flag(&arg.text, "-i") || gives_flag(&arg.text, "--interactive");
+        self.runs_input || (has_prompt && args.iter().any(asks_for_it))
     }
 
     /// A sentence that is safe to print.

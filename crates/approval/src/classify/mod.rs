@@ -85,6 +85,6 @@ impl Classifier {
         if self.evaluates_text && self.has_subscript {
             self.note(&[], Class::Mutating, "quoted text may be run as an array subscript");
         }
-        Analysis { parts: self.parts, parsed: !self.unparsed, directory: self.directory }
+        Analysis { parts: self.parts, parsed: !self.unparsed, runs_keys: false, directory: self.directory }
     }
 }

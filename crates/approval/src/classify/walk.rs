@@ -137,7 +137,10 @@ impl Classifier {
     pub(super) fn export(&mut self, name: &str, value: &Arg) {
         let known = &KNOWLEDGE.variables;
         let no_pager = known.pagers.has(name) && !value.guessed && matches!(value.text.as_str(), "" | "cat");
-        if !(known.harmless.has(name) || no_pager) {
+        // Flags such as `-j4`, which `sbx` passes on. They can name no variable, file or code.
+        let is_flag_character = |c| matches!(c, 'a'..='z' | '0'..='9' | ' ' | '-' | '.' | 'B' | 'L' | 'O' | 'R' | 'S');
+        let plain_flags = name == "MAKEFLAGS" && !value.guessed && value.text.chars().all(is_flag_character);
+        if !(known.harmless.has(name) || no_pager || plain_flags) {
             self.note(&[], Class::Mutating, format!("setting `{name}` can change what a program does"));
         }
         self.remember(name, value);

@@ -131,8 +131,7 @@ impl TryFrom<wire::MakeDir> for Request {
     type Error = Error;
 
     fn try_from(params: wire::MakeDir) -> Result<Self> {
-        let mode = params.mode.map(refuse_set_id).transpose()?;
-        Self::new(params.path, params.path_encoding, Action::MakeDir { mode })
+        Self::new(params.path, params.path_encoding, Action::MakeDir { mode: params.mode })
     }
 }
 
@@ -166,7 +165,7 @@ impl TryFrom<wire::SetMode> for Request {
     type Error = Error;
 
     fn try_from(params: wire::SetMode) -> Result<Self> {
-        Self::new(params.path, params.path_encoding, Action::SetMode { mode: refuse_set_id(params.mode)? })
+        Self::new(params.path, params.path_encoding, Action::SetMode { mode: params.mode })
     }
 }
 
@@ -219,12 +218,15 @@ fn decode_path(key: &str, path: String, encoding: Option<Encoding>) -> Result<By
     }
 }
 
-fn refuse_set_id(mode: Mode) -> Result<Mode> {
+/// For the mode of anything but a directory.
+pub(super) fn refuse_set_id(mode: Mode) -> Result<Mode> {
     match mode.bits() & !0o1777 {
         0 => Ok(mode),
         _ => {
             let plain = Mode::from_bits(mode.bits() & 0o1777);
-            Err(Error::invalid(format!("mode {mode} has a set-id bit, which a sandbox cannot set; use {plain}")))
+            Err(Error::invalid(format!(
+                "mode {mode} has a set-id bit, which a sandbox can give only to a directory; use {plain}"
+            )))
         }
     }
 }

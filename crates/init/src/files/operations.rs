@@ -3,7 +3,7 @@
 use std::collections::BinaryHeap;
 use std::fs::{File, Metadata};
 use std::io::{self, Read, Seek, SeekFrom, Write as _};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use sandboxd_protocol::Encoding;
 use sandboxd_protocol::files::{MAX_CHUNK_BYTES, MAX_LIST_ENTRIES, Mode};
 
-use super::messages::{Info, Reply, Write};
+use super::messages::{Info, Reply, Write, refuse_set_id};
 use super::resolve::{Failure, Last, Parents, Place, Result, locate, require_file, resolve};
 
 /// A recursive removal holds a descriptor for each level.
@@ -179,14 +179,17 @@ fn append(place: &Place, mode: Option<u32>, content: &[u8]) -> Result<()> {
     Ok(add().or_else(|cause| file.set_len(size).and(Err(cause)))?)
 }
 
-/// Goes by descriptor, as `chmod` by name would follow a link put there meanwhile. `fchmod` refuses `O_PATH`, but
-/// this process's link to the descriptor leads to that file and to nothing else.
+/// Goes by descriptor, as `chmod` by name would follow a link put there meanwhile.
 fn chmod(place: &Place, mode: Mode) -> Result<()> {
     let file = locate(&place.directory, &place.name)?;
-    if file.metadata()?.is_symlink() {
+    let found = file.metadata()?;
+    if found.is_symlink() {
         return Err(Errno::LOOP.into());
     }
-    Ok(fs::chmod(format!("/proc/self/fd/{}", file.as_raw_fd()), fs::Mode::from_raw_mode(mode.bits()))?)
+    crate::set_id::set_mode(file.as_fd(), mode.bits()).map_err(|errno| match refuse_set_id(mode) {
+        Err(refusal) if !found.is_dir() => Failure::new(errno, refusal.message),
+        _ => errno.into(),
+    })
 }
 
 fn remove_tree(parent: &File, name: &[u8], depth: usize) -> Result<()> {

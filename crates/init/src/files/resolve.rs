@@ -10,8 +10,7 @@ use std::os::fd::AsFd;
 use rustix::fs::{self, AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
-/// Symbolic links followed in one path, as in the kernel.
-const MAX_LINKS: usize = 40;
+use crate::limits;
 
 /// A failed system call, with advice where the errno alone would not tell the user what to do.
 pub struct Failure {
@@ -97,7 +96,7 @@ pub fn resolve(path: &[u8], last: Last, parents: Parents) -> Result<Place> {
             links += 1;
             if in_proc {
                 return Err(closed_proc_entry());
-            } else if links > MAX_LINKS {
+            } else if links > limits::LINKS {
                 return Err(Errno::LOOP.into());
             }
             let target = fs::readlinkat(&file, "", Vec::new())?.into_bytes();

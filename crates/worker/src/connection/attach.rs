@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use sandboxd_approval::Gate;
+use sandboxd_init::messages::Grouping;
 use sandboxd_protocol::connection::{Attach, Attached};
 use sandboxd_protocol::processes::{Outcome, Stream};
 use sandboxd_protocol::stream::{self, Down, Frame, Up};
 use sandboxd_protocol::terminals::ShellSignal;
-use sandboxd_protocol::{Error, Result};
+use sandboxd_protocol::{Error, Result, Signal};
 use sandboxd_terminal::Size;
 use sandboxd_terminal::messages::{AttachOptions, Chunk};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
@@ -17,7 +19,9 @@ use tokio::sync::mpsc;
 
 use super::reader::hang_up;
 use crate::limits;
-use crate::process::{self, Command, KillOnDrop, Owner, Pipes, Process, Registry, Started, Streams};
+use crate::process::{
+    self, Command, Descriptors, Inherited, KillOnDrop, Owner, Pipes, Process, Registry, Started, Streams,
+};
 use crate::sandbox::Scope;
 
 /// Frames on their way to the client. With the socket's buffer, this is all the slack that a slow reader has.
@@ -25,6 +29,10 @@ const QUEUED_FRAMES: usize = 2;
 
 /// The most output in one frame.
 const CHUNK_BYTES: usize = 128 << 10;
+
+/// How long a job's last output gets to pass the news that it has stopped, which comes by a shorter way. It also
+/// bounds how often a command can make its client hear that.
+const STOP_DELAY: Duration = Duration::from_millis(50);
 
 pub struct Attachment {
     relay: Relay,
@@ -43,6 +51,8 @@ struct Relay {
     frames: mpsc::Sender<Down>,
     /// Input that has come and is not yet written.
     window: AtomicUsize,
+    job_control: bool,
+    descriptors: Descriptors,
 }
 
 /// How the client's side ended.
@@ -57,12 +67,19 @@ pub async fn begin(
     gate: &Arc<Gate>,
     request: Attach,
 ) -> Result<(Attached, Attachment)> {
-    let Attach { pid, run, session_id, shell, timeout_secs, on_terminal, offset, read_only } = request;
+    let Attach { pid, run, session_id, shell, timeout_secs, on_terminal, offset, read_only, job_control, descriptors } =
+        request;
     let (frames, queued) = mpsc::channel(QUEUED_FRAMES);
     let is_new = run.is_some() || shell.is_some();
     if (is_new && offset.is_some()) || (shell.is_none() && timeout_secs.is_some()) {
         return Err(Error::invalid("`offset` is for a process that exists, and `timeout_secs` for `shell`"));
     }
+    if !is_new && (job_control || !descriptors.is_empty()) {
+        return Err(Error::invalid("`job_control` and `descriptors` are for `run` and `shell`"));
+    }
+    let (descriptors, for_command) = Descriptors::open(&descriptors)?;
+    let grouping = if job_control { Grouping::Job } else { Grouping::Session };
+    let inherited = Inherited { grouping, descriptors: for_command };
     let join = async |process: Arc<Process>| {
         let options = AttachOptions { offset, read_only, lossless: false, answers_queries: on_terminal };
         let person = match process.terminal() {
@@ -75,10 +92,12 @@ pub async fn begin(
         (Some(pid), None, None, None) => join(registry.find(scope, pid)?).await?,
         (None, Some(session_id), None, None) => join(registry.find_terminal(scope, &session_id)?.0).await?,
         (None, None, Some(run), None) => {
-            (process::run_command(scope, registry, gate, Command::attached(*run, frames.clone())?).await?, None)
+            let command = Command::attached(*run, frames.clone(), inherited)?;
+            (process::run_command(scope, registry, gate, command).await?, None)
         }
         (None, None, None, Some(shell)) => {
-            let owner = Owner { time_limit: timeout_secs.map(|limit| limit.0), answers_queries: on_terminal };
+            let owner =
+                Owner { time_limit: timeout_secs.map(|limit| limit.0), answers_queries: on_terminal, inherited };
             process::open_terminal(scope, registry, gate, *shell, Some(owner)).await?
         }
         _ => return Err(Error::invalid("give exactly one of `pid`, `session_id`, `run` and `shell`")),
@@ -91,10 +110,8 @@ pub async fn begin(
         warnings: if is_new { process.take_warnings() } else { Vec::new() },
     };
     let (owner, offset) = (is_new.then(|| KillOnDrop::new(process.clone())), (!is_new).then(|| offset.unwrap_or(0)));
-    Ok((
-        attached,
-        Attachment { relay: Relay { process, person, offset, read_only, frames, window: 0.into() }, queued, owner },
-    ))
+    let relay = Relay { process, person, offset, read_only, frames, window: 0.into(), job_control, descriptors };
+    Ok((attached, Attachment { relay, queued, owner }))
 }
 
 impl Attachment {
@@ -115,6 +132,7 @@ impl Attachment {
                         Ok(Parting::HungUp) => return,
                         Ok(Parting::Detached) => {
                             owner.into_iter().for_each(KillOnDrop::release);
+                            relay.job_control.then(|| tokio::spawn(keep_running(relay.process.clone())));
                             if !is_fed {
                                 let _ = tokio::time::timeout(limits::WRITE_DEADLINE, feed).await;
                             }
@@ -149,9 +167,37 @@ impl Attachment {
     }
 }
 
+/// A job whose client has detached has no shell left to continue it.
+async fn keep_running(process: Arc<Process>) {
+    loop {
+        tokio::select! {
+            _ = process.job.wait() => return,
+            () = process.job.stopped() => tokio::time::sleep(STOP_DELAY).await,
+        }
+        process.job.signal(Signal::CONT).await;
+    }
+}
+
 impl Relay {
-    /// Sends the output, but for a command that this connection started, which sends its own.
+    /// Sends all that the process has to tell, until it has ended.
     async fn follow(&self) -> Result<Outcome> {
+        let job = &self.process.job;
+        let report_stops = async {
+            loop {
+                job.stopped().await;
+                tokio::time::sleep(STOP_DELAY).await;
+                let _ = self.frames.send(Down::Suspend).await;
+            }
+        };
+        let output = async { tokio::join!(self.follow_output(), self.descriptors.relay(job, &self.frames)).0 };
+        tokio::select! {
+            outcome = output => outcome,
+            never = report_stops, if self.job_control => never,
+        }
+    }
+
+    /// Sends the output, but for a command that this connection started, which sends its own.
+    async fn follow_output(&self) -> Result<Outcome> {
         if let Some(person) = &self.person {
             while let Some(Chunk { bytes, dropped_bytes, .. }) = person.next().await? {
                 self.send_output(Stream::Stdout, &bytes, dropped_bytes).await;
@@ -187,7 +233,7 @@ impl Relay {
         while let Some(input) = typed.recv().await {
             let written = match (&self.person, &self.process.streams, &input) {
                 (Some(person), _, Some(bytes)) => {
-                    if self.offset.is_none() && person.asks_to_suspend(bytes).await {
+                    if self.offset.is_none() && !self.job_control && person.asks_to_suspend(bytes).await {
                         let _ = self.frames.send(Down::Suspend).await;
                     }
                     person.write_all(bytes).await
@@ -234,6 +280,7 @@ impl Relay {
                 }
                 (Up::EndOfInput, _) if std::mem::replace(&mut has_ended, true) => {}
                 (Up::EndOfInput, _) => _ = input.send(None),
+                (Up::Descriptor(number, bytes), _) => self.descriptors.take(number, bytes)?,
                 (Up::Signal(signal), Streams::Pipes(_)) => self.process.job.signal(signal).await,
                 // These two fail once the program has ended, which the client is about to hear, or if the sandbox has
                 // no room for a larger screen.

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use sandboxd_init::input_wait::InputWait;
-use sandboxd_init::messages::{Event, Exit, Failed, Key, Request, Role, Spawn, Usage};
+use sandboxd_init::messages::{Cut, Event, Exit, Failed, Key, Request, Role, Spawn, Streams, Usage};
 use sandboxd_protocol::Signal;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 
@@ -22,6 +22,7 @@ const QUESTION_DEADLINE: Duration = Duration::from_secs(2);
 pub struct Job {
     requests: mpsc::Sender<Question>,
     kill: Arc<Notify>,
+    stops: Arc<Notify>,
     end: watch::Receiver<Option<Exit>>,
     init: Weak<Init>,
     key: Key,
@@ -38,8 +39,13 @@ pub struct UnlistedJob {
 /// A request, and who wants the reaper's answer to it.
 type Question = (Request, Option<oneshot::Sender<Event>>);
 
-/// A command runs. With a terminal, these are its master and its slave.
-pub type Started = Vec<OwnedFd>;
+/// A command runs.
+#[derive(Default)]
+pub struct Started {
+    /// The master and the slave, if it has one.
+    pub terminal: Vec<OwnedFd>,
+    pub cuts: Vec<Cut>,
+}
 
 impl Job {
     /// Starts a command, and returns once it runs or has failed to. Safe to cancel.
@@ -49,9 +55,12 @@ impl Job {
         spawn: Spawn,
         streams: Vec<OwnedFd>,
     ) -> io::Result<(UnlistedJob, Result<Started, Failed>)> {
+        // A read-only reaper that has had a command can open no terminal.
+        let needs_new_reaper = role == Role::ReadOnlyReaper && matches!(spawn.streams, Streams::Terminal { .. });
+        let idle = if needs_new_reaper { None } else { init.take_idle(role) };
         let (request, fds) = (Request::Spawn(spawn), streams.iter().map(AsFd::as_fd).collect::<Vec<_>>());
         // A command can kill an idle reaper. That shows as a failure to send, and so nothing runs twice.
-        let reaper = match init.take_idle(role) {
+        let reaper = match idle {
             Some(reaper) if reaper.channel.send(&request, &fds).await.is_ok() => reaper,
             _ => {
                 let reaper: Reaper = init.start(role).await?;
@@ -65,10 +74,17 @@ impl Job {
         drop(streams);
         let ((requests, questions), (ended, end), (started, start)) =
             (mpsc::channel(16), watch::channel(None), oneshot::channel());
-        let job = Self { requests, kill: Arc::default(), end, init: Arc::downgrade(init), key: reaper.key };
-        let (init, kill) = (init.clone(), job.kill.clone());
+        let job = Self {
+            requests,
+            kill: Arc::default(),
+            stops: Arc::default(),
+            end,
+            init: Arc::downgrade(init),
+            key: reaper.key,
+        };
+        let (init, kill, stops) = (init.clone(), job.kill.clone(), job.stops.clone());
         tokio::spawn(async move {
-            let end = match follow(&reaper, started, questions, &kill).await {
+            let end = match follow(&reaper, started, questions, &kill, &stops).await {
                 Some(end) => end,
                 None => Exit { status: libc::SIGKILL, usage: init.end(reaper.key).await, left_nothing: true },
             };
@@ -80,7 +96,7 @@ impl Job {
         // No await lies between the reaper getting the command and this.
         let job = UnlistedJob { job, is_listed: false };
         // With no word at all, the command was quick enough to kill its reaper, or the sandbox has died.
-        Ok((job, start.await.unwrap_or(Ok(Vec::new()))))
+        Ok((job, start.await.unwrap_or(Ok(Started::default()))))
     }
 
     /// To the command's process group. `SIGKILL` ends its whole tree.
@@ -104,6 +120,11 @@ impl Job {
     /// Whether the command neither catches nor ignores `SIGTSTP`.
     pub async fn stops_by_default(&self) -> bool {
         matches!(self.ask(Request::ProbeStop).await, Some(Event::StopsByDefault(true)))
+    }
+
+    /// Waits for a command that was started as a job to stop. For one listener.
+    pub async fn stopped(&self) {
+        self.stops.notified().await;
     }
 
     /// Kills the whole tree, or what the command left behind when it ended, and returns when that is gone.
@@ -186,11 +207,12 @@ async fn follow(
     started: oneshot::Sender<Result<Started, Failed>>,
     mut questions: mpsc::Receiver<Question>,
     kill: &Notify,
+    stops: &Notify,
 ) -> Option<Exit> {
     let first = loop {
         tokio::select! {
             event = reaper.channel.receive() => match event.ok()?? {
-                (Event::Started, fds) => break Ok(fds),
+                (Event::Started(cuts), terminal) => break Ok(Started { terminal, cuts }),
                 (Event::Failed(failed), _) => break Err(failed),
                 // A late answer about this reaper's last command.
                 _ => {}
@@ -218,6 +240,7 @@ async fn follow(
         loop {
             match reaper.channel.receive().await.ok()?? {
                 (Event::Exited(exit), _) => return Some(exit),
+                (Event::Stopped, _) => stops.notify_one(),
                 (answer, _) => drop(askers.lock().pop_front()?.send(answer)),
             }
         }

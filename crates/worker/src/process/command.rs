@@ -2,18 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use sandboxd_init::messages::{Role, Spawn, Streams};
+use sandboxd_init::messages::{Grouping, Role, Spawn, Streams};
 use sandboxd_policy::check_variable;
-use sandboxd_protocol::processes::RunCommand;
+use sandboxd_protocol::processes::{Resources, RunCommand};
 use sandboxd_protocol::spec::Spec;
 use sandboxd_protocol::stream::Down;
 use sandboxd_protocol::{Error, Result, text};
 use tokio::sync::mpsc;
 
+use super::resources;
 use crate::instance::Instance;
 use crate::limits;
 
@@ -44,6 +46,16 @@ pub struct Command {
     pub spec: Option<Spec>,
     /// About a parameter that does not do what its caller may think.
     pub warning: Option<&'static str>,
+    pub resources: Resources,
+    pub inherited: Inherited,
+}
+
+/// What a command gets from the connection that starts it and stays attached.
+#[derive(Default)]
+pub struct Inherited {
+    pub grouping: Grouping,
+    /// Its ends of further pipes, by the numbers that it knows them by.
+    pub descriptors: BTreeMap<u16, OwnedFd>,
 }
 
 impl Command {
@@ -62,14 +74,14 @@ impl Command {
         Ok(Self { warning, ..Self::parse(request, limit)? })
     }
 
-    pub fn attached(request: RunCommand, tap: mpsc::Sender<Down>) -> Result<Self> {
+    pub fn attached(request: RunCommand, tap: mpsc::Sender<Down>, inherited: Inherited) -> Result<Self> {
         let misplaced = request.wait.is_some() || request.kill_after_secs.is_some() || request.stdin.is_some();
         refuse(
             misplaced,
             "an attached command takes no `wait`, `kill_after_secs` or `stdin`; send its input as frames",
         )?;
         let (timeout, open_stdin) = (timeout(&request)?, request.open_stdin.unwrap_or(true));
-        Ok(Self { open_stdin, tap: Some(tap), ..Self::parse(request, timeout)? })
+        Ok(Self { open_stdin, tap: Some(tap), inherited, ..Self::parse(request, timeout)? })
     }
 
     fn parse(request: RunCommand, time_limit: Option<Duration>) -> Result<Self> {
@@ -99,6 +111,8 @@ impl Command {
             sandbox_id: request.sandbox_id,
             spec: request.sandbox,
             warning: None,
+            resources: request.resources.unwrap_or_default(),
+            inherited: Inherited::default(),
         };
         command.check().map(|()| command)
     }
@@ -117,6 +131,7 @@ impl Command {
                 .chain(self.cwd.iter().chain([&self.text]).map(String::as_bytes))
         };
         refuse(words().any(|word| word.contains(&0)), "a command, argument or directory cannot hold a NUL character")?;
+        resources::check(&self.resources)?;
         self.env.iter().try_for_each(|(name, value)| check_variable(name, value))?;
         let variables = self.env.iter().map(|(name, value)| name.len() + value.len());
         if words().map(<[u8]>::len).chain(variables).map(|bytes| bytes + size_of::<usize>()).sum::<usize>()
@@ -158,7 +173,16 @@ impl Command {
             env.insert("TMPDIR", sandboxd_init::read_only::SCRATCH_DIR);
         }
         let env = env.iter().map(|(name, value)| word(format!("{name}={value}").as_bytes())).collect::<Result<_>>()?;
-        Ok(Spawn { programs, args, env, cwd: word(cwd.as_os_str().as_bytes())?, streams })
+        Ok(Spawn {
+            programs,
+            args,
+            env,
+            cwd: word(cwd.as_os_str().as_bytes())?,
+            streams,
+            descriptors: self.inherited.descriptors.keys().copied().collect(),
+            resources: resources::for_reaper(&self.resources),
+            grouping: self.inherited.grouping,
+        })
     }
 
     /// The command and its arguments as the registry remembers them.

@@ -77,13 +77,14 @@ impl Run {
         process.job.kill();
         let exit = process.job.wait().await;
         let network = &admitted.instance().network;
-        let outcome = Outcome {
+        let mut outcome = Outcome {
             timed_out: is_late && exit.status == libc::SIGKILL,
             duration_ms: process.started.elapsed().as_millis() as u64,
             denials: observed::denials(admitted.instance(), admitted.counts, admitted.instance().counts().await),
             learned: network.rules.is_learning().then(|| network.log().learned().profile),
             ..ending(exit, failure)
         };
+        outcome.denials.extend(observed::foreign_call(&outcome));
         if admitted.lease.is_some() {
             if !exit.left_nothing {
                 admitted.instance().init.process.end().await;

@@ -2,6 +2,7 @@
 
 mod attachment;
 mod command;
+mod descriptors;
 mod finish;
 pub mod hints;
 mod observed;
@@ -9,13 +10,15 @@ mod open_terminal;
 mod pipes;
 mod record;
 mod registry;
+mod resources;
 mod run_command;
 mod start;
 mod terminal;
 mod transcript;
 
 pub use self::attachment::Attachment;
-pub use self::command::Command;
+pub use self::command::{Command, Inherited};
+pub use self::descriptors::Descriptors;
 pub use self::open_terminal::{Owner, open_terminal};
 pub use self::pipes::Pipes;
 pub use self::record::{KillOnDrop, Process, Streams};

@@ -1,6 +1,6 @@
 //! The denials that were observed: what the kernel's counters and the network say was refused while a command ran.
 
-use sandboxd_protocol::processes::{Denial, DenialKind};
+use sandboxd_protocol::processes::{Denial, DenialKind, Outcome};
 use sandboxd_protocol::values::Size;
 
 use crate::instance::{Counts, Instance};
@@ -12,6 +12,21 @@ pub fn denials(instance: &Instance, before: Counts, after: Counts) -> Vec<Denial
     let memory = (after.killed_for_memory > before.killed_for_memory).then(|| memory(instance, before, after));
     let pids = (after.refused_forks > before.refused_forks).then(|| pids(instance));
     memory.into_iter().chain(pids).chain(instance.network.log().refused_since(before.refused_connections)).collect()
+}
+
+/// The filter kills with `SIGSYS` for a call of another architecture, and for nothing else. A shell in between turns
+/// that signal into the same exit code.
+pub fn foreign_call(outcome: &Outcome) -> Option<Denial> {
+    let example = if cfg!(target_arch = "x86_64") { "i386 or x32" } else { "32-bit ARM" };
+    (outcome.exit_code == Some(128 + libc::SIGSYS)).then(|| Denial {
+        kind: DenialKind::Syscall,
+        target: "a 32-bit system call".to_owned(),
+        hint: format!(
+            "exit code 159 is SIGSYS, with which every sandbox kills a program of another architecture, such as \
+            {example}; use a build for {}, or run it under an emulator such as qemu-user",
+            std::env::consts::ARCH
+        ),
+    })
 }
 
 fn memory(instance: &Instance, before: Counts, after: Counts) -> Denial {

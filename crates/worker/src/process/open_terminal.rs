@@ -13,7 +13,7 @@ use sandboxd_terminal::StartupFile;
 use sandboxd_terminal::messages::{AttachOptions, Finished, OWNER, Open, ToHelper};
 
 use super::attachment::Attachment;
-use super::command::Command;
+use super::command::{Command, Inherited};
 use super::finish::{Run, Traffic};
 use super::hints;
 use super::record::Streams;
@@ -28,6 +28,7 @@ use crate::{blocking, limits};
 pub struct Owner {
     pub time_limit: Option<Duration>,
     pub answers_queries: bool,
+    pub inherited: Inherited,
 }
 
 pub async fn open_terminal(
@@ -51,14 +52,17 @@ pub async fn open_terminal(
         approval_id: request.approval_id,
         sandbox_id: request.sandbox_id,
         spec: request.sandbox,
+        resources: request.resources.unwrap_or_default(),
         ..Command::default()
     };
     asked.check()?;
-    let admitted = start::admit(scope, registry, gate, asked, |command| Action::OpenShell {
-        program: &command.text,
-        args: command.args.as_deref().unwrap_or_default(),
+    let is_one_command = owner.is_some() && request.no_hooks;
+    let admitted = start::admit(scope, registry, gate, asked, |command| {
+        let (program, args) = (&command.text, command.args.as_deref().unwrap_or_default());
+        if is_one_command { Action::ProgramOnTerminal { program, args } } else { Action::OpenShell { program, args } }
     });
-    let admitted = admitted.await?;
+    let mut admitted = admitted.await?;
+    let (answers_queries, inherited) = owner.map(|owner| (owner.answers_queries, owner.inherited)).unzip();
 
     let (instance, pid, size) = (admitted.instance(), admitted.slot.pid, launch.size);
     let begin = async {
@@ -71,15 +75,18 @@ pub async fn open_terminal(
         }
         .unzip();
         let startup = launch.integration.map(|files| files.install(instance.shared_dir.clone())).transpose()?;
-        let command = Command {
+        let mut command = Command {
             text: launch.program,
             args: bytes(launch.args),
             cwd: asked.cwd.clone(),
             env: launch.env,
+            resources: asked.resources.clone(),
+            inherited: inherited.unwrap_or_default(),
             ..Command::default()
         };
         let wiring = Wiring::Terminal { rows: size.rows(), cols: size.cols() };
-        let Spawned { job, terminal: mut fds, failure } = admitted.spawn(&command, wiring, Vec::new()).await?;
+        let Spawned { job, terminal: mut fds, failure, warnings } =
+            admitted.spawn(&mut command, wiring, Vec::new()).await?;
         match failure {
             Some(failure) if failure.is_errno("ENOENT") => return Err(Error { kind: ErrorKind::NotFound, ..failure }),
             Some(failure) => return Err(Error { kind: ErrorKind::Denied, ..failure }),
@@ -91,7 +98,7 @@ pub async fn open_terminal(
         let names = (pid, admitted.sandbox.record.id.clone());
         let (supervisor, events) = (instance.supervisor.clone(), registry.events.clone());
         let terminal = Terminal::new(names, (size, screen), job.handle(), helper.clone(), supervisor, events);
-        let owner = owner.map(|Owner { answers_queries, .. }| AttachOptions {
+        let owner = answers_queries.map(|answers_queries| AttachOptions {
             offset: Some(0),
             read_only: false,
             lossless: true,
@@ -101,9 +108,10 @@ pub async fn open_terminal(
         let hooks_key = startup.as_ref().map(|file| file.key().to_owned());
         let open = Open { size, hooks_key, recording, owner };
         helper.call_with(fds, |reply| ToHelper::Open(pid, open, reply)).await??;
-        Ok((job, terminal, attachment, helper, startup))
+        Ok((job, terminal, attachment, helper, startup, warnings))
     };
-    let (job, terminal, attachment, helper, startup) = begin.await.map_err(|error| admitted.failed(error))?;
+    let (job, terminal, attachment, helper, startup, warnings) = begin.await.map_err(|error| admitted.failed(error))?;
+    admitted.warnings.extend(warnings);
     let (started, run) = Run::register(admitted, asked, job, Streams::Terminal(terminal.clone()));
     tokio::spawn(see_through(run, terminal, helper, startup));
     Ok((started, attachment))

@@ -91,16 +91,6 @@ impl Pipes {
 impl Ends {
     /// Also returns the command's ends.
     pub fn open(command: &Command) -> io::Result<(Self, Vec<OwnedFd>)> {
-        let open = || {
-            let (reader, writer) = io::pipe()?;
-            // A command of another uid must be able to open /dev/stdout. Nobody else has a path to the pipe.
-            rustix::fs::fchmod(&reader, Mode::from(0o666))?;
-            io::Result::Ok((OwnedFd::from(reader), OwnedFd::from(writer)))
-        };
-        let receiver = |fd: OwnedFd| {
-            rustix::io::ioctl_fionbio(&fd, true)?;
-            pipe::Receiver::from_owned_fd_unchecked(fd)
-        };
         let ((input, stdin), (stdout, output)) = (open()?, open()?);
         let (stderr, errors) = if command.merge_stderr {
             (None, output.try_clone()?)
@@ -114,4 +104,17 @@ impl Ends {
             vec![input, output, errors],
         ))
     }
+}
+
+/// A pipe between the worker and a command: its reading end, and its writing end.
+pub(super) fn open() -> io::Result<(OwnedFd, OwnedFd)> {
+    let (reader, writer) = io::pipe()?;
+    // A command of another uid must be able to open /dev/stdout. Nobody else has a path to the pipe.
+    rustix::fs::fchmod(&reader, Mode::from(0o666))?;
+    Ok((reader.into(), writer.into()))
+}
+
+pub(super) fn receiver(fd: OwnedFd) -> io::Result<pipe::Receiver> {
+    rustix::io::ioctl_fionbio(&fd, true)?;
+    pipe::Receiver::from_owned_fd_unchecked(fd)
 }

@@ -28,12 +28,13 @@ pub async fn run_command(
         Some(args) => Action::Program { program: &command.text, args },
         None => Action::Line(&command.text),
     });
-    let admitted = admitted.await?;
+    let mut admitted = admitted.await?;
     let spawn = async {
         let (ends, streams) = Ends::open(&command).step("make the command's pipes")?;
-        Ok((ends, admitted.spawn(&command, Wiring::Given, streams).await?))
+        Ok((ends, admitted.spawn(&mut command, Wiring::Given, streams).await?))
     };
-    let (ends, Spawned { job, failure, .. }) = spawn.await.map_err(|error| admitted.failed(error))?;
+    let (ends, Spawned { job, failure, warnings, .. }) = spawn.await.map_err(|error| admitted.failed(error))?;
+    admitted.warnings.extend(warnings);
     let pipes = Pipes::new(ends.stdin, job.handle(), command.output_bytes, &admitted.instance().output_budget);
     let (started, run) = Run::register(admitted, &command, job, Streams::Pipes(pipes));
     let is_over = failure.is_some() && command.tap.is_none();

@@ -15,7 +15,7 @@ use tokio::time::Instant;
 use super::command::Command;
 use super::record::Process;
 use super::registry::{Registry, Slot};
-use super::{hints, observed};
+use super::{hints, observed, resources};
 use crate::audit::{self, AuditedCall};
 use crate::instance::{Counts, Instance, Job, UnlistedJob};
 use crate::limits;
@@ -48,6 +48,7 @@ pub(super) struct Spawned {
     /// The master and the slave, if it has one.
     pub terminal: Vec<OwnedFd>,
     pub failure: Option<Error>,
+    pub warnings: Vec<String>,
 }
 
 /// Passes the gate, and then finds or makes the sandbox: the named one, a fresh one, or the connection's default.
@@ -117,7 +118,8 @@ impl Admitted {
         error
     }
 
-    pub async fn spawn(&self, command: &Command, wiring: Wiring, streams: Vec<OwnedFd>) -> Result<Spawned> {
+    /// Takes the command's further descriptors from it, since each must be open in the command alone.
+    pub async fn spawn(&self, command: &mut Command, wiring: Wiring, mut streams: Vec<OwnedFd>) -> Result<Spawned> {
         let instance = self.instance();
         let role = if self.audited.admitted.only_as_reader { Role::ReadOnlyReaper } else { Role::Reaper };
         if role == Role::ReadOnlyReaper && instance.enforced.landlock.is_none() {
@@ -125,14 +127,20 @@ impl Admitted {
                 "without Landlock a command cannot be held to reading; allow it with an `approval.allow` rule",
             ));
         }
-        let start = Job::start(&instance.init, role, command.spawn(instance, wiring, role)?, streams);
+        let spawn = command.spawn(instance, wiring, role)?;
+        streams.extend(std::mem::take(&mut command.inherited.descriptors).into_values());
+        let start = Job::start(&instance.init, role, spawn, streams);
         let late = |_| Error::busy("the command did not start in time; a granted filesystem may be hung");
         let (job, start) =
             tokio::time::timeout(limits::START_DEADLINE, start).await.map_err(late)?.step("start the command")?;
         Ok(match start {
-            Ok(terminal) => Spawned { job, terminal, failure: None },
+            Ok(started) => {
+                let warnings = resources::warnings(&command.resources, &started.cuts, &instance.enforced);
+                Spawned { job, terminal: started.terminal, failure: None, warnings }
+            }
             Err(failed) => {
-                Spawned { job, terminal: Vec::new(), failure: Some(explain_failure(failed, command, instance).await?) }
+                let failure = Some(explain_failure(failed, command, instance).await?);
+                Spawned { job, terminal: Vec::new(), failure, warnings: Vec::new() }
             }
         })
     }

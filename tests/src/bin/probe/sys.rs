@@ -1,6 +1,7 @@
 //! The probe's raw system calls.
 
 use std::io;
+use std::os::fd::{FromRawFd, OwnedFd};
 
 /// Makes any system call. Arguments that are left out are 0.
 pub fn call(number: i64, args: &[i64]) -> io::Result<()> {
@@ -22,6 +23,18 @@ pub fn remove_call(number: u32) -> io::Result<()> {
     ];
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     call(libc::SYS_seccomp, &[libc::SECCOMP_SET_MODE_FILTER.into(), 0, &raw const program as i64])
+}
+
+/// Loads a filter that allows everything, and returns its listener.
+pub fn listen() -> io::Result<OwnedFd> {
+    let mut allow = libc::sock_filter { code: libc::BPF_RET as u16, jt: 0, jf: 0, k: libc::SECCOMP_RET_ALLOW };
+    let program = libc::sock_fprog { len: 1, filter: &raw mut allow };
+    rustix::thread::set_no_new_privs(true)?;
+    let (operation, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
+    // SAFETY: the kernel only reads the program and its one instruction.
+    let fd = nix::Error::result(unsafe { libc::syscall(libc::SYS_seccomp, operation, flags, &raw const program) })?;
+    // SAFETY: the kernel has just made this descriptor.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
 }
 
 /// The CPU time that this process has used.

@@ -1,0 +1,44 @@
+//! Stops `sbx` as a job of the person's shell, and tells whether there is such a shell.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+
+use nix::sys::signal::{SigSet, Signal};
+use rustix::process::{Pid, getpgrp, getpid, getsid};
+use rustix::termios::tcgetpgrp;
+
+use crate::interrupt;
+
+/// Whether a shell with job control would notice that this job has stopped, and a person could continue it.
+///
+/// A program that runs `sbx` with streams of its own is not to be stopped by a sandbox, and has no such shell here.
+pub fn has_shell() -> bool {
+    let group = getpgrp();
+    if getsid(None) == Ok(group) {
+        return false;
+    }
+    let streams = [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()].map(tcgetpgrp);
+    let of_controlling_terminal = || tcgetpgrp(File::open("/dev/tty").ok()?).ok();
+    let foreground = streams.into_iter().flatten().next();
+    let foreground = foreground.or_else(|| (group == getpid()).then(of_controlling_terminal).flatten());
+    // `timeout` also puts its command in the background. Of such parents, only a shell ignores Ctrl-Z.
+    foreground.is_some_and(|foreground| {
+        foreground == group || parent_of(group).is_some_and(|parent| interrupt::is_ignored_by(parent, Signal::SIGTSTP))
+    })
+}
+
+/// Does what Ctrl-Z does: the whole job gets `SIGTSTP`, since a shell waits for all of it to stop.
+pub fn ask_to_stop() -> io::Result<()> {
+    Ok(rustix::process::kill_current_process_group(rustix::process::Signal::TSTP)?)
+}
+
+/// Stops this process, in which `SIGTSTP` is blocked. Unlike `SIGSTOP`, it does nothing once the shell has gone.
+pub fn stop() {
+    let stop = SigSet::from(Signal::SIGTSTP);
+    let _ = nix::sys::signal::raise(Signal::SIGTSTP).and(stop.thread_unblock()).and(stop.thread_block());
+}
+
+fn parent_of(process: Pid) -> Option<Pid> {
+    Pid::from_raw(interrupt::status_field(process, "PPid:")?.parse().ok()?)
+}

@@ -1,0 +1,76 @@
+//! Passes `MAKEFLAGS` on to a make inside. Its parent's jobserver stays outside, so it runs `-j` jobs of its own.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use crate::output;
+
+const VARIABLE: &str = "MAKEFLAGS";
+const JOBSERVER: &str = "--jobserver-";
+
+/// Sets the variable in `env` to this process's plain flags. One that `-e` has set loses only its jobserver.
+pub fn pass_flags(env: &mut BTreeMap<String, String>, words: &[OsString]) {
+    if let Some(flags) = env.get_mut(VARIABLE) {
+        *flags = without_jobserver(flags);
+        return;
+    }
+    let Some(flags) = std::env::var(VARIABLE).ok().filter(|_| crate::daemon::remote().is_none()) else { return };
+    let flags = without_jobserver(&flags);
+    let (plain, is_all) = plain_flags(&flags);
+    let names_make = |word: &OsString| {
+        word.to_string_lossy().split(|c: char| !c.is_alphanumeric()).any(|name| matches!(name, "make" | "gmake"))
+    };
+    if !is_all && words.iter().any(names_make) {
+        output::note(
+            "of MAKEFLAGS only plain flags are passed, as its variables may be secret; `-e MAKEFLAGS` passes all",
+        );
+    }
+    if !plain.is_empty() {
+        env.insert(VARIABLE.to_owned(), plain);
+    }
+}
+
+fn without_jobserver(flags: &str) -> String {
+    let has_jobserver = flags.contains(JOBSERVER);
+    let words = flags.split(' ').filter(|word| !word.starts_with(JOBSERVER)).map(|word| match word {
+        // Before 4.2, make leaves the number to its jobserver. Without one there would be no limit.
+        "-j" if has_jobserver => format!("-j{}", std::thread::available_parallelism().map_or(1, usize::from)),
+        word => word.to_owned(),
+    });
+    Vec::from_iter(words).join(" ")
+}
+
+/// The flags that carry no text, such as `ks -j4 -Otarget`, and whether those are all that there is.
+fn plain_flags(flags: &str) -> (String, bool) {
+    // A space in a value is escaped, and what follows it is no word of its own.
+    let flags = flags.replace("\\ ", "\\");
+    let is_plain = |word: &&str| {
+        word.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '.' | 'B' | 'L' | 'O' | 'R' | 'S'))
+    };
+    let plain = Vec::from_iter(flags.split_whitespace().take_while(|word| *word != "--").filter(is_plain));
+    (plain.join(" "), plain.len() == flags.split_whitespace().filter(|word| *word != "--").count())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_flags_without_text_are_passed() {
+        for (flags, passed, is_all) in [
+            (" -j4 --jobserver-auth=3,4", "-j4", true),
+            (
+                "ks -j4 -l2.5 -Otarget --jobserver-auth=fifo:/tmp/GMfifo1 --no-print-directory",
+                "ks -j4 -l2.5 -Otarget --no-print-directory",
+                true,
+            ),
+            ("-j", "-j", true),
+            (" -j2 -- TOKEN=one\\ two", "-j2", false),
+            ("--eval=a\\ secret -k", "-k", false),
+            ("TOKEN=secret", "", false),
+        ] {
+            assert_eq!(plain_flags(&without_jobserver(flags)), (passed.to_owned(), is_all), "{flags}");
+        }
+        assert_ne!(without_jobserver("--jobserver-fds=3,4 -j"), "-j");
+    }
+}

@@ -1,0 +1,10 @@
+//! The bounds of init and its children.
+
+/// Symbolic links followed in one path, as in the kernel.
+pub const LINKS: usize = 40;
+
+/// The longest path that a system call takes, with its NUL.
+pub const PATH_BYTES: usize = libc::PATH_MAX as usize;
+
+/// The stack of a command until its `execve`. It makes a few system calls there, and nothing recurses.
+pub const SPAWN_STACK_BYTES: usize = 32 << 10;
