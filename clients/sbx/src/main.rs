@@ -7,6 +7,7 @@ mod context;
 mod daemon;
 mod doctor;
 mod files;
+mod inherit;
 mod interrupt;
 mod mcp;
 mod output;
@@ -20,6 +21,8 @@ mod run_result;
 mod sandboxes;
 mod spec;
 mod storage;
+#[allow(unsafe_code)]
+mod sys;
 mod terminal;
 mod workspace;
 
