@@ -19,7 +19,7 @@ pub const LONE_HELPER_THREADS: u32 = 16;
 pub const HELPER_AFTERLIFE: std::time::Duration = std::time::Duration::from_secs(30);
 
 /// Host paths in one sandbox. The kernel passes at most 253 descriptors in a message.
-pub const GRANTS: usize = 240;
+pub const GRANTS: usize = 248;
 
 /// Mounts, links and files in one plan.
 pub const MOUNTS: usize = 2048;

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use nix::unistd::{Gid, Group, Uid, User};
-use sandbox_core::plan::Caller;
+use sandbox_core::plan::{Caller, Privilege};
 
 #[derive(Debug, Clone)]
 pub struct Context {
     pub caller: Caller,
     pub account: Account,
+    pub privilege: Privilege,
     pub reserved_id: u32,
     /// The daemon's socket and state directory.
     pub daemon_paths: Vec<PathBuf>,

@@ -67,12 +67,14 @@ pub fn check_variable(name: &str, value: &str) -> Result<()> {
     }
 }
 
-pub fn for_commands(profile: &Profile, caller: &CallerEnv, account: &Account) -> Result<BTreeMap<String, String>> {
+/// `settings` are the variables that hold the user's settings. A profile's `inherit` and `set` win over them.
+pub fn for_commands(profile: &Profile, caller: &CallerEnv, account: &Account, settings: &BTreeMap<String, String>) -> Result<BTreeMap<String, String>> {
     let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
     let home = caller.home.to_string_lossy();
     let basics = [("HOME", &*home), ("USER", &account.name), ("LOGNAME", &account.name), ("SHELL", shell)];
     let basics = basics.into_iter().chain([("PATH", SYSTEM_PATH), ("LANG", "C.UTF-8")]);
     let mut env: BTreeMap<String, String> = basics.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+    env.extend(settings.clone());
 
     for pattern in profile.list(|file| &file.env.inherit) {
         check_variable(pattern, "").map_err(|error| profile.blame(pattern, error))?;

@@ -1,62 +1,46 @@
-//! The few files that a sandbox gets in place of the host's: its user and host names, and settings without secrets.
+//! The few system files that a sandbox gets in place of the host's: for its user, its host names and its resolver.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use sandbox_core::plan::{HOSTNAME, MountKind, NAMESERVER};
+use sandbox_core::plan::{HOSTNAME, MountKind, NAMESERVER, Privilege};
 use sandbox_core::text_file::read_text;
-use sandboxd_protocol::spec::{Home, NetworkMode};
+use sandboxd_protocol::spec::NetworkMode;
 
 use crate::context::Account;
-use crate::environment::CallerEnv;
-use crate::paths::{self, Link, Opened};
-use crate::profile::Profile;
+use crate::view::{Rule, View};
+use crate::{limits, paths};
 
-/// Each file with its path. The links that lead to them are added to `links`.
-pub fn files(
-    profile: &Profile,
-    caller: &CallerEnv,
-    account: &Account,
-    network: NetworkMode,
-    links: &mut Vec<Link>,
-) -> Vec<(PathBuf, MountKind)> {
+const SSH_CONFIG: &str = "/etc/ssh/ssh_config.d";
+
+/// Each file with its path. If the host has a link there, the link itself is covered, wherever it leads.
+pub fn files(view: &View, account: &Account, network: NetworkMode, privilege: Privilege) -> Vec<(PathBuf, MountKind)> {
     let host = |path: &str| read_text(Path::new(path)).unwrap_or_default();
     let Account { uid, gid, name, group, .. } = account;
-    let home = caller.home.to_string_lossy().replace([':', '\n'], "_");
+    let home = view.home.to_string_lossy().replace([':', '\n'], "_");
     let own_names = format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {HOSTNAME}\n");
-    let mut system = vec![
+    let (resolver, hosts) = match network {
+        // The host's is often a link into /run, which the sandbox does not share.
+        NetworkMode::Host => (host("/etc/resolv.conf"), format!("{}\n{own_names}", host("/etc/hosts"))),
+        // `search .` keeps a failed lookup from being tried again with a suffix.
+        _ => (format!("nameserver {NAMESERVER}\nsearch .\n"), own_names),
+    };
+    let system = [
         ("/etc/passwd", with_entry(host("/etc/passwd"), *uid, format!("{name}:x:{uid}:{gid}::{home}:/bin/sh"))),
         ("/etc/group", with_entry(host("/etc/group"), *gid, format!("{group}:x:{gid}:"))),
+        ("/etc/resolv.conf", Some(resolver)),
+        ("/etc/hosts", Some(hosts)),
+        ("/etc/nsswitch.conf", (network != NetworkMode::None).then(|| with_dns(&host("/etc/nsswitch.conf"))).flatten()),
     ];
-    if network == NetworkMode::Host {
-        // The host's is often a link into /run, which the sandbox does not share.
-        system.push(("/etc/resolv.conf", Some(host("/etc/resolv.conf"))));
-        system.push(("/etc/hosts", Some(format!("{}\n{own_names}", host("/etc/hosts")))));
-    } else {
-        // `search .` keeps a failed lookup from being tried again with a suffix.
-        system.push(("/etc/resolv.conf", Some(format!("nameserver {NAMESERVER}\nsearch .\n"))));
-        system.push(("/etc/hosts", Some(own_names)));
-    }
-
-    let mut files = Vec::new();
-    for (path, content) in system {
+    let system = system.into_iter().filter_map(|(path, content)| Some((PathBuf::from(path), content?)));
+    let for_ssh = if privilege == Privilege::Rootless { ssh_settings(view) } else { Vec::new() };
+    let place = |(path, content): (PathBuf, String)| {
+        let path = paths::open(path.parent()?).ok()?.path.join(path.file_name()?);
         // Nothing can be mounted on a bind mount of a file that has since been removed, as a container may have.
-        let is_linked = |found: &Opened| rustix::fs::fstat(&found.fd).is_ok_and(|stat| stat.st_nlink > 0);
-        if let Some(content) = content
-            && let Some(found) = paths::open(Path::new(path)).ok().filter(is_linked)
-        {
-            links.extend(found.links);
-            files.push((found.path, MountKind::Replace(content.into_bytes().into())));
-        }
-    }
-    if profile.get(|file| file.filesystem.home) != Some(Home::Empty) {
-        let cargo = caller.dir("CARGO_HOME").unwrap_or_else(|| caller.home.join(".cargo")).join("config.toml");
-        let git = [caller.config_dir().join("git/config"), caller.home.join(".gitconfig")];
-        let seeds = [(cargo_settings(&cargo), cargo), (git_identity(&git), caller.home.join(".gitconfig"))];
-        files.extend(
-            seeds.into_iter().filter_map(|(content, path)| Some((path, MountKind::Seed(content?.into_bytes().into())))),
-        );
-    }
-    files
+        let is_there = path.symlink_metadata().is_ok_and(|found| found.nlink() > 0 && !found.is_dir());
+        (is_there && view.is_from_host(&path)).then(|| (path, MountKind::Replace(content.into_bytes().into())))
+    };
+    system.chain(for_ssh).filter_map(place).collect()
 }
 
 /// `table` with `line` added, or `None` if it names that id already.
@@ -66,33 +50,45 @@ fn with_entry(table: String, id: u32, line: String) -> Option<String> {
     (!listed).then(|| format!("{table}{}{line}\n", if table.ends_with('\n') || table.is_empty() { "" } else { "\n" }))
 }
 
-/// A git configuration with only the user's name, address and default branch. The rest can hold tokens and name
-/// credential helpers.
-fn git_identity(files: &[PathBuf]) -> Option<String> {
-    const KEPT: [(&str, &str); 3] = [("user", "name"), ("user", "email"), ("init", "defaultbranch")];
-    let mut identity = String::new();
-    for text in files.iter().filter_map(|path| read_text(path).ok()) {
-        for (section, key, value) in crate::git::settings(&text) {
-            if KEPT.contains(&(&section, &key)) && !value.ends_with('\\') {
-                identity.push_str(&format!("[{section}]\n\t{key} = {value}\n"));
-            }
-        }
-    }
-    (!identity.is_empty()).then_some(identity)
+/// The name service's configuration with a plain line for hosts, or `None` if its own gets as far as DNS.
+///
+/// The other sources are daemons whose sockets the sandbox does not see.
+fn with_dns(config: &str) -> Option<String> {
+    let is_hosts = |line: &&str| line.trim_start().starts_with("hosts:");
+    let sources = config.lines().find(is_hosts)?.split('#').next()?;
+    let before_dns = sources.split_once("dns ").map(|(before, _)| before).or(sources.trim_end().strip_suffix("dns"));
+    let is_reached = before_dns.is_some_and(|before| before.ends_with([' ', '\t', ':']) && !before.contains("NOTFOUND"));
+    let others = config.lines().filter(|line| !is_hosts(line));
+    (!is_reached).then(|| others.chain(["hosts: files dns"]).flat_map(|line| [line, "\n"]).collect())
 }
 
-/// Cargo's settings, which name the mirrors that its cache was filled from, without what can hold a secret.
-fn cargo_settings(path: &Path) -> Option<String> {
-    const KEPT: [&str; 7] = ["alias", "build", "net", "profile", "registries", "source", "target"];
-    fn scrub(table: &mut toml::Table) {
-        table.retain(|key, value| {
-            value.as_table_mut().into_iter().for_each(scrub);
-            let has_password = value.as_str().is_some_and(|text| text.contains("://") && text.contains('@'));
-            !has_password && !["token", "secret", "credential"].iter().any(|word| key.contains(word))
-        });
+/// In a user namespace, root's files belong to nobody, and ssh refuses such an included file. A copy is the user's own.
+fn ssh_settings(view: &View) -> Vec<(PathBuf, String)> {
+    let entries = Path::new(SSH_CONFIG).read_dir().into_iter().flatten().flatten().take(limits::SSH_FILES);
+    let (mut waiting, mut files) = (Vec::from_iter(entries.map(|entry| entry.path())), Vec::new());
+    waiting.sort();
+    while let Some(path) = waiting.pop().filter(|_| files.len() < limits::SSH_FILES) {
+        let is_shown = |path: &Path| matches!(view.rule(path), Rule::Grant(grant) if grant.is_system);
+        let is_new = !files.iter().any(|(known, _)| *known == path);
+        if is_new && is_shown(&paths::resolve_existing_part(&path)) && let Ok(text) = read_text(&path) {
+            let included = text.lines().filter_map(|line| line.trim().strip_prefix("Include /"));
+            waiting.extend(included.map(|below| Path::new("/").join(below)));
+            files.push((path, text));
+        }
     }
-    let mut settings: toml::Table = read_text(path).ok()?.parse().ok()?;
-    settings.retain(|key, _| KEPT.contains(&key));
-    scrub(&mut settings);
-    Some(settings.to_string())
+    files
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn lookups_reach_dns() {
+        for sources in ["files dns", "dns files", "files resolve [!UNAVAIL=return] dns # a"] {
+            assert_eq!(super::with_dns(&format!("hosts: {sources}\n")), None, "{sources}");
+        }
+        for sources in ["files", "files mdns", "files resolve # dns", "files mdns4_minimal [NOTFOUND=return] dns"] {
+            let changed = super::with_dns(&format!("hosts: {sources}\npasswd: files"));
+            assert_eq!(changed.as_deref(), Some("passwd: files\nhosts: files dns\n"), "{sources}");
+        }
+    }
 }

@@ -1,14 +1,19 @@
 //! Notices the two ways in which a protected or hidden path stops being so while a sandbox runs.
 //!
-//! A mount on a file vanishes when the host replaces that file, and a new `.git/commondir` sends git to another
-//! configuration.
+//! A mount on a file vanishes when the host replaces that file, and a new file in a git directory can give git
+//! another configuration or other hooks.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::io::Errno;
 
-use crate::view::{Cover, GrantKind, View};
+use crate::git::Repository;
+use crate::view::{Cover, CoverKind, GrantKind, View};
+
+/// What cannot be protected in a git directory that does not have it.
+const STEERING: [&str; 3] = ["commondir", "config.worktree", "hooks"];
 
 /// A host path that must go on leading to the same file, or to none.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -22,25 +27,27 @@ pub struct Guard {
 enum Kind {
     Hidden,
     Protected,
-    /// A `commondir` that does not exist.
+    /// One of [`STEERING`] that does not exist.
     Absent,
 }
 
 /// The inode number, and the birth time that tells a file from an earlier one with that number.
-type FileId = (u64, i64, u32);
+pub(crate) type FileId = (u64, i64, u32);
 
-pub(crate) fn list(view: &View) -> Vec<Guard> {
+pub(crate) fn list(view: &View, repository: &Repository) -> Vec<Guard> {
     let guard = |path: PathBuf, kind| Guard { file: file_id(&path, ResolveFlags::empty()).ok(), path, kind };
-    let shown = view.covers.iter().filter(|cover| {
-        view.grant(&cover.path).is_some_and(|grant| !matches!(grant.kind, GrantKind::Private | GrantKind::Copy))
+    // The worker mounts a link over git's configuration again by itself.
+    let shown = view.covers.iter().filter(|cover| cover.kind != CoverKind::GitConfig).filter(|cover| {
+        view.grant(&cover.path).is_some_and(|grant| grant.kind.is_from_host() && grant.kind != GrantKind::Copy)
     });
-    let covered = shown
-        .map(|Cover { path, kind }| guard(path.clone(), if kind.hides() { Kind::Hidden } else { Kind::Protected }));
-    // A second grant of this kind is the repository of a linked worktree or a submodule.
-    let outside = view.grants.iter().filter(|grant| grant.kind == GrantKind::Workspace && grant.path != view.workspace);
-    let repositories = outside.map(|grant| grant.path.clone()).chain([view.workspace.join(".git")]);
-    let commondirs = repositories.map(|dir| dir.join("commondir")).filter(|path| view.has_writable_parent(path));
-    covered.chain(commondirs.map(|path| guard(path, Kind::Absent)).filter(|guard| guard.file.is_none())).collect()
+    let covered = shown.map(|Cover { path, kind }| {
+        guard(path.clone(), if kind.hides() || *kind == CoverKind::Filtered { Kind::Hidden } else { Kind::Protected })
+    });
+    let mut absent = BTreeSet::from_iter(view.git_dirs.iter().flat_map(|dir| STEERING.map(|name| dir.join(name))));
+    absent.extend(Some(view.workspace.join(".git/commondir")).filter(|path| view.has_writable_parent(path)));
+    let of_worktree = repository.git_dir.iter().map(|dir| dir.join("config.worktree"));
+    absent.extend(of_worktree.filter(|_| !view.git_dirs.is_empty()));
+    covered.chain(absent.into_iter().map(|path| guard(path, Kind::Absent)).filter(|it| it.file.is_none())).collect()
 }
 
 impl Guard {
@@ -68,14 +75,14 @@ impl Guard {
             Kind::Hidden => replaced("hidden"),
             Kind::Protected => replaced("protected"),
             Kind::Absent => format!(
-                "{path} has appeared, and makes git use another configuration and other hooks; \
+                "{path} has appeared, and can give git another configuration or other hooks; \
                 read it before you run git on the host"
             ),
         }
     }
 }
 
-fn file_id(path: &Path, how: ResolveFlags) -> rustix::io::Result<FileId> {
+pub(crate) fn file_id(path: &Path, how: ResolveFlags) -> rustix::io::Result<FileId> {
     let file = rustix::fs::openat2(CWD, path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty(), how)?;
     let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
     let found = rustix::fs::statx(file, "", flags, StatxFlags::INO | StatxFlags::BTIME)?;

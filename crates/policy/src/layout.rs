@@ -1,6 +1,6 @@
 //! Turns a view into an ordered list of mounts. Nothing here does I/O.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -9,37 +9,42 @@ use sandbox_core::plan::{Access, InsidePath, Mount, MountKind, Owners, is_reserv
 use sandboxd_protocol::{Error, Result};
 
 use crate::paths::Link;
-use crate::view::{GrantKind, View};
+use crate::resolve::Sources;
+use crate::view::{CoverKind, GrantKind, View};
 
-/// The mounts, and the descriptors of those that come from the host.
+/// The mounts, and their descriptors but for a named home's.
 pub fn mounts(
     view: &View,
-    mut host_fds: BTreeMap<PathBuf, OwnedFd>,
+    mut sources: Sources,
     links: &[Link],
     files: Vec<(PathBuf, MountKind)>,
 ) -> Result<(Vec<Mount>, Vec<OwnedFd>)> {
     let mut steps: Vec<(&Path, MountKind)> = Vec::new();
     let mut fds = Vec::new();
     for grant in &view.grants {
-        let owners = if grant.is_system { Owners::Kept } else { Owners::Mapped };
-        let access = match grant.kind {
-            GrantKind::Private => {
-                steps.push((&grant.path, MountKind::Private));
-                continue;
-            }
-            GrantKind::Cache => {
-                fds.extend(host_fds.remove(&grant.path));
-                steps.push((&grant.path, MountKind::Cache { has_kept: false, has_host: true }));
-                continue;
-            }
-            GrantKind::Copy => Access::CopyOnWrite,
-            kind if kind.is_writable() => Access::Write,
-            _ => Access::Read,
-        };
         let missing = || Error::not_found(format!("{} was not opened", grant.path.display()));
-        fds.push(host_fds.remove(&grant.path).ok_or_else(missing)?);
-        steps.push((&grant.path, MountKind::Host { access, owners }));
+        let host = grant.kind.is_from_host().then(|| sources.host.remove(&grant.path).ok_or_else(missing)).transpose()?;
+        let kept = sources.kept.remove(&grant.path).filter(|_| matches!(grant.kind, GrantKind::Cache | GrantKind::PrivateCache));
+        let owners = if grant.is_system { Owners::Kept } else { Owners::Mapped };
+        let kind = match grant.kind {
+            GrantKind::Private => MountKind::Private,
+            GrantKind::NamedHome => MountKind::NamedHome,
+            // With nothing to show, a plain directory will do, and commands make that themselves.
+            GrantKind::PrivateCache if kept.is_none() && grant.path.parent().is_some_and(|it| view.grant(it).is_some()) => {
+                continue;
+            }
+            GrantKind::Cache | GrantKind::PrivateCache => {
+                MountKind::Cache { has_kept: kept.is_some(), has_host: host.is_some() }
+            }
+            GrantKind::Copy => MountKind::Host { access: Access::CopyOnWrite, owners },
+            kind if kind.is_writable() => MountKind::Host { access: Access::Write, owners },
+            _ => MountKind::Host { access: Access::Read, owners },
+        };
+        fds.extend(kept.into_iter().chain(host));
+        steps.push((&grant.path, kind));
     }
+    steps.extend(view.devices.iter().map(|at| (at.as_path(), MountKind::Device)));
+    fds.extend(sources.devices.into_values());
 
     // A link or a generated file is created only on the sandbox's own tmpfs, and only where no grant needs the path.
     let is_free = |path: &Path| {
@@ -50,13 +55,9 @@ pub fn mounts(
     steps.extend(
         own_links.map(|link| (link.at.as_path(), MountKind::Link(link.target.as_os_str().as_bytes().to_vec().into()))),
     );
-    let is_hidden = |path: &Path| view.covers.iter().any(|cover| cover.kind.hides() && path.starts_with(&cover.path));
-    for (path, kind) in &files {
-        let below_link = links.iter().any(|link| path.starts_with(&link.at));
-        if matches!(kind, MountKind::Replace(_)) || (is_free(path) && !below_link && !is_hidden(path)) {
-            steps.push((path, kind.clone()));
-        }
-    }
+    let (seeds, covering): (Vec<_>, _) = files.iter().partition(|(_, kind)| matches!(kind, MountKind::Seed(_)));
+    let seeds = seeds.into_iter().filter(|(path, _)| is_free(path) && !links.iter().any(|it| path.starts_with(&it.at)));
+    steps.extend(seeds.chain(covering).map(|(path, kind)| (path.as_path(), kind.clone())));
 
     steps.extend(guards(view, &links));
     let mount = |(at, kind)| Ok(Mount { at: InsidePath::new(at)?, kind });
@@ -66,13 +67,12 @@ pub fn mounts(
 /// The mounts that guard paths, in this order so that each wins over the one before: pins (bind mounts that stop a
 /// rename), read-only binds, and the mounts that hide.
 fn guards<'a>(view: &'a View, links: &BTreeSet<&'a Link>) -> Vec<(&'a Path, MountKind)> {
-    let covered = |hides: bool| {
-        let covers = view.covers.iter().filter(move |cover| cover.kind.hides() == hides);
-        covers.map(|cover| cover.path.as_path())
+    let covered = |is_wanted: fn(CoverKind) -> bool| {
+        view.covers.iter().filter(move |cover| is_wanted(cover.kind)).map(|cover| cover.path.as_path())
     };
-    let hidden: BTreeSet<&Path> = covered(true).filter(|path| view.is_from_host(path)).collect();
+    let hidden: BTreeSet<&Path> = covered(CoverKind::hides).filter(|path| view.is_from_host(path)).collect();
     let mut protected = BTreeSet::new();
-    for path in covered(false) {
+    for path in covered(|kind| matches!(kind, CoverKind::DefaultProtect | CoverKind::Protect)) {
         if view.is_from_host(path) {
             protected.insert(path);
         } else {
@@ -84,7 +84,9 @@ fn guards<'a>(view: &'a View, links: &BTreeSet<&'a Link>) -> Vec<(&'a Path, Moun
     // A mount point cannot be renamed, but its parent can, and the next sandbox would then not guard the moved file. So
     // each such parent is made a mount point too.
     let is_grant = |path: &Path| view.grants.iter().any(|grant| grant.path == path);
-    let inner = hidden.iter().chain(&protected).copied().chain(view.grants.iter().map(|grant| grant.path.as_path()));
+    let replaced = covered(|kind| matches!(kind, CoverKind::GitConfig | CoverKind::Filtered));
+    let granted = view.grants.iter().map(|grant| grant.path.as_path());
+    let inner = hidden.iter().chain(&protected).copied().chain(replaced).chain(granted);
     let parents = inner.flat_map(|path| path.ancestors().skip(1));
     let pinned: BTreeSet<&Path> = parents
         .chain(links.iter().flat_map(|link| link.at.ancestors()))

@@ -6,10 +6,12 @@
 
 mod context;
 mod environment;
+mod explain;
 mod generated;
-mod git;
+pub mod git;
 mod granted;
 mod guard_check;
+mod host_mounts;
 mod layout;
 pub mod limits;
 mod mount_fingerprint;
@@ -18,14 +20,19 @@ mod policy;
 pub mod profile;
 mod resolve;
 mod root_only;
+mod scratch;
+mod stored;
 mod view;
 pub mod worktrees;
 
 pub use self::context::{Account, Context};
 pub use self::environment::{CallerEnv, check_variable};
+pub use self::explain::flag;
 pub use self::granted::GrantedFile;
 pub use self::guard_check::Guard;
 pub use self::mount_fingerprint::MountFingerprint;
 pub use self::paths::{locate, open_for_output};
 pub use self::policy::{Mapping, Policy};
+pub use self::scratch::StrayFiles;
+pub use self::stored::{CacheWrites, NamedHome, STATE};
 pub use self::view::{Cover, CoverKind, Grant, GrantKind, Rule, View};

@@ -11,6 +11,39 @@ pub const WORKTREE_SEARCH_TIME: std::time::Duration = std::time::Duration::from_
 /// how many entries of each are tried.
 pub const LISTINGS_IN_A_GRANT: usize = 64;
 
+/// Submodules whose hooks and configuration are guarded. Each takes about eight mounts.
+pub const SUBMODULES: usize = 128;
+
+/// Directories read in the search for them.
+pub const MODULE_DIRECTORIES: usize = 2048;
+
+/// The configurations of a repository and its submodules together: room for some thousands of branches.
+pub const GIT_CONFIG_BYTES: usize = 512 << 10;
+
+/// Files that one repository's configuration includes, and that are protected with it.
+pub const GIT_INCLUDES: usize = 32;
+
+/// How long git's lock on a configuration is waited for. Git holds it for a millisecond.
+pub const GIT_LOCK_WAIT: std::time::Duration = std::time::Duration::from_millis(250);
+
+/// Object directories that a hint names for one repository. Git follows them five deep.
+pub const ALTERNATES: usize = 8;
+
+/// Git's keys that one warning names.
+pub const NAMED_KEYS: usize = 12;
+
+/// Directories of `PATH` that are looked at, and again of `LD_LIBRARY_PATH`.
+pub const SEARCH_PATH_ENTRIES: usize = 128;
+
+/// Grants that those can add. Each makes a start slower.
+pub const SEARCH_PATH_GRANTS: usize = 96;
+
+/// Entries that are looked at in one directory of programs, hooks or certificates, or of a command's files.
+pub const PROGRAMS: usize = 1024;
+
+/// The system's files for ssh that a rootless sandbox gets copies of.
+pub const SSH_FILES: usize = 32;
+
 /// Profiles in a chain of `extends`.
 pub const PROFILE_DEPTH: usize = 16;
 

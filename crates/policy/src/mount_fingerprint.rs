@@ -1,14 +1,13 @@
 //! Identifies the host files that a plan mounts or mounts over. Equal fingerprints mean that a sandbox which was
 //! started earlier has the mounts that a new one would get.
 
-use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
-use std::sync::{LazyLock, Mutex, PoisonError};
 
-use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 use sandbox_core::plan::{Mount, MountKind};
+
+use crate::host_mounts;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct MountFingerprint {
@@ -21,9 +20,10 @@ impl MountFingerprint {
     /// `None` if a file or the mount table cannot be inspected. `host_fds` are the descriptors of the mounts that come
     /// from the host.
     pub(crate) fn of(mounts: &[Mount], host_fds: &[OwnedFd]) -> Option<Self> {
-        let mount_changes = mount_changes()?;
+        let mount_changes = host_mounts::changes()?;
         let is_cover = |mount: &&Mount| {
-            matches!(mount.kind, MountKind::Replace(_) | MountKind::Pin | MountKind::Protect | MountKind::Hide)
+            use MountKind::{Hide, Pin, Protect, Redirect, Replace};
+            matches!(mount.kind, Replace(_) | Redirect(_) | Pin | Protect | Hide)
         };
         let covered = mounts.iter().filter(is_cover).map(|mount| (CWD, mount.at.as_path()));
         let on_host = host_fds.iter().map(|source| (source.as_fd(), Path::new(""))).chain(covered);
@@ -38,14 +38,4 @@ impl MountFingerprint {
         };
         Some(Self { mount_changes, files: on_host.map(identify).collect::<Option<_>>()? })
     }
-}
-
-/// A count that has risen if anything was mounted or unmounted since the last call.
-fn mount_changes() -> Option<u64> {
-    static MOUNTS: LazyLock<Mutex<Option<(File, u64)>>> =
-        LazyLock::new(|| Mutex::new(File::open("/proc/self/mountinfo").ok().map(|file| (file, 0))));
-    let mut mounts = MOUNTS.lock().unwrap_or_else(PoisonError::into_inner);
-    let (file, count) = mounts.as_mut()?;
-    *count += rustix::event::poll(&mut [PollFd::new(file, PollFlags::PRI)], Some(&Timespec::default())).ok()? as u64;
-    Some(*count)
 }

@@ -1,12 +1,16 @@
-//! Opening a host path once, and learning where it really is and which links led there.
+//! Opens host paths: once, learning where each really is and which links led there, or through no link at all.
 
-use std::ffi::OsString;
-use std::io;
-use std::os::fd::OwnedFd;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
 
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::fs::{CWD, Dir, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
+use sandbox_core::sys;
 use sandboxd_protocol::{Error, Result};
 
 use crate::limits;
@@ -26,6 +30,12 @@ pub struct Link {
     pub target: PathBuf,
 }
 
+impl Opened {
+    pub fn kind(&self) -> Option<FileType> {
+        rustix::fs::fstat(&self.fd).ok().map(|status| FileType::from_raw_mode(status.st_mode))
+    }
+}
+
 /// Opens an absolute path. The descriptor is of the very file at the returned path, whatever changes meanwhile.
 pub fn open(path: &Path) -> io::Result<Opened> {
     let open = |path: &Path| open_without_links(path, OFlags::PATH);
@@ -42,6 +52,77 @@ pub fn open(path: &Path) -> io::Result<Opened> {
 /// Fails with `ELOOP` where it would have to follow a link.
 pub fn open_without_links(path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
     rustix::fs::openat2(CWD, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+}
+
+/// As [`open_without_links`], and never leaves `dir`.
+pub fn open_beneath(dir: BorrowedFd<'_>, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+    rustix::fs::openat2(dir, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS | ResolveFlags::BENEATH)
+}
+
+/// A command can swap a directory for a link at any moment, so none is followed.
+pub fn open_dir(dir: &Path) -> rustix::io::Result<OwnedFd> {
+    open_without_links(dir, OFlags::RDONLY | OFlags::DIRECTORY)
+}
+
+/// Opens what an `O_PATH` descriptor is of, if that is a regular file. Opening a device can have effects.
+pub fn reopen_to_read(place: OwnedFd) -> io::Result<File> {
+    let place = File::from(place);
+    if !place.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(sys::fd_path(place.as_fd()))
+}
+
+/// Reads no more than the file's size: reading one of the kernel's, whose size is 0, can have effects.
+pub fn read(place: OwnedFd, limit: usize) -> io::Result<Vec<u8>> {
+    let file = reopen_to_read(place)?;
+    let size = file.metadata()?.len();
+    if size > limit as u64 {
+        return Err(io::Error::other(format!("it is larger than {} KiB", limit >> 10)));
+    }
+    let mut content = Vec::with_capacity(size as usize);
+    file.take(size).read_to_end(&mut content)?;
+    Ok(content)
+}
+
+/// The one line of a regular file, reached through no link.
+pub fn read_line(file: &Path) -> Option<Vec<u8>> {
+    let line = read(open_without_links(file, OFlags::PATH).ok()?, libc::PATH_MAX as usize).ok()?;
+    Some(line.trim_ascii_end().to_vec()).filter(|line| !line.is_empty())
+}
+
+/// Only the last part of `path` may be a link.
+pub fn kind(path: &Path) -> rustix::io::Result<FileType> {
+    let path_fd = open_without_links(path, OFlags::PATH | OFlags::NOFOLLOW)?;
+    Ok(FileType::from_raw_mode(rustix::fs::fstat(path_fd)?.st_mode))
+}
+
+/// Links are left out.
+pub fn subdirectories(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = open_dir(dir).and_then(Dir::new).into_iter().flatten().map_while(Result::ok);
+    let dir = dir.to_owned();
+    entries.take(limits::WORKTREE_DIRECTORIES).filter_map(move |entry| {
+        let name =
+            Some(OsStr::from_bytes(entry.file_name().to_bytes())).filter(|name| *name != "." && *name != "..")?;
+        match entry.file_type() {
+            FileType::Directory => Some(dir.join(name)),
+            FileType::Unknown => Some(dir.join(name)).filter(|path| is_dir(path)),
+            _ => None,
+        }
+    })
+}
+
+pub fn is_dir(path: &Path) -> bool {
+    kind(path) == Ok(FileType::Directory)
+}
+
+/// Takes out each `..` with the name before it. That is right only where that name is not a link.
+pub fn normalise(path: &Path) -> PathBuf {
+    let mut plain = PathBuf::new();
+    for part in path.components() {
+        if part == Component::ParentDir { _ = plain.pop() } else { plain.push(part) }
+    }
+    plain
 }
 
 /// An absolute path with its links resolved. Parts that cannot be looked at are taken as they are written.
@@ -87,7 +168,7 @@ pub fn locate(written: &Path, cwd: &Path) -> PathBuf {
 }
 
 /// Opens a new or empty file on the host for the worker to write, where no command could have redirected it.
-pub fn open_for_output(view: &View, path: &Path) -> Result<std::fs::File> {
+pub fn open_for_output(view: &View, path: &Path) -> Result<File> {
     let failed = |cause: std::io::Error| Error::io(format!("create {}", path.display()), cause);
     let (resolved, links) = walk(path).map_err(failed)?;
     if let Some(link) = links.iter().find(|link| view.has_writable_parent(&link.at)) {
@@ -98,7 +179,7 @@ pub fn open_for_output(view: &View, path: &Path) -> Result<std::fs::File> {
     }
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let file = rustix::fs::openat2(CWD, &resolved, flags, Mode::from(0o600), ResolveFlags::NO_SYMLINKS);
-    let file = std::fs::File::from(file.map_err(|cause| failed(cause.into()))?);
+    let file = File::from(file.map_err(|cause| failed(cause.into()))?);
     match file.metadata().map_err(failed)? {
         metadata if metadata.is_file() && metadata.len() == 0 => Ok(file),
         _ => Err(Error::conflict(format!(

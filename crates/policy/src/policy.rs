@@ -7,13 +7,18 @@ use sandbox_core::plan::{Identity, InsidePath, Limit, Limits, Plan};
 use sandboxd_protocol::spec::{Need, Network, NetworkMode, ProfileFile, Spec};
 use sandboxd_protocol::values::Size;
 use sandboxd_protocol::{Error, Result};
+use sandboxd_storage::caches::Caches;
 
 use crate::context::{Account, Context};
 use crate::environment::{self, CallerEnv};
+use crate::git::{CommitLog, Watch};
 use crate::granted::{self, GrantedFile};
 use crate::guard_check::{self, Guard};
 use crate::mount_fingerprint::MountFingerprint;
 use crate::profile::Profile;
+use crate::resolve::Resolved;
+use crate::scratch::StrayFiles;
+use crate::stored::{CacheWrites, NamedHome};
 use crate::view::View;
 use crate::{generated, layout, limits, resolve};
 
@@ -33,16 +38,29 @@ pub struct Policy {
     pub plan: Plan,
     /// From [`Profile::network`].
     pub network_rules: Network,
-    /// One for each host mount in the plan.
+    /// The plan's descriptors, but for those of a named home and of a copy's changes.
     pub sources: Vec<OwnedFd>,
-    /// Identifies the mounted host files, so that a started sandbox can be reused. A copy-on-write sandbox has none,
-    /// since it is never reused.
+    /// Identifies the mounted host files, so that a started sandbox can be reused. A sandbox with a copy or a
+    /// named home has none, since it is never made ahead.
     pub fingerprint: Option<MountFingerprint>,
     /// The variables that commands start with.
     pub env: BTreeMap<String, String>,
     pub caller_env: CallerEnv,
     pub guards: Vec<Guard>,
     pub granted: Vec<GrantedFile>,
+    /// Those of `env` that hold the user's settings, without their secrets.
+    pub settings_env: BTreeMap<String, String>,
+    /// About files of the caller's that were passed over.
+    pub warnings: Vec<String>,
+    /// Keeps the caches that are mounted from being pruned.
+    pub caches: Option<Caches>,
+    pub cache_writes: Option<CacheWrites>,
+    pub named_home: Option<NamedHome>,
+    pub strays: StrayFiles,
+    /// If commands can change the workspace's repository.
+    pub repository: Option<Watch>,
+    /// If the user signs commits, and git in the sandbox does not.
+    pub commit_log: Option<CommitLog>,
 }
 
 impl Policy {
@@ -59,37 +77,62 @@ impl Policy {
             return Err(Error::invalid(format!("a umask of {umask} is too large; octal 022 is 18")));
         }
 
-        let mut resolved = resolve::resolve(&profile, workspace, &caller_env, context, identity)?;
-        let files = generated::files(&profile, &caller_env, &account, network, &mut resolved.links);
-        let granted = granted::list(&resolved.view, &resolved.host_fds);
-        let (mounts, sources) = layout::mounts(&resolved.view, resolved.host_fds, &resolved.links, files)?;
+        let Resolved { view, sources, links, mut files, variables, warnings, caches, repository, config_copies, drops_signing } =
+            resolve::resolve(&profile, workspace, &caller_env, context, identity)?;
+        files.extend(generated::files(&view, &account, network, context.privilege));
+        let named_home = NamedHome::of(&profile, &view, &mut files);
+        let granted = granted::list(&view, &sources.host);
+        let (mounts, sources) = layout::mounts(&view, sources, &links, files)?;
         let plan = Plan {
             identity,
             mounts,
-            workspace: InsidePath::new(&resolved.view.workspace)?,
+            workspace: InsidePath::new(&view.workspace)?,
             network,
             limits,
             landlock: profile.get(|file| file.layers.landlock).unwrap_or(Need::Required),
             umask,
         };
-        plan.check(&context.caller, sources.len() + usize::from(plan.has_copy()))?;
-        let env = environment::for_commands(&profile, &caller_env, &account)?;
-        let (guards, fingerprint) = (
-            guard_check::list(&resolved.view),
-            MountFingerprint::of(&plan.mounts, &sources).filter(|_| !plan.has_copy()),
-        );
+        plan.check(&context.caller, sources.len() + usize::from(plan.has_copy()) + usize::from(named_home.is_some()))?;
+        let can_be_reused = !plan.has_copy() && named_home.is_none();
         Ok(Self {
-            guards,
+            env: environment::for_commands(&profile, &caller_env, &account, &variables)?,
+            settings_env: variables,
+            fingerprint: can_be_reused.then(|| MountFingerprint::of(&plan.mounts, &sources)).flatten(),
+            guards: guard_check::list(&view, &repository),
             granted,
-            view: resolved.view,
+            warnings: [profile.warnings.clone(), warnings].concat(),
+            caches,
+            cache_writes: CacheWrites::of(&profile, &caller_env, &view, &plan),
+            named_home,
+            strays: StrayFiles::new(&view, &plan),
+            commit_log: repository.git_dir.as_deref().filter(|_| drops_signing).map(CommitLog::new),
+            repository: (!view.git_dirs.is_empty()).then(|| Watch::new(repository, config_copies)),
+            view,
             profile,
             plan,
             network_rules,
             sources,
-            fingerprint,
-            env,
             caller_env,
         })
+    }
+
+    /// The caller's variables that it takes to decide this policy again, and that may be stored.
+    pub fn variables_to_store(&self) -> BTreeMap<String, String> {
+        let in_paths = serde_json::to_string(&self.profile.merged().filesystem).unwrap_or_default().replace(['{', '}'], "");
+        let is_proxy =
+            |name: &str| self.plan.network == NetworkMode::Allowlist && name.to_lowercase().ends_with("_proxy");
+        let mut variables = self.caller_env.variables.clone();
+        // Where commands get another value, the caller's may have a secret in it.
+        variables.retain(|name, value| {
+            self.env.get(name) == Some(value)
+                || ["HOME", "PATH"].contains(&name.as_str())
+                || is_proxy(name)
+                || in_paths.contains(&format!("\"${name}"))
+                || sandboxd_settings::locates_a_file(name)
+        });
+        let cleaned = self.settings_env.iter().filter(|(name, _)| !variables.contains_key(*name));
+        variables.extend(Vec::from_iter(cleaned.map(|(name, value)| (name.clone(), value.clone()))));
+        variables
     }
 }
 
@@ -125,6 +168,9 @@ fn limits(profile: &Profile) -> Result<Limits> {
     };
     let own = &profile.own.limits;
     size("memory", own.memory, least_memory)?;
+    if matches!(own.caches, Some(Size::Percent(_))) {
+        return Err(profile.blame("caches", Error::invalid("limits.caches is room on disk; give it as a size, such as 10G")));
+    }
     let out_of_range =
         |key, range: String| Err(profile.blame(key, Error::invalid(format!("limits.{key} must be {range}"))));
     // The upper ends are the kernel's.

@@ -1,9 +1,6 @@
-//! What a sandbox sees of the host's files, as plain data, and why. Nothing here does I/O.
+//! What a sandbox sees of the host's files, as plain data. Nothing here does I/O.
 
 use std::path::{Path, PathBuf};
-
-use sandboxd_protocol::sandboxes::{Access, Explanation};
-use sandboxd_protocol::text;
 
 #[derive(Debug, Clone, Default)]
 pub struct View {
@@ -12,6 +9,20 @@ pub struct View {
     /// Parents first, and no two at one path.
     pub grants: Vec<Grant>,
     pub covers: Vec<Cover>,
+    pub devices: Vec<PathBuf>,
+    pub settings: Vec<SettingsCopy>,
+    /// The git directories that commands can change, and whose hooks and configuration are guarded.
+    pub git_dirs: Vec<PathBuf>,
+}
+
+/// A file of the user's settings, of which the sandbox has a copy.
+#[derive(Debug, Clone)]
+pub struct SettingsCopy {
+    /// Free of links.
+    pub source: PathBuf,
+    pub at: PathBuf,
+    /// The names of the settings that the copy lacks.
+    pub left_out: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -27,8 +38,11 @@ pub struct Grant {
 pub enum GrantKind {
     System,
     Toolchain,
+    /// A cache that shows nothing of the host's.
+    PrivateCache,
     Cache,
     Private,
+    NamedHome,
     ReadOnlyWorkspace,
     Workspace,
     Read,
@@ -48,6 +62,10 @@ pub enum CoverKind {
     /// From a built-in profile. A grant of exactly this path lifts it.
     DefaultProtect,
     Protect,
+    /// A repository's configuration, of which commands change a copy.
+    GitConfig,
+    /// A file of settings, in whose place is a read-only copy without its secrets.
+    Filtered,
     /// From a built-in profile. A grant of exactly this path lifts it.
     DefaultHide,
     Hide,
@@ -75,13 +93,27 @@ impl GrantKind {
 
     /// Whether the caller chose this path.
     pub fn is_named(self) -> bool {
-        self > Self::Private
+        self > Self::NamedHome
+    }
+
+    /// Whether writes reach the host at once.
+    pub fn writes_through(self) -> bool {
+        matches!(self, Self::Workspace | Self::Write)
+    }
+
+    pub fn is_from_host(self) -> bool {
+        !matches!(self, Self::PrivateCache | Self::Private | Self::NamedHome)
+    }
+
+    /// Whether commands can write there, to no effect on the host's files.
+    pub fn is_own(self) -> bool {
+        self == Self::Cache || !self.is_from_host()
     }
 }
 
 impl CoverKind {
     pub fn hides(self) -> bool {
-        !matches!(self, Self::DefaultProtect | Self::Protect)
+        matches!(self, Self::DefaultHide | Self::Hide | Self::RootOnly | Self::Daemon)
     }
 }
 
@@ -93,7 +125,7 @@ impl View {
 
     /// Whether what is at `path` comes from the host.
     pub fn is_from_host(&self, path: &Path) -> bool {
-        self.grant(path).is_some_and(|grant| grant.kind != GrantKind::Private)
+        self.grant(path).is_some_and(|grant| grant.kind.is_from_host())
     }
 
     /// Whether `path` is in a directory that commands can change on the host.
@@ -115,70 +147,12 @@ impl View {
             (None, None) => Rule::Nothing,
         }
     }
-
-    pub fn explain(&self, path: &Path) -> Explanation {
-        let flag = |flag: &str, path: &Path| format!("`{flag} {}`", text::quote(&path.to_string_lossy()));
-        let show = || {
-            Some(format!("{} shows the host's, and {} lets commands change it", flag("--ro", path), flag("--rw", path)))
-        };
-        let lift = |path: &Path| Some(format!("{} lifts that", flag("--rw", path)));
-        let (access, rule, hint) = match self.rule(path) {
-            Rule::Kernel => (Access::Private, "the sandbox has its own /proc, /sys and /dev".to_owned(), None),
-            Rule::Nothing => (Access::None, "no grant covers it".to_owned(), show()),
-            Rule::Cover(Cover { path: top, kind }) => {
-                let (at, own) = (top.display(), Some("remove that entry to lift it".to_owned()));
-                let (rule, hint) = match kind {
-                    CoverKind::DefaultProtect => {
-                        (format!("filesystem.protect keeps {at} read-only, as the host later executes it"), lift(top))
-                    }
-                    CoverKind::Protect => (format!("your filesystem.protect keeps {at} read-only"), own),
-                    CoverKind::DefaultHide => (
-                        format!("filesystem.hide covers {at}, as it holds secrets"),
-                        Some(format!("{} hands them to the command", flag("--ro", top))),
-                    ),
-                    CoverKind::Hide => (format!("your filesystem.hide or --hide covers {at}"), own),
-                    CoverKind::RootOnly => (format!("only root may read {at}"), None),
-                    CoverKind::Daemon => (format!("{at} is the daemon's own, and is hidden whatever is granted"), None),
-                };
-                (if kind.hides() { Access::None } else { Access::Read }, rule, hint)
-            }
-            Rule::Grant(Grant { path: top, kind, .. }) => {
-                let at = top.display();
-                match kind {
-                    GrantKind::System => (
-                        Access::Read,
-                        format!("filesystem.system shows {at} read-only"),
-                        lift(path).map(|hint| format!("{hint}, though owners and modes still apply")),
-                    ),
-                    GrantKind::Toolchain => {
-                        (Access::Read, format!("filesystem.toolchains shows {at} read-only"), lift(top))
-                    }
-                    GrantKind::Read => {
-                        (Access::Read, format!("filesystem.read or --ro shows {at} read-only"), lift(top))
-                    }
-                    GrantKind::ReadOnlyWorkspace => {
-                        (Access::Read, format!("filesystem.workspace_access shows {at} read-only"), lift(top))
-                    }
-                    GrantKind::Cache => (
-                        Access::Private,
-                        format!("filesystem.caches shows {at} and keeps changes in the sandbox"),
-                        lift(top),
-                    ),
-                    GrantKind::Private => (Access::Private, format!("the sandbox has its own {at}"), show()),
-                    GrantKind::Workspace => (Access::Write, format!("the workspace is {at}"), None),
-                    GrantKind::Copy => {
-                        (Access::Write, format!("the workspace is a copy of {at}, for `sbx apply`"), None)
-                    }
-                    GrantKind::Write => (Access::Write, format!("filesystem.write or --rw grants {at}"), None),
-                }
-            }
-        };
-        Explanation { target: path.to_string_lossy().into_owned(), access, rule, hint }
-    }
 }
 
 #[cfg(test)]
 mod tests {
+    use sandboxd_protocol::sandboxes::Access;
+
     use super::*;
 
     #[test]

@@ -6,23 +6,20 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
-use std::fs::File;
-use std::io::Read;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rustix::fs::{Dir, FileType, OFlags};
+use rustix::fs::FileType;
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 use sandbox_core::plan::{InsidePath, is_reserved};
-use sandbox_core::sys;
 use sandboxd_layers::parse_gitfile;
 
+use crate::limits;
+use crate::paths::{self, is_dir, kind, normalise, read_line, subdirectories};
 use crate::view::{Rule, View};
-use crate::{limits, paths};
 
 /// The files whose coming or going can change the result of a search. Any new directory can too.
 pub const FILES: [&str; 4] = ["HEAD", "gitdir", "commondir", "locked"];
@@ -39,12 +36,12 @@ pub struct Worktrees {
     pub is_incomplete: bool,
 }
 
-/// `watch` is called on each directory before it is read. It is to open it with [`open_dir`].
+/// `watch` is given each directory before it is read.
 ///
 /// A worktree on a remote filesystem is meant to be locked, so the host is not asked about those that were locked at
 /// the first search: pass that search's `locked`, or `None` to make it. Any other lock may be the one that
 /// `git worktree add` holds while it makes the worktree, which a placeholder would get in the way of.
-pub fn search(view: &View, locked: Option<&BTreeSet<PathBuf>>, watch: &mut dyn FnMut(&Path)) -> Worktrees {
+pub fn search(view: &View, locked: Option<&BTreeSet<PathBuf>>, watch: &mut dyn FnMut(rustix::io::Result<OwnedFd>)) -> Worktrees {
     let stop_at = processor_time() + limits::WORKTREE_SEARCH_TIME;
     let mut search = Search { view, locked, watch, stop_at, directories: 0, found: Worktrees::default() };
     for grant in view.grants.iter().filter(|grant| grant.kind.is_writable() && !grant.is_system) {
@@ -53,15 +50,10 @@ pub fn search(view: &View, locked: Option<&BTreeSet<PathBuf>>, watch: &mut dyn F
     search.found
 }
 
-/// A command can swap a directory for a link at any moment, so none is followed.
-pub fn open_dir(dir: &Path) -> rustix::io::Result<OwnedFd> {
-    paths::open_without_links(dir, OFlags::RDONLY | OFlags::DIRECTORY)
-}
-
 struct Search<'a> {
     view: &'a View,
     locked: Option<&'a BTreeSet<PathBuf>>,
-    watch: &'a mut dyn FnMut(&Path),
+    watch: &'a mut dyn FnMut(rustix::io::Result<OwnedFd>),
     stop_at: Duration,
     directories: usize,
     found: Worktrees,
@@ -164,7 +156,7 @@ impl Search<'_> {
         self.directories += 1;
         self.found.is_incomplete |= self.directories > limits::WORKTREE_DIRECTORIES || processor_time() > self.stop_at;
         if !self.found.is_incomplete {
-            (self.watch)(dir);
+            (self.watch)(paths::open_dir(dir));
         }
         !self.found.is_incomplete
     }
@@ -175,53 +167,6 @@ fn processor_time() -> Duration {
     clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
-/// The one line of a regular file.
-fn read_line(file: &Path) -> Option<Vec<u8>> {
-    // The type and size are checked through `O_PATH` first: opening a device can have effects, and so can reading a
-    // file of the kernel's, whose size is 0.
-    let path_fd = File::from(paths::open_without_links(file, OFlags::PATH).ok()?);
-    let size = path_fd.metadata().ok().filter(|found| found.is_file())?.len();
-    (1..=libc::PATH_MAX as u64).contains(&size).then_some(())?;
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(sys::fd_path(path_fd.as_fd())).ok()?;
-    let mut line = Vec::new();
-    file.take(size).read_to_end(&mut line).ok()?;
-    Some(line.trim_ascii_end().into())
-}
-
-/// Only the last part of `path` may be a link.
-fn kind(path: &Path) -> rustix::io::Result<FileType> {
-    let path_fd = paths::open_without_links(path, OFlags::PATH | OFlags::NOFOLLOW)?;
-    Ok(FileType::from_raw_mode(rustix::fs::fstat(path_fd)?.st_mode))
-}
-
 fn exists(path: &Path) -> bool {
     kind(path).is_ok()
-}
-
-/// Links are left out.
-fn subdirectories(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let entries = open_dir(dir).and_then(Dir::new).into_iter().flatten().map_while(Result::ok);
-    let dir = dir.to_owned();
-    entries.take(limits::WORKTREE_DIRECTORIES).filter_map(move |entry| {
-        let name =
-            Some(OsStr::from_bytes(entry.file_name().to_bytes())).filter(|name| *name != "." && *name != "..")?;
-        match entry.file_type() {
-            FileType::Directory => Some(dir.join(name)),
-            FileType::Unknown => Some(dir.join(name)).filter(|path| is_dir(path)),
-            _ => None,
-        }
-    })
-}
-
-fn is_dir(path: &Path) -> bool {
-    kind(path) == Ok(FileType::Directory)
-}
-
-/// Git writes a relative path with `..` only at its start, from a directory that is free of links.
-fn normalise(path: &Path) -> PathBuf {
-    let mut plain = PathBuf::new();
-    for part in path.components() {
-        if part == Component::ParentDir { _ = plain.pop() } else { plain.push(part) }
-    }
-    plain
 }

@@ -98,6 +98,9 @@ impl<'a> Collector<'a> {
                 return self.warn(format!("the settings name more than {SHOWN_PATHS} paths; grant the rest with --ro"));
             }
             self.paths_tried.push(path.clone());
+            if (self.caller.is_shown)(&path) {
+                continue;
+            }
             match (named, (self.caller.read)(&path)) {
                 (_, Err(error)) if error.kind() == ErrorKind::NotFound => {}
                 // A file of certificates can have a client's key in it too.
@@ -114,6 +117,12 @@ impl<'a> Collector<'a> {
 
     pub fn finish(mut self) -> Settings {
         for path in std::mem::take(&mut self.settings.shown) {
+            // A file that has a copy is given as that copy.
+            if let Some(file) = self.settings.files.iter().find(|file| file.source == path || file.at == path) {
+                let copy = (file.at != path).then(|| FilteredFile { at: path, ..file.clone() });
+                self.settings.files.extend(copy);
+                continue;
+            }
             let mut originals = self.settings.files.iter().map(|file| &file.source);
             let has_dots = path.components().any(|part| part == Component::ParentDir);
             if has_dots || self.caller.home.starts_with(&path) || originals.any(|it| it.starts_with(&path)) {

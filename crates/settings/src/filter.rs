@@ -1,7 +1,7 @@
 //! Decides about each setting of one file, whatever its format, and records what it left out.
 
 use crate::limits::{LEFT_OUT_NAMES, NAME_BYTES, VALUE_BYTES};
-use crate::table::Tool;
+use crate::table::{self, Tool};
 use crate::{secrets, urls};
 
 pub struct Filter<'a> {
@@ -85,12 +85,7 @@ impl<'a> Filter<'a> {
         if is_too_long(name) {
             return Kind::Dropped;
         }
-        let mut path = String::with_capacity(64);
-        for part in name {
-            path.extend(part.chars().map(|c| if matches!(c, '_' | '/') { '-' } else { c.to_ascii_lowercase() }));
-            path.push('/');
-        }
-        path.pop();
+        let path = table::name(name);
         let Tool { drop, paths, literal, arguments, commands, keep, .. } = self.tool;
         let lists = [
             (drop, Kind::Dropped),

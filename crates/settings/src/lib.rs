@@ -1,4 +1,5 @@
-//! Makes copies of the user's settings for git and other tools, without their secrets.
+//! Makes copies of the user's settings for git and other tools, without their secrets, and decides which changes to a
+//! [`repository`]'s configuration may go the other way.
 //!
 //! It reads files only through [`Caller::read`], runs no program, and writes nothing.
 
@@ -17,6 +18,7 @@ use std::path::{Path, PathBuf};
 
 use crate::collector::{Collector, Origin};
 use crate::filter::Filter;
+pub use crate::git::repository;
 use crate::table::{File, TABLE, Tool};
 
 /// Whose settings are read.
@@ -26,6 +28,10 @@ pub struct Caller<'a> {
     pub variables: &'a BTreeMap<String, String>,
     /// The workspace's git directory, if it has one.
     pub git_dir: Option<&'a Path>,
+    /// The directories above each `bin` on `PATH` that is shown and is not the system's.
+    pub prefixes: &'a [PathBuf],
+    /// Whether the sandbox sees a path of the host's already.
+    pub is_shown: &'a dyn Fn(&Path) -> bool,
     /// Reads a regular file of bounded size, with any BOM removed and LF for each line end. A file that is missing, or
     /// that the user has hidden, gives `NotFound`.
     pub read: &'a dyn Fn(&Path) -> io::Result<Source>,
@@ -54,7 +60,7 @@ pub struct Settings {
 }
 
 /// The copy of one file.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct FilteredFile {
     /// Where the host has it.
     pub source: PathBuf,
@@ -72,15 +78,20 @@ pub fn read(caller: &Caller<'_>) -> Settings {
     git::copy(&mut collector);
     for tool in TABLE.tools.values() {
         for file in &tool.files {
-            copy_file(&mut collector, tool, file);
+            file.locate(caller).into_iter().for_each(|paths| copy_file(&mut collector, tool, file, paths));
         }
         copy_variables(&mut collector, tool);
     }
     collector.finish()
 }
 
-fn copy_file(collector: &mut Collector<'_>, tool: &Tool, file: &File) {
-    let Some((source, at)) = file.locate(collector.caller) else { return };
+/// Whether a variable says where a file of settings is.
+pub fn locates_a_file(variable: &str) -> bool {
+    ["GIT_CONFIG_GLOBAL", "XDG_CONFIG_HOME"].contains(&variable)
+        || TABLE.tools.values().flat_map(|tool| &tool.files).any(|file| file.depends_on(variable))
+}
+
+fn copy_file(collector: &mut Collector<'_>, tool: &Tool, file: &File, (source, at): (PathBuf, PathBuf)) {
     let Some(read) = collector.read(&source).transpose() else { return };
     let copy = read.and_then(|Source { text, is_trusted }| {
         let mut filter = Filter::new(tool);

@@ -30,5 +30,8 @@ pub const INCLUDES: usize = 128;
 /// Named paths that are looked at, and so at most shown. Each costs an open and a mount.
 pub const SHOWN_PATHS: usize = 64;
 
+/// Keys in which a copy of a repository's configuration differs from the host's. Each change is a pass over the file.
+pub const CHANGED_KEYS: usize = 2048;
+
 /// Names listed as left out of one file. Nobody reads a longer list.
 pub const LEFT_OUT_NAMES: usize = 256;

@@ -49,11 +49,18 @@ pub struct File {
 pub struct Patterns(Vec<(String, usize)>);
 
 impl File {
-    /// Where the host has the file, and where its tool looks inside.
-    pub fn locate(&self, caller: &Caller<'_>) -> Option<(PathBuf, PathBuf)> {
+    /// Where the host has the file, and where its tool looks inside. One beneath `$PREFIX` can be in several places.
+    pub fn locate(&self, caller: &Caller<'_>) -> Vec<(PathBuf, PathBuf)> {
+        if let Some(below) = self.at.iter().find_map(|at| at.strip_prefix("$PREFIX/")) {
+            return caller.prefixes.iter().map(|prefix| (prefix.join(below), prefix.join(below))).collect();
+        }
         let first = |paths: &[String]| paths.iter().find_map(|path| expand(caller, path));
-        let at = first(&self.at)?;
-        Some((first(&self.from).unwrap_or_else(|| on_host(caller, &at)), at))
+        Vec::from_iter(first(&self.at).map(|at| (first(&self.from).unwrap_or_else(|| on_host(caller, &at)), at)))
+    }
+
+    pub fn depends_on(&self, variable: &str) -> bool {
+        let mut starts = self.at.iter().chain(&self.from).filter_map(|path| path.strip_prefix('$')?.split('/').next());
+        starts.any(|name| name == variable)
     }
 }
 
@@ -81,6 +88,17 @@ impl From<String> for Patterns {
         let patterns = list.split([',', '\n']).map(str::trim).filter(|pattern| !pattern.is_empty());
         Self(patterns.map(|it| (it.to_owned(), it.find(['*', '?', '[']).unwrap_or(it.len()))).collect())
     }
+}
+
+/// The name that patterns are matched against, from a setting's sections and key.
+pub fn name(parts: &[&str]) -> String {
+    let mut name = String::with_capacity(64);
+    for part in parts {
+        name.extend(part.chars().map(|c| if matches!(c, '_' | '/') { '-' } else { c.to_ascii_lowercase() }));
+        name.push('/');
+    }
+    name.pop();
+    name
 }
 
 /// A path that starts with `~/` or `$NAME`, unless that variable does not hold an absolute path.

@@ -11,6 +11,8 @@ use crate::{deadline, limits};
 pub static HINTS: Pool = Pool::new();
 /// For the search for git worktrees.
 pub static WORKTREES: Pool = Pool::new();
+/// For git's configurations and logs.
+pub static REPOSITORIES: Pool = Pool::new();
 /// For checks that granted and guarded paths are still in place.
 pub static PATH_CHECKS: Pool = Pool::new();
 /// For the system's resolver and certificates.

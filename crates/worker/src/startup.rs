@@ -13,7 +13,7 @@ use sandbox_core::control::{Settings, ToSupervisor, ToWorker};
 use sandbox_core::plan::Privilege;
 use sandboxd_approval::Gate;
 use sandboxd_ipc::{AsyncChannel, Channel};
-use sandboxd_policy::Account;
+use sandboxd_policy::{Account, STATE};
 use sandboxd_protocol::approval::ApprovalNotice;
 use sandboxd_protocol::connection::Event;
 use sandboxd_protocol::error::Context;
@@ -77,6 +77,7 @@ async fn serve(settings: Settings, channel: Channel<ToSupervisor, ToWorker>) -> 
     for (id, error) in services.sandboxes.overlays.unreadable() {
         tracing::warn!("stored sandbox {id}: {}", text::escape(error.message));
     }
+    tokio::task::spawn_blocking(|| sandboxd_storage::caches::expire(Path::new(STATE)));
     let is_busy = |open: &JoinSet<()>| !open.is_empty() || services.sandboxes.table.any_running();
     let (mut open, mut connections, mut last_busy) = (JoinSet::new(), 0, Instant::now());
     let mut checks = tokio::time::interval((idle / 8).max(Duration::from_millis(1)));
@@ -110,6 +111,7 @@ fn services(settings: Settings, supervisor: &Arc<Supervisor>) -> Services {
     let context = sandboxd_policy::Context {
         account: Account::of(settings.caller.uid, Some(settings.caller.gid)),
         caller: settings.caller.clone(),
+        privilege: settings.privilege,
         reserved_id: settings.reserved_id,
         daemon_paths: vec![settings.socket.clone(), settings.state_dir.clone()],
         default_env: variables.filter_map(|(name, value)| name.ok().zip(value.ok())).collect(),

@@ -2,7 +2,10 @@
 //!
 //! Includes keep their conditions, so that git inside judges them for each repository and branch.
 
+mod document;
+mod harmless;
 mod includes;
+pub mod repository;
 mod syntax;
 
 use std::path::{Path, PathBuf};

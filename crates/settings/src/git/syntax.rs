@@ -1,6 +1,6 @@
 //! Parses git's configuration into plain values, and writes them again. Comments are lost on the way.
 
-use gix_config::parse::{EventRef, Events};
+use super::document::Document;
 
 pub struct Section {
     /// In lower case.
@@ -11,54 +11,30 @@ pub struct Section {
 }
 
 pub fn parse(text: &str) -> Result<Vec<Section>, String> {
-    let events = Events::from_str(text).map_err(|error| format!("not valid on line {}", error.line_number()))?;
-    let mut sections: Vec<Section> = Vec::new();
-    let (mut key, mut has_value, mut raw) = (String::new(), false, Vec::new());
-    for event in events.iter() {
-        match event {
-            EventRef::SectionHeader { name, separator, subsection_name } => {
-                let mut header = name.to_string().to_ascii_lowercase();
-                if let Some(subsection) = subsection_name.map(ToString::to_string) {
-                    // Only the old form, `[section.subsection]`, ignores case.
-                    let is_old_form = separator.is_some_and(|separator| separator == ".");
-                    header = format!("{header}.{}", if is_old_form { subsection.to_lowercase() } else { subsection });
-                }
-                sections.push(Section::new(&header));
-            }
-            EventRef::SectionValueName(name) => (key, has_value) = (name.to_string(), false),
-            EventRef::KeyValueSeparator => has_value = true,
-            EventRef::ValueNotDone(part) => raw.extend_from_slice(part),
-            EventRef::Value(part) | EventRef::ValueDone(part) => {
-                raw.extend_from_slice(part);
-                let value = has_value.then(|| gix_config::value::normalize(raw.as_slice()).to_string());
-                raw.clear();
-                let section = sections.last_mut().ok_or("has a key before the first section")?;
-                section.entries.push((std::mem::take(&mut key), value));
-            }
-            EventRef::Comment { .. } | EventRef::Newline(_) | EventRef::Whitespace(_) => {}
-        }
-    }
-    Ok(sections)
+    Ok(Document::parse(text.as_bytes())?.into_sections())
 }
 
 pub fn write(sections: &[Section]) -> String {
     let mut text = String::new();
-    for Section { name, subsection, entries } in sections.iter().filter(|section| !section.entries.is_empty()) {
-        match subsection {
-            Some(subsection) => text.extend(["[", name, " \"", &escape(subsection), "\"]\n"]),
-            None => text.extend(["[", name, "]\n"]),
-        }
-        for (key, value) in entries {
-            let Some(value) = value else {
-                text.extend(["\t", key, "\n"]);
-                continue;
-            };
-            let quote = if value.contains(['#', ';', '\r']) || value.trim() != value { "\"" } else { "" };
-            let value = escape(value).replace('\n', "\\n").replace('\t', "\\t");
-            text.extend(["\t", key, " = ", quote, &value, quote, "\n"]);
-        }
+    for section in sections.iter().filter(|section| !section.entries.is_empty()) {
+        text.push_str(&write_header(section));
+        text.extend(section.entries.iter().map(|(key, value)| write_entry(key, value.as_deref())));
     }
     text
+}
+
+pub fn write_header(Section { name, subsection, .. }: &Section) -> String {
+    match subsection {
+        Some(subsection) => ["[", name, " \"", &escape(subsection), "\"]\n"].concat(),
+        None => ["[", name, "]\n"].concat(),
+    }
+}
+
+pub fn write_entry(key: &str, value: Option<&str>) -> String {
+    let Some(value) = value else { return ["\t", key, "\n"].concat() };
+    let quote = if value.contains(['#', ';', '\r']) || value.trim() != value { "\"" } else { "" };
+    let value = escape(value).replace('\n', "\\n").replace('\t', "\\t");
+    ["\t", key, " = ", quote, &value, quote, "\n"].concat()
 }
 
 impl Section {

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod git;
+mod repository;
 mod tools;
 
 use std::collections::BTreeMap;
@@ -48,7 +49,7 @@ impl Home {
             Ok(Source { text: fs::read_to_string(path)?, is_trusted: !self.untrusted.iter().any(|it| it == path) })
         };
         let git_dir = self.path("work/project/.git");
-        let caller = Caller { home: self.dir.path(), variables: &self.variables, git_dir: Some(&git_dir), read: &read };
+        let caller = Caller { home: self.dir.path(), variables: &self.variables, git_dir: Some(&git_dir), prefixes: &[], is_shown: &|_| false, read: &read };
         let settings = sandboxd_settings::read(&caller);
         let all = format!("{settings:#?}");
         assert!(!all.to_lowercase().contains(&SECRET.to_lowercase()), "{all}");
@@ -70,7 +71,7 @@ fn an_empty_home_costs_few_opens_and_gives_nothing() {
         opens.set(opens.get() + 1);
         Err(io::ErrorKind::NotFound.into())
     };
-    let caller = Caller { home: Path::new("/home/a"), variables: &BTreeMap::new(), git_dir: None, read: &read };
+    let caller = Caller { home: Path::new("/home/a"), variables: &BTreeMap::new(), git_dir: None, prefixes: &[], is_shown: &|_| false, read: &read };
     assert_eq!(format!("{:?}", sandboxd_settings::read(&caller)), format!("{:?}", Settings::default()));
     assert!(opens.get() <= 50, "{opens:?}");
 }

@@ -5,14 +5,12 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
-use sandboxd_policy::worktrees;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
@@ -118,7 +116,7 @@ impl Subscriber {
 impl Subscription {
     /// Runs `search`, and from then on watches only the directories that it has passed to its argument.
     /// Also returns whether all of those could be watched. This blocks.
-    pub fn watching<T>(&self, search: impl FnOnce(&mut dyn FnMut(&Path)) -> T) -> (T, bool) {
+    pub fn watching<T>(&self, search: impl FnOnce(&mut dyn FnMut(rustix::io::Result<OwnedFd>)) -> T) -> (T, bool) {
         let (mut wanted, mut is_complete) = (HashSet::new(), true);
         let found = search(&mut |dir| match self.add(dir) {
             Ok(id) => _ = wanted.insert(id),
@@ -146,8 +144,8 @@ impl Subscription {
         let _ = self.subscriber.changes.subscribe().wait_for(|now| *now > count).await;
     }
 
-    fn add(&self, dir: &Path) -> io::Result<WatchId> {
-        let dir = worktrees::open_dir(dir)?;
+    fn add(&self, dir: rustix::io::Result<OwnedFd>) -> io::Result<WatchId> {
+        let dir = dir?;
         let flags = WatchFlags::CREATE | WatchFlags::CLOSE_WRITE | WatchFlags::MOVE | WatchFlags::DELETE;
         for _ in 0..RETRIES {
             let (queue, removals) = {

@@ -3,6 +3,7 @@
 //! Nothing here knows of names, clients or stored data.
 
 mod counters;
+mod handles;
 mod helper;
 mod init;
 mod inotify;
@@ -12,7 +13,10 @@ mod network;
 mod network_log;
 mod path_checks;
 mod proxy;
+mod repository;
 mod running;
+mod signing;
+mod stored;
 mod terminal_helper;
 mod warnings;
 mod worktrees;

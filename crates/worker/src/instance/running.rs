@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags};
 use sandbox_core::control::Settings;
 use sandbox_core::plan::{Failure, Handle, Identity, Launched, Plan, Privilege, SHARED_SOURCE};
@@ -12,13 +13,14 @@ use sandboxd_approval::Gate;
 use sandboxd_egress::Port;
 use sandboxd_init::messages::Role;
 use sandboxd_ipc::AsyncChannel;
-use sandboxd_policy::{CallerEnv, Policy, View};
+use sandboxd_policy::{CallerEnv, Policy, StrayFiles, View};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::sandboxes::Enforced;
 use sandboxd_protocol::spec::NetworkMode;
 use sandboxd_protocol::{Error, Result, text};
 
 use super::counters::{Counters, Counts};
+use super::handles::{Handles, Mounts};
 use super::init::{Init, Reaper};
 use super::inotify::Inotify;
 use super::launchers::{Answered, FIRST_REAPER, Intent, Launchers};
@@ -26,6 +28,9 @@ use super::network::{self, Network};
 use super::network_log::NetworkLog;
 use super::path_checks::PathChecks;
 use super::proxy::Backend;
+use super::repository::{self, Repository};
+use super::signing::Signing;
+use super::stored::Stored;
 use super::terminal_helper::TerminalHelper;
 use super::warnings::Warnings;
 use super::worktrees::{Placeholders, Target};
@@ -55,7 +60,7 @@ pub struct Instance {
     pub env: BTreeMap<String, String>,
     pub caller_env: CallerEnv,
     pub enforced: Enforced,
-    /// Says which layers are weaker than usual.
+    /// Says which layers are weaker than usual, and which of the caller's files were passed over.
     pub launch_warnings: Vec<String>,
     /// What the sandbox sees, read-only, at [`sandbox_core::plan::SHARED_DIR`].
     pub shared_dir: Arc<OwnedFd>,
@@ -71,6 +76,11 @@ pub struct Instance {
     /// [`Handle::Root`].
     root: Arc<OwnedFd>,
     placeholders: Placeholders,
+    handles: Handles,
+    stored: Stored,
+    strays: Mutex<StrayFiles>,
+    repository: Option<Repository>,
+    signing: Signing,
     pub warnings: Arc<Warnings>,
 }
 
@@ -107,8 +117,10 @@ impl Launcher {
         tokio::time::timeout(limits::START_DEADLINE, self.start(sandbox_id, policy, layers)).await.map_err(late)?
     }
 
-    async fn start(&self, sandbox_id: &str, policy: Policy, layers: Option<&OwnedFd>) -> Result<Instance, Failure> {
+    async fn start(&self, sandbox_id: &str, mut policy: Policy, layers: Option<&OwnedFd>) -> Result<Instance, Failure> {
         let rules = (network::rules(&policy)?, policy.plan.network);
+        let stored = Stored::open(&mut policy).await?;
+        let signing = Signing::new(policy.commit_log, policy.view.workspace.clone(), layers).await;
         let Policy { view, plan, mut sources, fingerprint, env, caller_env, guards, granted, .. } = policy;
         sources.extend(layers.map(OwnedFd::try_clone).transpose().step(STEP)?);
         let intent = Arc::new(Intent { plan, fingerprint });
@@ -135,6 +147,9 @@ impl Launcher {
         let backend = Backend::new(log, caller_env.variables.clone());
         let network = Network::start(rules, supervisor.clone(), init.clone(), backend, warnings.clone()).await?;
         let root = take(Handle::Root).ok_or(rustix::io::Errno::BADF).step(STEP)?;
+        let scratch = take(Handle::Scratch).ok_or(rustix::io::Errno::BADF).step(STEP)?;
+        let has_redirects = policy.repository.as_ref().is_some_and(|watch| !watch.copies.is_empty());
+        let namespace = take(Handle::MountNamespace).filter(|_| has_redirects);
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         Ok(Instance {
             init,
@@ -146,7 +161,7 @@ impl Launcher {
             output_budget: Budget::new(enforced.memory, limits::OUTPUT_SHARE, limits::SANDBOX_OUTPUT_BYTES),
             screen_budget: Budget::new(enforced.memory, limits::SCREEN_SHARE, limits::SANDBOX_SCREEN_BYTES),
             enforced,
-            launch_warnings: Vec::new(),
+            launch_warnings: policy.warnings,
             shared_dir: Arc::new(rustix::fs::openat(&root, SHARED_SOURCE, flags, Mode::empty()).step(STEP)?),
             counters: Counters::new(take),
             supervisor,
@@ -154,6 +169,11 @@ impl Launcher {
             terminal_helper: Default::default(),
             root: Arc::new(root),
             placeholders: Placeholders::new(&self.inotify),
+            handles: Handles::new(Mounts { scratch, namespace }),
+            stored,
+            strays: Mutex::new(policy.strays),
+            repository: policy.repository.map(|watch| Repository::new(watch, &self.inotify)),
+            signing,
             warnings,
         })
     }
@@ -162,8 +182,9 @@ impl Launcher {
 impl Instance {
     /// Does what a running sandbox needs done in the background. Never returns.
     pub async fn maintain(&self) {
-        let target = Target { view: &self.view, init: &self.init, root: &self.root, warnings: &self.warnings };
-        tokio::join!(self.placeholders.maintain(target), self.network.maintain());
+        let target = Target { view: &self.view, init: &self.init, root: &self.root, warnings: &self.warnings, strays: &self.strays };
+        let repository = self.with_repository(Repository::maintain);
+        tokio::join!(self.placeholders.maintain(target), self.network.maintain(), repository);
     }
 
     /// Kills its commands. Its helpers end once they have delivered what those last wrote.
@@ -184,6 +205,7 @@ impl Instance {
             () = self.placeholders.current() => {}
             () = self.init.died() => {}
         }
+        self.with_repository(Repository::catch_up).await;
         Ok(())
     }
 
@@ -204,11 +226,34 @@ impl Instance {
         self.warnings.take()
     }
 
-    /// As [`Self::take_warnings`], after a check of the protected and hidden paths.
-    pub async fn check_for_warnings(&self) -> Vec<String> {
-        let warnings = [self.path_checks.check_guards().await, self.take_warnings()].concat();
+    /// As [`Self::take_warnings`], after a check of the guarded paths, the repository and the files that will be lost.
+    /// `command` is the text of one that has just ended, or is empty.
+    pub async fn check_for_warnings(&self, command: &str) -> Vec<String> {
+        let mut warnings = self.path_checks.check_guards().await;
+        warnings.extend(self.with_repository(Repository::check).await);
+        warnings.extend(self.take_warnings());
         warnings.iter().for_each(|warning| tracing::warn!("{}", text::escape(warning)));
+        warnings.extend(self.signing.check().await);
+        warnings.extend(self.handles.get().and_then(|it| self.strays.lock().check(it.scratch.as_fd(), command)));
         warnings
+    }
+
+    /// The last warnings of a sandbox that is ending, once what lasts of it has been stored.
+    pub async fn close(&self, command: &str) -> Vec<String> {
+        let mut warnings = self.check_for_warnings(command).await;
+        warnings.extend(self.stored.close(&self.init, &self.handles).await.err().map(|error| error.message));
+        self.handles.release();
+        warnings
+    }
+
+    async fn with_repository<'a, F: Future<Output: Default>>(
+        &'a self,
+        work: impl FnOnce(&'a Repository, repository::Target<'a>) -> F,
+    ) -> F::Output {
+        let Self { view, init, supervisor, handles, warnings, repository: Some(repository), .. } = self else {
+            return Default::default();
+        };
+        work(repository, repository::Target { view, init, supervisor, handles, warnings }).await
     }
 
     pub async fn counts(&self) -> Counts {

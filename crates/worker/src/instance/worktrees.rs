@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use sandbox_core::plan::InsidePath;
 use sandboxd_init::messages::Role;
 use sandboxd_init::placeholders::{self, Changes, Errors};
-use sandboxd_policy::{View, worktrees};
+use sandboxd_policy::{StrayFiles, View, worktrees};
 use sandboxd_protocol::text;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
@@ -59,6 +60,7 @@ pub struct Target<'a> {
     /// [`sandbox_core::plan::Handle::Root`].
     pub root: &'a Arc<OwnedFd>,
     pub warnings: &'a Warnings,
+    pub strays: &'a Mutex<StrayFiles>,
 }
 
 impl Placeholders {
@@ -130,6 +132,7 @@ impl Placeholders {
             remove: known.placed.difference(&found.unseen).cloned().collect(),
         };
         (known.locked, known.placed, known.covered) = (Some(found.locked), found.unseen, found.covered);
+        changes.add.iter().for_each(|path| target.strays.lock().expect(path.as_path()));
         if !changes.add.is_empty() || !changes.remove.is_empty() {
             for (path, errno) in change(target, changes).await {
                 let cause = std::io::Error::from_raw_os_error(errno);

@@ -3,15 +3,13 @@
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use sandboxd_policy::STATE;
 use sandboxd_protocol::Result;
 use sandboxd_protocol::storage::{DiskUsage, Prune, Pruned, RemoveHome, StoredItem, StoredKind, Usage};
 use sandboxd_storage::{Item, Kind, caches, homes};
 
 use crate::blocking;
 use crate::sandbox::Scope;
-
-/// The user's state directory is the worker's current one.
-const STATE: &str = ".";
 
 /// The end of the year 9999, which is the last time that RFC 3339 can write.
 const LATEST: Duration = Duration::from_secs(253_402_300_799);

@@ -13,6 +13,7 @@ use sandboxd_protocol::processes::{DenialKind, Outcome, Status};
 use tokio::sync::watch;
 
 use super::command::Command;
+use super::hints::Ending;
 use super::record::{Process, Streams};
 use super::registry::Registry;
 use super::start::{Admitted, Started};
@@ -100,9 +101,10 @@ impl Run {
             self;
         let (pid, admitted) = (slot.pid, &audited.admitted);
         let Traffic { input_bytes, output_bytes, error_bytes, complaints } = traffic;
-        if outcome.exit_code != Some(0) && !complaints.is_empty() {
-            let as_reader = admitted.only_as_reader.then(|| hints::as_reader(&complaints));
-            let inferred = hints::for_command(&in_use.instance, cwd, complaints).await;
+        let end = if outcome.exit_code == Some(0) { Ending::Success } else { Ending::Failure };
+        if end.has_complaint(&complaints) {
+            let as_reader = (admitted.only_as_reader && end == Ending::Failure).then(|| hints::as_reader(&complaints));
+            let inferred = hints::for_command(&in_use.instance, cwd, complaints, end).await;
             let saw_network = outcome.denials.iter().any(|denial| denial.kind == DenialKind::Network);
             let inferred: Vec<_> =
                 inferred.into_iter().filter(|denial| !(saw_network && denial.kind == DenialKind::Network)).collect();
@@ -120,7 +122,11 @@ impl Run {
                 denial: denial.clone(),
             });
         }
-        outcome.warnings.extend(instance.check_for_warnings().await);
+        let command = format!("{} {}", process.command, process.args.join(" "));
+        outcome.warnings.extend(match lease {
+            Some(_) => instance.close(&command).await,
+            None => instance.check_for_warnings(&command).await,
+        });
         let (sandbox_id, output_bytes) = (Some(sandbox.record.id.clone()), Some(output_bytes));
         audited.end(AuditEntry {
             sandbox_id,

@@ -87,11 +87,7 @@ async fn see_through(
         input_bytes: Some(pipes.input_bytes()),
         output_bytes: pipes.output(Stream::Stdout).total(),
         error_bytes: Some(pipes.output(Stream::Stderr).total()),
-        complaints: if outcome.exit_code == Some(0) {
-            Vec::new()
-        } else {
-            pipes.output(errors).last(hints::EXAMINED_BYTES).await
-        },
+        complaints: pipes.output(errors).last(hints::EXAMINED_BYTES).await,
     };
     run.report(outcome, traffic).await;
     pipes.output(Stream::Stdout).finish();

@@ -175,7 +175,7 @@ impl Sandboxes {
 
     /// Kills all that runs in a sandbox, and removes it unless it has unapplied changes.
     ///
-    /// A sandbox with no overlay is out of the table when this returns, and nobody waits for its processes to be gone.
+    /// A sandbox with no overlay is out of the table when this returns.
     /// The rest is done by a task, which the result waits for.
     fn end(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> impl Future<Output = Ended> + use<> {
         sandbox.state.lock().end();
@@ -189,7 +189,10 @@ impl Sandboxes {
                     instance.init.process.gone().await;
                 }
                 let warnings = match was.instance() {
-                    Some(instance) => instance.check_for_warnings().await,
+                    Some(instance) => {
+                        instance.init.process.end().await;
+                        instance.close("").await
+                    }
                     None => Vec::new(),
                 };
                 sandboxes.announce_end(&sandbox, warnings.clone());
@@ -324,7 +327,7 @@ async fn stop(sandbox: &Sandbox) -> Vec<String> {
     let Some(instance) = sandbox.state.lock().stop(|instance| instance.network.ports()) else { return Vec::new() };
     instance.stop();
     instance.init.process.gone().await;
-    instance.check_for_warnings().await
+    instance.close("").await
 }
 
 impl Lease {

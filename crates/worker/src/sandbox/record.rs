@@ -11,7 +11,7 @@ use sandboxd_layers::Metadata;
 use sandboxd_policy::{self as policy, Policy};
 use sandboxd_protocol::approval::{Approval, Mode};
 use sandboxd_protocol::error::Context;
-use sandboxd_protocol::spec::{NetworkMode, Spec};
+use sandboxd_protocol::spec::Spec;
 use sandboxd_protocol::{Result, text};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -82,15 +82,8 @@ impl Record {
         // It starts again after each apply, when its profile's files may have changed.
         self.spec = Arc::new(policy.profile.pin((*self.spec).clone()));
         let merged = policy.profile.merged();
-        let in_paths = serde_json::to_string(&merged.filesystem).unwrap_or_default().replace(['{', '}'], "");
         let mut spec = (*self.spec).clone();
-        let is_proxy =
-            |name: &str| policy.plan.network == NetworkMode::Allowlist && name.to_lowercase().ends_with("_proxy");
-        if let Some(variables) = &mut spec.caller_env {
-            variables.retain(|name, _| {
-                policy.env.contains_key(name) || is_proxy(name) || in_paths.contains(&format!("\"${name}"))
-            });
-        }
+        spec.caller_env = spec.caller_env.map(|_| policy.variables_to_store());
         let workspace = &policy.view.workspace;
         let protected =
             merged.filesystem.protect.iter().filter_map(|written| policy.caller_env.expand(written, workspace));

@@ -1,0 +1,210 @@
+//! Resolves a profile's paths on the host, and decides a sandbox's grants (paths that it sees) and covers (paths that
+//! are hidden or kept read-only).
+
+mod covers;
+mod devices;
+mod grants;
+mod repository;
+mod search_path;
+mod settings;
+mod tools;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use sandbox_core::limits;
+use sandbox_core::plan::{self, Identity, MountKind, is_reserved};
+use sandboxd_protocol::spec::Home;
+use sandboxd_protocol::{Error, Result};
+use sandboxd_storage::caches::Caches;
+
+use crate::context::Context;
+use crate::environment::CallerEnv;
+use crate::git::{ConfigCopy, Repository};
+use crate::paths::{self, Link, Opened};
+use crate::profile::Profile;
+use crate::view::{Grant, GrantKind, View};
+
+#[derive(Default)]
+pub struct Resolved {
+    pub view: View,
+    pub sources: Sources,
+    /// The links on the way to the grants and covers.
+    pub links: Vec<Link>,
+    /// Generated files, with their paths.
+    pub files: Vec<(PathBuf, MountKind)>,
+    /// Variables that hold the user's settings, or that say where a cache is.
+    pub variables: BTreeMap<String, String>,
+    pub warnings: Vec<String>,
+    pub caches: Option<Caches>,
+    pub repository: Repository,
+    pub config_copies: Vec<ConfigCopy>,
+    /// Whether git would sign commits outside, and does not inside.
+    pub drops_signing: bool,
+}
+
+/// The descriptors that the mounts are made from, by their paths.
+#[derive(Default)]
+pub struct Sources {
+    pub host: BTreeMap<PathBuf, OwnedFd>,
+    /// What earlier sandboxes wrote to each cache.
+    pub kept: BTreeMap<PathBuf, OwnedFd>,
+    pub devices: BTreeMap<PathBuf, OwnedFd>,
+}
+
+/// The workspace of a sandbox that was given none.
+const PRIVATE_WORKSPACE: &str = "/workspace";
+
+pub const TEMPORARY: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
+
+pub fn open_workspace(written: &str) -> Result<Opened> {
+    if !written.starts_with('/') {
+        return Err(Error::invalid(format!("the workspace {written} is not an absolute path")));
+    }
+    let failed = |cause| Error::io(format!("open the workspace {written}"), cause);
+    let found = paths::open(Path::new(written)).map_err(failed)?;
+    rustix::fs::statat(&found.fd, ".", rustix::fs::AtFlags::empty()).map_err(io::Error::from).map_err(failed)?;
+    refuse_reserved(&found.path)?;
+    Ok(found)
+}
+
+pub fn resolve(
+    profile: &Profile,
+    workspace: Option<Opened>,
+    caller: &CallerEnv,
+    context: &Context,
+    identity: Identity,
+) -> Result<Resolved> {
+    let top = workspace.as_ref().map_or_else(|| PRIVATE_WORKSPACE.into(), |found| found.path.clone());
+    let view = View { workspace: top, home: caller.home.clone(), ..View::default() };
+    let repository = workspace.as_ref().map(|found| Repository::of(&found.path)).unwrap_or_default();
+    let has_workspace = workspace.is_some();
+    let mut resolver = Resolver { profile, caller, resolved: Resolved { view, repository, ..Resolved::default() } };
+
+    resolver.grant_workspace(workspace)?;
+    resolver.grant_named()?;
+    resolver.grant_devices()?;
+    resolver.grant_system()?;
+    resolver.grant_private()?;
+    let covers = resolver.wanted_covers(context)?;
+    let mut copies = Vec::new();
+    if profile.get(|file| file.filesystem.home) != Some(Home::Empty) {
+        if has_workspace {
+            resolver.open_kept_caches();
+        }
+        resolver.grant_toolchains_and_caches()?;
+        let prefixes = resolver.grant_search_paths(&covers);
+        copies = resolver.read_settings(&covers, &prefixes)?;
+    }
+    resolver.cover_all(&covers, identity)?;
+    resolver.guard_repository()?;
+    resolver.place_settings(copies);
+    resolver.drop_needless_file_grants();
+    // Laying mounts out takes time that grows with the square of their number.
+    let view = &resolver.resolved.view;
+    let mounted = view.covers.iter().filter(|cover| view.is_from_host(&cover.path));
+    if view.grants.iter().filter(|grant| grant.kind.is_from_host()).count() > limits::GRANTS
+        || mounted.map(|cover| &cover.path).collect::<BTreeSet<_>>().len() > limits::MOUNTS
+    {
+        return Err(plan::too_many_mounts());
+    }
+    Ok(resolver.resolved)
+}
+
+struct Resolver<'a> {
+    profile: &'a Profile,
+    caller: &'a CallerEnv,
+    resolved: Resolved,
+}
+
+impl Resolver<'_> {
+    /// Opens an entry that is left out if it is missing, unreadable or not to be trusted.
+    fn open_optional(&self, path: &Path) -> Result<Option<Opened>> {
+        match paths::open(path) {
+            Ok(found) if refuse_reserved(&found.path).is_ok() && self.untrusted_link(&found.links).is_none() => {
+                Ok(Some(found))
+            }
+            Err(cause) if !is_absent(&cause) && cause.kind() != io::ErrorKind::PermissionDenied => {
+                Err(Error::io(format!("open {}", path.display()), cause))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// The first of `links` that a command, now or in an earlier sandbox, could have made.
+    fn untrusted_link<'l>(&self, links: &'l [Link]) -> Option<&'l Link> {
+        let view = &self.resolved.view;
+        let is_system = |link: &Link| view.grant(&link.at).is_some_and(|grant| grant.is_system);
+        links.iter().find(|link| {
+            link.at.starts_with(&view.workspace) || (view.has_writable_parent(&link.at) && !is_system(link))
+        })
+    }
+
+    fn is_in_copy(&self, path: &Path) -> bool {
+        self.resolved.view.grants.iter().any(|grant| grant.kind == GrantKind::Copy && path.starts_with(&grant.path))
+    }
+
+    /// Whether there is a descriptor to spare for a grant that the caller did not ask for, and for a named home.
+    fn has_room(&self) -> bool {
+        let Sources { host, kept, devices } = &self.resolved.sources;
+        host.len() + kept.len() + devices.len() + 1 < limits::GRANTS
+    }
+
+    fn expand(&self, written: &str) -> Result<Option<PathBuf>> {
+        let problem = match written {
+            "" => Some("is empty"),
+            _ if written.contains('\0') => Some("holds a NUL character"),
+            _ if written.starts_with('~') && written != "~" && !written.starts_with("~/") => {
+                Some("names another user's home; write it in full")
+            }
+            _ => None,
+        };
+        let path = self.caller.expand(written, &self.resolved.view.workspace);
+        let is_pattern = written.contains(['*', '?']) && !path.as_ref().is_some_and(|path| path.exists());
+        match problem.or(is_pattern.then_some("is a pattern; name each file, or their directory")) {
+            Some(problem) => {
+                Err(self.profile.blame(written, Error::invalid(format!("the path `{written}` {problem}"))))
+            }
+            None => Ok(path),
+        }
+    }
+
+    fn grant(&mut self, found: Opened, kind: GrantKind) {
+        self.insert(found.path.clone(), kind);
+        self.resolved.sources.host.insert(found.path, found.fd);
+        self.resolved.links.extend(found.links);
+    }
+
+    fn insert(&mut self, path: PathBuf, kind: GrantKind) {
+        let grants = &mut self.resolved.view.grants;
+        match grants.binary_search_by(|grant| grant.path.cmp(&path)) {
+            Ok(index) => grants[index].kind = grants[index].kind.max(kind),
+            Err(index) => grants.insert(index, Grant { path, kind, is_system: false }),
+        }
+    }
+
+    fn mark_system(&mut self, path: &Path) {
+        self.resolved
+            .view
+            .grants
+            .iter_mut()
+            .filter(|grant| grant.path == path)
+            .for_each(|grant| grant.is_system = true);
+    }
+}
+
+fn refuse_reserved(path: &Path) -> Result<()> {
+    if is_reserved(path) || path == Path::new("/run") {
+        let path = path.display();
+        return Err(Error::denied(format!(
+            "{path} is the sandbox's own and cannot be granted; name a narrower path outside /proc, /sys and /dev"
+        )));
+    }
+    Ok(())
+}
+
+fn is_absent(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP))
+}

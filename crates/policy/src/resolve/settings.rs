@@ -1,0 +1,115 @@
+//! Reads the user's settings through [`sandboxd_settings`], shows the files that they name, and places their copies.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::FileType;
+use sandbox_core::plan::MountKind;
+use sandbox_core::sys;
+use sandbox_core::text_file::read_text;
+use sandboxd_protocol::Result;
+use sandboxd_settings::{Caller, FilteredFile, Source};
+
+use super::Resolver;
+use super::covers::Wanted;
+use crate::view::{Cover, CoverKind, Rule, SettingsCopy};
+use crate::{limits, paths};
+
+impl Resolver<'_> {
+    pub(super) fn read_settings(&mut self, covers: &[Wanted<'_>], prefixes: &[PathBuf]) -> Result<Vec<FilteredFile>> {
+        // A built-in `hide` entry keeps the file itself out, and not its copy.
+        let hidden = covers.iter().filter(|cover| matches!(cover.kind, CoverKind::Hide | CoverKind::Daemon));
+        let hidden = Vec::from_iter(hidden.map(|cover| paths::resolve_existing_part(&cover.path)));
+        let view = &self.resolved.view;
+        let settings = sandboxd_settings::read(&Caller {
+            home: &self.caller.home,
+            variables: &self.caller.variables,
+            git_dir: self.resolved.repository.git_dir.as_deref(),
+            prefixes,
+            is_shown: &|path| view.is_from_host(path) && paths::open(path).is_ok_and(|it| view.is_from_host(&it.path)),
+            read: &|path| self.read_source(path, &hidden),
+        });
+        for path in &settings.shown {
+            let before = self.resolved.view.grants.len();
+            self.grant_toolchain(path)?;
+            if self.resolved.view.grants.len() > before {
+                self.hide_private_keys(path)?;
+            }
+        }
+        let has_hosts = self.resolved.view.is_from_host(&self.caller.home.join(".gitconfig"));
+        self.resolved.drops_signing = settings.signs_commits && !has_hosts;
+        self.resolved.variables.extend(settings.variables);
+        self.resolved.warnings.extend(settings.warnings);
+        Ok(settings.files)
+    }
+
+    /// Puts each copy where its tool looks, and over the host's file wherever that would be seen without being granted.
+    pub(super) fn place_settings(&mut self, files: Vec<FilteredFile>) {
+        for FilteredFile { source, at, content, left_out } in files {
+            let (source, at) = (paths::resolve_existing_part(&source), self.as_inside(at));
+            for path in [source.clone(), paths::resolve_existing_part(&at)] {
+                self.replace_if_seen(path, content.as_deref().unwrap_or_default());
+            }
+            let view = &mut self.resolved.view;
+            let is_refused = view.covers.iter().any(|cover| cover.kind == CoverKind::Hide && at.starts_with(&cover.path));
+            if let Some(content) = content.filter(|_| !view.is_from_host(&at) && !is_refused) {
+                self.resolved.files.push((at.clone(), MountKind::Seed(content.into_bytes().into())));
+            }
+            view.settings.push(SettingsCopy { source, at, left_out });
+        }
+    }
+
+    fn read_source(&self, path: &Path, hidden: &[PathBuf]) -> io::Result<Source> {
+        let found = paths::open(path)?;
+        if hidden.iter().any(|hidden| found.path.starts_with(hidden)) {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        if self.untrusted_link(&found.links).is_some() {
+            return Err(io::Error::other("it is behind a link that a command could have made"));
+        }
+        let view = &self.resolved.view;
+        let is_writable = view.grant(&found.path).is_some_and(|grant| grant.kind.is_writable());
+        let text = read_text(Path::new(&sys::fd_path(found.fd.as_fd())))?;
+        Ok(Source { text, is_trusted: !is_writable && !found.path.starts_with(&view.workspace) })
+    }
+
+    /// People keep keys in the directories of their certificates.
+    fn hide_private_keys(&mut self, dir: &Path) -> Result<()> {
+        for entry in dir.read_dir().into_iter().flatten().flatten().take(limits::PROGRAMS) {
+            if entry.file_type().is_ok_and(|kind| kind.is_file())
+                && read_text(&entry.path()).is_ok_and(|text| text.contains("PRIVATE KEY-----"))
+            {
+                self.cover(&entry.path(), CoverKind::DefaultHide)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Where a path leads in the sandbox, which has only those of the host's links that its grants go through.
+    fn as_inside(&self, mut path: PathBuf) -> PathBuf {
+        for _ in 0..limits::LINKS {
+            let beyond = self.resolved.links.iter().find_map(|link| {
+                Some(link.at.with_file_name(&link.target).join(path.strip_prefix(&link.at).ok()?))
+            });
+            let Some(beyond) = beyond else { break };
+            path = paths::normalise(&beyond);
+        }
+        path
+    }
+
+    fn replace_if_seen(&mut self, path: PathBuf, content: &str) {
+        let view = &mut self.resolved.view;
+        let is_replaced = view.is_from_host(&path)
+            && match view.rule(&path) {
+                Rule::Cover(cover) => cover.kind == CoverKind::DefaultHide && cover.path == path,
+                Rule::Grant(grant) => !grant.kind.is_named(),
+                Rule::Kernel | Rule::Nothing => false,
+            };
+        if is_replaced && paths::open(&path).is_ok_and(|found| found.kind() != Some(FileType::Directory)) {
+            view.covers.retain(|cover| cover.path != path);
+            view.covers.push(Cover { path: path.clone(), kind: CoverKind::Filtered });
+            self.resolved.files.push((path, MountKind::Replace(content.as_bytes().to_vec().into())));
+        }
+    }
+}

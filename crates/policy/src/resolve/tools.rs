@@ -1,0 +1,91 @@
+//! Grants the user's toolchains and caches.
+
+use std::path::Path;
+
+use sandboxd_protocol::Result;
+use sandboxd_protocol::spec::ProfileFile;
+use sandboxd_storage::caches::Caches;
+
+use super::{Resolver, refuse_reserved};
+use crate::paths;
+use crate::stored::{self, STATE};
+use crate::view::GrantKind;
+
+impl Resolver<'_> {
+    pub(super) fn open_kept_caches(&mut self) {
+        if stored::cache_room(self.profile) > 0 {
+            self.resolved.caches = Caches::open(Path::new(STATE), &self.resolved.view.workspace);
+        }
+    }
+
+    pub(super) fn grant_toolchains_and_caches(&mut self) -> Result<()> {
+        let profile = self.profile;
+        for written in profile.list(|file| &file.filesystem.toolchains) {
+            self.expand(written)?.iter().try_for_each(|path| self.grant_toolchain(path))?;
+        }
+        let lists: [(fn(&ProfileFile) -> &Vec<String>, _); 2] = [
+            (|file| &file.filesystem.caches, GrantKind::Cache),
+            (|file| &file.filesystem.private_caches, GrantKind::PrivateCache),
+        ];
+        let mut caches = Vec::new();
+        for (key, kind) in lists {
+            for written in profile.list(key) {
+                caches.extend(self.expand(written)?.map(|path| (path, kind, written)));
+            }
+        }
+        // Outer directories come first, and at one path the entry that shows the host's content.
+        caches.sort_by(|(one, kind, _), (other, other_kind, _)| (one, other_kind).cmp(&(other, kind)));
+        for (path, kind, written) in caches {
+            self.grant_cache(&path, kind)?;
+            // The tool finds its cache by the same variable inside.
+            let name = written.strip_prefix('$').and_then(|rest| rest.split('/').next());
+            let variable = name.and_then(|name| self.caller.variables.get_key_value(name.trim_matches(['{', '}'])));
+            let passed = variable.filter(|(name, _)| *name != "HOME").map(|(name, value)| (name.clone(), value.clone()));
+            self.resolved.variables.extend(passed);
+        }
+        Ok(())
+    }
+
+    /// Shows a path read-only, unless it is shown already or has the home in it.
+    pub(super) fn grant_toolchain(&mut self, path: &Path) -> Result<()> {
+        let Some(found) = self.open_optional(path)?.filter(|found| !self.caller.home.starts_with(&found.path)) else {
+            return Ok(());
+        };
+        if self.resolved.view.is_from_host(&found.path) {
+            self.resolved.links.extend(found.links);
+        } else if self.has_room() {
+            self.grant(found, GrantKind::Toolchain);
+        }
+        Ok(())
+    }
+
+    fn grant_cache(&mut self, path: &Path, kind: GrantKind) -> Result<()> {
+        let found = if kind == GrantKind::Cache { self.open_optional(path)? } else { None };
+        let (path, links) = match &found {
+            Some(found) => (found.path.clone(), found.links.clone()),
+            None => match paths::walk(path) {
+                Ok((path, links)) if self.untrusted_link(&links).is_none() => (path, links),
+                _ => return Ok(()),
+            },
+        };
+        if self.caller.home.starts_with(&path) || refuse_reserved(&path).is_err() {
+            return Ok(());
+        }
+        let around = self.resolved.view.grant(&path).map(|grant| grant.kind);
+        match (found, around) {
+            (Some(found), _) if !around.is_some_and(GrantKind::is_named) && self.has_room() => self.grant(found, kind),
+            (None, None | Some(GrantKind::Private)) => {
+                self.insert(path.clone(), GrantKind::PrivateCache);
+                self.resolved.links.extend(links);
+            }
+            // It is granted by name, or it lasts with the cache or the named home that it is in.
+            _ => {
+                self.resolved.links.extend(links);
+                return Ok(());
+            }
+        }
+        let kept = self.resolved.caches.as_ref().filter(|_| self.has_room()).and_then(|caches| caches.dir(&path));
+        self.resolved.sources.kept.extend(kept.map(|dir| (path, dir)));
+        Ok(())
+    }
+}

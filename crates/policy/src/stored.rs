@@ -1,0 +1,92 @@
+//! What of a sandbox lasts in the state directory: its workspace's caches and its named home.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::OFlags;
+use sandbox_core::plan::{MountKind, Plan};
+use sandboxd_protocol::Result;
+use sandboxd_protocol::error::Context;
+use sandboxd_storage::caches::{self, Written};
+use sandboxd_storage::homes::Home;
+
+use crate::environment::CallerEnv;
+use crate::profile::Profile;
+use crate::view::{GrantKind, View};
+use crate::{paths, scratch};
+
+/// The user's state directory is the worker's current one.
+pub const STATE: &str = ".";
+
+/// Where a sandbox's writes to its caches go, and what may be kept of them.
+#[derive(Debug)]
+pub struct CacheWrites {
+    workspace: PathBuf,
+    written: Vec<Written>,
+    room: u64,
+}
+
+/// A named home that has yet to be opened.
+#[derive(Debug)]
+pub struct NamedHome {
+    name: String,
+    settings: Vec<(PathBuf, String)>,
+}
+
+pub(crate) fn cache_room(profile: &Profile) -> u64 {
+    profile.get(|file| file.limits.caches).map_or(0, |size| size.bytes(sandbox_core::sys::total_memory()))
+}
+
+impl CacheWrites {
+    /// `None` unless the sandbox changes its workspace directly. Any other is expected to leave nothing behind.
+    pub(crate) fn of(profile: &Profile, caller: &CallerEnv, view: &View, plan: &Plan) -> Option<Self> {
+        let room = Some(cache_room(profile)).filter(|room| *room > 0)?;
+        view.grant(&view.workspace).filter(|grant| grant.kind.writes_through())?;
+        // A login inside may put a token where the host has its own.
+        let hidden = profile.list(|file| &file.filesystem.hide).filter_map(|it| caller.expand(it, &view.workspace));
+        let others = hidden.chain(plan.mounts.iter().map(|mount| mount.at.as_path().to_owned())).collect::<Vec<_>>();
+        let caches = view.grants.iter().filter(|grant| matches!(grant.kind, GrantKind::Cache | GrantKind::PrivateCache));
+        let written = caches.filter_map(|grant| {
+            let skipped = others.iter().filter(|path| path.starts_with(&grant.path) && **path != grant.path).cloned();
+            Some(Written { at: grant.path.clone(), upper: scratch::place(plan, &grant.path)?, skipped: skipped.collect() })
+        });
+        Some(Self { workspace: view.workspace.clone(), written: written.collect(), room })
+    }
+
+    /// Whether it is plain that nothing was written. This never waits for a disk.
+    pub fn is_empty(&self, scratch: BorrowedFd<'_>) -> bool {
+        self.written.iter().all(|Written { at, upper, skipped }| {
+            let is_mount_point = |name: &PathBuf| skipped.contains(&at.join(name));
+            match paths::open_beneath(scratch, upper, OFlags::RDONLY | OFlags::DIRECTORY) {
+                Ok(dir) => scratch::names(dir).all(|name| is_mount_point(&name)),
+                Err(cause) => cause == rustix::io::Errno::NOENT,
+            }
+        })
+    }
+
+    /// This blocks. No command may be left running.
+    pub fn keep(&self, scratch: BorrowedFd<'_>) -> Result<()> {
+        caches::keep(Path::new(STATE), &self.workspace, scratch, &self.written, self.room)
+    }
+}
+
+impl NamedHome {
+    /// Takes the files that belong in it out of `files`, as they must not replace what commands have made of them.
+    pub(crate) fn of(profile: &Profile, view: &View, files: &mut Vec<(PathBuf, MountKind)>) -> Option<Self> {
+        let name = profile.get(|file| file.filesystem.named_home.clone())?;
+        let is_in_it = |path: &Path| view.grant(path).is_some_and(|grant| grant.kind == GrantKind::NamedHome);
+        let settings = files.extract_if(.., |(path, _)| is_in_it(path)).filter_map(|(path, kind)| {
+            let MountKind::Seed(content) = kind else { return None };
+            Some((path.strip_prefix(&view.home).ok()?.to_owned(), String::from_utf8_lossy(&content).into_owned()))
+        });
+        Some(Self { name, settings: settings.collect() })
+    }
+
+    /// Makes it if need be. Returns it with its descriptor and the place of that among the plan's. This blocks.
+    pub fn open(&self, plan: &Plan) -> Result<(Home, usize, OwnedFd)> {
+        let home = Home::open(Path::new(STATE), &self.name, &self.settings)?;
+        let before = plan.mounts.iter().take_while(|mount| mount.kind != MountKind::NamedHome);
+        let source = home.dir.try_clone().step("open the named home")?;
+        Ok((home, before.map(|mount| mount.kind.descriptors()).sum(), source))
+    }
+}

@@ -1,0 +1,151 @@
+//! Keeps a running sandbox's copies of git's configuration in step with the host's files, and mounted over them.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use sandbox_core::control::Child;
+use sandbox_core::launcher::Redirect;
+use sandboxd_ipc::AsyncChannel;
+use sandboxd_policy::View;
+use sandboxd_policy::git::{Uncovered, WATCHED_FILES, Watch};
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::{Error, Result};
+use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::time::Instant;
+
+use super::handles::{Handles, Mounts};
+use super::init::Init;
+use super::inotify::{Inotify, Subscription};
+use super::warnings::Warnings;
+use crate::supervisor::Supervisor;
+use crate::{blocking, deadline, limits};
+
+/// How often to look where the user has no inotify watches left.
+const POLL: Duration = Duration::from_secs(1);
+
+/// A sandbox can cause merges at will. Each in the background is followed by a rest this many times as long.
+const REST_FACTOR: u32 = 4;
+
+/// How often one merge is put off because the host has replaced a file again.
+const REMOUNTS: usize = 8;
+
+pub struct Repository {
+    subscription: Arc<Subscription>,
+    state: Arc<Mutex<State>>,
+    /// Until the first command, the copies are as new as the sandbox.
+    is_new: AtomicBool,
+}
+
+struct State {
+    watch: Watch,
+    /// The count of changes that the last merge took in.
+    merged: u64,
+    is_watched: bool,
+}
+
+/// The running sandbox that the copies are in.
+pub struct Target<'a> {
+    pub view: &'a Arc<View>,
+    pub init: &'a Init,
+    pub supervisor: &'a Supervisor,
+    pub handles: &'a Handles,
+    pub warnings: &'a Warnings,
+}
+
+impl Repository {
+    pub fn new(watch: Watch, inotify: &Arc<Inotify>) -> Self {
+        let state = Arc::new(Mutex::new(State { watch, merged: 0, is_watched: true }));
+        Self { subscription: Arc::new(inotify.subscribe(&WATCHED_FILES)), state, is_new: AtomicBool::new(true) }
+    }
+
+    /// Takes in the host's changes before a command or a file call.
+    pub async fn catch_up(&self, target: Target<'_>) {
+        if !self.is_new.swap(false, Ordering::Relaxed) {
+            deadline::within(limits::LOOK_DEADLINE, self.update(&target)).await;
+        }
+    }
+
+    /// Merges what has changed up to now, and returns what is to be said of it.
+    pub async fn check(&self, target: Target<'_>) -> Vec<String> {
+        match deadline::within(limits::LOOK_DEADLINE, self.update(&target)).await.flatten() {
+            Some(mut state) => state.watch.take_warnings(),
+            None => vec!["the repository's filesystem does not answer, so changes to git's configuration may not \
+                have reached the host"
+                .to_owned()],
+        }
+    }
+
+    /// Never returns.
+    pub async fn maintain(&self, target: Target<'_>) {
+        loop {
+            let (count, started) = (self.subscription.count(), Instant::now());
+            let is_watched = self.update(&target).await.is_some_and(|state| state.is_watched);
+            let rest_until = Instant::now() + started.elapsed().min(POLL) * REST_FACTOR;
+            tokio::select! {
+                () = self.subscription.changed_since(count) => {}
+                () = tokio::time::sleep(POLL), if !is_watched => {}
+            }
+            tokio::time::sleep_until(rest_until).await;
+        }
+    }
+
+    /// `None` if the worker is stopping. Safe to cancel.
+    async fn update(&self, target: &Target<'_>) -> Option<OwnedMutexGuard<State>> {
+        let mut state = self.state.clone().lock_owned().await;
+        let Some(mounts) = target.handles.get() else { return Some(state) };
+        if state.merged == self.subscription.count() && state.is_watched && !state.watch.needs_polling() {
+            return Some(state);
+        }
+        for attempt in 0..=REMOUNTS {
+            let (subscription, view, shared) = (self.subscription.clone(), target.view.clone(), mounts.clone());
+            let count = subscription.count();
+            // The host's file is read only once it is covered again, so that all a command did to it is seen.
+            let look = move || {
+                let (State { watch, merged, is_watched }, scratch) = (&mut *state, shared.scratch.as_fd());
+                ((), *is_watched) = subscription.watching(|add| watch.search(scratch, &view, add));
+                let uncovered = watch.copies.iter().enumerate().filter_map(|(index, it)| Some((index, it.uncovered()?)));
+                let uncovered: Vec<(usize, Uncovered)> = uncovered.collect();
+                if uncovered.is_empty() || attempt == REMOUNTS {
+                    watch.merge(scratch, &view);
+                }
+                *merged = if uncovered.is_empty() { count } else { 0 };
+                (state, uncovered)
+            };
+            let uncovered;
+            (state, uncovered) = blocking::REPOSITORIES.run(look).await.ok()?;
+            if uncovered.is_empty() {
+                break;
+            }
+            for (index, file) in uncovered {
+                let copy = &mut state.watch.copies[index];
+                if let Err(cause) = remount(target, &mounts, &copy.redirect).await
+                    && !target.init.process.is_ending()
+                {
+                    target.warnings.add(format!(
+                        "{} was replaced on the host and is no longer protected ({cause}); start a new sandbox",
+                        copy.redirect.at
+                    ));
+                }
+                copy.settle(file);
+            }
+        }
+        Some(state)
+    }
+}
+
+async fn remount(target: &Target<'_>, mounts: &Mounts, redirect: &Redirect) -> Result<()> {
+    const STEP: &str = "mount it again";
+    let (process, started) = target.supervisor.start(Child::Remounter(target.init.process.id));
+    let ask = async {
+        let socket = started.await.map_err(|failure| failure.into_error())?;
+        let channel = AsyncChannel::<Redirect, Result<()>>::new(socket.into()).step(STEP)?;
+        channel.send(redirect, mounts.namespace.as_ref().map(AsFd::as_fd).as_slice()).await.step(STEP)?;
+        let (answer, _) = channel.receive().await.step(STEP)?.ok_or_else(|| Error::limit("the remounter died"))?;
+        // A sandbox may have only a few helpers, counting those that are ending.
+        process.gone().await;
+        answer
+    };
+    deadline::within(limits::ANSWER_DEADLINE, ask).await.unwrap_or_else(|| Err(Error::busy("no answer came")))
+}

@@ -1,0 +1,50 @@
+//! Holds a running sandbox's caches and named home, and adds what it wrote to the caches when it ends.
+
+use std::os::fd::AsFd;
+
+use sandboxd_policy::{CacheWrites, Policy};
+use sandboxd_protocol::Result;
+use sandboxd_storage::caches::Caches;
+use sandboxd_storage::homes::Home;
+
+use super::handles::Handles;
+use super::init::Init;
+use crate::{blocking, deadline, limits};
+
+/// The lock is held while the caches are added to, so that whoever ends the sandbox next waits for that.
+pub struct Stored(tokio::sync::Mutex<Option<Held>>);
+
+struct Held {
+    caches: Option<Caches>,
+    writes: Option<CacheWrites>,
+    _home: Option<Home>,
+}
+
+impl Stored {
+    /// Opens the named home, and adds its descriptor to the policy's.
+    pub async fn open(policy: &mut Policy) -> Result<Self> {
+        let mut held = Held { caches: policy.caches.take(), writes: policy.cache_writes.take(), _home: None };
+        if let Some(named) = policy.named_home.take() {
+            let plan = policy.plan.clone();
+            let (home, index, source) = blocking::run(move || named.open(&plan)).await?;
+            policy.sources.insert(index, source);
+            held._home = Some(home);
+        }
+        Ok(Self(tokio::sync::Mutex::new(Some(held))))
+    }
+
+    /// For a sandbox that is ending. The error says why its caches were not kept.
+    pub async fn close(&self, init: &Init, handles: &Handles) -> Result<()> {
+        let mut held = self.0.lock().await;
+        let Some((Held { caches, writes: Some(writes), .. }, mounts)) = held.take().zip(handles.get()) else {
+            return Ok(());
+        };
+        if writes.is_empty(mounts.scratch.as_fd()) {
+            return Ok(());
+        }
+        // Old caches make way for new ones only if no sandbox has them.
+        deadline::within(limits::ANSWER_DEADLINE, init.process.end()).await;
+        drop(caches);
+        blocking::run(move || writes.keep(mounts.scratch.as_fd())).await
+    }
+}

@@ -1,0 +1,185 @@
+//! The denials that are inferred: which rule is behind a command's own complaints, and the flag that lifts it.
+//!
+//! The complaints are untrusted text. They only choose which of the sandbox's rules is quoted. The paths in them are
+//! looked up on the host, where a filesystem may be hung, so that is done on another thread and never waited out.
+
+mod complaints;
+mod disks;
+mod files;
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+
+use sandboxd_policy::View;
+use sandboxd_protocol::Error;
+use sandboxd_protocol::processes::{Denial, DenialKind};
+use sandboxd_protocol::sandboxes::Enforced;
+use sandboxd_protocol::spec::NetworkMode;
+
+use self::complaints::{Complaint, candidates};
+use self::files::{about_file, unseen};
+use crate::instance::Instance;
+use crate::{blocking, limits};
+
+/// How much of the end of a command's error output is examined.
+pub const EXAMINED_BYTES: usize = 32 << 10;
+
+/// Words in a `NotPermitted` line, and what no sandbox may do.
+const ACTIONS: [(&[&str], &str, &str); 3] = [
+    (&["sudo", "su"], "becoming root", "install what it needs on the host"),
+    (
+        &["unshare", "mount", "chroot", "bwrap", "namespace"],
+        "making namespaces or mounts",
+        "turn off the program's own sandbox",
+    ),
+    (&["chmod", "permissions", "mknod"], "making set-id files or devices", "leave out those bits, as in `chmod 00755`"),
+];
+
+/// What hints are made from. A thread that hangs keeps this, and not the sandbox.
+struct Rules {
+    view: Arc<View>,
+    enforced: Enforced,
+    /// The caller's `PATH`.
+    search_path: Option<String>,
+    state_dir: PathBuf,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Success,
+    Failure,
+}
+
+impl Ending {
+    /// Whether the error output of a command that ended so is worth examining.
+    pub fn has_complaint(self, errors: &[u8]) -> bool {
+        if self == Self::Success { Complaint::may_outlast_success(errors) } else { !errors.is_empty() }
+    }
+}
+
+/// From the end of a command's error output.
+pub async fn for_command(instance: &Instance, cwd: PathBuf, errors: Vec<u8>, ending: Ending) -> Vec<Denial> {
+    look_up(instance, move |rules, found| infer(rules, &cwd, &errors, ending, found)).await
+}
+
+/// Adds the rule behind a file method's failure to its message, if a rule is behind it.
+pub async fn for_file(instance: &Instance, path: String, error: Error) -> Error {
+    let complaint = match error.errno.as_deref() {
+        Some("EROFS" | "EBUSY") => Complaint::ReadOnly,
+        Some("EACCES") => Complaint::Forbidden,
+        Some("ENOENT") => Complaint::Missing,
+        Some("EOVERFLOW") => Complaint::Unmapped,
+        Some("ENOSPC") => Complaint::NoSpace,
+        _ => return error,
+    };
+    advise(instance, error, move |rules| about_file(rules, &rules.view.workspace, &path, complaint)).await
+}
+
+/// The same for a directory that a command could not start in.
+pub async fn for_directory(instance: &Instance, path: PathBuf, error: Error) -> Error {
+    advise(instance, error, move |rules| unseen(rules, &path)).await
+}
+
+async fn advise(
+    instance: &Instance,
+    error: Error,
+    find: impl FnOnce(&Rules) -> Option<Denial> + Send + 'static,
+) -> Error {
+    let denials = look_up(instance, |rules, found| find(rules).into_iter().for_each(found)).await;
+    denials.into_iter().fold(error, |error, denial| error.advise(denial.hint))
+}
+
+/// Runs `work` on another thread, and returns what it has found by the deadline.
+async fn look_up(instance: &Instance, work: impl FnOnce(&Rules, &dyn Fn(Denial)) + Send + 'static) -> Vec<Denial> {
+    let rules = Rules {
+        view: instance.view.clone(),
+        enforced: instance.enforced.clone(),
+        search_path: instance.caller_env.variables.get("PATH").cloned(),
+        state_dir: instance.state_dir.clone(),
+    };
+    let (sender, found) = mpsc::channel();
+    blocking::HINTS.run_within(limits::HINT_DEADLINE, move || work(&rules, &|denial| drop(sender.send(denial)))).await;
+    found.try_iter().collect()
+}
+
+/// For a command that failed after it was let run only because it seemed read-only.
+pub fn as_reader(errors: &[u8]) -> Option<Denial> {
+    let errors = String::from_utf8_lossy(errors).to_lowercase();
+    let hint = "it ran without asking because it seemed read-only, so it could neither write nor connect; \
+        an `approval.allow` rule runs it with the sandbox's full rights";
+    let is_refusal = |complaint| matches!(complaint, Complaint::ReadOnly | Complaint::Forbidden | Complaint::NoNetwork);
+    let complains = errors.lines().filter_map(Complaint::in_line).any(is_refusal);
+    complains.then(|| Denial {
+        kind: DenialKind::File,
+        target: "writing and connecting".to_owned(),
+        hint: hint.to_owned(),
+    })
+}
+
+fn infer(rules: &Rules, cwd: &Path, errors: &[u8], ending: Ending, found: &dyn Fn(Denial)) {
+    let mut given: Vec<String> = Vec::new();
+    for line in String::from_utf8_lossy(errors).lines() {
+        let lower = line.to_lowercase();
+        let complaint = Complaint::in_line(&lower).filter(|it| ending == Ending::Failure || it.outlasts_success());
+        let Some(complaint) = complaint else { continue };
+        // BusyBox writes "can't", whose apostrophe opens no quotation.
+        let by_path =
+            || candidates(&line.replace("n't ", "nt ")).find_map(|word| about_file(rules, cwd, word, complaint));
+        let denial = match complaint {
+            Complaint::NoNetwork => no_network(rules),
+            Complaint::NotPermitted => not_permitted(&lower),
+            // After a redirection, the program does not know the path.
+            Complaint::NoSpace if is_redirected(&lower) => {
+                let target = "a redirected output";
+                disks::full_disk(rules, target).or_else(|| Some(disks::private_directories_full(rules, target)))
+            }
+            Complaint::NoSpace => by_path().or_else(|| disks::full_disk(rules, "a write")),
+            Complaint::NoRepository => files::unseen_repository(rules),
+            Complaint::NoSigningKey => Some(no_signing_key()),
+            Complaint::SystemPackages => Some(system_packages()),
+            Complaint::Forbidden if !line.contains('/') => by_path().or_else(|| files::read_only_socket(rules)),
+            _ => by_path(),
+        };
+        if let Some(denial) = denial.filter(|new| !given.contains(&new.hint)) {
+            given.push(denial.hint.clone());
+            found(denial);
+        }
+        if given.len() == limits::DENIALS {
+            break;
+        }
+    }
+}
+
+fn is_redirected(line: &str) -> bool {
+    line.contains("standard output") || line.contains("write error")
+}
+
+fn no_network(rules: &Rules) -> Option<Denial> {
+    let hint = "network.mode is `none`; `--allow HOST` lets it reach one host, and `--net host` all".to_owned();
+    (rules.enforced.network == NetworkMode::None).then(|| Denial {
+        kind: DenialKind::Network,
+        target: "the network".to_owned(),
+        hint,
+    })
+}
+
+fn not_permitted(line: &str) -> Option<Denial> {
+    let mentions =
+        |words: &[&str]| line.split(|character: char| !character.is_alphanumeric()).any(|word| words.contains(&word));
+    let (_, action, advice) = ACTIONS.iter().find(|(words, ..)| mentions(words))?;
+    Some(Denial {
+        kind: DenialKind::Syscall,
+        target: (*action).to_owned(),
+        hint: format!("no sandbox allows that, and no flag lifts it; {advice}"),
+    })
+}
+
+fn no_signing_key() -> Denial {
+    let hint = "your key stays outside the sandbox; commit with --no-gpg-sign, and sign on the host".to_owned();
+    Denial { kind: DenialKind::File, target: "signing".to_owned(), hint }
+}
+
+fn system_packages() -> Denial {
+    let hint = "the system is read-only and no command is root, and no flag lifts that; install it on the host";
+    Denial { kind: DenialKind::File, target: "changing the system's packages".to_owned(), hint: hint.to_owned() }
+}
