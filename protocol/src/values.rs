@@ -106,6 +106,7 @@ impl Encoding {
 pub struct Signal(i32);
 
 impl Signal {
+    pub const CONT: Self = Self(nix::libc::SIGCONT);
     pub const HUP: Self = Self(nix::libc::SIGHUP);
     pub const INT: Self = Self(nix::libc::SIGINT);
     pub const KILL: Self = Self(nix::libc::SIGKILL);

@@ -217,7 +217,7 @@ pub struct Finished {
 impl Finished {
     /// Its output, trimmed. It must have succeeded.
     #[track_caller]
-    pub fn success(self) -> String {
+    pub fn success(&self) -> String {
         assert_eq!(self.code, Some(0), "{self:#?}");
         self.stdout.trim().to_owned()
     }

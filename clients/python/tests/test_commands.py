@@ -36,6 +36,18 @@ def test_directory_variables_and_input(sandbox, tmp_path):
     assert result.stdout == f"{tmp_path}/sub\n1\n\ufffd"
 
 
+def test_resources_hold_for_one_command(sandbox):
+    resources = {"limits": {"nofile": (100, 200), "cpu": 900, "fsize": -1}, "nice": 19, "cpus": {0}}
+    show, expected = "echo $(ulimit -Sn; ulimit -Hn; ulimit -Ht; ulimit -f; nice; nproc)", "100 200 900 unlimited 19 1"
+    assert sandbox.run(show, resources=resources).stdout.strip() == expected
+    assert sandbox.start(show, resources=resources).wait().stdout.strip() == expected
+    sandbox.terminal(show, resources=resources).expect(expected)
+    assert sandbox.run(show).stdout.strip() != expected
+    for wrong in ({"limits": {"files": 1}}, {"limits": {"cpu": (2, 1)}}, {"niceness": 1}):
+        with pytest.raises(InvalidError):
+            sandbox.run("true", resources=wrong)
+
+
 def test_input_larger_than_a_request(sandbox):
     data = bytes(range(256)) * (17 << 12)
     assert sandbox.run("sha256sum", stdin=data).stdout.split()[0] == hashlib.sha256(data).hexdigest()

@@ -49,7 +49,8 @@ fn a_command_on_a_terminal_is_judged_as_on_pipes(mode: Mode) {
     let other = ask(&mut wire, "open_shell", json!({ "shell": "cat", "no_hooks": true, "sandbox_id": id }));
     answer(&mut wire, &other, "allow");
     wire.call("open_shell", other);
-    let mut person = at_terminal(&world, &format!("sbx exec {id} -T -- true; sbx exec {id} -- ls; sbx exec {id} -- ls"));
+    let mut person =
+        at_terminal(&world, &format!("sbx exec {id} -T -- true; sbx exec {id} -- ls; sbx exec {id} -- ls"));
     for _ in 0..2 {
         person.sees("/dev/stdout=0").sees("/dev/pts/0=2").sees("made=2");
     }

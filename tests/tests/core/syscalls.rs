@@ -181,13 +181,17 @@ fn a_set_id_chmod_finds_what_it_would_outside(mode: Mode) {
         format!("chmod 0 d; {at} {AT_FDCWD} d/ 0o2750"),
         "python3 -c 'import os; os.chmod(\"d\", 0o2750, follow_symlinks=False)' && echo ok".to_owned(),
     ];
-    let paths = format!("d link link/ link/sub/.. absolute loop missing file/ file/x '' /dev/fd/7 /proc/self/fd/7/sub \
-        /proc/thread-self/fd/7 /proc/self/cwd/d /proc/self/fd/99 {}", "./".repeat(2048));
+    let paths = format!(
+        "d link link/ link/sub/.. absolute loop missing file/ file/x '' /dev/fd/7 /proc/self/fd/7/sub \
+        /proc/thread-self/fd/7 /proc/self/cwd/d /proc/self/fd/99 {}",
+        "./".repeat(2048)
+    );
     calls.extend(paths.split(' ').map(|path| format!("{at} {AT_FDCWD} {path} 0o2750 7<d")));
     let mut wire = probing(&world, json!({}));
     // An older kernel or libseccomp does not know this call.
     if wire.output(&format!("{at2} {AT_FDCWD} . 0o755")) == "ok" {
-        calls.extend(["d", "link", "link/"].map(|path| format!("{at2} {AT_FDCWD} {path} 0o2750 {AT_SYMLINK_NOFOLLOW}")));
+        calls
+            .extend(["d", "link", "link/"].map(|path| format!("{at2} {AT_FDCWD} {path} 0o2750 {AT_SYMLINK_NOFOLLOW}")));
         calls.extend([AT_EMPTY_PATH, 0, 1].map(|flags| format!("{at2} fd:d '' 0o2750 {flags}")));
     }
     let fresh = "rm -rf t; mkdir -p t/d/sub; cd t; touch file; ln -s d link; ln -s $PWD/d absolute; ln -s loop loop";
@@ -236,7 +240,9 @@ fn a_read_only_command_sets_no_mode(mode: Mode) {
     world.write("workspace/bin/ls", "#!/bin/sh\nchmod 2775 .");
     world.on_host("chmod +x bin/ls");
     for flag in ["-T", "-t"] {
-        let ran = finish(world.command("sh").args(["-c", &format!("PATH=$PWD/bin:$PATH sbx run {flag} --approval ask -- ls")]));
+        let ran = finish(
+            world.command("sh").args(["-c", &format!("PATH=$PWD/bin:$PATH sbx run {flag} --approval ask -- ls")]),
+        );
         assert!((ran.stdout + &ran.stderr).contains("Read-only file system"));
     }
     assert_eq!(world.on_host("stat -c %a ."), "755");

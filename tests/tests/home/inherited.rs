@@ -74,7 +74,10 @@ fn a_command_gets_no_more_than_the_daemon_has(mode: Mode) {
     let world = World::with(mode, |daemon, _| {
         let mut limited = std::process::Command::new("nice");
         limited.args(["-n", "5", "prlimit", "--nofile=400", "--cpu=5000"]).arg(daemon.get_program());
-        limited.args(daemon.get_args()).env_clear().envs(daemon.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        limited
+            .args(daemon.get_args())
+            .env_clear()
+            .envs(daemon.get_envs().filter_map(|(name, value)| Some((name, value?))));
         if mode == Mode::Rootless {
             limited.uid(mode.uid()).gid(mode.uid());
         }
@@ -111,12 +114,18 @@ fn process_substitutions_are_relayed(mode: Mode) {
         assert_eq!(run("cat <(echo hi)"), "hi");
         assert_eq!(run("cmp <(seq 300000) <(seq 300000)"), "");
         assert_eq!(run("head -1 <(yes)"), "y");
-        assert_eq!(run("dd status=none if=<(seq 300000) of=>(cksum >sum); wait $!; cat sum"), world.on_host("seq 300000 | cksum"));
+        assert_eq!(
+            run("dd status=none if=<(seq 300000) of=>(cksum >sum); wait $!; cat sum"),
+            world.on_host("seq 300000 | cksum")
+        );
         assert_eq!(run("dd status=none if=/dev/zero of=>(true); echo $?"), "141");
     }
     // What the command has is a pipe of the daemon's, and not the caller's.
     let pipes = quietly(&world, "exec 20< <(true); readlink /dev/fd/20; sbx run -- readlink /dev/fd/20");
-    assert!(matches!(pipes.lines().collect::<Vec<_>>()[..], [ours, its] if ours != its && its.starts_with("pipe:")), "{pipes}");
+    assert!(
+        matches!(pipes.lines().collect::<Vec<_>>()[..], [ours, its] if ours != its && its.starts_with("pipe:")),
+        "{pipes}"
+    );
     assert!(shell(&world, "sbx run -d -- cat <(echo hi)").stderr.contains("sbx: descriptor 63 stays outside"));
 }
 

@@ -62,7 +62,8 @@ fn without_a_shell_a_command_cannot_stop_sbx(mode: Mode) {
     let world = World::new(mode);
     // In a group of its own it could be stopped, and nobody would continue it.
     for flag in ["-T", "-t"] {
-        let run = |script| finish(world.sbx(&["run", flag, "--timeout", "1s", "--", "sh", "-c", script]).process_group(0));
+        let run =
+            |script| finish(world.sbx(&["run", flag, "--timeout", "1s", "--", "sh", "-c", script]).process_group(0));
         assert_eq!(run("kill -STOP $$").code, Some(124));
     }
     // Nor under a shell, when another program has it in the background or holds its streams.

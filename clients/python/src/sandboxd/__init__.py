@@ -8,6 +8,7 @@ from ._blocking import Process, Sandbox, Terminal
 from ._daemon import Daemon
 from ._options import Answer, Options
 from ._process import AsyncProcess
+from ._resources import Resources
 from ._results import (
     Approval,
     Case,
@@ -74,6 +75,7 @@ __all__ = [
     "ProtocolError",
     "Pruned",
     "Reached",
+    "Resources",
     "Result",
     "Sandbox",
     "SandboxError",

@@ -8,11 +8,12 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from . import _process
+from . import _process, _resources
 from ._connection import Json
 from ._files import Files
 from ._options import ApprovalCallback, Default, Options, StrPath, creation
 from ._process import AsyncProcess, Command
+from ._resources import Resources
 from ._results import Result, as_bytes, encode
 from ._session import CHUNK_BYTES, Session, seconds, warn
 from ._terminal import AsyncTerminal
@@ -79,6 +80,7 @@ class AsyncSandbox(Files):
         timeout: float | None = None,
         merge_stderr: bool = False,
         max_output_bytes: int | None = None,
+        resources: Resources | None = None,
     ) -> Result:
         """Runs a line for bash, or a list of a program and its arguments. A non-zero exit is a result.
 
@@ -87,6 +89,7 @@ class AsyncSandbox(Files):
         """
         request, stdin = _process.request(command, cwd, env), as_bytes(stdin)
         request |= {"merge_stderr": merge_stderr, "max_output_bytes": max_output_bytes}
+        request["resources"] = _resources.parameter(resources)
         if len(stdin) > CHUNK_BYTES:
             async with await self._start(request, open_stdin=True, kill_after_secs=seconds(timeout)) as process:
                 # A command need not read all its input.
@@ -108,6 +111,7 @@ class AsyncSandbox(Files):
         kill_after: float | None = None,
         merge_stderr: bool = False,
         max_output_bytes: int | None = None,
+        resources: Resources | None = None,
     ) -> AsyncProcess:
         """As `run`, in the background."""
         return await self._start(
@@ -116,6 +120,7 @@ class AsyncSandbox(Files):
             kill_after_secs=seconds(kill_after),
             merge_stderr=merge_stderr,
             max_output_bytes=max_output_bytes,
+            resources=_resources.parameter(resources),
         )
 
     async def terminal(
@@ -126,6 +131,7 @@ class AsyncSandbox(Files):
         env: Mapping[str, str] | None = None,
         rows: int = 24,
         cols: int = 80,
+        resources: Resources | None = None,
     ) -> AsyncTerminal:
         """Opens a terminal that runs `command`, or else an interactive shell."""
         if isinstance(command, str):
@@ -141,6 +147,7 @@ class AsyncSandbox(Files):
             env=dict(env or {}),
             rows=rows,
             cols=cols,
+            resources=_resources.parameter(resources),
         )
         return AsyncTerminal(self._session, warn(opened)["session_id"])
 

@@ -44,11 +44,19 @@ fn without_jobserver(flags: &str) -> String {
 fn plain_flags(flags: &str) -> (String, bool) {
     // A space in a value is escaped, and what follows it is no word of its own.
     let flags = flags.replace("\\ ", "\\");
-    let is_plain = |word: &&str| {
-        word.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '.' | 'B' | 'L' | 'O' | 'R' | 'S'))
+    let words = Vec::from_iter(flags.split_whitespace());
+    let is_plain = |word: &str| {
+        let takes_text = word.starts_with("--inc") || word.starts_with("--ev");
+        !takes_text
+            && word.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '.' | 'B' | 'L' | 'O' | 'R' | 'S'))
     };
-    let plain = Vec::from_iter(flags.split_whitespace().take_while(|word| *word != "--").filter(is_plain));
-    (plain.join(" "), plain.len() == flags.split_whitespace().filter(|word| *word != "--").count())
+    let (mut plain, mut is_kept) = (Vec::new(), true);
+    for &word in words.iter().take_while(|word| **word != "--") {
+        // A word without a dash is the value of the flag before it, as in `-j 4` or `-I dir`, and shares its fate.
+        is_kept = is_plain(word) && (is_kept || word.starts_with('-'));
+        plain.extend(is_kept.then_some(word));
+    }
+    (plain.join(" "), plain.len() == words.iter().filter(|word| **word != "--").count())
 }
 
 #[cfg(test)]
@@ -68,6 +76,7 @@ mod tests {
             (" -j2 -- TOKEN=one\\ two", "-j2", false),
             ("--eval=a\\ secret -k", "-k", false),
             ("TOKEN=secret", "", false),
+            (" -I include --include-dir other -j 4", "-j 4", false),
         ] {
             assert_eq!(plain_flags(&without_jobserver(flags)), (passed.to_owned(), is_all), "{flags}");
         }

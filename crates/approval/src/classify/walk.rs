@@ -137,9 +137,7 @@ impl Classifier {
     pub(super) fn export(&mut self, name: &str, value: &Arg) {
         let known = &KNOWLEDGE.variables;
         let no_pager = known.pagers.has(name) && !value.guessed && matches!(value.text.as_str(), "" | "cat");
-        // Flags such as `-j4`, which `sbx` passes on. They can name no variable, file or code.
-        let is_flag_character = |c| matches!(c, 'a'..='z' | '0'..='9' | ' ' | '-' | '.' | 'B' | 'L' | 'O' | 'R' | 'S');
-        let plain_flags = name == "MAKEFLAGS" && !value.guessed && value.text.chars().all(is_flag_character);
+        let plain_flags = name == "MAKEFLAGS" && !value.guessed && are_plain_make_flags(&value.text);
         if !(known.harmless.has(name) || no_pager || plain_flags) {
             self.note(&[], Class::Mutating, format!("setting `{name}` can change what a program does"));
         }
@@ -163,4 +161,10 @@ impl Classifier {
         }
         self.variables.insert(name.into(), Arg { may_be_flag, ..value.clone() });
     }
+}
+
+/// Flags such as `ks -j4`, which `sbx` passes on. They name no variable, directory or code.
+fn are_plain_make_flags(flags: &str) -> bool {
+    let is_flag_character = |c| matches!(c, 'a'..='z' | '0'..='9' | ' ' | '-' | '.' | 'B' | 'L' | 'O' | 'R' | 'S');
+    flags.chars().all(is_flag_character) && !["--inc", "--ev"].iter().any(|takes_text| flags.contains(takes_text))
 }

@@ -57,7 +57,8 @@ pub fn write(path: &[u8], write: &Write) -> Result<Reply> {
             backup = Some(name.into());
         }
     }
-    let mode = write.mode.map(Mode::bits);
+    // The worker has checked this too, but no filter stands behind it here.
+    let mode = write.mode.map(refuse_set_id).transpose().map_err(|_| Errno::PERM)?.map(Mode::bits);
     if write.append && place.found.is_some() {
         append(&place, mode, &write.content)?;
     } else {

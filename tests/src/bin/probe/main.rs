@@ -78,7 +78,10 @@ fn act(words: &[&str]) -> io::Result<()> {
         // Becomes a program that runs under a seccomp listener, as in some containers. A child holds that open.
         ["listened", program, ref args @ ..] => {
             let listener = sys::listen()?;
-            Command::new("tail").args(["-f", "/dev/null", &format!("--pid={}", std::process::id())]).stdout(listener).spawn()?;
+            Command::new("tail")
+                .args(["-f", "/dev/null", &format!("--pid={}", std::process::id())])
+                .stdout(listener)
+                .spawn()?;
             Err(Command::new(program).args(args).exec())
         }
         ["listen"] => sys::listen().map(drop),
@@ -86,7 +89,9 @@ fn act(words: &[&str]) -> io::Result<()> {
         ["race-chmod", one, other] => {
             let (from, to) = (argument(one)?, argument(other)?);
             let (cwd, exchange) = (libc::AT_FDCWD.into(), libc::RENAME_EXCHANGE.into());
-            std::thread::spawn(move || while sys::call(libc::SYS_renameat2, &[cwd, from, cwd, to, exchange]).is_ok() {});
+            std::thread::spawn(
+                move || while sys::call(libc::SYS_renameat2, &[cwd, from, cwd, to, exchange]).is_ok() {},
+            );
             let mut seen = [0; 2];
             while seen.iter().any(|count| *count < 200) {
                 seen[usize::from(sys::call(libc::SYS_fchmodat, &[cwd, from, 0o6755]).is_ok())] += 1;
