@@ -191,9 +191,12 @@ fn a_make_inside_a_make_runs_in_parallel(mode: Mode) {
     // Neither recipe can end unless the other runs.
     world.write("workspace/inner", "all: a b\na:\n\t@echo met$(NAME) >meet\nb:\n\t@cat meet\n");
     world.write("workspace/Makefile", "all:\n\t+@sbx run --timeout 100s $(PASS) -- make -f inner\n");
-    assert_eq!(quietly(&world, "make -s -j4"), "met");
+    let plain = shell(&world, "make -s -j4");
+    assert!(plain.stderr.starts_with("sbx: make's jobserver") && plain.stderr.lines().count() == 1, "{plain:#?}");
+    assert_eq!(plain.success(), "met");
+    assert_eq!(quietly(&world, "PASS='-e MAKEFLAGS=-j2' make -s -j4"), "met");
     let without = shell(&world, "make -s -j4 NAME=-secret");
     assert!(without.stdout == "met\n" && without.stderr.contains("`-e MAKEFLAGS`"), "{without:#?}");
-    assert_eq!(quietly(&world, "PASS='-e MAKEFLAGS' make -s -j4 NAME=-secret"), "met-secret");
+    assert_eq!(shell(&world, "PASS='-e MAKEFLAGS' make -s -j4 NAME=-secret").success(), "met-secret");
     assert_eq!(quietly(&world, "MAKEFLAGS=-j4 sbx run --approval ask -t -- printenv MAKEFLAGS"), "-j4");
 }

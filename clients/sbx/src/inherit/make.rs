@@ -8,19 +8,28 @@ use crate::output;
 const VARIABLE: &str = "MAKEFLAGS";
 const JOBSERVER: &str = "--jobserver-";
 
+/// Programs that would take their share of jobs from a jobserver.
+const MAKES: [&str; 2] = ["make", "gmake"];
+const OTHER_BUILDERS: [&str; 2] = ["cargo", "ninja"];
+
 /// Sets the variable in `env` to this process's plain flags. One that `-e` has set loses only its jobserver.
 pub fn pass_flags(env: &mut BTreeMap<String, String>, words: &[OsString]) {
-    if let Some(flags) = env.get_mut(VARIABLE) {
-        *flags = without_jobserver(flags);
+    let given = env.remove(VARIABLE);
+    let own = || std::env::var(VARIABLE).ok().filter(|_| crate::daemon::remote().is_none());
+    let Some(flags) = given.clone().or_else(own) else { return };
+    if flags.contains(JOBSERVER) && (names(words, &MAKES) || names(words, &OTHER_BUILDERS)) {
+        output::note(
+            "make's jobserver stays outside the sandbox, so the command's jobs do not count against it; \
+            `-e MAKEFLAGS=-jN` gives a make inside N of its own",
+        );
+    }
+    let flags = without_jobserver(&flags);
+    if given.is_some() {
+        env.insert(VARIABLE.to_owned(), flags);
         return;
     }
-    let Some(flags) = std::env::var(VARIABLE).ok().filter(|_| crate::daemon::remote().is_none()) else { return };
-    let flags = without_jobserver(&flags);
     let (plain, is_all) = plain_flags(&flags);
-    let names_make = |word: &OsString| {
-        word.to_string_lossy().split(|c: char| !c.is_alphanumeric()).any(|name| matches!(name, "make" | "gmake"))
-    };
-    if !is_all && words.iter().any(names_make) {
+    if !is_all && names(words, &MAKES) {
         output::note(
             "of MAKEFLAGS only plain flags are passed, as its variables may be secret; `-e MAKEFLAGS` passes all",
         );
@@ -28,6 +37,11 @@ pub fn pass_flags(env: &mut BTreeMap<String, String>, words: &[OsString]) {
     if !plain.is_empty() {
         env.insert(VARIABLE.to_owned(), plain);
     }
+}
+
+fn names(words: &[OsString], programs: &[&str]) -> bool {
+    let is_named = |word: &str| word.split(|c: char| !c.is_alphanumeric()).any(|name| programs.contains(&name));
+    words.iter().any(|word| is_named(&word.to_string_lossy()))
 }
 
 fn without_jobserver(flags: &str) -> String {

@@ -15,7 +15,8 @@ const EXAMINED_BYTES: usize = 4 << 10;
 
 /// In lower case, as are the others.
 const BAD_DESCRIPTOR: [&str; 4] = ["bad file descriptor", "ebadf", "/dev/fd/", "/proc/self/fd/"];
-const CANNOT_SEEK: [&str; 6] = ["illegal seek", "invalid seek", "espipe", "seekable", "cannot seek", "/dev/stdin"];
+const CANNOT_SEEK: [&str; 7] =
+    ["illegal seek", "mmap", "invalid seek", "espipe", "seekable", "cannot seek", "/dev/stdin"];
 
 /// The end of a command's error output.
 #[derive(Default)]
@@ -78,8 +79,8 @@ fn stays_outside(number: RawFd) {
 fn cannot_seek(stream: BorrowedFd<'_>, name: &str, grant: &str, sign: char) {
     if rustix::fs::fstat(stream).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::RegularFile) {
         output::note(format!(
-            "standard {name} is a file here, but reaches the command as a pipe, which cannot seek; redirect inside, as \
-            in `sh -c 'CMD {sign}FILE'`, with `{grant} FILE` if it is outside the workspace"
+            "standard {name} is a file here, but reaches the command as a pipe, which cannot seek or be mapped; redirect \
+            inside, as in `sh -c 'CMD {sign}FILE'`, with `{grant} FILE` if it is outside the workspace"
         ));
     }
 }

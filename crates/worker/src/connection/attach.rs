@@ -170,11 +170,12 @@ impl Attachment {
 /// A job whose client has detached has no shell left to continue it.
 async fn keep_running(process: Arc<Process>) {
     loop {
+        // Also at first, since the relay may have taken the news of a stop.
+        process.job.signal(Signal::CONT).await;
         tokio::select! {
             _ = process.job.wait() => return,
             () = process.job.stopped() => tokio::time::sleep(STOP_DELAY).await,
         }
-        process.job.signal(Signal::CONT).await;
     }
 }
 
