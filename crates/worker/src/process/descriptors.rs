@@ -19,11 +19,14 @@ use crate::instance::Job;
 /// What a client may have sent for one pipe: bytes that are not yet answered, and the end.
 const QUEUED_FRAMES: usize = 2;
 
+/// The payloads of a client's frames for one pipe.
+type ClientFrames = mpsc::Receiver<Vec<u8>>;
+
 #[derive(Default)]
 pub struct Descriptors {
     from_client: BTreeMap<u16, (Direction, mpsc::Sender<Vec<u8>>)>,
     /// Until the relay begins.
-    ends: Mutex<Vec<(u16, End, mpsc::Receiver<Vec<u8>>)>>,
+    ends: Mutex<Vec<(u16, End, ClientFrames)>>,
 }
 
 /// The worker's end of a pipe.
@@ -102,7 +105,7 @@ fn open_pipe(direction: Direction) -> io::Result<(End, OwnedFd)> {
 async fn feed(
     number: u16,
     mut pipe: pipe::Sender,
-    mut from_client: mpsc::Receiver<Vec<u8>>,
+    mut from_client: ClientFrames,
     frames: &mpsc::Sender<Down>,
 ) -> Option<()> {
     loop {
