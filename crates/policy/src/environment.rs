@@ -68,7 +68,12 @@ pub fn check_variable(name: &str, value: &str) -> Result<()> {
 }
 
 /// `settings` are the variables that hold the user's settings. A profile's `inherit` and `set` win over them.
-pub fn for_commands(profile: &Profile, caller: &CallerEnv, account: &Account, settings: &BTreeMap<String, String>) -> Result<BTreeMap<String, String>> {
+pub fn for_commands(
+    profile: &Profile,
+    caller: &CallerEnv,
+    account: &Account,
+    settings: &BTreeMap<String, String>,
+) -> Result<BTreeMap<String, String>> {
     let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
     let home = caller.home.to_string_lossy();
     let basics = [("HOME", &*home), ("USER", &account.name), ("LOGNAME", &account.name), ("SHELL", shell)];

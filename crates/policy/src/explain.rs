@@ -29,7 +29,8 @@ impl View {
         let mut secrets = (SECRETS.into_iter().chain(USERS).map(Into::into))
             .chain(SECRETS_IN_HOME.map(|dir| self.home.join(dir)))
             .chain(hidden().filter(|cover| cover.kind == CoverKind::DefaultHide).map(|cover| cover.path.clone()));
-        let is_among = |cover: &Cover| path.starts_with(&cover.path) && !(is_public && cover.kind == CoverKind::DefaultHide);
+        let is_among =
+            |cover: &Cover| path.starts_with(&cover.path) && !(is_public && cover.kind == CoverKind::DefaultHide);
         !secrets.any(|secret| secret.starts_with(path))
             && !hidden().any(is_among)
             && !USERS.iter().any(|users| path.parent() == Some(Path::new(users)))
@@ -38,7 +39,9 @@ impl View {
     /// The path that `--rw` has to name so that commands can change `path`, which they see read-only.
     pub fn to_make_writable<'a>(&'a self, path: &'a Path) -> Option<&'a Path> {
         let candidates = match self.rule(path) {
-            Rule::Cover(Cover { path: top, kind: CoverKind::DefaultProtect | CoverKind::GitConfig }) => return Some(top),
+            Rule::Cover(Cover { path: top, kind: CoverKind::DefaultProtect | CoverKind::GitConfig }) => {
+                return Some(top);
+            }
             // A grant of a whole system directory is not ID-mapped, so root's commands still could not write to it.
             Rule::Grant(grant @ Grant { is_system: true, .. }) => [Some(path).filter(|path| *path != grant.path), None],
             Rule::Grant(grant) => [Some(&*grant.path), Some(path)],
@@ -50,14 +53,20 @@ impl View {
     pub fn explain(&self, path: &Path) -> Explanation {
         let show = || {
             Some(if self.can_offer(path) {
-                format!("`{}` shows the host's, and `{}` lets commands change it", flag("--ro", path), flag("--rw", path))
+                format!(
+                    "`{}` shows the host's, and `{}` lets commands change it",
+                    flag("--ro", path),
+                    flag("--rw", path)
+                )
             } else {
                 "the host's may have secrets in it, so grant only the part that is needed".to_owned()
             })
         };
         let lift = || self.to_make_writable(path).map(|path| format!("`{}` lifts that", flag("--rw", path)));
         let (access, rule, hint) = match (self.rule(path), self.copy_of(path)) {
-            (_, Some(copy)) => explain_copy(copy, if self.is_from_host(&copy.at) { Access::Read } else { Access::Private }),
+            (_, Some(copy)) => {
+                explain_copy(copy, if self.is_from_host(&copy.at) { Access::Read } else { Access::Private })
+            }
             (Rule::Kernel, _) if self.devices.iter().any(|device| device == path) => {
                 (Access::Write, format!("filesystem.devices or --device grants {}", path.display()), None)
             }
@@ -103,7 +112,9 @@ impl View {
                     GrantKind::Cache => {
                         (Access::Private, format!("filesystem.caches shows {at}, and never changes the host's"), lift())
                     }
-                    GrantKind::PrivateCache => (Access::Private, format!("the workspace has its own cache {at}"), show()),
+                    GrantKind::PrivateCache => {
+                        (Access::Private, format!("the workspace has its own cache {at}"), show())
+                    }
                     GrantKind::Private => (Access::Private, format!("the sandbox has its own {at}"), show()),
                     GrantKind::NamedHome => (Access::Private, format!("the sandbox has a named home at {at}"), show()),
                     GrantKind::Workspace => (Access::Write, format!("the workspace is {at}"), None),
@@ -125,7 +136,10 @@ impl View {
     }
 }
 
-fn explain_copy(SettingsCopy { source, at, left_out }: &SettingsCopy, access: Access) -> (Access, String, Option<String>) {
+fn explain_copy(
+    SettingsCopy { source, at, left_out }: &SettingsCopy,
+    access: Access,
+) -> (Access, String, Option<String>) {
     let place = if source == at { String::new() } else { format!(" at {}", at.display()) };
     let rule = format!("the sandbox has a copy of {}{place}", source.display());
     if left_out.is_empty() {

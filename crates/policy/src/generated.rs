@@ -57,7 +57,8 @@ fn with_dns(config: &str) -> Option<String> {
     let is_hosts = |line: &&str| line.trim_start().starts_with("hosts:");
     let sources = config.lines().find(is_hosts)?.split('#').next()?;
     let before_dns = sources.split_once("dns ").map(|(before, _)| before).or(sources.trim_end().strip_suffix("dns"));
-    let is_reached = before_dns.is_some_and(|before| before.ends_with([' ', '\t', ':']) && !before.contains("NOTFOUND"));
+    let is_reached =
+        before_dns.is_some_and(|before| before.ends_with([' ', '\t', ':']) && !before.contains("NOTFOUND"));
     let others = config.lines().filter(|line| !is_hosts(line));
     (!is_reached).then(|| others.chain(["hosts: files dns"]).flat_map(|line| [line, "\n"]).collect())
 }
@@ -70,7 +71,10 @@ fn ssh_settings(view: &View) -> Vec<(PathBuf, String)> {
     while let Some(path) = waiting.pop().filter(|_| files.len() < limits::SSH_FILES) {
         let is_shown = |path: &Path| matches!(view.rule(path), Rule::Grant(grant) if grant.is_system);
         let is_new = !files.iter().any(|(known, _)| *known == path);
-        if is_new && is_shown(&paths::resolve_existing_part(&path)) && let Ok(text) = read_text(&path) {
+        if is_new
+            && is_shown(&paths::resolve_existing_part(&path))
+            && let Ok(text) = read_text(&path)
+        {
             let included = text.lines().filter_map(|line| line.trim().strip_prefix("Include /"));
             waiting.extend(included.map(|below| Path::new("/").join(below)));
             files.push((path, text));

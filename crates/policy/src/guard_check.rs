@@ -6,10 +6,11 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags};
+use rustix::fs::ResolveFlags;
 use rustix::io::Errno;
 
 use crate::git::Repository;
+use crate::paths::{FileId, file_id};
 use crate::view::{Cover, CoverKind, GrantKind, View};
 
 /// What cannot be protected in a git directory that does not have it.
@@ -30,9 +31,6 @@ enum Kind {
     /// One of [`STEERING`] that does not exist.
     Absent,
 }
-
-/// The inode number, and the birth time that tells a file from an earlier one with that number.
-pub(crate) type FileId = (u64, i64, u32);
 
 pub(crate) fn list(view: &View, repository: &Repository) -> Vec<Guard> {
     let guard = |path: PathBuf, kind| Guard { file: file_id(&path, ResolveFlags::empty()).ok(), path, kind };
@@ -80,11 +78,4 @@ impl Guard {
             ),
         }
     }
-}
-
-pub(crate) fn file_id(path: &Path, how: ResolveFlags) -> rustix::io::Result<FileId> {
-    let file = rustix::fs::openat2(CWD, path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty(), how)?;
-    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
-    let found = rustix::fs::statx(file, "", flags, StatxFlags::INO | StatxFlags::BTIME)?;
-    Ok((found.stx_ino, found.stx_btime.tv_sec, found.stx_btime.tv_nsec))
 }

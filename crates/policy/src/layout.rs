@@ -23,14 +23,20 @@ pub fn mounts(
     let mut fds = Vec::new();
     for grant in &view.grants {
         let missing = || Error::not_found(format!("{} was not opened", grant.path.display()));
-        let host = grant.kind.is_from_host().then(|| sources.host.remove(&grant.path).ok_or_else(missing)).transpose()?;
-        let kept = sources.kept.remove(&grant.path).filter(|_| matches!(grant.kind, GrantKind::Cache | GrantKind::PrivateCache));
+        let host =
+            grant.kind.is_from_host().then(|| sources.host.remove(&grant.path).ok_or_else(missing)).transpose()?;
+        let kept = sources
+            .kept
+            .remove(&grant.path)
+            .filter(|_| matches!(grant.kind, GrantKind::Cache | GrantKind::PrivateCache));
         let owners = if grant.is_system { Owners::Kept } else { Owners::Mapped };
         let kind = match grant.kind {
             GrantKind::Private => MountKind::Private,
             GrantKind::NamedHome => MountKind::NamedHome,
             // With nothing to show, a plain directory will do, and commands make that themselves.
-            GrantKind::PrivateCache if kept.is_none() && grant.path.parent().is_some_and(|it| view.grant(it).is_some()) => {
+            GrantKind::PrivateCache
+                if kept.is_none() && grant.path.parent().is_some_and(|it| view.grant(it).is_some()) =>
+            {
                 continue;
             }
             GrantKind::Cache | GrantKind::PrivateCache => {

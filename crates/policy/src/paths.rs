@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
 
-use rustix::fs::{CWD, Dir, FileType, Mode, OFlags, ResolveFlags};
+use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::io::Errno;
 use sandbox_core::sys;
 use sandboxd_protocol::{Error, Result};
@@ -29,6 +29,9 @@ pub struct Link {
     pub at: PathBuf,
     pub target: PathBuf,
 }
+
+/// The inode number, and the birth time that tells a file from an earlier one with that number.
+pub type FileId = (u64, i64, u32);
 
 impl Opened {
     pub fn kind(&self) -> Option<FileType> {
@@ -56,12 +59,25 @@ pub fn open_without_links(path: &Path, flags: OFlags) -> rustix::io::Result<Owne
 
 /// As [`open_without_links`], and never leaves `dir`.
 pub fn open_beneath(dir: BorrowedFd<'_>, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
-    rustix::fs::openat2(dir, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS | ResolveFlags::BENEATH)
+    rustix::fs::openat2(
+        dir,
+        path,
+        flags | OFlags::CLOEXEC,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS | ResolveFlags::BENEATH,
+    )
 }
 
 /// A command can swap a directory for a link at any moment, so none is followed.
 pub fn open_dir(dir: &Path) -> rustix::io::Result<OwnedFd> {
     open_without_links(dir, OFlags::RDONLY | OFlags::DIRECTORY)
+}
+
+pub fn file_id(path: &Path, how: ResolveFlags) -> rustix::io::Result<FileId> {
+    let file = rustix::fs::openat2(CWD, path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty(), how)?;
+    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+    let found = rustix::fs::statx(file, "", flags, StatxFlags::INO | StatxFlags::BTIME)?;
+    Ok((found.stx_ino, found.stx_btime.tv_sec, found.stx_btime.tv_nsec))
 }
 
 /// Opens what an `O_PATH` descriptor is of, if that is a regular file. Opening a device can have effects.

@@ -77,8 +77,18 @@ impl Policy {
             return Err(Error::invalid(format!("a umask of {umask} is too large; octal 022 is 18")));
         }
 
-        let Resolved { view, sources, links, mut files, variables, warnings, caches, repository, config_copies, drops_signing } =
-            resolve::resolve(&profile, workspace, &caller_env, context, identity)?;
+        let Resolved {
+            view,
+            sources,
+            links,
+            mut files,
+            variables,
+            warnings,
+            caches,
+            repository,
+            config_copies,
+            drops_signing,
+        } = resolve::resolve(&profile, workspace, &caller_env, context, identity)?;
         files.extend(generated::files(&view, &account, network, context.privilege));
         let named_home = NamedHome::of(&profile, &view, &mut files);
         let granted = granted::list(&view, &sources.host);
@@ -118,7 +128,8 @@ impl Policy {
 
     /// The caller's variables that it takes to decide this policy again, and that may be stored.
     pub fn variables_to_store(&self) -> BTreeMap<String, String> {
-        let in_paths = serde_json::to_string(&self.profile.merged().filesystem).unwrap_or_default().replace(['{', '}'], "");
+        let in_paths =
+            serde_json::to_string(&self.profile.merged().filesystem).unwrap_or_default().replace(['{', '}'], "");
         let is_proxy =
             |name: &str| self.plan.network == NetworkMode::Allowlist && name.to_lowercase().ends_with("_proxy");
         let mut variables = self.caller_env.variables.clone();
@@ -169,7 +180,9 @@ fn limits(profile: &Profile) -> Result<Limits> {
     let own = &profile.own.limits;
     size("memory", own.memory, least_memory)?;
     if matches!(own.caches, Some(Size::Percent(_))) {
-        return Err(profile.blame("caches", Error::invalid("limits.caches is room on disk; give it as a size, such as 10G")));
+        return Err(
+            profile.blame("caches", Error::invalid("limits.caches is room on disk; give it as a size, such as 10G"))
+        );
     }
     let out_of_range =
         |key, range: String| Err(profile.blame(key, Error::invalid(format!("limits.{key} must be {range}"))));

@@ -12,8 +12,7 @@ use rustix::fs::{Dir, OFlags};
 use sandbox_core::plan::{MountKind, Plan, UPPER};
 
 use crate::explain::flag;
-use crate::resolve::TEMPORARY;
-use crate::view::View;
+use crate::view::{TEMPORARY, View};
 use crate::{limits, paths};
 
 /// Finds files that were written where their author will look for them on the host, in vain: beside the workspace, and
@@ -47,7 +46,8 @@ pub(crate) fn names(dir: OwnedFd) -> impl Iterator<Item = PathBuf> {
 impl StrayFiles {
     pub(crate) fn new(view: &View, plan: &Plan) -> Self {
         let has_workspace = view.is_from_host(&view.workspace);
-        let dirs = BTreeSet::from_iter(view.workspace.ancestors().skip(1).chain([&*view.home]).filter(|_| has_workspace));
+        let dirs =
+            BTreeSet::from_iter(view.workspace.ancestors().skip(1).chain([&*view.home]).filter(|_| has_workspace));
         let dirs = dirs.into_iter().filter_map(|dir| Some((dir.to_owned(), place(plan, dir)?))).collect();
         let mut strays = Self { dirs, known: BTreeSet::new() };
         let own = plan.mounts.iter().map(|mount| mount.at.as_path()).chain(view.grants.iter().map(|it| &*it.path));

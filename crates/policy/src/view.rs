@@ -2,6 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+/// The directories for temporary files, which are each sandbox's own.
+pub const TEMPORARY: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
+
 #[derive(Debug, Clone, Default)]
 pub struct View {
     pub workspace: PathBuf,

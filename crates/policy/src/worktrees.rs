@@ -41,7 +41,11 @@ pub struct Worktrees {
 /// A worktree on a remote filesystem is meant to be locked, so the host is not asked about those that were locked at
 /// the first search: pass that search's `locked`, or `None` to make it. Any other lock may be the one that
 /// `git worktree add` holds while it makes the worktree, which a placeholder would get in the way of.
-pub fn search(view: &View, locked: Option<&BTreeSet<PathBuf>>, watch: &mut dyn FnMut(rustix::io::Result<OwnedFd>)) -> Worktrees {
+pub fn search(
+    view: &View,
+    locked: Option<&BTreeSet<PathBuf>>,
+    watch: &mut dyn FnMut(rustix::io::Result<OwnedFd>),
+) -> Worktrees {
     let stop_at = processor_time() + limits::WORKTREE_SEARCH_TIME;
     let mut search = Search { view, locked, watch, stop_at, directories: 0, found: Worktrees::default() };
     for grant in view.grants.iter().filter(|grant| grant.kind.is_writable() && !grant.is_system) {

@@ -1,11 +1,40 @@
 //! Reads files and gathers the result within its bounds. It alone decides which named paths are shown.
 
+use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
 
+use crate::caller::{Caller, Source};
 use crate::filter::{self, Filter, Named};
 use crate::limits::{FILE_BYTES, SHOWN_PATHS, TOTAL_BYTES};
-use crate::{Caller, FilteredFile, Settings, Source};
+
+/// What a sandbox gets.
+#[derive(Debug, Default)]
+pub struct Settings {
+    /// One for each file that was read, and one for each that could not be used.
+    pub files: Vec<FilteredFile>,
+    /// Files and directories of the host's that the settings name, such as git's hooks, to show read-only.
+    pub shown: Vec<PathBuf>,
+    /// The caller's variables that hold settings, without their secrets.
+    pub variables: BTreeMap<String, String>,
+    /// One for each file that could not be used.
+    pub warnings: Vec<String>,
+    /// Whether git signs commits in the workspace's repository on the host. Inside it has no key, and does not.
+    pub signs_commits: bool,
+}
+
+/// The copy of one file.
+#[derive(Debug, Clone)]
+pub struct FilteredFile {
+    /// Where the host has it.
+    pub source: PathBuf,
+    /// Where its tool looks for it inside.
+    pub at: PathBuf,
+    /// `None` if nothing of it gets in.
+    pub content: Option<String>,
+    /// The names of the settings that were taken out. They hold no part of a secret.
+    pub left_out: Vec<String>,
+}
 
 pub struct Collector<'a> {
     pub caller: &'a Caller<'a>,

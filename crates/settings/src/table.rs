@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use gix_glob::wildmatch::Mode;
 use serde::Deserialize;
 
-use crate::Caller;
+use crate::caller::Caller;
 use crate::formats::Format;
 
 pub static TABLE: LazyLock<Table> = LazyLock::new(|| {

@@ -152,7 +152,7 @@ fn dev_is_minimal_and_proc_and_sys_are_masked(mode: Mode) {
         ("write /proc/sys/kernel/hostname", "EROFS"),
         ("write /proc/self/comm", "ok"),
         ("read /sys/devices/system/cpu/online", "ok"),
-        ("list /sys/class", "ENOENT"),
+        ("list /sys/class/block", "ENOENT"),
         ("list /sys/firmware", "ENOENT"),
     ]);
     let writable = r"awk '$5 ~ /^\/(sys|proc\/sys)/ && $6 !~ /^ro/' /proc/self/mountinfo";
@@ -224,11 +224,11 @@ fn run_proc_sys_and_dev_stay_private_under_a_grant_of_the_root(mode: Mode) {
         ("read /mnt/dummy", "ok"),
         ("write /mnt/dummy", "EROFS"),
         ("read /run/dummy", "ENOENT"),
-        ("list /sys/class", "ENOENT"),
+        ("list /sys/class/block", "ENOENT"),
         ("write file", "ok"),
     ]);
     assert_eq!(wire.output("cat /proc/1/comm; ls /dev | wc -l"), "sbx-init\n14");
-    for path in ["/run", "/proc", "/proc/1/root/..", "/sys/class", "/dev"] {
+    for path in ["/run", "/proc", "/proc/1/root/..", "/sys/class/block", "/dev"] {
         let error = wire.refusal("create_sandbox", json!({ "filesystem": { "read": [path] } }));
         assert!(error.kind == Denied || error.is_errno("EACCES"), "{path}: {error:?}");
     }

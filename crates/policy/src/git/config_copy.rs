@@ -18,9 +18,9 @@ use sandbox_core::sys;
 use sandboxd_protocol::text;
 use sandboxd_settings::repository::{Base, Merged, Unusable};
 
-use crate::guard_check::{FileId, file_id};
+use crate::limits;
+use crate::paths::{self, FileId, file_id};
 use crate::view::{GrantKind, View};
-use crate::{limits, paths};
 
 const CONFIG: &str = "config";
 const LOCK: &str = "config.lock";
@@ -58,7 +58,8 @@ impl ConfigCopy {
     /// Also returns the content to start with. `None` unless `host` is a regular file that parses.
     pub(crate) fn new(host: &Path, number: usize) -> Option<(Self, Vec<u8>)> {
         let covered = Some(file_id(host, ResolveFlags::NO_SYMLINKS).ok()?);
-        let content = paths::read(paths::open_without_links(host, OFlags::PATH).ok()?, limits::GIT_CONFIG_BYTES).ok()?;
+        let content =
+            paths::read(paths::open_without_links(host, OFlags::PATH).ok()?, limits::GIT_CONFIG_BYTES).ok()?;
         let target = InsidePath::new(Path::new(&format!("/run/git-config/{number}/{CONFIG}"))).ok()?;
         let (redirect, dir) =
             (Redirect { at: InsidePath::new(host).ok()?, target }, format!("{RUN_SOURCE}/git-config/{number}"));
@@ -217,7 +218,8 @@ fn is_safe_repository(view: &View, path: &Path) -> bool {
     let writable = || view.grants.iter().filter(|grant| grant.kind.is_writable());
     let is_granted = writable().any(|grant| grant.kind == GrantKind::Write && grant.path == path);
     let is_apart = writable().all(|grant| {
-        !path.starts_with(&grant.path) && !grant.path.as_os_str().as_encoded_bytes().starts_with(path.as_os_str().as_encoded_bytes())
+        !path.starts_with(&grant.path)
+            && !grant.path.as_os_str().as_encoded_bytes().starts_with(path.as_os_str().as_encoded_bytes())
     });
     (is_granted || is_apart) && view.is_from_host(path) && paths::normalise(path) == path && paths::is_dir(path)
 }

@@ -47,7 +47,8 @@ impl Repository {
         match kind(&path) {
             Ok(FileType::Directory) => own(path),
             Ok(FileType::RegularFile) => {
-                let target = read_line(&path).and_then(|line| Some(OsStr::from_bytes(parse_gitfile(&line)?).to_owned()));
+                let target =
+                    read_line(&path).and_then(|line| Some(OsStr::from_bytes(parse_gitfile(&line)?).to_owned()));
                 let mut found = target.map(|target| Self::at(workspace, &workspace.join(target))).unwrap_or_default();
                 found.pointers.push(path);
                 found

@@ -58,7 +58,10 @@ impl CommitLog {
     }
 
     fn open(&self) -> Option<File> {
-        let changed = self.in_copy.as_ref().and_then(|(layers, path)| paths::open_beneath(layers.as_fd(), path, OFlags::PATH).ok());
+        let changed = self
+            .in_copy
+            .as_ref()
+            .and_then(|(layers, path)| paths::open_beneath(layers.as_fd(), path, OFlags::PATH).ok());
         paths::reopen_to_read(changed.or_else(|| paths::open_without_links(&self.path, OFlags::PATH).ok())?).ok()
     }
 }

@@ -69,7 +69,12 @@ fn executable_parts(git_dir: &Path) -> Option<String> {
         Err(cause) => cause != rustix::io::Errno::NOENT,
     };
     parts.extend(has_hooks.then(|| "hooks".to_owned()));
-    parts.extend(["commondir", "config.worktree"].map(str::to_owned).into_iter().filter(|it| paths::kind(&git_dir.join(it)).is_ok()));
+    parts.extend(
+        ["commondir", "config.worktree"]
+            .map(str::to_owned)
+            .into_iter()
+            .filter(|it| paths::kind(&git_dir.join(it)).is_ok()),
+    );
     (!parts.is_empty()).then(|| {
         format!(
             "the new submodule {} has {}, which git on the host will obey; read that before you run git there",

@@ -42,7 +42,8 @@ impl<'a> Resolver<'a> {
 
     pub(super) fn cover_all(&mut self, wanted: &[Wanted<'_>], identity: Identity) -> Result<()> {
         for Wanted { path, kind, written } in wanted {
-            self.cover(path, *kind).map_err(|error| written.iter().fold(error, |error, it| self.profile.blame(it, error)))?;
+            self.cover(path, *kind)
+                .map_err(|error| written.iter().fold(error, |error, it| self.profile.blame(it, error)))?;
         }
         if identity == Identity::Root {
             for path in root_only::find(&self.resolved.view) {
@@ -109,7 +110,9 @@ impl<'a> Resolver<'a> {
             }
             let is_shown = view.is_from_host(&found.path);
             let stays = |grant: &Grant| {
-                !inside(grant) || (!is_shown && matches!(grant.kind, GrantKind::Private | GrantKind::NamedHome)) || grant.path == found.path
+                !inside(grant)
+                    || (!is_shown && matches!(grant.kind, GrantKind::Private | GrantKind::NamedHome))
+                    || grant.path == found.path
             };
             view.grants.retain(stays);
         }

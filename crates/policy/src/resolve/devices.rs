@@ -41,8 +41,11 @@ impl Resolver<'_> {
         }
         let nodes = if found.kind() == Some(FileType::Directory) {
             let entries = found.path.read_dir().map_err(failed)?.flatten().take(limits::GRANTS + 1);
-            let nodes = entries.filter_map(|entry| Some((path.join(entry.file_name()), paths::open(&entry.path()).ok()?)));
-            nodes.filter(|(_, node)| node.kind() == Some(FileType::CharacterDevice) && can_be_device(&node.path)).collect()
+            let nodes =
+                entries.filter_map(|entry| Some((path.join(entry.file_name()), paths::open(&entry.path()).ok()?)));
+            nodes
+                .filter(|(_, node)| node.kind() == Some(FileType::CharacterDevice) && can_be_device(&node.path))
+                .collect()
         } else {
             vec![(path, found)]
         };

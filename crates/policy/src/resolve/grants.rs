@@ -8,9 +8,9 @@ use sandbox_core::{limits, plan};
 use sandboxd_protocol::spec::{Need, ProfileFile, WorkspaceAccess};
 use sandboxd_protocol::{Error, Result};
 
-use super::{PRIVATE_WORKSPACE, Resolved, Resolver, TEMPORARY, is_absent, refuse_reserved};
+use super::{PRIVATE_WORKSPACE, Resolved, Resolver, is_absent, refuse_reserved};
 use crate::paths::{self, Link, Opened};
-use crate::view::GrantKind;
+use crate::view::{GrantKind, TEMPORARY};
 
 /// System directories that no profile shows by default.
 const OTHER_SYSTEM: [&str; 2] = ["/var", "/boot"];
@@ -93,8 +93,10 @@ impl Resolver<'_> {
             Some((Ok(found), _)) => Ok(Some(found)),
             Some((Err(cause), _)) if need == Need::Optional && is_absent(&cause) => Ok(None),
             None if need == Need::Optional => Ok(None),
-            Some((Err(cause), path)) => Err(Error::io(format!("grant {}", path.display()), cause)
-                .advise("a grant must exist and be yours to open")),
+            Some((Err(cause), path)) => {
+                Err(Error::io(format!("grant {}", path.display()), cause)
+                    .advise("a grant must exist and be yours to open"))
+            }
             None => Err(Error::invalid(format!("the variable in the grant {written} is not set to an absolute path"))),
         }
     }

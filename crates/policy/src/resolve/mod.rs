@@ -57,8 +57,6 @@ pub struct Sources {
 /// The workspace of a sandbox that was given none.
 const PRIVATE_WORKSPACE: &str = "/workspace";
 
-pub const TEMPORARY: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
-
 pub fn open_workspace(written: &str) -> Result<Opened> {
     if !written.starts_with('/') {
         return Err(Error::invalid(format!("the workspace {written} is not an absolute path")));

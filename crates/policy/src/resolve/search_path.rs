@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::FileType;
 
+use super::Resolver;
 use super::covers::Wanted;
-use super::{Resolver, TEMPORARY};
 use crate::paths::{self, Opened};
-use crate::view::GrantKind;
+use crate::view::{GrantKind, TEMPORARY};
 use crate::{host_mounts, limits};
 
 /// What the programs in `PREFIX/bin` load from `PREFIX`.
@@ -33,7 +33,7 @@ struct Search<'a, 'b> {
 impl Resolver<'_> {
     /// Returns the directories above each `bin` that is the user's own.
     pub(super) fn grant_search_paths(&mut self, covers: &[Wanted<'_>]) -> Vec<PathBuf> {
-        let (caller, view) = (self.caller, &self.resolved.view);
+        let (profile, caller, view) = (self.profile, self.caller, &self.resolved.view);
         let mut remote = host_mounts::remote();
         remote.retain(|mount| !view.home.starts_with(mount) && !view.workspace.starts_with(mount));
         let grants_left = limits::SEARCH_PATH_GRANTS;
@@ -42,7 +42,9 @@ impl Resolver<'_> {
             let dirs = caller.variables.get(name).into_iter().flat_map(std::env::split_paths);
             dirs.filter(|dir| dir.is_absolute()).take(limits::SEARCH_PATH_ENTRIES)
         };
-        dirs("PATH").for_each(|dir| search.programs(&dir));
+        let usual = profile.list(|file| &file.env.path).filter_map(|dir| caller.expand(dir, Path::new("/")));
+        let on_path = Vec::from_iter(dirs("PATH"));
+        on_path.iter().cloned().chain(usual.filter(|dir| !on_path.contains(dir))).for_each(|dir| search.programs(&dir));
         for dir in dirs("LD_LIBRARY_PATH") {
             search.open(&dir).into_iter().for_each(|found| search.show(found));
         }
@@ -61,7 +63,9 @@ impl Search<'_, '_> {
             GrantKind::System => dir == Path::new(LOCAL_PROGRAMS),
             _ => false,
         });
-        for entry in is_listed.then(|| dir.read_dir().ok()).flatten().into_iter().flatten().flatten().take(limits::PROGRAMS) {
+        for entry in
+            is_listed.then(|| dir.read_dir().ok()).flatten().into_iter().flatten().flatten().take(limits::PROGRAMS)
+        {
             // A link to a neighbour needs nothing more than the neighbour does.
             if entry.file_type().is_ok_and(|kind| kind.is_symlink())
                 && entry.path().read_link().is_ok_and(|target| target.components().count() > 1)
@@ -74,7 +78,8 @@ impl Search<'_, '_> {
     /// Only the program itself is shown, and not the directory that it happens to be in.
     fn linked_program(&mut self, link: &Path) {
         let is_program = |found: &Opened| {
-            rustix::fs::fstat(&found.fd).is_ok_and(|it| it.st_mode & libc::S_IFMT == libc::S_IFREG && it.st_mode & 0o111 != 0)
+            rustix::fs::fstat(&found.fd)
+                .is_ok_and(|it| it.st_mode & libc::S_IFMT == libc::S_IFREG && it.st_mode & 0o111 != 0)
         };
         let Some(found) = self.open(link).filter(is_program) else { return };
         if !self.resolver.resolved.view.is_from_host(&found.path) {
@@ -92,7 +97,8 @@ impl Search<'_, '_> {
     /// Shows what the programs in `dir` need from the directory above it.
     fn prefix(&mut self, dir: &Path) {
         let view = &self.resolver.resolved.view;
-        let is_own = view.grant(dir).is_none_or(|grant| !grant.kind.is_from_host() || grant.kind == GrantKind::Toolchain);
+        let is_own =
+            view.grant(dir).is_none_or(|grant| !grant.kind.is_from_host() || grant.kind == GrantKind::Toolchain);
         let prefix = dir.parent().filter(|prefix| is_own && dir.ends_with("bin") && !self.is_too_wide(prefix));
         let Some(prefix) = prefix.filter(|prefix| !self.prefixes.iter().any(|known| known == prefix)) else { return };
         self.prefixes.push(prefix.to_owned());

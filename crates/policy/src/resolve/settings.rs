@@ -52,7 +52,8 @@ impl Resolver<'_> {
                 self.replace_if_seen(path, content.as_deref().unwrap_or_default());
             }
             let view = &mut self.resolved.view;
-            let is_refused = view.covers.iter().any(|cover| cover.kind == CoverKind::Hide && at.starts_with(&cover.path));
+            let is_refused =
+                view.covers.iter().any(|cover| cover.kind == CoverKind::Hide && at.starts_with(&cover.path));
             if let Some(content) = content.filter(|_| !view.is_from_host(&at) && !is_refused) {
                 self.resolved.files.push((at.clone(), MountKind::Seed(content.into_bytes().into())));
             }
@@ -89,9 +90,10 @@ impl Resolver<'_> {
     /// Where a path leads in the sandbox, which has only those of the host's links that its grants go through.
     fn as_inside(&self, mut path: PathBuf) -> PathBuf {
         for _ in 0..limits::LINKS {
-            let beyond = self.resolved.links.iter().find_map(|link| {
-                Some(link.at.with_file_name(&link.target).join(path.strip_prefix(&link.at).ok()?))
-            });
+            let beyond =
+                self.resolved.links.iter().find_map(|link| {
+                    Some(link.at.with_file_name(&link.target).join(path.strip_prefix(&link.at).ok()?))
+                });
             let Some(beyond) = beyond else { break };
             path = paths::normalise(&beyond);
         }

@@ -40,7 +40,8 @@ impl Resolver<'_> {
             // The tool finds its cache by the same variable inside.
             let name = written.strip_prefix('$').and_then(|rest| rest.split('/').next());
             let variable = name.and_then(|name| self.caller.variables.get_key_value(name.trim_matches(['{', '}'])));
-            let passed = variable.filter(|(name, _)| *name != "HOME").map(|(name, value)| (name.clone(), value.clone()));
+            let passed =
+                variable.filter(|(name, _)| *name != "HOME").map(|(name, value)| (name.clone(), value.clone()));
             self.resolved.variables.extend(passed);
         }
         Ok(())

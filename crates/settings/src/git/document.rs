@@ -52,7 +52,8 @@ impl Document {
                     if let Some(subsection) = subsection_name.map(ToString::to_string) {
                         // Only the old form, `[section.subsection]`, ignores case.
                         let is_old_form = separator.is_some_and(|separator| separator == ".");
-                        header = format!("{header}.{}", if is_old_form { subsection.to_lowercase() } else { subsection });
+                        header =
+                            format!("{header}.{}", if is_old_form { subsection.to_lowercase() } else { subsection });
                     }
                     let next = Block::new(Section::new(&header), std::mem::take(&mut line.bytes));
                     blocks.push(std::mem::replace(&mut block, next));
@@ -96,7 +97,10 @@ impl Document {
         for Block { section, lines, .. } in &self.blocks {
             for (name, value) in lines.iter().filter_map(|line| line.entry.as_ref()) {
                 let (section, subsection) = (section.name.clone(), section.subsection.clone());
-                values.entry(Key { section, subsection, name: name.to_ascii_lowercase() }).or_default().push(value.clone());
+                values
+                    .entry(Key { section, subsection, name: name.to_ascii_lowercase() })
+                    .or_default()
+                    .push(value.clone());
             }
         }
         values
@@ -106,7 +110,9 @@ impl Document {
     pub fn set(&mut self, key: &Key, values: &[Option<String>]) {
         let is_its = |block: &Block| block.section.name == key.section && block.section.subsection == key.subsection;
         for block in self.blocks.iter_mut().filter(|block| is_its(block)) {
-            block.lines.retain(|line| !line.entry.as_ref().is_some_and(|(name, _)| name.eq_ignore_ascii_case(&key.name)));
+            block
+                .lines
+                .retain(|line| !line.entry.as_ref().is_some_and(|(name, _)| name.eq_ignore_ascii_case(&key.name)));
         }
         if values.is_empty() {
             let is_blank = |block: &Block| block.lines.iter().all(|line| line.bytes.trim_ascii().is_empty());
@@ -114,7 +120,8 @@ impl Document {
         }
         let index = self.blocks.iter().rposition(is_its).unwrap_or_else(|| {
             self.blocks.last_mut().into_iter().for_each(Block::end_line);
-            let section = Section { name: key.section.clone(), subsection: key.subsection.clone(), entries: Vec::new() };
+            let section =
+                Section { name: key.section.clone(), subsection: key.subsection.clone(), entries: Vec::new() };
             let header = syntax::write_header(&section).into_bytes();
             self.blocks.push(Block::new(section, header));
             self.blocks.len() - 1

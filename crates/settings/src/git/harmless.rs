@@ -102,6 +102,10 @@ fn is_address(url: &str) -> bool {
     parts.is_some_and(|(authority, path)| {
         let (user, address) = authority.split_once('@').unwrap_or(("git", authority));
         let (host, port) = address.split_once(':').unwrap_or((address, "0"));
-        is_name(user) && is_name(host) && port.parse::<u16>().is_ok() && !path.starts_with('-') && has_only(path, "-_./~+")
+        is_name(user)
+            && is_name(host)
+            && port.parse::<u16>().is_ok()
+            && !path.starts_with('-')
+            && has_only(path, "-_./~+")
     })
 }

@@ -5,10 +5,12 @@ use std::path::{Path, PathBuf};
 
 use gix_glob::wildmatch::Mode;
 
-use super::syntax::{self, Section};
+use super::document::Document;
+use super::syntax::Section;
+use crate::caller::{Caller, Source};
 use crate::collector::{Collector, printable};
 use crate::limits::{INCLUDE_DEPTH, INCLUDES, INCLUDES_IN_A_FILE, NAME_BYTES};
-use crate::{Caller, Source, filter, secrets, urls};
+use crate::{filter, secrets, urls};
 
 pub struct Loaded {
     pub source: PathBuf,
@@ -71,7 +73,7 @@ impl Loader {
 
     fn parse(&mut self, collector: &mut Collector<'_>, source: PathBuf, file: Result<Source, String>) -> Loaded {
         let config = file.and_then(|Source { text, is_trusted }| {
-            let sections = syntax::parse(&text)?;
+            let sections = Document::parse(text.as_bytes())?.into_sections();
             self.open.push((source.clone(), text));
             let dir = source.parent().unwrap_or(&source);
             let included = if is_trusted { self.follow(collector, &sections, dir) } else { Ok(BTreeMap::new()) };

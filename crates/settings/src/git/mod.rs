@@ -12,11 +12,12 @@ use std::path::{Path, PathBuf};
 
 use self::includes::{Config, Loaded, Loader};
 use self::syntax::Section;
+use crate::caller::Caller;
 use crate::collector::{Collector, Origin};
 use crate::filter::{self, Filter};
 use crate::limits::NAME_BYTES;
 use crate::table::{self, TABLE};
-use crate::{Caller, urls};
+use crate::urls;
 
 pub fn copy(collector: &mut Collector<'_>) {
     let caller = collector.caller;

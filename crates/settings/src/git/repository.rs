@@ -77,7 +77,8 @@ impl Base {
             }
         }
 
-        let mut from_copy = Vec::from_iter(differing(&on_host, &in_copy).into_iter().filter(|key| !from_host.contains(key)));
+        let mut from_copy =
+            Vec::from_iter(differing(&on_host, &in_copy).into_iter().filter(|key| !from_host.contains(key)));
         if from_copy.len() > CHANGED_KEYS {
             return Err(Unusable::Copy(format!("has more than {CHANGED_KEYS} changed keys")));
         }
@@ -94,7 +95,11 @@ impl Base {
             host.set(&key, values);
             is_host_changed = true;
             own_urls.extend(is_url(&key).then(|| key.clone()));
-            if values.is_empty() { on_host.remove(&key) } else { on_host.insert(key, values.to_vec()) };
+            if values.is_empty() {
+                on_host.remove(&key)
+            } else {
+                on_host.insert(key, values.to_vec())
+            };
         }
         Ok(Merged {
             host: is_host_changed.then(|| host.write()).transpose().map_err(Unusable::Host)?,

@@ -1,6 +1,4 @@
-//! Parses git's configuration into plain values, and writes them again. Comments are lost on the way.
-
-use super::document::Document;
+//! The sections of git's configuration as plain values, and how they are written.
 
 pub struct Section {
     /// In lower case.
@@ -8,10 +6,6 @@ pub struct Section {
     pub subsection: Option<String>,
     /// A key with no value is true.
     pub entries: Vec<(String, Option<String>)>,
-}
-
-pub fn parse(text: &str) -> Result<Vec<Section>, String> {
-    Ok(Document::parse(text.as_bytes())?.into_sections())
 }
 
 pub fn write(sections: &[Section]) -> String {

@@ -49,7 +49,14 @@ impl Home {
             Ok(Source { text: fs::read_to_string(path)?, is_trusted: !self.untrusted.iter().any(|it| it == path) })
         };
         let git_dir = self.path("work/project/.git");
-        let caller = Caller { home: self.dir.path(), variables: &self.variables, git_dir: Some(&git_dir), prefixes: &[], is_shown: &|_| false, read: &read };
+        let caller = Caller {
+            home: self.dir.path(),
+            variables: &self.variables,
+            git_dir: Some(&git_dir),
+            prefixes: &[],
+            is_shown: &|_| false,
+            read: &read,
+        };
         let settings = sandboxd_settings::read(&caller);
         let all = format!("{settings:#?}");
         assert!(!all.to_lowercase().contains(&SECRET.to_lowercase()), "{all}");
@@ -71,7 +78,14 @@ fn an_empty_home_costs_few_opens_and_gives_nothing() {
         opens.set(opens.get() + 1);
         Err(io::ErrorKind::NotFound.into())
     };
-    let caller = Caller { home: Path::new("/home/a"), variables: &BTreeMap::new(), git_dir: None, prefixes: &[], is_shown: &|_| false, read: &read };
+    let caller = Caller {
+        home: Path::new("/home/a"),
+        variables: &BTreeMap::new(),
+        git_dir: None,
+        prefixes: &[],
+        is_shown: &|_| false,
+        read: &read,
+    };
     assert_eq!(format!("{:?}", sandboxd_settings::read(&caller)), format!("{:?}", Settings::default()));
     assert!(opens.get() <= 50, "{opens:?}");
 }

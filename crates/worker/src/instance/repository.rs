@@ -71,9 +71,11 @@ impl Repository {
     pub async fn check(&self, target: Target<'_>) -> Vec<String> {
         match deadline::within(limits::LOOK_DEADLINE, self.update(&target)).await.flatten() {
             Some(mut state) => state.watch.take_warnings(),
-            None => vec!["the repository's filesystem does not answer, so changes to git's configuration may not \
+            None => vec![
+                "the repository's filesystem does not answer, so changes to git's configuration may not \
                 have reached the host"
-                .to_owned()],
+                    .to_owned(),
+            ],
         }
     }
 
@@ -105,7 +107,8 @@ impl Repository {
             let look = move || {
                 let (State { watch, merged, is_watched }, scratch) = (&mut *state, shared.scratch.as_fd());
                 ((), *is_watched) = subscription.watching(|add| watch.search(scratch, &view, add));
-                let uncovered = watch.copies.iter().enumerate().filter_map(|(index, it)| Some((index, it.uncovered()?)));
+                let uncovered =
+                    watch.copies.iter().enumerate().filter_map(|(index, it)| Some((index, it.uncovered()?)));
                 let uncovered: Vec<(usize, Uncovered)> = uncovered.collect();
                 if uncovered.is_empty() || attempt == REMOUNTS {
                     watch.merge(scratch, &view);

@@ -182,7 +182,13 @@ impl Launcher {
 impl Instance {
     /// Does what a running sandbox needs done in the background. Never returns.
     pub async fn maintain(&self) {
-        let target = Target { view: &self.view, init: &self.init, root: &self.root, warnings: &self.warnings, strays: &self.strays };
+        let target = Target {
+            view: &self.view,
+            init: &self.init,
+            root: &self.root,
+            warnings: &self.warnings,
+            strays: &self.strays,
+        };
         let repository = self.with_repository(Repository::maintain);
         tokio::join!(self.placeholders.maintain(target), self.network.maintain(), repository);
     }

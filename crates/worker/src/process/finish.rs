@@ -9,7 +9,7 @@ use sandboxd_init::messages::Exit;
 use sandboxd_protocol::Error;
 use sandboxd_protocol::approval::AuditEntry;
 use sandboxd_protocol::connection::Event;
-use sandboxd_protocol::processes::{DenialKind, Outcome, Status};
+use sandboxd_protocol::processes::{Denial, DenialKind, Outcome, Status};
 use tokio::sync::watch;
 
 use super::command::Command;
@@ -106,8 +106,8 @@ impl Run {
             let as_reader = (admitted.only_as_reader && end == Ending::Failure).then(|| hints::as_reader(&complaints));
             let inferred = hints::for_command(&in_use.instance, cwd, complaints, end).await;
             let saw_network = outcome.denials.iter().any(|denial| denial.kind == DenialKind::Network);
-            let inferred: Vec<_> =
-                inferred.into_iter().filter(|denial| !(saw_network && denial.kind == DenialKind::Network)).collect();
+            let is_seen = |it: &Denial| (saw_network && it.kind == DenialKind::Network) || outcome.denials.contains(it);
+            let inferred: Vec<_> = inferred.into_iter().filter(|denial| !is_seen(denial)).collect();
             outcome.denials.extend(as_reader.flatten().filter(|_| inferred.is_empty()).into_iter().chain(inferred));
         }
         outcome.denials.truncate(limits::DENIALS);

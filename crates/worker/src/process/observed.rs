@@ -17,8 +17,12 @@ pub fn denials(instance: &Instance, before: Counts, after: Counts) -> Vec<Denial
 /// The filter kills with `SIGSYS` for a call of another architecture, and for nothing else. A shell in between turns
 /// that signal into the same exit code.
 pub fn foreign_call(outcome: &Outcome) -> Option<Denial> {
+    (outcome.exit_code == Some(128 + libc::SIGSYS)).then(foreign_program)
+}
+
+pub fn foreign_program() -> Denial {
     let example = if cfg!(target_arch = "x86_64") { "i386 or x32" } else { "32-bit ARM" };
-    (outcome.exit_code == Some(128 + libc::SIGSYS)).then(|| Denial {
+    Denial {
         kind: DenialKind::Syscall,
         target: "a 32-bit system call".to_owned(),
         hint: format!(
@@ -26,7 +30,7 @@ pub fn foreign_call(outcome: &Outcome) -> Option<Denial> {
             {example}; use a build for {}, or run it under an emulator such as qemu-user",
             std::env::consts::ARCH
         ),
-    })
+    }
 }
 
 fn memory(instance: &Instance, before: Counts, after: Counts) -> Denial {

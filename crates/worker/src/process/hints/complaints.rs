@@ -19,6 +19,8 @@ pub enum Complaint {
     NoRepository,
     NoSigningKey,
     SystemPackages,
+    /// A shell's report of a child that the system call filter killed.
+    ForeignProgram,
 }
 
 /// In lower case, as libc, shells and the usual programs word them. The first that matches counts.
@@ -33,6 +35,7 @@ const PHRASES: &[(&str, Complaint)] = &[
     ("alternate object path", Complaint::NoRepository),
     ("failed to sign the data", Complaint::NoSigningKey),
     ("value too large for defined data type", Complaint::Unmapped),
+    ("bad system call", Complaint::ForeignProgram),
     ("bad interpreter", Complaint::NoProgram),
     ("required file not found", Complaint::NoProgram),
     ("read-only file", Complaint::ReadOnly),
@@ -69,12 +72,14 @@ impl Complaint {
     /// Whether it shows that something was left undone, also where the command went on to succeed. Programs try
     /// optional files and hosts all the time, so the others do not.
     pub fn outlasts_success(self) -> bool {
-        matches!(self, Self::ReadOnly | Self::NoRepository)
+        matches!(self, Self::ReadOnly | Self::NoRepository | Self::ForeignProgram)
     }
 
     /// Whether `output` may have such a complaint. Every command that succeeds is asked, so this is quick.
     pub fn may_outlast_success(output: &[u8]) -> bool {
-        ["ead-only file", "esource busy", "alternate"].iter().any(|it| memchr::memmem::find(output, it.as_bytes()).is_some())
+        ["ead-only file", "esource busy", "alternate", "Bad system call"]
+            .iter()
+            .any(|it| memchr::memmem::find(output, it.as_bytes()).is_some())
     }
 }
 

@@ -6,7 +6,7 @@ use sandboxd_policy::{Grant, GrantKind, STATE};
 use sandboxd_protocol::processes::{Denial, DenialKind};
 use sandboxd_protocol::values::Size;
 
-use super::Rules;
+use super::rules::Rules;
 
 /// A disk with less room than this counts as full.
 const LEAST_FREE_BYTES: u64 = 1 << 20;
@@ -14,7 +14,9 @@ const LEAST_FREE_BYTES: u64 = 1 << 20;
 /// For a write beneath `grant` that found no room.
 pub fn no_space(rules: &Rules, grant: &Grant, target: &str) -> Option<Denial> {
     let hint = match grant.kind {
-        GrantKind::Private | GrantKind::PrivateCache | GrantKind::Cache => return Some(private_directories_full(rules, target)),
+        GrantKind::Private | GrantKind::PrivateCache | GrantKind::Cache => {
+            return Some(private_directories_full(rules, target));
+        }
         GrantKind::Copy => format!(
             "a copy's changes are kept in the daemon's state directory, {}, whose disk is full; \
             make room there, or drop some changes with `sbx discard`",

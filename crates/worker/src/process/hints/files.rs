@@ -11,7 +11,8 @@ use sandboxd_policy::{self as policy, CoverKind, Grant, GrantKind, Rule, flag};
 use sandboxd_protocol::processes::{Denial, DenialKind};
 
 use super::complaints::Complaint;
-use super::{Rules, disks};
+use super::disks;
+use super::rules::Rules;
 
 /// The Landlock ABI from which a socket needs a writable grant.
 const SOCKET_ABI: u32 = 9;
@@ -76,7 +77,8 @@ pub fn unseen(rules: &Rules, path: &Path) -> Option<Denial> {
     let real = policy::locate(path, Path::new("/"));
     let kind = real.symlink_metadata().ok()?.file_type();
     if matches!(rules.view.rule(&real), Rule::Kernel) {
-        let is_offered = kind.is_char_device() && sandbox_core::plan::can_be_device(&real) && can(&real, Access::READ_OK);
+        let is_offered =
+            kind.is_char_device() && sandbox_core::plan::can_be_device(&real) && can(&real, Access::READ_OK);
         return (is_offered && !rules.view.devices.contains(&real)).then(|| explained(rules, path, &real));
     }
     match is_unseen(rules, &real) && can(&real, Access::READ_OK) {
@@ -105,7 +107,8 @@ pub fn unseen_repository(rules: &Rules) -> Option<Denial> {
     let mut parts = Repository::of(&rules.view.workspace).unseen_parts(&rules.view);
     parts.retain(|(_, path)| rules.view.can_offer(path));
     let flags = Vec::from_iter(parts.iter().map(|(name, path)| flag(name, path))).join(" ");
-    let hint = format!("the workspace's .git leads there, but that alone grants nothing; if it is yours, `{flags}` does");
+    let hint =
+        format!("the workspace's .git leads there, but that alone grants nothing; if it is yours, `{flags}` does");
     Some(with_hint(&parts.first()?.1, hint))
 }
 
@@ -133,7 +136,10 @@ fn unseen_interpreter(rules: &Rules, script: &Path) -> Option<Denial> {
     let interpreter = Path::new(start.split_whitespace().next()?);
     // It needs its libraries too, and is often a link to a program that is shown.
     let dir = interpreter.parent().filter(|_| interpreter.is_absolute() && interpreter.exists())?;
-    unseen(rules, dir.parent().filter(|prefix| dir.ends_with("bin") && rules.view.can_offer(prefix)).unwrap_or(interpreter))
+    unseen(
+        rules,
+        dir.parent().filter(|prefix| dir.ends_with("bin") && rules.view.can_offer(prefix)).unwrap_or(interpreter),
+    )
 }
 
 /// For a change to `path` that was refused. `nearest` is the last part of it that the host has.
@@ -148,7 +154,9 @@ fn read_only(rules: &Rules, path: &Path, nearest: &Path) -> Denial {
     };
     let is_protected = matches!(view.rule(nearest), Rule::Cover(_));
     let hint = match granted {
-        _ if !is_protected && !can(nearest, Access::WRITE_OK) => Some("you cannot change it on the host either".to_owned()),
+        _ if !is_protected && !can(nearest, Access::WRITE_OK) => {
+            Some("you cannot change it on the host either".to_owned())
+        }
         Some(granted) => Some(format!("`{}` lifts that", flag("--rw", granted))),
         None if path != nearest && view.can_offer(path) => {
             Some(format!("make it on the host first, and add `{}`", flag("--rw", path)))

@@ -6,18 +6,19 @@
 mod complaints;
 mod disks;
 mod files;
+mod rules;
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 
-use sandboxd_policy::View;
 use sandboxd_protocol::Error;
 use sandboxd_protocol::processes::{Denial, DenialKind};
-use sandboxd_protocol::sandboxes::Enforced;
 use sandboxd_protocol::spec::NetworkMode;
 
 use self::complaints::{Complaint, candidates};
 use self::files::{about_file, unseen};
+use self::rules::Rules;
+use super::observed;
 use crate::instance::Instance;
 use crate::{blocking, limits};
 
@@ -34,15 +35,6 @@ const ACTIONS: [(&[&str], &str, &str); 3] = [
     ),
     (&["chmod", "permissions", "mknod"], "making set-id files or devices", "leave out those bits, as in `chmod 00755`"),
 ];
-
-/// What hints are made from. A thread that hangs keeps this, and not the sandbox.
-struct Rules {
-    view: Arc<View>,
-    enforced: Enforced,
-    /// The caller's `PATH`.
-    search_path: Option<String>,
-    state_dir: PathBuf,
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
@@ -135,6 +127,7 @@ fn infer(rules: &Rules, cwd: &Path, errors: &[u8], ending: Ending, found: &dyn F
             }
             Complaint::NoSpace => by_path().or_else(|| disks::full_disk(rules, "a write")),
             Complaint::NoRepository => files::unseen_repository(rules),
+            Complaint::ForeignProgram => Some(observed::foreign_program()),
             Complaint::NoSigningKey => Some(no_signing_key()),
             Complaint::SystemPackages => Some(system_packages()),
             Complaint::Forbidden if !line.contains('/') => by_path().or_else(|| files::read_only_socket(rules)),
