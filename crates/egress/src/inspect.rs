@@ -181,11 +181,11 @@ fn recognise_records(mut records: &[u8]) -> Option<Protocol> {
         }
         for byte in rest.iter().take(if kind == 0x16 { length } else { 0 }) {
             message.push(*byte);
-            // A ClientHello is its type, a length that servers bound well below 192 KiB, and a major version.
+            // A ClientHello is its type and a length that servers bound well below 192 KiB. Some ignore its version.
             match message[..] {
                 [0, 0, 0, 0] => message.clear(),
-                [1, 0..=2, _, _, 3..=u8::MAX] => return Some(Protocol::Tls),
-                [0] | [0, 0] | [0, 0, 0] | [1] | [1, 0..=2] | [1, 0..=2, _] | [1, 0..=2, _, _] => {}
+                [1, 0..=2] => return Some(Protocol::Tls),
+                [0] | [0, 0] | [0, 0, 0] | [1] => {}
                 _ => return Some(Protocol::Other),
             }
         }

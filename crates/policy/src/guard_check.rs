@@ -4,7 +4,7 @@
 //! another configuration or other hooks.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use rustix::fs::ResolveFlags;
 use rustix::io::Errno;

@@ -8,7 +8,6 @@ use gix_glob::wildmatch::Mode;
 use serde::Deserialize;
 
 use crate::caller::Caller;
-use crate::formats::Format;
 
 pub static TABLE: LazyLock<Table> = LazyLock::new(|| {
     toml::from_str(include_str!("../../../profiles/settings.toml")).expect("the table of settings is tested")
@@ -41,6 +40,28 @@ pub struct File {
     #[serde(default)]
     from: Vec<String>,
     pub format: Format,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Format {
+    /// `key=value` in optional sections, as npm reads it.
+    Ini,
+    /// As Python's `configparser` reads it.
+    PythonIni,
+    /// Java's.
+    Properties,
+    /// `key "value"`, as Yarn 1 reads it.
+    Words,
+    Toml,
+    Yaml,
+    Xml,
+    /// A pattern of file names on each line, as in `.gitignore`.
+    Patterns,
+    Vim,
+    Lua,
+    /// A statement on each line, and `#` before a comment.
+    Lines,
 }
 
 /// Each pattern, with the length of its part before the first wildcard.

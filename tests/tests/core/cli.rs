@@ -234,12 +234,13 @@ fn profiles_are_listed_shown_checked_and_extended() {
 #[test]
 fn why_names_the_rule_and_the_flag() {
     let world = World::new(Mode::User);
-    for path in ["workspace/.git/config", "workspace/.env", "home/.ssh/id", "outside/file"] {
+    for path in ["workspace/.git/config", "workspace/.envrc", "workspace/.env", "home/.ssh/id", "outside/file"] {
         world.write(path, "");
     }
-    let cases: [(&[&str], &[&str]); 8] = [
+    let cases: [(&[&str], &[&str]); 9] = [
         (&["./new"], &["writable"]),
-        (&[".git/config"], &["read-only", "filesystem.protect", "--rw"]),
+        (&[".git/config"], &["a copy", "--rw"]),
+        (&[".envrc"], &["read-only", "filesystem.protect", "--rw"]),
         (&["--hide", ".env", ".env"], &["hidden", "--hide"]),
         (&["~/.ssh/id"], &["hidden"]),
         (&["/usr/bin"], &["read-only", "filesystem.system"]),

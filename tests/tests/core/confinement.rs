@@ -228,7 +228,7 @@ fn run_proc_sys_and_dev_stay_private_under_a_grant_of_the_root(mode: Mode) {
         ("write file", "ok"),
     ]);
     assert_eq!(wire.output("cat /proc/1/comm; ls /dev | wc -l"), "sbx-init\n14");
-    for path in ["/run", "/proc", "/proc/1/root/..", "/sys/class/block", "/dev"] {
+    for path in ["/run", "/proc", "/proc/1/root/..", "/sys/class", "/dev"] {
         let error = wire.refusal("create_sandbox", json!({ "filesystem": { "read": [path] } }));
         assert!(error.kind == Denied || error.is_errno("EACCES"), "{path}: {error:?}");
     }

@@ -240,7 +240,7 @@ fn a_forged_git_pointer_grants_nothing(mode: Mode) {
         (secret, "ok"),
         ("write ../other/.git/objects/new", "ok"),
         ("write ../other/.git/hooks/hook", "EROFS"),
-        ("write ../other/.git/config", "EROFS"),
+        ("rename ../other/.git/config ../other/.git/moved", "EBUSY"),
         ("write ../other/.git/worktrees/w/gitdir", "EROFS"),
         ("write .git", "EROFS"),
     ]);
@@ -252,7 +252,8 @@ fn a_git_pointer_is_guarded_even_where_it_is_not_believed() {
     world.on_host("git init -q --separate-git-dir ../elsewhere");
     probing(&world, json!({})).probe(&[("rename .git moved", "EBUSY"), ("read ../elsewhere/config", "ENOENT")]);
     world.on_host("git init -q --separate-git-dir .bare");
-    let cases = [("write .bare/config", "EROFS"), ("write .bare/hooks/new", "EROFS"), ("write .bare/new", "ok")];
+    let cases =
+        [("rename .bare/config .bare/moved", "EBUSY"), ("write .bare/hooks/new", "EROFS"), ("write .bare/new", "ok")];
     probing(&world, json!({})).probe(&cases);
 }
 

@@ -1,5 +1,6 @@
 //! Working inside as outside: git, tools' settings, caches, homes, a project's profile, and what a process inherits.
 
+mod git;
 mod inherited;
 mod project;
 mod settings;
@@ -7,3 +8,5 @@ mod storage;
 #[allow(dead_code)]
 #[path = "../core/support.rs"]
 mod support;
+mod system;
+mod tools;

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::AsFd;
 
 use nix::sys::signal::{SigSet, Signal};
-use rustix::process::{Pid, getpgrp, getpid, getsid};
+use rustix::process::{Pid, getpid};
 use rustix::termios::tcgetpgrp;
 
 use crate::interrupt;
@@ -14,10 +14,11 @@ use crate::interrupt;
 ///
 /// A program that runs `sbx` with streams of its own is not to be stopped by a sandbox, and has no such shell here.
 pub fn has_shell() -> bool {
-    let group = getpgrp();
-    if getsid(None) == Ok(group) {
+    // A group whose leader is in an outer PID namespace has no number here.
+    let own = nix::unistd::getpgrp();
+    let Some(group) = Pid::from_raw(own.as_raw()).filter(|_| nix::unistd::getsid(None) != Ok(own)) else {
         return false;
-    }
+    };
     let streams = [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()].map(tcgetpgrp);
     let of_controlling_terminal = || tcgetpgrp(File::open("/dev/tty").ok()?).ok();
     let foreground = streams.into_iter().flatten().next();

@@ -76,7 +76,7 @@ impl Repository {
         // A command could have written both ends of a pointer that stays in the workspace, so it earns no grant.
         let is_verified = !git_dir.starts_with(workspace)
             && back.is_some_and(|back| back.canonicalize().is_ok_and(|back| back == workspace))
-            && is_repository(common_dir);
+            && common_dir.join("objects").is_dir();
         let common_dir = Some(common_dir.to_owned());
         let verified = common_dir.clone().filter(|_| is_verified);
         Self { git_dir: Some(git_dir), common_dir, verified, pointers, link: None }
@@ -130,7 +130,7 @@ impl Repository {
 }
 
 /// The linked worktrees that lie inside their repository's directory.
-pub fn worktrees_in(repository: &Path) -> Vec<PathBuf> {
+pub(crate) fn worktrees_in(repository: &Path) -> Vec<PathBuf> {
     let worktree = |entry: PathBuf| {
         let pointer = paths::normalise(&entry.join(OsStr::from_bytes(&read_line(&entry.join("gitdir"))?)));
         let is_there = pointer.starts_with(repository) && pointer.ends_with(".git") && kind(&pointer).is_ok();
@@ -140,7 +140,7 @@ pub fn worktrees_in(repository: &Path) -> Vec<PathBuf> {
 }
 
 /// The files that a git directory's configuration includes, and the `.git` file that leads to it from its worktree.
-pub fn steering_files(base: &Base, git_dir: &Path, home: &Path) -> Vec<PathBuf> {
+pub(crate) fn steering_files(base: &Base, git_dir: &Path, home: &Path) -> Vec<PathBuf> {
     let included = |base: &Base, dir: &Path| -> Vec<PathBuf> {
         let paths = base.values("include", "path").chain(base.values("includeif", "path"));
         let paths = paths.map(|path| path.strip_prefix("~/").map_or_else(|| dir.join(path), |rest| home.join(rest)));
@@ -165,6 +165,6 @@ fn worktree(config: &Base, git_dir: &Path) -> Option<PathBuf> {
     config.values("core", "worktree").last().map(|path| git_dir.join(path))
 }
 
-fn is_repository(dir: &Path) -> bool {
+pub(crate) fn is_repository(dir: &Path) -> bool {
     kind(&dir.join("HEAD")).is_ok() && kind(&dir.join("objects")).is_ok() && kind(&dir.join("refs")).is_ok()
 }

@@ -1,5 +1,6 @@
 //! Grants the workspace's git repository, and guards what in it the host's git executes.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use sandbox_core::plan::MountKind;
@@ -16,17 +17,28 @@ impl Resolver<'_> {
         self.resolved.links.extend(self.resolved.repository.link.clone());
         let Some(dir) = self.resolved.repository.verified.clone() else { return Ok(()) };
         let found = paths::open(&dir).map_err(|cause| Error::io(format!("open {}", dir.display()), cause))?;
-        if found.links.is_empty() {
-            self.grant(found, kind);
-            // A bare repository can have its worktrees in it, and the others are no part of this workspace.
-            let workspace = self.resolved.view.workspace.clone();
-            for other in workspace.starts_with(&dir).then(|| git::worktrees_in(&dir)).into_iter().flatten() {
-                if !workspace.starts_with(&other) && !other.starts_with(&workspace) {
-                    self.insert(other, GrantKind::Private);
-                }
+        let workspace = self.resolved.view.workspace.clone();
+        let is_around = workspace.starts_with(&dir);
+        if !found.links.is_empty() || (is_around && !self.is_bare_repository_of_own(&dir)) {
+            return Ok(());
+        }
+        self.grant(found, kind);
+        // A bare repository can have its worktrees in it, and the others are no part of this workspace.
+        for other in is_around.then(|| git::worktrees_in(&dir)).into_iter().flatten() {
+            if !workspace.starts_with(&other) && !other.starts_with(&workspace) {
+                self.insert(other, GrantKind::Private);
             }
         }
         Ok(())
+    }
+
+    /// Anyone can make a shared directory such as `/tmp` look like a repository, and a home is more than one.
+    fn is_bare_repository_of_own(&self, dir: &Path) -> bool {
+        let view = &self.resolved.view;
+        let owners = dir.metadata().ok().zip(view.workspace.metadata().ok());
+        git::is_repository(dir)
+            && !view.home.starts_with(dir)
+            && owners.is_some_and(|(dir, workspace)| dir.uid() == workspace.uid() && dir.mode() & 0o002 == 0)
     }
 
     /// Protects hooks and pointers, and gives commands a copy of each configuration.

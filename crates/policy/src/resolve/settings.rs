@@ -104,7 +104,7 @@ impl Resolver<'_> {
         let view = &mut self.resolved.view;
         let is_replaced = view.is_from_host(&path)
             && match view.rule(&path) {
-                Rule::Cover(cover) => cover.kind == CoverKind::DefaultHide && cover.path == path,
+                Rule::Cover(cover) => cover.kind == CoverKind::DefaultHide && cover.path == path && !content.is_empty(),
                 Rule::Grant(grant) => !grant.kind.is_named(),
                 Rule::Kernel | Rule::Nothing => false,
             };

@@ -2,38 +2,17 @@
 //!
 //! An error never quotes the file, as the parsers' own messages do.
 
+mod lines;
 mod pairs;
 mod program;
 mod tree;
 mod xml;
 mod yaml;
 
-use serde::Deserialize;
-
+use self::lines::invalid;
 use crate::filter::Filter;
 use crate::secrets;
-
-#[derive(Clone, Copy, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Format {
-    /// `key=value` in optional sections, as npm reads it.
-    Ini,
-    /// As Python's `configparser` reads it.
-    PythonIni,
-    /// Java's.
-    Properties,
-    /// `key "value"`, as Yarn 1 reads it.
-    Words,
-    Toml,
-    Yaml,
-    Xml,
-    /// A pattern of file names on each line, as in `.gitignore`.
-    Patterns,
-    Vim,
-    Lua,
-    /// A statement on each line, and `#` before a comment.
-    Lines,
-}
+use crate::table::Format;
 
 /// The content of the copy, or why the file cannot be used.
 pub fn copy(format: Format, text: &str, filter: &mut Filter<'_>) -> Result<String, String> {
@@ -69,32 +48,4 @@ fn copy_patterns(text: &str, filter: &mut Filter<'_>) -> String {
         }
     }
     copy
-}
-
-fn invalid(line: usize) -> String {
-    format!("not valid on line {line}")
-}
-
-/// `line` up to a `marker` that is outside quotes, and at the start or after a space.
-fn before_comment<'a>(line: &'a str, markers: &[&str]) -> &'a str {
-    let starts_comment = |at: &usize| {
-        (*at == 0 || line[..*at].ends_with(char::is_whitespace)) && markers.iter().any(|it| line[*at..].starts_with(it))
-    };
-    line[..unquoted(line).map(|(at, _)| at).find(starts_comment).unwrap_or(line.len())].trim_end()
-}
-
-/// The characters of `line` that are outside quotes, with their offsets. A quote that is never closed quotes nothing.
-fn unquoted(line: &str) -> impl Iterator<Item = (usize, char)> {
-    let last = [line.rfind('"'), line.rfind('\'')];
-    let (mut quote, mut is_escaped) = (None, false);
-    line.char_indices().filter(move |&(at, c)| {
-        match quote {
-            _ if std::mem::take(&mut is_escaped) => {}
-            _ if c == '\\' => is_escaped = true,
-            Some(open) => quote = Some(open).filter(|_| c != open),
-            None if matches!(c, '"' | '\'') && !last.contains(&Some(at)) => quote = Some(c),
-            None => return true,
-        }
-        false
-    })
 }

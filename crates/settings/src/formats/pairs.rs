@@ -1,6 +1,6 @@
 //! The formats that have a key and a value on each line.
 
-use super::{before_comment, invalid};
+use super::lines::{before_comment, invalid};
 use crate::filter::{self, Filter};
 
 /// No line is an error to the tools that read this format.

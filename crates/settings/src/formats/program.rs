@@ -3,7 +3,7 @@
 //! A block comes in whole or not at all, so what is left has the structure that it had. If the blocks cannot be made
 //! out, nothing comes in.
 
-use super::{before_comment, unquoted};
+use super::lines::{before_comment, unquoted};
 use crate::filter::Filter;
 
 pub struct Statement {

@@ -4,7 +4,7 @@ use quick_xml::Reader;
 use quick_xml::escape::{escape, unescape};
 use quick_xml::events::Event;
 
-use super::invalid;
+use super::lines::invalid;
 use crate::filter::{self, Filter};
 use crate::limits::NESTING;
 

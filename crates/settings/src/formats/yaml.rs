@@ -4,7 +4,7 @@ use toml::{Table, Value};
 use yaml_rust2::parser::{Event, Parser};
 use yaml_rust2::scanner::TScalarStyle;
 
-use super::invalid;
+use super::lines::invalid;
 use crate::limits::NESTING;
 
 type Events<'a> = Parser<std::str::Chars<'a>>;

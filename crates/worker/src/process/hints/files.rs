@@ -60,7 +60,8 @@ pub fn about_file(rules: &Rules, cwd: &Path, word: &str, complaint: Complaint) -
             (!grant.kind.is_writable()).then(|| socket(&path))
         }
         (Complaint::ReadOnly | Complaint::Forbidden, Rule::Cover(cover)) if cover.kind.hides() => {
-            Some(explained(rules, &path, &path))
+            // No flag can name what the host does not have.
+            Some(if path.is_file() { explained(rules, &path, &path) } else { explained(rules, &path, &cover.path) })
         }
         (Complaint::ReadOnly | Complaint::Forbidden, Rule::Cover(_)) | (Complaint::ReadOnly, Rule::Nothing) => {
             Some(read_only(rules, &path, nearest))
