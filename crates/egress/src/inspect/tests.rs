@@ -159,7 +159,7 @@ fn other_protocols_are_never_held() {
         b"\x16\x03\0a message",
         b"\x16\x03\0\0 with a length of 790 first",
         b"\x16\x03\0\0\0\0\0\0\0\0\0\0",
-        b"\x16\x03\0\x01\x01\x01\x01\x01\x01\x01\x01",
+        b"\x16\x03\0\x01\x01\x01\x10\x01\x01\x01\x01",
         b"\x16\x03\0\0\x04\x02\0\0\0",
         b"\x17\x03\0\0\x02and more",
         b"*1\r\n$4\r\nPING\r\n",
