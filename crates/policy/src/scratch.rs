@@ -23,6 +23,8 @@ pub struct StrayFiles {
     dirs: Vec<(PathBuf, PathBuf)>,
     /// What the daemon put there, and what has been reported.
     known: BTreeSet<PathBuf>,
+    /// The words with `../` in them of the last command that had any.
+    mentions: String,
 }
 
 /// Where on the tmpfs the writes to a directory go, if they do.
@@ -49,7 +51,7 @@ impl StrayFiles {
         let dirs =
             BTreeSet::from_iter(view.workspace.ancestors().skip(1).chain([&*view.home]).filter(|_| has_workspace));
         let dirs = dirs.into_iter().filter_map(|dir| Some((dir.to_owned(), place(plan, dir)?))).collect();
-        let mut strays = Self { dirs, known: BTreeSet::new() };
+        let mut strays = Self { dirs, known: BTreeSet::new(), mentions: String::new() };
         let own = plan.mounts.iter().map(|mount| mount.at.as_path()).chain(view.grants.iter().map(|it| &*it.path));
         own.for_each(|path| strays.expect(path));
         strays
@@ -63,18 +65,26 @@ impl StrayFiles {
         }
     }
 
-    /// A warning about those that are new. In a directory for temporary files, only a name counts that `command` has
+    /// A directory for temporary files is full of files that nobody wants. There, only a name counts that a command has
     /// after `../`.
-    pub fn check(&mut self, scratch: BorrowedFd<'_>, command: &str) -> Option<String> {
+    pub fn note_command<'a>(&mut self, words: impl Iterator<Item = &'a String>) {
+        let mentions = String::from_iter(words.map(String::as_str).filter(|word| word.contains("../")));
+        if !mentions.is_empty() {
+            self.mentions = mentions;
+        }
+    }
+
+    /// A warning about those that are new.
+    pub fn check(&mut self, scratch: BorrowedFd<'_>) -> Option<String> {
         let mut found = Vec::new();
         for (dir, place) in &self.dirs {
             let is_temporary = TEMPORARY.iter().any(|it| dir == Path::new(it));
-            if is_temporary && !command.contains("../") {
+            if is_temporary && self.mentions.is_empty() {
                 continue;
             }
             let is_stray = |name: &PathBuf| {
                 let name = name.to_string_lossy();
-                !name.starts_with('.') && (!is_temporary || command.contains(&format!("../{name}")))
+                !name.starts_with('.') && (!is_temporary || self.mentions.contains(&format!("../{name}")))
             };
             let opened = paths::open_beneath(scratch, place, OFlags::RDONLY | OFlags::DIRECTORY);
             let names = opened.into_iter().flat_map(names).take(limits::PROGRAMS).filter(is_stray);

@@ -169,6 +169,8 @@ fn a_held_key_holds_inside_and_is_named_once(mode: Mode) {
     assert_eq!((&again["stdout"], again.get("warnings")), (&json!(".husky\n"), None));
     assert!(config(&world).contains("name = B") && !config(&world).contains("husky"));
 
+    // A command that leaves a process behind ends its sandbox before its result is complete.
+    failed(&world.run(&[], "git config core.pager a; sleep 60 >/dev/null 2>&1 &"), 0, &["core.pager"]);
     world.on_host(&format!("sbx run {} -- git config core.hooksPath .husky", warning.split('`').nth(1).unwrap()));
     contains(config(&world), ".husky");
 }

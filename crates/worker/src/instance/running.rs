@@ -78,9 +78,10 @@ pub struct Instance {
     placeholders: Placeholders,
     handles: Handles,
     stored: Stored,
-    strays: Mutex<StrayFiles>,
+    pub strays: Mutex<StrayFiles>,
     repository: Option<Repository>,
     signing: Signing,
+    last_warnings: tokio::sync::OnceCell<Vec<String>>,
     pub warnings: Arc<Warnings>,
 }
 
@@ -174,6 +175,7 @@ impl Launcher {
             strays: Mutex::new(policy.strays),
             repository: policy.repository.map(|watch| Repository::new(watch, &self.inotify)),
             signing,
+            last_warnings: Default::default(),
             warnings,
         })
     }
@@ -233,23 +235,26 @@ impl Instance {
     }
 
     /// As [`Self::take_warnings`], after a check of the guarded paths, the repository and the files that will be lost.
-    /// `command` is the text of one that has just ended, or is empty.
-    pub async fn check_for_warnings(&self, command: &str) -> Vec<String> {
+    pub async fn check_for_warnings(&self) -> Vec<String> {
         let mut warnings = self.path_checks.check_guards().await;
         warnings.extend(self.with_repository(Repository::check).await);
         warnings.extend(self.take_warnings());
         warnings.iter().for_each(|warning| tracing::warn!("{}", text::escape(warning)));
         warnings.extend(self.signing.check().await);
-        warnings.extend(self.handles.get().and_then(|it| self.strays.lock().check(it.scratch.as_fd(), command)));
+        warnings.extend(self.handles.get().and_then(|it| self.strays.lock().check(it.scratch.as_fd())));
         warnings
     }
 
-    /// The last warnings of a sandbox that is ending, once what lasts of it has been stored.
-    pub async fn close(&self, command: &str) -> Vec<String> {
-        let mut warnings = self.check_for_warnings(command).await;
-        warnings.extend(self.stored.close(&self.init, &self.handles).await.err().map(|error| error.message));
-        self.handles.release();
-        warnings
+    /// The last warnings of a sandbox that is ending, once what lasts of it has been stored. Its command's result and
+    /// its own end both ask for them, in either order.
+    pub async fn close(&self) -> Vec<String> {
+        let close = async || {
+            let mut warnings = self.check_for_warnings().await;
+            warnings.extend(self.stored.close(&self.init, &self.handles).await.err().map(|error| error.message));
+            self.handles.release();
+            warnings
+        };
+        self.last_warnings.get_or_init(close).await.clone()
     }
 
     async fn with_repository<'a, F: Future<Output: Default>>(

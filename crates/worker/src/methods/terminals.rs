@@ -86,7 +86,7 @@ pub async fn shell_exec(
     admitted.iter().for_each(|admitted| log_end(&process, admitted, started, entry.clone()));
     let (mut executed, undelivered) = result?;
     executed.warnings = match instance {
-        Some(instance) => instance.check_for_warnings("").await,
+        Some(instance) => instance.check_for_warnings().await,
         None => Vec::new(),
     };
     undelivered.delivered();

@@ -41,6 +41,7 @@ impl Run {
     /// Enters the process in the registry. The caller must see the run through.
     pub fn register(mut admitted: Admitted, command: &Command, job: UnlistedJob, streams: Streams) -> (Started, Self) {
         let (shown, args) = command.shown();
+        admitted.instance().strays.lock().note_command([&shown].into_iter().chain(&args));
         let process = Arc::new(Process {
             pid: admitted.slot.pid,
             sandbox_id: admitted.sandbox.record.id.clone(),
@@ -122,10 +123,9 @@ impl Run {
                 denial: denial.clone(),
             });
         }
-        let command = format!("{} {}", process.command, process.args.join(" "));
         outcome.warnings.extend(match lease {
-            Some(_) => instance.close(&command).await,
-            None => instance.check_for_warnings(&command).await,
+            Some(_) => instance.close().await,
+            None => instance.check_for_warnings().await,
         });
         let (sandbox_id, output_bytes) = (Some(sandbox.record.id.clone()), Some(output_bytes));
         audited.end(AuditEntry {

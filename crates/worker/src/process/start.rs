@@ -99,7 +99,7 @@ pub(super) async fn admit(
     let instance = &in_use.instance;
     let (mut warnings, counts) = match lease {
         Some(_) => ([instance.launch_warnings.clone(), instance.take_warnings()].concat(), Counts::default()),
-        None => (instance.check_for_warnings("").await, instance.counts().await),
+        None => (instance.check_for_warnings().await, instance.counts().await),
     };
     warnings.extend(command.warning.map(str::to_owned));
     let started = (SystemTime::now(), Instant::now());
