@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::LazyLock;
 
-use sandbox_core::plan::{self, Answer, Caller, Identity, Plan};
+use sandbox_core::plan::{self, Answer, Caller, Identity, Mount, MountKind, Plan};
 use sandbox_core::text_file::parse_toml;
 use sandboxd_approval::{Action, Call, Gate, Policy};
 use sandboxd_egress::Rules;
@@ -15,11 +15,12 @@ use sandboxd_protocol::rpc::{Incoming, Request};
 use sandboxd_protocol::spec::ProfileFile;
 use sandboxd_protocol::stream::{Down, Frame, Up};
 use sandboxd_protocol::{Method, text};
+use sandboxd_settings::repository::{Base, Merged};
 use serde_json::Value;
 
 pub type Target = fn(&[u8]);
 
-pub const TARGETS: [(&str, Target); 7] = [
+pub const TARGETS: [(&str, Target); 8] = [
     ("wire", wire),
     ("profile", profile),
     ("init", init),
@@ -27,6 +28,7 @@ pub const TARGETS: [(&str, Target); 7] = [
     ("classifier", classifier),
     ("dns", dns),
     ("peek", peek),
+    ("git_config", git_config),
 ];
 
 /// A request line, an answer line, or a frame.
@@ -79,8 +81,10 @@ pub fn init(input: &[u8]) {
         && (0..4).any(|sources| plan.check(&caller, sources).is_ok())
     {
         assert_eq!(plan.identity, Identity::Caller);
-        for at in plan.mounts.iter().map(|mount| mount.at.as_path()) {
-            assert!(at.is_absolute() && at.iter().all(|part| part != "..") && !plan::is_reserved(at), "{at:?}");
+        for Mount { at, kind } in &plan.mounts {
+            let at = at.as_path();
+            let is_free = if *kind == MountKind::Device { plan::can_be_device(at) } else { !plan::is_reserved(at) };
+            assert!(at.is_absolute() && at.iter().all(|part| part != "..") && is_free, "{at:?}");
         }
     }
 }
@@ -113,6 +117,20 @@ pub fn dns(input: &[u8]) {
 /// The size of the pieces, and what a TLS or HTTP client sends.
 pub fn peek(input: &[u8]) {
     in_pieces(input).into_iter().for_each(|(piece, stream)| sandboxd_egress::fuzzing::stream(stream, piece));
+}
+
+/// A sandbox's copy of a repository's configuration.
+pub fn git_config(input: &[u8]) {
+    const HOST: &[u8] = b"[core]\n\tbare = false\n[remote \"origin\"]\n\turl = https://a.test/r\n";
+    let base = Base::new(HOST).expect("it is valid");
+    if let Ok(Merged { host: Some(written), .. }) = base.merge(HOST, input, &|_| false) {
+        let host = Base::new(&written).expect("what is written can be read");
+        assert!(
+            host.values("remote", "url").any(|url| url == "https://a.test/r") && host.unusual_keys().is_empty(),
+            "{}",
+            text::escape(&written)
+        );
+    }
 }
 
 fn in_pieces(input: &[u8]) -> Option<(usize, &[u8])> {
