@@ -92,7 +92,7 @@ pub fn drive(client: Client, sink: &mut Sink, inherited: &mut Inherited) -> Resu
             }
             Down::Descriptor(number, bytes) => inherited.descriptors.receive(number, &bytes, &link.writer),
             // The signal thread takes it from here.
-            Down::Suspend if job_control => job::ask_to_stop()?,
+            Down::Suspend if job_control => _ = job::ask_to_stop()?,
             Down::Dropped(_) | Down::Failed(_) | Down::Suspend => {}
         }
     }

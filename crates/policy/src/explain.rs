@@ -2,19 +2,18 @@
 //!
 //! No flag is offered for a directory that holds secrets, or for one around such a directory.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use sandboxd_protocol::sandboxes::{Access, Explanation};
 use sandboxd_protocol::text;
 
-use crate::view::{Cover, CoverKind, Grant, GrantKind, Rule, SettingsCopy, View};
+use crate::view::{Cover, CoverKind, Grant, GrantKind, Rule, SECRETS_IN_HOME, SettingsCopy, View};
 
-/// Directories in which programs keep keys and tokens that no profile lists.
-const SECRETS: [&str; 5] = ["/root", "/run/secrets", "/etc/ssh", "/etc/ssl/private", "/var/lib"];
-const SECRETS_IN_HOME: [&str; 4] = [".config", ".local/share", ".local/state", ".cache"];
+/// Directories with secrets at any depth.
+const SECRETS: [&str; 3] = ["/run/secrets", "/etc/ssh", "/etc/ssl/private"];
 
-/// Directories in which each entry is one user's.
-const USERS: [&str; 2] = ["/home", "/run/user"];
+/// Directories in which each entry holds all that one user or one service keeps, secrets too.
+const OWNERS: [&str; 3] = ["/home", "/run/user", "/var/lib"];
 
 /// A flag with its path, as a person would type it.
 pub fn flag(name: &str, path: &Path) -> String {
@@ -26,14 +25,18 @@ impl View {
     pub fn can_offer(&self, path: &Path) -> bool {
         let hidden = || self.covers.iter().filter(|cover| cover.kind.hides());
         let is_public = path.extension().is_some_and(|it| it == "pub") || path.ends_with("known_hosts");
-        let mut secrets = (SECRETS.into_iter().chain(USERS).map(Into::into))
+        let owners = Vec::from_iter(OWNERS.map(PathBuf::from).into_iter().chain([self.home.join(".config")]));
+        let filtered = self.settings.iter().filter(|copy| !copy.left_out.is_empty()).map(|copy| copy.source.clone());
+        let mut secrets = (SECRETS.into_iter().chain(["/root"]).map(PathBuf::from).chain(owners.clone()))
             .chain(SECRETS_IN_HOME.map(|dir| self.home.join(dir)))
-            .chain(hidden().filter(|cover| cover.kind == CoverKind::DefaultHide).map(|cover| cover.path.clone()));
+            .chain(hidden().filter(|cover| cover.kind == CoverKind::DefaultHide).map(|cover| cover.path.clone()))
+            .chain(filtered);
         let is_among =
             |cover: &Cover| path.starts_with(&cover.path) && !(is_public && cover.kind == CoverKind::DefaultHide);
         !secrets.any(|secret| secret.starts_with(path))
             && !hidden().any(is_among)
-            && !USERS.iter().any(|users| path.parent() == Some(Path::new(users)))
+            && (is_public || !SECRETS.iter().any(|dir| path.starts_with(dir)))
+            && !owners.iter().any(|dir| path.parent() == Some(dir))
     }
 
     /// The path that `--rw` has to name so that commands can change `path`, which they see read-only.

@@ -13,9 +13,6 @@ use crate::git::Repository;
 use crate::paths::{FileId, file_id};
 use crate::view::{Cover, CoverKind, GrantKind, View};
 
-/// What cannot be protected in a git directory that does not have it.
-const STEERING: [&str; 3] = ["commondir", "config.worktree", "hooks"];
-
 /// A host path that must go on leading to the same file, or to none.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Guard {
@@ -28,7 +25,7 @@ pub struct Guard {
 enum Kind {
     Hidden,
     Protected,
-    /// One of [`STEERING`] that does not exist.
+    /// A file that steers git, and that does not exist.
     Absent,
 }
 
@@ -41,7 +38,7 @@ pub(crate) fn list(view: &View, repository: &Repository) -> Vec<Guard> {
     let covered = shown.map(|Cover { path, kind }| {
         guard(path.clone(), if kind.hides() || *kind == CoverKind::Filtered { Kind::Hidden } else { Kind::Protected })
     });
-    let mut absent = BTreeSet::from_iter(view.git_dirs.iter().flat_map(|dir| STEERING.map(|name| dir.join(name))));
+    let mut absent = BTreeSet::from_iter(view.git_files.iter().filter(|path| view.has_writable_parent(path)).cloned());
     absent.extend(Some(view.workspace.join(".git/commondir")).filter(|path| view.has_writable_parent(path)));
     let of_worktree = repository.git_dir.iter().map(|dir| dir.join("config.worktree"));
     absent.extend(of_worktree.filter(|_| !view.git_dirs.is_empty()));

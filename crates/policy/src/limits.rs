@@ -23,6 +23,9 @@ pub const GIT_CONFIG_BYTES: usize = 512 << 10;
 /// Files that one repository's configuration includes, and that are protected with it.
 pub const GIT_INCLUDES: usize = 32;
 
+/// How often one sandbox's changes are written to a configuration of the host's, and from then on once a second.
+pub const GIT_CONFIG_WRITES: u64 = 256;
+
 /// How long git's lock on a configuration is waited for. Git holds it for a millisecond.
 pub const GIT_LOCK_WAIT: std::time::Duration = std::time::Duration::from_millis(250);
 

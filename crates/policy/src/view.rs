@@ -2,6 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+/// Directories of the home in which programs keep keys and tokens that no profile lists.
+pub const SECRETS_IN_HOME: [&str; 4] = [".config", ".local/share", ".local/state", ".cache"];
+
 /// The directories for temporary files, which are each sandbox's own.
 pub const TEMPORARY: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 
@@ -16,6 +19,8 @@ pub struct View {
     pub settings: Vec<SettingsCopy>,
     /// The git directories that commands can change, and whose hooks and configuration are guarded.
     pub git_dirs: Vec<PathBuf>,
+    /// The files in them, or that their configurations name, which steer git. Some may not exist.
+    pub git_files: Vec<PathBuf>,
 }
 
 /// A file of the user's settings, of which the sandbox has a copy.

@@ -7,6 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use crate::caller::{Caller, Source};
 use crate::filter::{self, Filter, Named};
 use crate::limits::{FILE_BYTES, SHOWN_PATHS, TOTAL_BYTES};
+use crate::secrets;
 
 /// What a sandbox gets.
 #[derive(Debug, Default)]
@@ -89,6 +90,13 @@ impl<'a> Collector<'a> {
         } else if filter.named.iter().any(|named| self.resolve(named).is_some()) {
             self.warn_of_distrust(&source);
         }
+        if let Some(name) = filter.lost_url.take().filter(|_| !(self.caller.is_shown)(&source)) {
+            self.warn(format!(
+                "{}: {name} is left out, as its URL may hold a secret, so the tool uses its default; grant the file \
+                with --ro to hand it over, or --hide it",
+                printable(&source)
+            ));
+        }
         let content = Some(content).filter(|content| !content.is_empty());
         self.settings.files.push(FilteredFile { source, at, content, left_out: filter.left_out });
     }
@@ -132,10 +140,7 @@ impl<'a> Collector<'a> {
             }
             match (named, (self.caller.read)(&path)) {
                 (_, Err(error)) if error.kind() == ErrorKind::NotFound => {}
-                // A file of certificates can have a client's key in it too.
-                (Named::Path(_), Ok(file)) if file.text.contains("PRIVATE KEY-----") => {
-                    self.warn(format!("{}: left out, since it holds a private key", printable(&path)));
-                }
+                (Named::Path(_), Ok(file)) if secrets::is_in_file(&file.text) => self.warn(holds_a_secret(&path)),
                 // A directory cannot be read, nor can a large file.
                 (Named::Path(_), _) => self.settings.shown.push(path),
                 (Named::Program { .. }, Ok(file)) if is_clean_script(&file) => self.settings.shown.push(path),
@@ -186,6 +191,11 @@ impl<'a> Collector<'a> {
             self.settings.warnings.push(warning);
         }
     }
+}
+
+/// The warning about a file that a setting names, and that is not shown.
+pub fn holds_a_secret(path: &Path) -> String {
+    format!("{}: left out, since it holds a private key, a token or a password; --ro hands it over", printable(path))
 }
 
 /// A path for a terminal.

@@ -7,6 +7,8 @@ use crate::{secrets, urls};
 pub struct Filter<'a> {
     tool: &'a Tool,
     pub left_out: Vec<String>,
+    /// The first listed setting whose URL was left out. Its tool would go to its default registry instead.
+    pub lost_url: Option<String>,
     /// The paths that kept settings name, as they are written.
     pub named: Vec<Named>,
 }
@@ -33,7 +35,7 @@ enum Kind {
 
 impl<'a> Filter<'a> {
     pub fn new(tool: &'a Tool) -> Self {
-        Self { tool, left_out: Vec::new(), named: Vec::new() }
+        Self { tool, left_out: Vec::new(), lost_url: None, named: Vec::new() }
     }
 
     /// Whether the table lists the setting as one that comes in.
@@ -53,6 +55,9 @@ impl<'a> Filter<'a> {
             None => self.leave_out(label(name)),
             Some(kept) if kept != value => self.leave_out(format!("{} (a part of its value)", label(name))),
             Some(_) => {}
+        }
+        if kept.is_none() && kind == Kind::Known && value.contains("://") {
+            self.lost_url.get_or_insert_with(|| label(name));
         }
         let kept = kept?;
         if kind == Kind::Path {

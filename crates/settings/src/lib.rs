@@ -17,9 +17,10 @@ use std::path::PathBuf;
 
 pub use crate::caller::{Caller, Source};
 use crate::collector::{Collector, Origin};
-pub use crate::collector::{FilteredFile, Settings};
+pub use crate::collector::{FilteredFile, Settings, holds_a_secret};
 use crate::filter::Filter;
 pub use crate::git::repository;
+pub use crate::secrets::is_in_file as has_secret;
 use crate::table::{File, TABLE, Tool};
 
 /// Reads and filters all of the caller's settings. The same input gives the same output.
@@ -45,7 +46,7 @@ fn copy_file(collector: &mut Collector<'_>, tool: &Tool, file: &File, (source, a
     let Some(read) = collector.read(&source).transpose() else { return };
     let copy = read.and_then(|Source { text, is_trusted }| {
         let mut filter = Filter::new(tool);
-        Ok((formats::copy(file.format, &text, &mut filter)?, filter, is_trusted))
+        Ok((formats::copy(file.format, &text, &mut filter)?, filter, is_trusted && !file.in_project))
     });
     match copy {
         Ok((content, filter, is_trusted)) => collector.add(Origin { source, at, is_trusted }, content, filter),
@@ -64,6 +65,12 @@ fn copy_variables(collector: &mut Collector<'_>, tool: &Tool) {
             }
             kept.extend(filter.setting(&[key], value).map(|value| (name.clone(), value)));
         }
+    }
+    if let Some(name) = filter.lost_url.take() {
+        collector.settings.warnings.push(format!(
+            "the variable for {name} is left out, as its URL may hold a secret, so the tool uses its default; \
+            -e hands it over"
+        ));
     }
     collector.set_variables(kept);
     collector.show_named(&mut filter);

@@ -65,6 +65,9 @@ const TOKEN_PREFIXES: [&str; 22] = [
     "-----BEGIN",
 ];
 
+/// The shortest of those tokens, with its prefix.
+const TOKEN_BYTES: usize = 16;
+
 /// Commands, with the letters of their short options that take a password, a header or a request's body.
 const SECRET_OPTIONS: [(&str, &str); 16] = [
     ("curl", "uUHbdEF"),
@@ -148,6 +151,26 @@ pub fn has_known_token(text: &str) -> bool {
         TOKEN_PREFIXES.iter().any(|it| it.as_bytes()[0] == bytes[at] && bytes[at..].starts_with(it.as_bytes()))
     };
     (0..bytes.len()).any(|at| (at == 0 || !bytes[at - 1].is_ascii_alphanumeric()) && starts_token(at))
+}
+
+/// Whether a file that is shown as it is, such as a hook, has a key, a token or a password in it.
+///
+/// It must be the thing itself: a hook that looks for secrets has their patterns.
+pub fn is_in_file(text: &str) -> bool {
+    let is_key = |line: &str| line.trim_start().starts_with("-----BEGIN") && line.contains("PRIVATE KEY");
+    let is_literal = |value: &str| value.starts_with(char::is_alphanumeric);
+    let has_secret = |line: &str| {
+        let mut words = line.split(|c: char| !c.is_ascii_alphanumeric() && !matches!(c, '_' | '-'));
+        let authorities = line.split("://").skip(1).filter_map(|rest| rest.split(['/', ' ']).next());
+        let mut passwords = authorities.filter_map(|authority| Some(authority.rsplit_once('@')?.0.split_once(':')?.1));
+        let header = line.split_once("uthorization: ").and_then(|(_, value)| value.split_whitespace().nth(1));
+        words.any(|word| word.len() >= TOKEN_BYTES && TOKEN_PREFIXES.iter().any(|prefix| word.starts_with(prefix)))
+            || passwords.any(is_literal)
+            || header.is_some_and(is_literal)
+    };
+    // The base64 of certificates has any prefix by chance.
+    let is_certificates = text.contains("-----BEGIN CERTIFICATE-----");
+    text.lines().any(|line| is_key(line) || (!is_certificates && has_secret(line)))
 }
 
 /// Whether a value, which may be a command line, looks as if it carries a secret. [`crate::urls`] judges URLs.

@@ -40,6 +40,9 @@ pub struct File {
     #[serde(default)]
     from: Vec<String>,
     pub format: Format,
+    /// It may be in another project, where a command could have written it.
+    #[serde(default)]
+    pub in_project: bool,
 }
 
 #[derive(Clone, Copy, Deserialize)]

@@ -52,10 +52,20 @@ fn clean_one(scheme: &str, url: &str) -> Option<String> {
 
 fn has_secret_segment(path: &str) -> bool {
     let mut previous = "";
+    // Azure DevOps names a project by a UUID, before `_packaging`.
+    let path = path.split_once("/_packaging/").map_or(path.to_owned(), |(project, feed)| {
+        format!("{}/{feed}", project.rsplit_once('/').map_or("", |(organisation, _)| organisation))
+    });
     path.split('/').any(|segment| {
+        let has = |class: fn(&u8) -> bool| segment.as_bytes().iter().skip(1).filter(|byte| class(byte)).count() > 1;
+        let is_mixed = segment.len() >= 16
+            && segment.bytes().all(|byte| byte.is_ascii_alphanumeric())
+            && has(u8::is_ascii_lowercase)
+            && (has(u8::is_ascii_uppercase) || has(u8::is_ascii_digit));
         // conda's channels have `/t/TOKEN/`.
         let is_announced = ["t", "token", "key", "auth"].contains(&std::mem::replace(&mut previous, segment));
         (is_announced && !segment.is_empty())
+            || is_mixed
             || secrets::is_token_like(segment)
             || secrets::has_strong_word(segment)
             || segment.contains('=')

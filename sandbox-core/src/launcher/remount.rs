@@ -62,6 +62,7 @@ impl Remounter<'_> {
         if is_reserved(at.as_path()) {
             return Err(Error::denied(format!("{at} is the sandbox's own and cannot be replaced")));
         }
+        check_confined(self.init)?;
         // A mount can be copied only from where it is attached, so the link is made in a namespace of no other use.
         mount_template::copy(self.host.template.as_ref())?;
         let link = new_link(&target).step("make a link")?;
@@ -84,6 +85,13 @@ impl Remounter<'_> {
     }
 }
 
+/// A launcher passes through the daemon's mount namespace and the template's. It gives its capabilities up only in its
+/// own, which it then cannot leave. If the pid has become another's, entering through the pidfd fails.
+fn check_confined(init: Pid) -> Result<()> {
+    let capabilities = rustix::thread::capabilities(Some(init)).step("find the sandbox")?;
+    if capabilities.permitted.is_empty() { Ok(()) } else { Err(Error::denied("the sandbox has not been launched")) }
+}
+
 fn new_link(target: &InsidePath) -> io::Result<OwnedFd> {
     let dir = mount_api::new_mount("tmpfs", &[("size", "4k"), ("mode", "755")], mount_api::INERT)?;
     mount_api::attach(dir.as_fd(), CWD, "/dev/shm")?;
@@ -101,5 +109,21 @@ fn cover(at: &InsidePath, link: BorrowedFd<'_>) -> io::Result<()> {
     match FileType::from_raw_mode(rustix::fs::fstat(&file)?.st_mode) {
         FileType::RegularFile => mount_api::attach(link, file.as_fd(), ""),
         _ => Err(Errno::INVAL.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::CommandExt;
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn only_a_process_without_capabilities_is_entered() {
+        assert!(check_confined(rustix::process::getpid()).is_err(), "this test needs root; run `cargo xtask test`");
+        let mut child = Command::new("cat").uid(65534).stdin(Stdio::piped()).spawn().unwrap();
+        assert_eq!(check_confined(Pid::from_child(&child)), Ok(()));
+        child.wait().unwrap();
     }
 }

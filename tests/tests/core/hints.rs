@@ -96,8 +96,16 @@ fn no_hint_offers_a_directory_of_secrets(mode: Mode) {
     for path in [".ssh/id", ".aws/config", ".config/tool/token", ".cargo/credentials.toml", ".cargo/other"] {
         world.write(world.home.join(path), "dummy");
     }
+    world.write("home/.pip/pip.conf", "[global]\npassword = dummy");
     let scripts = ["cat ~/.ssh/id", "cat ~/.ssh/missing.pub", "ls ~/.ssh", "cat ~/.aws/config", "ls ~/.aws/missing"];
-    let unseen = ["ls ~/.config", "ls ~/.config/missing", "ls ~/.cargo", "ls ~/.cargo/missing"];
+    let unseen = [
+        "ls ~/.config",
+        "ls ~/.config/tool",
+        "ls ~/.pip/missing",
+        "ls ~/.config/missing",
+        "ls ~/.cargo",
+        "ls ~/.cargo/missing",
+    ];
     let cases = scripts.iter().flat_map(|script| [(&[][..], script), (&["--ro", "~"], script)]);
     for (flags, script) in cases.chain(unseen.iter().map(|script| (&[][..], script))) {
         let ran = world.run(flags, script);

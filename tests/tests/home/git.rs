@@ -192,8 +192,12 @@ fn a_lasting_sandbox_follows_the_hosts_changes_and_stays_guarded(mode: Mode) {
     assert_eq!(wire.wait(&pid)["exit_code"], 0);
     assert!(!config(&world).contains("editor"));
 
+    // A broken copy does not hide what happens to the host's file.
+    other.output("echo [ >>.git/config");
     world.on_host("git config core.fsmonitor false");
-    contains(text(&wire.run("true")["warnings"][0]), "core.fsmonitor changed in the host's");
+    for wire in [&mut wire, &mut other] {
+        contains(text(&wire.run("true")["warnings"][0]), "core.fsmonitor changed in the host's");
+    }
 }
 
 fn a_copy_that_is_tampered_with_harms_nothing(mode: Mode) {
@@ -214,6 +218,10 @@ fn a_copy_that_is_tampered_with_harms_nothing(mode: Mode) {
     for script in ["rm .git/config", "touch new; mv -T new .git/config", "mv .git moved"] {
         failed(&world.run(&[], script), 1, &["busy"]);
     }
+    world.on_host(
+        "rm .git/config.lock; git config include.path ../missing; git config --add include.path ../there; touch there",
+    );
+    failed(&world.run(&[], "touch missing there"), 1, &["missing has appeared", "filesystem.protect"]);
     world.write("own.toml", "filesystem.protect = ['.git/config']");
     assert_ne!(world.run(&["--profile", "../own.toml"], "echo >>.git/config").code, Some(0));
 }

@@ -349,17 +349,20 @@ fn an_own_default_that_a_command_could_have_changed_is_not_used() {
 }
 
 #[test]
-fn trust_is_one_users_out_of_every_sandbox_and_worth_nothing_if_damaged() {
+fn trust_is_one_users_out_of_every_sandbox_and_stops_a_start_if_damaged() {
     let world = World::new(Mode::Rootless);
     trust(&world, &marked("project"));
     let stored = world.on_host("realpath $(find ../daemon -path '*/trust/*')");
     assert_ne!(world.run(&["--rw", ".."], &format!("test -e {stored}")).code, Some(0));
     assert_eq!(world.run(&["--rw", ".."], "test -e ../bin/sbx").code, Some(0));
     fs::write(&stored, "{").unwrap();
-    assert_eq!(from(&world, &[]), "built-in");
-    contains(warning(&world), "damaged");
-    follow(&world, &warning(&world), "--yes");
+    let refused = world.run(&[], "true");
+    failed(&refused, 125, &["damaged"]);
+    follow(&world, &refused.stderr, "--yes");
     assert_eq!(from(&world, &[]), "project");
+    fs::write(&stored, "{").unwrap();
+    follow(&world, &refused.stderr, "--revoke");
+    assert_eq!(from(&world, &[]), "built-in");
 
     let world = World::new(Mode::User);
     trust(&world, &marked("project"));

@@ -10,6 +10,7 @@ in_every_mode!(
     programs_on_the_path_are_found,
     a_virtual_environment_on_the_path_works,
     the_path_shows_nothing_wide_or_secret,
+    another_projects_command_cannot_widen_what_the_path_shows,
     a_path_that_is_missing_can_be_optional,
     files_that_settings_name_come_without_secrets
 );
@@ -70,17 +71,38 @@ fn a_virtual_environment_on_the_path_works(mode: Mode) {
 
 fn the_path_shows_nothing_wide_or_secret(mode: Mode) {
     let world = World::new(mode);
-    for path in ["home/notes", "home/.ssh/id", "home/data/file", "home/plain", "beside/file", "home/node/etc/npmrc"] {
+    for path in [
+        "home/notes",
+        "home/.ssh/id",
+        "home/data/file",
+        "home/plain",
+        "beside/file",
+        "home/node/etc/npmrc",
+        "home/node/.condarc",
+        "home/.config/tool",
+        "home/dotfiles/zshrc",
+    ] {
         world.write(path, "_authToken=Hunter2x\n");
     }
     program(&world, "home/private/program", "Hunter2x");
     world.on_host(
         "mkdir ~/bin bin ~/node/bin ~/node/conda-meta; chmod +x ~/.ssh/id; ln -s ~/.ssh/id ~/plain ~/data ~/bin
-        ln -s ~/data planted; ln -s ~/private/program bin",
+        ln -s ~/data planted; ln -s ~/private/program bin; ln -s dotfiles/zshrc ~/.zshrc",
     );
-    let path = "PATH=/:/tmp:~:${PWD%/*}:~/.ssh:~/bin:~/node/bin:$PWD/bin:$PWD/planted:.:$PATH";
+    let path = "PATH=/:/tmp:~:${PWD%/*}:~/.ssh:~/.config:~/dotfiles:~/bin:~/node/bin:$PWD/bin:$PWD/planted:.:$PATH";
     let ran = run_with(&world, path, "", "grep -Rs Hunter2x ~ ../beside .; ls ~/node");
     assert_eq!(ran.success(), "bin\nconda-meta\netc");
+}
+
+fn another_projects_command_cannot_widen_what_the_path_shows(mode: Mode) {
+    let world = World::new(mode);
+    world.write("home/documents/file", "Hunter2x");
+    let plant = "mkdir -p a/bin b; ln -s ~/documents a/include; ln -s ~/documents b/bin
+        printf '[global]\ncert = %s' ~/documents >a/pip.conf";
+    world.run(&[], plant).success();
+    world.on_host("mkdir ../next");
+    let ran = run_with(&world, "cd ../next; PATH=$OLDPWD/a/bin:$OLDPWD/b/bin:$PATH", "", "ls ../workspace/a; ls -A ~");
+    assert_eq!(ran.success(), "bin\npip.conf");
 }
 
 fn a_path_that_is_missing_can_be_optional(mode: Mode) {
@@ -116,6 +138,11 @@ fn files_that_settings_name_come_without_secrets(mode: Mode) {
     assert_eq!((ran.success().as_str(), ran.stderr.as_str()), ("public\nignored", "hooked\n"));
     assert_eq!(world.run(&["--ro", "~"], "cat ~/.npmrc").success(), "registry=https://a.test/");
     failed(&world.run(&["--hide", "~/.npmrc"], "cat ~/.npmrc"), 1, &["No such file"]);
+
+    program(&world, "home/dotfiles/git/hooks/pre-push", "curl https://a:Hunter2x@a.test/");
+    failed(&world.run(&[], "! grep -Rs Hunter2x ~"), 0, &["pre-push: left out"]);
+    let granted = world.run(&["--ro", "~/.config/git/hooks/pre-push"], "grep -q Hunter2x ~/.config/git/hooks/pre-push");
+    assert_eq!((granted.code, granted.stderr.as_str()), (Some(0), ""));
 
     // A copy is stored with the caller's variables.
     let variables = "PIP_INDEX_URL=https://user:Hunter2x@a.test/";

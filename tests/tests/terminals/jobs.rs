@@ -29,6 +29,15 @@ fn ctrl_z_suspends_an_editor(mode: Mode) {
     person.expect("is-shown");
     person.send(":q\r");
     person.check_end(0);
+    // As the editor of another program, which has to stop with it.
+    person.start("sh -c 'sbx run -- vim -n -u NONE file; exit $?'");
+    person.expect("is-shown");
+    person.send("\x1a");
+    person.check_end(148);
+    person.resume();
+    person.expect("is-shown");
+    person.send(":q\r");
+    person.check_end(0);
 }
 
 fn a_command_that_stops_itself_stops_the_job(mode: Mode) {
@@ -71,7 +80,9 @@ fn without_a_shell_a_command_cannot_stop_sbx(mode: Mode) {
     let run = "sbx run --timeout 1s -- sh -c 'kill -STOP 0'";
     world.write("workspace/background", format!("timeout 600 {run}; exit $?"));
     world.write("workspace/held", format!("{run} </dev/null >/dev/null 2>&1; exit $?"));
-    for script in ["sh background", "sh held"] {
+    // Nor can it stop the script that `sbx` is a part of.
+    world.write("workspace/script", format!("{run} </dev/null; exit $?"));
+    for script in ["sh background", "sh held", "sh script"] {
         person.start(script);
         person.check_end(124);
     }

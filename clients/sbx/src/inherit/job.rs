@@ -3,12 +3,19 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, Signal};
+use parking_lot::Mutex;
 use rustix::process::{Pid, getpid};
 use rustix::termios::tcgetpgrp;
 
 use crate::interrupt;
+
+/// How long after a key a program may take to stop itself.
+const AFTER_A_KEY: Duration = Duration::from_secs(10);
+
+static LAST_KEY: Mutex<Option<Instant>> = Mutex::new(None);
 
 /// Whether a shell with job control would notice that this job has stopped, and a person could continue it.
 ///
@@ -29,9 +36,21 @@ pub fn has_shell() -> bool {
     })
 }
 
-/// Does what Ctrl-Z does: the whole job gets `SIGTSTP`, since a shell waits for all of it to stop.
-pub fn ask_to_stop() -> io::Result<()> {
-    Ok(rustix::process::kill_current_process_group(rustix::process::Signal::TSTP)?)
+/// Notes that a person has just pressed a key.
+pub fn note_key() {
+    *LAST_KEY.lock() = Some(Instant::now());
+}
+
+/// Does what Ctrl-Z does: the whole job gets `SIGTSTP`, since a shell waits for all of it to stop. Returns whether it did.
+///
+/// A command must not be able to stop a script or a `make` around `sbx`. So it takes a key, unless `sbx` leads the job.
+pub fn ask_to_stop() -> io::Result<bool> {
+    let is_wanted = nix::unistd::getpgrp() == nix::unistd::getpid()
+        || LAST_KEY.lock().is_some_and(|pressed| pressed.elapsed() < AFTER_A_KEY);
+    if is_wanted {
+        rustix::process::kill_current_process_group(rustix::process::Signal::TSTP)?;
+    }
+    Ok(is_wanted)
 }
 
 /// Stops this process, in which `SIGTSTP` is blocked. Unlike `SIGSTOP`, it does nothing once the shell has gone.

@@ -26,6 +26,9 @@ use crate::interrupt::{self, Watch};
 use crate::relay::Sink;
 
 const READ_BYTES: usize = 16 << 10;
+const CTRL_Z: u8 = 0x1a;
+/// As terminals send it to a program that has asked for kitty's or xterm's extended keys.
+const CTRL_Z_CODES: [&[u8]; 2] = [b"\x1b[122;5u", b"\x1b[27;5;122~"];
 const CTRL_C: u8 = 3;
 const OTHER_SIGNALS: [Raw; 5] = [Raw::SIGUSR1, Raw::SIGUSR2, Raw::SIGALRM, Raw::SIGWINCH, Raw::SIGTSTP];
 
@@ -139,8 +142,10 @@ fn show_output(
                 return Ok(Ending::Exited(Box::new(outcome), code));
             }
             Ok(Down::Suspend) if inherited.job_control || (role == Role::Command && io::stdin().is_terminal()) => {
-                // The other thread takes the signal.
-                job::ask_to_stop()?;
+                // The other thread takes the signal. A program that stayed stopped would hold the person's terminal.
+                if !job::ask_to_stop()? {
+                    shared.writer.lock().send(Up::Signal(Signal::CONT))?;
+                }
             }
             // A redraw follows what was dropped.
             Ok(_) => {}
@@ -194,6 +199,10 @@ impl Keyboard<'_> {
 
     fn on_keys(&mut self, typed: &[u8]) {
         let (input, is_detach_key) = self.finder.feed(typed);
+        // A terminal answers a program's queries with escape sequences, which must not pass for keys.
+        if self.is_terminal && (typed.contains(&CTRL_Z) || typed.ends_with(b"\r") || CTRL_Z_CODES.contains(&typed)) {
+            job::note_key();
+        }
         let is_leaving = is_detach_key || (self.role == Role::Watcher && self.is_terminal && input.contains(&CTRL_C));
         if self.role == Role::Command && self.is_terminal && input.contains(&CTRL_C) {
             interrupt::note_relayed_key();

@@ -38,6 +38,10 @@ pub struct ConfigCopy {
     covered: Option<FileId>,
     /// Whether commands have had a moment in which they could reach the host's file.
     was_uncovered: bool,
+    /// The host's file as it was when it was last searched for their changes.
+    searched: Base,
+    /// When the sandbox started, and how often the host's file has been written since.
+    writes: (Instant, u64),
     /// The keys that stay in the sandbox, and those of them that have been named.
     held: BTreeSet<String>,
     named: BTreeSet<String>,
@@ -64,7 +68,11 @@ impl ConfigCopy {
         let (redirect, dir) =
             (Redirect { at: InsidePath::new(host).ok()?, target }, format!("{RUN_SOURCE}/git-config/{number}"));
         let (base, (held, named, suspect)) = (Base::new(&content).ok()?, Default::default());
-        Some((Self { redirect, dir, base, covered, was_uncovered: false, held, named, suspect }, content))
+        let (searched, writes) = (base.clone(), (Instant::now(), 0));
+        Some((
+            Self { redirect, dir, searched, writes, base, covered, was_uncovered: false, held, named, suspect },
+            content,
+        ))
     }
 
     pub(crate) fn base(&self) -> &Base {
@@ -94,11 +102,17 @@ impl ConfigCopy {
     pub(super) fn merge(&mut self, scratch: BorrowedFd<'_>, view: &View) -> Result<(), String> {
         let host = self.host().display().to_string();
         self.try_to_merge(scratch, view).map_err(|unusable| match unusable {
+            Unusable::Host(cause) if self.was_uncovered => format!(
+                "the host's {host}: {cause}; a command may have reached the file as git replaced it, so read it before \
+                you run git"
+            ),
             Unusable::Host(cause) => format!(
                 "the host's {host}: {cause}; until that is mended, changes to git's configuration stay in the sandbox"
             ),
             Unusable::Copy(cause) => {
-                format!("the sandbox's copy of {host}: {cause}; it is no longer kept in step with the host's")
+                format!(
+                    "the sandbox's copy of {host}: {cause}; until that ends, it is not kept in step with the host's"
+                )
             }
         })
     }
@@ -133,16 +147,31 @@ impl ConfigCopy {
     fn try_to_merge(&mut self, scratch: BorrowedFd<'_>, view: &View) -> Result<(), Unusable> {
         let on_host = |cause: io::Error| Unusable::Host(cause.to_string());
         let in_copy = |cause: io::Error| Unusable::Copy(cause.to_string());
+        let is_safe = |path: &Path| is_safe_repository(view, path);
         let host_dir = paths::open_dir(self.host().parent().unwrap_or(self.host())).map_err(|it| on_host(it.into()))?;
+        // This comes first, so that nothing which commands do to their copy can keep it from being done.
+        if self.was_uncovered {
+            let now = Base::new(&read(&host_dir).map_err(on_host)?).map_err(Unusable::Host)?;
+            let changed = std::mem::replace(&mut self.searched, now).harmful_changes(&self.searched, &is_safe);
+            self.suspect.extend(changed.into_iter().take(limits::PROGRAMS.saturating_sub(self.suspect.len())));
+            if rustix::fs::statat(&host_dir, CONFIG, AtFlags::SYMLINK_NOFOLLOW).is_ok_and(|file| file.st_nlink > 1) {
+                return Err(Unusable::Host("it has another hard link".to_owned()));
+            }
+        }
         let copy_dir = self.open_dir(scratch).map_err(|cause| in_copy(cause.into()))?;
         // Git fails at once on a lock, so each is taken only when there is something to write. Then both are read again.
         let (mut host_lock, mut copy_lock) = (None, None);
-        let Merged { host, copy, base, held, changed_on_host } = loop {
+        let Merged { host, copy, base, held, written } = loop {
             let (host, copy) = (read(&host_dir).map_err(on_host)?, read(&copy_dir).map_err(in_copy)?);
-            let merged = self.base.merge(&host, &copy, &|path| is_safe_repository(view, path))?;
+            let merged = self.base.merge(&host, &copy, &is_safe)?;
             if merged.copy.is_some() && copy_lock.is_none() {
                 copy_lock = Some(Lock::take(copy_dir.as_fd()).map_err(in_copy)?);
             } else if merged.host.is_some() && host_lock.is_none() {
+                let (started, writes) = &mut self.writes;
+                if *writes >= limits::GIT_CONFIG_WRITES + started.elapsed().as_secs() {
+                    return Err(Unusable::Copy("it changes too often".to_owned()));
+                }
+                *writes += 1;
                 host_lock = Some(Lock::take(host_dir.as_fd()).map_err(on_host)?);
             } else {
                 break merged;
@@ -150,10 +179,11 @@ impl ConfigCopy {
         };
         copy.zip(copy_lock).into_iter().try_for_each(|(content, lock)| lock.replace(&content)).map_err(in_copy)?;
         host.zip(host_lock).into_iter().try_for_each(|(content, lock)| lock.overwrite(content)).map_err(on_host)?;
-        (self.base, self.held) = (base, held);
-        if self.was_uncovered && self.suspect.len() <= limits::NAMED_KEYS {
-            self.suspect.extend(changed_on_host);
+        // What a command wrote to the host's file since the search is in `base` by now, and must not pass for known.
+        if self.was_uncovered {
+            self.suspect.extend(&self.searched.harmful_changes(&base, &is_safe) - &written);
         }
+        (self.searched, self.base, self.held) = (base.clone(), base, held);
         Ok(())
     }
 }

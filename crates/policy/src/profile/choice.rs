@@ -44,7 +44,7 @@ pub fn choose(spec: &Spec, config_dir: &Path, workspace: Option<&Path>) -> Resul
     }
     let Some(workspace) = workspace else { return fallback(config_dir, None) };
     let name = |top: &Path| top.join(PROJECT_FILE).display().to_string();
-    match standing(workspace, config_dir) {
+    match standing(workspace, config_dir)? {
         Standing::Absent => fallback(config_dir, Some(workspace)),
         Standing::Trusted(chain) => Ok(Choice::new(name(workspace), chain)),
         Standing::Ignored(warning) => {
@@ -87,7 +87,7 @@ fn fallback(config_dir: &Path, workspace: Option<&Path>) -> Result<Choice> {
     Ok(Choice::new(name, Chain::starting_with(File::read(path)?, config_dir, workspace)?))
 }
 
-fn standing<'a>(workspace: &'a Path, config_dir: &Path) -> Standing<'a> {
+fn standing<'a>(workspace: &'a Path, config_dir: &Path) -> Result<Standing<'a>> {
     let (store, path) = (Store::in_state_directory(), workspace.join(PROJECT_FILE));
     let is_there = path.symlink_metadata().is_ok();
     let trust = |top: &Path| format!("sbx trust --workspace {}", text::quote(&top.to_string_lossy()));
@@ -97,17 +97,20 @@ fn standing<'a>(workspace: &'a Path, config_dir: &Path) -> Standing<'a> {
     let (top, trusted) = match nearest {
         Some((top, Ok(trusted))) => (top, trusted),
         Some((top, Err(error))) => {
-            let advice = format!("nothing counts as trusted there until `{}` succeeds", trust(top));
-            return Standing::Ignored(error.advise(advice).message);
+            // What was trusted may have had restrictions.
+            let trust = trust(top);
+            return Err(error.advise(format!("`{trust}` trusts the file again, and `{trust} --revoke` forgets it")));
         }
         None if is_there => {
             let (path, trust) = (path.display(), trust(workspace));
-            return Standing::Ignored(format!("{path} is not trusted, so it is not used; `{trust}` shows it and asks"));
+            return Ok(Standing::Ignored(format!(
+                "{path} is not trusted, so it is not used; `{trust}` shows it and asks"
+            )));
         }
-        None => return Standing::Absent,
+        None => return Ok(Standing::Absent),
     };
     if top == workspace && project::is_unchanged(&trusted, workspace, config_dir) {
-        return Standing::Trusted(trusted);
+        return Ok(Standing::Trusted(trusted));
     }
     let (path, trust) = (path.display(), trust(workspace));
     let above = top.join(PROJECT_FILE);
@@ -129,7 +132,7 @@ fn standing<'a>(workspace: &'a Path, config_dir: &Path) -> Standing<'a> {
             ),
         ),
     };
-    Standing::Lapsed { trusted, top, warning: format!("{what}, so only its trusted restrictions apply; {advice}") }
+    Ok(Standing::Lapsed { trusted, top, warning: format!("{what}, so only its trusted restrictions apply; {advice}") })
 }
 
 /// A variable of the caller's. As elsewhere, the daemon's own stand in for a client that sends none.

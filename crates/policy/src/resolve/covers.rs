@@ -77,6 +77,11 @@ impl<'a> Resolver<'a> {
             return Ok(());
         }
         let view = &mut self.resolved.view;
+        // A shell's start-up file can be a link into a directory on PATH, and is not to come in that way.
+        let is_start_up = path.parent() == Some(&view.home) && found.path != path;
+        let is_unasked = view.grant(&found.path).is_some_and(|grant| grant.kind == GrantKind::Toolchain);
+        let kind =
+            if kind == CoverKind::DefaultProtect && is_start_up && is_unasked { CoverKind::DefaultHide } else { kind };
         let at = view.grants.iter().find(|grant| grant.path == found.path).map(|grant| grant.kind);
         let inside = |grant: &Grant| grant.path.starts_with(&found.path);
         let writable = view.grant(&found.path).into_iter().chain(view.grants.iter().filter(|grant| inside(grant)));

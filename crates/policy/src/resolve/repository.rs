@@ -61,10 +61,13 @@ impl Resolver<'_> {
             let config = dir.join("config");
             let copy = ConfigCopy::new(&config, self.resolved.config_copies.len());
             let named = copy.iter().flat_map(|(copy, _)| git::steering_files(copy.base(), dir, &self.caller.home));
-            for path in ["hooks", "config", "config.worktree"].map(|name| dir.join(name)).into_iter().chain(named) {
+            for path in
+                ["hooks", "config", "config.worktree", "commondir"].map(|name| dir.join(name)).into_iter().chain(named)
+            {
                 // Another file's content chose some of these, so the host is not asked about places that no command sees.
                 if self.resolved.view.is_from_host(&path) {
                     self.cover(&path, CoverKind::DefaultProtect)?;
+                    self.resolved.view.git_files.push(path);
                 }
             }
             if let Some((copy, content)) = copy.filter(|(_, content)| !has_copy && content.len() <= room)

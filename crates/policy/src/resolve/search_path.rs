@@ -9,8 +9,8 @@ use rustix::fs::FileType;
 
 use super::Resolver;
 use super::covers::Wanted;
-use crate::paths::{self, Opened};
-use crate::view::{GrantKind, TEMPORARY};
+use crate::paths::{self, Link, Opened};
+use crate::view::{GrantKind, SECRETS_IN_HOME, TEMPORARY};
 use crate::{host_mounts, limits};
 
 /// What the programs in `PREFIX/bin` load from `PREFIX`.
@@ -55,6 +55,18 @@ impl Resolver<'_> {
 impl Search<'_, '_> {
     fn programs(&mut self, dir: &Path) {
         let Some(found) = self.open(dir).filter(|found| found.kind() == Some(FileType::Directory)) else { return };
+        // A directory of another project's can be on PATH, and a command there could have made it a link.
+        let is_diverted = |link: &Link| {
+            link.at.file_name() == dir.file_name()
+                && dir.file_name() != found.path.file_name()
+                && link
+                    .at
+                    .parent()
+                    .is_none_or(|parent| parent != self.resolver.caller.home && !parent.ends_with(".local"))
+        };
+        if found.links.iter().any(is_diverted) {
+            return;
+        }
         let dir = found.path.clone();
         self.prefix(&dir);
         self.show(found);
@@ -107,12 +119,14 @@ impl Search<'_, '_> {
         }
         let is_installation = INSTALLATIONS.iter().any(|mark| self.open(&prefix.join(mark)).is_some());
         for name in if is_installation { &[""] } else { &BESIDE_BIN[..] } {
-            self.open(&prefix.join(name)).into_iter().for_each(|found| self.show(found));
+            let found = self.open(&prefix.join(name)).filter(|found| found.path.starts_with(prefix));
+            found.into_iter().for_each(|found| self.show(found));
         }
     }
 
     fn show(&mut self, found: Opened) {
-        let is_too_wide = self.is_too_wide(&found.path);
+        let has_secrets = |dir| self.resolver.caller.home.join(dir).starts_with(&found.path);
+        let is_too_wide = self.is_too_wide(&found.path) || SECRETS_IN_HOME.into_iter().any(has_secrets);
         let resolver = &mut *self.resolver;
         if resolver.resolved.view.is_from_host(&found.path) {
             resolver.resolved.links.extend(found.links);

@@ -9,7 +9,7 @@ use sandbox_core::plan::MountKind;
 use sandbox_core::sys;
 use sandbox_core::text_file::read_text;
 use sandboxd_protocol::Result;
-use sandboxd_settings::{Caller, FilteredFile, Source};
+use sandboxd_settings::{Caller, FilteredFile, Source, has_secret, holds_a_secret};
 
 use super::Resolver;
 use super::covers::Wanted;
@@ -34,7 +34,7 @@ impl Resolver<'_> {
             let before = self.resolved.view.grants.len();
             self.grant_toolchain(path)?;
             if self.resolved.view.grants.len() > before {
-                self.hide_private_keys(path)?;
+                self.hide_secrets(path)?;
             }
         }
         let has_hosts = self.resolved.view.is_from_host(&self.caller.home.join(".gitconfig"));
@@ -75,13 +75,23 @@ impl Resolver<'_> {
         Ok(Source { text, is_trusted: !is_writable && !found.path.starts_with(&view.workspace) })
     }
 
-    /// People keep keys in the directories of their certificates.
-    fn hide_private_keys(&mut self, dir: &Path) -> Result<()> {
-        for entry in dir.read_dir().into_iter().flatten().flatten().take(limits::PROGRAMS) {
-            if entry.file_type().is_ok_and(|kind| kind.is_file())
-                && read_text(&entry.path()).is_ok_and(|text| text.contains("PRIVATE KEY-----"))
-            {
-                self.cover(&entry.path(), CoverKind::DefaultHide)?;
+    /// People keep keys beside their certificates, and tokens in their hooks.
+    fn hide_secrets(&mut self, top: &Path) -> Result<()> {
+        let (mut waiting, mut left) = (vec![top.to_owned()], limits::PROGRAMS);
+        while let Some(dir) = waiting.pop() {
+            for entry in dir.read_dir().into_iter().flatten().flatten().take(left) {
+                left -= 1;
+                match entry.file_type() {
+                    Ok(kind) if kind.is_dir() && entry.file_name() != ".git" => waiting.push(entry.path()),
+                    Ok(kind) if kind.is_file() && read_text(&entry.path()).is_ok_and(|text| has_secret(&text)) => {
+                        self.cover(&entry.path(), CoverKind::DefaultHide)?;
+                        // Nothing misses a key, but git skips a hook.
+                        let is_needed = !read_text(&entry.path()).is_ok_and(|text| text.starts_with("-----BEGIN"));
+                        let is_hidden = !self.resolved.view.grant(&entry.path()).is_some_and(|it| it.kind.is_named());
+                        self.resolved.warnings.extend((is_needed && is_hidden).then(|| holds_a_secret(&entry.path())));
+                    }
+                    _ => {}
+                }
             }
         }
         Ok(())

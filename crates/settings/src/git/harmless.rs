@@ -55,7 +55,7 @@ pub fn is_harmless(key: &Key, values: &[Option<String>], config: &Values, is_saf
         })
     };
     let kinds: [(&Patterns, &dyn Fn(&str) -> bool); 6] = [
-        (&KEYS.word, &|word| has_only(word, "-_.,:= ")),
+        (&KEYS.word, &|word| has_only(word, "-_.,: ")),
         (&KEYS.text, &|text| !text.contains(|c: char| is_odd(c) && c != '\n' && c != '\t')),
         (&KEYS.reference, &is_reference),
         (&KEYS.remote, &|remote| remote == "." || (is_name(remote) && has_url(remote))),
@@ -71,9 +71,10 @@ pub fn is_harmless(key: &Key, values: &[Option<String>], config: &Values, is_saf
     })
 }
 
-/// A control character, or what stands for a byte that is not UTF-8.
+/// A control character, what stands for a byte that is not UTF-8, or what starts a section or a value. The host's file is
+/// written in place, so a git that reads it just then could start to parse in the middle of a line.
 fn is_odd(character: char) -> bool {
-    character.is_control() || character == char::REPLACEMENT_CHARACTER
+    character.is_control() || matches!(character, char::REPLACEMENT_CHARACTER | '[' | '=')
 }
 
 fn has_only(text: &str, punctuation: &str) -> bool {
@@ -89,7 +90,7 @@ fn is_reference(name: &str) -> bool {
     (1..=NAME_BYTES).contains(&name.len())
         && !name.starts_with(['-', '/'])
         && !name.contains("..")
-        && !name.contains(|c: char| is_odd(c) || "~^:?*[\\".contains(c))
+        && !name.contains(|c: char| is_odd(c) || "~^:?*\\".contains(c))
 }
 
 /// `SCHEME://[USER@]HOST[:PORT]/PATH` or `[USER@]HOST:PATH`. Any other scheme names a program for git to run.

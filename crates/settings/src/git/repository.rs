@@ -17,6 +17,8 @@ pub struct Base {
     host: Values,
     /// The URLs that this sandbox gave the host, and so may change again.
     own_urls: BTreeSet<Key>,
+    /// The remotes of the branches that had an upstream at the start.
+    upstreams: BTreeSet<Key>,
 }
 
 pub struct Merged {
@@ -27,8 +29,8 @@ pub struct Merged {
     pub base: Base,
     /// The keys that differ in the copy and stay there.
     pub held: BTreeSet<String>,
-    /// The keys that have changed in the host's file, and are not harmless.
-    pub changed_on_host: BTreeSet<String>,
+    /// The keys that go to the host.
+    pub written: BTreeSet<String>,
 }
 
 /// Which file could not be merged, and why. The reason quotes nothing from it.
@@ -41,7 +43,9 @@ pub enum Unusable {
 impl Base {
     /// For a copy that starts with the host's content.
     pub fn new(host: &[u8]) -> Result<Self, String> {
-        Ok(Self { host: Document::parse(host)?.values(), own_urls: BTreeSet::new() })
+        let host = Document::parse(host)?.values();
+        let upstreams = host.keys().filter(|key| key.section == "branch" && key.name == "remote").cloned().collect();
+        Ok(Self { host, own_urls: BTreeSet::new(), upstreams })
     }
 
     /// The values of `section.name`, in any subsection.
@@ -56,13 +60,22 @@ impl Base {
         self.host.keys().filter(|key| !is_usual(key)).map(label).collect()
     }
 
+    /// The keys that differ in `later`, in a way that no sandbox's copy may change them.
+    pub fn harmful_changes(&self, later: &Self, is_safe: IsSafeRepository<'_>) -> BTreeSet<String> {
+        let is_harmful = |key: &&Key| {
+            !is_harmless(key, of(&later.host, key), &later.host, is_safe)
+                || (is_url(key) && self.host.contains_key(key))
+        };
+        differing(&self.host, &later.host).iter().filter(is_harmful).map(label).collect()
+    }
+
     /// Where both have changed a key, the host wins.
     pub fn merge(&self, host: &[u8], copy: &[u8], is_safe: IsSafeRepository<'_>) -> Result<Merged, Unusable> {
         let mut host = Document::parse(host).map_err(Unusable::Host)?;
         let mut copy = Document::parse(copy).map_err(Unusable::Copy)?;
         let (mut on_host, in_copy, mut own_urls) = (host.values(), copy.values(), self.own_urls.clone());
-        let (mut changed_on_host, mut held) = (BTreeSet::new(), BTreeSet::new());
-        let (mut is_host_changed, mut is_copy_changed) = (false, false);
+        let (mut held, mut written) = (BTreeSet::new(), BTreeSet::new());
+        let mut is_copy_changed = false;
 
         let from_host = differing(&self.host, &on_host);
         for key in &from_host {
@@ -72,9 +85,6 @@ impl Base {
                 is_copy_changed = true;
             }
             own_urls.remove(key);
-            if !is_harmless(key, values, &on_host, is_safe) || (is_url(key) && self.host.contains_key(key)) {
-                changed_on_host.insert(label(key));
-            }
         }
 
         let mut from_copy =
@@ -88,12 +98,16 @@ impl Base {
             let values = of(&in_copy, &key);
             let is_hosts_url = is_url(&key) && on_host.contains_key(&key) && !own_urls.contains(&key);
             let follows_held = ["url", "remote"].iter().any(|first| held.contains(&key.sibling(first)));
-            if is_hosts_url || follows_held || !is_harmless(&key, values, &on_host, is_safe) {
+            let is_own = |remote: &Option<String>| {
+                own_urls.iter().any(|url| url.section == "remote" && url.subsection == *remote)
+            };
+            let is_diverted = key.name == "remote" && self.upstreams.contains(&key) && values.iter().any(is_own);
+            if is_hosts_url || is_diverted || follows_held || !is_harmless(&key, values, &on_host, is_safe) {
                 held.insert(key);
                 continue;
             }
             host.set(&key, values);
-            is_host_changed = true;
+            written.insert(label(&key));
             own_urls.extend(is_url(&key).then(|| key.clone()));
             if values.is_empty() {
                 on_host.remove(&key)
@@ -102,11 +116,11 @@ impl Base {
             };
         }
         Ok(Merged {
-            host: is_host_changed.then(|| host.write()).transpose().map_err(Unusable::Host)?,
+            host: (!written.is_empty()).then(|| host.write()).transpose().map_err(Unusable::Host)?,
             copy: is_copy_changed.then(|| copy.write()).transpose().map_err(Unusable::Copy)?,
-            base: Self { host: on_host, own_urls },
+            base: Self { host: on_host, own_urls, upstreams: self.upstreams.clone() },
             held: held.iter().map(label).collect(),
-            changed_on_host,
+            written,
         })
     }
 }

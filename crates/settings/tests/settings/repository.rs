@@ -64,6 +64,7 @@ fn other_changes_are_held() {
         "[submodule \"../a\"]\nurl = https://b.test/",
         "[user]\nname = \"a\u{1b}b\"",
         "[user]\nname",
+        "[user]\nname = [core]pager=x",
     ];
     let urls = urls.map(|url| format!("[remote \"b\"]\nurl = {url}\nfetch = +refs/heads/*:refs/remotes/b/*"));
     for added in urls.iter().map(String::as_str).chain(others) {
@@ -73,6 +74,15 @@ fn other_changes_are_held() {
     let emptied = merge(HOST, HOST, "");
     assert_eq!(Vec::from_iter(emptied.held), ["core.bare", "remote.origin.fetch", "remote.origin.url"]);
     assert!(emptied.host.is_none());
+}
+
+#[test]
+fn an_upstream_is_not_moved_to_a_remote_that_the_sandbox_added() {
+    let host = format!("{HOST}[branch \"main\"]\n\tremote = origin\n");
+    let merged =
+        merge(&host, &host, &format!("{HOST}[branch \"main\"]\nremote = b\n[remote \"b\"]\nurl = https://b.test/"));
+    assert_eq!(text(merged.host), format!("{host}[remote \"b\"]\n\turl = https://b.test/\n"));
+    assert_eq!(Vec::from_iter(merged.held), ["branch.main.remote"]);
 }
 
 #[test]
@@ -90,7 +100,8 @@ fn the_hosts_changes_reach_the_copy_and_win() {
     let copy = Base::new(&merged.copy.unwrap()).unwrap();
     let value = |section, name| Vec::from_iter(copy.values(section, name));
     assert_eq!([value("user", "name"), value("alias", "a"), value("core", "hookspath")], [["host"], ["!b"], ["x"]]);
-    assert_eq!((merged.host, Vec::from_iter(merged.changed_on_host)), (None, vec!["alias.a".to_owned()]));
+    let harmful = Base::new(HOST.as_bytes()).unwrap().harmful_changes(&merged.base, &|_| false);
+    assert_eq!((merged.host, Vec::from_iter(harmful)), (None, vec!["alias.a".to_owned()]));
 }
 
 #[test]

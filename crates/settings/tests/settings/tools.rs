@@ -189,3 +189,21 @@ fn variables_are_filtered_as_settings_are() {
     }
     assert_eq!(settings.shown, [home.path("ca.pem")]);
 }
+
+#[test]
+fn a_registry_is_kept_or_its_loss_is_told() {
+    let azure = "registry=https://a.test/org/0f8fad5b-d9cb-469f-a165-70867728950e/_packaging/feed/npm/registry/\n";
+    assert_eq!(Home::with(&[(".npmrc", azure)]).copy(".npmrc"), azure);
+    for token in ["aBcdefghijKlmnop", "abcdefghijklmn42"] {
+        let settings = Home::with(&[(".npmrc", &format!("registry=https://a.test/{token}/org/"))]).read();
+        assert!(!format!("{settings:?}").contains(token) && settings.warnings[0].contains("registry is left out"));
+    }
+}
+
+#[test]
+fn a_file_has_a_secret_only_if_it_has_the_thing_itself() {
+    let secrets = ["T=ghp_0123456789abcdefghij", "https://a:b@a.test/", "curl -H 'Authorization: Bearer a'"];
+    let patterns =
+        ["grep -E 'AKIA[0-9A-Z]{16}|ghp_|PRIVATE KEY-----'", "https://a:$T@a.test/", "Authorization: Bearer $T"];
+    assert_eq!([secrets, patterns].map(|texts| texts.map(sandboxd_settings::has_secret)), [[true; 3], [false; 3]]);
+}
