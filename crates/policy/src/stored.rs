@@ -53,6 +53,7 @@ impl CacheWrites {
                 at: grant.path.clone(),
                 upper: scratch::place(plan, &grant.path)?,
                 skipped: skipped.collect(),
+                shows_host: grant.kind == GrantKind::Cache,
             })
         });
         Some(Self { workspace: view.workspace.clone(), written: written.collect(), room })
@@ -60,18 +61,27 @@ impl CacheWrites {
 
     /// Whether it is plain that nothing was written. This never waits for a disk.
     pub fn is_empty(&self, scratch: BorrowedFd<'_>) -> bool {
-        self.written.iter().all(|Written { at, upper, skipped }| {
-            let is_mount_point = |name: &PathBuf| skipped.contains(&at.join(name));
-            match paths::open_beneath(scratch, upper, OFlags::RDONLY | OFlags::DIRECTORY) {
-                Ok(dir) => scratch::names(dir).all(|name| is_mount_point(&name)),
-                Err(cause) => cause == rustix::io::Errno::NOENT,
-            }
-        })
+        self.written.iter().all(|Written { at, upper, skipped, .. }| has_only_skipped(scratch, upper, at, skipped))
     }
 
     /// This blocks. No command may be left running.
     pub fn keep(&self, scratch: BorrowedFd<'_>) -> Result<()> {
         caches::keep(Path::new(STATE), &self.workspace, scratch, &self.written, self.room)
+    }
+}
+
+/// Whether `upper`, which holds the writes to `at`, has nothing but `skipped` paths, such as mount points, and the
+/// directories that lead to them.
+fn has_only_skipped(scratch: BorrowedFd<'_>, upper: &Path, at: &Path, skipped: &[PathBuf]) -> bool {
+    let is_skipped = |name: PathBuf| {
+        let path = at.join(&name);
+        skipped.contains(&path)
+            || skipped.iter().any(|it| it.starts_with(&path))
+                && has_only_skipped(scratch, &upper.join(name), &path, skipped)
+    };
+    match paths::open_beneath(scratch, upper, OFlags::RDONLY | OFlags::DIRECTORY) {
+        Ok(dir) => scratch::names(dir).all(is_skipped),
+        Err(cause) => cause == rustix::io::Errno::NOENT,
     }
 }
 

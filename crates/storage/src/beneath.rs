@@ -19,6 +19,8 @@ pub struct Status {
     pub size: u64,
     pub allocated: u64,
     pub modified: Timespec,
+    /// The change time, in seconds and nanoseconds.
+    pub changed: (i64, i64),
     pub is_whiteout: bool,
 }
 
@@ -27,7 +29,7 @@ impl Status {
         Ok(Self::at(file, "")?.ok_or(Errno::NOENT)?)
     }
 
-    /// `name` is a single name. `None` if there is no such.
+    /// `name` is a single name, unless `parent` is the host's. `None` if there is no such.
     pub fn at(parent: impl AsFd, name: impl AsRef<OsStr>) -> io::Result<Option<Self>> {
         let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
         let stat = match fs::statx(parent, name.as_ref(), flags, StatxFlags::BASIC_STATS) {
@@ -41,12 +43,18 @@ impl Status {
             size: stat.stx_size,
             allocated: stat.stx_blocks.saturating_mul(512),
             modified: Timespec { tv_sec: stat.stx_mtime.tv_sec, tv_nsec: stat.stx_mtime.tv_nsec.into() },
+            changed: (stat.stx_ctime.tv_sec, stat.stx_ctime.tv_nsec.into()),
             is_whiteout: kind == FileType::CharacterDevice && (stat.stx_rdev_major, stat.stx_rdev_minor) == (0, 0),
         }))
     }
 
     pub fn is_dir(&self) -> bool {
         self.kind == FileType::Directory
+    }
+
+    /// Whether it has all that an overlay preserves when it copies `other` up, so that nothing has written to it since.
+    pub fn is_copy_of(&self, other: &Self) -> bool {
+        (self.kind, self.mode, self.size, self.modified) == (other.kind, other.mode, other.size, other.modified)
     }
 
     pub fn modified_time(&self) -> SystemTime {

@@ -3,11 +3,12 @@
 //! Each workspace has a slot in `caches`, named by a hash of its path. The slot's `files` mirrors the sandbox's paths,
 //! and is a lower layer of the overlays that sandboxes see. `staging` exists only while it is being changed.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{self, OFlags};
+use rustix::fs::{self, Mode, OFlags, ResolveFlags};
 use sandboxd_layers::remove_all;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
@@ -19,6 +20,7 @@ use crate::item::{Item, Kind};
 use crate::limits::{DISK_RESERVE_BYTES, MAX_IDLE, MAX_TOTAL_BYTES};
 pub use crate::scan::Written;
 use crate::scan::{self, Directory};
+use crate::shadows::{self, Watched};
 use crate::slot::{FILES, Record, Slot, Writer};
 use crate::{measure, merge, stage};
 
@@ -28,7 +30,13 @@ const KEEP: &str = "keep this workspace's caches";
 
 /// One workspace's caches. They are not pruned while this exists.
 #[derive(Debug)]
-pub struct Caches(Slot);
+pub struct Caches {
+    slot: Slot,
+    watched: WatchedCaches,
+}
+
+/// By the path of each of the host's caches. One that is missing has yet to be compared with what is kept.
+type WatchedCaches = BTreeMap<String, Watched>;
 
 #[derive(Serialize, Deserialize)]
 struct Meta {
@@ -36,29 +44,51 @@ struct Meta {
     workspace: String,
     /// What `files` counts for against the room.
     bytes: u64,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    watched: WatchedCaches,
 }
 
 impl Caches {
     /// Notes that they are in use. `None` if the workspace has none, or they cannot be read.
     pub fn open(state: &Path, workspace: &Path) -> Option<Self> {
         let slot = Slot::open(state.join(CACHES).join(key(workspace))).ok()??;
-        (slot.start_using().ok()? && matches!(slot.load::<Meta>(), Ok(Record::Found(_)))).then(|| {
-            slot.touch();
-            Self(slot)
-        })
+        let (true, Record::Found(Meta { watched, .. })) = (slot.start_using().ok()?, slot.load().ok()?) else {
+            return None;
+        };
+        slot.touch();
+        Some(Self { slot, watched })
     }
 
     /// The directory that holds what is kept for the sandbox's path `at`, if anything is. An `O_PATH` descriptor.
     pub fn dir(&self, at: &Path) -> Option<OwnedFd> {
-        let path: PathBuf = [FILES.as_ref()].into_iter().chain(beneath::split(at)?).collect();
-        beneath::open(&self.0, path, OFlags::PATH | OFlags::DIRECTORY).ok()
+        kept_dir(&self.slot, at)
+    }
+
+    /// As [`Self::dir`], for a layer over the host's directory `host`. First removes the files that would hide newer
+    /// ones there.
+    pub fn dir_over(&self, at: &Path, host: BorrowedFd<'_>) -> Option<OwnedFd> {
+        let kept = self.dir(at)?;
+        if !self.watched.get(&*at.to_string_lossy()).is_some_and(|watched| watched.is_unchanged(host)) {
+            // A failure, as on a full disk, must not stop the start. The next one compares again.
+            let _ = self.drop_stale(at, kept.as_fd(), host);
+        }
+        Some(kept)
+    }
+
+    fn drop_stale(&self, at: &Path, kept: BorrowedFd<'_>, host: BorrowedFd<'_>) -> io::Result<()> {
+        let Some(writer) = self.slot.wait_to_write()? else { return Ok(()) };
+        let Record::Found(mut meta) = self.slot.load::<Meta>()? else { return Ok(()) };
+        let (watched, freed) = shadows::drop_stale(kept, host);
+        meta.bytes = meta.bytes.saturating_sub(freed);
+        meta.watched.insert(at.to_string_lossy().into(), watched);
+        self.slot.save(&writer, &meta)
     }
 }
 
 impl Drop for Caches {
     /// A sandbox may have run for weeks.
     fn drop(&mut self) {
-        self.0.touch();
+        self.slot.touch();
     }
 }
 
@@ -70,16 +100,22 @@ pub fn keep(state: &Path, workspace: &Path, tmpfs: BorrowedFd<'_>, written: &[Wr
     if room == 0 {
         return Ok(());
     }
-    let (root, key) = (scan::scan(tmpfs, written)?, || key(workspace));
-    if !(root.has_content() || root.has_removals() && state.join(CACHES).join(key()).exists()) {
+    let key = key(workspace);
+    let (before, mut watched) = (Slot::open(state.join(CACHES).join(&key)).step(KEEP)?, WatchedCaches::new());
+    let root = scan::scan(tmpfs, written, |Written { at, shows_host, .. }, changes| {
+        let kept = before.as_ref().and_then(|slot| kept_dir(slot, at));
+        let more = shadows::trim(changes, kept, shows_host.then(|| host_dir(at)).flatten());
+        watched.extend(shows_host.then(|| (at.to_string_lossy().into(), more)));
+    })?;
+    if !(root.has_content() || root.has_removals() && before.is_some()) {
         return Ok(());
     }
     if root.charge() > room {
         let cause = format!("the {} that the sandbox wrote pass their room of {}", mib(root.charge()), mib(room));
         return Err(not_kept(&cause, "raise `limits.caches`"));
     }
-    let (slot, writer) = Slot::open_to_write(state, CACHES, &key()).step(KEEP)?;
-    add(&slot, &writer, workspace, &root, room)?;
+    let (slot, writer) = Slot::open_to_write(state, CACHES, &key).step(KEEP)?;
+    add(&slot, &writer, workspace, &root, watched, room)?;
     // The lock is held meanwhile, so that what was just kept is not what goes.
     expire(state);
     Ok(())
@@ -128,19 +164,39 @@ pub(crate) fn list(state: &Path) -> Result<Vec<Item>> {
     Slot::all(state.join(CACHES)).and_then(|slots| slots.filter_map(item).collect()).step("list the caches")
 }
 
-fn add(slot: &Slot, writer: &Writer, workspace: &Path, root: &Directory, room: u64) -> Result<()> {
-    let recorded = match slot.load::<Meta>().step(KEEP)? {
+fn kept_dir(slot: &Slot, at: &Path) -> Option<OwnedFd> {
+    let path: PathBuf = [FILES.as_ref()].into_iter().chain(beneath::split(at)?).collect();
+    beneath::open(slot, path, OFlags::PATH | OFlags::DIRECTORY).ok()
+}
+
+/// Only the status of its files is read.
+fn host_dir(at: &Path) -> Option<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    fs::openat2(fs::CWD, at, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).ok()
+}
+
+fn add(
+    slot: &Slot,
+    writer: &Writer,
+    workspace: &Path,
+    root: &Directory,
+    mut new: WatchedCaches,
+    room: u64,
+) -> Result<()> {
+    let (recorded, mut watched) = match slot.load::<Meta>().step(KEEP)? {
         Record::Later(version) => {
             return Err(Error::unsupported(format!(
                 "this workspace's caches have format {version}; use a newer sandboxd"
             )));
         }
-        Record::Found(meta) if Status::at(slot, STAGING).step(KEEP)?.is_none() => Some(meta.bytes),
+        Record::Found(meta) if Status::at(slot, STAGING).step(KEEP)?.is_none() => (Some(meta.bytes), meta.watched),
         // The last change was interrupted, or there was none.
-        _ => None,
+        _ => (None, WatchedCaches::new()),
     };
     let stored = recorded.unwrap_or_else(|| measure::tree(slot, FILES, measure::charge));
-    let save = |bytes| slot.save(writer, &Meta { workspace: workspace.to_string_lossy().into(), bytes });
+    let save_with =
+        |bytes, watched| slot.save(writer, &Meta { workspace: workspace.to_string_lossy().into(), bytes, watched });
+    let save = |bytes| save_with(bytes, WatchedCaches::new());
     if recorded.is_none() {
         remove_all(slot, STAGING).and_then(|()| save(stored)).step(KEEP)?;
     }
@@ -166,7 +222,9 @@ fn add(slot: &Slot, writer: &Writer, workspace: &Path, root: &Directory, room: u
     // A failed copy has changed nothing yet, and must not hold on to the last space of a full disk.
     stage::stage(root, staging.as_fd(), FILES).inspect_err(|_| drop(remove_all(slot, STAGING))).step(KEEP)?;
     merge::merge(root, staging.as_fd(), slot.as_fd(), FILES).step(KEEP)?;
-    save(bytes).and_then(|()| remove_all(slot, STAGING)).step(KEEP)
+    // A sandbox that did not see a host's cache may have written beneath its path, so that one is compared again.
+    watched.retain(|at, watched| new.remove(at).map(|more| watched.add(more)).is_some());
+    save_with(bytes, watched).and_then(|()| remove_all(slot, STAGING)).step(KEEP)
 }
 
 /// Removes all the content, and calls `record` once it is out of sight. False if it is in use.
@@ -184,7 +242,7 @@ fn sweep_staging(slot: &Slot) -> io::Result<()> {
         && let Some(writer) = slot.try_to_write()?
         && let Record::Found(meta) = slot.load::<Meta>()?
     {
-        slot.save(&writer, &Meta { bytes: measure::tree(slot, FILES, measure::charge), ..meta })?;
+        slot.save(&writer, &measured(slot, meta.workspace))?;
         remove_all(slot, STAGING)?;
     }
     Ok(())
@@ -200,14 +258,17 @@ fn summary(slot: &Slot) -> io::Result<Option<Meta>> {
     Ok(match slot.load()? {
         Record::Found(meta) => Some(meta),
         Record::Later(_) => None,
-        Record::Missing | Record::Damaged => {
-            Some(Meta { workspace: slot.name(), bytes: measure::tree(slot, FILES, measure::charge) })
-        }
+        Record::Missing | Record::Damaged => Some(measured(slot, slot.name())),
     })
 }
 
+/// A record for content that may not match the stored one.
+fn measured(slot: &Slot, workspace: String) -> Meta {
+    Meta { workspace, bytes: measure::tree(slot, FILES, measure::charge), watched: WatchedCaches::new() }
+}
+
 fn item(slot: &Slot) -> io::Result<Option<Item>> {
-    let Some(Meta { workspace: name, bytes }) = summary(slot)? else { return Ok(None) };
+    let Some(Meta { workspace: name, bytes, .. }) = summary(slot)? else { return Ok(None) };
     Ok(Some(Item { kind: Kind::Cache, name, bytes, last_used: slot.last_used()?, is_in_use: slot.is_in_use()? }))
 }
 

@@ -12,6 +12,7 @@ mod measure;
 mod merge;
 mod scan;
 mod settings;
+mod shadows;
 mod slot;
 mod stage;
 

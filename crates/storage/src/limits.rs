@@ -18,6 +18,12 @@ pub const MAX_ENTRIES: usize = 500_000;
 pub const MAX_MEASURED_DEPTH: usize = 2 * MAX_DEPTH;
 /// Names that count towards one size: some seconds of work.
 pub const MAX_MEASURED_ENTRIES: usize = 4_000_000;
+/// Files with a shadow that a start looks at in each of the host's caches, at about a microsecond each.
+pub const MAX_WATCHED_FILES: usize = 64;
+/// The same for directories: enough for the top levels, where a tool's every download leaves a trace.
+pub const MAX_WATCHED_DIRECTORIES: usize = 32;
+/// Kept names that a start compares with one of the host's caches after that has changed: under a second of work.
+pub const MAX_COMPARED_ENTRIES: usize = 100_000;
 /// Up to this many new files and directories are synced one by one. For more, one sync of the whole filesystem is
 /// faster, though it also waits for what other programs wrote.
 pub const MAX_SINGLE_SYNCS: usize = 64;

@@ -29,6 +29,8 @@ pub struct Written {
     pub upper: PathBuf,
     /// Paths in the sandbox, beneath `at`, that are not kept.
     pub skipped: Vec<PathBuf>,
+    /// Whether the sandbox saw the host's directory at the same path beneath its own files.
+    pub shows_host: bool,
 }
 
 pub enum Change {
@@ -90,8 +92,12 @@ impl Directory {
     }
 }
 
-/// Returns the sandbox's root.
-pub fn scan(tmpfs: BorrowedFd<'_>, written: &[Written]) -> Result<Directory> {
+/// Returns the sandbox's root. `trim` can take changes to each cache directory out first.
+pub fn scan(
+    tmpfs: BorrowedFd<'_>,
+    written: &[Written],
+    mut trim: impl FnMut(&Written, &mut BTreeMap<OsString, Change>),
+) -> Result<Directory> {
     let mut root = Directory::default();
     let mut entries_left = MAX_ENTRIES;
     for cache in written {
@@ -105,7 +111,8 @@ pub fn scan(tmpfs: BorrowedFd<'_>, written: &[Written]) -> Result<Directory> {
         let inner = written.iter().map(|other| &other.at);
         let skipped = cache.skipped.iter().chain(inner).map(PathBuf::as_path).collect();
         let mut walk = Walk { at: &cache.at, skipped, entries_left: &mut entries_left };
-        let children = walk.children(upper.as_fd(), &cache.at, 0)?;
+        let mut children = walk.children(upper.as_fd(), &cache.at, 0)?;
+        trim(cache, &mut children);
         if !children.is_empty() {
             let top = names.into_iter().fold(&mut root, |directory, name| directory.child(name.into()));
             top.upper = Some(upper);

@@ -74,10 +74,15 @@ impl Slot {
             // It can be removed at any moment until we have the lock.
             let Some(directory) = beneath::make_directory(&slots, name).map(Some).or_else(missing)? else { continue };
             let slot = Self { directory, path: state.join(parent).join(name) };
-            if let Some(writer) = slot.lock_writers(FlockOperation::LockExclusive)? {
+            if let Some(writer) = slot.wait_to_write()? {
                 return Ok((slot, writer));
             }
         }
+    }
+
+    /// Waits for other writers. `None` if the slot has been removed.
+    pub fn wait_to_write(&self) -> io::Result<Option<Writer>> {
+        self.lock_writers(FlockOperation::LockExclusive)
     }
 
     /// `None` if there is another writer, or the slot has been removed.

@@ -1,7 +1,8 @@
 //! Finds or makes what a plan's mounts, links and files go on, without following any symbolic link.
 //!
 //! It makes things only in the sandbox's own directories. Some of those last, so a command may have put something else
-//! at the path. That is renamed, so that it neither stops the sandbox nor is lost.
+//! at the path. That is renamed, so that it neither stops the sandbox nor is lost. A directory on the way that a command
+//! has closed to its owner is opened again.
 
 use std::ffi::OsStr;
 use std::io;
@@ -14,6 +15,7 @@ use rustix::io::Errno;
 
 use super::mount_api::{self, is_dir};
 use crate::limits;
+use crate::sys::fd_path;
 
 pub struct MountPoints<'a> {
     root: BorrowedFd<'a>,
@@ -55,7 +57,7 @@ impl<'a> MountPoints<'a> {
     }
 
     pub fn seed(&self, path: &Path, content: &[u8]) -> io::Result<()> {
-        let (dir, name) = self.own_parent(path)?;
+        let (dir, name) = self.own_parent(path)?.ok_or(Errno::NOENT)?;
         match mount_api::create_file(dir.as_fd(), name, 0o644, content) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 move_aside(dir.as_fd(), name)?;
@@ -71,15 +73,17 @@ impl<'a> MountPoints<'a> {
         fits: &dyn Fn(BorrowedFd<'_>) -> io::Result<bool>,
         make: &dyn Fn(BorrowedFd<'_>, &OsStr) -> io::Result<()>,
     ) -> io::Result<OwnedFd> {
-        match self.open(path) {
+        let can_be_mended = |error: &io::Error| {
+            matches!(Errno::from_io_error(error), Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::ACCESS))
+        };
+        let missing = match self.open(path) {
             Ok(found) if fits(found.as_fd())? => return Ok(found),
-            Err(error) if !matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP)) => {
-                return Err(error);
-            }
-            _ => {}
-        }
+            Ok(_) => Errno::NOENT.into(),
+            Err(error) if can_be_mended(&error) => error,
+            Err(error) => return Err(error),
+        };
         // Another sandbox with the same named home may be doing the same.
-        let (dir, name) = self.own_parent(path)?;
+        let (dir, name) = self.own_parent(path)?.ok_or(missing)?;
         for _ in 0..2 {
             match make(dir.as_fd(), name) {
                 Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
@@ -94,20 +98,29 @@ impl<'a> MountPoints<'a> {
         Err(Errno::EXIST.into())
     }
 
-    /// The parent directory of `path` and its last name. Fails unless that directory is the sandbox's own.
-    fn own_parent<'p>(&self, path: &'p Path) -> io::Result<(OwnedFd, &'p OsStr)> {
+    /// The parent directory of `path` and its last name. `None` unless that directory is the sandbox's own.
+    fn own_parent<'p>(&self, path: &'p Path) -> io::Result<Option<(OwnedFd, &'p OsStr)>> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
         let dir = self.dir(parent)?;
-        if self.own.contains(&mount_api::mount_id(dir.as_fd())?) { Ok((dir, name)) } else { Err(Errno::NOENT.into()) }
+        if !self.own.contains(&mount_api::mount_id(dir.as_fd())?) {
+            return Ok(None);
+        }
+        let mode = Mode::from_raw_mode(rustix::fs::fstat(&dir)?.st_mode);
+        if !mode.contains(Mode::WUSR | Mode::XUSR) {
+            rustix::fs::chmod(fd_path(dir.as_fd()), mode | Mode::RWXU)?;
+        }
+        Ok(Some((dir, name)))
     }
 }
 
-/// Renames to `NAME.~N~`, as `mv --backup=numbered` does.
+/// Renames to `NAME.~N~`, as `mv --backup=numbered` does. If a command has taken the small numbers, N is the time.
 fn move_aside(dir: BorrowedFd<'_>, name: &OsStr) -> io::Result<()> {
     let rename = |number| {
         let mut backup = name.to_owned();
         backup.push(format!(".~{number}~"));
         rustix::fs::renameat_with(dir, name, dir, backup, RenameFlags::NOREPLACE)
     };
-    Ok((1..=limits::BACKUPS).map(rename).find(|result| *result != Err(Errno::EXIST)).unwrap_or(Err(Errno::EXIST))?)
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+    let numbers = (1..=limits::BACKUPS as u128).chain([now]);
+    Ok(numbers.map(rename).find(|result| *result != Err(Errno::EXIST)).unwrap_or(Err(Errno::EXIST))?)
 }

@@ -43,7 +43,9 @@ impl Mounter<'_> {
         } else {
             ("redirect_dir", "nofollow")
         };
-        Ok(self.mount_over(lowers, layers.as_fd(), xattrs)?.ok())
+        // With `xino`, which some kernels default to, each new directory is marked opaque. It would then replace the one
+        // that another sandbox made meanwhile.
+        Ok(self.mount_over(lowers, layers.as_fd(), &[xattrs, ("xino", "off")])?.ok())
     }
 
     /// Stacks an overlay on `lower` whose changes go to `layers`, a detached mount of `upper` and `work`.
@@ -54,7 +56,7 @@ impl Mounter<'_> {
         // Before Linux 6.15 a layer must be mounted somewhere. The overlay covers it.
         mount_api::attach(layers, lower, "")?;
         let xattrs = if self.privilege == Privilege::Privileged { ("redirect_dir", "on") } else { USER_XATTRS };
-        self.mount_over(&[lower], layers, xattrs)?
+        self.mount_over(&[lower], layers, &[xattrs])?
     }
 
     /// An overlay ignores submounts of a lower layer, and so exposes the files that they hide. The kernel refuses that
@@ -68,12 +70,13 @@ impl Mounter<'_> {
         &self,
         lowers: &[BorrowedFd<'_>],
         layers: BorrowedFd<'_>,
-        xattrs: (&str, &str),
+        extra: &[(&str, &str)],
     ) -> io::Result<io::Result<OwnedFd>> {
         let (upper, work) = (mount_api::open_path(layers, UPPER)?, mount_api::open_path(layers, "work")?);
         let [upper, work] = [upper.as_fd(), work.as_fd()].map(fd_path);
         let lower_paths = Vec::from_iter(lowers.iter().copied().map(fd_path)).join(":");
-        let mut options = vec![("lowerdir", &*lower_paths), ("upperdir", &upper), ("workdir", &work), xattrs];
+        let mut options = vec![("lowerdir", &*lower_paths), ("upperdir", &upper), ("workdir", &work)];
+        options.extend(extra);
         options.extend([("index", "off"), ("metacopy", "off")]);
         // Without CHOWN, FSETID and SETFCAP, a copy-up can make nothing that an ordinary caller could not.
         let mut rights = CapabilitySet::SYS_ADMIN | CapabilitySet::DAC_OVERRIDE;

@@ -1,5 +1,6 @@
 //! Grants the user's toolchains and caches.
 
+use std::os::fd::AsFd;
 use std::path::Path;
 
 use sandboxd_protocol::Result;
@@ -85,7 +86,11 @@ impl Resolver<'_> {
                 return Ok(());
             }
         }
-        let kept = self.resolved.caches.as_ref().filter(|_| self.has_room()).and_then(|caches| caches.dir(&path));
+        let Some(caches) = self.resolved.caches.as_ref().filter(|_| self.has_room()) else { return Ok(()) };
+        let kept = match self.resolved.sources.host.get(&path) {
+            Some(host) => caches.dir_over(&path, host.as_fd()),
+            None => caches.dir(&path),
+        };
         self.resolved.sources.kept.extend(kept.map(|dir| (path, dir)));
         Ok(())
     }

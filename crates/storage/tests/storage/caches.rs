@@ -15,7 +15,7 @@ const ROOM: u64 = 1 << 20;
 const SLOT: &str = "caches/d1bb8ca354673cd575d31d952490058c";
 
 fn written(at: &str, upper: &str) -> Written {
-    Written { at: at.into(), upper: upper.into(), skipped: Vec::new() }
+    Written { at: at.into(), upper: upper.into(), skipped: Vec::new(), shows_host: false }
 }
 
 impl Scratch {
