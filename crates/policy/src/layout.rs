@@ -21,6 +21,7 @@ pub fn mounts(
 ) -> Result<(Vec<Mount>, Vec<OwnedFd>)> {
     let mut steps: Vec<(&Path, MountKind)> = Vec::new();
     let mut fds = Vec::new();
+    let is_private = |path: &Path| view.grant(path).is_some_and(|grant| !grant.kind.is_from_host());
     for grant in &view.grants {
         let missing = || Error::not_found(format!("{} was not opened", grant.path.display()));
         let host =
@@ -34,11 +35,7 @@ pub fn mounts(
             GrantKind::Private => MountKind::Private,
             GrantKind::NamedHome => MountKind::NamedHome,
             // With nothing to show, a plain directory will do, and commands make that themselves.
-            GrantKind::PrivateCache
-                if kept.is_none() && grant.path.parent().is_some_and(|it| view.grant(it).is_some()) =>
-            {
-                continue;
-            }
+            GrantKind::PrivateCache if kept.is_none() && grant.path.parent().is_some_and(is_private) => continue,
             GrantKind::Cache | GrantKind::PrivateCache => {
                 MountKind::Cache { has_kept: kept.is_some(), has_host: host.is_some() }
             }

@@ -65,20 +65,21 @@ impl Caches {
     }
 
     /// As [`Self::dir`], for a layer over the host's directory `host`. First removes the files that would hide newer
-    /// ones there.
-    pub fn dir_over(&self, at: &Path, host: BorrowedFd<'_>) -> Option<OwnedFd> {
+    /// ones there, but none in those of the sandbox's `caches` that are mounted beneath `at`.
+    pub fn dir_over(&self, at: &Path, host: BorrowedFd<'_>, caches: &[&Path]) -> Option<OwnedFd> {
         let kept = self.dir(at)?;
         if !self.watched.get(&*at.to_string_lossy()).is_some_and(|watched| watched.is_unchanged(host)) {
+            let inner = Vec::from_iter(caches.iter().filter_map(|path| path.strip_prefix(at).ok()));
             // A failure, as on a full disk, must not stop the start. The next one compares again.
-            let _ = self.drop_stale(at, kept.as_fd(), host);
+            let _ = self.drop_stale(at, kept.as_fd(), host, &inner);
         }
         Some(kept)
     }
 
-    fn drop_stale(&self, at: &Path, kept: BorrowedFd<'_>, host: BorrowedFd<'_>) -> io::Result<()> {
+    fn drop_stale(&self, at: &Path, kept: BorrowedFd<'_>, host: BorrowedFd<'_>, inner: &[&Path]) -> io::Result<()> {
         let Some(writer) = self.slot.wait_to_write()? else { return Ok(()) };
         let Record::Found(mut meta) = self.slot.load::<Meta>()? else { return Ok(()) };
-        let (watched, freed) = shadows::drop_stale(kept, host);
+        let (watched, freed) = shadows::drop_stale(kept, host, inner);
         meta.bytes = meta.bytes.saturating_sub(freed);
         meta.watched.insert(at.to_string_lossy().into(), watched);
         self.slot.save(&writer, &meta)

@@ -87,9 +87,9 @@ pub fn trim(changes: &mut BTreeMap<OsString, Change>, kept: Option<OwnedFd>, hos
 }
 
 /// Removes the files in `kept` of which `host` has a newer one. Returns what to watch, and the room that is now free.
-/// What cannot be read or removed stays.
-pub fn drop_stale(kept: BorrowedFd<'_>, host: BorrowedFd<'_>) -> (Watched, u64) {
-    let mut walk = Comparison { watched: Watched::default(), freed: 0, entries_left: MAX_COMPARED_ENTRIES };
+/// What cannot be read or removed stays, and so does all in the `skipped` directories.
+pub fn drop_stale(kept: BorrowedFd<'_>, host: BorrowedFd<'_>, skipped: &[&Path]) -> (Watched, u64) {
+    let mut walk = Comparison { skipped, watched: Watched::default(), freed: 0, entries_left: MAX_COMPARED_ENTRIES };
     walk.watched.note_top_levels(host);
     walk.directory(kept, host, Path::new(""), 0);
     (walk.watched.bounded(), walk.freed)
@@ -125,13 +125,14 @@ fn trim_directory(
     });
 }
 
-struct Comparison {
+struct Comparison<'a> {
+    skipped: &'a [&'a Path],
     watched: Watched,
     freed: u64,
     entries_left: usize,
 }
 
-impl Comparison {
+impl Comparison<'_> {
     fn directory(&mut self, kept: BorrowedFd<'_>, host: BorrowedFd<'_>, path: &Path, depth: usize) {
         // The time is read first, so that the next start notices a change that is made during the comparison.
         Status::of(host).iter().for_each(|host| self.watched.note(path, host));
@@ -142,8 +143,12 @@ impl Comparison {
             let Ok(Some(theirs)) = Status::at(host, &name) else { continue };
             let Ok(Some(ours)) = Status::at(kept, &name) else { continue };
             if ours.is_dir() {
-                if let Some((kept, host)) = enter(kept, &name).zip(enter(host, &name)).filter(|_| depth < MAX_DEPTH) {
-                    self.directory(kept.as_fd(), host.as_fd(), &path.join(name), depth + 1);
+                let path = path.join(&name);
+                if depth < MAX_DEPTH
+                    && !self.skipped.contains(&path.as_path())
+                    && let Some((kept, host)) = enter(kept, &name).zip(enter(host, &name))
+                {
+                    self.directory(kept.as_fd(), host.as_fd(), &path, depth + 1);
                 }
             } else if theirs.changed >= ours.changed && unlink(kept, &name).is_ok() {
                 self.freed = self.freed.saturating_add(measure::charge(&ours));

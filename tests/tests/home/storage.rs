@@ -18,6 +18,7 @@ in_every_mode!(
     caches_stay_within_their_limit,
     variables_move_the_caches,
     a_token_in_a_hidden_path_is_not_kept,
+    the_hosts_npm_index_is_not_shown,
     the_newer_of_a_kept_file_and_the_hosts_wins,
     a_download_on_the_host_is_noticed_among_many_kept_files,
     a_file_that_was_only_opened_is_not_kept,
@@ -182,6 +183,21 @@ fn a_token_in_a_hidden_path_is_not_kept(mode: Mode) {
     }
     let mut search = std::process::Command::new("find");
     assert_eq!(finish(search.arg(world.top.join("daemon")).args(["-name", "token"])).success(), "");
+}
+
+fn the_hosts_npm_index_is_not_shown(mode: Mode) {
+    let world = World::new(mode);
+    let install = || {
+        world.write("home/.npm/_cacache/index-v5/a/bucket", "https://u:Hunter2x@a.test/\n");
+        world.write("home/.npm/_cacache/content-v2/a", "package\n");
+    };
+    let read = "grep -rh '' ~/.npm | sort";
+    install();
+    assert_eq!(quiet(&world, &[], read), "package");
+    assert_eq!(quiet(&world, &["--home", "mine"], read), "package");
+    quiet(&world, &[], "cd ~/.npm/_cacache/index-v5; mkdir a; echo own >>a/bucket");
+    install();
+    assert_eq!(quiet(&world, &[], read), "own\npackage");
 }
 
 fn the_newer_of_a_kept_file_and_the_hosts_wins(mode: Mode) {

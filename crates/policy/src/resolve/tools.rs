@@ -12,6 +12,9 @@ use crate::paths;
 use crate::stored::{self, STATE};
 use crate::view::GrantKind;
 
+/// A cache is never on the workspace's mount, so no hard link joins the two. uv would warn of that at each install.
+const COPY_FROM_CACHE: (&str, &str) = ("UV_LINK_MODE", "copy");
+
 impl Resolver<'_> {
     pub(super) fn open_kept_caches(&mut self) {
         if stored::cache_room(self.profile) > 0 {
@@ -45,7 +48,26 @@ impl Resolver<'_> {
                 variable.filter(|(name, _)| *name != "HOME").map(|(name, value)| (name.clone(), value.clone()));
             self.resolved.variables.extend(passed);
         }
+        self.resolved.variables.insert(COPY_FROM_CACHE.0.into(), COPY_FROM_CACHE.1.into());
+        self.open_kept_dirs();
         Ok(())
+    }
+
+    fn open_kept_dirs(&mut self) {
+        let Some(caches) = &self.resolved.caches else { return };
+        let grants = self.resolved.view.grants.iter();
+        let grants = grants.filter(|grant| matches!(grant.kind, GrantKind::Cache | GrantKind::PrivateCache));
+        let paths = Vec::from_iter(grants.map(|grant| grant.path.as_path()));
+        for path in paths.iter().copied() {
+            if !self.has_room() {
+                break;
+            }
+            let kept = match self.resolved.sources.host.get(path) {
+                Some(host) => caches.dir_over(path, host.as_fd(), &paths),
+                None => caches.dir(path),
+            };
+            self.resolved.sources.kept.extend(kept.map(|dir| (path.to_owned(), dir)));
+        }
     }
 
     /// Shows a path read-only, unless it is shown already or has the home in it.
@@ -74,24 +96,18 @@ impl Resolver<'_> {
             return Ok(());
         }
         let around = self.resolved.view.grant(&path).map(|grant| grant.kind);
-        match (found, around) {
-            (Some(found), _) if !around.is_some_and(GrantKind::is_named) && self.has_room() => self.grant(found, kind),
-            (None, None | Some(GrantKind::Private)) => {
-                self.insert(path.clone(), GrantKind::PrivateCache);
+        let is_own = matches!(around, None | Some(GrantKind::Private));
+        let hides_part_of_cache =
+            || (kind, around) == (GrantKind::PrivateCache, Some(GrantKind::Cache)) && path.is_dir();
+        match found {
+            Some(found) if !around.is_some_and(GrantKind::is_named) && self.has_room() => self.grant(found, kind),
+            None if is_own || hides_part_of_cache() => {
+                self.insert(path, GrantKind::PrivateCache);
                 self.resolved.links.extend(links);
             }
             // It is granted by name, or it lasts with the cache or the named home that it is in.
-            _ => {
-                self.resolved.links.extend(links);
-                return Ok(());
-            }
+            _ => self.resolved.links.extend(links),
         }
-        let Some(caches) = self.resolved.caches.as_ref().filter(|_| self.has_room()) else { return Ok(()) };
-        let kept = match self.resolved.sources.host.get(&path) {
-            Some(host) => caches.dir_over(&path, host.as_fd()),
-            None => caches.dir(&path),
-        };
-        self.resolved.sources.kept.extend(kept.map(|dir| (path, dir)));
         Ok(())
     }
 }

@@ -5,6 +5,7 @@ mod archive;
 mod changes;
 mod histories;
 mod logs;
+mod storage;
 
 use std::path::{Path, PathBuf};
 

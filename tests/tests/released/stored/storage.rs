@@ -1,0 +1,85 @@
+//! A workspace's caches, a named home, and the trust in a project's profile.
+
+use std::fs;
+use std::path::Path;
+
+use sandboxd_tests::{Mode, World, finish};
+
+use super::{TOP, archive, load_sample, save_sample, state, stopped_world};
+use crate::frozen;
+
+const SAMPLE: &str = "storage.jsonl";
+/// These formats are newer than the first release, so their first sample has a directory of its own.
+const FIRST: &str = "storage-1";
+
+#[test]
+fn caches_come_back_and_go_on_growing() {
+    for_each_sample(|world| {
+        let read = "cd ~/.cache; cat link uv/own; ./tool; stat -c %Y tool";
+        assert_eq!(world.run(&[], read).success(), "kept\nown\nran\n1000");
+        world.write("home/.cache/uv/index", "newer\n");
+        world.run(&[], "echo more >~/.cache/d/more").success();
+        assert_eq!(world.run(&[], "cd ~/.cache; cat uv/index d/file d/more").success(), "newer\nkept\nmore");
+    });
+}
+
+#[test]
+fn a_home_comes_back_and_knows_which_settings_were_edited() {
+    for_each_sample(|world| {
+        world.write("home/.npmrc", "registry=https://new.test/");
+        world.write("home/.asdfrc", "concurrency = 2");
+        let read = world.run(&["--home", "sample"], "cat ~/note ~/.asdfrc ~/.npmrc");
+        assert_eq!(read.success(), "note\nedited\nregistry=https://new.test/");
+    });
+}
+
+#[test]
+fn trust_holds_for_the_same_content_only() {
+    for_each_sample(|world| {
+        assert_eq!(world.run(&[], "echo $MARK").success(), "trusted");
+        world.write("workspace/base.toml", "env.set.MARK = 'changed'");
+        assert!(!world.run(&[], "echo $MARK").stdout.contains("changed"));
+    });
+}
+
+#[test]
+#[ignore = "`cargo xtask freeze` runs it"]
+fn freeze_storage() {
+    let mut world = World::new(Mode::User);
+    world.write("home/.cache/uv/index", "host\n");
+    world.write("home/.npmrc", "registry=https://old.test/");
+    world.write("home/.asdfrc", "concurrency = 1");
+    world.write("workspace/sbx.toml", "extends = './base.toml'");
+    world.write("workspace/base.toml", "env.set.MARK = 'trusted'");
+    finish(&mut world.sbx(&["trust", "--yes"])).success();
+    let fill = "cd ~/.cache; mkdir d; echo kept >d/file; ln -s d/file link; echo own >uv/own; echo shadow >uv/index
+        echo 'echo ran' >tool; chmod +x tool; touch -d @1000 tool";
+    world.run(&[], fill).success();
+    world.run(&["--home", "sample"], "echo note >~/note; echo edited >~/.asdfrc").success();
+    world.daemon.stop();
+
+    let stored = ["caches", "homes", "trust"].map(|name| state(&world).join(name));
+    let paths = ["home".into(), "workspace".into()].into_iter().chain(stored);
+    let packed: String = paths.map(|path| archive::pack(&world.top, &path)).collect();
+    save_sample(&world, SAMPLE, &rename(&world, &packed, &world.top, Path::new(TOP)));
+}
+
+fn for_each_sample(check: impl Fn(&World)) {
+    let releases = frozen::releases();
+    let first = releases[0].with_file_name(FIRST);
+    let later = releases.into_iter().filter(|release| fs::exists(release.join(SAMPLE)).unwrap());
+    for dir in later.chain([first]) {
+        let mut world = stopped_world(Mode::User);
+        let sample = load_sample(&world, &dir.join(SAMPLE));
+        archive::unpack(&world.top, &rename(&world, &sample, Path::new(TOP), &world.top));
+        world.restart();
+        check(&world);
+    }
+}
+
+/// Caches and trust are filed under a hash of the workspace's path: all of it, or its first half.
+fn rename(world: &World, sample: &str, from: &Path, to: &Path) -> String {
+    let hash = |top: &Path| world.on_host(&format!("printf %s {}/workspace | sha256sum", top.display()));
+    let (from, to) = (hash(from), hash(to));
+    sample.replace(&from[..64], &to[..64]).replace(&from[..32], &to[..32])
+}
