@@ -52,11 +52,6 @@ impl Status {
         self.kind == FileType::Directory
     }
 
-    /// Whether it has all that an overlay preserves when it copies `other` up, so that nothing has written to it since.
-    pub fn is_copy_of(&self, other: &Self) -> bool {
-        (self.kind, self.mode, self.size, self.modified) == (other.kind, other.mode, other.size, other.modified)
-    }
-
     pub fn modified_time(&self) -> SystemTime {
         let since = Duration::try_from(self.modified).ok();
         since.and_then(|since| SystemTime::UNIX_EPOCH.checked_add(since)).unwrap_or(SystemTime::UNIX_EPOCH)

@@ -103,9 +103,9 @@ pub fn keep(state: &Path, workspace: &Path, tmpfs: BorrowedFd<'_>, written: &[Wr
     }
     let key = key(workspace);
     let (before, mut watched) = (Slot::open(state.join(CACHES).join(&key)).step(KEEP)?, WatchedCaches::new());
-    let root = scan::scan(tmpfs, written, |Written { at, shows_host, .. }, changes| {
+    let root = scan::scan(tmpfs, written, |Written { at, shows_host, .. }, upper, changes| {
         let kept = before.as_ref().and_then(|slot| kept_dir(slot, at));
-        let more = shadows::trim(changes, kept, shows_host.then(|| host_dir(at)).flatten());
+        let more = shadows::trim(changes, upper, kept, shows_host.then(|| host_dir(at)).flatten());
         watched.extend(shows_host.then(|| (at.to_string_lossy().into(), more)));
     })?;
     if !(root.has_content() || root.has_removals() && before.is_some()) {
@@ -170,7 +170,7 @@ fn kept_dir(slot: &Slot, at: &Path) -> Option<OwnedFd> {
     beneath::open(slot, path, OFlags::PATH | OFlags::DIRECTORY).ok()
 }
 
-/// Only the status of its files is read.
+/// `at` was free of links when the sandbox started.
 fn host_dir(at: &Path) -> Option<OwnedFd> {
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
     fs::openat2(fs::CWD, at, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).ok()

@@ -92,11 +92,11 @@ impl Directory {
     }
 }
 
-/// Returns the sandbox's root. `trim` can take changes to each cache directory out first.
+/// Returns the sandbox's root. `trim` gets each cache's upper directory, and can take changes out.
 pub fn scan(
     tmpfs: BorrowedFd<'_>,
     written: &[Written],
-    mut trim: impl FnMut(&Written, &mut BTreeMap<OsString, Change>),
+    mut trim: impl FnMut(&Written, BorrowedFd<'_>, &mut BTreeMap<OsString, Change>),
 ) -> Result<Directory> {
     let mut root = Directory::default();
     let mut entries_left = MAX_ENTRIES;
@@ -112,7 +112,7 @@ pub fn scan(
         let skipped = cache.skipped.iter().chain(inner).map(PathBuf::as_path).collect();
         let mut walk = Walk { at: &cache.at, skipped, entries_left: &mut entries_left };
         let mut children = walk.children(upper.as_fd(), &cache.at, 0)?;
-        trim(cache, &mut children);
+        trim(cache, upper.as_fd(), &mut children);
         if !children.is_empty() {
             let top = names.into_iter().fold(&mut root, |directory, name| directory.child(name.into()));
             top.upper = Some(upper);

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::io;
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
@@ -80,9 +80,14 @@ impl Watched {
 
 /// Takes out of a sandbox's `changes` to one cache what need not be kept: files that the overlay only copied up, and
 /// those that the host has changed since. Returns what to watch for the rest.
-pub fn trim(changes: &mut BTreeMap<OsString, Change>, kept: Option<OwnedFd>, host: Option<OwnedFd>) -> Watched {
+pub fn trim(
+    changes: &mut BTreeMap<OsString, Change>,
+    upper: BorrowedFd<'_>,
+    kept: Option<OwnedFd>,
+    host: Option<OwnedFd>,
+) -> Watched {
     let mut watched = Watched::default();
-    trim_directory(changes, kept, host, Path::new(""), &mut watched);
+    trim_directory(changes, upper, kept, host, Path::new(""), &mut watched);
     watched.bounded()
 }
 
@@ -97,25 +102,31 @@ pub fn drop_stale(kept: BorrowedFd<'_>, host: BorrowedFd<'_>, skipped: &[&Path])
 
 fn trim_directory(
     changes: &mut BTreeMap<OsString, Change>,
+    upper: BorrowedFd<'_>,
     kept: Option<OwnedFd>,
     host: Option<OwnedFd>,
     path: &Path,
     watched: &mut Watched,
 ) {
     status(&host, OsStr::new("")).iter().for_each(|host| watched.note(path, host));
+    let is_copy = |lower: &Option<OwnedFd>, name: &OsStr| {
+        lower.as_ref().is_some_and(|lower| is_same_file(upper, lower.as_fd(), name).unwrap_or(false))
+    };
     changes.retain(|name, change| match change {
         Change::Directory(directory) => {
             let kept = kept.as_ref().filter(|_| !directory.is_opaque).and_then(|kept| enter(kept, name));
             let host = host.as_ref().and_then(|host| enter(host, name));
-            trim_directory(&mut directory.children, kept, host, &path.join(name), watched);
+            if let Some(upper) = enter(upper, name) {
+                trim_directory(&mut directory.children, upper.as_fd(), kept, host, &path.join(name), watched);
+            }
             true
         }
         Change::Removed => status(&kept, name).is_some(),
         Change::File(new) | Change::Link(new) => match (status(&kept, name), status(&host, name)) {
-            (Some(kept), _) if new.is_copy_of(&kept) => false,
-            (kept, Some(host)) if new.is_copy_of(&host) || host.changed > new.changed => {
+            (Some(_), _) if is_copy(&kept, name) => false,
+            (old, Some(theirs)) if theirs.changed > new.changed || is_copy(&host, name) => {
                 *change = Change::Removed;
-                kept.is_some()
+                old.is_some()
             }
             (_, host) => {
                 host.iter().for_each(|host| watched.note(&path.join(name), host));
@@ -123,6 +134,24 @@ fn trim_directory(
             }
         },
     });
+}
+
+/// Whether `name` has the same mode, time and content in both. Archives give many files one time, so that is not enough.
+fn is_same_file(one: BorrowedFd<'_>, other: BorrowedFd<'_>, name: &OsStr) -> io::Result<bool> {
+    let ((one, first), (mut other, second)) = (beneath::file(one, name)?, beneath::file(other, name)?);
+    if (first.mode, first.size, first.modified) != (second.mode, second.size, second.modified) {
+        return Ok(false);
+    }
+    let (mut one, mut theirs) = (BufReader::new(one.take(first.size)), Vec::new());
+    loop {
+        let ours = one.fill_buf()?;
+        theirs.resize(ours.len(), 0);
+        other.read_exact(&mut theirs)?;
+        if ours.is_empty() || ours != theirs {
+            return Ok(ours.is_empty());
+        }
+        one.consume(theirs.len());
+    }
 }
 
 struct Comparison<'a> {

@@ -16,6 +16,7 @@ in_every_mode!(
     a_lasting_sandbox_keeps_its_caches_when_it_ends,
     runs_at_the_same_time_lose_nothing,
     caches_stay_within_their_limit,
+    uv_is_told_to_copy_from_its_cache,
     variables_move_the_caches,
     a_token_in_a_hidden_path_is_not_kept,
     the_hosts_npm_index_is_not_shown,
@@ -158,6 +159,10 @@ fn caches_stay_within_their_limit(mode: Mode) {
     assert_eq!(quiet(&world, &small, list), "host second");
 }
 
+fn uv_is_told_to_copy_from_its_cache(mode: Mode) {
+    assert_eq!(quiet(&World::new(mode), &[], "echo $UV_LINK_MODE"), "copy");
+}
+
 fn variables_move_the_caches(mode: Mode) {
     let world = World::new(mode);
     for name in ["go/host", "xdg/uv/host", "xdg/unlisted/token"] {
@@ -242,6 +247,12 @@ fn a_file_that_was_only_opened_is_not_kept(mode: Mode) {
     world.write("home/.cache/pre-commit/db.db", "host");
     quiet(&world, &[], ": <>~/.cache/pre-commit/db.db");
     assert_eq!(stored(&world), [Value::Null; 0]);
+    // The same size and time do not make it the same file.
+    for content in ["mine", "next"] {
+        let replace = format!("cd ~/.cache/pre-commit; printf {content} >new; touch -r db.db new; mv new db.db");
+        quiet(&world, &[], &replace);
+        assert_eq!(quiet(&world, &[], "cat ~/.cache/pre-commit/db.db"), content);
+    }
 }
 
 /// Each leaves something at `$p`, which is on the way to a later sandbox's mounts or settings.

@@ -4,7 +4,6 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use sandboxd_protocol::Result;
-use sandboxd_protocol::spec::ProfileFile;
 use sandboxd_storage::caches::Caches;
 
 use super::{Resolver, refuse_reserved};
@@ -27,15 +26,11 @@ impl Resolver<'_> {
         for written in profile.list(|file| &file.filesystem.toolchains) {
             self.expand(written)?.iter().try_for_each(|path| self.grant_toolchain(path))?;
         }
-        let lists: [(fn(&ProfileFile) -> &Vec<String>, _); 2] = [
-            (|file| &file.filesystem.caches, GrantKind::Cache),
-            (|file| &file.filesystem.private_caches, GrantKind::PrivateCache),
-        ];
+        let shown = profile.list(|file| &file.filesystem.caches).map(|written| (written, GrantKind::Cache));
+        let private = profile.list(|file| &file.filesystem.private_caches).map(|it| (it, GrantKind::PrivateCache));
         let mut caches = Vec::new();
-        for (key, kind) in lists {
-            for written in profile.list(key) {
-                caches.extend(self.expand(written)?.map(|path| (path, kind, written)));
-            }
+        for (written, kind) in shown.chain(private) {
+            caches.extend(self.expand(written)?.map(|path| (path, kind, written)));
         }
         // Outer directories come first, and at one path the entry that shows the host's content.
         caches.sort_by(|(one, kind, _), (other, other_kind, _)| (one, other_kind).cmp(&(other, kind)));
