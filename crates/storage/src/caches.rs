@@ -184,7 +184,7 @@ fn add(
     mut new: WatchedCaches,
     room: u64,
 ) -> Result<()> {
-    let (recorded, mut watched) = match slot.load::<Meta>().step(KEEP)? {
+    let (mut recorded, mut watched) = match slot.load::<Meta>().step(KEEP)? {
         Record::Later(version) => {
             return Err(Error::unsupported(format!(
                 "this workspace's caches have format {version}; use a newer sandboxd"
@@ -216,16 +216,25 @@ fn add(
             let way_out = "raise `limits.caches`, or end that sandbox and run `sbx prune`";
             return Err(if bytes > room { not_kept(&cause, way_out) } else { disk_is_full() });
         }
-        bytes = added;
+        (bytes, recorded) = (added, None);
     }
 
     let staging = beneath::make_directory(slot, STAGING).step(KEEP)?;
     // A failed copy has changed nothing yet, and must not hold on to the last space of a full disk.
-    stage::stage(root, staging.as_fd(), FILES).inspect_err(|_| drop(remove_all(slot, STAGING))).step(KEEP)?;
+    stage::stage(root, staging.as_fd(), slot.as_fd(), FILES)
+        .inspect_err(|_| drop(remove_all(slot, STAGING)))
+        .step(KEEP)?;
     merge::merge(root, staging.as_fd(), slot.as_fd(), FILES).step(KEEP)?;
+    let was_watched = watched.clone();
     // A sandbox that did not see a host's cache may have written beneath its path, so that one is compared again.
     watched.retain(|at, watched| new.remove(at).map(|more| watched.add(more)).is_some());
-    save_with(bytes, watched).and_then(|()| remove_all(slot, STAGING)).step(KEEP)
+    // A build often rewrites just one small file, and saving the record would double its wait for the disk.
+    if recorded == Some(bytes) && was_watched == watched {
+        slot.touch();
+    } else {
+        save_with(bytes, watched).step(KEEP)?;
+    }
+    remove_all(slot, STAGING).step(KEEP)
 }
 
 /// Removes all the content, and calls `record` once it is out of sight. False if it is in use.

@@ -19,7 +19,7 @@ use crate::measure;
 use crate::scan::Change;
 
 /// Change times in one of the host's caches, in seconds and nanoseconds, by path from its top.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Watched {
     /// Files that have a shadow.
     files: Times,

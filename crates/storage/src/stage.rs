@@ -15,9 +15,9 @@ use crate::scan::{Change, Directory, LIST};
 
 /// Makes `name` in `staging` a copy of `root`. The copy is on disk when this returns: were it renamed into place
 /// before, a power cut could leave empty files there, which tools would take for good ones.
-pub fn stage(root: &Directory, staging: BorrowedFd<'_>, name: &str) -> io::Result<()> {
+pub fn stage(root: &Directory, staging: BorrowedFd<'_>, stored: BorrowedFd<'_>, name: &str) -> io::Result<()> {
     let mut copier = Copier { unsynced: Some(Vec::new()) };
-    copier.directory(root, None, staging, name.as_ref())?;
+    copier.directory(root, None, staging, Some(stored), name.as_ref())?;
     match copier.unsynced {
         Some(few) => Ok(few.iter().try_for_each(fs::fsync)?),
         None => Ok(fs::syncfs(staging)?),
@@ -30,12 +30,13 @@ struct Copier {
 }
 
 impl Copier {
-    /// `from` is the parent in the sandbox's tmpfs, if there is one.
+    /// `from` is the parent in the sandbox's tmpfs, and `stored` the one that it will be merged into, if there are any.
     fn directory(
         &mut self,
         directory: &Directory,
         from: Option<BorrowedFd<'_>>,
         to: BorrowedFd<'_>,
+        stored: Option<BorrowedFd<'_>>,
         name: &OsStr,
     ) -> io::Result<()> {
         let opened = match from.filter(|_| directory.upper.is_none()) {
@@ -44,16 +45,21 @@ impl Copier {
         };
         let from = directory.upper.as_ref().or(opened.as_ref()).map(AsFd::as_fd);
         let made = beneath::make_directory(to, name)?;
+        let stored = stored.filter(|_| !directory.is_opaque).and_then(|stored| beneath::directory(stored, name).ok());
+        let stored = stored.as_ref().map(AsFd::as_fd);
         for (name, change) in &directory.children {
             match (change, from) {
-                (Change::Directory(directory), _) => self.directory(directory, from, made.as_fd(), name)?,
+                (Change::Directory(directory), _) => self.directory(directory, from, made.as_fd(), stored, name)?,
                 (Change::File(status), Some(from)) => self.file(status, from, made.as_fd(), name)?,
                 (Change::Link(status), Some(from)) => link(status, from, made.as_fd(), name)?,
                 (Change::Removed, _) | (_, None) => {}
             }
         }
         directory.status.iter().try_for_each(|status| status.apply_to(&made))?;
-        self.sync_later(made);
+        // Only a new directory is itself renamed into place.
+        if stored.is_none() {
+            self.sync_later(made);
+        }
         Ok(())
     }
 
