@@ -1,15 +1,18 @@
 //! Grants the user's toolchains and caches.
 
+use std::os::fd::AsFd;
 use std::path::Path;
 
 use sandboxd_protocol::Result;
-use sandboxd_protocol::spec::ProfileFile;
 use sandboxd_storage::caches::Caches;
 
 use super::{Resolver, refuse_reserved};
 use crate::paths;
 use crate::stored::{self, STATE};
 use crate::view::GrantKind;
+
+/// A cache is never on the workspace's mount, so no hard link joins the two. uv would warn of that at each install.
+const COPY_FROM_CACHE: (&str, &str) = ("UV_LINK_MODE", "copy");
 
 impl Resolver<'_> {
     pub(super) fn open_kept_caches(&mut self) {
@@ -23,15 +26,11 @@ impl Resolver<'_> {
         for written in profile.list(|file| &file.filesystem.toolchains) {
             self.expand(written)?.iter().try_for_each(|path| self.grant_toolchain(path))?;
         }
-        let lists: [(fn(&ProfileFile) -> &Vec<String>, _); 2] = [
-            (|file| &file.filesystem.caches, GrantKind::Cache),
-            (|file| &file.filesystem.private_caches, GrantKind::PrivateCache),
-        ];
+        let shown = profile.list(|file| &file.filesystem.caches).map(|written| (written, GrantKind::Cache));
+        let private = profile.list(|file| &file.filesystem.private_caches).map(|it| (it, GrantKind::PrivateCache));
         let mut caches = Vec::new();
-        for (key, kind) in lists {
-            for written in profile.list(key) {
-                caches.extend(self.expand(written)?.map(|path| (path, kind, written)));
-            }
+        for (written, kind) in shown.chain(private) {
+            caches.extend(self.expand(written)?.map(|path| (path, kind, written)));
         }
         // Outer directories come first, and at one path the entry that shows the host's content.
         caches.sort_by(|(one, kind, _), (other, other_kind, _)| (one, other_kind).cmp(&(other, kind)));
@@ -44,7 +43,26 @@ impl Resolver<'_> {
                 variable.filter(|(name, _)| *name != "HOME").map(|(name, value)| (name.clone(), value.clone()));
             self.resolved.variables.extend(passed);
         }
+        self.resolved.variables.insert(COPY_FROM_CACHE.0.into(), COPY_FROM_CACHE.1.into());
+        self.open_kept_dirs();
         Ok(())
+    }
+
+    fn open_kept_dirs(&mut self) {
+        let Some(caches) = &self.resolved.caches else { return };
+        let grants = self.resolved.view.grants.iter();
+        let grants = grants.filter(|grant| matches!(grant.kind, GrantKind::Cache | GrantKind::PrivateCache));
+        let paths = Vec::from_iter(grants.map(|grant| grant.path.as_path()));
+        for path in paths.iter().copied() {
+            if !self.has_room() {
+                break;
+            }
+            let kept = match self.resolved.sources.host.get(path) {
+                Some(host) => caches.dir_over(path, host.as_fd(), &paths),
+                None => caches.dir(path),
+            };
+            self.resolved.sources.kept.extend(kept.map(|dir| (path.to_owned(), dir)));
+        }
     }
 
     /// Shows a path read-only, unless it is shown already or has the home in it.
@@ -73,20 +91,18 @@ impl Resolver<'_> {
             return Ok(());
         }
         let around = self.resolved.view.grant(&path).map(|grant| grant.kind);
-        match (found, around) {
-            (Some(found), _) if !around.is_some_and(GrantKind::is_named) && self.has_room() => self.grant(found, kind),
-            (None, None | Some(GrantKind::Private)) => {
-                self.insert(path.clone(), GrantKind::PrivateCache);
+        let is_own = matches!(around, None | Some(GrantKind::Private));
+        let hides_part_of_cache =
+            || (kind, around) == (GrantKind::PrivateCache, Some(GrantKind::Cache)) && path.is_dir();
+        match found {
+            Some(found) if !around.is_some_and(GrantKind::is_named) && self.has_room() => self.grant(found, kind),
+            None if is_own || hides_part_of_cache() => {
+                self.insert(path, GrantKind::PrivateCache);
                 self.resolved.links.extend(links);
             }
             // It is granted by name, or it lasts with the cache or the named home that it is in.
-            _ => {
-                self.resolved.links.extend(links);
-                return Ok(());
-            }
+            _ => self.resolved.links.extend(links),
         }
-        let kept = self.resolved.caches.as_ref().filter(|_| self.has_room()).and_then(|caches| caches.dir(&path));
-        self.resolved.sources.kept.extend(kept.map(|dir| (path, dir)));
         Ok(())
     }
 }
