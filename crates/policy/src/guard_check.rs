@@ -1,7 +1,7 @@
-//! Notices the two ways in which a protected or hidden path stops being so while a sandbox runs.
+//! Notices when a protected, hidden or granted path stops being so while a sandbox runs.
 //!
-//! A mount on a file vanishes when the host replaces that file, and a new file in a git directory can give git
-//! another configuration or other hooks.
+//! A mount vanishes when the host or another sandbox replaces what it is on, and a new file in a git directory can
+//! give git another configuration or other hooks.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -21,31 +21,43 @@ pub struct Guard {
     file: Option<FileId>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 enum Kind {
     Hidden,
     Protected,
     /// A file that steers git, and that does not exist.
     Absent,
+    /// What the grant of this path is mounted on, in a named home.
+    MountPoint(PathBuf),
 }
 
 pub(crate) fn list(view: &View, repository: &Repository) -> Vec<Guard> {
-    let guard = |path: PathBuf, kind| Guard { file: file_id(&path, ResolveFlags::empty()).ok(), path, kind };
     // The worker mounts a link over git's configuration again by itself.
     let shown = view.covers.iter().filter(|cover| cover.kind != CoverKind::GitConfig).filter(|cover| {
         view.grant(&cover.path).is_some_and(|grant| grant.kind.is_from_host() && grant.kind != GrantKind::Copy)
     });
     let covered = shown.map(|Cover { path, kind }| {
-        guard(path.clone(), if kind.hides() || *kind == CoverKind::Filtered { Kind::Hidden } else { Kind::Protected })
+        let is_hidden = kind.hides() || *kind == CoverKind::Filtered;
+        Guard::new(path.clone(), if is_hidden { Kind::Hidden } else { Kind::Protected })
     });
     let mut absent = BTreeSet::from_iter(view.git_files.iter().filter(|path| view.has_writable_parent(path)).cloned());
     absent.extend(Some(view.workspace.join(".git/commondir")).filter(|path| view.has_writable_parent(path)));
     let of_worktree = repository.git_dir.iter().map(|dir| dir.join("config.worktree"));
     absent.extend(of_worktree.filter(|_| !view.git_dirs.is_empty()));
-    covered.chain(absent.into_iter().map(|path| guard(path, Kind::Absent)).filter(|it| it.file.is_none())).collect()
+    covered
+        .chain(absent.into_iter().map(|path| Guard::new(path, Kind::Absent)).filter(|it| it.file.is_none()))
+        .collect()
 }
 
 impl Guard {
+    fn new(path: PathBuf, kind: Kind) -> Self {
+        Self { file: file_id(&path, ResolveFlags::empty()).ok(), path, kind }
+    }
+
+    pub(crate) fn mount_point(path: PathBuf, granted: PathBuf) -> Self {
+        Self::new(path, Kind::MountPoint(granted))
+    }
+
     /// Whether the kernel's caches show that it holds. This never waits for a filesystem.
     pub fn surely_holds(&self) -> bool {
         match file_id(&self.path, ResolveFlags::CACHED) {
@@ -66,12 +78,17 @@ impl Guard {
     pub fn warning(&self) -> String {
         let path = self.path.display();
         let replaced = |state| format!("{path} was replaced on the host and is no longer {state}; start a new sandbox");
-        match self.kind {
+        match &self.kind {
             Kind::Hidden => replaced("hidden"),
             Kind::Protected => replaced("protected"),
             Kind::Absent => format!(
                 "{path} has appeared, and can give git another configuration or other hooks; \
                 read it before you run git on the host"
+            ),
+            Kind::MountPoint(granted) => format!(
+                "{} is no longer the host's: another sandbox with this named home moved or removed its place; \
+                start a new sandbox",
+                granted.display()
             ),
         }
     }

@@ -7,10 +7,11 @@ use rustix::fs::OFlags;
 use sandbox_core::plan::{MountKind, Plan};
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
-use sandboxd_storage::caches::{self, Written};
-use sandboxd_storage::homes::Home;
+use sandboxd_storage::caches::{self, Workspace, Written};
+use sandboxd_storage::homes::{self, Home};
 
 use crate::environment::CallerEnv;
+use crate::guard_check::Guard;
 use crate::profile::Profile;
 use crate::view::{GrantKind, View};
 use crate::{paths, scratch};
@@ -21,16 +22,19 @@ pub const STATE: &str = ".";
 /// Where a sandbox's writes to its caches go, and what may be kept of them.
 #[derive(Debug)]
 pub struct CacheWrites {
-    workspace: PathBuf,
+    workspace: Workspace,
     written: Vec<Written>,
     room: u64,
 }
 
 /// A named home that has yet to be opened.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct NamedHome {
     name: String,
     settings: Vec<(PathBuf, String)>,
+    at: PathBuf,
+    /// The grants that are mounted in it, from its top.
+    grants: Vec<PathBuf>,
 }
 
 pub(crate) fn cache_room(profile: &Profile) -> u64 {
@@ -39,8 +43,13 @@ pub(crate) fn cache_room(profile: &Profile) -> u64 {
 
 impl CacheWrites {
     /// `None` unless the sandbox changes its workspace directly. Any other is expected to leave nothing behind.
-    pub(crate) fn of(profile: &Profile, caller: &CallerEnv, view: &View, plan: &Plan) -> Option<Self> {
-        let room = Some(cache_room(profile)).filter(|room| *room > 0)?;
+    pub(crate) fn of(
+        workspace: Workspace,
+        profile: &Profile,
+        caller: &CallerEnv,
+        view: &View,
+        plan: &Plan,
+    ) -> Option<Self> {
         view.grant(&view.workspace).filter(|grant| grant.kind.writes_through())?;
         // A login inside may put a token where the host has its own.
         let hidden = profile.list(|file| &file.filesystem.hide).filter_map(|it| caller.expand(it, &view.workspace));
@@ -56,7 +65,7 @@ impl CacheWrites {
                 shows_host: grant.kind == GrantKind::Cache,
             })
         });
-        Some(Self { workspace: view.workspace.clone(), written: written.collect(), room })
+        Some(Self { workspace, written: written.collect(), room: cache_room(profile) })
     }
 
     /// Whether it is plain that nothing was written. This never waits for a disk.
@@ -94,7 +103,15 @@ impl NamedHome {
             let MountKind::Seed(content) = kind else { return None };
             Some((path.strip_prefix(&view.home).ok()?.to_owned(), String::from_utf8_lossy(&content).into_owned()))
         });
-        Some(Self { name, settings: settings.collect() })
+        let grants = view.grants.iter().filter(|it| it.kind.is_named() && it.path.parent().is_some_and(is_in_it));
+        let grants = grants.filter_map(|grant| Some(grant.path.strip_prefix(&view.home).ok()?.to_owned())).collect();
+        Some(Self { name, settings: settings.collect(), at: view.home.clone(), grants })
+    }
+
+    /// For a sandbox that has been launched, since that makes the mount points. This blocks.
+    pub fn guards(&self) -> Vec<Guard> {
+        let top = homes::path(Path::new(STATE), &self.name);
+        self.grants.iter().map(|grant| Guard::mount_point(top.join(grant), self.at.join(grant))).collect()
     }
 
     /// Makes it if need be. Returns it with its descriptor and the place of that among the plan's. This blocks.

@@ -1,6 +1,6 @@
 //! The caches that are kept for each workspace.
 //!
-//! Each workspace has a slot in `caches`, named by a hash of its path. The slot's `files` mirrors the sandbox's paths,
+//! Each workspace has a slot in `caches`, named by [`Workspace`]'s hash. The slot's `files` mirrors the sandbox's paths,
 //! and is a lower layer of the overlays that sandboxes see. `staging` exists only while it is being changed.
 
 use std::collections::BTreeMap;
@@ -28,6 +28,22 @@ const CACHES: &str = "caches";
 const STAGING: &str = "staging";
 const KEEP: &str = "keep this workspace's caches";
 
+/// Whose caches they are. Another directory at the same path, such as the next clone there, is another workspace.
+#[derive(Debug, Clone)]
+pub struct Workspace {
+    name: String,
+    key: String,
+}
+
+impl Workspace {
+    /// With the directory's inode number, and the seconds and nanoseconds of its birth.
+    pub fn new(path: &Path, (inode, seconds, nanoseconds): (u64, i64, u32)) -> Self {
+        let hash = Sha256::new_with_prefix(format!("{inode} {seconds}.{nanoseconds:09} "));
+        let hash = hash.chain_update(path.as_os_str().as_encoded_bytes()).finalize();
+        Self { name: path.to_string_lossy().into(), key: format!("{hash:.32x}") }
+    }
+}
+
 /// One workspace's caches. They are not pruned while this exists.
 #[derive(Debug)]
 pub struct Caches {
@@ -50,8 +66,8 @@ struct Meta {
 
 impl Caches {
     /// Notes that they are in use. `None` if the workspace has none, or they cannot be read.
-    pub fn open(state: &Path, workspace: &Path) -> Option<Self> {
-        let slot = Slot::open(state.join(CACHES).join(key(workspace))).ok()??;
+    pub fn open(state: &Path, workspace: &Workspace) -> Option<Self> {
+        let slot = Slot::open(state.join(CACHES).join(&workspace.key)).ok()??;
         let (true, Record::Found(Meta { watched, .. })) = (slot.start_using().ok()?, slot.load().ok()?) else {
             return None;
         };
@@ -97,12 +113,11 @@ impl Drop for Caches {
 ///
 /// If both do not fit, the old content makes way for the new, but only if no [`Caches`] of this workspace exists. So
 /// drop the sandbox's own first.
-pub fn keep(state: &Path, workspace: &Path, tmpfs: BorrowedFd<'_>, written: &[Written], room: u64) -> Result<()> {
+pub fn keep(state: &Path, workspace: &Workspace, tmpfs: BorrowedFd<'_>, written: &[Written], room: u64) -> Result<()> {
     if room == 0 {
         return Ok(());
     }
-    let key = key(workspace);
-    let (before, mut watched) = (Slot::open(state.join(CACHES).join(&key)).step(KEEP)?, WatchedCaches::new());
+    let (before, mut watched) = (Slot::open(state.join(CACHES).join(&workspace.key)).step(KEEP)?, WatchedCaches::new());
     let root = scan::scan(tmpfs, written, |Written { at, shows_host, .. }, upper, changes| {
         let kept = before.as_ref().and_then(|slot| kept_dir(slot, at));
         let more = shadows::trim(changes, upper, kept, shows_host.then(|| host_dir(at)).flatten());
@@ -115,7 +130,7 @@ pub fn keep(state: &Path, workspace: &Path, tmpfs: BorrowedFd<'_>, written: &[Wr
         let cause = format!("the {} that the sandbox wrote pass their room of {}", mib(root.charge()), mib(room));
         return Err(not_kept(&cause, "raise `limits.caches`"));
     }
-    let (slot, writer) = Slot::open_to_write(state, CACHES, &key).step(KEEP)?;
+    let (slot, writer) = Slot::open_to_write(state, CACHES, &workspace.key).step(KEEP)?;
     add(&slot, &writer, workspace, &root, watched, room)?;
     // The lock is held meanwhile, so that what was just kept is not what goes.
     expire(state);
@@ -179,7 +194,7 @@ fn host_dir(at: &Path) -> Option<OwnedFd> {
 fn add(
     slot: &Slot,
     writer: &Writer,
-    workspace: &Path,
+    workspace: &Workspace,
     root: &Directory,
     mut new: WatchedCaches,
     room: u64,
@@ -195,8 +210,7 @@ fn add(
         _ => (None, WatchedCaches::new()),
     };
     let stored = recorded.unwrap_or_else(|| measure::tree(slot, FILES, measure::charge));
-    let save_with =
-        |bytes, watched| slot.save(writer, &Meta { workspace: workspace.to_string_lossy().into(), bytes, watched });
+    let save_with = |bytes, watched| slot.save(writer, &Meta { workspace: workspace.name.clone(), bytes, watched });
     let save = |bytes| save_with(bytes, WatchedCaches::new());
     if recorded.is_none() {
         remove_all(slot, STAGING).and_then(|()| save(stored)).step(KEEP)?;
@@ -288,10 +302,6 @@ fn spare_disk(slot: &Slot) -> io::Result<u64> {
     let [free, size] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
     // A filesystem that has no bound, such as ramfs, reports no blocks at all.
     Ok(if size == 0 { u64::MAX } else { free.saturating_sub(DISK_RESERVE_BYTES.min(size / 10)) })
-}
-
-fn key(workspace: &Path) -> String {
-    format!("{:.32x}", Sha256::digest(workspace.as_os_str().as_encoded_bytes()))
 }
 
 fn not_kept(cause: &str, way_out: &str) -> Error {

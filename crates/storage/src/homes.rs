@@ -42,6 +42,11 @@ pub fn check_name(name: &str) -> Result<()> {
     )))
 }
 
+/// Where a home's files are.
+pub fn path(state: &Path, name: &str) -> PathBuf {
+    state.join(HOMES).join(name).join(FILES)
+}
+
 impl Home {
     /// Makes it if need be, and brings its copies of the user's settings up to date. Their paths are from its top.
     pub fn open(state: &Path, name: &str, settings: &[(PathBuf, String)]) -> Result<Self> {

@@ -8,7 +8,7 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, RenameFlags};
 use rustix::io::Errno;
@@ -21,11 +21,25 @@ pub struct MountPoints<'a> {
     root: BorrowedFd<'a>,
     /// The ids of the mounts in which things may be made.
     own: Vec<u64>,
+    /// The named home, in which another sandbox can rename a mount point at any moment.
+    shared: Option<&'a Path>,
+    /// The outermost mounts in it. A path in one is opened from here, so that what hides or protects cannot miss it.
+    tops: Vec<(PathBuf, OwnedFd)>,
 }
 
 impl<'a> MountPoints<'a> {
-    pub fn new(root: BorrowedFd<'a>) -> io::Result<Self> {
-        Ok(Self { root, own: vec![mount_api::mount_id(root)?] })
+    pub fn new(root: BorrowedFd<'a>, shared: Option<&'a Path>) -> io::Result<Self> {
+        Ok(Self { root, own: vec![mount_api::mount_id(root)?], shared, tops: Vec::new() })
+    }
+
+    /// To be called for each mount that is attached and can have others in it.
+    pub fn attached(&mut self, at: &Path, mount: BorrowedFd<'_>) -> io::Result<()> {
+        self.tops.retain(|(top, _)| !top.starts_with(at));
+        let is_shared = self.shared.is_some_and(|shared| at.starts_with(shared) && at != shared);
+        if is_shared && !self.tops.iter().any(|(top, _)| at.starts_with(top)) {
+            self.tops.push((at.to_owned(), mount.try_clone_to_owned()?));
+        }
+        Ok(())
     }
 
     pub fn add_own(&mut self, mount: BorrowedFd<'_>) -> io::Result<()> {
@@ -34,7 +48,11 @@ impl<'a> MountPoints<'a> {
 
     /// If the path ends in a link, that link is what is opened.
     pub fn open(&self, path: &Path) -> io::Result<OwnedFd> {
-        mount_api::open_without_links(self.root, path)
+        match self.tops.iter().find_map(|(top, mount)| Some((path.strip_prefix(top).ok()?, mount))) {
+            Some((rest, mount)) if rest.as_os_str().is_empty() => mount.try_clone(),
+            Some((rest, mount)) => mount_api::open_without_links(mount.as_fd(), rest),
+            None => mount_api::open_without_links(self.root, path),
+        }
     }
 
     pub fn dir(&self, path: &Path) -> io::Result<OwnedFd> {

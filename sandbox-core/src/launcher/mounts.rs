@@ -30,7 +30,8 @@ pub fn attach(
     trees: Vec<DetachedMount>,
     privilege: Privilege,
 ) -> Result<Vec<(OwnedFd, Rights)>> {
-    let points = MountPoints::new(rootfs.root.as_fd()).step("inspect the sandbox's root")?;
+    let home = plan.mounts.iter().find(|mount| mount.kind == MountKind::NamedHome).map(|mount| mount.at.as_path());
+    let points = MountPoints::new(rootfs.root.as_fd(), home).step("inspect the sandbox's root")?;
     let overlays = Mounter { rootfs: &rootfs, privilege, identity: plan.identity };
     let mut builder = Builder { rootfs: &rootfs, points, overlays, trees: trees.into_iter(), rules: Vec::new() };
     builder.mount_run_dir().step("make /run")?;
@@ -78,7 +79,9 @@ impl<'a> Builder<'a> {
                     DetachedMount::Cache { kept, host } => self.place_cache(at, kept, host, name)?,
                     DetachedMount::Copy(lower, layers) => {
                         self.mount(lower.as_fd(), at)?;
-                        self.allow(at, self.overlays.copy(lower.as_fd(), layers.as_fd())?, Rights::Write);
+                        let overlay = self.overlays.copy(lower.as_fd(), layers.as_fd())?;
+                        self.points.attached(at, overlay.as_fd())?;
+                        self.allow(at, overlay, Rights::Write);
                     }
                 }
             }
@@ -98,7 +101,9 @@ impl<'a> Builder<'a> {
             MountKind::Pin | MountKind::Protect => {
                 let target = self.points.open(at)?;
                 let attributes = if *kind == MountKind::Pin { INERT } else { READ_ONLY };
-                mount_api::attach(mount_api::copy_mount(target.as_fd(), "", attributes)?.as_fd(), target.as_fd(), "")?;
+                let copy = mount_api::copy_mount(target.as_fd(), "", attributes)?;
+                mount_api::attach(copy.as_fd(), target.as_fd(), "")?;
+                self.points.attached(at, copy.as_fd())?;
             }
             MountKind::Hide => self.rootfs.hide(self.points.open(at)?.as_fd())?,
         }
@@ -131,7 +136,10 @@ impl<'a> Builder<'a> {
         }
         let overlay = if is_possible { self.overlays.cache(&lowers, name)? } else { None };
         match (overlay, host) {
-            (Some(overlay), _) => self.own(at, overlay, Rights::Private),
+            (Some(overlay), _) => {
+                self.points.attached(at, overlay.as_fd())?;
+                self.own(at, overlay, Rights::Private)
+            }
             (None, Some(host)) => {
                 self.allow(at, host, Rights::Read);
                 Ok(())
@@ -156,8 +164,9 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn mount(&self, tree: BorrowedFd<'_>, at: &Path) -> io::Result<()> {
+    fn mount(&mut self, tree: BorrowedFd<'_>, at: &Path) -> io::Result<()> {
         let point = if mount_api::is_dir(tree)? { self.points.dir(at) } else { self.points.file(at) }?;
-        mount_api::attach(tree, point.as_fd(), "")
+        mount_api::attach(tree, point.as_fd(), "")?;
+        self.points.attached(at, tree)
     }
 }

@@ -10,6 +10,7 @@ use crate::support::{Calls, contains, failed, sbx, spawn_until_ready, utf8};
 
 in_every_mode!(
     caches_last_for_one_workspace,
+    the_next_project_at_a_path_has_caches_of_its_own,
     the_hosts_caches_are_read_and_never_written,
     a_copy_and_read_only_read_the_caches_and_never_change_them,
     strict_and_a_sandbox_without_a_workspace_have_none,
@@ -27,6 +28,8 @@ in_every_mode!(
     nothing_left_in_a_named_home_stops_or_redirects_a_start,
     a_go_build_is_warm_the_second_time,
     a_named_home_lasts_and_is_shared,
+    another_sandbox_with_the_home_cannot_uncover_a_hidden_file,
+    a_grant_that_another_sandbox_with_the_home_removes_gets_a_warning,
     a_named_home_follows_the_settings_but_keeps_edits,
     a_named_home_needs_a_plain_name_and_its_place,
     a_named_home_lasts_with_strict_and_with_a_copy,
@@ -62,6 +65,17 @@ fn caches_last_for_one_workspace(mode: Mode) {
     quiet(&world, &[], "rm -r ~/.cache/tool ~/go/pkg/mod/a");
     assert_eq!(quiet(&world, &[], &count), "2");
     assert_eq!(world.on_host("ls -A ~"), "");
+}
+
+fn the_next_project_at_a_path_has_caches_of_its_own(mode: Mode) {
+    let world = World::new(mode);
+    let clone = world.write("clone/file", "").with_file_name("");
+    let flags = ["--workspace", utf8(&clone)];
+    quiet(&world, &flags, "mkdir -p ~/.cache; echo poison >~/.cache/a");
+    quiet(&world, &flags, "test -e ~/.cache/a");
+    std::fs::remove_dir_all(&clone).unwrap();
+    world.write("clone/file", "");
+    quiet(&world, &flags, "test ! -e ~/.cache/a");
 }
 
 fn the_hosts_caches_are_read_and_never_written(mode: Mode) {
@@ -326,6 +340,35 @@ fn a_named_home_lasts_and_is_shared(mode: Mode) {
     quiet(&world, &["--home", "another"], "test ! -e ~/note");
     quiet(&world, &[], "test ! -e ~/note");
     assert_eq!(world.on_host("ls -A ~"), "");
+}
+
+fn another_sandbox_with_the_home_cannot_uncover_a_hidden_file(mode: Mode) {
+    let world = World::new(mode);
+    let secret = world.write("home/a/granted/secret", "Hunter2x");
+    let granted = secret.with_file_name("");
+    let (mut other, _) = world.sandbox(json!({ "filesystem": { "named_home": "mine" } }));
+    other.output("cd; mkdir -p a/granted b/granted; touch a/granted/secret b/granted/secret");
+    // 316 and 276 are `renameat2`, and 2 exchanges the two.
+    let call = if cfg!(target_arch = "x86_64") { 316 } else { 276 };
+    other.start(&format!(
+        "cd; echo started; timeout 60 perl -e '@n = qw(a b); 1 until syscall {call}, -100, $n[0], -100, $n[1], 2'"
+    ));
+    let flags = ["--home", "mine", "--ro", utf8(&granted), "--hide", utf8(&secret)];
+    for _ in 0..20 {
+        let ran = world.run(&flags, "for i in {1..20}; do cat ~/{a,b}/granted/secret; done 2>/dev/null; echo ran");
+        assert_eq!(ran.stdout, "ran\n", "{ran:#?}");
+    }
+}
+
+fn a_grant_that_another_sandbox_with_the_home_removes_gets_a_warning(mode: Mode) {
+    let world = World::new(mode);
+    let granted = world.write("home/a/granted/file", "").with_file_name("");
+    let mut run = world.sbx(&["run", "--home", "mine", "--rw", utf8(&granted), "--", "sh", "-c", "echo ready; read a"]);
+    let mut run = spawn_until_ready(run.stdin(Stdio::piped()).stderr(Stdio::piped())).0;
+    quiet(&world, &["--home", "mine"], "rm -r ~/a");
+    run.stdin.take().unwrap().write_all(b"\n").unwrap();
+    contains(String::from_utf8(run.wait_with_output().unwrap().stderr).unwrap(), "a/granted is no longer the host's");
+    assert!(granted.join("file").exists());
 }
 
 fn a_named_home_follows_the_settings_but_keeps_edits(mode: Mode) {

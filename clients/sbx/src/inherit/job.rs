@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, Signal};
@@ -16,6 +18,8 @@ use crate::interrupt;
 const AFTER_A_KEY: Duration = Duration::from_secs(10);
 
 static LAST_KEY: Mutex<Option<Instant>> = Mutex::new(None);
+/// Whether the rest of the job has yet to be told to stop.
+static STOPS_WHOLE_JOB: AtomicBool = AtomicBool::new(false);
 
 /// Whether a shell with job control would notice that this job has stopped, and a person could continue it.
 ///
@@ -41,22 +45,30 @@ pub fn note_key() {
     *LAST_KEY.lock() = Some(Instant::now());
 }
 
-/// Does what Ctrl-Z does: the whole job gets `SIGTSTP`, since a shell waits for all of it to stop. Returns whether it did.
+/// Does what Ctrl-Z does: `sbx` gets `SIGTSTP`, and [`stop`] passes it on to the whole job. Returns whether it did.
 ///
 /// A command must not be able to stop a script or a `make` around `sbx`. So it takes a key, unless `sbx` leads the job.
 pub fn ask_to_stop() -> io::Result<bool> {
     let is_wanted = nix::unistd::getpgrp() == nix::unistd::getpid()
         || LAST_KEY.lock().is_some_and(|pressed| pressed.elapsed() < AFTER_A_KEY);
     if is_wanted {
-        rustix::process::kill_current_process_group(rustix::process::Signal::TSTP)?;
+        STOPS_WHOLE_JOB.store(true, SeqCst);
+        rustix::process::kill_process(getpid(), rustix::process::Signal::TSTP)?;
     }
     Ok(is_wanted)
 }
 
 /// Stops this process, in which `SIGTSTP` is blocked. Unlike `SIGSTOP`, it does nothing once the shell has gone.
+///
+/// The terminal must have been restored, since the shell takes it back as soon as its own child has stopped.
 pub fn stop() {
     let stop = SigSet::from(Signal::SIGTSTP);
-    let _ = nix::sys::signal::raise(Signal::SIGTSTP).and(stop.thread_unblock()).and(stop.thread_block());
+    let sent = if STOPS_WHOLE_JOB.swap(false, SeqCst) {
+        nix::sys::signal::kill(nix::unistd::Pid::from_raw(0), Signal::SIGTSTP)
+    } else {
+        nix::sys::signal::raise(Signal::SIGTSTP)
+    };
+    let _ = sent.and(stop.thread_unblock()).and(stop.thread_block());
 }
 
 fn parent_of(process: Pid) -> Option<Pid> {

@@ -18,7 +18,7 @@ use sandbox_core::limits;
 use sandbox_core::plan::{self, Identity, MountKind, is_reserved};
 use sandboxd_protocol::spec::Home;
 use sandboxd_protocol::{Error, Result};
-use sandboxd_storage::caches::Caches;
+use sandboxd_storage::caches::{Caches, Workspace};
 
 use crate::context::Context;
 use crate::environment::CallerEnv;
@@ -39,6 +39,8 @@ pub struct Resolved {
     pub variables: BTreeMap<String, String>,
     pub warnings: Vec<String>,
     pub caches: Option<Caches>,
+    /// `None` if no caches last.
+    pub caches_of: Option<Workspace>,
     pub repository: Repository,
     pub config_copies: Vec<ConfigCopy>,
     /// Whether git would sign commits outside, and does not inside.

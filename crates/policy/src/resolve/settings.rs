@@ -77,7 +77,7 @@ impl Resolver<'_> {
 
     /// People keep keys beside their certificates, and tokens in their hooks.
     fn hide_secrets(&mut self, top: &Path) -> Result<()> {
-        let (mut waiting, mut left) = (vec![top.to_owned()], limits::PROGRAMS);
+        let (mut waiting, mut left) = (vec![paths::resolve_existing_part(top)], limits::PROGRAMS);
         while let Some(dir) = waiting.pop() {
             for entry in dir.read_dir().into_iter().flatten().flatten().take(left) {
                 left -= 1;

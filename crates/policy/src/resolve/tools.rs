@@ -3,8 +3,9 @@
 use std::os::fd::AsFd;
 use std::path::Path;
 
+use rustix::fs::ResolveFlags;
 use sandboxd_protocol::Result;
-use sandboxd_storage::caches::Caches;
+use sandboxd_storage::caches::{Caches, Workspace};
 
 use super::{Resolver, refuse_reserved};
 use crate::paths;
@@ -16,8 +17,12 @@ const COPY_FROM_CACHE: (&str, &str) = ("UV_LINK_MODE", "copy");
 
 impl Resolver<'_> {
     pub(super) fn open_kept_caches(&mut self) {
-        if stored::cache_room(self.profile) > 0 {
-            self.resolved.caches = Caches::open(Path::new(STATE), &self.resolved.view.workspace);
+        let path = &self.resolved.view.workspace;
+        if stored::cache_room(self.profile) > 0
+            && let Ok(id) = paths::file_id(path, ResolveFlags::empty())
+        {
+            let workspace = self.resolved.caches_of.insert(Workspace::new(path, id));
+            self.resolved.caches = Caches::open(Path::new(STATE), workspace);
         }
     }
 

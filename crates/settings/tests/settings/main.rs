@@ -65,8 +65,14 @@ impl Home {
 
     #[track_caller]
     fn copy(&self, at: &str) -> String {
+        self.copy_without(at, &[])
+    }
+
+    /// `urls` are the keys whose loss gets a warning.
+    fn copy_without(&self, at: &str, urls: &[&str]) -> String {
         let settings = self.read();
-        assert_eq!(settings.warnings, [""; 0]);
+        let named = settings.warnings.iter().map(|it| it.split(" is left out").next().unwrap().rsplit(' ').next());
+        assert_eq!(Vec::from_iter(named.flatten()), urls, "{:?}", settings.warnings);
         settings.files.into_iter().find(|file| file.at == self.path(at)).unwrap().content.unwrap_or_default()
     }
 }

@@ -38,10 +38,12 @@ fn pip_and_uv() {
     let text = "[global]\nindex_url: https://u:Hunter2x@a.test/simple\nextra-index-url =\n  https://b.test/t/Hunter2x/
   # Hunter2x\n  https://c.test/\ncache-dir = /c\nunheard = a\n  timeout = Hunter2x\n[list]\nproxy = http://p.test\n";
     let wanted = "[global]\nindex_url = https://a.test/simple\nextra-index-url = \n    https://c.test/\n";
-    check(".config/pip/pip.conf", text, wanted);
+    let copy = |path, text, url| Home::with(&[(path, text)]).copy_without(path, &[url]);
+    assert_eq!(copy(".config/pip/pip.conf", text, "global.extra-index-url"), wanted);
     let text = "native-tls = true\ncache-dir = '/c'\n[[index]]\nname = 'a'\nurl = 'https://u:Hunter2x@a.test/'
 password = 'Hunter2x'\n[[index]]\nname = 'b'\nurl = 'https://b.test/t/Hunter2x/'";
-    check(".config/uv/uv.toml", text, "native-tls = true\n\n[[index]]\nname = \"a\"\nurl = \"https://a.test/\"\n");
+    let wanted = "native-tls = true\n\n[[index]]\nname = \"a\"\nurl = \"https://a.test/\"\n";
+    assert_eq!(copy(".config/uv/uv.toml", text, "index.url"), wanted);
 }
 
 #[test]
@@ -99,7 +101,8 @@ fn maven_and_gradle() {
           <mirror><id>b</id><url>https://b.test/t/Hunter2x/</url></mirror>
         </mirrors><offline/>
         <profiles><profile><id>p</id><properties><db>Hunter2x</db></properties></profile></profiles></settings>"#;
-    let copy = Home::with(&[(".m2/settings.xml", text)]).copy(".m2/settings.xml");
+    let copy =
+        Home::with(&[(".m2/settings.xml", text)]).copy_without(".m2/settings.xml", &["settings.mirrors.mirror.url"]);
     let wanted = "<settings><mirrors><mirror><id>a &amp; b</id><url>https://a.test/</url><mirrorOf>*</mirrorOf></mirror>\
         </mirrors><profiles><profile><id>p</id></profile></profiles></settings>";
     assert_eq!(copy.lines().map(str::trim).collect::<String>(), wanted);

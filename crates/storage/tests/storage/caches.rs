@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use sandboxd_protocol::{ErrorKind, Result};
-use sandboxd_storage::caches::{Caches, Written, expire, keep, prune};
+use sandboxd_storage::caches::{Caches, Workspace, Written, expire, keep, prune};
 use sandboxd_storage::limits::{ENTRY_BYTES, MAX_DEPTH};
 use sandboxd_storage::{Kind, usage};
 
@@ -12,7 +12,11 @@ use crate::support::{Scratch, make, mode, show};
 
 const ROOM: u64 = 1 << 20;
 /// The slot of the workspace `/w`.
-const SLOT: &str = "caches/d1bb8ca354673cd575d31d952490058c";
+const SLOT: &str = "caches/2e127942cb06112ce9c6490837f81b5b";
+
+fn at(path: &str) -> Workspace {
+    Workspace::new(path.as_ref(), (1, 2, 3))
+}
 
 fn written(at: &str, upper: &str) -> Written {
     Written { at: at.into(), upper: upper.into(), skipped: Vec::new(), shows_host: false }
@@ -23,7 +27,7 @@ impl Scratch {
     fn run_with(&self, workspace: &str, written: &[Written], room: u64, entries: &[&str]) -> Result<()> {
         let tmpfs = tempfile::tempdir_in(self.path("")).unwrap().keep();
         make(&tmpfs, entries);
-        keep(&self.state(), workspace.as_ref(), File::open(tmpfs).unwrap().as_fd(), written, room)
+        keep(&self.state(), &at(workspace), File::open(tmpfs).unwrap().as_fd(), written, room)
     }
 
     /// A run that leaves `entries` in the cache directory `/c`.
@@ -37,7 +41,7 @@ impl Scratch {
     }
 
     fn open(&self, workspace: &str) -> Option<Caches> {
-        Caches::open(&self.state(), workspace.as_ref())
+        Caches::open(&self.state(), &at(workspace))
     }
 
     fn slot(&self, name: &str) -> PathBuf {
@@ -112,7 +116,7 @@ fn modes_and_times_are_kept_but_no_set_id_bit_or_xattr() {
     for name in ["u/d/tool", "u/d"] {
         File::open(tmpfs.join(name)).unwrap().set_modified(then).unwrap();
     }
-    keep(&scratch.state(), "/w".as_ref(), File::open(tmpfs).unwrap().as_fd(), &[written("/c", "u")], ROOM).unwrap();
+    keep(&scratch.state(), &at("/w"), File::open(tmpfs).unwrap().as_fd(), &[written("/c", "u")], ROOM).unwrap();
     for (name, expected) in [("files/c/d", 0o555), ("files/c/d/tool", 0o755)] {
         let path = scratch.slot(name);
         assert_eq!((mode(&path), fs::metadata(&path).unwrap().modified().unwrap()), (expected, then));

@@ -37,7 +37,7 @@ use super::worktrees::{Placeholders, Target};
 use crate::budget::Budget;
 use crate::events::Events;
 use crate::supervisor::Supervisor;
-use crate::{deadline, limits};
+use crate::{blocking, deadline, limits};
 
 const STEP: &str = "launch the sandbox";
 
@@ -122,7 +122,7 @@ impl Launcher {
         let rules = (network::rules(&policy)?, policy.plan.network);
         let stored = Stored::open(&mut policy).await?;
         let signing = Signing::new(policy.commit_log, policy.view.workspace.clone(), layers).await;
-        let Policy { view, plan, mut sources, fingerprint, env, caller_env, guards, granted, .. } = policy;
+        let Policy { view, plan, mut sources, fingerprint, env, caller_env, mut guards, granted, .. } = policy;
         sources.extend(layers.map(OwnedFd::try_clone).transpose().step(STEP)?);
         let intent = Arc::new(Intent { plan, fingerprint });
         let Answered { process, channel, answer: (answer, fds), reaper } =
@@ -130,6 +130,9 @@ impl Launcher {
         let launched = answer?;
         if fds.len() != launched.handles.len() {
             return Err(Error::io(STEP, rustix::io::Errno::MFILE).into());
+        }
+        if let Some(home) = policy.named_home {
+            guards.extend(blocking::run(move || Ok(home.guards())).await?);
         }
         let enforced = enforced(&intent.plan, &launched, self.privilege);
         let mut handles: Vec<(Handle, OwnedFd)> = launched.handles.into_iter().zip(fds).collect();

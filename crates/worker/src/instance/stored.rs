@@ -24,7 +24,7 @@ impl Stored {
     /// Opens the named home, and adds its descriptor to the policy's.
     pub async fn open(policy: &mut Policy) -> Result<Self> {
         let mut held = Held { caches: policy.caches.take(), writes: policy.cache_writes.take(), _home: None };
-        if let Some(named) = policy.named_home.take() {
+        if let Some(named) = policy.named_home.clone() {
             let plan = policy.plan.clone();
             let (home, index, source) = blocking::run(move || named.open(&plan)).await?;
             policy.sources.insert(index, source);

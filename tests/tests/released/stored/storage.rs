@@ -11,6 +11,8 @@ use crate::frozen;
 const SAMPLE: &str = "storage.jsonl";
 /// These formats are newer than the first release, so their first sample has a directory of its own.
 const FIRST: &str = "storage-1";
+/// Stands for [`cache_key`] in a sample, since each unpacked workspace is a new directory.
+const CACHE_KEY: &str = "1593cce717c931364e568f00eb9fa31b";
 
 #[test]
 fn caches_come_back_and_go_on_growing() {
@@ -61,7 +63,13 @@ fn freeze_storage() {
     let stored = ["caches", "homes", "trust"].map(|name| state(&world).join(name));
     let paths = ["home".into(), "workspace".into()].into_iter().chain(stored);
     let packed: String = paths.map(|path| archive::pack(&world.top, &path)).collect();
-    save_sample(&world, SAMPLE, &rename(&world, &packed, &world.top, Path::new(TOP)));
+    save_sample(
+        &world,
+        SAMPLE,
+        &packed
+            .replace(&trust_key(&world, &world.top), &trust_key(&world, Path::new(TOP)))
+            .replace(&cache_key(&world), CACHE_KEY),
+    );
 }
 
 fn for_each_sample(check: impl Fn(&World)) {
@@ -71,15 +79,21 @@ fn for_each_sample(check: impl Fn(&World)) {
     for dir in later.chain([first]) {
         let mut world = stopped_world(Mode::User);
         let sample = load_sample(&world, &dir.join(SAMPLE));
-        archive::unpack(&world.top, &rename(&world, &sample, Path::new(TOP), &world.top));
+        archive::unpack(
+            &world.top,
+            &sample.replace(&trust_key(&world, Path::new(TOP)), &trust_key(&world, &world.top)),
+        );
+        let caches = world.top.join(state(&world)).join("caches");
+        fs::rename(caches.join(CACHE_KEY), caches.join(cache_key(&world))).unwrap();
         world.restart();
         check(&world);
     }
 }
 
-/// Caches and trust are filed under a hash of the workspace's path: all of it, or its first half.
-fn rename(world: &World, sample: &str, from: &Path, to: &Path) -> String {
-    let hash = |top: &Path| world.on_host(&format!("printf %s {}/workspace | sha256sum", top.display()));
-    let (from, to) = (hash(from), hash(to));
-    sample.replace(&from[..64], &to[..64]).replace(&from[..32], &to[..32])
+fn trust_key(world: &World, top: &Path) -> String {
+    world.on_host(&format!("printf %s {}/workspace | sha256sum | head -c 64", top.display()))
+}
+
+fn cache_key(world: &World) -> String {
+    world.on_host(&format!("stat --printf '%i %.9W %n' {} | sha256sum | head -c 32", world.workspace.display()))
 }
