@@ -19,25 +19,19 @@ fn ctrl_z_suspends_an_editor(mode: Mode) {
     let world = World::new(mode);
     world.write("workspace/file", "is-shown\n");
     let mut person = Person::new(&world);
-    person.start("sbx run -- vim -n -u NONE file");
-    for _ in 0..2 {
+    // In the second it is the editor of another program, which has to stop with it.
+    for line in ["sbx run -- vim -n -u NONE file", "sh -c 'sbx run -- vim -n -u NONE file; exit $?'"] {
+        person.start(line);
+        for _ in 0..2 {
+            person.expect("is-shown");
+            person.send("\x1a");
+            person.check_end(148);
+            person.resume();
+        }
         person.expect("is-shown");
-        person.send("\x1a");
-        person.check_end(148);
-        person.resume();
+        person.send(":q\r");
+        person.check_end(0);
     }
-    person.expect("is-shown");
-    person.send(":q\r");
-    person.check_end(0);
-    // As the editor of another program, which has to stop with it.
-    person.start("sh -c 'sbx run -- vim -n -u NONE file; exit $?'");
-    person.expect("is-shown");
-    person.send("\x1a");
-    person.check_end(148);
-    person.resume();
-    person.expect("is-shown");
-    person.send(":q\r");
-    person.check_end(0);
 }
 
 fn a_command_that_stops_itself_stops_the_job(mode: Mode) {

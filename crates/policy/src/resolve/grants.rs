@@ -40,7 +40,8 @@ impl Resolver<'_> {
 
     pub(super) fn grant_named(&mut self) -> Result<()> {
         let profile = self.profile;
-        let lists: [(fn(&ProfileFile) -> &Vec<String>, _, _); 4] = [
+        type List = fn(&ProfileFile) -> &Vec<String>;
+        let lists: [(List, _, _); 4] = [
             (|file| &file.filesystem.write, GrantKind::Write, Need::Required),
             (|file| &file.filesystem.write_if_present, GrantKind::Write, Need::Optional),
             (|file| &file.filesystem.read, GrantKind::Read, Need::Required),

@@ -54,7 +54,8 @@ pub fn is_harmless(key: &Key, values: &[Option<String>], config: &Values, is_saf
             is_own && [from, to].iter().all(|side| is_reference(&side.replacen('*', "x", 1)))
         })
     };
-    let kinds: [(&Patterns, &dyn Fn(&str) -> bool); 6] = [
+    type Check<'a> = &'a dyn Fn(&str) -> bool;
+    let kinds: [(&Patterns, Check<'_>); 6] = [
         (&KEYS.word, &|word| has_only(word, "-_.,: ")),
         (&KEYS.text, &|text| !text.contains(|c: char| is_odd(c) && c != '\n' && c != '\t')),
         (&KEYS.reference, &is_reference),

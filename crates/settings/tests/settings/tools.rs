@@ -39,11 +39,11 @@ fn pip_and_uv() {
   # Hunter2x\n  https://c.test/\ncache-dir = /c\nunheard = a\n  timeout = Hunter2x\n[list]\nproxy = http://p.test\n";
     let wanted = "[global]\nindex_url = https://a.test/simple\nextra-index-url = \n    https://c.test/\n";
     let copy = |path, text, url| Home::with(&[(path, text)]).copy_without(path, &[url]);
-    assert_eq!(copy(".config/pip/pip.conf", text, "global.extra-index-url"), wanted);
+    assert_eq!(copy(".config/pip/pip.conf", text, "extra-index-url"), wanted);
     let text = "native-tls = true\ncache-dir = '/c'\n[[index]]\nname = 'a'\nurl = 'https://u:Hunter2x@a.test/'
 password = 'Hunter2x'\n[[index]]\nname = 'b'\nurl = 'https://b.test/t/Hunter2x/'";
     let wanted = "native-tls = true\n\n[[index]]\nname = \"a\"\nurl = \"https://a.test/\"\n";
-    assert_eq!(copy(".config/uv/uv.toml", text, "index.url"), wanted);
+    assert_eq!(copy(".config/uv/uv.toml", text, "url"), wanted);
 }
 
 #[test]
@@ -101,8 +101,7 @@ fn maven_and_gradle() {
           <mirror><id>b</id><url>https://b.test/t/Hunter2x/</url></mirror>
         </mirrors><offline/>
         <profiles><profile><id>p</id><properties><db>Hunter2x</db></properties></profile></profiles></settings>"#;
-    let copy =
-        Home::with(&[(".m2/settings.xml", text)]).copy_without(".m2/settings.xml", &["settings.mirrors.mirror.url"]);
+    let copy = Home::with(&[(".m2/settings.xml", text)]).copy_without(".m2/settings.xml", &["url"]);
     let wanted = "<settings><mirrors><mirror><id>a &amp; b</id><url>https://a.test/</url><mirrorOf>*</mirrorOf></mirror>\
         </mirrors><profiles><profile><id>p</id></profile></profiles></settings>";
     assert_eq!(copy.lines().map(str::trim).collect::<String>(), wanted);
