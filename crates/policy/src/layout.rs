@@ -99,5 +99,10 @@ fn guards<'a>(view: &'a View, links: &BTreeSet<&'a Link>) -> Vec<(&'a Path, Moun
     let below_hidden = |path: &Path| path.ancestors().skip(1).any(|parent| hidden.contains(parent));
     let steps = [(&pinned, MountKind::Pin), (&protected, MountKind::Protect), (&hidden, MountKind::Hide)];
     let steps = steps.into_iter().flat_map(|(paths, kind)| paths.iter().map(move |path| (*path, kind.clone())));
-    steps.filter(|(path, _)| !below_hidden(path)).collect()
+    let mut steps = Vec::from_iter(steps.filter(|(path, _)| !below_hidden(path)));
+    // A bind around a named home copies the mounts in it, and only a path could then find those. So it comes last.
+    if let Some(home) = view.grants.iter().find(|grant| grant.kind == GrantKind::NamedHome) {
+        steps.sort_by_key(|(path, _)| home.path.starts_with(path));
+    }
+    steps
 }

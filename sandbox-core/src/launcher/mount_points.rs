@@ -21,25 +21,46 @@ pub struct MountPoints<'a> {
     root: BorrowedFd<'a>,
     /// The ids of the mounts in which things may be made.
     own: Vec<u64>,
-    /// The named home, in which another sandbox can rename a mount point at any moment.
-    shared: Option<&'a Path>,
+    /// The path and mount id of the named home, in which another sandbox can rename a mount point at any moment.
+    shared: Option<(&'a Path, u64)>,
     /// The outermost mounts in it. A path in one is opened from here, so that what hides or protects cannot miss it.
     tops: Vec<(PathBuf, OwnedFd)>,
 }
 
 impl<'a> MountPoints<'a> {
-    pub fn new(root: BorrowedFd<'a>, shared: Option<&'a Path>) -> io::Result<Self> {
-        Ok(Self { root, own: vec![mount_api::mount_id(root)?], shared, tops: Vec::new() })
+    pub fn new(root: BorrowedFd<'a>) -> io::Result<Self> {
+        Ok(Self { root, own: vec![mount_api::mount_id(root)?], shared: None, tops: Vec::new() })
     }
 
     /// To be called for each mount that is attached and can have others in it.
     pub fn attached(&mut self, at: &Path, mount: BorrowedFd<'_>) -> io::Result<()> {
         self.tops.retain(|(top, _)| !top.starts_with(at));
-        let is_shared = self.shared.is_some_and(|shared| at.starts_with(shared) && at != shared);
-        if is_shared && !self.tops.iter().any(|(top, _)| at.starts_with(top)) {
+        if self.shared_around(at).is_some() {
             self.tops.push((at.to_owned(), mount.try_clone_to_owned()?));
         }
         Ok(())
+    }
+
+    pub fn set_shared(&mut self, at: &'a Path, mount: BorrowedFd<'_>) -> io::Result<()> {
+        mount_api::mount_id(mount).map(|id| self.shared = Some((at, id)))
+    }
+
+    /// The named home's mount id, if `path` is in the home and in no mount there.
+    fn shared_around(&self, path: &Path) -> Option<u64> {
+        let (home, id) = self.shared?;
+        let is_in_top = self.tops.iter().any(|(top, _)| path.starts_with(top));
+        (path.starts_with(home) && path != home && !is_in_top).then_some(id)
+    }
+
+    /// Where to attach `mount`. It fails if a rename in the named home has led the path into another mount.
+    pub fn point_for(&self, mount: BorrowedFd<'_>, path: &Path) -> io::Result<OwnedFd> {
+        let point = if is_dir(mount)? { self.dir(path) } else { self.file(path) }?;
+        match self.shared_around(path) {
+            Some(id) if mount_api::mount_id(point.as_fd())? != id => {
+                Err(io::Error::other("another sandbox with this named home has moved its place"))
+            }
+            _ => Ok(point),
+        }
     }
 
     pub fn add_own(&mut self, mount: BorrowedFd<'_>) -> io::Result<()> {
@@ -55,12 +76,12 @@ impl<'a> MountPoints<'a> {
         }
     }
 
-    pub fn dir(&self, path: &Path) -> io::Result<OwnedFd> {
+    fn dir(&self, path: &Path) -> io::Result<OwnedFd> {
         self.open_or_make(path, &is_dir, &|dir, name| Ok(rustix::fs::mkdirat(dir, name, Mode::from(0o755))?))
     }
 
     /// Anything but a directory will do to mount a file on.
-    pub fn file(&self, path: &Path) -> io::Result<OwnedFd> {
+    fn file(&self, path: &Path) -> io::Result<OwnedFd> {
         self.open_or_make(path, &|found| Ok(!is_dir(found)?), &|dir, name| {
             mount_api::create_file(dir, name, 0o644, b"")
         })

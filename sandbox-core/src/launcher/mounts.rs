@@ -30,8 +30,7 @@ pub fn attach(
     trees: Vec<DetachedMount>,
     privilege: Privilege,
 ) -> Result<Vec<(OwnedFd, Rights)>> {
-    let home = plan.mounts.iter().find(|mount| mount.kind == MountKind::NamedHome).map(|mount| mount.at.as_path());
-    let points = MountPoints::new(rootfs.root.as_fd(), home).step("inspect the sandbox's root")?;
+    let points = MountPoints::new(rootfs.root.as_fd()).step("inspect the sandbox's root")?;
     let overlays = Mounter { rootfs: &rootfs, privilege, identity: plan.identity };
     let mut builder = Builder { rootfs: &rootfs, points, overlays, trees: trees.into_iter(), rules: Vec::new() };
     builder.mount_run_dir().step("make /run")?;
@@ -71,7 +70,10 @@ impl<'a> Builder<'a> {
                     DetachedMount::Plain(tree) => {
                         self.mount(tree.as_fd(), at)?;
                         match kind {
-                            MountKind::NamedHome => self.own(at, tree, Rights::Private)?,
+                            MountKind::NamedHome => {
+                                self.points.set_shared(at, tree.as_fd())?;
+                                self.own(at, tree, Rights::Private)?;
+                            }
                             MountKind::Host { access: Access::Write, .. } => self.allow(at, tree, Rights::Write),
                             _ => self.allow(at, tree, Rights::Read),
                         }
@@ -165,8 +167,7 @@ impl<'a> Builder<'a> {
     }
 
     fn mount(&mut self, tree: BorrowedFd<'_>, at: &Path) -> io::Result<()> {
-        let point = if mount_api::is_dir(tree)? { self.points.dir(at) } else { self.points.file(at) }?;
-        mount_api::attach(tree, point.as_fd(), "")?;
+        mount_api::attach(tree, self.points.point_for(tree, at)?.as_fd(), "")?;
         self.points.attached(at, tree)
     }
 }

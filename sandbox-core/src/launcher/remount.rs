@@ -29,6 +29,8 @@ use crate::sys;
 pub struct Redirect {
     pub at: InsidePath,
     pub target: InsidePath,
+    /// The device and inode of the host's directory that `at` is in. In a named home, another may have taken its path.
+    pub dir: (u64, u64),
 }
 
 /// One remounter's orders from the supervisor.
@@ -58,7 +60,7 @@ impl Remounter<'_> {
         self.cgroup.join()?;
         privileges::die_with(self.host.supervisor.as_fd())?;
         let request = channel.receive().step("hear the worker")?;
-        let (Redirect { at, target }, fds) = request.ok_or_else(|| Error::not_found("the worker has gone"))?;
+        let (Redirect { at, target, dir }, fds) = request.ok_or_else(|| Error::not_found("the worker has gone"))?;
         if is_reserved(at.as_path()) {
             return Err(Error::denied(format!("{at} is the sandbox's own and cannot be replaced")));
         }
@@ -81,7 +83,7 @@ impl Remounter<'_> {
             privileges::die_with(self.host.supervisor.as_fd())?;
             privileges::raise_only(CapabilitySet::SYS_ADMIN)?;
         }
-        cover(&at, link.as_fd()).step_with(|| format!("mount {at}"))
+        cover(&at, dir, link.as_fd()).step_with(|| format!("mount {at}"))
     }
 }
 
@@ -99,9 +101,12 @@ fn new_link(target: &InsidePath) -> io::Result<OwnedFd> {
 }
 
 /// Covers a regular file, unless something is mounted on it.
-fn cover(at: &InsidePath, link: BorrowedFd<'_>) -> io::Result<()> {
+fn cover(at: &InsidePath, expected: (u64, u64), link: BorrowedFd<'_>) -> io::Result<()> {
     let (parent, name) = at.as_path().parent().zip(at.as_path().file_name()).ok_or(Errno::INVAL)?;
     let dir = mount_api::open_without_links(CWD, parent)?;
+    if rustix::fs::fstat(&dir).map(|found| (found.st_dev, found.st_ino))? != expected {
+        return Err(Errno::NOENT.into());
+    }
     let file = mount_api::open_path(dir.as_fd(), name)?;
     if mount_api::mount_id(file.as_fd())? != mount_api::mount_id(dir.as_fd())? {
         return Ok(());

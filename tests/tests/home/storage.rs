@@ -30,6 +30,7 @@ in_every_mode!(
     a_named_home_lasts_and_is_shared,
     another_sandbox_with_the_home_cannot_uncover_a_hidden_file,
     a_grant_that_another_sandbox_with_the_home_removes_gets_a_warning,
+    a_decoy_in_the_home_is_not_taken_for_the_repository,
     a_named_home_follows_the_settings_but_keeps_edits,
     a_named_home_needs_a_plain_name_and_its_place,
     a_named_home_lasts_with_strict_and_with_a_copy,
@@ -344,20 +345,34 @@ fn a_named_home_lasts_and_is_shared(mode: Mode) {
 
 fn another_sandbox_with_the_home_cannot_uncover_a_hidden_file(mode: Mode) {
     let world = World::new(mode);
-    let secret = world.write("home/a/granted/secret", "Hunter2x");
-    let granted = secret.with_file_name("");
+    let secret = world.write("home/b/granted/secret", "Hunter2x");
+    let (granted, first) = (secret.with_file_name(""), world.write("home/a/granted/secret", "").with_file_name(""));
     let (mut other, _) = world.sandbox(json!({ "filesystem": { "named_home": "mine" } }));
     other.output("cd; mkdir -p a/granted b/granted; touch a/granted/secret b/granted/secret");
-    // 316 and 276 are `renameat2`, and 2 exchanges the two.
-    let call = if cfg!(target_arch = "x86_64") { 316 } else { 276 };
-    other.start(&format!(
-        "cd; echo started; timeout 60 perl -e '@n = qw(a b); 1 until syscall {call}, -100, $n[0], -100, $n[1], 2'"
-    ));
+    // This is `renameat2`, and its flag exchanges the two.
+    let call = format!("syscall {}, -100, $n[0], -100, $n[1], 2", if cfg!(target_arch = "x86_64") { 316 } else { 276 });
+    other.start(&format!("cd; echo started; timeout 120 perl -e '@n = qw(a b); 1 until {call}'"));
     let flags = ["--home", "mine", "--ro", utf8(&granted), "--hide", utf8(&secret)];
-    for _ in 0..20 {
-        let ran = world.run(&flags, "for i in {1..20}; do cat ~/{a,b}/granted/secret; done 2>/dev/null; echo ran");
-        assert_eq!(ran.stdout, "ran\n", "{ran:#?}");
+    world.write("beside.toml", format!("[filesystem]\nwrite = [{first:?}]\nprotect = [{first:?}]"));
+    world.write("around.toml", format!("[filesystem]\nsystem = [{0:?}]\nprotect = [{0:?}]", world.top));
+    let (beside, around) = (["--profile", "../beside.toml"], ["--profile", "../around.toml"]);
+    for more in [&[][..], &beside, &around].repeat(15) {
+        let read = "for i in {1..20}; do cat ~/{a,b}/granted/secret; done 2>/dev/null; echo ran";
+        let ran = world.run(&[&flags, more].concat(), read);
+        assert!(ran.stdout == "ran\n" || more == beside && ran.stderr.contains("has moved its place"), "{ran:#?}");
     }
+}
+
+fn a_decoy_in_the_home_is_not_taken_for_the_repository(mode: Mode) {
+    let world = World::new(mode);
+    world.on_host("git init -q ~/w");
+    let (workspace, script) = (world.home.join("w"), "echo ready; read a");
+    let mut run = world.sbx(&["run", "--home", "mine", "--workspace", utf8(&workspace), "--", "sh", "-c", script]);
+    let mut run = spawn_until_ready(run.stdin(Stdio::piped()).stderr(Stdio::piped())).0;
+    quiet(&world, &["--home", "mine"], "cd; mv w moved; mkdir -p w/.git; touch w/.git/config");
+    world.on_host("git -C ~/w config a.b c");
+    run.stdin.take().unwrap().write_all(b"\n").unwrap();
+    contains(String::from_utf8(run.wait_with_output().unwrap().stderr).unwrap(), "is no longer protected");
 }
 
 fn a_grant_that_another_sandbox_with_the_home_removes_gets_a_warning(mode: Mode) {

@@ -30,7 +30,9 @@ const RETRY: Duration = Duration::from_millis(5);
 
 #[derive(Debug)]
 pub struct ConfigCopy {
-    pub redirect: Redirect,
+    at: InsidePath,
+    /// Where the copy is in the sandbox.
+    pub(crate) target: InsidePath,
     /// Its directory, from the top of the scratch tmpfs.
     dir: String,
     base: Base,
@@ -50,7 +52,10 @@ pub struct ConfigCopy {
 }
 
 /// The host has replaced its file, which took the link off it.
-pub struct Uncovered(Option<FileId>);
+pub struct Uncovered {
+    file: Option<FileId>,
+    pub redirect: Redirect,
+}
 
 /// Git's lock on the configuration in a directory.
 struct Lock<'a> {
@@ -65,12 +70,11 @@ impl ConfigCopy {
         let content =
             paths::read(paths::open_without_links(host, OFlags::PATH).ok()?, limits::GIT_CONFIG_BYTES).ok()?;
         let target = InsidePath::new(Path::new(&format!("/run/git-config/{number}/{CONFIG}"))).ok()?;
-        let (redirect, dir) =
-            (Redirect { at: InsidePath::new(host).ok()?, target }, format!("{RUN_SOURCE}/git-config/{number}"));
+        let (at, dir) = (InsidePath::new(host).ok()?, format!("{RUN_SOURCE}/git-config/{number}"));
         let (base, (held, named, suspect)) = (Base::new(&content).ok()?, Default::default());
         let (searched, writes) = (base.clone(), (Instant::now(), 0));
         Some((
-            Self { redirect, dir, searched, writes, base, covered, was_uncovered: false, held, named, suspect },
+            Self { at, target, dir, searched, writes, base, covered, was_uncovered: false, held, named, suspect },
             content,
         ))
     }
@@ -80,12 +84,15 @@ impl ConfigCopy {
     }
 
     pub fn uncovered(&self) -> Option<Uncovered> {
-        let now = file_id(self.host(), ResolveFlags::NO_SYMLINKS).ok();
-        (now != self.covered).then_some(Uncovered(now))
+        let file = file_id(self.host(), ResolveFlags::NO_SYMLINKS).ok();
+        (file != self.covered).then(|| {
+            let dir = self.host().with_file_name("").metadata().map_or((0, 0), |dir| (dir.dev(), dir.ino()));
+            Uncovered { file, redirect: Redirect { at: self.at.clone(), target: self.target.clone(), dir } }
+        })
     }
 
     /// Notes that the link has been mounted again, or that nothing more can be done about it.
-    pub fn settle(&mut self, Uncovered(file): Uncovered) {
+    pub fn settle(&mut self, Uncovered { file, .. }: Uncovered) {
         (self.covered, self.was_uncovered) = (file, true);
     }
 
@@ -141,7 +148,7 @@ impl ConfigCopy {
     }
 
     fn host(&self) -> &Path {
-        self.redirect.at.as_path()
+        self.at.as_path()
     }
 
     fn try_to_merge(&mut self, scratch: BorrowedFd<'_>, view: &View) -> Result<(), Unusable> {

@@ -90,8 +90,8 @@ impl Resolver<'_> {
         let resolved = &mut self.resolved;
         resolved.view.covers.retain(|cover| cover.path != config);
         resolved.view.covers.push(Cover { path: config.clone(), kind: CoverKind::GitConfig });
-        resolved.files.push((copy.redirect.target.as_path().to_owned(), MountKind::Seed(content.into())));
-        resolved.files.push((config, MountKind::Redirect(copy.redirect.target.clone())));
+        resolved.files.push((copy.target.as_path().to_owned(), MountKind::Seed(content.into())));
+        resolved.files.push((config, MountKind::Redirect(copy.target.clone())));
         resolved.config_copies.push(copy);
     }
 }

@@ -43,7 +43,7 @@ fn pip_and_uv() {
     let text = "native-tls = true\ncache-dir = '/c'\n[[index]]\nname = 'a'\nurl = 'https://u:Hunter2x@a.test/'
 password = 'Hunter2x'\n[[index]]\nname = 'b'\nurl = 'https://b.test/t/Hunter2x/'";
     let wanted = "native-tls = true\n\n[[index]]\nname = \"a\"\nurl = \"https://a.test/\"\n";
-    assert_eq!(copy(".config/uv/uv.toml", text, "url"), wanted);
+    assert_eq!(copy(".config/uv/uv.toml", text, "index.url"), wanted);
 }
 
 #[test]
@@ -101,7 +101,7 @@ fn maven_and_gradle() {
           <mirror><id>b</id><url>https://b.test/t/Hunter2x/</url></mirror>
         </mirrors><offline/>
         <profiles><profile><id>p</id><properties><db>Hunter2x</db></properties></profile></profiles></settings>"#;
-    let copy = Home::with(&[(".m2/settings.xml", text)]).copy_without(".m2/settings.xml", &["url"]);
+    let copy = Home::with(&[(".m2/settings.xml", text)]).copy_without(".m2/settings.xml", &["mirrors.mirror.url"]);
     let wanted = "<settings><mirrors><mirror><id>a &amp; b</id><url>https://a.test/</url><mirrorOf>*</mirrorOf></mirror>\
         </mirrors><profiles><profile><id>p</id></profile></profiles></settings>";
     assert_eq!(copy.lines().map(str::trim).collect::<String>(), wanted);

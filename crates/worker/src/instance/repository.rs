@@ -122,16 +122,15 @@ impl Repository {
                 break;
             }
             for (index, file) in uncovered {
-                let copy = &mut state.watch.copies[index];
-                if let Err(cause) = remount(target, &mounts, &copy.redirect).await
+                if let Err(cause) = remount(target, &mounts, &file.redirect).await
                     && !target.init.process.is_ending()
                 {
                     target.warnings.add(format!(
                         "{} was replaced on the host and is no longer protected ({cause}); start a new sandbox",
-                        copy.redirect.at
+                        file.redirect.at
                     ));
                 }
-                copy.settle(file);
+                state.watch.copies[index].settle(file);
             }
         }
         Some(state)
