@@ -48,7 +48,7 @@ pub fn open(path: &Path) -> io::Result<Opened> {
             other => return Ok(Opened { fd: other?, path: path.components().collect(), links: Vec::new() }),
         }
     }
-    let (path, links) = walk(path)?;
+    let (path, links) = walk_trusting(path, |_| true)?;
     Ok(Opened { fd: open(&path)?, path, links })
 }
 
@@ -148,6 +148,13 @@ pub fn resolve_existing_part(path: &Path) -> PathBuf {
 
 /// Resolves links part by part, as the kernel would, and lists them.
 pub fn walk(path: &Path) -> io::Result<(PathBuf, Vec<Link>)> {
+    // One call shows that most paths have none.
+    if path.is_absolute()
+        && !path.components().any(|part| part == Component::ParentDir)
+        && matches!(open_without_links(path, OFlags::PATH), Ok(_) | Err(Errno::NOENT))
+    {
+        return Ok((path.components().collect(), Vec::new()));
+    }
     walk_trusting(path, |_| true)
 }
 
