@@ -124,7 +124,7 @@ for message in [{messages}]: s.sendall(message); assert s.recv(len(message), MSG
     for messages in [
         "post(b'db.test', h2c), post(b'NAME', h2c)",
         "post(b'db.test', gzip), post(b'NAME', gzip)",
-        "hello('NAME')[:7], hello('NAME')[7:]",
+        "hello('NAME')[:6], hello('NAME')[6:]",
     ] {
         output(send(&messages.replace("NAME", "db.test")));
         assert_denied(send(&messages.replace("NAME", "other.test")), "other.test:7000", "--allow other.test");
