@@ -36,6 +36,7 @@ pub use journal::Recovery;
 pub use layer::{Layer, Metadata};
 pub use overlay_xattrs::ReadXattrs;
 pub use sandbox_core::overlay_xattrs::{OverlayXattrs, trusted_xattrs, user_xattrs};
+pub use scan::same_content;
 pub use store::Store;
 pub use tree::{names, remove_all};
 pub use workspace::Workspace;

@@ -181,7 +181,7 @@ impl Walk<'_> {
     }
 }
 
-fn same_content(one: &File, other: &File) -> io::Result<bool> {
+pub fn same_content(one: &File, other: &File) -> io::Result<bool> {
     let (mut left, mut right) = (Vec::new(), Vec::new());
     loop {
         left.clear();

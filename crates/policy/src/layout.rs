@@ -26,10 +26,7 @@ pub fn mounts(
         let missing = || Error::not_found(format!("{} was not opened", grant.path.display()));
         let host =
             grant.kind.is_from_host().then(|| sources.host.remove(&grant.path).ok_or_else(missing)).transpose()?;
-        let kept = sources
-            .kept
-            .remove(&grant.path)
-            .filter(|_| matches!(grant.kind, GrantKind::Cache | GrantKind::PrivateCache));
+        let kept = sources.kept.remove(&grant.path).filter(|_| grant.kind.is_cache());
         let owners = if grant.is_system { Owners::Kept } else { Owners::Mapped };
         let kind = match grant.kind {
             GrantKind::Private => MountKind::Private,
@@ -100,7 +97,8 @@ fn guards<'a>(view: &'a View, links: &BTreeSet<&'a Link>) -> Vec<(&'a Path, Moun
     let steps = [(&pinned, MountKind::Pin), (&protected, MountKind::Protect), (&hidden, MountKind::Hide)];
     let steps = steps.into_iter().flat_map(|(paths, kind)| paths.iter().map(move |path| (*path, kind.clone())));
     let mut steps = Vec::from_iter(steps.filter(|(path, _)| !below_hidden(path)));
-    // A bind around a named home copies the mounts in it, and only a path could then find those. So it comes last.
+    // Pinning or protecting a directory above a named home replaces the mounts in the home with copies. The launcher
+    // could find those only by paths that another sandbox can rename, so it comes after all that goes in the home.
     if let Some(home) = view.grants.iter().find(|grant| grant.kind == GrantKind::NamedHome) {
         steps.sort_by_key(|(path, _)| home.path.starts_with(path));
     }

@@ -26,6 +26,9 @@ pub const GIT_INCLUDES: usize = 32;
 /// How often one sandbox's changes are written to a configuration of the host's, and from then on once a second.
 pub const GIT_CONFIG_WRITES: u64 = 256;
 
+/// Keys that are remembered as ones that a command may have changed in one configuration of the host's.
+pub const SUSPECT_KEYS: usize = 1024;
+
 /// How long git's lock on a configuration is waited for. Git holds it for a millisecond.
 pub const GIT_LOCK_WAIT: std::time::Duration = std::time::Duration::from_millis(250);
 

@@ -42,7 +42,7 @@ impl Opened {
 /// Opens an absolute path. The descriptor is of the very file at the returned path, whatever changes meanwhile.
 pub fn open(path: &Path) -> io::Result<Opened> {
     let open = |path: &Path| open_without_links(path, OFlags::PATH);
-    if !path.components().any(|part| part == Component::ParentDir) {
+    if !has_dot_dot(path) {
         match open(path) {
             Err(Errno::LOOP) => {}
             other => return Ok(Opened { fd: other?, path: path.components().collect(), links: Vec::new() }),
@@ -50,6 +50,10 @@ pub fn open(path: &Path) -> io::Result<Opened> {
     }
     let (path, links) = walk_trusting(path, |_| true)?;
     Ok(Opened { fd: open(&path)?, path, links })
+}
+
+fn has_dot_dot(path: &Path) -> bool {
+    path.components().any(|part| part == Component::ParentDir)
 }
 
 /// Fails with `ELOOP` where it would have to follow a link.
@@ -148,9 +152,9 @@ pub fn resolve_existing_part(path: &Path) -> PathBuf {
 
 /// Resolves links part by part, as the kernel would, and lists them.
 pub fn walk(path: &Path) -> io::Result<(PathBuf, Vec<Link>)> {
-    // One call shows that most paths have none.
+    // Most paths have no link, and one call shows that.
     if path.is_absolute()
-        && !path.components().any(|part| part == Component::ParentDir)
+        && !has_dot_dot(path)
         && matches!(open_without_links(path, OFlags::PATH), Ok(_) | Err(Errno::NOENT))
     {
         return Ok((path.components().collect(), Vec::new()));

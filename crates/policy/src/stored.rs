@@ -54,8 +54,7 @@ impl CacheWrites {
         // A login inside may put a token where the host has its own.
         let hidden = profile.list(|file| &file.filesystem.hide).filter_map(|it| caller.expand(it, &view.workspace));
         let others = hidden.chain(plan.mounts.iter().map(|mount| mount.at.as_path().to_owned())).collect::<Vec<_>>();
-        let caches =
-            view.grants.iter().filter(|grant| matches!(grant.kind, GrantKind::Cache | GrantKind::PrivateCache));
+        let caches = view.grants.iter().filter(|grant| grant.kind.is_cache());
         let written = caches.filter_map(|grant| {
             let skipped = others.iter().filter(|path| path.starts_with(&grant.path) && **path != grant.path).cloned();
             Some(Written {

@@ -109,6 +109,10 @@ impl GrantKind {
         matches!(self, Self::Workspace | Self::Write)
     }
 
+    pub fn is_cache(self) -> bool {
+        matches!(self, Self::Cache | Self::PrivateCache)
+    }
+
     pub fn is_from_host(self) -> bool {
         !matches!(self, Self::PrivateCache | Self::Private | Self::NamedHome)
     }

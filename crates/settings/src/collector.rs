@@ -140,7 +140,9 @@ impl<'a> Collector<'a> {
             }
             match (named, (self.caller.read)(&path)) {
                 (_, Err(error)) if error.kind() == ErrorKind::NotFound => {}
-                (Named::Path(_), Ok(file)) if secrets::is_in_file(&file.text) => self.warn(holds_a_secret(&path)),
+                (Named::Path(_), Ok(file)) if secrets::file_has_secret(&file.text) => {
+                    self.warn(secret_file_warning(&path))
+                }
                 // A directory cannot be read, nor can a large file.
                 (Named::Path(_), _) => self.settings.shown.push(path),
                 (Named::Program { .. }, Ok(file)) if is_clean_script(&file) => self.settings.shown.push(path),
@@ -194,7 +196,7 @@ impl<'a> Collector<'a> {
 }
 
 /// The warning about a file that a setting names, and that is not shown.
-pub fn holds_a_secret(path: &Path) -> String {
+pub fn secret_file_warning(path: &Path) -> String {
     format!("{}: left out, since it holds a private key, a token or a password; --ro hands it over", printable(path))
 }
 

@@ -17,10 +17,10 @@ use std::path::PathBuf;
 
 pub use crate::caller::{Caller, Source};
 use crate::collector::{Collector, Origin};
-pub use crate::collector::{FilteredFile, Settings, holds_a_secret};
+pub use crate::collector::{FilteredFile, Settings, secret_file_warning};
 use crate::filter::Filter;
 pub use crate::git::repository;
-pub use crate::secrets::is_in_file as has_secret;
+pub use crate::secrets::file_has_secret;
 use crate::table::{File, TABLE, Tool};
 
 /// Reads and filters all of the caller's settings. The same input gives the same output.

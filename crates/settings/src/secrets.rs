@@ -156,7 +156,7 @@ pub fn has_known_token(text: &str) -> bool {
 /// Whether a file that is shown as it is, such as a hook, has a key, a token or a password in it.
 ///
 /// It must be the thing itself: a hook that looks for secrets has their patterns.
-pub fn is_in_file(text: &str) -> bool {
+pub fn file_has_secret(text: &str) -> bool {
     let is_key = |line: &str| line.trim_start().starts_with("-----BEGIN") && line.contains("PRIVATE KEY");
     let is_literal = |value: &str| value.starts_with(char::is_alphanumeric);
     let has_secret = |line: &str| {

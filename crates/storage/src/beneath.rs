@@ -29,7 +29,8 @@ impl Status {
         Ok(Self::at(file, "")?.ok_or(Errno::NOENT)?)
     }
 
-    /// `name` is a single name, unless `parent` is the host's. `None` if there is no such.
+    /// `None` if there is no such. Links before the last part of `name` are followed, so it is a single name wherever
+    /// commands wrote the tree.
     pub fn at(parent: impl AsFd, name: impl AsRef<OsStr>) -> io::Result<Option<Self>> {
         let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
         let stat = match fs::statx(parent, name.as_ref(), flags, StatxFlags::BASIC_STATS) {

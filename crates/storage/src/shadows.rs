@@ -6,11 +6,12 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::io::{self, BufRead, BufReader, Read};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{self, AtFlags, Mode, OFlags};
+use sandboxd_layers::same_content;
 use serde::{Deserialize, Serialize};
 
 use crate::beneath::{self, Status};
@@ -138,20 +139,9 @@ fn trim_directory(
 
 /// Whether `name` has the same mode, time and content in both. Archives give many files one time, so that is not enough.
 fn is_same_file(one: BorrowedFd<'_>, other: BorrowedFd<'_>, name: &OsStr) -> io::Result<bool> {
-    let ((one, first), (mut other, second)) = (beneath::file(one, name)?, beneath::file(other, name)?);
-    if (first.mode, first.size, first.modified) != (second.mode, second.size, second.modified) {
-        return Ok(false);
-    }
-    let (mut one, mut theirs) = (BufReader::new(one.take(first.size)), Vec::new());
-    loop {
-        let ours = one.fill_buf()?;
-        theirs.resize(ours.len(), 0);
-        other.read_exact(&mut theirs)?;
-        if ours.is_empty() || ours != theirs {
-            return Ok(ours.is_empty());
-        }
-        one.consume(theirs.len());
-    }
+    let ((one, first), (other, second)) = (beneath::file(one, name)?, beneath::file(other, name)?);
+    let looks_the_same = (first.mode, first.size, first.modified) == (second.mode, second.size, second.modified);
+    Ok(looks_the_same && same_content(&one, &other)?)
 }
 
 struct Comparison<'a> {

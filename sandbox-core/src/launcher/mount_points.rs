@@ -22,32 +22,32 @@ pub struct MountPoints<'a> {
     /// The ids of the mounts in which things may be made.
     own: Vec<u64>,
     /// The path and mount id of the named home, in which another sandbox can rename a mount point at any moment.
-    shared: Option<(&'a Path, u64)>,
+    named_home: Option<(&'a Path, u64)>,
     /// The outermost mounts in it. A path in one is opened from here, so that what hides or protects cannot miss it.
     tops: Vec<(PathBuf, OwnedFd)>,
 }
 
 impl<'a> MountPoints<'a> {
     pub fn new(root: BorrowedFd<'a>) -> io::Result<Self> {
-        Ok(Self { root, own: vec![mount_api::mount_id(root)?], shared: None, tops: Vec::new() })
+        Ok(Self { root, own: vec![mount_api::mount_id(root)?], named_home: None, tops: Vec::new() })
     }
 
     /// To be called for each mount that is attached and can have others in it.
     pub fn attached(&mut self, at: &Path, mount: BorrowedFd<'_>) -> io::Result<()> {
         self.tops.retain(|(top, _)| !top.starts_with(at));
-        if self.shared_around(at).is_some() {
+        if self.named_home_around(at).is_some() {
             self.tops.push((at.to_owned(), mount.try_clone_to_owned()?));
         }
         Ok(())
     }
 
-    pub fn set_shared(&mut self, at: &'a Path, mount: BorrowedFd<'_>) -> io::Result<()> {
-        mount_api::mount_id(mount).map(|id| self.shared = Some((at, id)))
+    pub fn set_named_home(&mut self, at: &'a Path, mount: BorrowedFd<'_>) -> io::Result<()> {
+        mount_api::mount_id(mount).map(|id| self.named_home = Some((at, id)))
     }
 
     /// The named home's mount id, if `path` is in the home and in no mount there.
-    fn shared_around(&self, path: &Path) -> Option<u64> {
-        let (home, id) = self.shared?;
+    fn named_home_around(&self, path: &Path) -> Option<u64> {
+        let (home, id) = self.named_home?;
         let is_in_top = self.tops.iter().any(|(top, _)| path.starts_with(top));
         (path.starts_with(home) && path != home && !is_in_top).then_some(id)
     }
@@ -55,7 +55,7 @@ impl<'a> MountPoints<'a> {
     /// Where to attach `mount`. It fails if a rename in the named home has led the path into another mount.
     pub fn point_for(&self, mount: BorrowedFd<'_>, path: &Path) -> io::Result<OwnedFd> {
         let point = if is_dir(mount)? { self.dir(path) } else { self.file(path) }?;
-        match self.shared_around(path) {
+        match self.named_home_around(path) {
             Some(id) if mount_api::mount_id(point.as_fd())? != id => {
                 Err(io::Error::other("another sandbox with this named home has moved its place"))
             }

@@ -71,7 +71,7 @@ impl<'a> Builder<'a> {
                         self.mount(tree.as_fd(), at)?;
                         match kind {
                             MountKind::NamedHome => {
-                                self.points.set_shared(at, tree.as_fd())?;
+                                self.points.set_named_home(at, tree.as_fd())?;
                                 self.own(at, tree, Rights::Private)?;
                             }
                             MountKind::Host { access: Access::Write, .. } => self.allow(at, tree, Rights::Write),

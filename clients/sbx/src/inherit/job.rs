@@ -47,7 +47,8 @@ pub fn note_key() {
 
 /// Does what Ctrl-Z does: `sbx` gets `SIGTSTP`, and [`stop`] passes it on to the whole job. Returns whether it did.
 ///
-/// A command must not be able to stop a script or a `make` around `sbx`. So it takes a key, unless `sbx` leads the job.
+/// A command must not be able to stop a script or a `make` around `sbx`. So unless `sbx` leads the job, a person
+/// must just have pressed a key.
 pub fn ask_to_stop() -> io::Result<bool> {
     let is_wanted = nix::unistd::getpgrp() == nix::unistd::getpid()
         || LAST_KEY.lock().is_some_and(|pressed| pressed.elapsed() < AFTER_A_KEY);

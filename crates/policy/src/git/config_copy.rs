@@ -42,8 +42,9 @@ pub struct ConfigCopy {
     was_uncovered: bool,
     /// The host's file as it was when it was last searched for their changes.
     searched: Base,
-    /// When the sandbox started, and how often the host's file has been written since.
-    writes: (Instant, u64),
+    started: Instant,
+    /// How often the host's file has been written since then.
+    writes: u64,
     /// The keys that stay in the sandbox, and those of them that have been named.
     held: BTreeSet<String>,
     named: BTreeSet<String>,
@@ -72,9 +73,22 @@ impl ConfigCopy {
         let target = InsidePath::new(Path::new(&format!("/run/git-config/{number}/{CONFIG}"))).ok()?;
         let (at, dir) = (InsidePath::new(host).ok()?, format!("{RUN_SOURCE}/git-config/{number}"));
         let (base, (held, named, suspect)) = (Base::new(&content).ok()?, Default::default());
-        let (searched, writes) = (base.clone(), (Instant::now(), 0));
+        let (searched, started) = (base.clone(), Instant::now());
         Some((
-            Self { at, target, dir, searched, writes, base, covered, was_uncovered: false, held, named, suspect },
+            Self {
+                at,
+                target,
+                dir,
+                searched,
+                started,
+                writes: 0,
+                base,
+                covered,
+                was_uncovered: false,
+                held,
+                named,
+                suspect,
+            },
             content,
         ))
     }
@@ -160,7 +174,7 @@ impl ConfigCopy {
         if self.was_uncovered {
             let now = Base::new(&read(&host_dir).map_err(on_host)?).map_err(Unusable::Host)?;
             let changed = std::mem::replace(&mut self.searched, now).harmful_changes(&self.searched, &is_safe);
-            self.suspect.extend(changed.into_iter().take(limits::PROGRAMS.saturating_sub(self.suspect.len())));
+            self.suspect.extend(changed.into_iter().take(limits::SUSPECT_KEYS.saturating_sub(self.suspect.len())));
             if rustix::fs::statat(&host_dir, CONFIG, AtFlags::SYMLINK_NOFOLLOW).is_ok_and(|file| file.st_nlink > 1) {
                 return Err(Unusable::Host("it has another hard link".to_owned()));
             }
@@ -174,11 +188,10 @@ impl ConfigCopy {
             if merged.copy.is_some() && copy_lock.is_none() {
                 copy_lock = Some(Lock::take(copy_dir.as_fd()).map_err(in_copy)?);
             } else if merged.host.is_some() && host_lock.is_none() {
-                let (started, writes) = &mut self.writes;
-                if *writes >= limits::GIT_CONFIG_WRITES + started.elapsed().as_secs() {
+                if self.writes >= limits::GIT_CONFIG_WRITES + self.started.elapsed().as_secs() {
                     return Err(Unusable::Copy("it changes too often".to_owned()));
                 }
-                *writes += 1;
+                self.writes += 1;
                 host_lock = Some(Lock::take(host_dir.as_fd()).map_err(on_host)?);
             } else {
                 break merged;

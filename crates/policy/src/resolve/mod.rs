@@ -39,8 +39,8 @@ pub struct Resolved {
     pub variables: BTreeMap<String, String>,
     pub warnings: Vec<String>,
     pub caches: Option<Caches>,
-    /// `None` if no caches last.
-    pub caches_of: Option<Workspace>,
+    /// The workspace that caches are kept for. `None` if none are kept.
+    pub cache_owner: Option<Workspace>,
     pub repository: Repository,
     pub config_copies: Vec<ConfigCopy>,
     /// Whether git would sign commits outside, and does not inside.

@@ -55,16 +55,7 @@ impl Resolver<'_> {
 impl Search<'_, '_> {
     fn programs(&mut self, dir: &Path) {
         let Some(found) = self.open(dir).filter(|found| found.kind() == Some(FileType::Directory)) else { return };
-        // A directory of another project's can be on PATH, and a command there could have made it a link.
-        let is_diverted = |link: &Link| {
-            link.at.file_name() == dir.file_name()
-                && dir.file_name() != found.path.file_name()
-                && link
-                    .at
-                    .parent()
-                    .is_none_or(|parent| parent != self.resolver.caller.home && !parent.ends_with(".local"))
-        };
-        if found.links.iter().any(is_diverted) {
+        if self.may_be_diverted(dir, &found) {
             return;
         }
         let dir = found.path.clone();
@@ -85,6 +76,15 @@ impl Search<'_, '_> {
                 self.linked_program(&entry.path());
             }
         }
+    }
+
+    /// Whether `dir` is itself a link to a directory of another name. It can be another project's, where a command
+    /// could have made that link. One in the home itself or in `.local` is taken for the user's own.
+    fn may_be_diverted(&self, dir: &Path, found: &Opened) -> bool {
+        let is_users = |parent: &Path| parent == self.resolver.caller.home || parent.ends_with(".local");
+        let is_suspect =
+            |link: &Link| link.at.file_name() == dir.file_name() && !link.at.parent().is_some_and(is_users);
+        dir.file_name() != found.path.file_name() && found.links.iter().any(is_suspect)
     }
 
     /// Only the program itself is shown, and not the directory that it happens to be in.

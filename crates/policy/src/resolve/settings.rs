@@ -9,7 +9,7 @@ use sandbox_core::plan::MountKind;
 use sandbox_core::sys;
 use sandbox_core::text_file::read_text;
 use sandboxd_protocol::Result;
-use sandboxd_settings::{Caller, FilteredFile, Source, has_secret, holds_a_secret};
+use sandboxd_settings::{Caller, FilteredFile, Source, file_has_secret, secret_file_warning};
 
 use super::Resolver;
 use super::covers::Wanted;
@@ -83,16 +83,21 @@ impl Resolver<'_> {
                 left -= 1;
                 match entry.file_type() {
                     Ok(kind) if kind.is_dir() && entry.file_name() != ".git" => waiting.push(entry.path()),
-                    Ok(kind) if kind.is_file() && read_text(&entry.path()).is_ok_and(|text| has_secret(&text)) => {
-                        self.cover(&entry.path(), CoverKind::DefaultHide)?;
-                        // Nothing misses a key, but git skips a hook.
-                        let is_needed = !read_text(&entry.path()).is_ok_and(|text| text.starts_with("-----BEGIN"));
-                        let is_hidden = !self.resolved.view.grant(&entry.path()).is_some_and(|it| it.kind.is_named());
-                        self.resolved.warnings.extend((is_needed && is_hidden).then(|| holds_a_secret(&entry.path())));
-                    }
+                    Ok(kind) if kind.is_file() => self.hide_if_secret(&entry.path())?,
                     _ => {}
                 }
             }
+        }
+        Ok(())
+    }
+
+    fn hide_if_secret(&mut self, file: &Path) -> Result<()> {
+        let Some(text) = read_text(file).ok().filter(|text| file_has_secret(text)) else { return Ok(()) };
+        self.cover(file, CoverKind::DefaultHide)?;
+        let is_granted = self.resolved.view.grant(file).is_some_and(|grant| grant.kind.is_named());
+        // A key beside certificates is not needed, so it gets no warning. Git would skip a hidden hook in silence.
+        if !is_granted && !text.starts_with("-----BEGIN") {
+            self.resolved.warnings.push(secret_file_warning(file));
         }
         Ok(())
     }

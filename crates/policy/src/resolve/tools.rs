@@ -21,7 +21,7 @@ impl Resolver<'_> {
         if stored::cache_room(self.profile) > 0
             && let Ok(id) = paths::file_id(path, ResolveFlags::empty())
         {
-            let workspace = self.resolved.caches_of.insert(Workspace::new(path, id));
+            let workspace = self.resolved.cache_owner.insert(Workspace::new(path, id));
             self.resolved.caches = Caches::open(Path::new(STATE), workspace);
         }
     }
@@ -55,8 +55,7 @@ impl Resolver<'_> {
 
     fn open_kept_dirs(&mut self) {
         let Some(caches) = &self.resolved.caches else { return };
-        let grants = self.resolved.view.grants.iter();
-        let grants = grants.filter(|grant| matches!(grant.kind, GrantKind::Cache | GrantKind::PrivateCache));
+        let grants = self.resolved.view.grants.iter().filter(|grant| grant.kind.is_cache());
         let paths = Vec::from_iter(grants.map(|grant| grant.path.as_path()));
         for path in paths.iter().copied() {
             if !self.has_room() {

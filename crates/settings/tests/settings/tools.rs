@@ -207,5 +207,5 @@ fn a_file_has_a_secret_only_if_it_has_the_thing_itself() {
     let secrets = ["T=ghp_0123456789abcdefghij", "https://a:b@a.test/", "curl -H 'Authorization: Bearer a'"];
     let patterns =
         ["grep -E 'AKIA[0-9A-Z]{16}|ghp_|PRIVATE KEY-----'", "https://a:$T@a.test/", "Authorization: Bearer $T"];
-    assert_eq!([secrets, patterns].map(|texts| texts.map(sandboxd_settings::has_secret)), [[true; 3], [false; 3]]);
+    assert_eq!([secrets, patterns].map(|texts| texts.map(sandboxd_settings::file_has_secret)), [[true; 3], [false; 3]]);
 }
