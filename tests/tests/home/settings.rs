@@ -2,10 +2,11 @@
 
 use sandboxd_tests::{Mode, World, finish, in_every_mode};
 
-use crate::support::contains;
+use crate::support::{contains, failed};
 
 in_every_mode!(
     no_secret_of_any_tool_is_inside,
+    the_flags_that_a_lost_registry_names_work,
     git_works_as_outside,
     npm_and_pip_read_what_they_do_outside,
     a_file_that_cannot_be_used_gets_one_warning,
@@ -14,7 +15,7 @@ in_every_mode!(
 );
 
 /// Files in the home. `{S}` stands for a secret, and `{P}` for a plain setting that must come in.
-const FILES: [(&str, &str); 36] = [
+const FILES: [(&str, &str); 38] = [
     (
         ".gitconfig",
         r#"# {S}
@@ -46,6 +47,7 @@ const FILES: [(&str, &str); 36] = [
     (".config/git/ignore", "# {S}\n{P}"),
     (".npmrc", "@a:registry=https://u:{S}@a.test/{P}\n//a.test/:_authToken={S}\n_auth={S}\n_password={S}\nkey={S}"),
     (".config/pnpm/rc", "registry=https://a.test/{P}\n//a.test/:_authToken={S}"),
+    (".config/pnpm/config.yaml", "registry: https://u:{S}@a.test/{P}\n//a.test/:_authToken: {S}"),
     (".yarnrc", "registry \"https://u:{S}@a.test/{P}\"\n\"//a.test/:_authToken\" \"{S}\""),
     (
         ".yarnrc.yml",
@@ -54,6 +56,10 @@ const FILES: [(&str, &str); 36] = [
     (".config/pip/pip.conf", "[global]\nindex-url = https://u:{S}@a.test/{P}\nproxy = u:{S}@p.test"),
     (".pip/pip.conf", "[global]\nextra-index-url =\n  https://a.test/{P}\n  https://{S}@b.test/"),
     (".config/uv/uv.toml", "publish-token = '{S}'\n[[index]]\nurl = 'https://u:{S}@a.test/{P}'"),
+    (
+        ".condarc",
+        "channels:\n  - https://u:{S}@a.test/{P}\n  - https://b.test/t/{S}/c\nproxy_servers:\n  https: http://u:{S}@p.test",
+    ),
     (".cargo/config.toml", "[registries.a]\nindex = 'https://u:{S}@a.test/{P}'\ntoken = '{S}'\n[env]\nA = '{S}'"),
     (".config/go/env", "GOPROXY=https://u:{S}@a.test/{P},direct\nGOAUTH=echo {S}"),
     (
@@ -122,6 +128,24 @@ fn no_secret_of_any_tool_is_inside(mode: Mode) {
     let ran = finish(sbx.envs(VARIABLES.map(|(name, value)| (name, fill(value)))));
     plain.iter().for_each(|marker| contains(ran.success(), marker));
     assert!(!ran.stdout.contains(SECRET) && !ran.stderr.contains(SECRET), "{ran:#?}");
+}
+
+fn the_flags_that_a_lost_registry_names_work(mode: Mode) {
+    const URL: &str = "https://a.test/t/Hunter2x/";
+    let world = World::new(mode);
+    let run = |flags: &[&str]| {
+        let words = [&["run"], flags, &["--", "sh", "-c", "echo $PIP_INDEX_URL"]].concat();
+        finish(world.sbx(&words).env("PIP_INDEX_URL", URL))
+    };
+    failed(&run(&[]), 0, &["is left out", "-e hands it over"]);
+    assert_eq!(run(&["-e", "PIP_INDEX_URL"]).success(), URL);
+
+    world.write("home/.npmrc", format!("registry={URL}"));
+    failed(&world.run(&[], "true"), 0, &["registry is left out", "--ro", "--hide"]);
+    for (flag, seen) in [("--ro", format!("registry={URL}")), ("--hide", String::new())] {
+        let ran = world.run(&[flag, "~/.npmrc"], "cat ~/.npmrc 2>/dev/null; true");
+        assert_eq!((ran.success(), ran.stderr.as_str()), (seen, ""));
+    }
 }
 
 fn git_works_as_outside(mode: Mode) {
