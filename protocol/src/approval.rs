@@ -113,6 +113,8 @@ pub enum Reason {
     Expired,
     /// Refused: the approval is unknown, used up, or was given for another call.
     InvalidApproval,
+    /// Asks: a command is connecting to a host that `network.allow` does not have.
+    UnlistedHost,
 }
 
 keys! {
@@ -135,7 +137,7 @@ pub struct PendingApproval {
     /// Null for a sandbox that is made for this call.
     pub sandbox_id: Option<String>,
     pub workspace: String,
-    /// The method that was called.
+    /// The method that was called, or `connect` for a connection that is held.
     pub method: String,
     /// The line, the program with its arguments quoted, or the method with its paths.
     pub command: String,
@@ -270,6 +272,10 @@ pub enum AuditEvent {
     RuleRemoved,
     /// A connection out of a sandbox, made or refused.
     Egress,
+    /// A sandbox asked the caller's SSH agent for a signature.
+    Signature,
+    /// A running sandbox was given more paths or hosts.
+    Widen,
 }
 
 /// Declares the audit entry's keys, each of which is left out where it does not apply.
@@ -309,8 +315,10 @@ audit_entry! {
     env_names: Vec<String>,
     /// The files written, removed or applied.
     paths: Vec<String>,
-    /// For egress: `host:port`.
+    /// For egress: `host:port`. For a signature: what it is for.
     target: Option<String>,
+    /// For a signature: the fingerprint of the key.
+    key: Option<String>,
     /// Whether text or a list was cut to fit.
     truncated: bool,
     /// Absent where nothing needed it: in mode `off` without `deny` rules.

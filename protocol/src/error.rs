@@ -6,6 +6,8 @@ use nix::errno::Errno;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::secrets::WantedSecrets;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failed call. The message names the cause and the way out.
@@ -18,6 +20,8 @@ pub struct Error {
     pub errno: Option<String>,
     /// With `approval_required`, the id to repeat the call with.
     pub approval_id: Option<String>,
+    /// With `secret_required`, the values to provide.
+    pub secrets: Option<Box<WantedSecrets>>,
 }
 
 /// What a client branches on: `data.kind` of a JSON-RPC error.
@@ -44,11 +48,13 @@ pub enum ErrorKind {
     Busy,
     /// `cancel` ended the request.
     Cancelled,
+    /// The client must provide the values that `data.secrets` lists, and repeat the call.
+    SecretRequired,
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), errno: None, approval_id: None }
+        Self { kind, message: message.into(), errno: None, approval_id: None, secrets: None }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {

@@ -17,6 +17,7 @@ pub mod processes;
 pub mod project;
 pub mod rpc;
 pub mod sandboxes;
+pub mod secrets;
 pub mod spec;
 pub mod storage;
 pub mod stream;
@@ -40,6 +41,7 @@ pub const FAMILIES: &[(&str, &[method::Description])] = &[
     ("Processes", processes::METHODS),
     ("Terminals", terminals::METHODS),
     ("Network", network::METHODS),
+    ("Secrets", secrets::METHODS),
     ("Files", files::METHODS),
     ("Changes", changes::METHODS),
     ("Storage", storage::METHODS),
@@ -60,6 +62,7 @@ pub fn visit(visitor: &mut impl method::Visitor) {
     processes::visit(visitor);
     terminals::visit(visitor);
     network::visit(visitor);
+    secrets::visit(visitor);
     files::visit(visitor);
     changes::visit(visitor);
     storage::visit(visitor);

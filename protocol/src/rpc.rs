@@ -7,6 +7,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::connection::Event;
+use crate::secrets::WantedSecrets;
 use crate::{Error, ErrorKind, Result, text};
 
 const PARSE_ERROR: i32 = -32700;
@@ -93,8 +94,8 @@ impl Incoming {
         }
         let Envelope { id, result, error } = serde_json::from_slice(line)?;
         Ok(match (result, error) {
-            (_, Some(WireError { message, data: Data { kind, errno, approval_id }, .. })) => {
-                Self::Response(id, Err(Error { kind, message, errno, approval_id }))
+            (_, Some(WireError { message, data: Data { kind, errno, approval_id, secrets }, .. })) => {
+                Self::Response(id, Err(Error { kind, message, errno, approval_id, secrets }))
             }
             (Some(result), None) => Self::Response(id, Ok(result)),
             (None, None) => serde_json::from_slice(line).map_or(Self::Unknown, Self::Event),
@@ -116,6 +117,8 @@ struct Data {
     errno: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     approval_id: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    secrets: Option<Box<WantedSecrets>>,
 }
 
 pub fn request_line(id: u64, method: &str, params: &impl Serialize) -> Vec<u8> {
@@ -150,9 +153,9 @@ pub fn error_line(id: &Value, code: Option<i32>, error: &Error) -> Vec<u8> {
         id: &'a Value,
         error: WireError,
     }
-    let Error { kind, message, errno, approval_id } = error.clone();
+    let Error { kind, message, errno, approval_id, secrets } = error.clone();
     let code = code.unwrap_or(if kind == ErrorKind::InvalidParams { INVALID_PARAMS } else { SERVER_ERROR });
-    line(&Body { id, error: WireError { code, message, data: Data { kind, errno, approval_id } } })
+    line(&Body { id, error: WireError { code, message, data: Data { kind, errno, approval_id, secrets } } })
 }
 
 pub fn event_line(event: &Event) -> Vec<u8> {

@@ -33,7 +33,7 @@ with_spec! {
 /// Moves a spec's keys from one struct to another.
 macro_rules! move_spec {
     ($from:expr => $to:ident { $($rest:tt)* }) => {
-        move_spec!($from => $to [profile find_profile workspace user umask caller_env filesystem network env limits layers approval] $($rest)*)
+        move_spec!($from => $to [profile find_profile workspace user umask caller_env secret_values filesystem network secrets system env limits layers approval] $($rest)*)
     };
     ($from:expr => $to:ident [$($key:ident)*] $($rest:tt)*) => {
         $to { $($key: $from.$key,)* $($rest)* }
@@ -92,6 +92,18 @@ pub struct Enforced {
     pub pids: Option<u32>,
     /// Room in the private directories, in bytes.
     pub tmp: u64,
+    /// The names of the secrets that its proxy puts into requests.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<String>,
+    /// Present when commands can sign with the keys in the caller's SSH agent.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ssh_agent: bool,
+    /// Present when commands may make namespaces and mounts.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub nested: bool,
+    /// What `nested` gives up of the usual confinement.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub given_up: Vec<String>,
 }
 
 /// Sets this connection's default sandbox.

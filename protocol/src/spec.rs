@@ -21,6 +21,10 @@ macro_rules! with_sections {
                 pub filesystem: $crate::spec::Filesystem,
                 /// What the sandbox can reach.
                 pub network: $crate::spec::Network,
+                /// Keys that commands can use and cannot read, by the names of their variables.
+                pub secrets: std::collections::BTreeMap<String, $crate::secrets::Secret>,
+                /// What commands may do to the system around them.
+                pub system: $crate::spec::System,
                 /// The variables that commands start with.
                 pub env: $crate::spec::Env,
                 /// Limits on the sandbox as a whole.
@@ -55,6 +59,8 @@ macro_rules! with_spec {
                 /// The client's environment, which `env.inherit`, `~` and `$NAME` are looked up in.
                 /// Default: the daemon's, if it runs as the caller.
                 pub caller_env: Option<std::collections::BTreeMap<String, String>>,
+                /// The values of secrets, by name, in place of their sources. They are never stored or shown.
+                pub secret_values: std::collections::BTreeMap<String, $crate::secrets::SecretValue>,
             }
         }
     };
@@ -70,8 +76,8 @@ with_spec! {
 impl Spec {
     /// The overrides, as one more profile in the chain.
     pub fn overrides(&self) -> ProfileFile {
-        let Self { filesystem, network, env, limits, layers, approval, .. } = self.clone();
-        ProfileFile { extends: None, filesystem, network, env, limits, layers, approval }
+        let Self { filesystem, network, secrets, system, env, limits, layers, approval, .. } = self.clone();
+        ProfileFile { extends: None, filesystem, network, secrets, system, env, limits, layers, approval }
     }
 }
 
@@ -108,6 +114,8 @@ keys! {
         pub caches: Vec<String>,
         /// As `caches`, but the host's content is not shown.
         pub private_caches: Vec<String>,
+        /// Further programs whose settings are copied in without their secrets, such as `claude`.
+        pub settings: Vec<String>,
         /// What the private home directory starts with.
         pub home: Option<Home>,
         /// A home directory that lasts, shared by the sandboxes that name it: letters, digits, `-`, `_` and `.`.
@@ -137,7 +145,7 @@ pub enum WorkspaceAccess {
 
 keys! {
     pub struct Network {
-        /// Default: `allowlist` if there is an `allow` or `learn`, else `none`.
+        /// Default: `allowlist` if there is an `allow`, a secret, `learn` or `ask`, else `none`.
         pub mode: Option<NetworkMode>,
         /// Hosts that can be reached: `example.com`, `*.example.org`, `db.test:5432`. Ports 80 and 443 unless named.
         pub allow: Vec<String>,
@@ -149,6 +157,19 @@ keys! {
         pub publish: Vec<String>,
         /// For a trusted command: allow every public host, and note which were used.
         pub learn: Option<bool>,
+        /// Hold a connection to an unlisted public host, and ask a person.
+        pub ask: Option<bool>,
+        /// How long a connection is held for an answer. Default: 120. At most 300.
+        pub ask_timeout_secs: Option<u32>,
+        /// Let commands list the keys in the caller's SSH agent, and sign with them.
+        pub ssh_agent: Option<bool>,
+    }
+}
+
+keys! {
+    pub struct System {
+        /// Commands may make namespaces and mounts of their own, as bubblewrap and Chromium do.
+        pub nested: Option<bool>,
     }
 }
 

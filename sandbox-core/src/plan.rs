@@ -17,6 +17,9 @@ pub const HOSTNAME: &str = "sandbox";
 /// Where the proxy helper answers lookups, in a sandbox with its own network.
 pub const NAMESERVER: std::net::Ipv4Addr = std::net::Ipv4Addr::new(127, 0, 0, 53);
 
+/// The half of loopback that allowed names resolve to, as its first address and the length of its prefix.
+pub const STAND_INS: (std::net::Ipv4Addr, u8) = (std::net::Ipv4Addr::new(127, 128, 0, 0), 9);
+
 /// Where a sandbox sees, read-only, the directory that its worker and its terminal helper write.
 pub const SHARED_DIR: &str = "/run/sbx";
 
@@ -74,9 +77,13 @@ pub struct Plan {
     pub mounts: Vec<Mount>,
     pub workspace: InsidePath,
     pub network: NetworkMode,
+    /// A connection to one of the [`STAND_INS`] waits for a listener, and is not refused.
+    pub holds_connections: bool,
     pub limits: Limits,
     pub landlock: Need,
     pub umask: u32,
+    /// Commands may make namespaces and mounts of their own.
+    pub nested: bool,
 }
 
 /// Whom the commands run as. All but `Caller` are for root alone, and root cannot have `Caller`.
@@ -329,9 +336,11 @@ mod tests {
             mounts: vec![Mount { at: at.clone(), kind: MountKind::Private }],
             workspace: at,
             network: NetworkMode::None,
+            holds_connections: false,
             limits: Limits { memory: None, cpus: None, pids: None, tmp: None },
             landlock: Need::Required,
             umask: 0o22,
+            nested: false,
         }
     }
 

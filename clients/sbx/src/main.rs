@@ -19,6 +19,7 @@ mod relay;
 mod run;
 mod run_result;
 mod sandboxes;
+mod secrets;
 mod spec;
 mod storage;
 #[allow(unsafe_code)]

@@ -7,18 +7,18 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use sandboxd_protocol::approval;
 use sandboxd_protocol::project::PROFILE_VARIABLE;
-use sandboxd_protocol::spec::{Env, Filesystem, Limits, Network, NetworkMode, Spec};
+use sandboxd_protocol::spec::{Env, Filesystem, Limits, Network, NetworkMode, Spec, System};
 use sandboxd_protocol::values::Size;
 
 use crate::daemon::bridge::Caller;
 use crate::daemon::remote;
-use crate::{output, workspace};
+use crate::{output, secrets, workspace};
 
 #[derive(Clone, Default, PartialEq, clap::Args)]
 #[command(next_help_heading = "Sandbox")]
 pub struct SpecArgs {
-    /// default, read-only, strict, a name of your own, or a path to a TOML file [default: $SBX_PROFILE, the
-    /// workspace's trusted sbx.toml, your own default.toml, else default]
+    /// default, read-only, strict, claude, codex, gemini, opencode, a name of your own, or a path to a TOML file
+    /// [default: $SBX_PROFILE, the workspace's trusted sbx.toml, your own default.toml, else default]
     #[arg(long, value_name = "NAME|FILE")]
     pub profile: Option<String>,
     /// The writable directory [default: the git work tree around here, else the current directory]
@@ -69,6 +69,18 @@ pub struct SpecArgs {
     /// Let a trusted command reach any public host, and print the profile lines that it needed
     #[arg(long)]
     learn: bool,
+    /// Hold a connection to any other public host, and ask you
+    #[arg(long)]
+    ask: bool,
+    /// Let it use the key in your variable NAME in requests to this host, without being able to read it
+    #[arg(long, value_name = "NAME@HOST[:PORT]")]
+    secret: Vec<String>,
+    /// Let it sign with the keys in your SSH agent
+    #[arg(long)]
+    ssh_agent: bool,
+    /// Let it make namespaces and mounts, as bubblewrap, Chromium and agents' own sandboxes do
+    #[arg(long)]
+    nested: bool,
     /// Work on a copy of the workspace, to review with `sbx diff` and take with `sbx apply`
     #[arg(long)]
     cow: bool,
@@ -103,6 +115,7 @@ impl SpecArgs {
         for path in self.hide.iter().filter(is_missing) {
             output::note(format!("warning: `--hide {}` hides nothing: it is not in this directory", path.display()));
         }
+        let secrets = secrets::from_flags(&self.secret)?;
         let Caller { mut env, umask } = caller();
         if profile.is_none() {
             env.extend(profile_variable()?);
@@ -130,7 +143,13 @@ impl SpecArgs {
                 hosts: self.add_host.iter().cloned().collect(),
                 publish: self.publish.clone(),
                 learn: self.learn.then_some(true),
+                ask: self.ask.then_some(true),
+                ask_timeout_secs: None,
+                ssh_agent: self.ssh_agent.then_some(true),
             },
+            secret_values: secrets::own_values(&secrets),
+            secrets,
+            system: System { nested: self.nested.then_some(true) },
             approval: approval::Approval { mode: self.approval, ..Default::default() },
             env: Env { set: self.place.variables(), ..Env::default() },
             limits: Limits { memory: self.memory, cpus: self.cpus, pids: self.pids, tmp: self.tmp_size, caches: None },
@@ -152,7 +171,9 @@ impl PlaceArgs {
                 }
             },
         };
-        self.env.iter().filter_map(variable).collect()
+        let variables = self.env.iter().filter_map(variable).collect();
+        secrets::suggest_for(&variables);
+        variables
     }
 
     /// Where a command starts. A relative `-w` is from where it would have started.

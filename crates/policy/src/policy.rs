@@ -99,9 +99,11 @@ impl Policy {
             mounts,
             workspace: InsidePath::new(&view.workspace)?,
             network,
+            holds_connections: network_rules.ask == Some(true),
             limits,
             landlock: profile.get(|file| file.layers.landlock).unwrap_or(Need::Required),
             umask,
+            nested: profile.get(|file| file.system.nested) == Some(true),
         };
         plan.check(&context.caller, sources.len() + usize::from(plan.has_copy()) + usize::from(named_home.is_some()))?;
         let can_be_reused = !plan.has_copy() && named_home.is_none();

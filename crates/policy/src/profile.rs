@@ -85,12 +85,15 @@ impl Profile {
     /// `spec`, which this profile was loaded for, with the profile files' rules copied into it. It gives the same rules
     /// even if those files change.
     pub fn pin(&self, spec: Spec) -> Spec {
-        let ProfileFile { extends: _, filesystem, network, env, limits, layers, approval } = self.own.clone();
+        let ProfileFile { extends: _, filesystem, network, secrets, system, env, limits, layers, approval } =
+            self.own.clone();
         Spec {
             profile: Some(self.built_in_name.to_owned()),
             find_profile: false,
             filesystem,
             network,
+            secrets,
+            system,
             env,
             limits,
             layers,

@@ -157,6 +157,7 @@ impl Launcher<'_> {
         }
         if plan.network == NetworkMode::Allowlist {
             network_sockets.extend(network::catch_connections()?);
+            plan.holds_connections.then(network::hold_connections).transpose()?;
         }
 
         // From here on every path is walked with the user's own rights.

@@ -10,12 +10,18 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, 
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 
-use crate::plan::NAMESERVER;
+use crate::plan::{NAMESERVER, STAND_INS};
 
 /// The first interface of every network namespace.
 const LOOPBACK: u32 = 1;
 
 const DNS_PORT: u16 = 53;
+
+/// From `linux/fib_rules.h`.
+const FR_ACT_TO_TBL: u8 = 1;
+const FRA_PRIORITY: u16 = 6;
+/// The rule for the main table has 32766.
+const AFTER_MAIN_TABLE: u32 = 32768;
 
 /// Passes a TCP header with SYN and none of FIN, RST and ACK. Each line is an opcode, two jumps and an operand.
 /// An IPv4 raw socket sees the IP header, whose length goes in X first; an IPv6 one does not, and X stays 0.
@@ -62,6 +68,31 @@ pub fn catch_connections() -> Result<Vec<OwnedFd>> {
         nix::sys::socket::setsockopt(socket, nix::sys::socket::sockopt::Ipv6RecvPacketInfo, &true).is_ok()
     });
     Ok([v4].into_iter().chain(v6).collect())
+}
+
+/// Keeps the kernel from refusing a connection to a stand-in address. The client then repeats its first packet, and by
+/// that time the proxy listens on that port, whichever it is.
+///
+/// TCP sends a reset only for a packet whose route is of the local type. A unicast route over loopback delivers as
+/// well. It must be found first, and the local route must stay, since that lets the proxy bind those addresses.
+pub fn hold_connections() -> Result<()> {
+    let family = libc::AF_INET as u8;
+    // `struct fib_rule_hdr` is laid out as `struct rtmsg` is, with an action in the place of the type.
+    let local_table_rule = |priority: u32| {
+        let header = [[family, 0, 0, 0], [libc::RT_TABLE_LOCAL, 0, 0, FR_ACT_TO_TBL], [0; 4]].concat();
+        [header, attribute(FRA_PRIORITY, priority.to_ne_bytes())].concat()
+    };
+    let kind = [libc::RT_TABLE_MAIN, libc::RTPROT_BOOT, libc::RT_SCOPE_HOST, libc::RTN_UNICAST];
+    let route = [
+        [[family, STAND_INS.1, 0, 0], kind, [0; 4]].concat(),
+        attribute(libc::RTA_DST, STAND_INS.0.octets()),
+        attribute(libc::RTA_OIF, LOOPBACK.to_ne_bytes()),
+    ];
+    request(libc::RTM_NEWRULE, libc::NLM_F_CREATE, &local_table_rule(AFTER_MAIN_TABLE))
+        .and_then(|()| request(libc::RTM_DELRULE, 0, &local_table_rule(0)))
+        .and_then(|()| request(libc::RTM_NEWROUTE, libc::NLM_F_CREATE, &route.concat()))
+        .step("hold connections")
+        .map_err(|error| error.advise("`--ask` needs a kernel with CONFIG_IP_MULTIPLE_TABLES; use `--allow`"))
 }
 
 fn add_address(address: Ipv4Addr) -> io::Result<()> {

@@ -173,7 +173,7 @@ pub fn blame(files: &[File], written: &str, error: Error) -> Error {
 
 /// Lists add up, and `over`'s single values win. The patterns name every key, so that a new one cannot be dropped.
 pub fn merge(mut base: ProfileFile, over: ProfileFile) -> ProfileFile {
-    use sandboxd_protocol::spec::{Env, Filesystem, Layers, Limits};
+    use sandboxd_protocol::spec::{Env, Filesystem, Layers, Limits, System};
     macro_rules! section {
         ($section:ident: $type:ident { add: [$($list:ident),*], replace: [$($value:ident),*] }) => {
             let $type { $($list,)* $($value,)* } = $section;
@@ -181,15 +181,18 @@ pub fn merge(mut base: ProfileFile, over: ProfileFile) -> ProfileFile {
             $(base.$section.$value = $value.or(base.$section.$value);)*
         };
     }
-    let ProfileFile { extends: _, filesystem, network, env, limits, layers, approval } = over;
+    let ProfileFile { extends: _, filesystem, network, secrets, system, env, limits, layers, approval } = over;
+    section!(system: System { add: [], replace: [nested] });
     section!(filesystem: Filesystem {
         add: [
             read, write, read_if_present, write_if_present, devices, protect, hide, system, toolchains, caches,
-            private_caches
+            private_caches, settings
         ],
         replace: [home, named_home, workspace_access, copy_on_write]
     });
-    section!(network: Network { add: [allow, deny, hosts, publish], replace: [mode, learn] });
+    section!(network: Network { add: [allow, deny, hosts, publish], replace: [mode, learn, ask, ask_timeout_secs, ssh_agent] });
+    // A secret is replaced whole, so that its value never goes to a host that was named for another source.
+    base.secrets.extend(secrets);
     section!(env: Env { add: [inherit, set, path], replace: [] });
     section!(limits: Limits { add: [], replace: [memory, cpus, pids, tmp, caches] });
     section!(layers: Layers { add: [], replace: [landlock, cgroup, id_mapping] });

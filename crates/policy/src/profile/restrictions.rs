@@ -27,14 +27,18 @@ pub fn of_both(both: [(Chain, &Path); 2], workspace: &Path, variable: impl Fn(&s
 
 /// The lists that take something away. The patterns name every key, so that a new one cannot be overlooked.
 fn lists(file: &ProfileFile, top: &Path, workspace: &Path, variable: &impl Fn(&str) -> Option<String>) -> ProfileFile {
-    let ProfileFile { extends: _, filesystem, network, env: _, limits: _, layers: _, approval } = file.clone();
+    let ProfileFile { extends: _, filesystem, network, secrets: _, system: _, env: _, limits: _, layers: _, approval } =
+        file.clone();
     #[rustfmt::skip]
     let Filesystem {
         read, read_if_present, protect, hide,
         write: _, write_if_present: _, devices: _, system: _, toolchains: _, caches: _, private_caches: _,
-        home: _, named_home: _, workspace_access: _, copy_on_write: _,
+        settings: _, home: _, named_home: _, workspace_access: _, copy_on_write: _,
     } = filesystem;
-    let Network { deny: denied_hosts, mode: _, allow: _, hosts: _, publish: _, learn: _ } = network;
+    #[rustfmt::skip]
+    let Network {
+        deny: denied_hosts, mode: _, allow: _, hosts: _, publish: _, learn: _, ask: _, ask_timeout_secs: _, ssh_agent: _,
+    } = network;
     let Approval { deny: denied_commands, mode: _, allow: _ } = approval;
 
     // Inside a writable directory, a grant to read is a restriction. Above the workspace it is none.

@@ -3,6 +3,7 @@
 //! Nothing here knows of names, clients or stored data.
 
 mod counters;
+mod enforced;
 mod handles;
 mod helper;
 mod init;

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags};
 use sandbox_core::control::Settings;
-use sandbox_core::plan::{Failure, Handle, Identity, Launched, Plan, Privilege, SHARED_SOURCE};
+use sandbox_core::plan::{Failure, Handle, Privilege, SHARED_SOURCE};
 use sandboxd_approval::Gate;
 use sandboxd_egress::Port;
 use sandboxd_init::messages::Role;
@@ -16,10 +16,10 @@ use sandboxd_ipc::AsyncChannel;
 use sandboxd_policy::{CallerEnv, Policy, StrayFiles, View};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::sandboxes::Enforced;
-use sandboxd_protocol::spec::NetworkMode;
 use sandboxd_protocol::{Error, Result, text};
 
 use super::counters::{Counters, Counts};
+use super::enforced::enforced;
 use super::handles::{Handles, Mounts};
 use super::init::{Init, Reaper};
 use super::inotify::Inotify;
@@ -273,26 +273,5 @@ impl Instance {
     pub async fn counts(&self) -> Counts {
         self.network.flush_denials().await;
         self.counters.read(self.network.log().refusals())
-    }
-}
-
-fn enforced(plan: &Plan, launched: &Launched, privilege: Privilege) -> Enforced {
-    let optional = [("network", plan.network != NetworkMode::Host), ("user", privilege == Privilege::Rootless)];
-    let namespaces = ["mount", "pid", "ipc", "uts", "cgroup"].map(|name| (name, true)).into_iter().chain(optional);
-    Enforced {
-        namespaces: namespaces.filter(|(_, is_used)| *is_used).map(|(name, _)| name.to_owned()).collect(),
-        // A launcher answers only once these three are on and have been read back.
-        seccomp: true,
-        no_new_privs: true,
-        capabilities_dropped: true,
-        landlock: launched.landlock,
-        uid: launched.uid,
-        id_mapping: plan.identity == Identity::Reserved,
-        network: plan.network,
-        copy_on_write: plan.has_copy(),
-        memory: launched.limits.memory,
-        cpus: launched.limits.cpus,
-        pids: launched.limits.pids,
-        tmp: launched.tmp,
     }
 }
