@@ -64,7 +64,8 @@ pub fn profile(input: &[u8]) {
     parse_toml::<ProfileFile>(Path::new("shown"), &shown).expect("a profile that is shown can be read");
     drop(Policy::new(&file.approval));
     let network = &file.network;
-    if let Ok(rules) = Rules::parse(&network.allow, &network.deny, &network.hosts, false) {
+    file.secrets.iter().for_each(|(name, secret)| drop(sandboxd_egress::secrets::check(name, secret)));
+    if let Ok(rules) = Rules::parse(network) {
         network.allow.iter().chain(&network.deny).for_each(|entry| drop(rules.explain(entry)));
     }
 }

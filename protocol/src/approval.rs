@@ -117,6 +117,9 @@ pub enum Reason {
     UnlistedHost,
 }
 
+/// The `method` of an approval that is about a connection.
+pub const CONNECT_METHOD: &str = "connect";
+
 keys! {
     /// Lists the approvals that wait for an answer, oldest first.
     pub struct ListApprovals {

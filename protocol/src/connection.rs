@@ -160,6 +160,9 @@ pub struct Attached {
     /// What holds in the sandbox, when the call made one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub enforced: Option<Enforced>,
+    /// Present when the sandbox holds connections for a person's answer, under `network.ask`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub asks: bool,
     /// What a person should know before the output starts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,

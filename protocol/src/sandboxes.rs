@@ -95,6 +95,9 @@ pub struct Enforced {
     /// The names of the secrets that its proxy puts into requests.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub secrets: Vec<String>,
+    /// Present when a connection to an unlisted host waits for a person's answer.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ask: bool,
     /// Present when commands can sign with the keys in the caller's SSH agent.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ssh_agent: bool,

@@ -50,6 +50,8 @@ pub struct WantedSecrets {
     /// For a stored sandbox, which takes them by `provide_secrets`. Else they go in the spec's `secret_values`.
     pub sandbox_id: Option<String>,
     pub sources: BTreeMap<String, Source>,
+    /// The `PATH` to run commands with: the caller's, without the directories that the sandbox can write.
+    pub path: String,
 }
 
 /// Where a client finds a value.

@@ -23,7 +23,10 @@ pub const STAND_INS: (std::net::Ipv4Addr, u8) = (std::net::Ipv4Addr::new(127, 12
 /// Where a sandbox sees, read-only, the directory that its worker and its terminal helper write.
 pub const SHARED_DIR: &str = "/run/sbx";
 
-/// Where that directory is in [`Handle::Root`].
+/// Where a sandbox finds its SSH agent, if it has one.
+pub const SSH_AGENT: &str = "/run/ssh-agent.sock";
+
+/// Where [`SHARED_DIR`] is in [`Handle::Root`].
 pub const SHARED_SOURCE: &str = "run/shared";
 
 /// The directory in [`Handle::Scratch`] that a sandbox sees as `/run`. Those of the plan's mounts are named by their index.
@@ -79,6 +82,8 @@ pub struct Plan {
     pub network: NetworkMode,
     /// A connection to one of the [`STAND_INS`] waits for a listener, and is not refused.
     pub holds_connections: bool,
+    /// Listen at [`SSH_AGENT`], for the proxy helper to answer.
+    pub ssh_agent: bool,
     pub limits: Limits,
     pub landlock: Need,
     pub umask: u32,

@@ -7,13 +7,15 @@ use std::os::unix::net::UnixStream;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::SendFlags;
-use sandboxd_protocol::Method;
 use sandboxd_protocol::connection::Event;
 use sandboxd_protocol::rpc::{self, Incoming};
+use sandboxd_protocol::secrets::ProvideSecrets;
+use sandboxd_protocol::{Error as Refusal, Method};
 use serde::Serialize;
+use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::{Error, FrameReader, FrameWriter, Result};
+use crate::{Error, FrameReader, FrameWriter, Result, secrets};
 
 /// Notifications kept for `next_event`. Older ones give way to newer.
 const KEPT_EVENTS: usize = 4096;
@@ -27,13 +29,15 @@ pub struct Client {
     last_id: u64,
     answers: HashMap<u64, sandboxd_protocol::Result<Box<RawValue>>>,
     events: VecDeque<Event>,
+    /// The daemon is on this machine and is root's or this user's, so it may ask for secrets.
+    pub(crate) is_trusted: bool,
 }
 
 impl Client {
     /// Speaks over a stream that already leads to a daemon.
     pub fn over(stream: UnixStream) -> Self {
         let (stream, line) = (BufReader::new(stream), Vec::new());
-        Self { stream, line, last_id: 0, answers: HashMap::new(), events: VecDeque::new() }
+        Self { stream, line, last_id: 0, answers: HashMap::new(), events: VecDeque::new(), is_trusted: false }
     }
 
     /// The stream, to set timeouts on.
@@ -41,9 +45,30 @@ impl Client {
         self.stream.get_ref()
     }
 
+    /// If the daemon needs a secret from this process's variables or from a `from_command`, this provides it, unless
+    /// the client was made by [`Self::over`].
     pub fn call<M: Method>(&mut self, request: &M) -> Result<M::Output> {
         let id = self.send(M::NAME, request)?;
-        Ok(serde_json::from_str(self.answer(id)?.get())?)
+        let answer = match self.answer(id) {
+            Err(Error::Refused(refusal)) if refusal.secrets.is_some() => {
+                self.repeat_with_secrets(M::NAME, serde_json::to_value(request)?, refusal)
+            }
+            answer => answer,
+        };
+        Ok(serde_json::from_str(answer?.get())?)
+    }
+
+    fn repeat_with_secrets(&mut self, method: &str, mut params: Value, refusal: Refusal) -> Result<Box<RawValue>> {
+        let Some(wanted) = refusal.secrets.as_ref().filter(|_| self.is_trusted) else {
+            return Err(refusal.advise("do that on the daemon's machine, since it gets no secret from here").into());
+        };
+        match (secrets::find(wanted)?, wanted.sandbox_id.clone()) {
+            (None, _) => return Err(refusal.into()),
+            (Some(values), Some(sandbox_id)) => _ = self.call(&ProvideSecrets { sandbox_id, values })?,
+            (Some(values), None) => secrets::add_to_spec(&mut params, values),
+        }
+        let id = self.send(method, &params)?;
+        self.answer(id)
     }
 
     /// Sends a request without waiting, and returns its id for [`Self::answer`] or `cancel`.

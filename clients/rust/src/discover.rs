@@ -82,7 +82,11 @@ fn trusted(stream: UnixStream, socket: &Path) -> Result<Client> {
     // Not `socket_peercred`, which cannot hold the pid 0 that a daemon outside this PID namespace has.
     let peer = nix::sys::socket::getsockopt(&stream, nix::sys::socket::sockopt::PeerCredentials);
     match peer.map_err(|_| Error::Lost)?.uid() {
-        owner if owner == 0 || owner == rustix::process::geteuid().as_raw() => Ok(Client::over(stream)),
+        owner if owner == 0 || owner == rustix::process::geteuid().as_raw() => {
+            let mut client = Client::over(stream);
+            client.is_trusted = true;
+            Ok(client)
+        }
         owner => Err(Error::NoDaemon(format!(
             "the daemon at {} belongs to uid {owner}, who is neither you nor root; name another with --socket",
             socket.display()

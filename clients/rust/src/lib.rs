@@ -16,6 +16,7 @@ mod error;
 mod frames;
 #[cfg(feature = "harness")]
 pub mod harness;
+mod secrets;
 
 pub use sandboxd_protocol as protocol;
 

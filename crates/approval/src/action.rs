@@ -1,4 +1,4 @@
-//! What a gated call asks to do: run a command, open a terminal, change a file or apply changes.
+//! What a gated call asks to do: run a command, open a terminal, change a file, apply changes or connect.
 
 #[derive(Debug, Clone, Copy)]
 pub enum Action<'a> {
@@ -28,6 +28,8 @@ pub enum Action<'a> {
         paths: &'a [String],
         sensitive: &'a [String],
     },
+    /// A connection to `HOST:PORT` that is held under `network.ask`.
+    Connect(&'a str),
 }
 
 /// A method that changes files.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sandboxd_protocol::approval::{AuditEntry, AuditEvent, Class};
+use sandboxd_protocol::approval::{AuditEntry, AuditEvent, CONNECT_METHOD, Class};
 use sandboxd_protocol::text;
 use sha2::{Digest, Sha256};
 
@@ -47,6 +47,7 @@ impl<'a> Call<'a> {
             Action::OpenShell { .. } => OPEN_SHELL,
             Action::File(change) => change.method,
             Action::Apply { .. } => "apply_changes",
+            Action::Connect(_) => CONNECT_METHOD,
         }
     }
 
@@ -96,6 +97,10 @@ impl<'a> Call<'a> {
                 };
                 Analysis { parts: vec![part], parsed: true, runs_keys: false, directory: String::new() }
             }
+            Action::Connect(_) => {
+                let part = method_part(self.method(), Class::Mutating, "can send what the sandbox reads".into());
+                Analysis { parts: vec![part], parsed: true, runs_keys: false, directory: String::new() }
+            }
         }
     }
 
@@ -103,6 +108,7 @@ impl<'a> Call<'a> {
     pub(crate) fn command_text(&self) -> String {
         let words: Vec<std::borrow::Cow<str>> = match self.action {
             Action::Line(line) | Action::ShellExec { line, .. } => return line.into(),
+            Action::Connect(target) => return target.into(),
             Action::Program { program, args }
             | Action::ProgramOnTerminal { program, args }
             | Action::OpenShell { program, args } => {
@@ -136,7 +142,9 @@ impl<'a> Call<'a> {
         add(&mut self.input.into_iter());
         add(&mut matches!(self.action, Action::ProgramOnTerminal { .. }).then_some(OPEN_SHELL.as_bytes()).into_iter());
         match self.action {
-            Action::Line(_) | Action::File(_) => add(&mut [self.command_text().as_bytes()].into_iter()),
+            Action::Line(_) | Action::File(_) | Action::Connect(_) => {
+                add(&mut [self.command_text().as_bytes()].into_iter())
+            }
             Action::ShellExec { session_id, line } => add(&mut [session_id, line].into_iter().map(str::as_bytes)),
             Action::Program { program, args }
             | Action::ProgramOnTerminal { program, args }
@@ -176,12 +184,14 @@ impl<'a> Call<'a> {
                 entry.paths = from.into_iter().chain([path]).map(Into::into).collect()
             }
             Action::Apply { paths, .. } => entry.paths = paths.into(),
+            Action::Connect(target) => entry.target = Some(target.into()),
         }
         entry.event = match self.action {
             Action::Line(_) | Action::Program { .. } | Action::ShellExec { .. } => AuditEvent::Command,
             Action::OpenShell { .. } | Action::ProgramOnTerminal { .. } => AuditEvent::Terminal,
             Action::File(_) => AuditEvent::File,
             Action::Apply { .. } => AuditEvent::Apply,
+            Action::Connect(_) => AuditEvent::Egress,
         };
         entry
     }

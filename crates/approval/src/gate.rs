@@ -1,19 +1,22 @@
 //! Joins the decision, the pending approvals, the remembered answers and the log into the one gate of a worker.
 
 use std::path::Path;
+use std::time::Duration;
 
 use sandboxd_audit::AuditLog;
 use sandboxd_protocol::approval::{
-    Answer, ApprovalNotice, Approvals, AuditEntry, AuditEvent, Checked, Decision, ListRules, Reason, RemoveRule,
+    Answer, ApprovalNotice, Approvals, AuditEntry, AuditEvent, Checked, Decision, ListRules, Mode, Reason, RemoveRule,
     ResolveApproval, Resolved, Rules,
 };
 use sandboxd_protocol::processes::Outcome;
 use sandboxd_protocol::{Error, ErrorKind, Pid, Result};
 
+use crate::action::Action;
 use crate::call::Call;
+use crate::limits::APPROVAL_LIFETIME;
 use crate::pending::{Asked, Pending};
 use crate::policy::{Policy, Verdict};
-use crate::rules::RuleStore;
+use crate::rules::{Prefix, RuleStore};
 
 pub struct Gate {
     audit: AuditLog,
@@ -106,6 +109,48 @@ impl Gate {
         }
     }
 
+    /// Holds a connection to `HOST:PORT` until a person lets it through. Those that come meanwhile share the answer.
+    ///
+    /// `workspace` is as in a [`Call`]. The error says why not.
+    pub async fn admit_connection(
+        &self,
+        sandbox_id: &str,
+        workspace: &str,
+        target: &str,
+        wait: Duration,
+    ) -> Result<()> {
+        let prefix = Prefix::host(target);
+        if self.rules.prefixes(workspace)?.contains(&prefix) {
+            return Ok(());
+        }
+        let call = Call::new(Some(sandbox_id), workspace, Action::Connect(target));
+        let checked = Checked {
+            class: call.analyse().class(),
+            decision: Decision::Ask,
+            reason: Reason::UnlistedHost,
+            detail: "network.allow does not have this host".into(),
+            rule: None,
+            mode: Mode::Ask,
+        };
+        // A refusal for want of room is not logged here, since a sandbox can cause any number.
+        let asked = self.pending.ask(&call, Verdict { checked, prefixes: vec![prefix] }, wait)?;
+        let first_to_ask = match &asked {
+            Asked::New(approval) => Some((**approval).clone()),
+            Asked::Already(_) => None,
+        };
+        let entry =
+            AuditEntry { decision: Some(Decision::Ask), reason: Some(Reason::UnlistedHost), ..call.audit_entry() };
+        match self.pending.share(&self.announce(asked, entry)?).await {
+            Some(Answer::Allow | Answer::Always) => Ok(()),
+            Some(Answer::Deny) => Err(Error::denied("the user refused this connection")),
+            None => {
+                let closed = first_to_ask.map(|approval| ApprovalNotice { approval, answer: Some(Answer::Deny) });
+                closed.into_iter().for_each(&self.notify);
+                Err(Error::denied(format!("nobody answered within {} s whether it may connect", wait.as_secs())))
+            }
+        }
+    }
+
     pub fn list_approvals(&self, sandbox_id: Option<&str>) -> Approvals {
         Approvals { approvals: self.pending.list(sandbox_id) }
     }
@@ -155,15 +200,8 @@ impl Gate {
     fn ask(&self, call: &Call, verdict: Verdict, entry: AuditEntry) -> Result<Error> {
         let Checked { reason, detail, .. } = verdict.checked.clone();
         let entry = AuditEntry { decision: Some(Decision::Ask), reason: Some(reason), ..entry };
-        let id = match self.pending.ask(call, verdict) {
-            Ok(Asked::Already(id)) => id,
-            Ok(Asked::New(approval)) => {
-                let id = approval.approval_id.clone();
-                let recorded = self.audit.record(AuditEntry { approval_id: Some(id.clone()), ..entry });
-                recorded.inspect_err(|_| self.pending.withdraw(|approval| approval.approval_id == id))?;
-                (self.notify)(ApprovalNotice { approval: *approval, answer: None });
-                id
-            }
+        let id = match self.pending.ask(call, verdict, APPROVAL_LIFETIME) {
+            Ok(asked) => self.announce(asked, entry)?,
             Err(full) => {
                 let error = Some(full.message.clone());
                 self.audit.record(AuditEntry { decision: Some(Decision::Deny), error, ..entry })?;
@@ -175,5 +213,18 @@ impl Gate {
              and the same call with `approval_id` \"{id}\" waits for that"
         );
         Ok(Error { approval_id: Some(id), ..Error::new(ErrorKind::ApprovalRequired, message) })
+    }
+
+    /// Logs a question that is new, and tells the subscribers of it. Returns its id.
+    fn announce(&self, asked: Asked, entry: AuditEntry) -> Result<String> {
+        let approval = match asked {
+            Asked::Already(id) => return Ok(id),
+            Asked::New(approval) => *approval,
+        };
+        let id = approval.approval_id.clone();
+        let recorded = self.audit.record(AuditEntry { approval_id: Some(id.clone()), ..entry });
+        recorded.inspect_err(|_| self.pending.withdraw(|approval| approval.approval_id == id))?;
+        (self.notify)(ApprovalNotice { approval, answer: None });
+        Ok(id)
     }
 }

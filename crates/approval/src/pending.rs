@@ -1,6 +1,6 @@
 //! Approvals that wait to be answered or used. They live in memory, and end with the worker.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use parking_lot::{Mutex, MutexGuard};
 use sandboxd_audit::timestamp;
@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
 use crate::call::Call;
-use crate::limits::{APPROVAL_LIFETIME, MAX_COMMAND_BYTES, MAX_PENDING, MAX_PENDING_PER_SANDBOX};
+use crate::limits::{MAX_COMMAND_BYTES, MAX_PENDING, MAX_PENDING_PER_SANDBOX};
 use crate::policy::Verdict;
 use crate::rules::Prefix;
 
@@ -39,7 +39,8 @@ pub enum Asked {
 }
 
 impl Pending {
-    pub fn ask(&self, call: &Call, verdict: Verdict) -> Result<Asked> {
+    /// `lifetime` is from the question to the use of its answer.
+    pub fn ask(&self, call: &Call, verdict: Verdict, lifetime: Duration) -> Result<Asked> {
         let fingerprint = call.fingerprint();
         let mut entries = self.live();
         if let Some(entry) = entries.iter().find(|entry| entry.fingerprint == fingerprint && entry.is_open()) {
@@ -59,11 +60,11 @@ impl Pending {
                  answer some with `sbx approvals`, or wait for them to expire"
             )));
         }
-        let shown = show(call, &verdict);
+        let shown = show(call, &verdict, lifetime);
         entries.push(Entry {
             question: Question { shown: shown.clone(), prefixes: verdict.prefixes, workspace: call.workspace.into() },
             fingerprint,
-            deadline: Instant::now() + APPROVAL_LIFETIME,
+            deadline: Instant::now() + lifetime,
             answer: watch::Sender::new(None),
         });
         Ok(Asked::New(Box::new(shown)))
@@ -113,6 +114,18 @@ impl Pending {
         }
     }
 
+    /// Waits for an answer that serves all who wait for it now, and nobody later. `None` if there was none in time.
+    pub async fn share(&self, id: &str) -> Option<Answer> {
+        let (mut answer, deadline) = self
+            .live()
+            .iter()
+            .find(|entry| entry.has_id(id))
+            .map(|entry| (entry.answer.subscribe(), entry.deadline))?;
+        let answer = timeout_at(deadline, answer.wait_for(Option::is_some)).await.ok().and_then(|it| *it.ok()?);
+        self.live().retain(|entry| !entry.has_id(id));
+        answer
+    }
+
     fn live(&self) -> MutexGuard<'_, Vec<Entry>> {
         let (mut entries, now) = (self.0.lock(), Instant::now());
         entries.retain(|entry| entry.deadline > now);
@@ -145,7 +158,7 @@ fn unknown(id: &str) -> Error {
     ))
 }
 
-fn show(call: &Call, verdict: &Verdict) -> PendingApproval {
+fn show(call: &Call, verdict: &Verdict, lifetime: Duration) -> PendingApproval {
     let mut truncated = false;
     let mut cut = |bytes: &[u8], room: &mut usize| {
         let head = bytes.get(..*room).unwrap_or(bytes);
@@ -171,6 +184,6 @@ fn show(call: &Call, verdict: &Verdict) -> PendingApproval {
         reason: verdict.checked.reason,
         detail: verdict.checked.detail.clone(),
         remembers: verdict.prefixes.iter().map(Prefix::shown).collect(),
-        expires_at: timestamp(SystemTime::now() + APPROVAL_LIFETIME),
+        expires_at: timestamp(SystemTime::now() + lifetime),
     }
 }

@@ -92,7 +92,7 @@ impl Policy {
         if !open.is_empty() && self.mode == Mode::Ask {
             let remembered = remembered()?;
             open.retain(|part| {
-                let covering = remembered.iter().find(|prefix| covers(prefix, part, call.workspace));
+                let covering = remembered.iter().find(|prefix| !prefix.is_host && covers(prefix, part, call.workspace));
                 covering.map(|prefix| (rule, reason) = (Some(prefix.shown()), Reason::Remembered)).is_none()
             });
         }
@@ -222,7 +222,7 @@ fn prefix_to_remember(part: &Part, workspace: &str) -> Option<Prefix> {
     let directory = if listed.is_some() { String::new() } else { part.place(workspace)? };
     let fits = words.iter().chain([&directory]).map(|word| word.len() + 1).sum::<usize>() <= MAX_RULE_BYTES;
     let narrow = !runs_anything(&last.text) && !kept.iter().any(|word| word.guessed || word.text.starts_with("/dev/"));
-    (fits && narrow && !part.runs_input).then_some(Prefix { words, exact: listed.is_none(), directory })
+    (fits && narrow && !part.runs_input).then_some(Prefix { words, exact: listed.is_none(), directory, is_host: false })
 }
 
 fn runs_anything(word: &str) -> bool {

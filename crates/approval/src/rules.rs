@@ -31,12 +31,20 @@ pub struct Prefix {
     /// For an exact prefix, the directory in which it applies, relative to the workspace.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub directory: String,
+    /// Its one word is a `HOST:PORT` that may be connected to, and no command.
+    #[serde(default, rename = "host", skip_serializing_if = "std::ops::Not::not")]
+    pub is_host: bool,
 }
 
 impl Prefix {
+    pub fn host(target: &str) -> Self {
+        Self { words: vec![target.to_owned()], exact: true, directory: String::new(), is_host: true }
+    }
+
     pub fn shown(&self) -> String {
         let command = self.words.iter().map(|word| text::quote(word)).collect::<Vec<_>>().join(" ");
         match self.directory.as_str() {
+            _ if self.is_host => text::escape(format!("connect to {}", self.words.concat())),
             "" => text::escape(command),
             directory => text::escape(format!("cd {} && {command}", text::quote(directory))),
         }

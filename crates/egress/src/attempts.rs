@@ -81,14 +81,25 @@ impl Observer {
             (Some((host @ Host::Name(_), false)), _) => host,
             (_, IpAddr::V4(unknown)) if STAND_INS.contains(&unknown) => return None,
             (_, own) if own.is_loopback() => {
-                shared.rules.check_own_loopback(address.port()).unwrap_or_else(|refusal| shared.reporter.deny(refusal));
+                shared
+                    .rules()
+                    .check_own_loopback(address.port())
+                    .unwrap_or_else(|refusal| shared.reporter.deny(refusal));
                 return None;
             }
             (_, other) => other.into(),
         };
         let target = Target { host, port: address.port() };
-        match shared.rules.decide(&target) {
+        match shared.rules().decide(&target) {
             Ok(Grant::Listed) => Some(target),
+            // The kernel keeps such a client waiting, so even a refusal needs a listener to deliver it.
+            _ if shared.rules().is_asking() && matches!(target.host, Host::Name(_)) => Some(target),
+            Ok(Grant::Asked) => {
+                let hint =
+                    "--ask can hold a connection to a bare address only from the second attempt; try again, or use";
+                shared.reporter.deny(denial(&target, format!("{hint} {}", target.flag())));
+                Some(target)
+            }
             Ok(Grant::Learned) => {
                 shared.reporter.learn(&target);
                 let hint = "--learn opens this only after a first attempt, which fails; try again, or start with";

@@ -12,7 +12,7 @@ use tokio::task::JoinSet;
 use crate::host::{Host, Target};
 use crate::limits::DIAL_TIME;
 use crate::messages::{FromProxy, Resolved};
-use crate::refusal::Failure;
+use crate::refusal::{Failure, denial};
 use crate::rules::Grant;
 use crate::shared::Shared;
 
@@ -22,7 +22,7 @@ const HEAD_START: Duration = Duration::from_millis(250);
 const MAX_ADDRESSES: usize = 3;
 
 pub async fn dial(shared: &Shared, target: &Target) -> Result<TcpStream, Failure> {
-    let grant = shared.rules.decide(target)?;
+    let grant = permit(shared, target).await?;
     let dialled = tokio::time::timeout(DIAL_TIME, Box::pin(route(shared, target))).await;
     let dialled = dialled.unwrap_or_else(|_| Err(failed(target, rustix::io::Errno::TIMEDOUT.into())));
     // A host that is down was needed all the same.
@@ -32,8 +32,24 @@ pub async fn dial(shared: &Shared, target: &Target) -> Result<TcpStream, Failure
     dialled
 }
 
+/// Under `ask`, this waits for a person. Until then nothing has left the machine, not even the name.
+async fn permit(shared: &Shared, target: &Target) -> Result<Grant, Failure> {
+    let grant = shared.rules().decide(target)?;
+    if grant == Grant::Asked {
+        let answer =
+            shared.worker.call(|reply| FromProxy::Ask(target.to_string(), reply)).await.step("ask a person")?;
+        // The sandbox may have been widened meanwhile.
+        if let Err(error) = answer
+            && shared.rules().decide(target)? == Grant::Asked
+        {
+            return Err(denial(target, format!("{}; allow it with {}", error.message, target.flag())).into());
+        }
+    }
+    Ok(grant)
+}
+
 async fn route(shared: &Shared, target: &Target) -> Result<TcpStream, Failure> {
-    if let Some(address) = shared.rules.pin(&target.host) {
+    if let Some(address) = shared.rules().pin(&target.host) {
         return connect(vec![address], target.port).await.map_err(|cause| failed(target, cause));
     }
     let Some(proxy) = shared.upstreams.choose(target)? else {
@@ -53,7 +69,7 @@ async fn route(shared: &Shared, target: &Target) -> Result<TcpStream, Failure> {
 /// Those of the target's addresses that may be dialled. If it has only others, the first one's refusal.
 async fn checked_addresses(shared: &Shared, target: &Target) -> Result<Vec<IpAddr>, Failure> {
     let Resolved { addresses: found, own } = resolve(shared, &target.host).await?;
-    let check = |address: &IpAddr| shared.rules.check_address(target, *address, &own);
+    let check = |address: &IpAddr| shared.rules().check_address(target, *address, &own);
     let permitted: Vec<IpAddr> = found.iter().copied().filter(|address| check(address).is_ok()).collect();
     if permitted.is_empty() {
         found.iter().try_for_each(check)?;

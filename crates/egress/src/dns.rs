@@ -104,7 +104,7 @@ async fn look_up(gateway: &Arc<Gateway>, question: &Query) -> Result<Option<RDat
     if host.is_loopback() {
         return Ok((question.query_type == RecordType::A).then(|| RData::A(Ipv4Addr::LOCALHOST.into())));
     }
-    let ports = gateway.shared.rules.ports(&host).map_err(|refusal| {
+    let ports = gateway.shared.rules().ports(&host).map_err(|refusal| {
         gateway.shared.reporter.deny(refusal);
         ResponseCode::NXDomain
     })?;

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -16,19 +15,15 @@ use sandboxd_protocol::processes::Denial;
 use sandboxd_protocol::{Error, ErrorKind, Result};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
-use tokio::sync::OnceCell;
-use tokio_rustls::TlsConnector;
-use tokio_rustls::rustls::pki_types::ServerName;
-use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
 use url::{Position, Url};
 
 use crate::host::{Host, Target, shown};
-use crate::messages::{FromProxy, Response};
+use crate::messages::Response;
 use crate::refusal::Failure;
-use crate::relay::Tally;
+use crate::report::Tally;
 use crate::shared::Shared;
 use crate::upstream::basic_authorization;
-use crate::{dial, namespace};
+use crate::{dial, namespace, tls};
 
 const DEFAULT_TIME: Duration = Duration::from_secs(30);
 const DEFAULT_BYTES: usize = 64 * 1024;
@@ -38,41 +33,34 @@ const MAX_BYTES: usize = 8 * 1024 * 1024;
 const MAX_URL: usize = 16 * 1024;
 const MAX_REDIRECTS: usize = 10;
 
-#[derive(Default)]
-pub struct Fetcher {
-    /// Made at the first need.
-    connector: OnceCell<TlsConnector>,
-}
-
 enum Answer {
     Redirect(String),
     Final { status: u16, content_type: Option<String>, body: Vec<u8>, truncated: bool },
 }
 
-impl Fetcher {
-    pub async fn fetch(&self, shared: &Shared, request: FetchUrl) -> Result<Response> {
-        let max_bytes = request.max_bytes.unwrap_or(DEFAULT_BYTES);
-        if max_bytes > MAX_BYTES {
-            return Err(Error::limit(format!("max_bytes is at most {MAX_BYTES}; download more with a command")));
-        }
-        let follow = async {
-            let mut url = parse(None, request.url.trim())?;
-            for _ in 0..=MAX_REDIRECTS {
-                match get(shared, &self.connector, &url, max_bytes).await? {
-                    Answer::Redirect(location) => url = parse(Some(&url), &location)?,
-                    Answer::Final { status, content_type, body, truncated } => {
-                        return Ok(Response { url: url.into(), status, content_type, body: body.into(), truncated });
-                    }
+pub async fn fetch(shared: &Shared, request: FetchUrl) -> Result<Response> {
+    let max_bytes = request.max_bytes.unwrap_or(DEFAULT_BYTES);
+    if max_bytes > MAX_BYTES {
+        return Err(Error::limit(format!("max_bytes is at most {MAX_BYTES}; download more with a command")));
+    }
+    let follow = async {
+        let mut url = parse(None, request.url.trim())?;
+        for _ in 0..=MAX_REDIRECTS {
+            match get(shared, &url, max_bytes).await? {
+                Answer::Redirect(location) => url = parse(Some(&url), &location)?,
+                Answer::Final { status, content_type, body, truncated } => {
+                    let body = shared.secrets.patterns.masked(&body).unwrap_or(body).into();
+                    return Ok(Response { url: url.into(), status, content_type, body, truncated });
                 }
             }
-            Err(Error::limit(format!("the server redirected more than {MAX_REDIRECTS} times; check the URL")))
-        };
-        let time = request.timeout_secs.map_or(DEFAULT_TIME, |seconds| seconds.0);
-        tokio::time::timeout(time, Box::pin(follow)).await.unwrap_or_else(|_| {
-            let step = format!("fetch within {} s", time.as_secs_f64());
-            Err(Error::io(step, rustix::io::Errno::TIMEDOUT).advise("raise timeout_secs"))
-        })
-    }
+        }
+        Err(Error::limit(format!("the server redirected more than {MAX_REDIRECTS} times; check the URL")))
+    };
+    let time = request.timeout_secs.map_or(DEFAULT_TIME, |seconds| seconds.0);
+    tokio::time::timeout(time, Box::pin(follow)).await.unwrap_or_else(|_| {
+        let step = format!("fetch within {} s", time.as_secs_f64());
+        Err(Error::io(step, rustix::io::Errno::TIMEDOUT).advise("raise timeout_secs"))
+    })
 }
 
 /// `base` is the URL that redirected to `word`.
@@ -87,12 +75,12 @@ fn parse(base: Option<&Url>, word: &str) -> Result<Url> {
     Err(Error::invalid(format!("{what} `{}` cannot be fetched: {why}", shown(word))))
 }
 
-async fn get(shared: &Shared, tls: &OnceCell<TlsConnector>, url: &Url, max_bytes: usize) -> Result<Answer> {
+async fn get(shared: &Shared, url: &Url, max_bytes: usize) -> Result<Answer> {
     let word = url.host_str().unwrap_or_default();
     let host = Host::parse(word).map_err(|why| Error::invalid(format!("`{}` is not a host: {why}", shown(word))))?;
     let target = Target { host, port: url.port_or_known_default().unwrap_or_default() };
     let _slot = shared.admit(&target).map_err(|refusal| Error::limit(refusal.hint))?;
-    let (stream, tally) = if target.host.is_loopback() && !shared.rules.is_unrestricted() {
+    let (stream, tally) = if target.host.is_loopback() && !shared.rules().is_unrestricted() {
         (connect_inside(shared, &target).await?, None)
     } else {
         match dial::dial(shared, &target).await {
@@ -102,19 +90,9 @@ async fn get(shared: &Shared, tls: &OnceCell<TlsConnector>, url: &Url, max_bytes
         }
     };
     let answer = if url.scheme() == "https" {
-        let name = match &target.host {
-            Host::Name(name) => ServerName::try_from(name.clone()).map_err(io::Error::other),
-            Host::Address(address) => Ok((*address).into()),
-        };
-        let step = || format!("start TLS with {target}");
-        let stream = tls
-            .get_or_try_init(|| connector(shared))
-            .await?
-            .connect(name.step_with(step)?, stream)
-            .await
-            .step_with(step);
-        let advice = "if its certificate is from an authority of your own, name that in SSL_CERT_FILE";
-        exchange(stream.map_err(|error| error.advise(advice))?, url, max_bytes).await
+        let stream = tls::connect(shared.trust.connector(&shared.worker).await?, &target.host, &[], stream).await;
+        let stream = stream.step_with(|| format!("start TLS with {target}"));
+        exchange(stream.map_err(|error| error.advise(tls::OWN_AUTHORITY))?, url, max_bytes).await
     } else {
         exchange(stream, url, max_bytes).await
     };
@@ -185,22 +163,4 @@ async fn exchange(stream: impl AsyncRead + AsyncWrite + Unpin, url: &Url, max_by
         answer = read => answer.map_err(io::Error::other),
         Err(cause) = connection => Err(io::Error::other(cause)),
     }
-}
-
-async fn connector(shared: &Shared) -> Result<TlsConnector> {
-    let step = "load the trusted certificates";
-    let certificates = shared.worker.call(FromProxy::Certificates).await.step(step)??;
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(certificates.into_iter().map(|der| der.into_vec().into()));
-    if roots.is_empty() {
-        return Err(Error::io(step, io::Error::other("there are none; install ca-certificates, or set SSL_CERT_FILE")));
-    }
-    Ok(Arc::new(client_config(roots).step(step)?).into())
-}
-
-pub fn client_config(roots: RootCertStore) -> io::Result<ClientConfig> {
-    #[allow(deprecated, reason = "it lacks post-quantum key exchange, but is far lighter to build than AWS-LC")]
-    let provider = Arc::new(crypto::ring::default_provider());
-    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-    Ok(builder.map_err(io::Error::other)?.with_root_certificates(roots).with_no_client_auth())
 }

@@ -9,6 +9,7 @@ use std::time::Instant;
 use ipnet::Ipv4Net;
 use parking_lot::Mutex;
 use rustix::net::SocketFlags;
+use sandbox_core::plan;
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 use tokio::net::{TcpListener, TcpStream};
@@ -18,12 +19,13 @@ use tokio::task::AbortHandle;
 use crate::host::{Host, Target};
 use crate::quota::Slot;
 use crate::refusal::{Failure, denial};
-use crate::relay::{self, Tally};
+use crate::report::Tally;
+use crate::rules::{Grant, Rules};
 use crate::shared::Shared;
-use crate::{dial, namespace};
+use crate::{dial, intercept, namespace, relay};
 
 /// The half of loopback that names resolve to.
-pub const STAND_INS: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(127, 128, 0, 0), 9);
+pub const STAND_INS: Ipv4Net = Ipv4Net::new_assert(plan::STAND_INS.0, plan::STAND_INS.1);
 
 /// Each proxy of a sandbox starts in another of this many parts of that range, so that an address which a program has
 /// from the last one does not lead to another host.
@@ -70,13 +72,28 @@ impl Gateway {
             opening: tokio::sync::Mutex::default(),
             sending: watch::Sender::new(()),
         });
-        for address in gateway.shared.rules.listed_addresses() {
+        gateway.listen_on_addresses(&gateway.shared.rules()).await?;
+        Ok(gateway)
+    }
+
+    /// For those that `rules` list, since no lookup comes before a connection to one.
+    pub async fn listen_on_addresses(self: &Arc<Self>, rules: &Rules) -> Result<()> {
+        let _opening = self.opening.lock().await;
+        for address in rules.listed_addresses() {
             let host = Host::from(address.ip());
             let listed = || Destination { host: host.clone(), listeners: BTreeMap::new(), last_used: None };
-            gateway.table.lock().destinations.entry(address.ip()).or_insert_with(listed);
-            gateway.listen(&host, address).await.step_with(|| format!("stand in for {address} in the sandbox"))?;
+            self.table.lock().destinations.entry(address.ip()).or_insert_with(listed).last_used = None;
+            self.listen(&host, address).await.step_with(|| format!("stand in for {address} in the sandbox"))?;
         }
-        Ok(gateway)
+        Ok(())
+    }
+
+    /// After the rules have changed, since a program may not look a name up again.
+    pub async fn listen_on_known_names(self: &Arc<Self>) {
+        let hosts = Vec::from_iter(self.table.lock().destinations.values().map(|destination| destination.host.clone()));
+        for host in hosts.iter().filter(|host| matches!(host, Host::Name(_))) {
+            self.open(host, self.shared.rules().ports(host).unwrap_or_default()).await;
+        }
     }
 
     /// Listens for `host` on `ports`, and returns its address inside. A port that fails becomes a denial.
@@ -154,34 +171,39 @@ impl Gateway {
         }
     }
 
-    fn take(&self, client: TcpStream, target: Target) {
+    fn take(self: &Arc<Self>, client: TcpStream, target: Target) {
         relay::reset_on_close(&client);
         match self.shared.admit(&target) {
-            Ok(slot) => drop(self.shared.spawn(carry(self.shared.clone(), client, target, self.note_sending(), slot))),
+            Ok(slot) => drop(self.shared.spawn(self.clone().carry(client, target, self.note_sending(), slot))),
             Err(refusal) => {
                 self.shared.reporter.deny(refusal);
             }
         }
     }
-}
 
-/// Dials before the client has said anything, because in many protocols the server speaks first.
-async fn carry(shared: Arc<Shared>, client: TcpStream, target: Target, sending: watch::Receiver<()>, _slot: Slot) {
-    match dial::dial(&shared, &target).await {
-        Ok(server) => {
-            let tally = Tally::start(&shared.reporter, &target);
-            let upload = async {
-                let end = relay::copy_checked(&client, &server, &tally.sent, &shared, &target).await;
-                drop(sending);
-                end
-            };
-            relay::join(&client, &server, upload, relay::copy(&server, &client, &tally.received)).await;
-        }
-        Err(failure) => {
-            if let Failure::Refused(refusal) = failure {
-                shared.reporter.deny(refusal);
-            }
-        }
+    async fn carry(self: Arc<Self>, client: TcpStream, target: Target, sending: watch::Receiver<()>, slot: Slot) {
+        let carried = if self.shared.secrets.cover(&target) {
+            Box::pin(intercept::carry(&self.shared, client, &target, slot)).await
+        } else {
+            self.relay(&client, &target, sending).await
+        };
+        carried.unwrap_or_else(|failure| self.shared.reporter.fail(failure));
+    }
+
+    /// Dials before the client has said anything, because in many protocols the server speaks first.
+    async fn relay(&self, client: &TcpStream, target: &Target, sending: watch::Receiver<()>) -> Result<(), Failure> {
+        let shared = &self.shared;
+        // A sandbox that is ending does not wait for a person.
+        let sending = (shared.rules().decide(target) != Ok(Grant::Asked)).then_some(sending);
+        let server = dial::dial(shared, target).await?;
+        let tally = Tally::start(&shared.reporter, target);
+        let upload = async {
+            let end = relay::copy_checked(client, &server, &tally.sent, shared, target).await;
+            drop(sending);
+            end
+        };
+        relay::join(client, &server, upload, relay::copy(&server, client, &tally.received)).await;
+        Ok(())
     }
 }
 

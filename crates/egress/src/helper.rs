@@ -36,16 +36,14 @@ pub fn run(helper: Unconfined<'_>) -> io::Result<()> {
 fn handle(worker: &Arc<WorkerLink>, proxy: Arc<Proxy>, message: ToProxy, mut fds: Vec<OwnedFd>) {
     match message {
         ToProxy::Start(..) => {}
+        ToProxy::Widen(rules, reply) => worker.serve(reply, async move { proxy.widen(rules).await }),
         ToProxy::Publish(numbers, reply) => worker.reply(reply, proxy.publish(numbers, fds.pop())),
         ToProxy::Unpublish(host_port, reply) => {
             proxy.unpublish(host_port);
             worker.reply(reply, ());
         }
         ToProxy::Fetch(Json(request), reply) => worker.serve(reply, async move { proxy.fetch(request).await }),
-        ToProxy::FlushDenials(reply) => {
-            proxy.flush_denials();
-            worker.reply(reply, ());
-        }
+        ToProxy::FlushDenials(reply) => worker.serve(reply, async move { proxy.flush_denials().await }),
         ToProxy::Drain(reply) => worker.serve(reply, async move { proxy.drain().await }),
         ToProxy::Stop(reply) => worker.serve(reply, async move { proxy.stop().await }),
     }

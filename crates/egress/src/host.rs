@@ -69,6 +69,12 @@ impl Host {
 }
 
 impl Target {
+    /// Takes `HOST:PORT`.
+    pub fn parse(word: &str) -> Option<Self> {
+        let (host, port) = split_port(word).ok()?;
+        Some(Self { host: Host::parse(host).ok()?, port: port? })
+    }
+
     /// The shortest `allow` entry that covers this.
     pub fn entry(&self) -> String {
         if WEB_PORTS.contains(&self.port) { self.host.to_string() } else { self.to_string() }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use sandboxd_protocol::network::LearnedHosts;
 
-use crate::host::{self, Host, Target};
+use crate::host::Target;
 use crate::limits::MAX_LEARNED;
 
 #[derive(Default)]
@@ -13,11 +13,8 @@ pub struct Learned(BTreeSet<String>);
 impl Learned {
     /// Takes `HOST:PORT` from a proxy. People paste the result into a profile, so anything else is dropped.
     pub fn add(&mut self, target: &str) {
-        if let Ok((host, Some(port))) = host::split_port(target)
-            && let Ok(host) = Host::parse(host)
-            && self.0.len() < MAX_LEARNED
-        {
-            self.0.insert(Target { host, port }.entry());
+        if self.0.len() < MAX_LEARNED {
+            self.0.extend(Target::parse(target).map(|target| target.entry()));
         }
     }
 

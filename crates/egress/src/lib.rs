@@ -1,15 +1,17 @@
 //! The proxy helper: a confined process that is the only way out of a sandbox's network namespace, and the only way in.
 //!
 //! An allowed name resolves, inside, to a stand-in address where the proxy listens. Each connection to it is checked
-//! and relayed over the host's network. No packet is ever forwarded.
+//! and relayed over the host's network. No packet is ever forwarded. For a host that has a secret, `intercept` ends
+//! the client's TLS and sends each request on itself.
 //!
-//! `host`, `rules`, `address` and `inspect` decide, and do no I/O. The worker uses [`Rules`], [`Port`], [`Learned`],
-//! [`lookups`] and [`messages`], none of which reads from the network.
+//! `host`, `rules`, `address`, `inspect` and `secrets` decide, and do no I/O. The worker uses what is public here, none
+//! of which reads from a sandbox or from the network.
 
 mod address;
 mod attempts;
 mod dial;
 mod dns;
+mod entry;
 mod fetch;
 #[doc(hidden)]
 pub mod fuzzing;
@@ -18,6 +20,7 @@ mod helper;
 mod host;
 mod host_port;
 mod inspect;
+mod intercept;
 mod learned;
 pub mod limits;
 pub mod lookups;
@@ -30,10 +33,14 @@ mod refusal;
 mod relay;
 mod report;
 mod rules;
+pub mod secrets;
 mod shared;
+pub mod ssh_agent;
+mod tls;
 mod upstream;
 
 pub use helper::run;
+pub use host::Target;
 pub use host_port::Port;
 pub use learned::Learned;
 pub use rules::Rules;

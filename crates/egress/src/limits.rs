@@ -22,6 +22,14 @@ pub const MAX_DNS_CONNECTIONS: usize = 16;
 pub const MAX_LOOKUPS: usize = 8;
 /// A ClientHello or the head of a request, which is held back until it is whole. Servers take no more.
 pub const MAX_HEAD: usize = 64 * 1024;
+/// Requests at once on one HTTP/2 connection to a host that has a secret. Servers commonly take as many.
+pub const MAX_STREAMS: u32 = 100;
+/// A compressed gRPC message, which is held whole to be scrubbed. It is four times gRPC's own default.
+pub const MAX_MESSAGE: usize = 16 << 20;
+/// Connections to a sandbox's SSH agent. Each `ssh` has one while it logs in.
+pub const MAX_AGENT_CONNECTIONS: usize = 64;
+/// As in OpenSSH's agent.
+pub const MAX_AGENT_MESSAGE: usize = 256 << 10;
 /// Different denials of one sandbox in a second. A port scan must not fill the audit log.
 pub const MAX_DENIALS_A_SECOND: usize = 64;
 

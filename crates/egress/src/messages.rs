@@ -1,15 +1,19 @@
 //! All that a worker and a proxy helper say to each other. The worker trusts none of what it hears.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use sandboxd_ipc::{Json, Link, ReplyTo};
 use sandboxd_protocol::Result;
 use sandboxd_protocol::network::{FetchUrl, Published};
+use sandboxd_protocol::secrets::{Secret, SecretValue};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::rules::Rules;
+use crate::secrets::authority::Authority;
+use crate::ssh_agent::AgentRequest;
 use crate::upstream::Upstreams;
 
 /// The helper's end.
@@ -18,8 +22,10 @@ pub(crate) type WorkerLink = Link<FromProxy, ToProxy>;
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToProxy {
     /// The first message, with `sandbox_core::launcher::Confined::network_sockets` unless the sandbox is on the host's
-    /// network. Answered once all that the rules allow can be reached.
+    /// network, and then any socket of its SSH agent. Answered once all that the rules allow can be reached.
     Start(Settings, ReplyTo<Result<()>>),
+    /// Rules that allow all that the last ones did. Answered as `Start` is.
+    Widen(Rules, ReplyTo<Result<()>>),
     /// The host's listening socket comes with this.
     Publish(Published, ReplyTo<Result<()>>),
     /// By the port on the host. Connections that are open stay open.
@@ -38,6 +44,10 @@ pub enum ToProxy {
 pub struct Settings {
     pub rules: Rules,
     pub upstreams: Upstreams,
+    pub secrets: Json<BTreeMap<String, (Secret, SecretValue)>>,
+    /// There is one if there are secrets.
+    pub authority: Option<Authority>,
+    pub has_ssh_agent: bool,
     /// How many proxies this sandbox has had before. Programs may still hold the addresses that those gave out.
     pub generation: u32,
 }
@@ -52,6 +62,10 @@ pub enum FromProxy {
     Ended(Connection),
     /// `HOST:PORT` was reached only because of `learn`.
     Learned(String),
+    /// Whether a person lets the sandbox connect to `HOST:PORT`. An error's message is the denial's hint.
+    Ask(String, ReplyTo<Result<()>>),
+    /// Answered with the agent's own answer.
+    SshAgent(AgentRequest, ReplyTo<Result<Vec<u8>>>),
     /// Make an unbound TCP socket in the sandbox's network, and send it with the answer.
     Socket(Family, ReplyTo<Result<()>>),
     /// See [`crate::lookups::resolve`].

@@ -12,7 +12,7 @@ use crate::limits::{DIAL_TIME, MAX_CONNECTIONS};
 use crate::messages::{Family, FromProxy, WorkerLink};
 
 /// The pause after `accept` fails, which it does for as long as descriptors are short.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+pub const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub async fn listen(worker: &Arc<WorkerLink>, address: SocketAddr) -> io::Result<TcpListener> {
     let socket = socket_for(worker, address.ip()).await?;

@@ -6,25 +6,24 @@ use std::sync::Arc;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::network::{FetchUrl, Published};
 use sandboxd_protocol::{Error, Result};
-use tokio::net::{TcpListener, UdpSocket};
+use tokio::net::{TcpListener, UdpSocket, UnixListener};
 
 use crate::attempts::Observer;
-use crate::dns;
-use crate::fetch::Fetcher;
 use crate::gateway::Gateway;
 use crate::messages::{Family, Response, Settings, WorkerLink};
 use crate::ports::Ports;
+use crate::rules::Rules;
 use crate::shared::Shared;
+use crate::{dns, fetch, ssh_agent};
 
 const STEP: &str = "watch the sandbox's network";
 
 pub struct Proxy {
     shared: Arc<Shared>,
-    /// `None` for a sandbox on the host's network, which has a proxy only for `fetch_url`.
+    /// `None` for a sandbox on the host's network, which has a proxy only for `fetch_url` and its SSH agent.
     gateway: Option<Arc<Gateway>>,
     observers: Vec<Arc<Observer>>,
     ports: Ports,
-    fetcher: Fetcher,
 }
 
 impl Proxy {
@@ -32,15 +31,19 @@ impl Proxy {
     pub async fn start(
         worker: Arc<WorkerLink>,
         settings: Settings,
-        sockets: Vec<OwnedFd>,
+        mut sockets: Vec<OwnedFd>,
         descriptor_share: usize,
     ) -> Result<Self> {
-        let Settings { rules, upstreams, generation } = settings;
-        let shared = Arc::new(Shared::new(worker, rules, upstreams, descriptor_share));
+        let Settings { generation, has_ssh_agent, .. } = settings;
+        let shared = Arc::new(Shared::new(worker, settings, descriptor_share)?);
+        if has_ssh_agent {
+            let socket = sockets.pop().ok_or(rustix::io::Errno::MFILE).step(STEP)?;
+            shared.spawn(ssh_agent::serve(shared.clone(), UnixListener::from_std(socket.into()).step(STEP)?));
+        }
         let (mut sockets, mut gateway, mut observers) = (sockets.into_iter(), None, Vec::new());
         // Tokio's datagram socket serves for a raw one too.
         let datagrams = |socket: OwnedFd| UdpSocket::from_std(socket.into()).step(STEP);
-        if !shared.rules.is_unrestricted() {
+        if !shared.rules().is_unrestricted() {
             let (udp, tcp) = sockets.next().zip(sockets.next()).ok_or(rustix::io::Errno::MFILE).step(STEP)?;
             let gateway = gateway.insert(Gateway::start(shared.clone(), generation).await?);
             shared.spawn(dns::serve(gateway.clone(), datagrams(udp)?, TcpListener::from_std(tcp.into()).step(STEP)?));
@@ -50,7 +53,15 @@ impl Proxy {
                 observers.push(observer);
             }
         }
-        Ok(Self { shared, gateway, observers, ports: Ports::default(), fetcher: Fetcher::default() })
+        Ok(Self { shared, gateway, observers, ports: Ports::default() })
+    }
+
+    pub async fn widen(&self, rules: Rules) -> Result<()> {
+        let Some(gateway) = &self.gateway else { return Ok(()) };
+        gateway.listen_on_addresses(&rules).await?;
+        self.shared.set_rules(rules);
+        gateway.listen_on_known_names().await;
+        Ok(())
     }
 
     pub fn publish(&self, numbers: Published, listener: Option<OwnedFd>) -> Result<()> {
@@ -64,11 +75,14 @@ impl Proxy {
     }
 
     pub async fn fetch(&self, request: FetchUrl) -> Result<Response> {
-        let fetched = self.shared.until_stopped(self.fetcher.fetch(&self.shared, request)).await;
+        let fetched = self.shared.until_stopped(fetch::fetch(&self.shared, request)).await;
         fetched.ok_or_else(|| Error::not_found("the sandbox has ended; create another"))?
     }
 
-    pub fn flush_denials(&self) {
+    pub async fn flush_denials(&self) {
+        // A client that hung up on a certificate has left an event, which its task gets to see first.
+        tokio::task::yield_now().await;
+        tokio::task::yield_now().await;
         self.observers.iter().for_each(|observer| observer.catch_up());
         self.shared.reporter.forget_denials();
     }

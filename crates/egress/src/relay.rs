@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
@@ -19,9 +19,7 @@ use tokio::net::TcpStream;
 use crate::host::Target;
 use crate::inspect::{Inspector, Step};
 use crate::limits::HEAD_TIME;
-use crate::messages::Connection;
 use crate::refusal::denial;
-use crate::report::Reporter;
 use crate::shared::Shared;
 
 /// What one connection moves before the other tasks of the thread get their turn.
@@ -33,7 +31,7 @@ const PIPE_BYTES: usize = TURN;
 /// Empty pipes that are kept for the next burst of any connection.
 const MAX_SPARE_PIPES: usize = 4;
 /// How long the last words of a peer that has gone may take to be delivered.
-const LAST_WORDS_TIME: Duration = Duration::from_secs(5);
+pub const LAST_WORDS_TIME: Duration = Duration::from_secs(5);
 /// An idle connection is probed after this long. It ends only if its peer is gone.
 const KEEPALIVE_TIME: Duration = Duration::from_secs(60);
 
@@ -47,15 +45,6 @@ pub enum End {
     SinkGone,
     /// The source failed or was refused.
     Broken,
-}
-
-/// Counts a connection's bytes, and reports them however it ends.
-pub struct Tally<'a> {
-    pub sent: AtomicU64,
-    pub received: AtomicU64,
-    reporter: &'a Reporter,
-    target: &'a Target,
-    started: Instant,
 }
 
 struct Pipe {
@@ -97,7 +86,7 @@ pub fn reset_on_close(stream: &TcpStream) {
     let _ = sockopt::set_socket_linger(stream, Some(Duration::ZERO));
 }
 
-fn flush_on_close(stream: &TcpStream) {
+pub fn flush_on_close(stream: &TcpStream) {
     let _ = sockopt::set_socket_linger(stream, None);
 }
 
@@ -123,7 +112,7 @@ pub async fn copy_checked(
             format!("the host that this connection asks for cannot be checked: {why}; only --net host lets it through"),
         ))
     };
-    let check = |named| shared.rules.check_named(target, named).map_err(refuse);
+    let check = |named| shared.rules().check_named(target, named).map_err(refuse);
     let checked = async {
         let mut inspector = Inspector::default();
         // What the inspector has not passed, and how much of that went out while it was undecided.
@@ -247,7 +236,7 @@ fn close(sink: &TcpStream) -> End {
     rustix::net::shutdown(sink, Shutdown::Write).map_or(End::SinkGone, |()| End::Closed)
 }
 
-fn tune(stream: &TcpStream) -> io::Result<()> {
+pub fn tune(stream: &TcpStream) -> io::Result<()> {
     // The program at the end has already chosen when to send.
     stream.set_nodelay(true)?;
     sockopt::set_tcp_keepidle(stream, KEEPALIVE_TIME)?;
@@ -271,22 +260,5 @@ impl Pipe {
         if spare.len() < MAX_SPARE_PIPES {
             spare.push(self);
         }
-    }
-}
-
-impl<'a> Tally<'a> {
-    pub fn start(reporter: &'a Reporter, target: &'a Target) -> Self {
-        Self { sent: AtomicU64::new(0), received: AtomicU64::new(0), reporter, target, started: Instant::now() }
-    }
-}
-
-impl Drop for Tally<'_> {
-    fn drop(&mut self) {
-        self.reporter.ended(Connection {
-            target: self.target.to_string(),
-            sent: *self.sent.get_mut(),
-            received: *self.received.get_mut(),
-            duration: self.started.elapsed(),
-        });
     }
 }

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
-use ipnet::IpNet;
 use sandboxd_protocol::processes::Denial;
 use sandboxd_protocol::sandboxes::{Access, Explanation};
+use sandboxd_protocol::spec::Network;
 use sandboxd_protocol::{Error, Result, text};
 use serde::{Deserialize, Serialize};
 
 use crate::address;
+use crate::entry::{Entry, Pattern};
 use crate::host::{self, Host, Malformed, Target, WEB_PORTS, shown};
 use crate::limits::{MAX_ADDRESS_ENTRIES, MAX_RULES};
 use crate::refusal::denial;
@@ -32,6 +33,8 @@ pub struct Rules {
 pub(crate) enum Grant {
     Listed,
     Learned,
+    /// Only if a person agrees.
+    Asked,
 }
 
 /// What becomes of a host that no entry names.
@@ -40,25 +43,13 @@ enum Unlisted {
     #[default]
     Refused,
     Learned,
+    Asked,
     Allowed,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
-struct Entry {
-    pattern: Pattern,
-    /// Without one, an `allow` entry means the web's ports and a `deny` entry means all.
-    port: Option<u16>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-enum Pattern {
-    Name(String),
-    Below(String),
-    Range(IpNet),
-}
-
 impl Rules {
-    pub fn parse(allow: &[String], deny: &[String], hosts: &BTreeMap<String, String>, learn: bool) -> Result<Self> {
+    pub fn parse(network: &Network) -> Result<Self> {
+        let Network { allow, deny, hosts, .. } = network;
         if allow.len() + deny.len() + hosts.len() > MAX_RULES {
             return Err(Error::limit(format!("there are more than {MAX_RULES} network rules; use `*.` entries")));
         }
@@ -73,7 +64,16 @@ impl Rules {
             allow: entries("allow", allow, Entry::parse_allowed)?,
             deny: entries("deny", deny, Entry::parse)?,
             pins: parse_pins(hosts)?,
-            unlisted: if learn { Unlisted::Learned } else { Unlisted::Refused },
+            unlisted: match (network.learn, network.ask) {
+                (Some(true), Some(true)) => {
+                    return Err(Error::invalid(
+                        "`learn` allows every public host, so `ask` would never ask; choose one",
+                    ));
+                }
+                (Some(true), _) => Unlisted::Learned,
+                (_, Some(true)) => Unlisted::Asked,
+                _ => Unlisted::Refused,
+            },
         };
         if rules.listed_addresses().len() > MAX_ADDRESS_ENTRIES {
             let message = format!("network.allow has more than {MAX_ADDRESS_ENTRIES} pairs of address and port");
@@ -93,6 +93,30 @@ impl Rules {
 
     pub fn is_learning(&self) -> bool {
         self.unlisted == Unlisted::Learned
+    }
+
+    pub fn is_asking(&self) -> bool {
+        self.unlisted == Unlisted::Asked
+    }
+
+    /// Refuses an entry for `allow` that `deny` would leave without effect.
+    pub fn check_not_denied(&self, word: &str) -> Result<()> {
+        let Ok(entry) = Entry::parse_allowed(word) else { return Ok(()) };
+        let host = match &entry.pattern {
+            Pattern::Name(name) => Host::Name(name.clone()),
+            Pattern::Range(range) => range.addr().into(),
+            Pattern::Below(_) => return Ok(()),
+        };
+        let decisions = entry.allowed_ports().map(|port| self.decide(&Target { host: host.clone(), port }));
+        let decision = decisions.reduce(Result::or).transpose();
+        decision
+            .map(drop)
+            .map_err(|refusal| Error::denied(format!("{} stays refused: {}", refusal.target, refusal.hint)))
+    }
+
+    /// Whether `allow` has an address outside loopback, which a sandbox that started with no network has no route to.
+    pub fn lists_other_machines(&self) -> bool {
+        self.listed_addresses().iter().any(|address| !address.ip().is_loopback())
     }
 
     /// Whether a program may connect without a lookup first, so that the proxy cannot wait for one to start.
@@ -124,6 +148,11 @@ impl Rules {
             _ if target.host.is_loopback() => {
                 (Access::Private, "the sandbox has its own loopback".into(), Some(to_host_loopback(target.port)))
             }
+            (Ok(Grant::Asked), None) => (
+                Access::None,
+                "network.ask holds a connection for a person's answer".into(),
+                Some(format!("allow it with {}", target.flag())),
+            ),
             (Ok(_), None) => (Access::Connect, "network.learn allows every public host".into(), None),
             (Err(refusal), _) => match refusal.hint.split_once("; ") {
                 Some((rule, hint)) => (Access::None, rule.into(), Some(hint.into())),
@@ -143,12 +172,17 @@ impl Rules {
         if self.unlisted == Unlisted::Allowed || self.allowing(target).is_some() {
             return Ok(Grant::Listed);
         }
-        let reason = match (self.unlisted, &target.host) {
-            (Unlisted::Learned, Host::Address(address)) => match address::why_not_public(*address, &[]) {
-                Some(what) => format!("--learn reaches only public hosts, and this is {what}"),
-                None => return Ok(Grant::Learned),
+        let unlisted = match self.unlisted {
+            Unlisted::Learned => Some((Grant::Learned, "--learn")),
+            Unlisted::Asked => Some((Grant::Asked, "--ask")),
+            Unlisted::Refused | Unlisted::Allowed => None,
+        };
+        let reason = match (unlisted, &target.host) {
+            (Some((grant, flag)), Host::Address(address)) => match address::why_not_public(*address, &[]) {
+                Some(what) => format!("{flag} reaches only public hosts, and this is {what}"),
+                None => return Ok(grant),
             },
-            (Unlisted::Learned, Host::Name(_)) => return Ok(Grant::Learned),
+            (Some((grant, _)), Host::Name(_)) => return Ok(grant),
             _ if self.allow.iter().any(|entry| entry.pattern.matches(&target.host)) => {
                 format!("network.allow has this host, but not port {}", target.port)
             }
@@ -161,7 +195,8 @@ impl Rules {
     pub(crate) fn ports(&self, host: &Host) -> Result<BTreeSet<u16>, Denial> {
         let listed = self.allow.iter().filter(|entry| entry.pattern.matches(host)).flat_map(Entry::allowed_ports);
         let learning = LEARNING_PORTS.into_iter().filter(|_| self.unlisted == Unlisted::Learned);
-        let mut ports: BTreeSet<u16> = listed.chain(learning).collect();
+        let asking = WEB_PORTS.into_iter().filter(|_| self.is_asking());
+        let mut ports: BTreeSet<u16> = listed.chain(learning).chain(asking).collect();
         let decide = |port| self.decide(&Target { host: host.clone(), port });
         let first = ports.first().copied();
         ports.retain(|port| decide(*port).is_ok());
@@ -232,8 +267,7 @@ impl Rules {
     }
 
     fn allowing(&self, target: &Target) -> Option<&Entry> {
-        let covers = |entry: &&Entry| entry.allowed_ports().any(|port| port == target.port);
-        self.allow.iter().filter(covers).find(|entry| entry.pattern.matches(&target.host))
+        self.allow.iter().find(|entry| entry.allows(target))
     }
 
     /// Unlike `allow`, `deny` also covers an IPv4 address that is carried in an IPv6 one.
@@ -246,70 +280,6 @@ impl Rules {
 
     fn not_listed(&self) -> &'static str {
         if self.allow.is_empty() { "the sandbox has no network" } else { "network.allow does not have this host" }
-    }
-}
-
-impl Entry {
-    fn parse(word: &str) -> Result<Self, Malformed> {
-        let word = word.trim();
-        if let Ok(range) = word.parse::<IpNet>() {
-            return Ok(Self { pattern: Pattern::Range(canonical(range)), port: None });
-        }
-        let (host, port) = host::split_port(host::authority(word))?;
-        let pattern = match host.strip_prefix("*.") {
-            _ if host == "*" => return Err("`*` alone is no rule (--net host allows everything)"),
-            Some(domain) => match Host::parse(domain)? {
-                Host::Name(domain) => Pattern::Below(domain),
-                Host::Address(_) => return Err("`*.` goes before a name"),
-            },
-            None => match Host::parse(host)? {
-                Host::Name(name) => Pattern::Name(name),
-                Host::Address(address) => Pattern::Range(address.into()),
-            },
-        };
-        Ok(Self { pattern, port })
-    }
-
-    fn parse_allowed(word: &str) -> Result<Self, Malformed> {
-        let entry = Self::parse(word)?;
-        match entry.pattern {
-            Pattern::Range(range) if range.prefix_len() < range.max_prefix_len() => {
-                Err("only network.deny takes a range of addresses")
-            }
-            Pattern::Range(range) if !is_one_machine(range.addr()) => Err("that is not the address of one machine"),
-            _ => Ok(entry),
-        }
-    }
-
-    fn allowed_ports(&self) -> impl Iterator<Item = u16> {
-        self.port.into_iter().chain(WEB_PORTS.into_iter().filter(|_| self.port.is_none()))
-    }
-
-    fn refusal(&self) -> String {
-        format!("network.deny has `{self}`, which wins over --allow; remove it from the profile")
-    }
-}
-
-impl Pattern {
-    fn matches(&self, host: &Host) -> bool {
-        match (self, host) {
-            (Self::Name(listed), Host::Name(name)) => listed == name,
-            (Self::Below(domain), Host::Name(name)) => host::is_below(name, domain),
-            (Self::Range(range), Host::Address(address)) => range.contains(address),
-            _ => false,
-        }
-    }
-}
-
-impl std::fmt::Display for Entry {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match &self.pattern {
-            Pattern::Name(name) => name.fmt(formatter),
-            Pattern::Below(domain) => write!(formatter, "*.{domain}"),
-            Pattern::Range(range) if range.prefix_len() < range.max_prefix_len() => range.fmt(formatter),
-            Pattern::Range(range) => Host::from(range.addr()).fmt(formatter),
-        }?;
-        self.port.map_or(Ok(()), |port| write!(formatter, ":{port}"))
     }
 }
 
@@ -333,17 +303,6 @@ fn parse_pins(hosts: &BTreeMap<String, String>) -> Result<BTreeMap<String, IpAdd
         }
     }
     Ok(pins)
-}
-
-/// A range of mapped addresses as the IPv4 range that it is, because a [`Host`] is never mapped.
-fn canonical(range: IpNet) -> IpNet {
-    let mapped = range.prefix_len().checked_sub(96).filter(|_| range.addr().to_canonical().is_ipv4());
-    mapped.and_then(|prefix| IpNet::new(range.addr().to_canonical(), prefix).ok()).unwrap_or(range)
-}
-
-fn is_one_machine(address: IpAddr) -> bool {
-    let needs_zone = matches!(address, IpAddr::V6(address) if address.is_unicast_link_local());
-    !address.is_unspecified() && !address.is_multicast() && address != IpAddr::from([255; 4]) && !needs_zone
 }
 
 fn is_localhost(host: &Host) -> bool {

@@ -2,22 +2,31 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+use sandboxd_protocol::Result;
 use sandboxd_protocol::processes::Denial;
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
+use crate::intercept::Certificates;
 use crate::limits::{MAX_CONNECTIONS, MAX_LISTENERS};
-use crate::messages::WorkerLink;
+use crate::messages::{Settings, WorkerLink};
 use crate::quota::{Quota, Slot};
 use crate::refusal::denial;
 use crate::report::Reporter;
 use crate::rules::Rules;
+use crate::secrets::Secrets;
+use crate::tls::Trust;
 use crate::upstream::Upstreams;
 
 pub struct Shared {
     pub worker: Arc<WorkerLink>,
-    pub rules: Rules,
+    rules: Mutex<Arc<Rules>>,
     pub upstreams: Upstreams,
+    pub secrets: Secrets,
+    /// There are some if there are secrets.
+    pub certificates: Option<Certificates>,
+    pub trust: Trust,
     pub reporter: Reporter,
     pub listeners: Quota,
     connections: Quota,
@@ -27,11 +36,33 @@ pub struct Shared {
 
 impl Shared {
     /// `descriptor_share` is from [`crate::limits::descriptor_share`].
-    pub fn new(worker: Arc<WorkerLink>, rules: Rules, upstreams: Upstreams, descriptor_share: usize) -> Self {
+    pub fn new(worker: Arc<WorkerLink>, settings: Settings, descriptor_share: usize) -> Result<Self> {
+        let Settings { rules, upstreams, secrets, authority, .. } = settings;
+        let (secrets, certificates) = (Secrets::new(secrets.0)?, authority.map(Certificates::new));
+        let (rules, trust) = (Mutex::new(Arc::new(rules)), Trust::default());
         let [listeners, connections] =
             [MAX_LISTENERS, MAX_CONNECTIONS].map(|most| Quota::new(most.min(descriptor_share)));
         let (reporter, is_stopping) = (Reporter::new(worker.clone()), watch::Sender::new(false));
-        Self { worker, rules, upstreams, reporter, listeners, connections, is_stopping }
+        Ok(Self {
+            worker,
+            rules,
+            upstreams,
+            secrets,
+            certificates,
+            trust,
+            reporter,
+            listeners,
+            connections,
+            is_stopping,
+        })
+    }
+
+    pub fn rules(&self) -> Arc<Rules> {
+        self.rules.lock().clone()
+    }
+
+    pub fn set_rules(&self, rules: Rules) {
+        *self.rules.lock() = Arc::new(rules);
     }
 
     /// Runs a task until it ends, or until [`Self::end_tasks`].

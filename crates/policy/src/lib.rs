@@ -21,7 +21,10 @@ pub mod profile;
 mod resolve;
 mod root_only;
 mod scratch;
+mod secrets;
+mod ssh_agent;
 mod stored;
+mod trust_store;
 mod view;
 pub mod worktrees;
 
@@ -34,5 +37,7 @@ pub use self::mount_fingerprint::MountFingerprint;
 pub use self::paths::{locate, open_for_output};
 pub use self::policy::{Mapping, Policy};
 pub use self::scratch::StrayFiles;
+pub use self::secrets::{SecretValues, Secrets};
 pub use self::stored::{CacheWrites, NamedHome, STATE};
+pub use self::trust_store::TrustStore;
 pub use self::view::{Cover, CoverKind, Grant, GrantKind, Rule, View};

@@ -50,6 +50,15 @@ pub const PROGRAMS: usize = 1024;
 /// The system's files for ssh that a rootless sandbox gets copies of.
 pub const SSH_FILES: usize = 32;
 
+/// Secrets of one sandbox. Its proxy searches every answer for each, in several encodings.
+pub const SECRETS: usize = 64;
+
+/// A secret's value. Servers take no longer header.
+pub const SECRET_BYTES: usize = 16 << 10;
+
+/// A shorter value turns up in other text by chance.
+pub const DISTINCT_SECRET_BYTES: usize = 8;
+
 /// Profiles in a chain of `extends`.
 pub const PROFILE_DEPTH: usize = 16;
 

@@ -52,6 +52,15 @@ pub fn open(path: &Path) -> io::Result<Opened> {
     Ok(Opened { fd: open(&path)?, path, links })
 }
 
+/// As [`open`], but not through a link that a command could have made.
+pub fn open_trusted(view: &View, path: &Path) -> io::Result<Opened> {
+    let found = open(path)?;
+    match view.untrusted_link(&found.links) {
+        Some(_) => Err(io::Error::other("it is behind a link that a command could have made")),
+        None => Ok(found),
+    }
+}
+
 fn has_dot_dot(path: &Path) -> bool {
     path.components().any(|part| part == Component::ParentDir)
 }

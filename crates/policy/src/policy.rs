@@ -1,9 +1,9 @@
 //! Puts a profile, the caller and the host together into all that a worker needs to launch a sandbox.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 
-use sandbox_core::plan::{Identity, InsidePath, Limit, Limits, Plan};
+use sandbox_core::plan::{Identity, InsidePath, Limit, Limits, Plan, SSH_AGENT};
 use sandboxd_protocol::spec::{Need, Network, NetworkMode, ProfileFile, Spec};
 use sandboxd_protocol::values::Size;
 use sandboxd_protocol::{Error, Result};
@@ -18,9 +18,11 @@ use crate::mount_fingerprint::MountFingerprint;
 use crate::profile::Profile;
 use crate::resolve::Resolved;
 use crate::scratch::StrayFiles;
+use crate::secrets::Secrets;
 use crate::stored::{CacheWrites, NamedHome};
+use crate::trust_store::TrustStore;
 use crate::view::View;
-use crate::{generated, layout, limits, resolve};
+use crate::{generated, layout, limits, resolve, ssh_agent};
 
 /// Whether root's grants are to be ID-mapped.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -45,7 +47,15 @@ pub struct Policy {
     pub fingerprint: Option<MountFingerprint>,
     /// The variables that commands start with.
     pub env: BTreeMap<String, String>,
+    /// The names of the caller's variables that went into `env`.
+    inherited: BTreeSet<String>,
+    /// Without the values of `secrets`.
     pub caller_env: CallerEnv,
+    pub secrets: Secrets,
+    /// If it has a secret.
+    pub trust_store: Option<TrustStore>,
+    /// The socket of the caller's agent, if the sandbox is to use that.
+    pub ssh_agent: Option<Result<OwnedFd>>,
     pub guards: Vec<Guard>,
     pub granted: Vec<GrantedFile>,
     /// Those of `env` that hold the user's settings, without their secrets.
@@ -65,7 +75,7 @@ pub struct Policy {
 
 impl Policy {
     pub fn new(spec: &Spec, context: &Context, mapping: Mapping) -> Result<Self> {
-        let caller_env = CallerEnv::new(spec, context);
+        let mut caller_env = CallerEnv::new(spec, context);
         let workspace = spec.workspace.as_deref().map(resolve::open_workspace).transpose()?;
         let profile = Profile::load(spec, &caller_env.config_dir(), workspace.as_ref().map(|found| &*found.path))?;
         let limits = limits(&profile)?;
@@ -82,7 +92,7 @@ impl Policy {
             sources,
             links,
             mut files,
-            variables,
+            mut variables,
             warnings,
             caches,
             cache_owner,
@@ -91,6 +101,17 @@ impl Policy {
             drops_signing,
         } = resolve::resolve(&profile, workspace, &caller_env, context, identity)?;
         files.extend(generated::files(&view, &account, network, context.privilege));
+        let secrets = Secrets::find(&profile, &spec.secret_values, &caller_env, &view)?;
+        secrets.remove_from(&mut variables);
+        let mut env = environment::for_commands(&profile, &caller_env, &account, &variables)?;
+        secrets.put_placeholders(&mut env, &profile)?;
+        secrets.remove_from(&mut caller_env.variables);
+        let is_stored = |(name, value): &(&String, &String)| env.get(*name) == Some(*value);
+        let inherited = caller_env.variables.iter().filter(is_stored).map(|(name, _)| name.clone()).collect();
+        let has_secrets = !secrets.values.0.is_empty();
+        let trust_store = has_secrets.then(|| TrustStore::new(&view, &mut env, &mut files)).transpose()?;
+        let ssh_agent = profile.has_ssh_agent().then(|| ssh_agent::open(&caller_env, &view));
+        env.extend(ssh_agent.iter().map(|_| (ssh_agent::VARIABLE.to_owned(), SSH_AGENT.to_owned())));
         let named_home = NamedHome::of(&profile, &view, &mut files);
         let granted = granted::list(&view, &sources.host);
         let (mounts, sources) = layout::mounts(&view, sources, &links, files)?;
@@ -100,6 +121,7 @@ impl Policy {
             workspace: InsidePath::new(&view.workspace)?,
             network,
             holds_connections: network_rules.ask == Some(true),
+            ssh_agent: ssh_agent.is_some(),
             limits,
             landlock: profile.get(|file| file.layers.landlock).unwrap_or(Need::Required),
             umask,
@@ -108,12 +130,16 @@ impl Policy {
         plan.check(&context.caller, sources.len() + usize::from(plan.has_copy()) + usize::from(named_home.is_some()))?;
         let can_be_reused = !plan.has_copy() && named_home.is_none();
         Ok(Self {
-            env: environment::for_commands(&profile, &caller_env, &account, &variables)?,
+            env,
+            inherited,
+            trust_store,
+            ssh_agent,
             settings_env: variables,
             fingerprint: can_be_reused.then(|| MountFingerprint::of(&plan.mounts, &sources)).flatten(),
             guards: guard_check::list(&view, &repository),
             granted,
-            warnings: [profile.warnings.clone(), warnings].concat(),
+            warnings: [profile.warnings.clone(), warnings, secrets.warnings().collect()].concat(),
+            secrets,
             caches,
             cache_writes: cache_owner.and_then(|it| CacheWrites::of(it, &profile, &caller_env, &view, &plan)),
             named_home,
@@ -131,14 +157,15 @@ impl Policy {
 
     /// The caller's variables that it takes to decide this policy again, and that may be stored.
     pub fn variables_to_store(&self) -> BTreeMap<String, String> {
-        let in_paths =
-            serde_json::to_string(&self.profile.merged().filesystem).unwrap_or_default().replace(['{', '}'], "");
+        let ProfileFile { filesystem, secrets, .. } = self.profile.merged();
+        let in_paths = serde_json::to_string(&(filesystem, secrets)).unwrap_or_default().replace(['{', '}'], "");
         let is_proxy =
             |name: &str| self.plan.network == NetworkMode::Allowlist && name.to_lowercase().ends_with("_proxy");
         let mut variables = self.caller_env.variables.clone();
         // Where commands get another value, the caller's may have a secret in it.
-        variables.retain(|name, value| {
-            self.env.get(name) == Some(value)
+        variables.retain(|name, _| {
+            self.inherited.contains(name)
+                || (self.ssh_agent.is_some() && name == ssh_agent::VARIABLE)
                 || ["HOME", "PATH"].contains(&name.as_str())
                 || is_proxy(name)
                 || in_paths.contains(&format!("\"${name}"))

@@ -9,9 +9,11 @@ pub mod project;
 mod restrictions;
 mod trust;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use sandboxd_protocol::approval::Approval;
+use sandboxd_protocol::secrets::Secret;
 use sandboxd_protocol::spec::{Network, NetworkMode, ProfileFile, Spec};
 use sandboxd_protocol::{Error, Result};
 
@@ -56,7 +58,7 @@ impl Profile {
         merge(section(self.built_in), section(&self.own)).approval
     }
 
-    /// The network rules of both together, with `mode` settled: an `allow` or `learn` means `allowlist`.
+    /// The network rules of both together, with `mode` settled: an `allow`, a secret, `learn` or `ask` means `allowlist`.
     ///
     /// Rules that the caller's choice of mode would not enforce are refused. That choice lifts a built-in `allow`.
     pub fn network(&self) -> Result<Network> {
@@ -65,11 +67,17 @@ impl Profile {
         if mode.is_some_and(|mode| mode != NetworkMode::Allowlist) {
             (base.network.allow, base.network.learn) = (Vec::new(), None);
         }
-        let network = merge(base, section(&self.own)).network;
-        let wants_list = !network.allow.is_empty() || network.learn == Some(true);
+        let mut network = merge(base, section(&self.own)).network;
+        let secrets = self.secrets();
+        network.allow.extend(secrets.values().flat_map(|secret| secret.hosts.iter().cloned()));
+        let is_asking = network.ask == Some(true);
+        let wants_list = !network.allow.is_empty() || network.learn == Some(true) || is_asking;
         let has_rules = wants_list || !network.deny.is_empty() || !network.hosts.is_empty();
         let mode = mode.or(wants_list.then_some(NetworkMode::Allowlist)).or(network.mode).unwrap_or(NetworkMode::None);
         let problem = match mode {
+            NetworkMode::None | NetworkMode::Host if is_asking || !secrets.is_empty() => {
+                "`ask` and secrets need the sandbox's proxy, which network.mode `none` and `host` do without"
+            }
             NetworkMode::None if wants_list => "network.mode is `none`, so `allow` and `learn` would do nothing",
             NetworkMode::Host if has_rules => {
                 "network.mode is `host`, so `allow`, `deny`, `hosts` and `learn` would not hold"
@@ -80,6 +88,14 @@ impl Profile {
             _ => return Ok(Network { mode: Some(mode), ..network }),
         };
         Err(self.blame("mode", Error::invalid(format!("{problem}; remove one of them, or use the mode `allowlist`"))))
+    }
+
+    pub fn secrets(&self) -> BTreeMap<String, Secret> {
+        self.built_in.secrets.clone().into_iter().chain(self.own.secrets.clone()).collect()
+    }
+
+    pub fn has_ssh_agent(&self) -> bool {
+        self.get(|file| file.network.ssh_agent) == Some(true)
     }
 
     /// `spec`, which this profile was loaded for, with the profile files' rules copied into it. It gives the same rules

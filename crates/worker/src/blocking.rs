@@ -17,6 +17,8 @@ pub static REPOSITORIES: Pool = Pool::new();
 pub static PATH_CHECKS: Pool = Pool::new();
 /// For the system's resolver and certificates.
 pub static LOOKUPS: Pool = Pool::new();
+/// For the caller's SSH agent, which may be waiting for a person.
+pub static SIGNATURES: Pool = Pool::new();
 
 /// Threads for one kind of work that a sandbox can cause. A hung filesystem holds a thread until it answers, so each
 /// kind has only so many, and those for other work never run out.

@@ -100,6 +100,13 @@ pub const LOOK_DEADLINE: Duration = Duration::from_secs(3);
 /// How long servers get to take the last bytes of a sandbox that has ended.
 pub const DRAIN_DEADLINE: Duration = Duration::from_secs(2);
 
+/// How long a connection is held for a person's answer: by default, and at most. It is as long as a client waits.
+pub const ASK_SECONDS: u32 = 120;
+pub const MAX_ASK_SECONDS: u32 = 300;
+
+/// How long the caller's SSH agent has for an answer. It may be waiting for a touch or a passphrase.
+pub const SIGNATURE_DEADLINE: Duration = Duration::from_secs(120);
+
 /// How long one file operation may take.
 pub const FILE_DEADLINE: Duration = Duration::from_secs(60);
 

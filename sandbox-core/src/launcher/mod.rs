@@ -60,6 +60,7 @@ pub struct Confined<'a> {
     pub oom_score: OomScore,
     /// For the proxy helper, in a sandbox with its own network: the name server's UDP and TCP sockets, and then with an
     /// allow-list the raw sockets that see each attempt to connect, for IPv4 and, if the kernel has it, IPv6.
+    /// The last one, with any network, is that of an SSH agent if the plan has one.
     pub network_sockets: Vec<OwnedFd>,
     /// The descriptor limit of commands.
     pub descriptor_limit: Rlimit,
@@ -174,6 +175,8 @@ impl Launcher<'_> {
         }
         seccomp::load(seccomp::Filter::Sandbox)?; // Last, so that it need not allow the above.
         privileges::die_with(self.host.supervisor.as_fd())?;
+        // Only now: Landlock can refuse a connection to a socket that was made outside its domain.
+        network_sockets.extend(plan.ssh_agent.then(network::listen_as_ssh_agent).transpose()?);
 
         Ok(Launched { uid: user.uid, landlock: abi, limits, tmp, handles })
     }

@@ -2,15 +2,18 @@
 //!
 //! The proxy helper gets a few sockets in it, on which it answers DNS queries and sees connection attempts.
 
+use std::fs::Permissions;
 use std::io;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixListener;
 
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, ipproto};
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 
-use crate::plan::{NAMESERVER, STAND_INS};
+use crate::plan::{NAMESERVER, SSH_AGENT, STAND_INS};
 
 /// The first interface of every network namespace.
 const LOOPBACK: u32 = 1;
@@ -93,6 +96,15 @@ pub fn hold_connections() -> Result<()> {
         .and_then(|()| request(libc::RTM_NEWROUTE, libc::NLM_F_CREATE, &route.concat()))
         .step("hold connections")
         .map_err(|error| error.advise("`--ask` needs a kernel with CONFIG_IP_MULTIPLE_TABLES; use `--allow`"))
+}
+
+pub fn listen_as_ssh_agent() -> Result<OwnedFd> {
+    let listen = || {
+        let listener = UnixListener::bind(SSH_AGENT)?;
+        std::fs::set_permissions(SSH_AGENT, Permissions::from_mode(0o600))?;
+        listener.set_nonblocking(true).map(|()| listener.into())
+    };
+    listen().step("open the sandbox's SSH agent")
 }
 
 fn add_address(address: Ipv4Addr) -> io::Result<()> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tokio_rustls::rustls::{ClientConnection, RootCertStore};
+use tokio_rustls::rustls::{ClientConfig, ClientConnection, RootCertStore};
 
 use super::*;
 
@@ -48,7 +48,8 @@ fn check(stream: impl AsRef<[u8]>, named: Option<&str>) {
 }
 
 fn client_hello(name: &str) -> Vec<u8> {
-    let config = Arc::new(crate::fetch::client_config(RootCertStore::empty()).unwrap());
+    let builder = ClientConfig::builder_with_provider(crate::tls::provider()).with_safe_default_protocol_versions();
+    let config = Arc::new(builder.unwrap().with_root_certificates(RootCertStore::empty()).with_no_client_auth());
     let mut hello = Vec::new();
     ClientConnection::new(config, name.to_owned().try_into().unwrap()).unwrap().write_tls(&mut hello).unwrap();
     hello

@@ -11,8 +11,8 @@ fn words(list: &str) -> Vec<String> {
 }
 
 fn rules(allow: &str, deny: &str) -> Rules {
-    let pins = BTreeMap::from([("DB.test.".into(), "10.0.0.7".into())]);
-    Rules::parse(&words(allow), &words(deny), &pins, false).unwrap()
+    let hosts = BTreeMap::from([("DB.test.".into(), "10.0.0.7".into())]);
+    Rules::parse(&Network { allow: words(allow), deny: words(deny), hosts, ..Network::default() }).unwrap()
 }
 
 fn target(word: &str) -> Target {
@@ -79,7 +79,7 @@ fn a_malformed_rule_is_named() {
          224.0.0.1 fe80::1 https:// a.test/path a.test,b.test a%2etest user@a.test",
     );
     for word in listed.into_iter().chain(["", "a b", "a\u{1b}.test", &long].map(str::to_owned)) {
-        let error = Rules::parse(std::slice::from_ref(&word), &[], &BTreeMap::new(), false).expect_err(&word);
+        let error = Rules::parse(&Network { allow: vec![word.clone()], ..Network::default() }).expect_err(&word);
         assert_eq!(error.kind, ErrorKind::InvalidParams);
         assert!(error.message.starts_with(&format!("network.allow entry `{}`", shown(&word))), "{error}");
     }
@@ -88,11 +88,12 @@ fn a_malformed_rule_is_named() {
 #[test]
 fn a_malformed_pin_is_named() {
     for (name, address) in [("a.test", "b.test"), ("10.0.0.1", "::1"), ("*.a.test", "::1"), ("localhost", "::1")] {
-        let error = Rules::parse(&[], &[], &BTreeMap::from([(name.into(), address.into())]), false).unwrap_err();
+        let hosts = BTreeMap::from([(name.into(), address.into())]);
+        let error = Rules::parse(&Network { hosts, ..Network::default() }).unwrap_err();
         assert!(error.message.starts_with(&format!("network.hosts entry `{name}`")), "{error}");
     }
     let twice = BTreeMap::from([("a.test".into(), "::1".into()), ("A.test".into(), "::2".into())]);
-    assert!(Rules::parse(&[], &[], &twice, false).is_err());
+    assert!(Rules::parse(&Network { hosts: twice, ..Network::default() }).is_err());
 }
 
 #[test]
@@ -109,7 +110,8 @@ fn a_name_leads_to_a_private_address_only_if_that_is_listed() {
 
 #[test]
 fn learning_takes_public_hosts_that_are_not_denied() {
-    let rules = Rules::parse(&words("a.test"), &words("b.test"), &BTreeMap::new(), true).unwrap();
+    let network = Network { allow: words("a.test"), deny: words("b.test"), learn: Some(true), ..Network::default() };
+    let rules = Rules::parse(&network).unwrap();
     assert_eq!(rules.decide(&target("a.test:443")), Ok(Grant::Listed));
     assert_eq!(rules.decide(&target("a.test:22")), Ok(Grant::Learned));
     check(&rules, "c.test:1 11.0.0.1:1", "b.test:443 10.0.0.1:443 169.254.169.254:80 [fd00::1]:80");

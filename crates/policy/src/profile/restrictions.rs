@@ -27,7 +27,7 @@ pub fn of_both(both: [(Chain, &Path); 2], workspace: &Path, variable: impl Fn(&s
 
 /// The lists that take something away. The patterns name every key, so that a new one cannot be overlooked.
 fn lists(file: &ProfileFile, top: &Path, workspace: &Path, variable: &impl Fn(&str) -> Option<String>) -> ProfileFile {
-    let ProfileFile { extends: _, filesystem, network, secrets: _, system: _, env: _, limits: _, layers: _, approval } =
+    let ProfileFile { extends: _, filesystem, network, secrets, system: _, env: _, limits: _, layers: _, approval } =
         file.clone();
     #[rustfmt::skip]
     let Filesystem {
@@ -52,7 +52,11 @@ fn lists(file: &ProfileFile, top: &Path, workspace: &Path, variable: &impl Fn(&s
     ProfileFile {
         filesystem: Filesystem {
             protect: protect.into_iter().chain(read_only).map(anchored).collect(),
-            hide: hide.into_iter().map(anchored).collect(),
+            hide: hide
+                .into_iter()
+                .chain(secrets.into_values().filter_map(|secret| secret.from_file))
+                .map(anchored)
+                .collect(),
             ..Filesystem::default()
         },
         network: Network { deny: denied_hosts, ..Network::default() },

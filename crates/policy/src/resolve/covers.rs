@@ -10,7 +10,7 @@ use sandboxd_protocol::{Error, Result};
 use super::{Resolver, is_absent, refuse_reserved};
 use crate::context::Context;
 use crate::view::{Cover, CoverKind, Grant, GrantKind, View};
-use crate::{paths, root_only};
+use crate::{paths, root_only, ssh_agent};
 
 /// A cover that is asked for. Its path may have links in it, and may not exist.
 pub(super) struct Wanted<'a> {
@@ -36,6 +36,21 @@ impl<'a> Resolver<'a> {
                 wanted.extend(self.expand(written)?.map(|path| Wanted { path, kind, written: Some(written) }));
             }
         }
+        let secrets = self.profile.built_in.secrets.values().chain(self.profile.own.secrets.values());
+        for secret in secrets {
+            let file = secret.from_file.as_deref().map(|written| self.expand(written)).transpose()?.flatten();
+            wanted.extend(file.map(|path| Wanted {
+                path,
+                kind: CoverKind::Hide,
+                written: secret.from_file.as_deref(),
+            }));
+        }
+        // With the first a command could pass for a secret's host, and with the second it could go round the relay.
+        let has_secrets = !self.profile.secrets().is_empty();
+        let trusted = ["SSL_CERT_FILE", "SSL_CERT_DIR"].into_iter().filter(|_| has_secrets);
+        wanted.extend(trusted.filter_map(|name| Some(unwritten(&self.caller.dir(name)?, CoverKind::DefaultProtect))));
+        let agent = self.caller.dir(ssh_agent::VARIABLE).filter(|_| self.profile.has_ssh_agent());
+        wanted.extend(agent.map(|socket| unwritten(&socket, CoverKind::Hide)));
         wanted.extend(self.profile.paths().map(|path| unwritten(path, CoverKind::DefaultProtect)));
         Ok(wanted)
     }

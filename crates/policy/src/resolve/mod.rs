@@ -123,7 +123,10 @@ impl Resolver<'_> {
     /// Opens an entry that is left out if it is missing, unreadable or not to be trusted.
     fn open_optional(&self, path: &Path) -> Result<Option<Opened>> {
         match paths::open(path) {
-            Ok(found) if refuse_reserved(&found.path).is_ok() && self.untrusted_link(&found.links).is_none() => {
+            Ok(found)
+                if refuse_reserved(&found.path).is_ok()
+                    && self.resolved.view.untrusted_link(&found.links).is_none() =>
+            {
                 Ok(Some(found))
             }
             Err(cause) if !is_absent(&cause) && cause.kind() != io::ErrorKind::PermissionDenied => {
@@ -131,15 +134,6 @@ impl Resolver<'_> {
             }
             _ => Ok(None),
         }
-    }
-
-    /// The first of `links` that a command, now or in an earlier sandbox, could have made.
-    fn untrusted_link<'l>(&self, links: &'l [Link]) -> Option<&'l Link> {
-        let view = &self.resolved.view;
-        let is_system = |link: &Link| view.grant(&link.at).is_some_and(|grant| grant.is_system);
-        links.iter().find(|link| {
-            link.at.starts_with(&view.workspace) || (view.has_writable_parent(&link.at) && !is_system(link))
-        })
     }
 
     fn is_in_copy(&self, path: &Path) -> bool {

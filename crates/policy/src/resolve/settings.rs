@@ -62,14 +62,11 @@ impl Resolver<'_> {
     }
 
     fn read_source(&self, path: &Path, hidden: &[PathBuf]) -> io::Result<Source> {
-        let found = paths::open(path)?;
+        let view = &self.resolved.view;
+        let found = paths::open_trusted(view, path)?;
         if hidden.iter().any(|hidden| found.path.starts_with(hidden)) {
             return Err(io::ErrorKind::NotFound.into());
         }
-        if self.untrusted_link(&found.links).is_some() {
-            return Err(io::Error::other("it is behind a link that a command could have made"));
-        }
-        let view = &self.resolved.view;
         let is_writable = view.grant(&found.path).is_some_and(|grant| grant.kind.is_writable());
         let text = read_text(Path::new(&sys::fd_path(found.fd.as_fd())))?;
         Ok(Source { text, is_trusted: !is_writable && !found.path.starts_with(&view.workspace) })

@@ -107,6 +107,7 @@ pub async fn begin(
         sandbox_id: process.sandbox_id.clone(),
         session_id: person.as_ref().map(|_| process::session_id(process.pid)),
         enforced,
+        asks: scope.sandbox(&process.sandbox_id).ok().and_then(|it| it.running()).is_some_and(|it| it.enforced.ask),
         warnings: if is_new { process.take_warnings() } else { Vec::new() },
     };
     let (owner, offset) = (is_new.then(|| KillOnDrop::new(process.clone())), (!is_new).then(|| offset.unwrap_or(0)));

@@ -24,7 +24,8 @@ pub fn enforced(plan: &Plan, launched: &Launched, privilege: Privilege) -> Enfor
         pids: launched.limits.pids,
         tmp: launched.tmp,
         secrets: Vec::new(),
-        ssh_agent: false,
+        ask: plan.holds_connections,
+        ssh_agent: plan.ssh_agent,
         nested: plan.nested,
         given_up: Vec::new(),
     }

@@ -17,6 +17,7 @@ mod proxy;
 mod repository;
 mod running;
 mod signing;
+mod ssh_agent;
 mod stored;
 mod terminal_helper;
 mod warnings;

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sandboxd_egress::limits::MAX_PUBLISHED;
-use sandboxd_egress::messages::{Response, Settings, ToProxy};
-use sandboxd_egress::{Port, Rules, Upstreams};
+use sandboxd_egress::messages::{Response, ToProxy};
+use sandboxd_egress::{Port, Rules};
 use sandboxd_ipc::Json;
 use sandboxd_policy::Policy;
 use sandboxd_protocol::network::{FetchUrl, Fetched, Published};
-use sandboxd_protocol::spec::NetworkMode;
+use sandboxd_protocol::spec::{self, NetworkMode};
 use sandboxd_protocol::{Error, Result};
 use tokio::sync::watch;
 
@@ -26,7 +26,8 @@ use crate::{blocking, deadline, limits};
 const RESTART_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Network {
-    pub rules: Rules,
+    /// As written, and as parsed.
+    rules: Mutex<(spec::Network, Arc<Rules>)>,
     mode: NetworkMode,
     supervisor: Arc<Supervisor>,
     init: Arc<Init>,
@@ -39,29 +40,84 @@ pub struct Network {
     ports: Mutex<BTreeMap<u16, Published>>,
 }
 
+/// Parses a policy's network rules, and refuses it if they or its secrets are malformed.
 pub fn rules(policy: &Policy) -> Result<Rules> {
-    let rules = &policy.network_rules;
+    let (written, secrets) = (&policy.network_rules, &policy.secrets.declared);
+    for (name, secret) in secrets {
+        sandboxd_egress::secrets::check(name, secret).map_err(|error| policy.profile.blame(name, error))?;
+    }
+    if written.ask_timeout_secs.is_some_and(|seconds| !(1..=limits::MAX_ASK_SECONDS).contains(&seconds)) {
+        let message = format!("network.ask_timeout_secs must be from 1 to {}", limits::MAX_ASK_SECONDS);
+        return Err(policy.profile.blame("ask_timeout_secs", Error::invalid(message)));
+    }
     match policy.plan.network {
         NetworkMode::Host => Ok(Rules::unrestricted()),
-        _ => Rules::parse(&rules.allow, &rules.deny, &rules.hosts, rules.learn == Some(true)),
+        _ => Rules::parse(written),
     }
 }
 
 impl Network {
     /// When this returns, all that the rules allow can be reached.
     pub(super) async fn start(
-        (rules, mode): (Rules, NetworkMode),
+        (written, rules): (spec::Network, Rules),
         supervisor: Arc<Supervisor>,
         init: Arc<Init>,
         backend: Backend,
         warnings: Arc<Warnings>,
     ) -> Result<Arc<Self>> {
         let (backend, (proxy, changing, ports)) = (Arc::new(backend), Default::default());
+        let (mode, rules) = (written.mode.unwrap_or(NetworkMode::None), Mutex::new((written, Arc::new(rules))));
         let network = Arc::new(Self { rules, mode, supervisor, init, backend, warnings, proxy, changing, ports });
-        if network.rules.needs_listeners() {
+        if network.rules().needs_listeners() {
             network.proxy().await?;
         }
         Ok(network)
+    }
+
+    pub fn rules(&self) -> Arc<Rules> {
+        self.rules.lock().1.clone()
+    }
+
+    /// `none` becomes `allowlist` once a host has been added.
+    pub fn mode(&self) -> NetworkMode {
+        if self.rules.lock().0.allow.is_empty() { self.mode } else { NetworkMode::Allowlist }
+    }
+
+    /// The rules that [`Self::widen`] would give, or why it would fail.
+    pub fn widened(&self, allow: &[String], hosts: &BTreeMap<String, String>) -> Result<(spec::Network, Rules)> {
+        if self.mode == NetworkMode::Host {
+            return Err(Error::invalid("this sandbox is on the host's network, and reaches every host already"));
+        }
+        let mut written = self.rules.lock().0.clone();
+        for word in allow {
+            if !written.allow.contains(word) {
+                written.allow.push(word.clone());
+            }
+        }
+        written.hosts.extend(hosts.clone());
+        let rules = Rules::parse(&written)?;
+        allow.iter().try_for_each(|word| rules.check_not_denied(word))?;
+        if self.mode == NetworkMode::None && rules.lists_other_machines() {
+            return Err(Error::unsupported(
+                "this sandbox started with no network, so it has no route to a bare address; \
+                give the address a name with `--add-host NAME:ADDRESS`, and allow that name",
+            ));
+        }
+        Ok((written, rules))
+    }
+
+    /// Adds to `allow` and `hosts`. When this returns, they can be reached.
+    pub async fn widen(self: &Arc<Self>, allow: Vec<String>, hosts: BTreeMap<String, String>) -> Result<()> {
+        let network = self.clone();
+        blocking::uncancelled(async move {
+            let mut generation = network.changing.lock().await;
+            let (written, rules) = network.widened(&allow, &hosts)?;
+            let proxy = network.start_proxy(&mut generation).await?;
+            proxy.call(|reply| ToProxy::Widen(rules.clone(), reply)).await??;
+            *network.rules.lock() = (written, Arc::new(rules));
+            Ok(())
+        })
+        .await
     }
 
     pub fn log(&self) -> &NetworkLog {
@@ -159,7 +215,7 @@ impl Network {
                 proxy.died().await;
                 self.note_death(&proxy).await;
             } else {
-                let is_needed = self.rules.needs_listeners() || !self.ports.lock().is_empty();
+                let is_needed = self.rules().needs_listeners() || !self.ports.lock().is_empty();
                 tokio::select! {
                     _ = changes.changed() => continue,
                     () = self.init.network_used() => {}
@@ -196,8 +252,7 @@ impl Network {
             None if self.init.is_ending() => return Err(Error::not_found("the sandbox has ended; create another")),
             None => {}
         }
-        let upstreams = Upstreams::new(&self.backend.caller_env);
-        let settings = Settings { rules: self.rules.clone(), upstreams, generation: *generation };
+        let settings = self.backend.settings((*self.rules()).clone(), *generation);
         *generation = generation.wrapping_add(1);
         let proxy = Arc::new(proxy::start(&self.supervisor, &self.init, &self.backend, settings).await?);
         let ports: Vec<Published> = self.ports.lock().values().copied().collect();

@@ -2,16 +2,17 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use sandboxd_approval::Gate;
-use sandboxd_egress::Learned;
 use sandboxd_egress::messages::Connection;
+use sandboxd_egress::{Learned, Target};
 use sandboxd_protocol::approval::{AuditEntry, AuditEvent, Decision};
 use sandboxd_protocol::connection::Event;
 use sandboxd_protocol::network::LearnedHosts;
 use sandboxd_protocol::processes::{Denial, DenialKind};
-use sandboxd_protocol::text;
+use sandboxd_protocol::{Error, Result, text};
 use tokio::time::Instant;
 
 use crate::events::Events;
@@ -24,26 +25,23 @@ pub struct NetworkLog {
     state: Mutex<State>,
 }
 
+#[derive(Default)]
 struct State {
     refusals: u64,
     /// The latest denials that differ, each with the count of refusals at its last time.
     recent: VecDeque<(u64, Denial)>,
     learned: Learned,
-    /// How many entries may still go to the audit log, and as of when.
-    allowance: (f64, Instant),
+    for_connections: Allowance,
+    for_signatures: Allowance,
     has_skipped: bool,
 }
 
+/// How many entries may still go to the audit log, and as of when.
+struct Allowance(f64, Instant);
+
 impl NetworkLog {
     pub fn new(sandbox_id: String, gate: Arc<Gate>, events: Events) -> Self {
-        let (recent, learned, allowance) =
-            (VecDeque::new(), Learned::default(), (limits::NETWORK_LOG_BURST as f64, Instant::now()));
-        Self {
-            sandbox_id,
-            gate,
-            events,
-            state: Mutex::new(State { refusals: 0, recent, learned, allowance, has_skipped: false }),
-        }
+        Self { sandbox_id, gate, events, state: Mutex::default() }
     }
 
     /// How often something has been refused so far.
@@ -93,18 +91,53 @@ impl NetworkLog {
         });
     }
 
+    /// Each signature is logged, so on an error it must not be made.
+    pub(super) fn signature(&self, fingerprint: String, purpose: &str) -> Result<()> {
+        if !self.state.lock().for_signatures.take() {
+            return Err(Error::limit("the sandbox has asked for too many signatures at once; wait a moment"));
+        }
+        self.gate.audit().record(AuditEntry {
+            event: AuditEvent::Signature,
+            sandbox_id: Some(self.sandbox_id.clone()),
+            key: Some(fingerprint),
+            target: Some(bounded_host(purpose)),
+            ..AuditEntry::default()
+        })
+    }
+
+    /// Asks a person whether the sandbox may connect to `HOST:PORT`.
+    pub(super) async fn ask(&self, workspace: &str, target: &str, wait: Duration) -> Result<()> {
+        // A person is shown what was parsed here, whatever the proxy sent.
+        let target = Target::parse(target).ok_or_else(|| Error::invalid("that is not a host and a port"))?;
+        self.gate.admit_connection(&self.sandbox_id, workspace, &target.to_string(), wait).await
+    }
+
     /// The first entry after some were skipped is marked `truncated`.
     fn log(&self, entry: AuditEntry) {
         let mut state = self.state.lock();
-        let (left, since) = state.allowance;
-        let left = (left + since.elapsed().as_secs_f64() * limits::NETWORK_LOG_RATE as f64)
-            .min(limits::NETWORK_LOG_BURST as f64);
-        let truncated = std::mem::replace(&mut state.has_skipped, left < 1.0);
-        if left >= 1.0 {
-            state.allowance = (left - 1.0, Instant::now());
+        let has_room = state.for_connections.take();
+        let truncated = std::mem::replace(&mut state.has_skipped, !has_room);
+        if has_room {
             let sandbox_id = Some(self.sandbox_id.clone());
             audit::log(&self.gate, AuditEntry { event: AuditEvent::Egress, sandbox_id, truncated, ..entry });
         }
+    }
+}
+
+impl Allowance {
+    fn take(&mut self) -> bool {
+        let earned = self.1.elapsed().as_secs_f64() * limits::NETWORK_LOG_RATE as f64;
+        let left = (self.0 + earned).min(limits::NETWORK_LOG_BURST as f64);
+        if left >= 1.0 {
+            *self = Self(left - 1.0, Instant::now());
+        }
+        left >= 1.0
+    }
+}
+
+impl Default for Allowance {
+    fn default() -> Self {
+        Self(limits::NETWORK_LOG_BURST as f64, Instant::now())
     }
 }
 

@@ -2,19 +2,24 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use sandbox_core::control::HelperKind;
 use sandboxd_egress::limits::MAX_LOOKUPS;
-use sandboxd_egress::lookups;
 use sandboxd_egress::messages::{FromProxy, Settings, ToProxy};
-use sandboxd_ipc::{Incoming, Link};
+use sandboxd_egress::secrets::authority::Authority;
+use sandboxd_egress::{Rules, Upstreams, lookups};
+use sandboxd_ipc::{Incoming, Json, Link};
+use sandboxd_policy::{Policy, Secrets};
 use sandboxd_protocol::error::Context;
-use sandboxd_protocol::{Result, text};
+use sandboxd_protocol::secrets::{Secret, SecretValue};
+use sandboxd_protocol::{Error, Result, text};
 use tokio::sync::Semaphore;
 
 use super::helper::Helper;
 use super::init::Init;
 use super::network_log::NetworkLog;
+use super::ssh_agent::SshAgent;
 use crate::supervisor::Supervisor;
 use crate::{blocking, limits};
 
@@ -24,13 +29,46 @@ pub type Proxy = Helper<ToProxy, FromProxy>;
 pub struct Backend {
     pub log: NetworkLog,
     /// Read for the proxy variables, `SSL_CERT_FILE` and `SSL_CERT_DIR`.
-    pub caller_env: BTreeMap<String, String>,
+    caller_env: BTreeMap<String, String>,
+    secrets: BTreeMap<String, (Secret, SecretValue)>,
+    /// There is one if there are secrets.
+    pub authority: Option<Authority>,
+    ssh_agent: Option<SshAgent>,
+    /// Under `ask`: what remembered answers belong to, and how long to wait for one.
+    asking: Option<(String, Duration)>,
     lookups: Arc<Semaphore>,
 }
 
 impl Backend {
-    pub fn new(log: NetworkLog, caller_env: BTreeMap<String, String>) -> Self {
-        Self { log, caller_env, lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)) }
+    /// Takes the SSH agent from `policy`. `rule_scope` is what remembered answers belong to.
+    pub fn new(log: NetworkLog, policy: &mut Policy, rule_scope: &str) -> Result<Self> {
+        let (Secrets { declared, values, .. }, rules) = (&policy.secrets, &policy.network_rules);
+        let with_value =
+            |(name, secret): (&String, &Secret)| Some((name.clone(), (secret.clone(), values.0.get(name)?.clone())));
+        let wait = Duration::from_secs(rules.ask_timeout_secs.unwrap_or(limits::ASK_SECONDS).into());
+        Ok(Self {
+            log,
+            caller_env: policy.caller_env.variables.clone(),
+            secrets: declared.iter().filter_map(with_value).collect(),
+            authority: (!values.0.is_empty())
+                .then(Authority::generate)
+                .transpose()
+                .step("make a certificate authority")?,
+            ssh_agent: policy.ssh_agent.take().map(SshAgent::new),
+            asking: (rules.ask == Some(true)).then(|| (rule_scope.to_owned(), wait)),
+            lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)),
+        })
+    }
+
+    pub fn settings(&self, rules: Rules, generation: u32) -> Settings {
+        Settings {
+            rules,
+            upstreams: Upstreams::new(&self.caller_env),
+            secrets: Json(self.secrets.clone()),
+            authority: self.authority.clone(),
+            has_ssh_agent: self.ssh_agent.is_some(),
+            generation,
+        }
     }
 
     /// Runs `work` on one of the sandbox's share of the threads for lookups.
@@ -63,6 +101,20 @@ async fn serve(link: Arc<Link<ToProxy, FromProxy>>, init: Weak<Init>, backend: A
             FromProxy::Denied { target, hint } => backend.log.denied(&target, &hint),
             FromProxy::Ended(connection) => backend.log.ended(connection),
             FromProxy::Learned(target) => backend.log.learn(&target),
+            FromProxy::Ask(target, reply) => {
+                let backend = backend.clone();
+                link.serve(reply, async move {
+                    let (scope, wait) = backend.asking.as_ref().ok_or_else(|| Error::denied("network.ask is off"))?;
+                    backend.log.ask(scope, &target, *wait).await
+                });
+            }
+            FromProxy::SshAgent(request, reply) => {
+                let backend = backend.clone();
+                link.serve(reply, async move {
+                    let agent = backend.ssh_agent.as_ref().ok_or_else(|| Error::denied("network.ssh_agent is off"))?;
+                    agent.ask(request, &backend.log).await
+                });
+            }
             FromProxy::Socket(family, reply) => {
                 let init = init.upgrade();
                 link.serve_with(reply, async move {

@@ -13,7 +13,7 @@ use sandboxd_approval::Gate;
 use sandboxd_egress::Port;
 use sandboxd_init::messages::Role;
 use sandboxd_ipc::AsyncChannel;
-use sandboxd_policy::{CallerEnv, Policy, StrayFiles, View};
+use sandboxd_policy::{CallerEnv, Policy, StrayFiles, TrustStore, View};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::sandboxes::Enforced;
 use sandboxd_protocol::{Error, Result, text};
@@ -107,19 +107,31 @@ impl Launcher {
         bind()
     }
 
-    /// `layers` holds a copy's changes.
+    /// `names` are the sandbox's id, and what its remembered answers belong to. `layers` holds a copy's changes.
     pub async fn launch(
         &self,
-        sandbox_id: &str,
+        names: (&str, &str),
         policy: Policy,
         layers: Option<&OwnedFd>,
     ) -> Result<Instance, Failure> {
         let late = |_| Error::busy("the sandbox did not start in time; a granted filesystem may be hung");
-        tokio::time::timeout(limits::START_DEADLINE, self.start(sandbox_id, policy, layers)).await.map_err(late)?
+        tokio::time::timeout(limits::START_DEADLINE, self.start(names, policy, layers)).await.map_err(late)?
     }
 
-    async fn start(&self, sandbox_id: &str, mut policy: Policy, layers: Option<&OwnedFd>) -> Result<Instance, Failure> {
-        let rules = (network::rules(&policy)?, policy.plan.network);
+    async fn start(
+        &self,
+        (sandbox_id, rule_scope): (&str, &str),
+        mut policy: Policy,
+        layers: Option<&OwnedFd>,
+    ) -> Result<Instance, Failure> {
+        let rules = (policy.network_rules.clone(), network::rules(&policy)?);
+        let log = NetworkLog::new(sandbox_id.to_owned(), self.gate.clone(), self.events.clone());
+        let backend = Backend::new(log, &mut policy, rule_scope)?;
+        // The files are made while the launcher works.
+        let certificates = policy.trust_store.take().zip(backend.authority.as_ref()).map(|(store, authority)| {
+            let certificate = authority.certificate.clone();
+            tokio::task::spawn_blocking(move || store.render(&certificate))
+        });
         let stored = Stored::open(&mut policy).await?;
         let signing = Signing::new(policy.commit_log, policy.view.workspace.clone(), layers).await;
         let Policy { view, plan, mut sources, fingerprint, env, caller_env, mut guards, granted, .. } = policy;
@@ -134,7 +146,8 @@ impl Launcher {
         if let Some(home) = policy.named_home {
             guards.extend(blocking::run(move || Ok(home.guards())).await?);
         }
-        let enforced = enforced(&intent.plan, &launched, self.privilege);
+        let secrets = policy.secrets.values.0.into_keys().collect();
+        let enforced = Enforced { secrets, ..enforced(&intent.plan, &launched, self.privilege) };
         let mut handles: Vec<(Handle, OwnedFd)> = launched.handles.into_iter().zip(fds).collect();
         let mut take = |wanted| handles.extract_if(.., |(handle, _)| *handle == wanted).next().map(|(_, fd)| fd);
 
@@ -147,14 +160,17 @@ impl Launcher {
             });
         }
         let (supervisor, warnings) = (self.supervisor.clone(), Arc::<Warnings>::default());
-        let log = NetworkLog::new(sandbox_id.to_owned(), self.gate.clone(), self.events.clone());
-        let backend = Backend::new(log, caller_env.variables.clone());
         let network = Network::start(rules, supervisor.clone(), init.clone(), backend, warnings.clone()).await?;
         let root = take(Handle::Root).ok_or(rustix::io::Errno::BADF).step(STEP)?;
         let scratch = take(Handle::Scratch).ok_or(rustix::io::Errno::BADF).step(STEP)?;
         let has_redirects = policy.repository.as_ref().is_some_and(|watch| !watch.copies.is_empty());
         let namespace = take(Handle::MountNamespace).filter(|_| has_redirects);
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let shared_dir = Arc::new(rustix::fs::openat(&root, SHARED_SOURCE, flags, Mode::empty()).step(STEP)?);
+        if let Some(files) = certificates {
+            let install = async { TrustStore::install(&files.await?, shared_dir.as_fd()) };
+            install.await.step("install the sandbox's certificate authority")?;
+        }
         Ok(Instance {
             init,
             network,
@@ -166,7 +182,7 @@ impl Launcher {
             screen_budget: Budget::new(enforced.memory, limits::SCREEN_SHARE, limits::SANDBOX_SCREEN_BYTES),
             enforced,
             launch_warnings: policy.warnings,
-            shared_dir: Arc::new(rustix::fs::openat(&root, SHARED_SOURCE, flags, Mode::empty()).step(STEP)?),
+            shared_dir,
             counters: Counters::new(take),
             supervisor,
             state_dir: self.state_dir.clone(),

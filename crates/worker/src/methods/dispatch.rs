@@ -57,6 +57,7 @@ pub async fn call(services: &Services, scope: &Scope, method: &str, params: Stri
         sandboxes::create_sandbox(scope),
         sandboxes::list_sandboxes(scope, registry),
         sandboxes::destroy_sandbox(scope),
+        sandboxes::provide_secrets(scope),
         sandboxes::explain(scope),
         sandboxes::list_profiles(scope),
         sandboxes::show_profile(scope),

@@ -11,8 +11,9 @@ use sandboxd_protocol::sandboxes::{
     CreateSandbox, CreatedSandbox, DestroySandbox, Destroyed, Explain, Explanation, ListProfiles, ListSandboxes,
     Profiles, SandboxInfo, SandboxState, Sandboxes, ShowProfile, ShownProfile, UseSandbox,
 };
+use sandboxd_protocol::secrets::ProvideSecrets;
 use sandboxd_protocol::spec::Spec;
-use sandboxd_protocol::{Error, Result};
+use sandboxd_protocol::{Empty, Error, Result};
 
 use crate::blocking;
 use crate::instance::network_rules;
@@ -41,6 +42,10 @@ pub async fn use_sandbox(scope: &Scope, request: UseSandbox) -> Result<CreatedSa
         scope.restrict();
     }
     Ok(description)
+}
+
+pub async fn provide_secrets(scope: &Scope, request: ProvideSecrets) -> Result<Empty> {
+    scope.sandbox_or_stored(&request.sandbox_id).await?.provide_secrets(request.values).map(|()| Empty {})
 }
 
 pub async fn list_sandboxes(scope: &Scope, registry: &Registry, _: ListSandboxes) -> Result<Sandboxes> {
@@ -102,12 +107,12 @@ pub async fn explain(scope: &Scope, request: Explain) -> Result<Explanation> {
     let (view, caller_env, rules) = match Scope::spec_alone(sandbox_id.as_deref(), sandbox)? {
         Some(spec) => {
             let policy = resolve(&scope.sandboxes.context, spec).await?.policy;
-            let rules = network_rules(&policy)?;
+            let rules = Arc::new(network_rules(&policy)?);
             (Arc::new(policy.view), policy.caller_env, rules)
         }
         None => {
             let instance = scope.enter(sandbox_id.as_deref()).await?.instance;
-            (instance.view.clone(), instance.caller_env.clone(), instance.network.rules.clone())
+            (instance.view.clone(), instance.caller_env.clone(), instance.network.rules())
         }
     };
     if target.starts_with(['/', '.', '~']) {

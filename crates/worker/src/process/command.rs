@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use sandboxd_init::messages::{Grouping, Role, Spawn, Streams};
-use sandboxd_policy::check_variable;
+use sandboxd_policy::{SecretValues, check_variable};
 use sandboxd_protocol::processes::{Resources, RunCommand};
 use sandboxd_protocol::spec::Spec;
 use sandboxd_protocol::stream::Down;
@@ -82,6 +82,17 @@ impl Command {
         )?;
         let (timeout, open_stdin) = (timeout(&request)?, request.open_stdin.unwrap_or(true));
         Ok(Self { open_stdin, tap: Some(tap), inherited, ..Self::parse(request, timeout)? })
+    }
+
+    /// Puts placeholders in place of secrets that its caller's shell has expanded. Returns a warning if there were any.
+    pub(super) fn mask(&mut self, secrets: &SecretValues) -> Option<String> {
+        let in_args = Vec::from_iter(self.args.iter_mut().flatten().filter_map(|arg| secrets.mask(arg)));
+        let texts = self.env.values_mut().chain([&mut self.text]).filter_map(|text| secrets.mask_text(text));
+        let name = *Vec::from_iter(texts.chain(in_args)).first()?;
+        Some(format!(
+            "the command held the value of the secret {name}, and got its placeholder instead; \
+            in single quotes, it is the sandbox that expands ${name}"
+        ))
     }
 
     fn parse(request: RunCommand, time_limit: Option<Duration>) -> Result<Self> {

@@ -83,7 +83,7 @@ impl Run {
             timed_out: is_late && exit.status == libc::SIGKILL,
             duration_ms: process.started.elapsed().as_millis() as u64,
             denials: observed::denials(admitted.instance(), admitted.counts, admitted.instance().counts().await),
-            learned: network.rules.is_learning().then(|| network.log().learned().profile),
+            learned: network.rules().is_learning().then(|| network.log().learned().profile),
             ..ending(exit, failure)
         };
         outcome.denials.extend(observed::foreign_call(&outcome));

@@ -19,7 +19,7 @@ use super::{hints, observed, resources};
 use crate::audit::{self, AuditedCall};
 use crate::instance::{Counts, Instance, Job, UnlistedJob};
 use crate::limits;
-use crate::sandbox::{InUse, Lease, Sandbox, Scope};
+use crate::sandbox::{InUse, Lease, Prepared, Sandbox, Scope};
 
 pub struct Started {
     pub process: Arc<Process>,
@@ -51,6 +51,11 @@ pub(super) struct Spawned {
     pub warnings: Vec<String>,
 }
 
+enum Place {
+    Existing(Arc<Sandbox>),
+    Fresh(Box<Prepared>),
+}
+
 /// Passes the gate, and then finds or makes the sandbox: the named one, a fresh one, or the connection's default.
 ///
 /// `action` gets the command back, to say what the gate is to judge.
@@ -63,6 +68,14 @@ pub(super) async fn admit(
 ) -> Result<Admitted> {
     let (slot, sandboxes) = (registry.reserve().await?, &scope.sandboxes);
     let spec = Scope::spec_alone(command.sandbox_id.as_deref(), command.spec.take())?;
+    let place = match spec {
+        None => Place::Existing(scope.sandbox_or_default(command.sandbox_id.as_deref()).await?),
+        Some(spec) => Place::Fresh(sandboxes.prepare(CreateSandbox::from_spec(spec)).await?.into()),
+    };
+    let masked = match &place {
+        Place::Existing(sandbox) => command.mask(&sandbox.secrets.lock()),
+        Place::Fresh(prepared) => command.mask(&prepared.policy.secrets.values),
+    };
     let command = &*command;
     let call = Call {
         cwd: command.cwd.as_deref(),
@@ -72,23 +85,21 @@ pub(super) async fn admit(
         ..Call::new(None, "", action(command))
     };
     let (approval_id, mut binding) = (command.approval_id.as_deref(), vec![u8::from(command.open_stdin)]);
-    let (audited, found) = match spec {
-        None => {
-            let sandbox = scope.sandbox_or_default(command.sandbox_id.as_deref()).await?;
+    let (audited, found) = match place {
+        Place::Existing(sandbox) => {
             let record = &sandbox.record;
             let call =
                 Call { sandbox_id: Some(&record.id), workspace: &record.rule_scope(), binding: &binding, ..call };
             (audit::admit(gate, &record.approval, &call, approval_id).await?, Ok((sandbox, None)))
         }
-        Some(spec) => {
-            let prepared = sandboxes.prepare(CreateSandbox::from_spec(spec)).await?;
+        Place::Fresh(prepared) => {
             let record = &prepared.record;
             // A call that is repeated with an approval makes another sandbox, so it is bound to the spec and not the id.
             let sandbox_id = Some(record.id.as_str()).filter(|_| record.approval.is_off());
             binding.extend(if sandbox_id.is_none() { prepared.binding() } else { Vec::new() });
             let call = Call { sandbox_id, workspace: &prepared.rule_scope(), binding: &binding, ..call };
             let audited = audit::admit(gate, &record.approval, &call, approval_id).await?;
-            (audited, sandboxes.create(prepared).await.map(|lease| (lease.sandbox.clone(), Some(lease))))
+            (audited, sandboxes.create(*prepared).await.map(|lease| (lease.sandbox.clone(), Some(lease))))
         }
     };
     let enter = async {
@@ -101,7 +112,7 @@ pub(super) async fn admit(
         Some(_) => ([instance.launch_warnings.clone(), instance.take_warnings()].concat(), Counts::default()),
         None => (instance.check_for_warnings().await, instance.counts().await),
     };
-    warnings.extend(command.warning.map(str::to_owned));
+    warnings.extend(command.warning.map(str::to_owned).into_iter().chain(masked));
     let started = (SystemTime::now(), Instant::now());
     Ok(Admitted { registry: registry.clone(), slot, sandbox, in_use, lease, audited, counts, warnings, started })
 }

@@ -1,10 +1,13 @@
 //! One sandbox: its record, its state, and who is using it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sandboxd_protocol::Error;
+use sandboxd_policy::SecretValues;
 use sandboxd_protocol::sandboxes::CreatedSandbox;
+use sandboxd_protocol::secrets::SecretValue;
+use sandboxd_protocol::{Error, Result, text};
 use tokio::sync::watch;
 
 use super::overlay::Overlay;
@@ -16,6 +19,8 @@ pub struct Sandbox {
     pub record: Record,
     /// The changes of a copy-on-write workspace.
     pub overlay: Option<Arc<Overlay>>,
+    /// Those that it starts with. They are forgotten when it ends.
+    pub secrets: Mutex<SecretValues>,
     pub(super) state: Mutex<State<Arc<Instance>>>,
     /// Held while it is being launched, or its overlay is being unmounted or changed.
     pub(super) transition: tokio::sync::Mutex<()>,
@@ -37,6 +42,7 @@ impl Sandbox {
         Arc::new(Self {
             record,
             overlay,
+            secrets: Mutex::default(),
             state: Mutex::new(state),
             transition: Default::default(),
             users: Default::default(),
@@ -53,6 +59,22 @@ impl Sandbox {
 
     pub(super) fn is_removed(&self) -> bool {
         matches!(*self.state.lock(), State::Removed)
+    }
+
+    /// Takes all of `values`, or none.
+    pub fn provide_secrets(&self, values: BTreeMap<String, SecretValue>) -> Result<()> {
+        if self.running().is_some() {
+            return Err(Error::conflict("this sandbox is running, and keeps the secrets that it started with"));
+        }
+        let mut provided = self.secrets.lock().clone();
+        for (name, value) in values {
+            let unknown = || Error::invalid(format!("this sandbox has no secret `{}`", text::shorten(&name, 64)));
+            let secret = self.record.spec.secrets.get(&name).ok_or_else(unknown)?;
+            SecretValues::checked(&name, secret, &value.0)?;
+            provided.0.insert(name, value);
+        }
+        *self.secrets.lock() = provided;
+        Ok(())
     }
 
     pub fn describe(&self, instance: &Instance) -> CreatedSandbox {

@@ -60,7 +60,12 @@ impl Sandboxes {
         if request.network.mode != Some(NetworkMode::Host) {
             self.launcher.prepare();
         }
-        Prepared::new(&self.context, request).await
+        let prepared = Prepared::new(&self.context, request).await?;
+        prepared.policy.secrets.require(None)?;
+        match &prepared.policy.ssh_agent {
+            Some(Err(error)) => Err(error.clone()),
+            _ => Ok(prepared),
+        }
     }
 
     /// Starts a new sandbox. It lasts until the lease is dropped, unless that is released.
@@ -179,6 +184,7 @@ impl Sandboxes {
     /// The rest is done by a task, which the result waits for.
     fn end(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> impl Future<Output = Ended> + use<> {
         sandbox.state.lock().end();
+        sandbox.secrets.lock().0.clear();
         let removed = sandbox.overlay.is_none().then(|| self.remove(sandbox)).flatten();
         let (sandboxes, sandbox) = (self.clone(), sandbox.clone());
         let task = tokio::spawn(async move {
@@ -244,11 +250,14 @@ impl Sandboxes {
                 sandbox.record.label()
             )));
         }
-        self.start(sandbox, prepared::resolve_again(&self.context, &sandbox.record, Mapping::Try).await?).await
+        let policy = prepared::resolve_again(&self.context, sandbox, Mapping::Try).await?;
+        policy.secrets.require(Some(&sandbox.record.id))?;
+        self.start(sandbox, policy).await
     }
 
     /// The caller holds `transition`.
     async fn start(self: &Arc<Self>, sandbox: &Arc<Sandbox>, policy: Policy) -> Result<Arc<Instance>> {
+        *sandbox.secrets.lock() = policy.secrets.values.clone();
         let to_restore = sandbox.state.lock().ports_to_restore();
         let (mut ports, mut lost) = (Vec::new(), Vec::new());
         for port in to_restore.as_ref().unwrap_or(&policy.network_rules.publish) {
@@ -279,8 +288,9 @@ impl Sandboxes {
             Some(overlay) => Some(overlay.layers().await?),
             None => None,
         };
-        let (id, need) = (&sandbox.record.id, policy.profile.get(|file| file.layers.id_mapping));
-        let cause = match self.launcher.launch(id, policy, layers.as_ref()).await {
+        let (rule_scope, need) = (sandbox.record.rule_scope(), policy.profile.get(|file| file.layers.id_mapping));
+        let names = (sandbox.record.id.as_str(), rule_scope.as_str());
+        let cause = match self.launcher.launch(names, policy, layers.as_ref()).await {
             Ok(instance) => return Ok(instance),
             Err(Failure::Other(error)) => return Err(error),
             Err(Failure::Unmappable(cause)) => cause,
@@ -291,8 +301,8 @@ impl Sandboxes {
                 run as a user who can write to the workspace, with `--user UID`"
             )));
         }
-        let policy = prepared::resolve_again(&self.context, &sandbox.record, Mapping::Impossible).await?;
-        let launched = self.launcher.launch(id, policy, layers.as_ref()).await;
+        let policy = prepared::resolve_again(&self.context, sandbox, Mapping::Impossible).await?;
+        let launched = self.launcher.launch(names, policy, layers.as_ref()).await;
         let mut instance = launched.map_err(|(Failure::Unmappable(error) | Failure::Other(error))| error)?;
         instance.launch_warnings.push(format!(
             "commands run as uid 0 without capabilities, as root's files cannot be ID-mapped here ({cause}); \

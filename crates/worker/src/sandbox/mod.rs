@@ -14,6 +14,6 @@ mod table;
 pub use self::entry::{InUse, Sandbox};
 pub use self::lifecycle::{Lease, Sandboxes};
 pub use self::overlay::{Overlay, Overlays};
-pub use self::prepared::resolve;
+pub use self::prepared::{Prepared, resolve};
 pub use self::record::Record;
 pub use self::scope::Scope;

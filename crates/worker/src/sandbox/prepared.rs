@@ -9,6 +9,7 @@ use sandboxd_protocol::sandboxes::CreateSandbox;
 use sandboxd_protocol::spec::Spec;
 use sandboxd_protocol::{Error, Result};
 
+use super::entry::Sandbox;
 use super::record::Record;
 use crate::instance::network_rules;
 use crate::{blocking, limits};
@@ -27,9 +28,8 @@ impl Prepared {
                 "an `idle_timeout_secs` of 0 would end the sandbox at once; leave it out for none",
             ));
         }
-        let spec = Arc::new(request.into_spec());
-        let (asked, context) = (spec.clone(), context.clone());
-        let policy = in_time(move || Policy::new(&asked, &context, Mapping::Try)).await?;
+        let (spec, context) = (request.into_spec(), context.clone());
+        let (policy, spec) = in_time(move || Ok((Policy::new(&spec, &context, Mapping::Try)?, spec))).await?;
         network_rules(&policy)?;
         Ok(Self { record: Record::new(name, idle_timeout, spec, &policy)?, policy })
     }
@@ -51,8 +51,9 @@ pub async fn resolve(context: &Arc<Context>, spec: Spec) -> Result<Prepared> {
 }
 
 /// The policy of a sandbox that exists. A link that led to its workspace is used only if it still does.
-pub(super) async fn resolve_again(context: &Arc<Context>, record: &Record, mapping: Mapping) -> Result<Policy> {
-    let (mut spec, real, context) = ((*record.spec).clone(), record.workspace.clone(), context.clone());
+pub(super) async fn resolve_again(context: &Arc<Context>, sandbox: &Sandbox, mapping: Mapping) -> Result<Policy> {
+    let (real, context) = (sandbox.record.workspace.clone(), context.clone());
+    let mut spec = Spec { secret_values: sandbox.secrets.lock().0.clone(), ..(*sandbox.record.spec).clone() };
     let resolve = move || {
         if let Some(named) = &mut spec.workspace
             && !Path::new(named).canonicalize().is_ok_and(|now| now == Path::new(&real))
@@ -69,7 +70,7 @@ pub(super) async fn resolve_again(context: &Arc<Context>, record: &Record, mappi
     if mapping == Mapping::Impossible { blocking::run(resolve).await } else { in_time(resolve).await }
 }
 
-async fn in_time(resolve: impl FnOnce() -> Result<Policy> + Send + 'static) -> Result<Policy> {
+async fn in_time<T: Send + 'static>(resolve: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     let late = |_| Error::busy("the sandbox's paths did not open in time; a granted filesystem may be hung");
     tokio::time::timeout(limits::START_DEADLINE, blocking::run(resolve)).await.map_err(late)?
 }

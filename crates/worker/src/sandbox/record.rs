@@ -26,6 +26,7 @@ pub struct Record {
     /// As the sandbox sees it.
     pub workspace: String,
     pub profile: String,
+    /// Without the values of its secrets.
     pub spec: Arc<Spec>,
     pub approval: sandboxd_approval::Policy,
     /// It is not stored: a sandbox that is taken up again has ended already.
@@ -51,14 +52,16 @@ pub fn is_id(word: &str) -> bool {
 }
 
 impl Record {
-    pub fn new(name: Option<String>, idle_timeout: Option<Duration>, spec: Arc<Spec>, policy: &Policy) -> Result<Self> {
+    pub fn new(name: Option<String>, idle_timeout: Option<Duration>, mut spec: Spec, policy: &Policy) -> Result<Self> {
+        spec.secret_values.clear();
+        spec.caller_env.iter_mut().for_each(|variables| policy.secrets.remove_from(variables));
         Ok(Self {
             id: uuid::Uuid::new_v4().simple().to_string()[..ID_DIGITS].to_owned(),
             name,
             created_at: SystemTime::now(),
             workspace: policy.view.workspace.to_string_lossy().into_owned(),
             profile: policy.profile.name.clone(),
-            spec,
+            spec: Arc::new(spec),
             approval: sandboxd_approval::Policy::new(&policy.profile.approval())?,
             idle_timeout,
             problem: None,
@@ -80,7 +83,11 @@ impl Record {
     /// Of the caller's variables, only those that the sandbox uses go to the disk.
     pub fn store(&mut self, policy: &Policy) -> Result<(Metadata, Vec<String>)> {
         // It starts again after each apply, when its profile's files may have changed.
-        self.spec = Arc::new(policy.profile.pin((*self.spec).clone()));
+        let mut pinned = policy.profile.pin((*self.spec).clone());
+        // An optional secret that it has now is asked for again.
+        let had = pinned.secrets.iter_mut().filter(|(name, _)| policy.secrets.values.0.contains_key(*name));
+        had.for_each(|(_, secret)| secret.optional = false);
+        self.spec = Arc::new(pinned);
         let merged = policy.profile.merged();
         let mut spec = (*self.spec).clone();
         spec.caller_env = spec.caller_env.map(|_| policy.variables_to_store());
