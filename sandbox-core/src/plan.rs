@@ -342,6 +342,7 @@ mod tests {
             workspace: at,
             network: NetworkMode::None,
             holds_connections: false,
+            ssh_agent: false,
             limits: Limits { memory: None, cpus: None, pids: None, tmp: None },
             landlock: Need::Required,
             umask: 0o22,

@@ -1,6 +1,6 @@
 //! Joins this process's streams and signals to an attached command.
 
-use std::io;
+use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,6 +18,7 @@ use sandboxd_protocol::Signal;
 use sandboxd_protocol::processes::{Outcome, Stream};
 use sandboxd_protocol::stream::{Down, INPUT_WINDOW, Up};
 
+use crate::approval::held::{self, Questions};
 use crate::inherit::{Inherited, job};
 use crate::interrupt::{self, Watch};
 use crate::output;
@@ -47,7 +48,12 @@ struct Link {
 }
 
 /// Relays input, output and signals until the command ends. Returns how it did, and the code to exit with.
-pub fn drive(client: Client, sink: &mut Sink, inherited: &mut Inherited) -> Result<(Outcome, u8)> {
+pub fn drive(
+    client: Client,
+    questions: Questions,
+    sink: &mut Sink,
+    inherited: &mut Inherited,
+) -> Result<(Outcome, u8)> {
     let (mut reader, writer) = client.into_frames()?;
     let (writer, job_control) = (Arc::new(Mutex::new(writer)), inherited.job_control);
     let link = Arc::new(Link { writer, job_control, in_window: 0.into(), room: Condvar::new() });
@@ -55,6 +61,7 @@ pub fn drive(client: Client, sink: &mut Sink, inherited: &mut Inherited) -> Resu
     // With SIGTTIN blocked, reading the terminal from the background fails and does not stop the job.
     (forwarded | Raw::SIGTTIN).thread_block()?;
     let signals = SignalFd::with_flags(&forwarded, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+    let _asking = questions.start()?;
     inherited.descriptors.start(&link.writer)?;
     let has_input = !rustix::fs::fstat(io::stdin()).is_ok_and(|input| is_null(&input));
     if !has_input {
@@ -73,6 +80,7 @@ pub fn drive(client: Client, sink: &mut Sink, inherited: &mut Inherited) -> Resu
         match first.take().map_or_else(|| reader.receive(), Ok)? {
             Down::Output(stream, bytes) => {
                 inherited.complaints.hear(stream, &bytes);
+                let _turn = held::turn_to_write();
                 if let Err(cause) = interrupt::writing(|| sink.take(stream, &bytes)) {
                     link.send(Up::CloseOutput(stream));
                     failure = failure.or(Some(cause).filter(|cause| cause.kind() != io::ErrorKind::BrokenPipe));
@@ -146,10 +154,18 @@ impl Link {
 
     fn forward_input(&self) {
         let stdin = io::stdin();
+        let is_terminal = stdin.is_terminal();
         loop {
             self.room.wait_while(&mut self.in_window.lock(), |sent| *sent + READ_BYTES > INPUT_WINDOW);
             let mut chunk = Vec::with_capacity(READ_BYTES);
-            match rustix::io::read(&stdin, rustix::buffer::spare_capacity(&mut chunk)) {
+            // A read that waited for a line would take the answer to a question.
+            let turn = is_terminal.then(held::turn_to_read);
+            let read = match turn {
+                Some(None) => Err(Errno::AGAIN),
+                _ => rustix::io::read(&stdin, rustix::buffer::spare_capacity(&mut chunk)),
+            };
+            drop(turn);
+            match read {
                 Err(Errno::AGAIN | Errno::INTR) => {
                     let _ = rustix::event::poll(&mut [PollFd::new(&stdin, PollFlags::IN)], None);
                 }

@@ -14,6 +14,7 @@ use sandboxd_protocol::sandboxes::UseSandbox;
 use sandboxd_protocol::terminals::OpenShell;
 use sandboxd_protocol::{Encoding, Seconds};
 
+use crate::approval::held::Questions;
 use crate::context::Context;
 use crate::inherit::missing::Complaints;
 use crate::inherit::{Inherited, make, resources};
@@ -169,7 +170,7 @@ fn foreground(context: &Context, mut client: Client, request: RunCommand, mut in
     output::warn(&attached.warnings);
 
     let mut sink = if context.json { Sink::buffers() } else { Sink::Streams };
-    let (outcome, code) = relay::drive(client, &mut sink, &mut inherited)?;
+    let (outcome, code) = relay::drive(client, Questions::of(context, &attached)?, &mut sink, &mut inherited)?;
     inherited.complaints.explain(&outcome);
     run_result::report(context, attached, outcome, sink).map(|()| code)
 }

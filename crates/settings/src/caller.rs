@@ -13,6 +13,8 @@ pub struct Caller<'a> {
     pub git_dir: Option<&'a Path>,
     /// The directories above each `bin` on `PATH` that is shown and is not the system's.
     pub prefixes: &'a [PathBuf],
+    /// Whether the sandbox can sign with the keys in the caller's SSH agent.
+    pub has_ssh_agent: bool,
     /// Whether the sandbox sees a path of the host's already.
     pub is_shown: &'a dyn Fn(&Path) -> bool,
     /// Reads a regular file of bounded size, with any BOM removed and LF for each line end. A file that is missing, or

@@ -20,7 +20,7 @@ pub struct Settings {
     pub variables: BTreeMap<String, String>,
     /// One for each file that could not be used.
     pub warnings: Vec<String>,
-    /// Whether git signs commits in the workspace's repository on the host. Inside it has no key, and does not.
+    /// Whether git signs commits in the workspace's repository on the host, and has no key to do so inside.
     pub signs_commits: bool,
 }
 

@@ -10,6 +10,7 @@ mod formats;
 mod git;
 mod limits;
 mod secrets;
+mod ssh;
 mod table;
 mod urls;
 
@@ -26,6 +27,9 @@ use crate::table::{File, TABLE, Tool};
 /// Reads and filters all of the caller's settings. The same input gives the same output.
 pub fn read(caller: &Caller<'_>) -> Settings {
     let mut collector = Collector::new(caller);
+    if caller.has_ssh_agent {
+        ssh::copy(&mut collector);
+    }
     git::copy(&mut collector);
     for tool in TABLE.tools.values() {
         for file in &tool.files {

@@ -6,7 +6,7 @@
 
 from ._blocking import Process, Sandbox, Terminal
 from ._daemon import Daemon
-from ._options import Answer, Options
+from ._options import Answer, Options, Secret
 from ._process import AsyncProcess
 from ._resources import Resources
 from ._results import (
@@ -43,6 +43,7 @@ from .errors import (
     SandboxError,
     SandboxGoneError,
     SandboxWarning,
+    SecretRequiredError,
     UnsupportedError,
 )
 
@@ -82,6 +83,8 @@ __all__ = [
     "SandboxGoneError",
     "SandboxWarning",
     "Screen",
+    "Secret",
+    "SecretRequiredError",
     "Stats",
     "StoredItem",
     "Terminal",

@@ -29,6 +29,19 @@ class Default(enum.Enum):
     WORKSPACE = "the current directory"
 
 
+class Secret(TypedDict, total=False):
+    """The keys of a profile's `[secrets.NAME]`, or with `value` the secret itself in place of a source."""
+
+    hosts: Sequence[str]
+    value: str
+    from_env: str
+    from_file: StrPath
+    from_command: Sequence[str]
+    headers: Sequence[str]
+    requests: Sequence[str]
+    optional: bool
+
+
 class Options(TypedDict, total=False):
     """The keyword arguments of `Sandbox` and of every adapter. Paths are the host's.
 
@@ -54,6 +67,14 @@ class Options(TypedDict, total=False):
     """Hosts that can be reached, such as `example.com` or `db.test:5432`."""
     hosts: Mapping[str, str]
     """Names pinned to an address on the host's side."""
+    ask: bool
+    """Hold a connection to any other public host, until `on_approval` or a person at `sbx approve` answers."""
+    secrets: Mapping[str, Secret | str]
+    """Keys that commands can use and cannot read, by the names of their variables. A string is the one host."""
+    ssh_agent: bool
+    """Let commands sign with the keys in your SSH agent."""
+    nested: bool
+    """Let commands make namespaces and mounts, as bubblewrap and Chromium do."""
     env: Mapping[str, str]
     memory: int | str
     cpus: float
@@ -79,6 +100,9 @@ _PROFILE_KEYS = {
     "network": ("network", "mode"),
     "allow": ("network", "allow"),
     "hosts": ("network", "hosts"),
+    "ask": ("network", "ask"),
+    "ssh_agent": ("network", "ssh_agent"),
+    "nested": ("system", "nested"),
     "env": ("env", "set"),
     "memory": ("limits", "memory"),
     "cpus": ("limits", "cpus"),
@@ -102,6 +126,13 @@ def creation(workspace: StrPath | Default | None, options: Options) -> Json:
             elif isinstance(value, dict):
                 value = {**keys.get(key, {}), **value}
             keys[key] = value
+    for name, given in (options.get("secrets") or {}).items():
+        secret: Json = {"hosts": [given]} if isinstance(given, str) else dict(given)
+        if "value" in secret:
+            request.setdefault("secret_values", {})[name] = secret.pop("value")
+        if "from_file" in secret:
+            secret["from_file"] = _absolute(secret["from_file"], top)
+        request.setdefault("secrets", {})[name] = secret
     # An older daemon refuses the key, so it is sent only if it is wanted.
     if options.get("find_profile"):
         request["find_profile"] = options["find_profile"]

@@ -13,10 +13,11 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Coroutine, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Protocol, TypeVar
 
-from ._connection import Json
+from . import _secrets
+from ._connection import Connection, Json
 from ._discover import connect
 from ._options import ApprovalCallback, StrPath
 from ._results import Approval, parse
@@ -27,6 +28,7 @@ from .errors import (
     SandboxError,
     SandboxGoneError,
     SandboxWarning,
+    SecretRequiredError,
 )
 
 T = TypeVar("T")
@@ -36,6 +38,9 @@ FOREVER_SECONDS = 1e9
 
 # Of input or of a file in one request. In base64 it fits the daemon's limit on a line, with room to spare.
 CHUNK_BYTES = 4 << 20
+
+# How often a call that is waiting looks for held connections.
+HELD_SECONDS = 0.1
 
 
 class Link(Protocol):
@@ -55,6 +60,8 @@ class Session:
         self._opening = threading.Lock()
         self.link: Link | None = None
         self._description: Json | None = None
+        # The approvals of held connections that have been put to `on_approval`, each with the call that put it.
+        self._held: dict[str, Future[Json]] = {}
 
     @property
     def is_bound(self) -> bool:
@@ -84,9 +91,9 @@ class Session:
             link, sandbox = self.dial(), self._wanted
             on_failure.callback(link.close)
             if not isinstance(sandbox, str):
-                sandbox = warn(link.submit("create_sandbox", sandbox).result())["sandbox_id"]
+                sandbox = warn(_with_secrets(link, "create_sandbox", sandbox))["sandbox_id"]
             try:
-                description = link.submit("use_sandbox", {"sandbox_id": sandbox}).result()
+                description = _with_secrets(link, "use_sandbox", {"sandbox_id": sandbox})
             except NotFoundError as missing:
                 raise SandboxGoneError(str(missing)) from None
             self.link, self._description = link, description
@@ -104,13 +111,17 @@ class Session:
         """Calls a method in this sandbox, and asks `on_approval` if the daemon wants consent."""
         try:
             try:
-                return await self.request(method, params)
+                return await self._attend(method, params)
+            except SecretRequiredError:
+                # A stored sandbox has been idle for so long that it has stopped.
+                self._description = _with_secrets(self._link(), "use_sandbox", {"sandbox_id": self.description["sandbox_id"]})
+                return await self.call(method, **params)
             except ApprovalRequiredError as required:
                 if not self._on_approval:
                     raise
                 approval_id = required.approval_id
             await self._ask(self._on_approval, approval_id)
-            return await self.request(method, params | {"approval_id": approval_id})
+            return await self._attend(method, params | {"approval_id": approval_id})
         except (SandboxError, OSError) as failure:
             # A call that the sandbox's end cut short can fail in any way.
             if not isinstance(failure, SandboxGoneError | DaemonLostError) and self.is_bound:
@@ -132,6 +143,25 @@ class Session:
             # After an interrupt or a cancellation, this kills the command that the call waited on.
             answer.cancel()
 
+    async def _attend(self, method: str, params: Json) -> Json:
+        """As `request`, and meanwhile puts the connections that `ask` holds to `on_approval`."""
+        if not (self._on_approval and self._description and self._description["enforced"].get("ask")):
+            return await self.request(method, params)
+        answer = self._submit(method, params)
+        awaited = None if self.is_blocking else asyncio.wrap_future(answer)
+        try:
+            while not (await asyncio.wait([awaited], timeout=HELD_SECONDS) if awaited else wait([answer], HELD_SECONDS))[0]:
+                pending = (await self.request("list_approvals", {"sandbox_id": self.description["sandbox_id"]}))["approvals"]
+                held = [entry["approval_id"] for entry in pending if entry["method"] == "connect"]
+                for approval_id in self._held.keys() - held:
+                    self._held.pop(approval_id, None)
+                for approval_id in held:
+                    if approval_id not in self._held and self._held.setdefault(approval_id, answer) is answer:
+                        await self._ask(self._on_approval, approval_id)
+            return (awaited or answer).result()
+        finally:
+            answer.cancel()
+
     def send(self, method: str, /, **params: Any) -> None:
         """For cleaning up, where a cancelled task could not wait for the answer."""
         with contextlib.suppress(SandboxError):
@@ -145,9 +175,12 @@ class Session:
             warn(answer.result() if self.is_blocking else await asyncio.shield(asyncio.wrap_future(answer)))
 
     def _submit(self, method: str, params: Json) -> Future[Json]:
+        return self._link().submit(method, params)
+
+    def _link(self) -> Link:
         if not self.link:
             raise _not_open()
-        return self.link.submit(method, params)
+        return self.link
 
     async def _ask(self, callback: ApprovalCallback, approval_id: str) -> None:
         pending = (await self.request("list_approvals", {}))["approvals"]
@@ -175,6 +208,21 @@ class Session:
         if answer not in ("allow", "always", "deny", "wait"):
             raise TypeError(f"`on_approval` returned {answer!r}; return True, False, 'always' or 'wait'")
         return answer
+
+
+def _with_secrets(link: Link, method: str, params: Json) -> Json:
+    """Makes a call that starts a sandbox. Only a daemon on this machine is given the secrets that it asks for."""
+    try:
+        return link.submit(method, params).result()
+    except SecretRequiredError as required:
+        if not isinstance(link, Connection):
+            raise
+        values, stored = _secrets.find(required), required.wanted["sandbox_id"]
+    if stored:
+        link.submit("provide_secrets", {"sandbox_id": stored, "values": values}).result()
+    else:
+        params = params | {"secret_values": params.get("secret_values", {}) | values}
+    return link.submit(method, params).result()
 
 
 def finish(coroutine: Coroutine[Any, Any, T]) -> T:

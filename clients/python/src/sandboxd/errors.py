@@ -61,6 +61,13 @@ class ApprovalRequiredError(SandboxError):
     approval_id: str = ""
 
 
+class SecretRequiredError(SandboxError):
+    """A stored sandbox needs the value of a secret again, and this process does not have it."""
+
+    wanted: Mapping[str, Any] = {}
+    """Where the values come from, as the daemon put it."""
+
+
 class ExpectError(SandboxError, AssertionError):
     """A terminal did not show what was expected. The message holds its transcript and its screen."""
 
@@ -95,4 +102,8 @@ def _from_wire(error: Mapping[str, Any]) -> Exception:
         required = ApprovalRequiredError(f"{message}; in Python, give the sandbox an `on_approval` callback")
         required.approval_id = data["approval_id"]
         return required
+    if kind == "secret_required":
+        missing = SecretRequiredError(message)
+        missing.wanted = data["secrets"]
+        return missing
     return _KINDS.get(kind, SandboxError)(message)

@@ -48,7 +48,14 @@ impl Agent<'_> {
         let arguments =
             call.arguments.clone().map_err(|cause| Error::from(sandboxd_protocol::Error::invalid(cause)))?;
         loop {
-            match self.toolbox.call(&call.name, arguments.clone(), limits).await? {
+            let mut running = pin!(self.toolbox.call(&call.name, arguments.clone(), limits));
+            let progress = loop {
+                tokio::select! {
+                    progress = &mut running => break progress?,
+                    held = self.toolbox.next_held() => self.ask(&held?, limits).await?,
+                }
+            };
+            match progress {
                 Progress::NeedsApproval(approval) => self.ask(&approval, limits).await?,
                 Progress::Done(mut result) => {
                     if let Some(session_id) = toolbox::wants_person(&arguments, &result) {

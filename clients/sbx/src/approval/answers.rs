@@ -26,7 +26,7 @@ pub struct Approvals {
 pub struct Approve {
     /// From `sbx approvals`
     id: String,
-    /// Also allow commands that start the same way in that workspace from now on
+    /// Also allow commands that start the same way, or that host, in that workspace from now on
     #[arg(long)]
     always: bool,
 }
@@ -73,6 +73,23 @@ pub fn find(client: &mut Client, id: &str) -> Result<Option<PendingApproval>> {
     Ok(client.call(&ListApprovals::default())?.approvals.into_iter().find(|approval| approval.approval_id == id))
 }
 
+/// Waits for an open approval that is not in `seen`, and adds it. The client has subscribed.
+pub fn next(client: &mut Client, query: &ListApprovals, seen: &mut HashSet<String>) -> Result<PendingApproval> {
+    loop {
+        // Notifications can be dropped, so they only say when to look at the list.
+        if let Some(approval) = first_unseen(client.call(query)?.approvals, seen) {
+            return Ok(approval);
+        }
+        while !matches!(client.next_event()?, Event::ApprovalRequired(_) | Event::EventsDropped { .. }) {}
+    }
+}
+
+/// It is added to `seen`, which forgets those that are no longer open.
+pub fn first_unseen(open: Vec<PendingApproval>, seen: &mut HashSet<String>) -> Option<PendingApproval> {
+    seen.retain(|id| open.iter().any(|approval| approval.approval_id == *id));
+    open.into_iter().find(|approval| seen.insert(approval.approval_id.clone()))
+}
+
 /// Gives the answer from a prompt. False if it came too late.
 pub fn give(client: &mut Client, id: &str, decision: Answer) -> Result<bool> {
     match client.call(&ResolveApproval { approval_id: id.to_owned(), decision }) {
@@ -109,15 +126,8 @@ fn wait(context: &Context, client: &mut Client, query: &ListApprovals) -> Result
     output::note("waiting for calls that need approval; Ctrl-C stops");
     let mut seen = HashSet::new();
     loop {
-        // Notifications can be dropped, so they only say when to look at the list.
-        let open = client.call(query)?.approvals;
-        seen.retain(|id| open.iter().any(|approval| approval.approval_id == *id));
-        let Some(approval) = open.iter().find(|approval| !seen.contains(&approval.approval_id)) else {
-            while !matches!(client.next_event()?, Event::ApprovalRequired(_) | Event::EventsDropped { .. }) {}
-            continue;
-        };
+        let approval = &next(client, query, &mut seen)?;
         let id = &approval.approval_id;
-        seen.insert(id.clone());
         if context.json {
             output::json(approval)?;
         } else if let Some(terminal) = Terminal::open() {

@@ -23,7 +23,7 @@ pub struct Audit {
     /// Only those of this sandbox
     #[arg(long)]
     sandbox: Option<String>,
-    /// Only one kind: command, terminal, file, apply, exit, approval, rule_removed or egress
+    /// Only one kind: command, terminal, file, apply, exit, approval, rule_removed, egress, signature or widen
     #[arg(long, value_name = "KIND", value_parser = spec::word::<AuditEvent>)]
     event: Option<AuditEvent>,
     /// Only one decision: allow, ask or deny
@@ -100,6 +100,7 @@ fn subject(entry: &AuditEntry, entries: &[AuditEntry]) -> String {
     if words.is_empty() {
         words.extend(call.method.clone().or_else(|| entry.pid.map(|pid| format!("pid {pid}"))));
     }
+    words.extend(call.key.iter().map(|key| format!("with {key}")));
     words.extend(call.args.iter().flatten().chain(&call.paths).map(|word| text::quote(word).into_owned()));
     let mut shown = text::shorten(&words.join(" "), SHOWN_CHARACTERS).into_owned();
     shown.extend(entry.denials.iter().map(|denial| format!(" (denied {})", denial.target)));

@@ -4,6 +4,7 @@
 mod answers;
 mod audit;
 mod check;
+pub mod held;
 mod prompt;
 mod rules;
 
@@ -12,6 +13,7 @@ use sandboxd_client::{Client, Error};
 use sandboxd_protocol::approval::{Answer, PendingApproval};
 use sandboxd_protocol::{ErrorKind, Method};
 
+pub use self::answers::first_unseen;
 use self::prompt::{Reply, Terminal};
 use crate::context::Context;
 

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::termios::{self, InputModes, LocalModes, OptionalActions, OutputModes, SpecialCodeIndex, Termios};
-use sandboxd_protocol::approval::{Answer, Class, PendingApproval};
+use sandboxd_protocol::approval::{Answer, CONNECT_METHOD, Class, PendingApproval};
 use sandboxd_protocol::text;
 
 use crate::output;
@@ -126,7 +126,7 @@ pub fn describe(approval: &PendingApproval) -> String {
     fields.extend(approval.sandbox_id.clone().map(|id| ("sandbox", id)));
     fields.push(("workspace", approval.workspace.clone()));
     fields.extend(approval.cwd.clone().filter(|cwd| *cwd != approval.workspace).map(|cwd| ("directory", cwd)));
-    fields.push(("command", approval.command.clone()));
+    fields.push((if approval.method == CONNECT_METHOD { "host" } else { "command" }, approval.command.clone()));
     fields.push((if approval.class == Class::Dangerous { "DANGEROUS" } else { "why" }, approval.detail.clone()));
     fields.extend(approval.remembers.iter().map(|rule| ("always", format!("would allow `{rule}` in this workspace"))));
     if approval.truncated {

@@ -11,7 +11,7 @@ use rmcp::model::{
 use rmcp::service::{PeerRequestOptions, RequestContext};
 use rmcp::{Peer, RoleServer};
 use sandboxd_client::Result;
-use sandboxd_protocol::approval::{Answer, PendingApproval};
+use sandboxd_protocol::approval::{Answer, CONNECT_METHOD, PendingApproval};
 use sandboxd_protocol::{Error, ErrorKind};
 use serde_json::json;
 
@@ -42,19 +42,10 @@ impl Approvals {
         limits: &Limits,
     ) -> Result<Option<InputRequiredResult>> {
         let id = &approval.approval_id;
-        let elicitation = context.client_capabilities().and_then(|capabilities| capabilities.elicitation);
-        if !elicitation.is_some_and(|elicitation| elicitation.supports_form()) {
-            announce(approval, context).await;
-        } else if context.protocol_version().is_none_or(|version| version.has_initialize()) {
-            self.show(approval, context.peer.clone())?;
-        } else {
-            let response = request.input_responses.as_ref().and_then(|responses| responses.get(QUESTION));
-            let Some(response) = response.filter(|_| request.request_state.as_ref() == Some(id)) else {
-                let questions = [(QUESTION.to_owned(), InputRequest::Elicitation(form(approval)?))];
-                return Ok(Some(InputRequiredResult::new(Some(questions.into()), Some(id.clone()))));
-            };
-            let answer = serde_json::from_value(response.clone()).map_or(Answer::Deny, |filled| decision(&filled));
-            self.toolbox.answer(id, answer).await?;
+        if let Some(question) = self.put(approval, context).await?
+            && !self.take_answer(id, request).await?
+        {
+            return Ok(Some(question));
         }
         tokio::select! {
             biased;
@@ -66,6 +57,34 @@ impl Approvals {
                 approval.detail
             )).into()),
         }
+    }
+
+    /// Puts the question, or returns it if the client takes one only as the result of a call.
+    pub async fn put(
+        &self,
+        approval: &PendingApproval,
+        context: &RequestContext<RoleServer>,
+    ) -> Result<Option<InputRequiredResult>> {
+        let elicitation = context.client_capabilities().and_then(|capabilities| capabilities.elicitation);
+        if !elicitation.is_some_and(|elicitation| elicitation.supports_form()) {
+            announce(approval, context).await;
+        } else if context.protocol_version().is_none_or(|version| version.has_initialize()) {
+            self.show(approval, context.peer.clone())?;
+        } else {
+            let questions = [(QUESTION.to_owned(), InputRequest::Elicitation(form(approval)?))];
+            return Ok(Some(InputRequiredResult::new(Some(questions.into()), Some(approval.approval_id.clone()))));
+        }
+        Ok(None)
+    }
+
+    /// Passes on the answer that a repeated call brings to the question `id`. False if it brings none.
+    pub async fn take_answer(&self, id: &str, request: &CallToolRequestParams) -> Result<bool> {
+        let response = request.input_responses.as_ref().and_then(|responses| responses.get(QUESTION));
+        let Some(response) = response.filter(|_| request.request_state.as_deref() == Some(id)) else {
+            return Ok(false);
+        };
+        let answer = serde_json::from_value(response.clone()).map_or(Answer::Deny, |filled| decision(&filled));
+        self.toolbox.answer(id, answer).await.map(|()| true)
     }
 
     /// Opens a form that stays until the approval is settled, even if the call has had to return by then.
@@ -108,7 +127,8 @@ async fn announce(approval: &PendingApproval, context: &RequestContext<RoleServe
 
 /// The daemon has escaped the approval's text, so nothing in it can pass for a line of ours.
 fn form(approval: &PendingApproval) -> serde_json::Result<ElicitRequest> {
-    let mut lines = vec![format!("Allow this in the sandbox on {}?", approval.workspace), approval.command.clone()];
+    let what = if approval.method == CONNECT_METHOD { "a connection to this host from" } else { "this in" };
+    let mut lines = vec![format!("Allow {what} the sandbox on {}?", approval.workspace), approval.command.clone()];
     lines.extend(approval.cwd.iter().map(|cwd| format!("Directory: {cwd}")));
     lines.extend(approval.env.iter().map(|variable| format!("Variable: {variable}")));
     lines.extend(approval.input.iter().map(|input| format!("Input: {input}")));

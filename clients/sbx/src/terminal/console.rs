@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use rustix::termios::{self, OptionalActions, Termios};
 use sandboxd_protocol::terminals::{MOST_COLS, MOST_ROWS};
+use sandboxd_protocol::text;
 
 use super::modes::Modes;
 use crate::output;
@@ -55,15 +56,31 @@ pub fn show(bytes: &[u8]) -> io::Result<()> {
 }
 
 /// Restores the terminal while `pause` runs, and shows no output meanwhile.
-pub fn while_restored(pause: impl FnOnce()) -> Result<()> {
+pub fn while_restored<T>(pause: impl FnOnce() -> T) -> Result<T> {
     let mut modes = MODES.try_lock_for(STUCK_OUTPUT_TIMEOUT);
     let mut modes = modes.as_deref_mut().and_then(Option::as_mut);
     modes.iter_mut().for_each(|modes| write(&modes.undo()));
     leave_raw_mode();
-    pause();
+    let result = pause();
     enter_raw_mode()?;
     modes.iter().for_each(|modes| write(&modes.redo()));
-    Ok(())
+    Ok(result)
+}
+
+/// Whether a sandboxed program has the terminal.
+pub fn is_taken() -> bool {
+    SAVED.lock().is_some()
+}
+
+/// If a program fills the screen, rings the bell and writes over its top line, until the program draws that again.
+pub fn announce_over_full_screen(line: &str) -> bool {
+    let modes = MODES.lock();
+    let is_full_screen = modes.as_ref().is_some_and(Modes::is_full_screen);
+    if is_full_screen {
+        let line = text::escape(line);
+        write(&format!("\x18\x07\x1b7\x1b[H\x1b[0;7m{line}\x1b[0m\x1b[K\x1b8"));
+    }
+    is_full_screen
 }
 
 /// Restores the terminal for good. Any thread may call it, and more than once.

@@ -1,6 +1,6 @@
 //! `sbx shell`, `attach` and `shells`, and the terminal that `sbx run` and `exec` can take.
 
-mod console;
+pub mod console;
 mod detach_key;
 mod modes;
 mod session;
@@ -20,6 +20,7 @@ use sandboxd_protocol::{ErrorKind, Seconds, text};
 use self::detach_key::DetachKey;
 use self::session::Ending;
 pub use self::session::Role;
+use crate::approval::held::Questions;
 use crate::context::Context;
 use crate::inherit::{Inherited, resources};
 use crate::relay::Sink;
@@ -204,7 +205,7 @@ impl TerminalArgs {
         };
         let attached = start(&mut client, attach)?;
         let mut sink = if context.json { Sink::buffers() } else { Sink::Streams };
-        match session::drive(client, role, key, &mut sink, &mut inherited)? {
+        match session::drive(client, (role, key), Questions::of(context, &attached)?, &mut sink, &mut inherited)? {
             Ending::Exited(outcome, code) => {
                 inherited.complaints.explain(&outcome);
                 run_result::report(context, attached, *outcome, sink).map(|()| code)
@@ -294,7 +295,8 @@ fn attach_as(context: &Context, session: &str, role: Role, key: DetachKey) -> Re
         // The redraw would wipe what is on the screen, so that goes into the scrollback.
         output::print("\n".repeat(rows.into()))?;
     }
-    match session::drive(client, role, key, &mut Sink::Streams, &mut Inherited::default())? {
+    let questions = Questions::of(context, &attached)?;
+    match session::drive(client, (role, key), questions, &mut Sink::Streams, &mut Inherited::default())? {
         Ending::Exited(outcome, code) => {
             output::explain(&outcome);
             Ok(code)

@@ -69,6 +69,10 @@ impl Modes {
         self.changes.settings.values().rev().map(String::as_str).collect()
     }
 
+    pub fn is_full_screen(&self) -> bool {
+        ALTERNATE_SCREENS.iter().any(|mode| self.changes.settings.contains_key(&Setting::Private(*mode)))
+    }
+
     /// Whether a message would start in the middle of a line.
     pub fn is_mid_line(&self) -> bool {
         self.changes.is_mid_line

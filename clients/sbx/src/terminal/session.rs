@@ -21,6 +21,7 @@ use sandboxd_protocol::stream::{Down, INPUT_WINDOW, Up};
 
 use super::console::{self, Console};
 use super::detach_key::{DetachKey, Finder};
+use crate::approval::held::{self, Questions};
 use crate::inherit::{Inherited, job};
 use crate::interrupt::{self, Watch};
 use crate::relay::Sink;
@@ -73,7 +74,13 @@ struct Keyboard<'a> {
 
 /// Relays until the program ends or the person detaches. It leaves the signal mask as it was, and no thread behind
 /// but those that read relayed descriptors.
-pub fn drive(client: Client, role: Role, key: DetachKey, sink: &mut Sink, inherited: &mut Inherited) -> Result<Ending> {
+pub fn drive(
+    client: Client,
+    (role, key): (Role, DetachKey),
+    questions: Questions,
+    sink: &mut Sink,
+    inherited: &mut Inherited,
+) -> Result<Ending> {
     let socket = client.stream().try_clone()?;
     let (mut reader, writer) = client.into_frames()?;
     let shared = &Shared {
@@ -91,8 +98,10 @@ pub fn drive(client: Client, role: Role, key: DetachKey, sink: &mut Sink, inheri
     let mask = handled.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     let ending = std::thread::scope(|scope| {
         let console = matches!(sink, Sink::Streams).then(Console::take).transpose()?;
+        let asking = questions.start()?;
         std::thread::Builder::new().spawn_scoped(scope, || keyboard.run(&signals))?;
         let ending = show_output(&mut reader, shared, role, sink, inherited);
+        drop(asking);
         shared.is_over.store(true, SeqCst);
         shared.wake();
         let has_message = match &ending {
@@ -186,7 +195,7 @@ impl Keyboard<'_> {
             }
             if let Some(signal) = signals.read_signal().ok().flatten() {
                 self.on_signal(&signal);
-            } else if is_typed {
+            } else if let Some(_turn) = is_typed.then(held::turn_to_read).flatten() {
                 let mut typed = [0; READ_BYTES];
                 match rustix::io::read(&stdin, &mut typed) {
                     Err(Errno::AGAIN | Errno::INTR) => {}

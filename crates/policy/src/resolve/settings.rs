@@ -27,6 +27,7 @@ impl Resolver<'_> {
             variables: &self.caller.variables,
             git_dir: self.resolved.repository.git_dir.as_deref(),
             prefixes,
+            has_ssh_agent: self.profile.has_ssh_agent(),
             is_shown: &|path| view.is_from_host(path) && paths::open(path).is_ok_and(|it| view.is_from_host(&it.path)),
             read: &|path| self.read_source(path, &hidden),
         });

@@ -6,11 +6,13 @@ mod document;
 mod harmless;
 mod includes;
 pub mod repository;
+mod signing;
 mod syntax;
 
 use std::path::{Path, PathBuf};
 
 use self::includes::{Config, Loaded, Loader};
+use self::signing::Signing;
 use self::syntax::Section;
 use crate::caller::Caller;
 use crate::collector::{Collector, Origin};
@@ -27,14 +29,20 @@ pub fn copy(collector: &mut Collector<'_>) {
         None => vec![(table::on_host(caller, &in_config_dir), in_config_dir), (in_home.clone(), in_home)],
     };
     let mut copier = Copier { collector, copies: 0 };
-    let mut signs = None;
+    let (mut signing, mut last_copy) = (Signing::default(), None);
     for (source, at) in files {
         if let Some(loaded) = Loader::default().load(copier.collector, source) {
-            signs = copier.file(loaded, at).or(signs);
+            signing.extend(copier.file(loaded, at.clone()));
+            last_copy = Some(at);
         }
     }
-    signs = copier.variables().or(signs);
-    collector.settings.signs_commits = signs.unwrap_or(false);
+    signing.extend(copier.variables());
+    let through_agent = signing.through_agent(collector);
+    let last_copy = collector.settings.files.iter_mut().find(|file| Some(&file.at) == last_copy.as_ref());
+    match last_copy.zip(through_agent) {
+        Some((file, text)) => file.content.get_or_insert_default().push_str(&text),
+        None => collector.settings.signs_commits = signing.signs_commits(),
+    }
 }
 
 struct Copier<'a, 'b> {
@@ -47,28 +55,27 @@ struct Copier<'a, 'b> {
 struct Filtered {
     sections: Vec<Section>,
     filter: Filter<'static>,
-    /// The last value of `commit.gpgSign` in it or in an include that applies to the workspace.
-    signs: Option<bool>,
+    signing: Signing,
 }
 
 impl Copier<'_, '_> {
-    /// Copies a file and its includes, and gives [`Filtered::signs`].
-    fn file(&mut self, Loaded { source, config }: Loaded, at: PathBuf) -> Option<bool> {
+    /// Copies a file and its includes.
+    fn file(&mut self, Loaded { source, config }: Loaded, at: PathBuf) -> Signing {
         let config = match config {
             Ok(config) => config,
             Err(reason) => {
                 self.collector.refuse(source, at, &reason);
-                return None;
+                return Signing::default();
             }
         };
         let is_trusted = config.is_trusted;
-        let Filtered { sections, filter, signs } = self.filter(config, &source);
+        let Filtered { sections, filter, signing } = self.filter(config, &source);
         self.collector.add(Origin { source, at, is_trusted }, syntax::write(&sections), filter);
-        signs
+        signing
     }
 
     /// The settings in variables stay in variables, since those outrank a repository's own configuration.
-    fn variables(&mut self) -> Option<bool> {
+    fn variables(&mut self) -> Signing {
         let sections = sections_in_variables(self.collector.caller);
         let root = Path::new("/");
         let included = Loader::default().follow(self.collector, &sections, root).unwrap_or_else(|reason| {
@@ -89,12 +96,12 @@ impl Copier<'_, '_> {
             variables.push(("GIT_CONFIG_COUNT".to_owned(), (variables.len() / 2).to_string()));
             self.collector.set_variables(variables);
         }
-        kept.signs
+        kept.signing
     }
 
     fn filter(&mut self, Config { sections, is_trusted, mut included }: Config, source: &Path) -> Filtered {
         let caller = self.collector.caller;
-        let mut kept = Filtered { sections: Vec::new(), filter: Filter::new(&TABLE.git), signs: None };
+        let mut kept = Filtered { sections: Vec::new(), filter: Filter::new(&TABLE.git), signing: Signing::default() };
         for (outer, section) in sections.iter().enumerate() {
             let Some(mut copy) = header_inside(section, source.parent().unwrap_or(source)) else {
                 section.entries.iter().for_each(|(key, _)| kept.filter.leave_out(filter::label(&section.name_of(key))));
@@ -105,9 +112,7 @@ impl Copier<'_, '_> {
             }
             for (inner, (key, value)) in section.entries.iter().enumerate() {
                 if !section.is_include(key) {
-                    if section.name == "commit" && section.subsection.is_none() && key.eq_ignore_ascii_case("gpgsign") {
-                        kept.signs = Some(value.as_deref().is_none_or(is_true));
-                    }
+                    kept.signing.note(&section.name_of(key), value.as_deref().unwrap_or("true"));
                     if let Some(cleaned) = kept.filter.setting(&copy.name_of(key), value.as_deref().unwrap_or("true")) {
                         copy.entries.push((key.clone(), value.is_some().then_some(cleaned)));
                     }
@@ -116,7 +121,8 @@ impl Copier<'_, '_> {
                     let at = caller.home.join(format!(".config/git/included/{}", self.copies));
                     copy.entries.push((key.clone(), Some(at.to_string_lossy().into_owned())));
                     let applies = copy.subsection.as_deref().is_none_or(|it| includes::may_hold(it, caller));
-                    kept.signs = self.file(loaded, at).filter(|_| applies).or(kept.signs);
+                    let signing = self.file(loaded, at);
+                    kept.signing.extend(if applies { signing } else { Signing::default() });
                 } else if !is_trusted {
                     kept.filter.leave_out(filter::label(&section.name_of(key)));
                     self.collector.warn_of_distrust(source);
@@ -147,9 +153,4 @@ fn sections_in_variables(caller: &Caller<'_>) -> Vec<Section> {
         Some(Section { entries: vec![(key.to_owned(), Some(value.clone()))], ..Section::new(header) })
     };
     (0..count).map_while(section).collect()
-}
-
-fn is_true(value: &str) -> bool {
-    ["true", "yes", "on"].iter().any(|word| value.eq_ignore_ascii_case(word))
-        || value.parse().is_ok_and(|n: i64| n != 0)
 }

@@ -54,6 +54,7 @@ impl Home {
             variables: &self.variables,
             git_dir: Some(&git_dir),
             prefixes: &[],
+            has_ssh_agent: false,
             is_shown: &|_| false,
             read: &read,
         };
@@ -89,6 +90,7 @@ fn an_empty_home_costs_few_opens_and_gives_nothing() {
         variables: &BTreeMap::new(),
         git_dir: None,
         prefixes: &[],
+        has_ssh_agent: false,
         is_shown: &|_| false,
         read: &read,
     };

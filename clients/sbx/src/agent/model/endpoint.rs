@@ -1,6 +1,7 @@
 //! Which server, model and key to use, from the flags and the providers' usual variables.
 
 use anyhow::{Context, Result, bail, ensure};
+use sandboxd_protocol::secrets::SecretValue;
 use sandboxd_protocol::spec::Spec;
 use serde_json::{Map, Value};
 use ureq::http::Uri;
@@ -141,6 +142,9 @@ impl Endpoint {
         }
         let is_key =
             |name: &str| name == ANTHROPIC_TOKEN || PROVIDERS.iter().any(|known| known.variable("API_KEY") == name);
+        // With `--secret` it is the user's choice that commands can use it.
+        let named = spec.secrets.keys().filter_map(|name| Some((name.clone(), SecretValue(std::env::var(name).ok()?))));
+        spec.secret_values.extend(Vec::from_iter(named));
         spec.caller_env.iter_mut().for_each(|all| all.retain(|name, value| !is_key(name) && !holds_key(value)));
         Ok(())
     }

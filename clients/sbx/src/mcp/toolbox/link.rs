@@ -29,7 +29,7 @@ pub struct Link {
     lines: mpsc::UnboundedSender<Vec<u8>>,
     waiting: Arc<Waiting>,
     last_id: AtomicU64,
-    approvals_answered: watch::Receiver<()>,
+    approvals_changed: watch::Receiver<()>,
     /// Whatever carries the connection lives as long as this does.
     _client: Client,
 }
@@ -48,9 +48,9 @@ impl Link {
             {}
         });
         let waiting = Arc::new(Mutex::new(Some(HashMap::new())));
-        let (answered, approvals_answered) = watch::channel(());
-        tokio::spawn(receive(reader, waiting.clone(), answered));
-        Ok(Self { lines, waiting, last_id: AtomicU64::new(0), approvals_answered, _client: client })
+        let (changed, approvals_changed) = watch::channel(());
+        tokio::spawn(receive(reader, waiting.clone(), changed));
+        Ok(Self { lines, waiting, last_id: AtomicU64::new(0), approvals_changed, _client: client })
     }
 
     pub async fn call<M: Method>(&self, request: &M) -> Result<M::Output> {
@@ -76,9 +76,9 @@ impl Link {
         Ok(serde_json::from_str(answer.map_err(|_| Error::Lost)??.get())?)
     }
 
-    /// Changes whenever a subscribed connection hears that an approval was answered.
-    pub fn approvals_answered(&self) -> watch::Receiver<()> {
-        self.approvals_answered.clone()
+    /// Changes whenever a subscribed connection hears that an approval was asked for or answered.
+    pub fn approvals_changed(&self) -> watch::Receiver<()> {
+        self.approvals_changed.clone()
     }
 
     fn send(&self, method: &str, params: &impl Serialize) -> Result<(u64, oneshot::Receiver<Answer>)> {
@@ -95,7 +95,7 @@ impl Link {
     }
 }
 
-async fn receive(reader: OwnedReadHalf, waiting: Arc<Waiting>, answered: watch::Sender<()>) {
+async fn receive(reader: OwnedReadHalf, waiting: Arc<Waiting>, changed: watch::Sender<()>) {
     let mut lines = BufReader::new(reader).split(b'\n');
     while let Ok(Some(line)) = lines.next_segment().await {
         match Incoming::parse(&line) {
@@ -106,7 +106,11 @@ async fn receive(reader: OwnedReadHalf, waiting: Arc<Waiting>, answered: watch::
                     let _ = caller.send(answer);
                 }
             }
-            Ok(Incoming::Event(event)) if matches!(*event, Event::ApprovalResolved { .. }) => answered.send_replace(()),
+            Ok(Incoming::Event(event))
+                if matches!(*event, Event::ApprovalRequired(_) | Event::ApprovalResolved { .. }) =>
+            {
+                changed.send_replace(())
+            }
             Ok(_) => {}
             Err(_) => break,
         }

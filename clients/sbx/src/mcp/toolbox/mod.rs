@@ -9,13 +9,13 @@ mod compact;
 mod link;
 mod wait;
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::time::Duration;
 
 use anyhow::{Context as _, ensure};
 use parking_lot::Mutex;
 use sandboxd_client::{Error, Result};
-use sandboxd_protocol::approval::{Answer, ListApprovals, Mode, PendingApproval, ResolveApproval};
+use sandboxd_protocol::approval::{Answer, CONNECT_METHOD, ListApprovals, Mode, PendingApproval, ResolveApproval};
 use sandboxd_protocol::connection::Subscribe;
 use sandboxd_protocol::network::ListLearnedHosts;
 use sandboxd_protocol::project::{ChosenProfile, WhichProfile};
@@ -29,8 +29,8 @@ pub use self::compact::add_note;
 use self::link::Link;
 pub use self::wait::{Limits, cancelled};
 use crate::context::Context;
-use crate::output;
 use crate::spec::SpecArgs;
+use crate::{approval, output};
 
 /// Room for a result's fixed fields and notes, and some output.
 const SMALLEST_RESULT: usize = 2000;
@@ -58,6 +58,8 @@ pub struct Toolbox {
     cwd: Option<String>,
     allowed_hosts: Vec<String>,
     asked: Mutex<VecDeque<Asked>>,
+    /// The approvals of held connections that have been put to the person.
+    held: Mutex<HashSet<String>>,
 }
 
 /// How a model's call went, if it was not an error.
@@ -98,8 +100,9 @@ impl Toolbox {
             for_person: link(for_person)?,
             result_bytes: args.result_bytes,
             cwd,
-            allowed_hosts: profile.network.allow,
+            allowed_hosts: profile.secrets.into_values().flat_map(|it| it.hosts).chain(profile.network.allow).collect(),
             asked: Mutex::default(),
+            held: Mutex::default(),
         })
     }
 
@@ -110,6 +113,10 @@ impl Toolbox {
             NetworkMode::Allowlist if self.allowed_hosts.is_empty() => "The network is filtered.".to_owned(),
             NetworkMode::Allowlist => format!("These hosts can be reached: {}.", self.allowed_hosts.join(", ")),
             NetworkMode::Host => "The network is the host's.".to_owned(),
+        };
+        let network = match self.sandbox.enforced.secrets.as_slice() {
+            [] => network,
+            names => format!("{network} Use ${} in request headers as you would the real key.", names.join(" and $")),
         };
         let start = self.cwd.as_ref().map(|cwd| format!(" Commands start in {cwd}.")).unwrap_or_default();
         format!(
@@ -175,11 +182,27 @@ impl Toolbox {
 
     /// Returns once an approval has been answered, from anywhere, or has expired.
     pub async fn settled(&self, approval_id: &str) -> Result<()> {
-        let mut answered = self.for_person.approvals_answered();
+        let mut changes = self.for_person.approvals_changed();
         while self.pending(approval_id).await?.is_some() {
-            let _ = tokio::time::timeout(EXPIRY_CHECK, answered.changed()).await;
+            let _ = tokio::time::timeout(EXPIRY_CHECK, changes.changed()).await;
         }
         Ok(())
+    }
+
+    /// Waits for a connection that `--ask` holds, and that has not been returned before.
+    pub async fn next_held(&self) -> Result<PendingApproval> {
+        if !self.sandbox.enforced.ask {
+            return std::future::pending().await;
+        }
+        let mut changes = self.for_person.approvals_changed();
+        loop {
+            let mut open = self.open_approvals().await?;
+            open.retain(|approval| approval.method == CONNECT_METHOD);
+            if let Some(approval) = approval::first_unseen(open, &mut self.held.lock()) {
+                return Ok(approval);
+            }
+            let _ = tokio::time::timeout(EXPIRY_CHECK, changes.changed()).await;
+        }
     }
 
     /// Ends the sandbox, and says what a person should know of it.
@@ -202,9 +225,12 @@ impl Toolbox {
     }
 
     async fn pending(&self, approval_id: &str) -> Result<Option<PendingApproval>> {
+        Ok(self.open_approvals().await?.into_iter().find(|approval| approval.approval_id == approval_id))
+    }
+
+    async fn open_approvals(&self) -> Result<Vec<PendingApproval>> {
         let request = ListApprovals { sandbox_id: Some(self.sandbox.sandbox_id.clone()) };
-        let approvals = self.for_person.call(&request).await?.approvals;
-        Ok(approvals.into_iter().find(|approval| approval.approval_id == approval_id))
+        Ok(self.for_person.call(&request).await?.approvals)
     }
 }
 

@@ -168,7 +168,9 @@ fn not_permitted(line: &str) -> Option<Denial> {
 }
 
 fn no_signing_key() -> Denial {
-    let hint = "your key stays outside the sandbox; commit with --no-gpg-sign, and sign on the host".to_owned();
+    let hint = "your key stays outside the sandbox; --ssh-agent lets it sign with an SSH key that your agent has, \
+        or commit with --no-gpg-sign and sign on the host"
+        .to_owned();
     Denial { kind: DenialKind::File, target: "signing".to_owned(), hint }
 }
 
