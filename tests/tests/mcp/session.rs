@@ -22,13 +22,17 @@ impl Session {
         Self::with_capabilities(world, flags, json!({}))
     }
 
-    pub fn with_capabilities(world: &World, flags: &[&str], capabilities: Value) -> Self {
+    pub fn without_handshake(world: &World, flags: &[&str]) -> Self {
         let (ours, theirs) = UnixStream::pair().unwrap();
         ours.set_read_timeout(Some(PATIENCE)).unwrap();
         let end = || OwnedFd::from(theirs.try_clone().unwrap());
         let server = world.sbx(&["mcp"]).args(flags).stdin(end()).stdout(end()).stderr(Stdio::piped()).spawn().unwrap();
         drop(theirs);
-        let mut session = Self { stream: BufReader::new(ours), server, last_id: 0, inbox: Vec::new() };
+        Self { stream: BufReader::new(ours), server, last_id: 0, inbox: Vec::new() }
+    }
+
+    pub fn with_capabilities(world: &World, flags: &[&str], capabilities: Value) -> Self {
+        let mut session = Self::without_handshake(world, flags);
         let client = json!({ "name": "test", "version": "1" });
         let params = json!({ "protocolVersion": "2025-06-18", "capabilities": capabilities, "clientInfo": client });
         let id = session.request("initialize", params);

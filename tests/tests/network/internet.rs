@@ -47,6 +47,13 @@ impl Internet {
 
     /// Also serves `top/site` on ports 80 and 443 of every address. The workspace has the authority as `ca.pem`.
     pub fn with_web(mode: Mode) -> Self {
+        let mut command = Command::new("/usr/bin/python3");
+        command.args(["-c", include_str!("web.py")]);
+        Self::with_server(mode, command)
+    }
+
+    /// The server finds its certificates in its directory, and says when it is ready.
+    pub fn with_server(mode: Mode, mut command: Command) -> Self {
         let mut internet = Self::new(mode);
         let world = &internet.world;
         world.write("site/hello", "hello\n");
@@ -54,11 +61,10 @@ impl Internet {
             "new='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2'
              $new -subj /CN=authority -keyout ../ca.key -out ca.pem -addext keyUsage=keyCertSign
              $new -subj /CN=server -keyout ../server.key -out ../server.pem -CA ca.pem -CAkey ../ca.key \
-                 -addext basicConstraints=CA:false -addext subjectAltName=DNS:web.test,DNS:other.test",
+                 -addext basicConstraints=CA:false -addext subjectAltName=DNS:web.test,DNS:other.test
+             $new -subj /CN=impostor -keyout ../impostor.key -out ../impostor.pem -addext subjectAltName=DNS:web.test",
         );
-        let mut command = Command::new("/usr/bin/python3");
-        command.args(["-c", include_str!("web.py")]).current_dir(&world.top);
-        let mut web = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut web = command.current_dir(&world.top).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         assert_eq!(read_line(web.stdout.take().unwrap()), "ready\n");
         internet.web = Some(web);
         internet

@@ -11,10 +11,10 @@ use crate::internet::{Internet, PUBLIC, assert_denied, output, read_line, serve}
 
 in_every_mode!(the_proxy_carries_all_but_pinned_and_exempt_names, a_proxy_that_refuses_is_not_gone_round);
 
-const PROXY: &str = "http://me:secret@127.0.0.1:3128";
+pub const PROXY: &str = "http://me:secret@127.0.0.1:3128";
 
 /// Tunnels to the test's web server, whatever host is asked for. Yields each `HOST:PORT`.
-fn start_proxy() -> Receiver<String> {
+pub fn start_proxy() -> Receiver<String> {
     let (sender, asked) = mpsc::channel();
     serve("127.0.0.1:3128", move |mut client| {
         let head: Vec<String> =
