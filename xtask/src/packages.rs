@@ -60,6 +60,8 @@ pub const DIST: &[&str] = &["dpkg-dev", "git", "help2man"];
 /// What the guest runs from this machine's `/usr`, and what makes its disk.
 pub const VM: &[&str] = &["e2fsprogs", "systemd"];
 
+pub const LINT: &[&str] = &["git", "golang-go"];
+
 pub const PYTHON: &[&str] = &["python3-venv"];
 
 pub fn install(lists: &[&[&str]]) -> Result<()> {

@@ -19,7 +19,7 @@ use url::{Position, Url};
 
 use crate::host::{Host, Target, shown};
 use crate::messages::Response;
-use crate::refusal::Failure;
+use crate::refusal::{Failure, denial};
 use crate::report::Tally;
 use crate::shared::Shared;
 use crate::upstream::basic_authorization;
@@ -79,6 +79,10 @@ async fn get(shared: &Shared, url: &Url, max_bytes: usize) -> Result<Answer> {
     let word = url.host_str().unwrap_or_default();
     let host = Host::parse(word).map_err(|why| Error::invalid(format!("`{}` is not a host: {why}", shown(word))))?;
     let target = Target { host, port: url.port_or_known_default().unwrap_or_default() };
+    let path =
+        shared.secrets.admit(&target, "GET", url.path()).map_err(|hint| denied(shared, denial(&target, hint)))?;
+    let url = &mut url.clone();
+    url.set_path(&path);
     let _slot = shared.admit(&target).map_err(|refusal| Error::limit(refusal.hint))?;
     let (stream, tally) = if target.host.is_loopback() && !shared.rules().is_unrestricted() {
         (connect_inside(shared, &target).await?, None)

@@ -171,7 +171,8 @@ impl SecretValues {
         Some(first)
     }
 
-    fn found_in(&self, bytes: &[u8]) -> Option<&str> {
+    /// The name of one that `bytes` holds.
+    pub fn found_in(&self, bytes: &[u8]) -> Option<&str> {
         self.distinct().find(|(_, value)| memchr::memmem::find(bytes, value.as_bytes()).is_some()).map(|(name, _)| name)
     }
 

@@ -21,7 +21,6 @@ import (
 	"os"
 	"strconv"
 	"strings"
-	"time"
 )
 
 var released = make(chan bool)
@@ -101,8 +100,6 @@ func answer(w http.ResponseWriter, r *http.Request) {
 		for _, one := range compressed(query, "<"+key+">\n") {
 			send(w, []byte{one})
 		}
-	case "/ranged":
-		http.ServeContent(w, r, "", time.Time{}, strings.NewReader("<"+key+">"))
 	case "/redirect":
 		http.Redirect(w, r, query, http.StatusTemporaryRedirect)
 	case "/events":

@@ -99,10 +99,12 @@ fn no_echo_gets_in(mode: Mode) {
         let unreadable = wire.run(&format!("{CURL} -f {origin}/compressed?br"));
         assert!(unreadable["stdout"] == "" && denials(&unreadable)[0].1.contains("`br`"), "{unreadable:#}");
     }
-    let in_status = format!("{CURL} -i --http1.1 'https://web.test:8443/raw?HTTP/1.0+200+KEY%0D%0A%0D%0A<KEY>'");
-    assert_eq!(output(wire.run(&in_status)).lines().collect::<Vec<_>>().first(), Some(&"HTTP/1.1 200 OK"));
-    let fetched = wire.call("fetch_url", json!({ "url": format!("https://web.test/raw?{PLACEHOLDER}") }));
-    assert!(!fetched.to_string().contains(KEY));
+    let in_status = format!("{CURL} -i --http1.1 'https://web.test:8443/raw?HTTP/1.0+200+KEY%0D%0A%0D%0AKEY'");
+    assert_eq!(output(wire.run(&in_status)).lines().next(), Some("HTTP/1.1 200 OK"));
+    // A server can also keep the key, and show it to a request that has none.
+    internet.world.write("site/kept", KEY);
+    assert_eq!(output(wire.run("curl -sS https://web.test/kept")), masked());
+    assert_eq!(wire.call("fetch_url", json!({ "url": "https://web.test/kept" }))["body"], masked());
 }
 
 fn the_value_is_nowhere_inside_and_nowhere_on_disk(mode: Mode) {
@@ -118,6 +120,10 @@ fn the_value_is_nowhere_inside_and_nowhere_on_disk(mode: Mode) {
     assert!(found.stdout.contains(&format!("Bearer {PLACEHOLDER}")) && !found.stdout.contains(KEY), "{found:#?}");
     assert!(found.stderr.contains("held the value of the secret KEY"), "{found:#?}");
     assert_eq!(internet.times_the_key_was_seen(), 1);
+    let mut wire = world.connect();
+    let session = wire.call("open_shell", json!({ "sandbox_id": "box" }))["session_id"].take();
+    let typed = wire.refusal("shell_exec", json!({ "session_id": session, "command": format!("echo {KEY}") }));
+    assert!(typed.message.contains("write $KEY"), "{typed}");
 
     let shown = world.on_host("sbx ls --json; sbx ps --all --json; sbx audit --json; cat ../cast");
     assert!(shown.contains(r#""KEY""#) && shown.contains(PLACEHOLDER) && !shown.contains(KEY), "{shown}");
@@ -170,7 +176,7 @@ fn a_bad_stream_ends_its_own_connection_alone() {
     let internet = Internet::with_api(Mode::User);
     let mut wire = internet.with_secret(json!({ "hosts": ["web.test", "web.test:8443"] }));
     let script = r#"
-import http.client, ssl
+import contextlib, http.client, ssl
 context = ssl.create_default_context()
 def secure(port): return context.wrap_socket(connect("web.test", port), server_hostname="web.test")
 def rest(link):
@@ -184,10 +190,10 @@ assert is_served()
 unread, slow = secure(443), secure(443)
 unread.sendall(b"GET /endless HTTP/1.1\r\nHost: web.test\r\n\r\n")
 slow.sendall(b"GET /hel")
-for request in [b"\0\1\2\r\n\r\n", b"GET / HTTP/1.1\r\nA: " + b"x" * 70000 + b"\r\n\r\n",
+for request in [b"\0\1\2\r\n\r\n", b"GET / HTTP/1.1\r\nA: " + b"x" * 700000 + b"\r\n\r\n",
         b"POST / HTTP/1.1\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\nab"]:
     link = secure(443)
-    link.sendall(request)
+    with contextlib.suppress(OSError): link.sendall(request)
     assert b" 200 " not in rest(link) and is_served()
 for answer in ["garbage%0D%0A%0D%0A", "HTTP/1.1+200+OK%0D%0AA:+LONG%0D%0A%0D%0A", "HTTP/1.1+101+A%0D%0A%0D%0Araw",
         "HTTP/1.1+200+OK%0D%0AContent-Encoding:+gzip%0D%0A%0D%0Araw+and+not+gzip"]:

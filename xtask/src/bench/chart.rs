@@ -30,7 +30,7 @@ fn bar(row: &Row) -> Option<String> {
     let (bound, arrow) = match row.target? {
         Target::AtMost(bound) => (bound, ""),
         Target::AtLeast(bound) => (bound, " ↑"),
-        Target::Under(_) => return None,
+        Target::Under(_) | Target::Within(_) => return None,
     };
     let ratio = row.ratio()?;
     let label = format!("{} / {}{arrow}", row.work, row.beside.as_ref()?.0);

@@ -19,6 +19,7 @@ mod pipe;
 mod report;
 mod sampling;
 mod scale;
+mod secrets;
 mod setting;
 mod start;
 mod terminal;
@@ -35,7 +36,7 @@ use crate::{compile, packages};
 
 type Group = fn(&Setting) -> Result<Vec<Row>>;
 
-const GROUPS: [(&str, Group); 16] = [
+const GROUPS: [(&str, Group); 17] = [
     ("start", start::run),
     ("git", git::run),
     ("command", command::run),
@@ -50,6 +51,7 @@ const GROUPS: [(&str, Group); 16] = [
     ("scale", scale::run),
     ("isolation", isolation::run),
     ("network", network::run),
+    ("secrets", secrets::run),
     ("changes", changes::run),
     ("approval", approval::run),
 ];

@@ -25,6 +25,8 @@ pub enum Target {
     AtLeast(f64),
     /// Of our median, in the row's unit.
     Under(f64),
+    /// Of our median less theirs, in the row's unit.
+    Within(f64),
 }
 
 impl Row {
@@ -49,6 +51,7 @@ impl Row {
             Target::AtMost(bound) => self.ratio()? <= bound,
             Target::AtLeast(bound) => self.ratio()? >= bound,
             Target::Under(bound) => self.ours.median() < bound,
+            Target::Within(bound) => self.ours.median() - self.beside.as_ref()?.1.median() <= bound,
         })
     }
 
@@ -61,6 +64,7 @@ impl Row {
             Target::AtMost(bound) => format!("≤ {bound}×"),
             Target::AtLeast(bound) => format!("≥ {bound}×"),
             Target::Under(bound) => format!("< {bound} {}", self.unit),
+            Target::Within(bound) => format!("≤ +{bound} {}", self.unit),
         });
         [
             self.work.clone(),

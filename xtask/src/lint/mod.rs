@@ -26,15 +26,28 @@ pub fn run(options: &Options) -> Result<()> {
     if options.structure {
         return Ok(());
     }
-    packages::install(&[packages::BUILD])?;
+    packages::install(&[packages::BUILD, packages::LINT])?;
     workspace::cargo().args(["fmt", "--all", "--check"]).run()?;
     workspace::cargo().args(["clippy", "--locked", "--workspace", "--all-targets", "--", "--deny=warnings"]).run()?;
     docs::run(&docs::Options { check: true })?;
     let ruff = python::tools()?.join("ruff");
+    let scripts = tracked("*.py")?;
     for check in [&["check"][..], &["format", "--check"]] {
-        Command::new(&ruff).args(check).arg("--no-cache").current_dir(python::client_dir()).run()?;
+        let mut ruff = Command::new(&ruff);
+        ruff.args(check).args(["--no-cache", "--config", "pyproject.toml"]).current_dir(python::client_dir());
+        ruff.args(&scripts).run()?;
+    }
+    for program in tracked("*.go")? {
+        let changes = Command::new("gofmt").arg("-d").arg(&program).read()?;
+        ensure!(changes.is_empty(), "run `gofmt -w`:\n{changes}");
+        Command::new("go").arg("vet").arg(&program).run()?;
     }
     check_dependencies()
+}
+
+fn tracked(pattern: &str) -> Result<Vec<PathBuf>> {
+    let listed = Command::new("git").args(["ls-files", pattern]).current_dir(workspace::root()).read()?;
+    Ok(listed.lines().map(|path| workspace::root().join(path)).collect())
 }
 
 fn check_structure() -> Result<()> {

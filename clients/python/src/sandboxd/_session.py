@@ -114,7 +114,9 @@ class Session:
                 return await self._attend(method, params)
             except SecretRequiredError:
                 # A stored sandbox has been idle for so long that it has stopped.
-                self._description = _with_secrets(self._link(), "use_sandbox", {"sandbox_id": self.description["sandbox_id"]})
+                self._description = _with_secrets(
+                    self._link(), "use_sandbox", {"sandbox_id": self.description["sandbox_id"]}
+                )
                 return await self.call(method, **params)
             except ApprovalRequiredError as required:
                 if not self._on_approval:
@@ -150,8 +152,12 @@ class Session:
         answer = self._submit(method, params)
         awaited = None if self.is_blocking else asyncio.wrap_future(answer)
         try:
-            while not (await asyncio.wait([awaited], timeout=HELD_SECONDS) if awaited else wait([answer], HELD_SECONDS))[0]:
-                pending = (await self.request("list_approvals", {"sandbox_id": self.description["sandbox_id"]}))["approvals"]
+            while not (
+                await asyncio.wait([awaited], timeout=HELD_SECONDS) if awaited else wait([answer], HELD_SECONDS)
+            )[0]:
+                pending = (await self.request("list_approvals", {"sandbox_id": self.description["sandbox_id"]}))[
+                    "approvals"
+                ]
                 held = [entry["approval_id"] for entry in pending if entry["method"] == "connect"]
                 for approval_id in self._held.keys() - held:
                     self._held.pop(approval_id, None)

@@ -47,6 +47,10 @@ impl Exchange {
         &self.server.shared
     }
 
+    pub fn deny(&self, hint: String) {
+        self.shared().reporter.deny(denial(&self.server.target, hint));
+    }
+
     /// On an error the client's stream is cut, as it would be if it had reached the server itself.
     pub async fn answer(self: Arc<Self>, mut request: Request<Incoming>) -> Result<Response<Body>, BoxError> {
         let client = is_websocket(request.headers()).then(|| hyper::upgrade::on(&mut request));
@@ -117,7 +121,7 @@ impl Exchange {
                 headers.insert(header::COOKIE, joined);
             }
         }
-        let note = |hint| shared.reporter.deny(denial(target, hint));
+        let note = |hint| self.deny(hint);
         let path =
             shared.secrets.fill((target, *transport), head, note).map_err(|hint| (StatusCode::FORBIDDEN, hint))?;
         let too_long = |_| (StatusCode::URI_TOO_LONG, "the URL of a request is too long".to_owned());
@@ -147,7 +151,7 @@ impl Exchange {
         let mut response = Response::new(Body::text(format!("sbx: {}: {hint}\n", self.server.target)));
         *response.status_mut() = status;
         response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
-        self.shared().reporter.deny(denial(&self.server.target, hint));
+        self.deny(hint);
         response
     }
 }

@@ -46,6 +46,8 @@ const REFUSAL_TIME: Duration = Duration::from_secs(2);
 const DISTRUST: &str = "a client hung up on the sandbox's certificate for this host, as one does that pins certificates or \
     has its own list; have it trust $SSL_CERT_FILE, or give it the key with -e and the host with --allow";
 
+const ENCODE: &str = "percent-encode any space, quote, `<` or `>` in its URL";
+
 /// What the proxy shows to clients, by host.
 pub struct Certificates {
     authority: Authority,
@@ -102,7 +104,7 @@ async fn shake_hands(
     }
 }
 
-/// A client that is slow or malformed loses its connection, which is all that is left to do about it.
+/// A client that is slow or malformed loses its connection.
 async fn serve(client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, protocol: &[u8], exchange: Arc<Exchange>) {
     let (client, tasks) = (TokioIo::new(client), Tasks(exchange.shared().clone()));
     let service = service_fn(|request| exchange.clone().answer(request));
@@ -113,7 +115,10 @@ async fn serve(client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, pro
     } else {
         let mut builder = http1::Builder::new();
         builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIME).max_buf_size(MAX_HEAD).auto_date_header(false);
-        let _ = builder.preserve_header_case(true).serve_connection(client, service).with_upgrades().await;
+        let served = builder.preserve_header_case(true).serve_connection(client, service).with_upgrades().await;
+        if let Some(cause) = served.err().filter(hyper::Error::is_parse) {
+            exchange.deny(format!("this host has a secret, so a request must be well-formed HTTP ({cause}); {ENCODE}"));
+        }
     }
 }
 

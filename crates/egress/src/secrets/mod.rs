@@ -92,7 +92,25 @@ impl Secrets {
     }
 
     pub(crate) fn cover(&self, target: &Target) -> bool {
-        self.all.iter().any(|secret| secret.usage.reaches(target, Transport::Tls))
+        self.of(target).next().is_some()
+    }
+
+    /// Holds a request to `target` against `requests`, and returns the path to send. An error is the hint of a refusal.
+    ///
+    /// The limit also holds without the key, since an allowed request may have given the client a cookie.
+    pub(crate) fn admit(&self, target: &Target, method: &str, path: &str) -> Result<String, String> {
+        // The server gets the path that was judged, in case it would not have normalised it.
+        let path = if self.limit(target) { requests::normalise(path) } else { path.to_owned() };
+        self.of(target).map(|secret| secret.check(method, &path)).reduce(Result::or).transpose()?;
+        Ok(path)
+    }
+
+    fn of(&self, target: &Target) -> impl Iterator<Item = &Secret> {
+        self.all.iter().filter(|secret| secret.usage.reaches(target, Transport::Tls))
+    }
+
+    fn limit(&self, target: &Target) -> bool {
+        self.of(target).any(|secret| !secret.usage.requests.is_empty())
     }
 
     /// Puts the values into a request that is known to go to `target`, and returns the path and query to send.
@@ -104,28 +122,14 @@ impl Secrets {
         request: &mut Parts,
         mut note: impl FnMut(String),
     ) -> Result<String, String> {
-        let here = || self.all.iter().filter(|secret| secret.usage.reaches(target, Transport::Tls));
-        let (method, mut path) = (request.method.as_str(), request.uri.path().to_owned());
-        if here().any(|secret| !secret.usage.requests.is_empty()) {
-            // The server gets the path that was judged, in case it would not have normalised it.
-            path = requests::normalise(&path);
+        let mut path = self.admit(target, request.method.as_str(), request.uri.path())?;
+        if self.limit(target) {
             OVERRIDES.iter().for_each(|name| _ = request.headers.remove(*name));
         }
-        let check = |secret: &Secret| match secret.usage.requests.as_slice() {
-            rules if rules.is_empty() || requests::allow(rules, method, &path) => Ok(()),
-            _ => Err(format!(
-                "secrets.{}.requests does not have `{} {}`; add it to that list in the profile",
-                secret.name,
-                shown(method),
-                shown(&path)
-            )),
-        };
-        // The limit also holds without the key, since an allowed request may have given the client a cookie.
-        here().map(check).reduce(Result::or).transpose()?;
         let candidates = if may_have_placeholder(request) { self.all.as_slice() } else { &[] };
         for secret in candidates {
             match secret.fill((target, transport), &mut request.headers) {
-                Ok(true) => check(secret)?,
+                Ok(true) => secret.check(request.method.as_str(), &path)?,
                 Ok(false) => {}
                 Err(hint) => note(hint),
             }
@@ -139,6 +143,15 @@ impl Secrets {
 }
 
 impl Secret {
+    fn check(&self, method: &str, path: &str) -> Result<(), String> {
+        let rules = &self.usage.requests;
+        if rules.is_empty() || requests::allow(rules, method, path) {
+            return Ok(());
+        }
+        let (name, method, path) = (&self.name, shown(method), shown(path));
+        Err(format!("secrets.{name}.requests does not have `{method} {path}`; add it to that list in the profile"))
+    }
+
     /// Returns whether the value was put in. The error says why a placeholder was left, and then none was replaced.
     fn fill(&self, (target, transport): (&Target, Transport), headers: &mut HeaderMap) -> Result<bool, String> {
         let Self { name, usage, .. } = self;

@@ -162,7 +162,7 @@ fn find(name: &str, config_dir: &Path, workspace: Option<&Path>) -> Result<PathB
 pub fn blame(files: &[File], written: &str, error: Error) -> Error {
     let quoted = [format!("\"{written}\""), format!("'{written}'")];
     let holds = |line: &str| {
-        let key = line.split('=').next().and_then(|key| key.trim().rsplit('.').next());
+        let key = line.split('=').next().and_then(|key| key.trim().trim_end_matches(']').rsplit('.').next());
         !line.trim_start().starts_with('#') && (key == Some(written) || quoted.iter().any(|form| line.contains(form)))
     };
     match files.iter().find_map(|File { path, text }| Some((path, text.lines().position(holds)? + 1))) {

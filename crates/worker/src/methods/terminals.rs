@@ -163,6 +163,13 @@ async fn admit(
     let sandbox = scope.sandbox(&process.sandbox_id);
     let sandbox =
         sandbox.map_err(|_| Error::conflict("the terminal's sandbox has ended; start another with open_shell"))?;
+    if let Some(name) =
+        lines.iter().find_map(|line| sandbox.secrets.lock().found_in(line.as_bytes()).map(str::to_owned))
+    {
+        return Err(Error::invalid(format!(
+            "the line holds the value of the secret {name}; write ${name} in its place"
+        )));
+    }
     let (rule_scope, session_id) = (sandbox.record.rule_scope(), &process::session_id(process.pid));
     let mut directory = match process.terminal().filter(|_| !sandbox.record.approval.is_off()) {
         Some(terminal) => terminal.directory().await,

@@ -84,6 +84,7 @@ pub async fn open_terminal(
             inherited: inherited.unwrap_or_default(),
             ..Command::default()
         };
+        command.mask(&admitted.sandbox.secrets.lock());
         let wiring = Wiring::Terminal { rows: size.rows(), cols: size.cols() };
         let Spawned { job, terminal: mut fds, failure, warnings } =
             admitted.spawn(&mut command, wiring, Vec::new()).await?;
