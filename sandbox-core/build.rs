@@ -24,6 +24,10 @@ const NOTIFY: u32 = 0x7fc0_0000;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Profile {
+    extends: Option<String>,
+    /// The calls that the extended profile's rules no longer refuse.
+    #[serde(default)]
+    lift: Vec<String>,
     allow: Option<Vec<String>>,
     recent: Vec<String>,
     refuse: Vec<Rule>,
@@ -61,6 +65,7 @@ struct Test {
     none_of: Vec<u64>,
     #[serde(default)]
     any_bit: Vec<u64>,
+    any_bit_but: Option<u64>,
 }
 
 fn main() -> Result<()> {
@@ -72,19 +77,30 @@ fn main() -> Result<()> {
     }
     // Each build shows that the profiles compile for both. The target's is written last, and so is the one that stays.
     known.sort_by_key(|(name, _)| *name == target);
-    let names = ["seccomp", "seccomp-set-id", "seccomp-reader", "seccomp-terminal", "seccomp-proxy"];
+    let names = ["seccomp", "seccomp-nested", "seccomp-reaper", "seccomp-reader", "seccomp-terminal", "seccomp-proxy"];
     known.iter().try_for_each(|(_, arch)| names.iter().try_for_each(|name| build(name, *arch, &out)))?;
-    let notifying = notify_instead_of_eperm(&fs::read(out.join("seccomp-set-id.bpf"))?);
-    Ok(fs::write(out.join("seccomp-set-id-notified.bpf"), notifying)?)
+    let notifying = notify_instead_of_refusing(&fs::read(out.join("seccomp-reaper.bpf"))?);
+    Ok(fs::write(out.join("seccomp-reaper-notified.bpf"), notifying)?)
 }
 
 fn build(name: &str, arch: ScmpArch, out: &Path) -> Result<()> {
+    let output = out.join(format!("{name}.bpf"));
+    let program = compile(&read(name)?, arch, &output)?;
+    Ok(fs::write(output, program)?)
+}
+
+/// A profile, with all that it takes from the one that it extends.
+fn read(name: &str) -> Result<Profile> {
     let source = format!("../profiles/{name}.toml");
     println!("cargo::rerun-if-changed={source}");
-    let profile = toml::from_str(&fs::read_to_string(&source)?)?;
-    let output = out.join(format!("{name}.bpf"));
-    let program = compile(&profile, arch, &output)?;
-    Ok(fs::write(output, program)?)
+    let mut profile: Profile = toml::from_str(&fs::read_to_string(&source)?)?;
+    if let Some(mut base) = profile.extends.as_deref().map(read).transpose()? {
+        base.refuse.iter_mut().for_each(|rule| rule.calls.retain(|call| !profile.lift.contains(call)));
+        profile.allow.get_or_insert_default().extend(base.allow.ok_or("only an allow-list can be extended")?);
+        profile.recent.extend(base.recent);
+        profile.refuse.extend(base.refuse);
+    }
+    Ok(profile)
 }
 
 /// One libseccomp filter cannot allow a call except for some arguments, and loading two would cost twice. So the rules
@@ -176,7 +192,8 @@ fn alternatives(test: &Test) -> Vec<ScmpArgCompare> {
     // The kernel ignores the high half of an `int`, so a refusal must too.
     let masked = ScmpCompareOp::MaskedEqual(test.mask.unwrap_or(u32::MAX.into()));
     let mut ways: Vec<_> = test.any_of.iter().map(|&value| compare(masked, value)).collect();
-    ways.extend(test.any_bit.iter().map(|&bit| compare(ScmpCompareOp::MaskedEqual(bit), bit)));
+    let others = (0..u64::BITS).map(|bit| 1 << bit).filter(|bit| test.any_bit_but.is_some_and(|but| but & bit == 0));
+    ways.extend(test.any_bit.iter().copied().chain(others).map(|bit| compare(ScmpCompareOp::MaskedEqual(bit), bit)));
     if let Some(&largest) = test.none_of.iter().max() {
         // libseccomp takes one comparison for each argument, so each way out of the list is a rule of its own: a value
         // that is too large, or one that has the high bits of a listed value and then a bit that none of those has.
@@ -208,7 +225,8 @@ fn jump_to_end_instead_of_allowing(program: &mut [u8]) {
 }
 
 /// libseccomp would take this verdict only if the kernel of the machine that builds has it.
-fn notify_instead_of_eperm(program: &[u8]) -> Vec<u8> {
-    let (refuse, notify) = (instruction(RETURN, 0, ERRNO | Errno::Eperm as u32), instruction(RETURN, 0, NOTIFY));
-    program.chunks_exact(8).flat_map(|step| if step == refuse { &notify } else { step }).copied().collect()
+fn notify_instead_of_refusing(program: &[u8]) -> Vec<u8> {
+    let refusals = [Errno::Eperm, Errno::Enosys].map(|errno| instruction(RETURN, 0, ERRNO | errno as u32));
+    let (steps, notify) = (program.as_chunks().0.iter(), instruction(RETURN, 0, NOTIFY));
+    steps.flat_map(|step| if refusals.contains(step) { notify } else { *step }).collect()
 }

@@ -253,6 +253,14 @@ impl Plan {
                 if caller.uid == 0 && [uid, gid].iter().all(|id| (1..u32::MAX).contains(id)) => {}
             identity => return Err(Error::denied(format!("uid {} cannot run commands as {identity:?}", caller.uid))),
         }
+        // Uid 0 needs no capability to write to /proc/sys, and a new /proc would have none of our read-only mounts.
+        if self.nested && self.identity == Identity::Root {
+            return Err(Error::unsupported(
+                "root's files cannot be ID-mapped here, so commands would run as uid 0, and with `nested` they could \
+                then change the kernel's settings; run them as a user who can write to the workspace, with `--user \
+                UID` or from that user's account",
+            ));
+        }
         if self.descriptors() > limits::GRANTS + usize::from(self.has_copy()) || self.mounts.len() > limits::MOUNTS {
             return Err(too_many_mounts());
         }

@@ -187,6 +187,16 @@ pub fn reap() -> io::Result<Option<Reaped>> {
     }))
 }
 
+/// Sets which signals a stopped tracee blocks, and returns those that it blocked before.
+pub fn replace_tracee_signal_mask(tracee: Pid, mask: u64) -> io::Result<u64> {
+    let (pid, size, mut before) = (tracee.as_raw_pid(), size_of_val(&mask), 0u64);
+    // SAFETY: the kernel writes `size` bytes, which is the size of `before`.
+    check(unsafe { libc::syscall(libc::SYS_ptrace, libc::PTRACE_GETSIGMASK, pid, size, &raw mut before) })?;
+    // SAFETY: the kernel only reads `size` bytes of `mask`.
+    check(unsafe { libc::syscall(libc::SYS_ptrace, libc::PTRACE_SETSIGMASK, pid, size, &raw const mask) })?;
+    Ok(before)
+}
+
 /// Gives a signal its default handling.
 pub fn reset_signal(which: nix::sys::signal::Signal) -> io::Result<()> {
     use nix::sys::signal::{SigHandler, signal};

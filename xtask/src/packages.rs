@@ -14,6 +14,8 @@ pub const BUILD: &[&str] = &["gcc", "libc6-dev", "libseccomp-dev", "pkg-config"]
 /// The real programs that the tests run, in sandboxes and beside them.
 pub const TEST: &[&str] = &[
     "bsdutils",
+    "bubblewrap",
+    "chromium",
     "curl",
     "dash",
     "default-jdk-headless",

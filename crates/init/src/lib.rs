@@ -2,12 +2,15 @@
 //!
 //! They are confined as the commands are, and have no privilege. The worker trusts nothing that they send.
 
+mod caller;
 mod child_events;
 pub mod files;
 pub mod input_wait;
 mod job_control;
 mod limits;
+mod listener;
 pub mod messages;
+mod nested;
 mod pid1;
 pub mod placeholders;
 mod proc_stat;
@@ -16,6 +19,7 @@ pub mod read_only;
 mod reaper;
 mod resources;
 mod set_id;
+mod setter;
 mod spawn;
 #[allow(unsafe_code)]
 mod sys;

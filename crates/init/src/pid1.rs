@@ -25,8 +25,8 @@ use serde::de::DeserializeOwned;
 use crate::child_events::ChildEvents;
 use crate::messages::{Event, Failed, Key, Order, Report, Request, Role, Step, Usage};
 use crate::reaper::Confinement;
-use crate::set_id::{self, SetterRequests};
-use crate::{files, placeholders, process_tree, reaper};
+use crate::setter::{self, SetterRequests};
+use crate::{files, listener, placeholders, process_tree, reaper};
 
 /// How soon to look again while killed processes are still dying.
 const SWEEP_AGAIN: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
@@ -111,7 +111,7 @@ impl Init {
         // If this cannot be sent either, the worker sees the channel close.
         let report = |error: io::Error| drop(channel.send(&Event::Failed(Failed::new(Step::Prepare, &error)), &[]));
         let body = || match rustix::process::setrlimit(Resource::Nofile, self.descriptor_limit).map(|()| role)? {
-            Role::Reaper => match set_id::restrict(&self.setter_requests) {
+            Role::Reaper => match listener::restrict(&self.setter_requests) {
                 Ok(listener) => reaper::run(self.alone, &channel, Confinement::Applied(listener)),
                 Err(_) => {
                     report(rustix::io::Errno::PERM.into());
@@ -119,7 +119,7 @@ impl Init {
                 }
             },
             Role::ReadOnlyReaper => reaper::run(self.alone, &channel, Confinement::ReadOnlyDue),
-            Role::ModeSetter => set_id::run_setter(self.alone, channel.as_fd()),
+            Role::ModeSetter => setter::run(self.alone, channel.as_fd()),
             Role::Files => answer_once(channel.as_fd(), files::perform),
             Role::Placeholders => {
                 let root = File::open("/")?;

@@ -14,15 +14,15 @@ use sandboxd_ipc::Channel;
 use crate::child_events::ChildEvents;
 use crate::input_wait::{self, InputWait};
 use crate::job_control::{self, ControllingTerminal};
+use crate::listener::Listener;
 use crate::messages::{Cut, Event, Exit, Failed, Grouping, Request, Spawn, Step, Usage};
 use crate::proc_stat::Stat;
-use crate::set_id::Listener;
 use crate::spawn::Descriptors;
 use crate::{process_tree, read_only, resources, spawn};
 
 /// What a reaper adds to init's confinement, for itself and its commands.
 pub enum Confinement<'a> {
-    /// With the listener for set-id modes, if it has one.
+    /// With the listener of its filter, if it has one.
     Applied(Option<Listener<'a>>),
     /// It becomes read-only just before its first command, since it can open no terminal afterwards.
     ReadOnlyDue,

@@ -60,7 +60,23 @@ pub fn usable_abi(need: Need) -> Result<Option<u32>> {
 /// Allows this process and its children `rules` and nothing else. From ABI 6 it also keeps their signals
 /// and abstract sockets among themselves.
 pub fn restrict(abi: u32, rules: impl IntoIterator<Item = (impl AsFd, Rights)>) -> Result<()> {
-    match enforce(ABI::from(abi as i32), rules) {
+    check(enforce(ABI::from(abi as i32), rules))
+}
+
+/// As [`restrict`], but leaves files alone: a process that has any file rule cannot mount. Before ABI 6 it does nothing.
+pub fn restrict_scopes(abi: u32) -> Result<()> {
+    let scopes = Scope::from_all(ABI::from(abi as i32));
+    let enforce = || Ok(strict_ruleset().scope(scopes)?.create()?.restrict_self()?.ruleset);
+    if scopes.is_empty() { Ok(()) } else { check(enforce()) }
+}
+
+/// The crate's default is to go on silently without what the kernel lacks.
+fn strict_ruleset() -> Ruleset {
+    Ruleset::default().set_compatibility(CompatLevel::HardRequirement)
+}
+
+fn check(result: Result<RulesetStatus, RulesetError>) -> Result<()> {
+    match result {
         Ok(RulesetStatus::FullyEnforced) => Ok(()),
         Ok(status) => Err(Error::unsupported(format!("apply Landlock: {status:?}"))),
         Err(cause) => Err(Error::unsupported(format!("apply Landlock: {cause}"))),
@@ -68,9 +84,7 @@ pub fn restrict(abi: u32, rules: impl IntoIterator<Item = (impl AsFd, Rights)>) 
 }
 
 fn enforce(abi: ABI, rules: impl IntoIterator<Item = (impl AsFd, Rights)>) -> Result<RulesetStatus, RulesetError> {
-    // The crate's default is to go on silently without what the kernel lacks.
-    let strict = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
-    let mut ruleset = strict.handle_access(AccessFs::from_all(abi))?;
+    let mut ruleset = strict_ruleset().handle_access(AccessFs::from_all(abi))?;
     if !Scope::from_all(abi).is_empty() {
         ruleset = ruleset.scope(Scope::from_all(abi))?;
     }

@@ -7,10 +7,12 @@ use sandboxd_protocol::error::Context;
 pub enum Filter {
     /// For init and every command: `seccomp.toml`.
     Sandbox,
-    /// Added for a command that may write: `seccomp-set-id.toml`, with a listener in the place of `EPERM`.
-    SetIdNotified,
+    /// In its place where commands may make namespaces and mounts: `seccomp-nested.toml`.
+    Nested,
+    /// Added for a command that may write: `seccomp-reaper.toml`, with a listener in the place of its refusals.
+    ReaperNotified,
     /// The same where there can be no listener.
-    SetIdRefused,
+    ReaperRefused,
     /// Added for a command that may only read: `seccomp-reader.toml`.
     Reader,
     /// For the terminal helper: `seccomp-terminal.toml`.
@@ -24,8 +26,9 @@ impl Filter {
     pub fn program(self) -> &'static [u8] {
         match self {
             Self::Sandbox => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp.bpf")),
-            Self::SetIdNotified => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-set-id-notified.bpf")),
-            Self::SetIdRefused => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-set-id.bpf")),
+            Self::Nested => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-nested.bpf")),
+            Self::ReaperNotified => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-reaper-notified.bpf")),
+            Self::ReaperRefused => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-reaper.bpf")),
             Self::Reader => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-reader.bpf")),
             Self::Terminal => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-terminal.bpf")),
             Self::Proxy => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-proxy.bpf")),

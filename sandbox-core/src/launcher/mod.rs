@@ -12,6 +12,7 @@ pub(crate) mod mount_api;
 mod mount_points;
 pub mod mount_template;
 mod mounts;
+mod nesting;
 mod network;
 mod overlay;
 mod remount;
@@ -167,13 +168,19 @@ impl Launcher<'_> {
         }
         privileges::raise_only(CapabilitySet::SYS_ADMIN)?;
         let rules = mounts::attach(rootfs, plan, trees, self.host.privilege)?;
+        if plan.nested {
+            nesting::enter_copy_of_root()?;
+        }
         rustix::process::chdir(plan.workspace.as_path()).step_with(|| format!("enter {}", plan.workspace))?;
         rustix::process::umask(Mode::from(plan.umask & 0o777));
         privileges::drop_capabilities(CapabilitySet::empty())?; // Sets no_new_privs, which the next two need.
-        if let Some(abi) = abi {
-            landlock::restrict(abi, rules)?;
+        match abi {
+            Some(abi) if plan.nested => landlock::restrict_scopes(abi)?,
+            Some(abi) => landlock::restrict(abi, rules)?,
+            None => {}
         }
-        seccomp::load(seccomp::Filter::Sandbox)?; // Last, so that it need not allow the above.
+        // Last, so that it need not allow the above.
+        seccomp::load(if plan.nested { seccomp::Filter::Nested } else { seccomp::Filter::Sandbox })?;
         privileges::die_with(self.host.supervisor.as_fd())?;
         // Only now: Landlock can refuse a connection to a socket that was made outside its domain.
         network_sockets.extend(plan.ssh_agent.then(network::listen_as_ssh_agent).transpose()?);

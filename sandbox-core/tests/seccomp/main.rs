@@ -5,15 +5,18 @@ mod bpf;
 mod profile;
 mod reference;
 
+use std::collections::BTreeSet;
+
 use sandbox_core::confine::seccomp::Filter;
 
 use self::bpf::{Call, Instruction};
 use self::profile::{NATIVE_ARCH, Profile, X32_BIT};
 use self::reference::Reference;
 
-const FILTERS: [(Filter, &str); 5] = [
+const FILTERS: [(Filter, &str); 6] = [
     (Filter::Sandbox, "seccomp"),
-    (Filter::SetIdRefused, "seccomp-set-id"),
+    (Filter::Nested, "seccomp-nested"),
+    (Filter::ReaperRefused, "seccomp-reaper"),
     (Filter::Reader, "seccomp-reader"),
     (Filter::Terminal, "seccomp-terminal"),
     (Filter::Proxy, "seccomp-proxy"),
@@ -43,13 +46,30 @@ fn each_filter_decides_as_its_profile_says() {
 }
 
 #[test]
-fn the_listener_gets_exactly_the_calls_that_are_otherwise_refused_for_their_mode() {
-    let profile = Profile::read("seccomp-set-id");
+fn the_listener_gets_exactly_the_calls_that_are_otherwise_refused() {
+    let profile = Profile::read("seccomp-reaper");
+    let refusals = [libc::EPERM, libc::ENOSYS].map(|errno| libc::SECCOMP_RET_ERRNO | errno as u32);
     let expected = |call: &Call| match profile.verdict(call) {
-        verdict if verdict == libc::SECCOMP_RET_ERRNO | libc::EPERM as u32 => libc::SECCOMP_RET_USER_NOTIF,
+        verdict if refusals.contains(&verdict) => libc::SECCOMP_RET_USER_NOTIF,
         verdict => verdict,
     };
-    assert_eq!(difference(&bpf::decode(Filter::SetIdNotified.program()), &profile, expected), None);
+    assert_eq!(difference(&bpf::decode(Filter::ReaperNotified.program()), &profile, expected), None);
+}
+
+#[test]
+fn nesting_lets_only_the_calls_for_namespaces_and_mounts_through() {
+    use libc::{SYS_chroot, SYS_clone, SYS_mount, SYS_pivot_root, SYS_umount2, SYS_unshare};
+    let [plain, nested, reaper] =
+        [Filter::Sandbox, Filter::Nested, Filter::ReaperRefused].map(|filter| bpf::decode(filter.program()));
+    let allows = |program: &[Instruction], call: &Call| bpf::run(program, call) == libc::SECCOMP_RET_ALLOW;
+    let mut gained = calls(&Profile::read("seccomp"));
+    gained.retain(|call| allows(&nested, call) && allows(&reaper, call) && !allows(&plain, call));
+    let names = [libc::SYS_setdomainname, libc::SYS_sethostname];
+    let expected = [SYS_chroot, SYS_clone, SYS_mount, SYS_pivot_root, SYS_umount2, SYS_unshare];
+    assert_eq!(
+        BTreeSet::from_iter(gained.iter().map(|call| i64::from(call.number))),
+        BTreeSet::from_iter(expected.into_iter().chain(names))
+    );
 }
 
 #[test]
@@ -93,6 +113,7 @@ fn arguments_near_rules(profile: &Profile, number: u32) -> Vec<[u64; 6]> {
     let mut listed: [Vec<u64>; 6] = Default::default();
     for condition in profile.rules_for(number).flat_map(|rule| &rule.when) {
         listed[condition.arg].extend([&condition.any_of, &condition.none_of, &condition.any_bit].into_iter().flatten());
+        listed[condition.arg].extend(condition.any_bit_but);
     }
     let with = |mut args: [u64; 6], index: usize, value| {
         args[index] = value;

@@ -35,6 +35,7 @@ pub struct Condition {
     pub none_of: Vec<u64>,
     #[serde(default)]
     pub any_bit: Vec<u64>,
+    pub any_bit_but: Option<u64>,
 }
 
 impl Profile {
@@ -53,9 +54,17 @@ impl Profile {
             calls: numbers(&rule["calls"]),
             when: rule.get("when").map_or_else(Vec::new, |when| when.clone().try_into().unwrap()),
         };
-        Self {
+        let own = Self {
             allow: file.get("allow").map(numbers),
             refuse: file["refuse"].as_array().unwrap().iter().map(rule).collect(),
+        };
+        let Some(base) = file.get("extends").map(|base| Self::read(base.as_str().unwrap())) else { return own };
+        let lifted: Vec<u32> = numbers(&file["lift"]);
+        let kept =
+            |rule: Rule| Rule { calls: rule.calls.into_iter().filter(|it| !lifted.contains(it)).collect(), ..rule };
+        Self {
+            allow: Some([base.allow.unwrap(), own.allow.unwrap()].concat()),
+            refuse: base.refuse.into_iter().map(kept).chain(own.refuse).collect(),
         }
     }
 
@@ -88,6 +97,7 @@ impl Condition {
         let value = call.args[self.arg];
         self.any_of.contains(&(value & self.compared_bits()))
             || self.any_bit.iter().any(|bit| value & bit != 0)
+            || self.any_bit_but.is_some_and(|but| value & !but != 0)
             || !(self.none_of.is_empty() || self.none_of.contains(&value))
     }
 }

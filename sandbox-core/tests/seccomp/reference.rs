@@ -74,6 +74,9 @@ fn conjunctions(conditions: &[Condition]) -> Vec<Vec<ScmpArgCompare>> {
 fn comparisons(condition: &Condition) -> Vec<ScmpArgCompare> {
     let mut masked: Vec<_> = condition.any_of.iter().map(|value| (condition.compared_bits(), *value)).collect();
     masked.extend(condition.any_bit.iter().map(|bit| (*bit, *bit)));
+    if let Some(but) = condition.any_bit_but {
+        masked.extend((0..u64::BITS).filter(|bit| but >> bit & 1 == 0).map(|bit| (1 << bit, 1 << bit)));
+    }
     if !condition.none_of.is_empty() {
         masked.extend(blocks_without(&condition.none_of, 0, 0));
     }

@@ -84,7 +84,7 @@ fn other_failures_get_no_hint_or_an_honest_one(mode: Mode) {
     let install = world.run(&[], "apt-get install --no-download no-such-package");
     failed(&install, 100, &["install it on the host"]);
     assert!(!install.stderr.contains("`--"), "{install:#?}");
-    failed(&world.run(&[], "unshare --user true"), 1, &["namespaces", "no flag lifts it"]);
+    failed(&world.run(&[], "unshare --user true"), 1, &["namespaces", "`--nested`"]);
     failed(&world.run(&["--tmp-size", "1M"], "head -c 2M /dev/zero | tee /tmp/file >/dev/null"), 1, &["--tmp-size"]);
     let complaint = "echo 'connect: Network is unreachable' >&2; exit 1";
     failed(&world.run(&[], complaint), 1, &["network.mode", "--net host"]);

@@ -27,6 +27,13 @@ pub fn enforced(plan: &Plan, launched: &Launched, privilege: Privilege) -> Enfor
         ask: plan.holds_connections,
         ssh_agent: plan.ssh_agent,
         nested: plan.nested,
-        given_up: Vec::new(),
+        given_up: if plan.nested { given_up(launched) } else { Vec::new() },
     }
+}
+
+/// `docs/nested.md` explains each word.
+fn given_up(launched: &Launched) -> Vec<String> {
+    let landlock = launched.landlock.map(|_| "landlock_files");
+    let always = ["namespace_filter", "proc_masks", "own_file_modes", "tmp_limit", "terminal_limit"];
+    landlock.into_iter().chain(always).map(str::to_owned).collect()
 }

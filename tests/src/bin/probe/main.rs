@@ -15,6 +15,8 @@ use std::process::Command;
 
 use nix::sys::socket::ControlMessage::ScmRights;
 use nix::sys::socket::{MsgFlags, sendmsg};
+use rustix::fs::{Mode, OFlags, ResolveFlags, XattrFlags};
+use rustix::mount::{MountFlags, UnmountFlags};
 
 fn main() {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -27,6 +29,7 @@ fn main() {
 fn act(words: &[&str]) -> io::Result<()> {
     match *words {
         ["read", path] => fs::read(path).map(drop),
+        ["print", path] => fs::read_to_string(path).map(|text| print!("{text}")),
         ["open", path] => File::open(path).map(drop),
         ["write", path] => fs::write(path, "probe"),
         ["list", path] => fs::read_dir(path).map(drop),
@@ -97,6 +100,31 @@ fn act(words: &[&str]) -> io::Result<()> {
                 seen[usize::from(sys::call(libc::SYS_fchmodat, &[cwd, from, 0o6755]).is_ok())] += 1;
             }
             Ok(())
+        }
+        // Prints what the call opened.
+        ["openat2", dir, path, flags, mode, resolve] => {
+            let (flags, mode) = (OFlags::from_bits_retain(argument(flags)? as u32), Mode::from(argument(mode)? as u32));
+            let resolve = ResolveFlags::from_bits_retain(argument(resolve)? as u64);
+            let file = rustix::fs::openat2(File::open(dir)?, path, flags, mode, resolve)?;
+            println!("{}", fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?.display());
+            Ok(())
+        }
+        // Gives a file `CAP_CHOWN`, in an attribute of revision 1, 2 or 3.
+        ["set-capability", path, revision] => {
+            let revision = argument(revision)? as u32;
+            let value = [revision << 24, 1, 0, 0, 0, 0].map(u32::to_le_bytes).concat();
+            let value = &value[..[12, 20, 24][revision as usize - 1]];
+            Ok(rustix::fs::setxattr(path, "security.capability", value, XattrFlags::empty())?)
+        }
+        // Takes every mount that it can out of its namespace, and then acts in `dir`, which it has kept open.
+        ["detached", dir, ref action @ ..] => {
+            let dir = File::open(dir)?;
+            rustix::mount::mount("tmpfs", "/dev/shm", "tmpfs", MountFlags::empty(), None).unwrap();
+            std::env::set_current_dir("/dev/shm").unwrap();
+            rustix::process::pivot_root(".", ".").unwrap();
+            while rustix::mount::unmount(".", UnmountFlags::DETACH).is_ok() {}
+            rustix::process::fchdir(dir)?;
+            act(action)
         }
         _ => panic!("unknown action {words:?}"),
     }

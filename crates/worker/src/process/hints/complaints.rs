@@ -14,6 +14,8 @@ pub enum Complaint {
     NoSpace,
     NoNetwork,
     NotPermitted,
+    /// A program's own sandbox did not get its namespaces.
+    NoNamespace,
     /// An owner or a group that a mount cannot show.
     Unmapped,
     NoRepository,
@@ -25,6 +27,12 @@ pub enum Complaint {
 
 /// In lower case, as libc, shells and the usual programs word them. The first that matches counts.
 const PHRASES: &[(&str, Complaint)] = &[
+    ("new namespace, likely because", Complaint::NoNamespace),
+    ("new namespace failed", Complaint::NoNamespace),
+    ("create user namespaces", Complaint::NoNamespace),
+    ("no usable sandbox", Complaint::NoNamespace),
+    ("suid sandbox helper", Complaint::NoNamespace),
+    ("failed to move to new namespace", Complaint::NoNamespace),
     ("dpkg frontend lock", Complaint::SystemPackages),
     ("/var/lib/dpkg/lock", Complaint::SystemPackages),
     ("/var/lib/apt/lists", Complaint::SystemPackages),
@@ -72,12 +80,12 @@ impl Complaint {
     /// Whether it shows that something was left undone, also where the command went on to succeed. Programs try
     /// optional files and hosts all the time, so the others do not.
     pub fn outlasts_success(self) -> bool {
-        matches!(self, Self::ReadOnly | Self::NoRepository | Self::ForeignProgram)
+        matches!(self, Self::ReadOnly | Self::NoRepository | Self::ForeignProgram | Self::NoNamespace)
     }
 
     /// Whether `output` may have such a complaint. Every command that succeeds is asked, so this is quick.
     pub fn may_outlast_success(output: &[u8]) -> bool {
-        ["ead-only file", "esource busy", "alternate", "Bad system call"]
+        ["ead-only file", "esource busy", "alternate", "Bad system call", " namespace"]
             .iter()
             .any(|it| memchr::memmem::find(output, it.as_bytes()).is_some())
     }

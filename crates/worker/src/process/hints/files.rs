@@ -90,7 +90,7 @@ pub fn unseen(rules: &Rules, path: &Path) -> Option<Denial> {
 
 /// For a refusal that names no path: a socket at the top of a read-only grant.
 pub fn read_only_socket(rules: &Rules) -> Option<Denial> {
-    rules.enforced.landlock.filter(|abi| *abi >= SOCKET_ABI)?;
+    rules.enforced.landlock.filter(|abi| *abi >= SOCKET_ABI && !rules.enforced.nested)?;
     let grants = rules.view.grants.iter().filter(|grant| grant.kind == GrantKind::Read && !grant.is_system);
     let mut paths = grants.flat_map(|grant| {
         let entries = grant.path.read_dir().into_iter().flatten().flatten().take(ENTRIES);

@@ -26,15 +26,13 @@ use crate::{blocking, limits};
 pub const EXAMINED_BYTES: usize = 32 << 10;
 
 /// Words in a `NotPermitted` line, and what no sandbox may do.
-const ACTIONS: [(&[&str], &str, &str); 3] = [
+const ACTIONS: [(&[&str], &str, &str); 2] = [
     (&["sudo", "su"], "becoming root", "install what it needs on the host"),
-    (
-        &["unshare", "mount", "chroot", "bwrap", "namespace"],
-        "making namespaces or mounts",
-        "turn off the program's own sandbox",
-    ),
     (&["chmod", "permissions", "mknod"], "making set-id files or devices", "leave out those bits, as in `chmod 00755`"),
 ];
+
+/// Words in a `NotPermitted` line about what only a nested sandbox may do.
+const NESTING: &[&str] = &["unshare", "mount", "chroot", "bwrap", "namespace", "nsenter"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
@@ -119,7 +117,8 @@ fn infer(rules: &Rules, cwd: &Path, errors: &[u8], ending: Ending, found: &dyn F
             || candidates(&line.replace("n't ", "nt ")).find_map(|word| about_file(rules, cwd, word, complaint));
         let denial = match complaint {
             Complaint::NoNetwork => no_network(rules),
-            Complaint::NotPermitted => not_permitted(&lower),
+            Complaint::NotPermitted => not_permitted(rules, &lower),
+            Complaint::NoNamespace => (!rules.enforced.nested).then(|| nesting(rules)),
             // After a redirection, the program does not know the path.
             Complaint::NoSpace if is_redirected(&lower) => {
                 let target = "a redirected output";
@@ -130,6 +129,8 @@ fn infer(rules: &Rules, cwd: &Path, errors: &[u8], ending: Ending, found: &dyn F
             Complaint::ForeignProgram => Some(observed::foreign_program()),
             Complaint::NoSigningKey => Some(no_signing_key()),
             Complaint::SystemPackages => Some(system_packages()),
+            // `mount` words `EPERM` so.
+            Complaint::Forbidden if lower.starts_with("mount: ") => Some(nesting(rules)),
             Complaint::Forbidden if !line.contains('/') => by_path().or_else(|| files::read_only_socket(rules)),
             _ => by_path(),
         };
@@ -156,15 +157,27 @@ fn no_network(rules: &Rules) -> Option<Denial> {
     })
 }
 
-fn not_permitted(line: &str) -> Option<Denial> {
+fn not_permitted(rules: &Rules, line: &str) -> Option<Denial> {
     let mentions =
         |words: &[&str]| line.split(|character: char| !character.is_alphanumeric()).any(|word| words.contains(&word));
-    let (_, action, advice) = ACTIONS.iter().find(|(words, ..)| mentions(words))?;
+    let Some((_, action, advice)) = ACTIONS.iter().find(|(words, ..)| mentions(words)) else {
+        return mentions(NESTING).then(|| nesting(rules));
+    };
     Some(Denial {
         kind: DenialKind::Syscall,
         target: (*action).to_owned(),
         hint: format!("no sandbox allows that, and no flag lifts it; {advice}"),
     })
+}
+
+fn nesting(rules: &Rules) -> Denial {
+    let hint = if rules.enforced.nested {
+        "a command can mount only in a user namespace of its own, as with `unshare -Urm`, and there only bind mounts, \
+        tmpfs, proc, devpts and mqueue; it can enter no other namespace, and no flag lifts that"
+    } else {
+        "`--nested` allows that, and gives up some of the confinement; or turn off the program's own sandbox"
+    };
+    Denial { kind: DenialKind::Syscall, target: "making namespaces or mounts".to_owned(), hint: hint.to_owned() }
 }
 
 fn no_signing_key() -> Denial {
