@@ -91,6 +91,9 @@ pub struct InitProject {
     /// For the file's mode, as a number. Default: 18, which is octal 022.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub umask: Option<u32>,
+    /// As in a spec. The file offers the package registries that the caller's settings name, in a comment.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub caller_env: Option<BTreeMap<String, String>>,
 }
 
 /// Forgets what was trusted for a workspace, its restrictions included.

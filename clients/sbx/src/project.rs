@@ -51,7 +51,8 @@ impl Init {
     pub fn run(self, context: &Context) -> Result<u8> {
         let (workspace, mut client) = (self.place.workspace()?, context.daemon.connect()?);
         let mut sandbox = flags_for(&workspace).to_spec()?;
-        let project = client.call(&InitProject { workspace, umask: Some(spec::own_umask()) })?;
+        let (umask, caller_env) = (Some(spec::own_umask()), Some(spec::own_environment()));
+        let project = client.call(&InitProject { workspace, umask, caller_env })?;
         if context.json {
             output::json(&project)?;
         } else {

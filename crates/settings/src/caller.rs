@@ -9,6 +9,8 @@ pub struct Caller<'a> {
     /// The home directory, which has the same path inside.
     pub home: &'a Path,
     pub variables: &'a BTreeMap<String, String>,
+    /// Those of [`crate::optional_tools`] that are wanted.
+    pub optional_tools: &'a [&'a str],
     /// The workspace's git directory, if it has one.
     pub git_dir: Option<&'a Path>,
     /// The directories above each `bin` on `PATH` that is shown and is not the system's.

@@ -1,6 +1,6 @@
 //! Reads files and gathers the result within its bounds. It alone decides which named paths are shown.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
 
@@ -18,6 +18,8 @@ pub struct Settings {
     pub shown: Vec<PathBuf>,
     /// The caller's variables that hold settings, without their secrets.
     pub variables: BTreeMap<String, String>,
+    /// The hosts of the package registries that trusted settings name, each as `HOST[:PORT]`.
+    pub registries: BTreeSet<String>,
     /// One for each file that could not be used.
     pub warnings: Vec<String>,
     /// Whether git signs commits in the workspace's repository on the host, and has no key to do so inside.
@@ -87,6 +89,7 @@ impl<'a> Collector<'a> {
         }
         if is_trusted {
             self.show_named(&mut filter);
+            self.settings.registries.extend(filter.registries.drain(..));
         } else if filter.named.iter().any(|named| self.resolve(named).is_some()) {
             self.warn_of_distrust(&source);
         }
@@ -97,17 +100,29 @@ impl<'a> Collector<'a> {
                 printable(&source)
             ));
         }
+        if let Some(name) = filter.lost_restriction.take().filter(|_| !(self.caller.is_shown)(&source)) {
+            self.warn(format!(
+                "{}: {name} is left out, so it does not restrict the tool in here; restrict the sandbox with a profile, \
+                or grant the file with --ro",
+                printable(&source)
+            ));
+        }
         let content = Some(content).filter(|content| !content.is_empty());
         self.settings.files.push(FilteredFile { source, at, content, left_out: filter.left_out });
     }
 
     /// Records that nothing of a file gets in. `reason` must quote nothing from it.
     pub fn refuse(&mut self, source: PathBuf, at: PathBuf, reason: &str) {
+        self.replace(source, at, reason, None);
+    }
+
+    /// As [`Self::refuse`], with `content` in the file's place.
+    pub fn replace(&mut self, source: PathBuf, at: PathBuf, reason: &str, content: Option<String>) {
         if !self.settings.files.iter().any(|file| file.source == source && file.content.is_none()) {
             self.warn(format!("{}: {reason}; its settings are left out", printable(&source)));
         }
         let left_out = vec![format!("the whole file ({reason})")];
-        self.settings.files.push(FilteredFile { source, at, content: None, left_out });
+        self.settings.files.push(FilteredFile { source, at, content, left_out });
     }
 
     pub fn warn_of_distrust(&mut self, source: &Path) {

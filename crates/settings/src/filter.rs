@@ -9,6 +9,10 @@ pub struct Filter<'a> {
     pub left_out: Vec<String>,
     /// The first listed setting whose URL was left out. Its tool would go to its default registry instead.
     pub lost_url: Option<String>,
+    /// The first setting that restricts its tool, and was left out.
+    pub lost_restriction: Option<String>,
+    /// The hosts of the package registries that kept settings name.
+    pub registries: Vec<String>,
     /// The paths that kept settings name, as they are written.
     pub named: Vec<Named>,
 }
@@ -29,18 +33,37 @@ enum Kind {
     Literal,
     Arguments,
     Command,
+    Reference,
+    Rule,
     Known,
     Unknown,
 }
 
 impl<'a> Filter<'a> {
     pub fn new(tool: &'a Tool) -> Self {
-        Self { tool, left_out: Vec::new(), lost_url: None, named: Vec::new() }
+        Self {
+            tool,
+            left_out: Vec::new(),
+            lost_url: None,
+            lost_restriction: None,
+            registries: Vec::new(),
+            named: Vec::new(),
+        }
     }
 
     /// Whether the table lists the setting as one that comes in.
     pub fn knows(&self, name: &[&str]) -> bool {
         !matches!(self.kind(name), Kind::Dropped | Kind::Unknown)
+    }
+
+    /// Whether the setting is a permission rule, or a list of them.
+    pub fn is_rule(&self, name: &[&str]) -> bool {
+        self.kind(name) == Kind::Rule
+    }
+
+    /// Whether the table that has the setting would be an error to its tool without it, as an index is without its URL.
+    pub fn is_essential(&self, name: &[&str]) -> bool {
+        name.last() == Some(&"url") || (!is_too_long(name) && self.tool.essential.match_name(&table::name(name)))
     }
 
     /// The value that a setting has inside, if any. `name` is its sections and its key.
@@ -49,7 +72,8 @@ impl<'a> Filter<'a> {
         let is_usable = kind != Kind::Dropped
             && value.len() <= VALUE_BYTES
             && name.iter().all(|part| is_safe_name(part))
-            && name.last().is_some_and(|key| !secrets::has_strong_word(key));
+            && (matches!(kind, Kind::Rule | Kind::Reference)
+                || name.last().is_some_and(|key| !secrets::has_strong_word(key)));
         let kept = if is_usable { clean(kind, name, value) } else { None };
         match &kept {
             None => self.leave_out(label(name)),
@@ -59,7 +83,13 @@ impl<'a> Filter<'a> {
         if kept.is_none() && kind == Kind::Known && value.contains("://") {
             self.lost_url.get_or_insert_with(|| label(name));
         }
+        if kept.is_none() && self.restricts(name, value) {
+            self.lost_restriction.get_or_insert_with(|| label(name));
+        }
         let kept = kept?;
+        if kept.contains("://") && self.tool.registries.match_name(&table::name(name)) {
+            self.registries.extend(urls::web_hosts(&kept));
+        }
         if kind == Kind::Path {
             self.named.push(Named::Path(kept.clone()));
         } else if kind == Kind::Command
@@ -86,18 +116,25 @@ impl<'a> Filter<'a> {
         }
     }
 
+    fn restricts(&self, name: &[&str], value: &str) -> bool {
+        let value = if value.len() <= VALUE_BYTES { value } else { "" };
+        !is_too_long(name) && self.tool.restrictions.match_statement(&format!("{}={value}", table::name(name)))
+    }
+
     fn kind(&self, name: &[&str]) -> Kind {
         if is_too_long(name) {
             return Kind::Dropped;
         }
         let path = table::name(name);
-        let Tool { drop, paths, literal, arguments, commands, keep, .. } = self.tool;
+        let Tool { drop, paths, literal, arguments, commands, references, rules, keep, .. } = self.tool;
         let lists = [
             (drop, Kind::Dropped),
             (paths, Kind::Path),
             (literal, Kind::Literal),
             (arguments, Kind::Arguments),
             (commands, Kind::Command),
+            (references, Kind::Reference),
+            (rules, Kind::Rule),
             (keep, Kind::Known),
         ];
         lists.into_iter().find(|(patterns, _)| patterns.match_name(&path)).map_or(Kind::Unknown, |(_, kind)| kind)
@@ -153,8 +190,22 @@ fn clean(kind: Kind, name: &[&str], value: &str) -> Option<String> {
             let stays = |word: &&str| is_clean(word) && !word.to_ascii_lowercase().contains("proxy");
             Some(value.split(' ').filter(stays).collect::<Vec<_>>().join(" ")).filter(|kept| !kept.is_empty())
         }
+        Kind::Rule => is_clean_rule(name.last()?, value).then(|| value.to_owned()),
+        Kind::Reference => secrets::is_reference(value).then(|| value.to_owned()),
+        // OpenCode would not start, as the file that this includes is not inside.
+        Kind::Known if value.contains("{file:") => None,
         Kind::Arguments | Kind::Command | Kind::Known => without_secrets(value),
     }
+}
+
+/// A rule is a verdict and a pattern, and either can be the key. One that forbids names the places of secrets, and one
+/// that allows can be a whole command line that the user once approved.
+fn is_clean_rule(key: &str, value: &str) -> bool {
+    let forbids = [key, value].iter().any(|word| ["deny", "ask"].contains(word));
+    // In `Bash(curl:*)`, the colon assigns nothing.
+    [key, value]
+        .iter()
+        .all(|text| if forbids { !secrets::file_has_secret(text) } else { is_clean(&text.replace(":*", " ")) })
 }
 
 fn without_secrets(value: &str) -> Option<String> {

@@ -19,7 +19,7 @@ use std::path::PathBuf;
 pub use crate::caller::{Caller, Source};
 use crate::collector::{Collector, Origin};
 pub use crate::collector::{FilteredFile, Settings, secret_file_warning};
-use crate::filter::Filter;
+use crate::filter::{Filter, Named};
 pub use crate::git::repository;
 pub use crate::secrets::file_has_secret;
 use crate::table::{File, TABLE, Tool};
@@ -31,13 +31,21 @@ pub fn read(caller: &Caller<'_>) -> Settings {
         ssh::copy(&mut collector);
     }
     git::copy(&mut collector);
-    for tool in TABLE.tools.values() {
+    let wanted =
+        TABLE.tools.iter().filter(|(name, tool)| !tool.optional || caller.optional_tools.contains(&name.as_str()));
+    for (_, tool) in wanted {
+        show_directories(&mut collector, tool);
         for file in &tool.files {
             file.locate(caller).into_iter().for_each(|paths| copy_file(&mut collector, tool, file, paths));
         }
         copy_variables(&mut collector, tool);
     }
     collector.finish()
+}
+
+/// The tools whose settings are read only on request.
+pub fn optional_tools() -> impl Iterator<Item = &'static str> + Clone {
+    TABLE.tools.iter().filter(|(_, tool)| tool.optional).map(|(name, _)| name.as_str())
 }
 
 /// Whether a variable says where a file of settings is.
@@ -47,14 +55,18 @@ pub fn locates_a_file(variable: &str) -> bool {
 }
 
 fn copy_file(collector: &mut Collector<'_>, tool: &Tool, file: &File, (source, at): (PathBuf, PathBuf)) {
-    let Some(read) = collector.read(&source).transpose() else { return };
-    let copy = read.and_then(|Source { text, is_trusted }| {
+    let empty = || (!file.set.is_empty()).then(|| Source { text: String::new(), is_trusted: true });
+    let Some(read) = collector.read(&source).map(|found| found.or_else(empty)).transpose() else { return };
+    let copy = |Source { text, is_trusted }| {
         let mut filter = Filter::new(tool);
-        Ok((formats::copy(file.format, &text, &mut filter)?, filter, is_trusted && !file.in_project))
-    });
-    match copy {
+        Ok((formats::copy(file, &text, &mut filter)?, filter, is_trusted && !file.in_project))
+    };
+    match read.and_then(copy) {
         Ok((content, filter, is_trusted)) => collector.add(Origin { source, at, is_trusted }, content, filter),
-        Err(reason) => collector.refuse(source, at, &reason),
+        Err(reason) => {
+            let only_set = empty().and_then(|empty| copy(empty).ok()).map(|(content, ..)| content);
+            collector.replace(source, at, &reason, only_set);
+        }
     }
 }
 
@@ -68,14 +80,21 @@ fn copy_variables(collector: &mut Collector<'_>, tool: &Tool) {
                 continue;
             }
             kept.extend(filter.setting(&[key], value).map(|value| (name.clone(), value)));
+            if let Some(label) = filter.lost_url.take() {
+                collector.settings.warnings.push(format!(
+                    "the variable {prefix}{label} is left out, as its URL may hold a secret, so the tool uses its \
+                    default; -e hands it over"
+                ));
+            }
         }
     }
-    if let Some(name) = filter.lost_url.take() {
-        collector.settings.warnings.push(format!(
-            "the variable for {name} is left out, as its URL may hold a secret, so the tool uses its default; \
-            -e hands it over"
-        ));
-    }
     collector.set_variables(kept);
+    collector.show_named(&mut filter);
+    collector.settings.registries.extend(filter.registries);
+}
+
+fn show_directories(collector: &mut Collector<'_>, tool: &Tool) {
+    let mut filter = Filter::new(tool);
+    filter.named.extend(tool.shown.iter().cloned().map(Named::Path));
     collector.show_named(&mut filter);
 }

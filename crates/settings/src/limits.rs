@@ -15,7 +15,7 @@ pub const VALUE_BYTES: usize = 8 << 10;
 /// The digits of a number that comes in under an unknown name. A longer one could be a PIN or a one-time password.
 pub const PLAIN_DIGITS: usize = 4;
 
-/// Nesting in YAML and XML, whose trees are walked by recursion.
+/// Nesting in YAML, JSON and XML, whose trees are walked by recursion.
 pub const NESTING: usize = 32;
 
 /// Nesting of git's includes, as in git.

@@ -116,6 +116,14 @@ pub fn is_plain(value: &str) -> bool {
         || ["true", "false", "yes", "no", "on", "off"].iter().any(|word| value.eq_ignore_ascii_case(word))
 }
 
+/// Whether a value only names the variable that has the real one, as OpenCode's `{env:NAME}` does.
+pub fn is_reference(value: &str) -> bool {
+    let name = value.strip_prefix("{env:").and_then(|rest| rest.strip_suffix('}'));
+    name.is_some_and(|name| {
+        name.bytes().all(|byte| matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_')) && !has_random_run(name)
+    })
+}
+
 /// Whether a text has a word such as "token" or "password".
 pub fn has_strong_word(text: &str) -> bool {
     after_strong_word(text).is_some()

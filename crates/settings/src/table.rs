@@ -23,7 +23,10 @@ pub struct Table {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Tool {
+    /// Whether it counts only where a profile's `filesystem.settings` names it.
+    pub optional: bool,
     pub files: Vec<File>,
+    pub shown: Vec<String>,
     pub prefixes: Vec<String>,
     pub drop: Patterns,
     pub keep: Patterns,
@@ -31,6 +34,11 @@ pub struct Tool {
     pub arguments: Patterns,
     pub commands: Patterns,
     pub paths: Patterns,
+    pub references: Patterns,
+    pub rules: Patterns,
+    pub essential: Patterns,
+    pub restrictions: Patterns,
+    pub registries: Patterns,
 }
 
 #[derive(Deserialize)]
@@ -43,6 +51,8 @@ pub struct File {
     /// It may be in another project, where a command could have written it.
     #[serde(default)]
     pub in_project: bool,
+    #[serde(default)]
+    pub set: toml::Table,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -58,7 +68,11 @@ pub enum Format {
     Words,
     Toml,
     Yaml,
+    /// Also with comments and trailing commas.
+    Json,
     Xml,
+    /// Prose, which comes in whole or not at all.
+    Text,
     /// A pattern of file names on each line, as in `.gitignore`.
     Patterns,
     Vim,

@@ -1,4 +1,4 @@
-//! Takes user parts and secret queries out of the URLs in a text.
+//! Takes user parts and secret queries out of the URLs in a text, and finds their hosts.
 
 use crate::secrets;
 
@@ -24,6 +24,14 @@ pub fn clean(text: &str) -> Option<String> {
     }
     cleaned.push_str(rest);
     Some(cleaned)
+}
+
+/// The host of each HTTP or HTTPS URL in a cleaned text, with its port if it names one.
+pub fn web_hosts(text: &str) -> impl Iterator<Item = String> {
+    let urls = ["http://", "https://"].into_iter().flat_map(|scheme| text.split(scheme).skip(1));
+    let hosts = urls.filter_map(|url| url.split(|c: char| c.is_whitespace() || "/?#,|\"'".contains(c)).next());
+    let is_plain = |host: &&str| host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-:".contains(&byte));
+    hosts.filter(|host| !host.is_empty()).filter(is_plain).map(str::to_ascii_lowercase)
 }
 
 /// `url` is what follows `://`, and `scheme` ends with what precedes it.

@@ -32,8 +32,10 @@ def trust_project(project: Project, *, socket: StrPath | None = None) -> Project
 
 def init_project(workspace: StrPath = ".", *, socket: StrPath | None = None) -> Project:
     """Writes a commented `sbx.toml` and trusts it. It raises `ConflictError` if there is one."""
-    umask = inherited_settings()["umask"]
-    return parse(Project, _call(socket, "init_project", workspace=_absolute(workspace), umask=umask))
+    own = inherited_settings()
+    umask, variables = own["umask"], own["caller_env"]
+    made = _call(socket, "init_project", workspace=_absolute(workspace), umask=umask, caller_env=variables)
+    return parse(Project, made)
 
 
 def revoke_trust(workspace: StrPath = ".", *, socket: StrPath | None = None) -> bool:

@@ -3,21 +3,27 @@
 //! Trust covers the text of the file and of every file that it extends, for one directory. Each call reads a file once,
 //! so what is shown, hashed, stored and parsed is one text.
 
+use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use sandbox_core::text_file::read_text;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::project::{PROJECT_FILE, Project, Revoked};
 use sandboxd_protocol::spec::ProfileFile;
 use sandboxd_protocol::{Error, Result};
+use sandboxd_settings::{Caller, Source};
 
-use super::chain::{Chain, File};
+use super::chain::{self, Chain, File};
 use super::trust::{self, Store};
 use crate::{limits, paths};
 
 const TEMPLATE: &str = include_str!("../../../../profiles/sbx.template.toml");
+
+/// The line of the template that the caller's registries follow.
+const ALLOW_EXAMPLE: &str = "# allow = [\"api.example.com\", \"*.example.org\"]\n";
 
 pub fn show(workspace: &str, config_dir: &Path) -> Result<Project> {
     let workspace = find_workspace(workspace)?;
@@ -38,9 +44,11 @@ pub fn accept(workspace: &str, config_dir: &Path, digest: &str) -> Result<Projec
     store(&workspace, chain)
 }
 
-/// Writes the template, and trusts the template's text, whatever the file holds by then.
-pub fn init(workspace: &str, umask: u32) -> Result<Project> {
+/// Writes the template, and trusts the template's text, whatever the file holds by then. `home` and `variables` are
+/// the caller's.
+pub fn init(workspace: &str, umask: u32, home: &Path, variables: &BTreeMap<String, String>) -> Result<Project> {
     let workspace = find_workspace(workspace)?;
+    let text = template(&registries(home, variables, &workspace));
     let path = workspace.join(PROJECT_FILE);
     let step = || format!("write {}", path.display());
     let mut file = match fs::File::create_new(&path) {
@@ -50,10 +58,10 @@ pub fn init(workspace: &str, umask: u32) -> Result<Project> {
         created => created.step_with(step)?,
     };
     let mut finish = || {
-        file.write_all(TEMPLATE.as_bytes()).step_with(step)?;
+        file.write_all(text.as_bytes()).step_with(step)?;
         // Some filesystems have no modes, and the file serves as well without.
         let _ = file.set_permissions(Permissions::from_mode(0o666 & !umask));
-        store(&workspace, Chain::from_files(vec![File { path: path.clone(), text: TEMPLATE.to_owned() }])?)
+        store(&workspace, Chain::from_files(vec![File { path: path.clone(), text: text.clone() }])?)
     };
     finish().inspect_err(|_| _ = fs::remove_file(&path))
 }
@@ -75,6 +83,33 @@ pub(super) fn is_unchanged(trusted: &Chain, workspace: &Path, config_dir: &Path)
     let first = read_first(workspace).ok().filter(|first| trusted.files.first() == Some(first));
     let chain = first.and_then(|first| Chain::starting_with(first, config_dir, Some(workspace)).ok());
     chain.is_some_and(|chain| chain.files == trusted.files)
+}
+
+/// The template, whose example of `allow` has these hosts if there are any.
+fn template(registries: &[String]) -> String {
+    if registries.is_empty() {
+        return TEMPLATE.to_owned();
+    }
+    let hosts = toml::Value::from(registries.to_vec());
+    let offer = format!("# Your own settings name these package registries.\n# allow = {hosts}\n");
+    TEMPLATE.replace(ALLOW_EXAMPLE, &offer)
+}
+
+/// The hosts of the package registries that the caller's settings name, outside the workspace.
+fn registries(home: &Path, variables: &BTreeMap<String, String>, workspace: &Path) -> Vec<String> {
+    let read =
+        |path: &Path| Ok(Source { text: read_text(path)?, is_trusted: !chain::is_in_workspace(path, Some(workspace)) });
+    let settings = sandboxd_settings::read(&Caller {
+        home,
+        variables,
+        has_ssh_agent: false,
+        optional_tools: &[],
+        git_dir: None,
+        prefixes: &[],
+        is_shown: &|_| true,
+        read: &read,
+    });
+    Vec::from_iter(settings.registries)
 }
 
 fn read(workspace: &Path, config_dir: &Path) -> Result<Chain> {

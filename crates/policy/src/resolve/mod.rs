@@ -83,6 +83,7 @@ pub fn resolve(
     let has_workspace = workspace.is_some();
     let mut resolver = Resolver { profile, caller, resolved: Resolved { view, repository, ..Resolved::default() } };
 
+    resolver.check_optional_tools()?;
     resolver.grant_workspace(workspace)?;
     resolver.grant_named()?;
     resolver.grant_devices()?;
@@ -101,6 +102,7 @@ pub fn resolve(
     resolver.cover_all(&covers, identity)?;
     resolver.guard_repository()?;
     resolver.place_settings(copies);
+    resolver.check_opencode();
     resolver.drop_needless_file_grants();
     // Laying mounts out takes time that grows with the square of their number.
     let view = &resolver.resolved.view;

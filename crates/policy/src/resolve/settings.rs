@@ -8,7 +8,7 @@ use rustix::fs::FileType;
 use sandbox_core::plan::MountKind;
 use sandbox_core::sys;
 use sandbox_core::text_file::read_text;
-use sandboxd_protocol::Result;
+use sandboxd_protocol::{Error, Result, text};
 use sandboxd_settings::{Caller, FilteredFile, Source, file_has_secret, secret_file_warning};
 
 use super::Resolver;
@@ -17,6 +17,19 @@ use crate::view::{Cover, CoverKind, Rule, SettingsCopy};
 use crate::{limits, paths};
 
 impl Resolver<'_> {
+    /// Refuses a name in `filesystem.settings` that would do nothing.
+    pub(super) fn check_optional_tools(&self) -> Result<()> {
+        let known = sandboxd_settings::optional_tools;
+        let mut names = self.profile.list(|file| &file.filesystem.settings);
+        let Some(name) = names.find(|name| known().all(|tool| tool != *name)) else { return Ok(()) };
+        let advice = match text::nearest(name, known()) {
+            Some(near) => format!("did you mean `{near}`?"),
+            None => format!("it takes {}", Vec::from_iter(known()).join(", ")),
+        };
+        let message = format!("filesystem.settings has the unknown name `{}`; {advice}", text::shorten(name, 64));
+        Err(self.profile.blame(name, Error::invalid(message)))
+    }
+
     pub(super) fn read_settings(&mut self, covers: &[Wanted<'_>], prefixes: &[PathBuf]) -> Result<Vec<FilteredFile>> {
         // A built-in `hide` entry keeps the file itself out, and not its copy.
         let hidden = covers.iter().filter(|cover| matches!(cover.kind, CoverKind::Hide | CoverKind::Daemon));
@@ -25,6 +38,7 @@ impl Resolver<'_> {
         let settings = sandboxd_settings::read(&Caller {
             home: &self.caller.home,
             variables: &self.caller.variables,
+            optional_tools: &Vec::from_iter(self.profile.list(|file| &file.filesystem.settings)),
             git_dir: self.resolved.repository.git_dir.as_deref(),
             prefixes,
             has_ssh_agent: self.profile.has_ssh_agent(),
@@ -62,6 +76,21 @@ impl Resolver<'_> {
         }
     }
 
+    /// OpenCode fails if it cannot write this file, and does not say why. Git ignores it, so a new clone lacks it.
+    pub(super) fn check_opencode(&mut self) {
+        if !self.profile.list(|file| &file.filesystem.settings).any(|name| name == "opencode") {
+            return;
+        }
+        let file = self.resolved.view.workspace.join(".opencode/.gitignore");
+        if matches!(self.resolved.view.rule(&file), Rule::Cover(_)) && !file.exists() {
+            self.resolved.warnings.push(format!(
+                "OpenCode does not start without {}, and cannot write it in here; on the host, make that file with the \
+                lines `node_modules` and `.gitignore`",
+                file.display()
+            ));
+        }
+    }
+
     fn read_source(&self, path: &Path, hidden: &[PathBuf]) -> io::Result<Source> {
         let view = &self.resolved.view;
         let found = paths::open_trusted(view, path)?;
@@ -73,7 +102,7 @@ impl Resolver<'_> {
         Ok(Source { text, is_trusted: !is_writable && !found.path.starts_with(&view.workspace) })
     }
 
-    /// People keep keys beside their certificates, and tokens in their hooks.
+    /// People keep keys beside their certificates, tokens in their hooks, and `.env` files in agents' skills.
     fn hide_secrets(&mut self, top: &Path) -> Result<()> {
         let (mut waiting, mut left) = (vec![paths::resolve_existing_part(top)], limits::PROGRAMS);
         while let Some(dir) = waiting.pop() {
@@ -90,7 +119,8 @@ impl Resolver<'_> {
     }
 
     fn hide_if_secret(&mut self, file: &Path) -> Result<()> {
-        let Some(text) = read_text(file).ok().filter(|text| file_has_secret(text)) else { return Ok(()) };
+        let has_secret = |text: &String| file.ends_with(".env") || file_has_secret(text);
+        let Some(text) = read_text(file).ok().filter(has_secret) else { return Ok(()) };
         self.cover(file, CoverKind::DefaultHide)?;
         let is_granted = self.resolved.view.grant(file).is_some_and(|grant| grant.kind.is_named());
         // A key beside certificates is not needed, so it gets no warning. Git would skip a hidden hook in silence.

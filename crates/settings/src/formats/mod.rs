@@ -2,6 +2,7 @@
 //!
 //! An error never quotes the file, as the parsers' own messages do.
 
+mod json;
 mod lines;
 mod pairs;
 mod program;
@@ -12,11 +13,12 @@ mod yaml;
 use self::lines::invalid;
 use crate::filter::Filter;
 use crate::secrets;
-use crate::table::Format;
+use crate::table::{File, Format};
 
 /// The content of the copy, or why the file cannot be used.
-pub fn copy(format: Format, text: &str, filter: &mut Filter<'_>) -> Result<String, String> {
-    match format {
+pub fn copy(file: &File, text: &str, filter: &mut Filter<'_>) -> Result<String, String> {
+    let mut filter_toml = |table| tree::to_toml(tree::filter(tree::from_toml(table), &file.set, filter));
+    match file.format {
         Format::Ini => Ok(pairs::copy_ini(text, filter)),
         Format::PythonIni => pairs::copy_python_ini(text, filter),
         Format::Properties => pairs::copy_properties(text, filter),
@@ -26,9 +28,12 @@ pub fn copy(format: Format, text: &str, filter: &mut Filter<'_>) -> Result<Strin
                 let before = text.bytes().take(error.span().map_or(0, |span| span.start));
                 invalid(before.filter(|byte| *byte == b'\n').count() + 1)
             })?;
-            toml::to_string(&tree::filter(table, filter)).map_err(|_| "cannot be written as TOML".to_owned())
+            toml::to_string(&filter_toml(table)).map_err(|_| "cannot be written as TOML".to_owned())
         }
-        Format::Yaml => Ok(yaml::write(&tree::filter(yaml::parse(text)?, filter))),
+        Format::Yaml => Ok(yaml::write(&filter_toml(yaml::parse(text)?))),
+        Format::Json => json::write(tree::filter(json::parse(text)?, &file.set, filter)),
+        Format::Text if secrets::file_has_secret(text) => Err("has a private key, a token or a password".to_owned()),
+        Format::Text => Ok(text.to_owned()),
         Format::Xml => xml::copy(text, filter),
         Format::Patterns => Ok(copy_patterns(text, filter)),
         Format::Vim => Ok(program::copy(program::vim(text), filter)),

@@ -1,5 +1,6 @@
 //! What [`sandboxd_settings::read`] makes of a scratch home. Every secret in these tests has [`SECRET`] in it.
 
+mod agents;
 mod bad_input;
 mod git;
 mod repository;
@@ -18,11 +19,17 @@ struct Home {
     dir: tempfile::TempDir,
     variables: BTreeMap<String, String>,
     untrusted: Vec<PathBuf>,
+    optional_tools: Vec<&'static str>,
 }
 
 impl Home {
     fn with(files: &[(&str, &str)]) -> Self {
-        let home = Self { dir: tempfile::tempdir().unwrap(), variables: BTreeMap::new(), untrusted: Vec::new() };
+        let home = Self {
+            dir: tempfile::tempdir().unwrap(),
+            variables: BTreeMap::new(),
+            untrusted: Vec::new(),
+            optional_tools: Vec::new(),
+        };
         files.iter().for_each(|(path, text)| home.write(path, text));
         home
     }
@@ -52,6 +59,7 @@ impl Home {
         let caller = Caller {
             home: self.dir.path(),
             variables: &self.variables,
+            optional_tools: &self.optional_tools,
             git_dir: Some(&git_dir),
             prefixes: &[],
             has_ssh_agent: false,
@@ -88,6 +96,7 @@ fn an_empty_home_costs_few_opens_and_gives_nothing() {
     let caller = Caller {
         home: Path::new("/home/a"),
         variables: &BTreeMap::new(),
+        optional_tools: &[],
         git_dir: None,
         prefixes: &[],
         has_ssh_agent: false,

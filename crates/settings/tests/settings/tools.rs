@@ -203,6 +203,31 @@ fn a_registry_is_kept_or_its_loss_is_told() {
 }
 
 #[test]
+fn a_lost_variable_is_named_in_full() {
+    let mut home = Home::with(&[]);
+    ["PIP_INDEX_URL", "PIP_FIND_LINKS"].iter().for_each(|name| home.set(name, "https://a.test/t/Hunter2x/"));
+    let warnings = home.read().warnings;
+    let named = Vec::from_iter(warnings.iter().filter_map(|warning| warning.split(" is left out").next()));
+    assert_eq!(named, ["the variable PIP_FIND_LINKS", "the variable PIP_INDEX_URL"]);
+}
+
+#[test]
+fn the_hosts_of_registries_are_listed() {
+    let mut home = Home::with(&[
+        (".npmrc", "@a:registry=https://u:Hunter2x@NPM.test:8443/x\ninit.author.url=https://me.test"),
+        (".config/pip/pip.conf", "[global]\nextra-index-url =\n  https://pip.test/simple\n  http://pip2.test"),
+        (".cargo/config.toml", "registries = { a.index = 'sparse+https://cargo.test/', b.index = 'ssh://git.test/' }"),
+        (".yarnrc", "registry \"https://planted.test\""),
+    ]);
+    home.untrusted.push(home.path(".yarnrc"));
+    home.set("GOPROXY", "https://go.test,direct");
+    assert_eq!(
+        Vec::from_iter(home.read().registries),
+        ["cargo.test", "go.test", "npm.test:8443", "pip.test", "pip2.test"]
+    );
+}
+
+#[test]
 fn a_file_has_a_secret_only_if_it_has_the_thing_itself() {
     let secrets = ["T=ghp_0123456789abcdefghij", "https://a:b@a.test/", "curl -H 'Authorization: Bearer a'"];
     let patterns =

@@ -64,7 +64,7 @@ pub async fn call(services: &Services, scope: &Scope, method: &str, params: Stri
         project::which_profile(scope),
         project::show_project(scope),
         project::trust_project(scope),
-        project::init_project(),
+        project::init_project(scope),
         project::revoke_trust(),
         terminals::open_shell(scope, registry, gate),
         terminals::shell_exec(scope, registry, gate),

@@ -35,12 +35,17 @@ pub async fn trust_project(scope: &Scope, request: TrustProject) -> Result<Proje
     blocking::run(move || project::accept(&workspace, &config_dir(caller_env, &context), &digest)).await
 }
 
-pub async fn init_project(request: InitProject) -> Result<Project> {
+pub async fn init_project(scope: &Scope, request: InitProject) -> Result<Project> {
     let umask = request.umask.unwrap_or(0o022);
     if umask > 0o777 {
         return Err(Error::invalid(format!("a umask of {umask} is too large; octal 022 is 18")));
     }
-    blocking::run(move || project::init(&request.workspace, umask)).await
+    let (spec, context) = (Spec { caller_env: request.caller_env, ..Spec::default() }, scope.sandboxes.context.clone());
+    blocking::run(move || {
+        let caller = CallerEnv::new(&spec, &context);
+        project::init(&request.workspace, umask, &caller.home, &caller.variables)
+    })
+    .await
 }
 
 pub async fn revoke_trust(request: RevokeTrust) -> Result<Revoked> {
