@@ -60,6 +60,7 @@ const LOADED: &[&str] = &[
     "lefthook.yml",
     "mise.toml",
     "opencode.json",
+    "opencode.jsonc",
     "sbx.toml",
 ];
 

@@ -1,7 +1,8 @@
 //! Notices when a protected, hidden or granted path stops being so while a sandbox runs.
 //!
 //! A mount vanishes when the host or another sandbox replaces what it is on, and a new file in a git directory can
-//! give git another configuration or other hooks.
+//! give git another configuration or other hooks. A path that is missing cannot be protected at all, so under a coding
+//! agent's profile its appearance is reported.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -9,8 +10,10 @@ use std::path::PathBuf;
 use rustix::fs::ResolveFlags;
 use rustix::io::Errno;
 
+use crate::environment::CallerEnv;
 use crate::git::Repository;
 use crate::paths::{FileId, file_id};
+use crate::profile::Profile;
 use crate::view::{Cover, CoverKind, GrantKind, View};
 
 /// A host path that must go on leading to the same file, or to none.
@@ -27,11 +30,13 @@ enum Kind {
     Protected,
     /// A file that steers git, and that does not exist.
     Absent,
+    /// A path that would be protected if it existed.
+    Unprotected,
     /// What the grant of this path is mounted on, in a named home.
     MountPoint(PathBuf),
 }
 
-pub(crate) fn list(view: &View, repository: &Repository) -> Vec<Guard> {
+pub(crate) fn list(view: &View, repository: &Repository, profile: &Profile, caller: &CallerEnv) -> Vec<Guard> {
     // The worker mounts a link over git's configuration again by itself.
     let shown = view.covers.iter().filter(|cover| cover.kind != CoverKind::GitConfig).filter(|cover| {
         view.grant(&cover.path).is_some_and(|grant| grant.kind.is_from_host() && grant.kind != GrantKind::Copy)
@@ -44,9 +49,17 @@ pub(crate) fn list(view: &View, repository: &Repository) -> Vec<Guard> {
     absent.extend(Some(view.workspace.join(".git/commondir")).filter(|path| view.has_writable_parent(path)));
     let of_worktree = repository.git_dir.iter().map(|dir| dir.join("config.worktree"));
     absent.extend(of_worktree.filter(|_| !view.git_dirs.is_empty()));
-    covered
-        .chain(absent.into_iter().map(|path| Guard::new(path, Kind::Absent)).filter(|it| it.file.is_none()))
-        .collect()
+    let absent = absent.into_iter().map(|path| Guard::new(path, Kind::Absent));
+    let unprotected = reported(view, profile, caller).into_iter().map(|path| Guard::new(path, Kind::Unprotected));
+    covered.chain(absent.chain(unprotected).filter(|it| it.file.is_none())).collect()
+}
+
+/// The `protect` entries whose appearance is reported. Other profiles have none, since ordinary commands make such
+/// files at the user's wish. Those of `.git` are left to the repository's guards, as any `git init` makes them.
+fn reported(view: &View, profile: &Profile, caller: &CallerEnv) -> BTreeSet<PathBuf> {
+    let entries = profile.list(|file| &file.filesystem.protect).filter(|_| profile.is_for_an_agent());
+    let paths = entries.filter(|it| !it.starts_with(".git/")).filter_map(|it| caller.expand(it, &view.workspace));
+    paths.filter(|path| view.grant(path).is_some_and(|grant| grant.kind.writes_through())).collect()
 }
 
 impl Guard {
@@ -84,6 +97,10 @@ impl Guard {
             Kind::Absent => format!(
                 "{path} has appeared, and can give git another configuration or other hooks; \
                 read it before you run git on the host"
+            ),
+            Kind::Unprotected => format!(
+                "{path} has appeared, and an agent, editor or shell outside the sandbox may run what it names; \
+                read it before you start one there"
             ),
             Kind::MountPoint(granted) => format!(
                 "{} is no longer the host's: another sandbox with this named home moved or removed its place; \

@@ -136,7 +136,7 @@ impl Policy {
             ssh_agent,
             settings_env: variables,
             fingerprint: can_be_reused.then(|| MountFingerprint::of(&plan.mounts, &sources)).flatten(),
-            guards: guard_check::list(&view, &repository),
+            guards: guard_check::list(&view, &repository, &profile, &caller_env),
             granted,
             warnings: [profile.warnings.clone(), warnings, secrets.warnings().collect()].concat(),
             secrets,

@@ -90,8 +90,10 @@ impl Profile {
         Err(self.blame("mode", Error::invalid(format!("{problem}; remove one of them, or use the mode `allowlist`"))))
     }
 
+    /// The caller's choice of a mode without a proxy lifts the built-in ones, as it lifts a built-in `allow`.
     pub fn secrets(&self) -> BTreeMap<String, Secret> {
-        self.built_in.secrets.clone().into_iter().chain(self.own.secrets.clone()).collect()
+        let has_proxy = self.own.network.mode.is_none_or(|mode| mode == NetworkMode::Allowlist);
+        self.built_in.secrets.clone().into_iter().filter(|_| has_proxy).chain(self.own.secrets.clone()).collect()
     }
 
     pub fn has_ssh_agent(&self) -> bool {
@@ -104,7 +106,7 @@ impl Profile {
         let ProfileFile { extends: _, filesystem, network, secrets, system, env, limits, layers, approval } =
             self.own.clone();
         Spec {
-            profile: Some(self.built_in_name.to_owned()),
+            profile: Some(chain::unshadowed(self.built_in_name)),
             find_profile: false,
             filesystem,
             network,
@@ -116,6 +118,11 @@ impl Profile {
             approval,
             ..spec
         }
+    }
+
+    /// Whether it is, or extends, the built-in profile of a coding agent.
+    pub(crate) fn is_for_an_agent(&self) -> bool {
+        chain::is_agent(self.built_in_name)
     }
 
     /// The files of the chain.

@@ -1,5 +1,6 @@
 //! Working inside as outside: git, tools' settings, caches, homes, a project's profile, and what a process inherits.
 
+mod agents;
 mod git;
 mod inherited;
 mod project;

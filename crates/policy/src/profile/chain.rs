@@ -36,14 +36,26 @@ pub const DEFAULT: &str = "default";
 pub const USER_DIR: &str = "sandboxd/profiles";
 const SYSTEM_DIR: &str = "/etc/sandboxd/profiles";
 
+/// The built-in profiles that come last on the search path, so that a file of the same name wins.
+const AGENTS: [(&str, &str); 4] = [
+    ("claude", include_str!("../../../../profiles/claude.toml")),
+    ("codex", include_str!("../../../../profiles/codex.toml")),
+    ("gemini", include_str!("../../../../profiles/gemini.toml")),
+    ("opencode", include_str!("../../../../profiles/opencode.toml")),
+];
+
+/// Before a built-in profile's name, it skips the search path.
+const BUILT_IN_PREFIX: &str = "built-in:";
+
 pub static BUILT_IN: LazyLock<BTreeMap<&str, ProfileFile>> = LazyLock::new(|| {
-    let parse = |text| toml::from_str::<ProfileFile>(text).expect("built-in profiles are tested");
-    let default = parse(include_str!("../../../../profiles/default.toml"));
-    BTreeMap::from([
-        ("read-only", merge(default.clone(), parse(include_str!("../../../../profiles/read-only.toml")))),
-        ("strict", merge(default.clone(), parse(include_str!("../../../../profiles/strict.toml")))),
-        ("default", default),
-    ])
+    let default = parse_built_in(include_str!("../../../../profiles/default.toml"));
+    let general = [
+        ("read-only", include_str!("../../../../profiles/read-only.toml")),
+        ("strict", include_str!("../../../../profiles/strict.toml")),
+    ];
+    let others =
+        general.into_iter().chain(AGENTS).map(|(name, text)| (name, merge(default.clone(), parse_built_in(text))));
+    others.chain([(DEFAULT, default.clone())]).collect()
 });
 
 impl File {
@@ -66,7 +78,7 @@ impl Chain {
     pub fn starting_with(first: File, config_dir: &Path, workspace: Option<&Path>) -> Result<Self> {
         let (name, mut first) = (first.path.display().to_string(), Some(first));
         Self::follow(&name, |next, files| {
-            first.take().map_or_else(|| read_next(next, files, config_dir, workspace), Ok)
+            first.take().map_or_else(|| read_next(next, files, config_dir, workspace), |first| Ok(Some(first)))
         })
     }
 
@@ -74,7 +86,7 @@ impl Chain {
     pub fn from_files(files: Vec<File>) -> Result<Self> {
         let name = files.first().map(|first| first.path.display().to_string()).unwrap_or_default();
         let mut files = files.into_iter();
-        Self::follow(&name, |_, _| files.next().ok_or_else(|| Error::invalid("a file of the profile is missing")))
+        Self::follow(&name, |_, _| Ok(files.next()))
     }
 
     /// The files' choice for a key, or else the built-in one.
@@ -82,14 +94,25 @@ impl Chain {
         key(&self.own).or_else(|| key(&BUILT_IN[self.built_in_name]))
     }
 
-    /// Follows `extends` to a built-in profile. `read` gets each other name, and the files before it.
-    fn follow(name: &str, mut read: impl FnMut(&str, &[File]) -> Result<File>) -> Result<Self> {
+    /// The files merged over the agent's profile that they extend, if any, without `default`.
+    pub fn with_agent(&self) -> ProfileFile {
+        let agent = AGENTS.iter().find(|(name, _)| *name == self.built_in_name);
+        merge(agent.map(|(_, text)| parse_built_in(text)).unwrap_or_default(), self.own.clone())
+    }
+
+    /// Follows `extends` to a built-in profile. `read` gets each other name, and the files before it, and gives
+    /// `None` if no file has that name.
+    fn follow(name: &str, mut read: impl FnMut(&str, &[File]) -> Result<Option<File>>) -> Result<Self> {
         let (mut next, mut own, mut files) = (name.to_owned(), ProfileFile::default(), Vec::new());
         loop {
-            if let Some((&built_in_name, _)) = BUILT_IN.get_key_value(next.as_str()) {
+            let bare = next.strip_prefix(BUILT_IN_PREFIX).unwrap_or(&next);
+            let built_in = BUILT_IN.get_key_value(bare).map(|(name, _)| *name);
+            let is_searched = built_in.is_none() || is_agent(&next);
+            let file = is_searched.then(|| read(&next, &files)).transpose();
+            let Some(file) = file.map_err(|error| blame(&files, &next, error))?.flatten() else {
+                let built_in_name = built_in.ok_or_else(|| Error::invalid("a file of the profile is missing"))?;
                 return Ok(Self { built_in_name, own, files });
-            }
-            let file = read(&next, &files).map_err(|error| blame(&files, &next, error))?;
+            };
             let parsed: ProfileFile = parse_toml(&file.path, &file.text)?;
             next = parsed.extends.clone().unwrap_or_else(|| DEFAULT.to_owned());
             own = merge(parsed, own);
@@ -98,22 +121,39 @@ impl Chain {
     }
 }
 
-fn read_next(next: &str, files: &[File], config_dir: &Path, workspace: Option<&Path>) -> Result<File> {
+fn parse_built_in(text: &str) -> ProfileFile {
+    toml::from_str(text).expect("built-in profiles are tested")
+}
+
+pub fn is_agent(name: &str) -> bool {
+    AGENTS.iter().any(|(agent, _)| *agent == name)
+}
+
+/// A name that means this built-in profile whatever files there are.
+pub fn unshadowed(built_in_name: &str) -> String {
+    [if is_agent(built_in_name) { BUILT_IN_PREFIX } else { "" }, built_in_name].concat()
+}
+
+fn read_next(next: &str, files: &[File], config_dir: &Path, workspace: Option<&Path>) -> Result<Option<File>> {
     let path = match files.last().and_then(|file| file.path.parent()) {
-        _ if !next.contains('/') => find(next, config_dir, workspace)?,
+        _ if !next.contains('/') => match find(next, files, config_dir, workspace)? {
+            Some(path) => path,
+            None => return Ok(None),
+        },
         Some(dir) => dir.join(next),
         None => PathBuf::from(next),
     };
     if files.len() == limits::PROFILE_DEPTH || files.iter().any(|seen| seen.path == path) {
         return Err(Error::invalid(format!("`extends` goes round in a circle at {next}")));
     }
-    File::read(path)
+    File::read(path).map(Some)
 }
 
-/// The built-in profiles, then the caller's, then the machine's. An earlier name shadows a later one.
+/// The general built-in profiles, the caller's, the machine's, and the agents'. An earlier name shadows a later one.
 pub fn list(config_dir: &Path) -> Vec<ProfileInfo> {
     let info = |name: &str, source: String| ProfileInfo { name: name.to_owned(), source };
-    let mut profiles: Vec<_> = BUILT_IN.keys().map(|name| info(name, "built-in".to_owned())).collect();
+    let built_in = |name: &str| info(name, "built-in".to_owned());
+    let mut profiles = Vec::from_iter(BUILT_IN.keys().copied().filter(|name| !is_agent(name)).map(built_in));
     for dir in search_path(config_dir) {
         let mut paths: Vec<_> = dir.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect();
         paths.sort();
@@ -122,6 +162,11 @@ pub fn list(config_dir: &Path) -> Vec<ProfileInfo> {
             if let Some(name) = name.filter(|name| profiles.iter().all(|known| known.name != *name)) {
                 profiles.push(info(name, path.display().to_string()));
             }
+        }
+    }
+    for (name, _) in AGENTS {
+        if profiles.iter().all(|known| known.name != name) {
+            profiles.push(built_in(name));
         }
     }
     profiles
@@ -137,9 +182,15 @@ fn search_path(config_dir: &Path) -> [PathBuf; 2] {
     [config_dir.join(USER_DIR), SYSTEM_DIR.into()]
 }
 
-fn find(name: &str, config_dir: &Path, workspace: Option<&Path>) -> Result<PathBuf> {
+/// `None` for an agent's name that no file has. The files of the chain do not count for that, so the user's
+/// `claude.toml` can extend `claude`.
+fn find(name: &str, chain: &[File], config_dir: &Path, workspace: Option<&Path>) -> Result<Option<PathBuf>> {
     let dirs = search_path(config_dir);
-    let Some(path) = dirs.iter().map(|dir| dir.join(format!("{name}.toml"))).find(|path| path.exists()) else {
+    let counts = |path: &PathBuf| path.exists() && !(is_agent(name) && chain.iter().any(|file| file.path == *path));
+    let Some(path) = dirs.iter().map(|dir| dir.join(format!("{name}.toml"))).find(counts) else {
+        if is_agent(name) {
+            return Ok(None);
+        }
         let known = list(config_dir);
         let advice = match text::nearest(name, known.iter().map(|profile| profile.name.as_str())) {
             _ if name.ends_with(".toml") => format!("for a file, give a path such as ./{name}"),
@@ -155,7 +206,7 @@ fn find(name: &str, config_dir: &Path, workspace: Option<&Path>) -> Result<PathB
             path.display()
         )));
     }
-    Ok(path)
+    Ok(Some(path))
 }
 
 /// Adds the file and line at which `written`, a key or a string, stands.

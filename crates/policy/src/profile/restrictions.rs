@@ -15,7 +15,7 @@ use crate::paths;
 /// Each chain comes with the directory that its relative paths start from, which is `workspace` or above it.
 /// `variable` looks up one of the caller's.
 pub fn of_both(both: [(Chain, &Path); 2], workspace: &Path, variable: impl Fn(&str) -> Option<String>) -> Chain {
-    let [first, second] = both.each_ref().map(|(chain, top)| lists(&chain.own, top, workspace, &variable));
+    let [first, second] = both.each_ref().map(|(chain, top)| lists(&chain.with_agent(), top, workspace, &variable));
     let chains = both.map(|(chain, _)| chain);
     let extended = |name: &&str| chains.iter().any(|chain| chain.built_in_name == *name);
     Chain {
@@ -177,6 +177,7 @@ mod tests {
         check(lists, "", "default", lists);
         let paths = "filesystem = { hide = ['.env'], protect = ['a'], read = ['b'], read_if_present = ['~/work/c'] }";
         check(paths, "", "default", "filesystem = { hide = ['.env'], protect = ['a', 'b', '~/work/c'] }");
+        check("extends = 'gemini'", "", "default", "filesystem.protect = ['.env']");
         let (copy, read_only) = ("filesystem.copy_on_write = true", "filesystem.workspace_access = 'read'");
         check(copy, "filesystem.copy_on_write = false", "default", copy);
         check(copy, "extends = 'read-only'", "read-only", read_only);
