@@ -41,6 +41,8 @@ enum Task {
     Lines,
     /// Run the Python frameworks' own suites against the adapters, a Ray cluster, and mypy
     Conformance(conformance::Options),
+    /// Install four coding agents, and run each under its profile against a mock of its API
+    Agents,
     /// Run the fault and load tests at their full size
     Stress,
     /// Run tests on Debian's kernel, under QEMU
@@ -68,6 +70,7 @@ fn main() -> ExitCode {
         Task::Conformance(options) => conformance::run(&options),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Cross => cross::run(),
+        Task::Agents => test::agents(),
         Task::Stress => test::stress(),
         Task::Vm(options) => vm::run(&options),
         Task::Docs(options) => docs::run(&options),

@@ -46,6 +46,11 @@ pub fn run(options: &Options) -> Result<()> {
     finish(passed)
 }
 
+/// The test program that `run` leaves out. One agent at a time, as each takes hundreds of megabytes.
+pub fn agents() -> Result<()> {
+    run(&Options { filter: None, test: Some("agents".to_owned()), arguments: vec!["--test-threads=1".to_owned()] })
+}
+
 /// The fault and load tests at their full size, one at a time, against a release build.
 pub fn stress() -> Result<()> {
     let programs = compile::release()?;
