@@ -6,7 +6,7 @@ import ssl
 import sys
 import threading
 
-requests = open("requests", "w", buffering=1)
+requests = open("requests", "w", buffering=1)  # noqa: SIM115 (it lasts as long as the server)
 
 
 class Handler(http.server.SimpleHTTPRequestHandler):
