@@ -1,12 +1,11 @@
 //! The one error type of the protocol: a kind to branch on and a sentence for a person.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use nix::errno::Errno;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-
-use crate::secrets::WantedSecrets;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -50,6 +49,24 @@ pub enum ErrorKind {
     Cancelled,
     /// The client must provide the values that `data.secrets` lists, and repeat the call.
     SecretRequired,
+}
+
+/// What a call that failed with `secret_required` lacks.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WantedSecrets {
+    /// For a stored sandbox, which takes them by `provide_secrets`. Else they go in the spec's `secret_values`.
+    pub sandbox_id: Option<String>,
+    pub sources: BTreeMap<String, Source>,
+    /// The `PATH` to run commands with: the caller's, without the directories that the sandbox can write.
+    pub path: String,
+}
+
+/// Where a client finds a value.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    FromEnv(String),
+    FromCommand(Vec<String>),
 }
 
 impl Error {

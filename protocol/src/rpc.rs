@@ -7,7 +7,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::connection::Event;
-use crate::secrets::WantedSecrets;
+use crate::error::WantedSecrets;
 use crate::{Error, ErrorKind, Result, text};
 
 const PARSE_ERROR: i32 = -32700;

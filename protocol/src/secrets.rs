@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Empty;
+pub use crate::error::{Source, WantedSecrets};
 use crate::keys::keys;
 use crate::method::methods;
 
@@ -43,24 +44,6 @@ keys! {
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub struct SecretValue(pub String);
-
-/// What a call that failed with `secret_required` lacks.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct WantedSecrets {
-    /// For a stored sandbox, which takes them by `provide_secrets`. Else they go in the spec's `secret_values`.
-    pub sandbox_id: Option<String>,
-    pub sources: BTreeMap<String, Source>,
-    /// The `PATH` to run commands with: the caller's, without the directories that the sandbox can write.
-    pub path: String,
-}
-
-/// Where a client finds a value.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Source {
-    FromEnv(String),
-    FromCommand(Vec<String>),
-}
 
 /// Gives a stored sandbox the values of its secrets, for its next start. They are kept in memory only.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]

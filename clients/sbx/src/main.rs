@@ -3,6 +3,7 @@
 mod agent;
 mod approval;
 mod call;
+mod console;
 mod context;
 mod daemon;
 mod doctor;

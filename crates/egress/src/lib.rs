@@ -8,7 +8,9 @@
 //! of which reads from a sandbox or from the network.
 
 mod address;
+mod agent_relay;
 mod attempts;
+mod certificates;
 mod dial;
 mod dns;
 mod entry;

@@ -14,7 +14,7 @@ use crate::messages::{Family, Response, Settings, WorkerLink};
 use crate::ports::Ports;
 use crate::rules::Rules;
 use crate::shared::Shared;
-use crate::{dns, fetch, ssh_agent};
+use crate::{agent_relay, dns, fetch};
 
 const STEP: &str = "watch the sandbox's network";
 
@@ -38,7 +38,7 @@ impl Proxy {
         let shared = Arc::new(Shared::new(worker, settings, descriptor_share)?);
         if has_ssh_agent {
             let socket = sockets.pop().ok_or(rustix::io::Errno::MFILE).step(STEP)?;
-            shared.spawn(ssh_agent::serve(shared.clone(), UnixListener::from_std(socket.into()).step(STEP)?));
+            shared.spawn(agent_relay::serve(shared.clone(), UnixListener::from_std(socket.into()).step(STEP)?));
         }
         let (mut sockets, mut gateway, mut observers) = (sockets.into_iter(), None, Vec::new());
         // Tokio's datagram socket serves for a raw one too.

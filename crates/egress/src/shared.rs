@@ -8,7 +8,7 @@ use sandboxd_protocol::processes::Denial;
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
-use crate::intercept::Certificates;
+use crate::certificates::Certificates;
 use crate::limits::{MAX_CONNECTIONS, MAX_LISTENERS};
 use crate::messages::{Settings, WorkerLink};
 use crate::quota::{Quota, Slot};

@@ -1,35 +1,27 @@
-//! The SSH agent that a sandbox sees. It takes requests to list keys and to sign, and refuses all others.
+//! The messages of an SSH agent.
 //!
 //! The worker talks to the caller's real agent, and writes each message to it anew from an [`AgentRequest`].
 
 use std::io::{self, Read, Write};
-use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use sandboxd_protocol::text;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use sha2::{Digest, Sha256};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{Mutex, Semaphore};
 
-use crate::limits::{MAX_AGENT_CONNECTIONS, MAX_AGENT_MESSAGE};
-use crate::messages::FromProxy;
-use crate::namespace::ACCEPT_PAUSE;
-use crate::refusal::denial;
-use crate::shared::Shared;
+use crate::limits::MAX_AGENT_MESSAGE;
 
 /// The numbers of messages, from RFC 9987.
-const FAILURE: u8 = 5;
-const SUCCESS: u8 = 6;
+pub(crate) const FAILURE: u8 = 5;
+pub(crate) const SUCCESS: u8 = 6;
 const REQUEST_IDENTITIES: u8 = 11;
 const SIGN_REQUEST: u8 = 13;
 const EXTENSION: u8 = 27;
 /// Of OpenSSH. It tells the agent which server a signature is for, which keys added with `ssh-add -h` need.
 const SESSION_BIND: &[u8] = b"session-bind@openssh.com";
 /// As in OpenSSH's agent.
-const MAX_BINDINGS: usize = 16;
+pub(crate) const MAX_BINDINGS: usize = 16;
 /// In the data that a login signs (RFC 4252, 7).
 const USERAUTH_REQUEST: u8 = 50;
 
@@ -37,7 +29,7 @@ const USERAUTH_REQUEST: u8 = 50;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct AgentRequest {
     /// The contents of the connection's `session-bind` messages.
-    bindings: Vec<ByteBuf>,
+    pub(crate) bindings: Vec<ByteBuf>,
     /// Without one, it asks for the list of keys.
     pub signing: Option<Signing>,
 }
@@ -51,47 +43,27 @@ pub struct Signing {
     pub purpose: String,
 }
 
-pub(crate) async fn serve(shared: Arc<Shared>, listener: UnixListener) {
-    // An agent may ask its user about each signature, so it gets one request at a time.
-    let (room, turn) = (Arc::new(Semaphore::new(MAX_AGENT_CONNECTIONS)), Arc::new(Mutex::new(())));
-    while let Ok(permit) = room.clone().acquire_owned().await {
-        let Ok((client, _)) = listener.accept().await else {
-            tokio::time::sleep(ACCEPT_PAUSE).await;
-            continue;
-        };
-        let (owner, turn) = (shared.clone(), turn.clone());
-        shared.spawn(async move { drop((converse(&owner, client, &turn).await, permit)) });
-    }
+/// What a client has sent.
+pub(crate) enum Message {
+    List,
+    Sign(Signing),
+    Bind(ByteBuf),
+    OtherExtension,
+    Other,
 }
 
-async fn converse(shared: &Shared, mut client: UnixStream, turn: &Mutex<()>) -> io::Result<()> {
-    let refuse = |hint: String| {
-        shared.reporter.deny(denial("ssh-agent", hint));
-        vec![FAILURE]
-    };
-    let mut bindings = Vec::new();
-    loop {
-        let mut message = vec![0; checked_length(client.read_u32().await?)?];
-        client.read_exact(&mut message).await?;
-        let ask = async |signing| {
-            let (request, _turn) = (AgentRequest { bindings: bindings.clone(), signing }, turn.lock().await);
-            let answer = shared.worker.call(|reply| FromProxy::SshAgent(request, reply)).await?;
-            io::Result::Ok(answer.unwrap_or_else(|error| refuse(error.message)))
-        };
-        let answer = match message.as_slice() {
-            [REQUEST_IDENTITIES] => ask(None).await?,
-            [SIGN_REQUEST, rest @ ..] => ask(Some(Signing::parse(rest).ok_or(io::ErrorKind::InvalidData)?)).await?,
-            [EXTENSION, rest @ ..] => match string(rest) {
-                Some((SESSION_BIND, binding)) if bindings.len() < MAX_BINDINGS => {
-                    bindings.push(binding.to_vec().into());
-                    vec![SUCCESS]
-                }
-                // Clients try extensions, and go on without.
-                _ => vec![FAILURE],
+impl Message {
+    /// `None` if it is malformed.
+    pub(crate) fn parse(message: &[u8]) -> Option<Self> {
+        Some(match message {
+            [REQUEST_IDENTITIES] => Self::List,
+            [SIGN_REQUEST, rest @ ..] => Self::Sign(Signing::parse(rest)?),
+            [EXTENSION, rest @ ..] => match string(rest)? {
+                (SESSION_BIND, binding) => Self::Bind(binding.to_vec().into()),
+                _ => Self::OtherExtension,
             },
-            _ => refuse("a sandbox can only list keys and sign; add, remove and lock them outside".to_owned()),
-        };
-        client.write_all(&with_length(&answer)).await?;
+            _ => Self::Other,
+        })
     }
 }
 
@@ -139,7 +111,7 @@ fn purpose(data: &[u8]) -> String {
     file().or_else(login).unwrap_or_else(|| "other data".to_owned())
 }
 
-fn checked_length(length: u32) -> io::Result<usize> {
+pub(crate) fn checked_length(length: u32) -> io::Result<usize> {
     Some(length as usize).filter(|length| *length <= MAX_AGENT_MESSAGE).ok_or(io::ErrorKind::InvalidData.into())
 }
 
@@ -149,6 +121,6 @@ fn string(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     rest.split_at_checked(u32::from_be_bytes(*length) as usize)
 }
 
-fn with_length(bytes: &[u8]) -> Vec<u8> {
+pub(crate) fn with_length(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u32).to_be_bytes(), bytes].concat()
 }

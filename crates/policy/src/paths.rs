@@ -55,10 +55,18 @@ pub fn open(path: &Path) -> io::Result<Opened> {
 /// As [`open`], but not through a link that a command could have made.
 pub fn open_trusted(view: &View, path: &Path) -> io::Result<Opened> {
     let found = open(path)?;
-    match view.untrusted_link(&found.links) {
+    match untrusted_link(view, &found.links) {
         Some(_) => Err(io::Error::other("it is behind a link that a command could have made")),
         None => Ok(found),
     }
+}
+
+/// The first of `links` that a command, now or in an earlier sandbox, could have made.
+pub fn untrusted_link<'l>(view: &View, links: &'l [Link]) -> Option<&'l Link> {
+    let is_system = |link: &Link| view.grant(&link.at).is_some_and(|grant| grant.is_system);
+    links
+        .iter()
+        .find(|link| link.at.starts_with(&view.workspace) || (view.has_writable_parent(&link.at) && !is_system(link)))
 }
 
 fn has_dot_dot(path: &Path) -> bool {

@@ -226,7 +226,7 @@ fn is_out_of_reach(path: &Path, view: &View) -> bool {
     let is_writable = |path: &Path| view.grant(path).is_some_and(|grant| grant.kind.is_writable());
     path.is_absolute()
         && paths::walk(path).is_ok_and(|(real, links)| {
-            view.untrusted_link(&links).is_none() && !real.starts_with(&view.workspace) && !is_writable(&real)
+            paths::untrusted_link(view, &links).is_none() && !real.starts_with(&view.workspace) && !is_writable(&real)
         })
 }
 

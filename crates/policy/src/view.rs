@@ -2,8 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::paths::Link;
-
 /// Directories of the home in which programs keep keys and tokens that no profile lists.
 pub const SECRETS_IN_HOME: [&str; 4] = [".config", ".local/share", ".local/state", ".cache"];
 
@@ -145,14 +143,6 @@ impl View {
     /// Whether `path` is in a directory that commands can change on the host.
     pub fn has_writable_parent(&self, path: &Path) -> bool {
         path.parent().and_then(|parent| self.grant(parent)).is_some_and(|grant| grant.kind.is_writable())
-    }
-
-    /// The first of `links` that a command, now or in an earlier sandbox, could have made.
-    pub(crate) fn untrusted_link<'l>(&self, links: &'l [Link]) -> Option<&'l Link> {
-        let is_system = |link: &Link| self.grant(&link.at).is_some_and(|grant| grant.is_system);
-        links.iter().find(|link| {
-            link.at.starts_with(&self.workspace) || (self.has_writable_parent(&link.at) && !is_system(link))
-        })
     }
 
     /// Hide beats protect, which beats every grant.

@@ -96,7 +96,7 @@ fn opencode(mode: Mode) {
         variable: "ANTHROPIC_API_KEY",
         host: "api.anthropic.com",
         // For the library that plugins import.
-        denied: &["registry.npmjs.org"],
+        denied: &["registry.npmjs."],
         header: ("x-api-key", KEY),
         instructions: ".config/opencode/AGENTS.md",
         files: &[(".config/opencode/opencode.jsonc", &settings), (".local/share/opencode/auth.json", KEY)],

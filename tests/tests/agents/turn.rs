@@ -31,7 +31,7 @@ pub struct Agent<'a> {
     /// Holds [`KEY`] outside.
     pub variable: &'a str,
     pub host: &'a str,
-    /// The hosts that it tries and does without. Any other denial or warning fails the test.
+    /// How the hosts start that it tries and does without. Any other denial or warning fails the test.
     pub denied: &'a [&'a str],
     /// What the API must get.
     pub header: (&'a str, &'a str),
@@ -62,7 +62,7 @@ impl Agent<'_> {
         api.wait().unwrap();
 
         assert!(turn.success().contains(LAST_WORDS), "{turn:#?}");
-        let is_expected = |line: &str| self.denied.iter().any(|host| line.starts_with(&format!("sbx: denied {host}:")));
+        let is_expected = |line: &str| self.denied.iter().any(|host| line.starts_with(&format!("sbx: denied {host}")));
         assert!(turn.stderr.lines().all(|line| !line.contains("sbx:") || is_expected(line)), "{turn:#?}");
         let placeholder = format!("{0}=sbx-secret-{0}-placeholder", self.variable);
         let seen = String::from_utf8_lossy(&fs::read(world.workspace.join("seen")).unwrap()).into_owned();

@@ -19,8 +19,7 @@ use sandboxd_protocol::connection::{Attached, Subscribe};
 use super::answers;
 use super::prompt::{self, Reply, Terminal};
 use crate::context::Context;
-use crate::output;
-use crate::terminal::console;
+use crate::{console, output};
 
 /// How long a question waits for output that is stuck, and how long a relay waits for a question before it looks at
 /// its other work.

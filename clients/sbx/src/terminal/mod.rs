@@ -1,8 +1,6 @@
 //! `sbx shell`, `attach` and `shells`, and the terminal that `sbx run` and `exec` can take.
 
-pub mod console;
 mod detach_key;
-mod modes;
 mod session;
 
 use std::io::{self, IsTerminal};
@@ -25,7 +23,7 @@ use crate::context::Context;
 use crate::inherit::{Inherited, resources};
 use crate::relay::Sink;
 use crate::spec::{self, SpecArgs};
-use crate::{approval, output, run_result};
+use crate::{approval, console, output, run_result};
 
 const DETACH_KEY_VARIABLE: &str = "SBX_DETACH_KEY";
 

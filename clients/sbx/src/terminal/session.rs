@@ -19,9 +19,9 @@ use sandboxd_protocol::Signal;
 use sandboxd_protocol::processes::{Outcome, Stream};
 use sandboxd_protocol::stream::{Down, INPUT_WINDOW, Up};
 
-use super::console::{self, Console};
 use super::detach_key::{DetachKey, Finder};
 use crate::approval::held::{self, Questions};
+use crate::console::{self, Console};
 use crate::inherit::{Inherited, job};
 use crate::interrupt::{self, Watch};
 use crate::relay::Sink;

@@ -9,19 +9,16 @@ mod exchange;
 mod server;
 mod websocket;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::LazyConfigAcceptor;
-use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::server::Acceptor;
 use tokio_rustls::server::TlsStream;
 
@@ -32,14 +29,11 @@ use crate::limits::{HEAD_TIME, MAX_HEAD, MAX_STREAMS};
 use crate::quota::Slot;
 use crate::refusal::{Failure, denial};
 use crate::secrets::Transport;
-use crate::secrets::authority::Authority;
 use crate::shared::Shared;
 use crate::{relay, tls};
 
 /// The first byte of a TLS connection.
 const HANDSHAKE: u8 = 0x16;
-/// Under a wildcard, a sandbox can ask for any number.
-const MAX_CERTIFICATES: usize = 256;
 /// Many clients check a certificate only after the handshake. One that refuses it hangs up within this time.
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
 
@@ -47,12 +41,6 @@ const DISTRUST: &str = "a client hung up on the sandbox's certificate for this h
     has its own list; have it trust $SSL_CERT_FILE, or give it the key with -e and the host with --allow";
 
 const ENCODE: &str = "percent-encode any space, quote, `<` or `>` in its URL";
-
-/// What the proxy shows to clients, by host.
-pub struct Certificates {
-    authority: Authority,
-    made: Mutex<HashMap<Host, Arc<ServerConfig>>>,
-}
 
 /// A client that goes, or is too slow, before it has asked for anything is no failure.
 pub async fn carry(shared: &Arc<Shared>, client: TcpStream, target: &Target, slot: Slot) -> Result<(), Failure> {
@@ -119,26 +107,5 @@ async fn serve(client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, pro
         if let Some(cause) = served.err().filter(hyper::Error::is_parse) {
             exchange.deny(format!("this host has a secret, so a request must be well-formed HTTP ({cause}); {ENCODE}"));
         }
-    }
-}
-
-impl Certificates {
-    pub fn new(authority: Authority) -> Self {
-        Self { authority, made: Mutex::default() }
-    }
-
-    fn config(&self, host: &Host) -> Result<Arc<ServerConfig>, Box<dyn std::error::Error>> {
-        let mut made = self.made.lock();
-        if let Some(config) = made.get(host) {
-            return Ok(config.clone());
-        }
-        let (certificate, key) = self.authority.certify(host)?;
-        let builder = ServerConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions()?;
-        let mut config = builder.with_no_client_auth().with_single_cert(vec![certificate], key)?;
-        config.alpn_protocols = [tls::HTTP_2, tls::HTTP_1, b"http/1.0"].map(<[u8]>::to_vec).into();
-        if made.len() == MAX_CERTIFICATES {
-            made.clear();
-        }
-        Ok(made.entry(host.clone()).or_insert(config.into()).clone())
     }
 }

@@ -77,7 +77,7 @@ impl Resolver<'_> {
         // A grant of `/` comes last, so that a grant of one of its entries wins over it.
         of_root.into_iter().for_each(|kind| self.grant_root(kind));
         for (written, path, links) in followed {
-            if let Some(link) = self.resolved.view.untrusted_link(&links) {
+            if let Some(link) = paths::untrusted_link(&self.resolved.view, &links) {
                 return Err(Error::denied(format!(
                     "the grant {written} goes through the link {}, which a command could have made; \
                     if you mean {}, grant that path",
@@ -152,7 +152,9 @@ impl Resolver<'_> {
         }
         // Other variables may name the home as `HOME` does, through a link.
         let as_written = self.caller.dir("HOME").filter(|written| written != home).and_then(|it| paths::walk(&it).ok());
-        if let Some((_, links)) = as_written.filter(|(_, links)| self.resolved.view.untrusted_link(links).is_none()) {
+        if let Some((_, links)) =
+            as_written.filter(|(_, links)| paths::untrusted_link(&self.resolved.view, links).is_none())
+        {
             self.resolved.links.extend(links);
         }
         let Some(name) = name else { return Ok(()) };

@@ -127,7 +127,7 @@ impl Resolver<'_> {
         match paths::open(path) {
             Ok(found)
                 if refuse_reserved(&found.path).is_ok()
-                    && self.resolved.view.untrusted_link(&found.links).is_none() =>
+                    && paths::untrusted_link(&self.resolved.view, &found.links).is_none() =>
             {
                 Ok(Some(found))
             }

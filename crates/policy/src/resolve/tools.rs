@@ -87,7 +87,7 @@ impl Resolver<'_> {
         let (path, links) = match &found {
             Some(found) => (found.path.clone(), found.links.clone()),
             None => match paths::walk(path) {
-                Ok((path, links)) if self.resolved.view.untrusted_link(&links).is_none() => (path, links),
+                Ok((path, links)) if paths::untrusted_link(&self.resolved.view, &links).is_none() => (path, links),
                 _ => return Ok(()),
             },
         };

@@ -1,5 +1,7 @@
 //! Puts the user's terminal in raw mode for a sandboxed program. However `sbx` ends, the terminal is restored.
 
+mod modes;
+
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::sync::Once;
@@ -11,7 +13,7 @@ use rustix::termios::{self, OptionalActions, Termios};
 use sandboxd_protocol::terminals::{MOST_COLS, MOST_ROWS};
 use sandboxd_protocol::text;
 
-use super::modes::Modes;
+use self::modes::Modes;
 use crate::output;
 
 /// How long restoring waits for output that is stuck.
