@@ -61,6 +61,17 @@ pub fn placeholder(name: &str) -> String {
     format!("{PLACEHOLDER_PREFIX}{name}-placeholder")
 }
 
+impl Secret {
+    pub fn names_a_source(&self) -> bool {
+        self.from_env.is_some() || self.from_file.is_some() || !self.from_command.is_empty()
+    }
+
+    /// The caller's variable that has the value of the secret `name`, unless a file or a command has it.
+    pub fn variable<'a>(&'a self, name: &'a str) -> Option<&'a str> {
+        self.from_env.as_deref().or((!self.names_a_source()).then_some(name))
+    }
+}
+
 impl fmt::Debug for SecretValue {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str("SecretValue(..)")

@@ -29,7 +29,7 @@ pub struct Client {
     last_id: u64,
     answers: HashMap<u64, sandboxd_protocol::Result<Box<RawValue>>>,
     events: VecDeque<Event>,
-    /// The daemon is on this machine and is root's or this user's, so it may ask for secrets.
+    /// Whether the socket was found on this machine, and is root's or this user's.
     pub(crate) is_trusted: bool,
 }
 
@@ -59,12 +59,16 @@ impl Client {
     }
 
     fn repeat_with_secrets(&mut self, method: &str, mut params: Value, refusal: Refusal) -> Result<Box<RawValue>> {
-        let Some(wanted) = refusal.secrets.as_ref().filter(|_| self.is_trusted) else {
+        let Some(wanted) = refusal.secrets.as_ref().filter(|_| self.is_trusted && secrets::may_ask(self.stream()))
+        else {
             return Err(refusal.advise("do that on the daemon's machine, since it gets no secret from here").into());
         };
         match (secrets::find(wanted)?, wanted.sandbox_id.clone()) {
             (None, _) => return Err(refusal.into()),
-            (Some(values), Some(sandbox_id)) => _ = self.call(&ProvideSecrets { sandbox_id, values })?,
+            (Some(values), Some(sandbox_id)) => {
+                let id = self.send(ProvideSecrets::NAME, &ProvideSecrets { sandbox_id, values })?;
+                self.answer(id)?;
+            }
             (Some(values), None) => secrets::add_to_spec(&mut params, values),
         }
         let id = self.send(method, &params)?;

@@ -2,8 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
+use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 
+use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::PeerCredentials;
 use sandboxd_protocol::secrets::{SecretValue, Source, WantedSecrets};
 use sandboxd_protocol::{Error, Result};
 use serde_json::Value;
@@ -13,6 +16,15 @@ const OUTPUT_BYTES: u64 = 64 << 10;
 
 /// Where the parameters of a call have their spec: those of `attach`, of a command, and of `create_sandbox`.
 const SPECS: [&str; 4] = ["/run/sandbox", "/shell/sandbox", "/sandbox", ""];
+
+/// Whether the other end is a daemon on this machine, and not a program such as `ssh` that forwards another's socket.
+/// Root can do anything to an ordinary user already, and its processes may be hidden from one.
+pub fn may_ask(daemon: &UnixStream) -> bool {
+    getsockopt(daemon, PeerCredentials).is_ok_and(|peer| {
+        (peer.uid() == 0 && !rustix::process::geteuid().is_root())
+            || std::fs::read(format!("/proc/{}/comm", peer.pid())).is_ok_and(|name| name == b"sandboxd\n")
+    })
+}
 
 /// `None` if a variable is unset.
 pub fn find(wanted: &WantedSecrets) -> Result<Option<BTreeMap<String, SecretValue>>> {

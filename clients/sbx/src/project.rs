@@ -11,6 +11,7 @@ use sandboxd_protocol::project::{
     InitProject, PROJECT_FILE, Project, RevokeTrust, ShowProject, TrustProject, WhichProfile,
 };
 use sandboxd_protocol::sandboxes::ShowProfile;
+use sandboxd_protocol::secrets::Secret;
 use sandboxd_protocol::text;
 use serde_json::Value;
 
@@ -139,7 +140,20 @@ fn describe(project: &Project) -> Result<String> {
     let mut lines = vec![format!("{} has these settings:", path(project))];
     list_settings("", &serde_json::to_value(&project.profile)?, &mut lines);
     lines.extend(project.files.iter().skip(1).map(|file| format!("They include those of {file}.")));
+    lines.extend(project.profile.secrets.iter().map(|(name, secret)| describe_secret(name, secret)));
     Ok(lines.iter().map(|line| text::escape(line) + "\n").collect())
+}
+
+fn describe_secret(name: &str, secret: &Secret) -> String {
+    let all = |words: &[String]| Vec::from_iter(words.iter().map(|word| quoted(word))).join(" ");
+    let source = match (secret.variable(name), &secret.from_file) {
+        (Some(variable), _) => format!("your variable {}", quoted(variable)),
+        (None, Some(file)) => format!("your file {}", quoted(file)),
+        (None, None) => {
+            format!("the output of {}, which runs OUTSIDE the sandbox at each start,", all(&secret.from_command))
+        }
+    };
+    format!("It lets commands send {source} to {}.", all(&secret.hosts))
 }
 
 fn list_settings(key: &str, value: &Value, lines: &mut Vec<String>) {

@@ -7,7 +7,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Mutex, Semaphore};
 
-use crate::limits::MAX_AGENT_CONNECTIONS;
+use crate::limits::{MAX_AGENT_CONNECTIONS, MAX_BINDING};
 use crate::messages::FromProxy;
 use crate::namespace::ACCEPT_PAUSE;
 use crate::refusal::denial;
@@ -37,14 +37,14 @@ async fn converse(shared: &Shared, mut client: UnixStream, turn: &Mutex<()>) -> 
         let mut message = vec![0; checked_length(client.read_u32().await?)?];
         client.read_exact(&mut message).await?;
         let ask = async |signing| {
-            let (request, _turn) = (AgentRequest { bindings: bindings.clone(), signing }, turn.lock().await);
+            let (_turn, request) = (turn.lock().await, AgentRequest { bindings: bindings.clone(), signing });
             let answer = shared.worker.call(|reply| FromProxy::SshAgent(request, reply)).await?;
             io::Result::Ok(answer.unwrap_or_else(|error| refuse(error.message)))
         };
         let answer = match Message::parse(&message).ok_or(io::ErrorKind::InvalidData)? {
             Message::List => ask(None).await?,
             Message::Sign(signing) => ask(Some(signing)).await?,
-            Message::Bind(binding) if bindings.len() < MAX_BINDINGS => {
+            Message::Bind(binding) if bindings.len() < MAX_BINDINGS && binding.len() <= MAX_BINDING => {
                 bindings.push(binding);
                 vec![SUCCESS]
             }

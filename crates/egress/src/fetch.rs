@@ -21,6 +21,7 @@ use crate::host::{Host, Target, shown};
 use crate::messages::Response;
 use crate::refusal::{Failure, denial};
 use crate::report::Tally;
+use crate::secrets::scrub::Patterns;
 use crate::shared::Shared;
 use crate::upstream::basic_authorization;
 use crate::{dial, namespace, tls};
@@ -49,8 +50,7 @@ pub async fn fetch(shared: &Shared, request: FetchUrl) -> Result<Response> {
             match get(shared, &url, max_bytes).await? {
                 Answer::Redirect(location) => url = parse(Some(&url), &location)?,
                 Answer::Final { status, content_type, body, truncated } => {
-                    let body = shared.secrets.patterns.masked(&body).unwrap_or(body).into();
-                    return Ok(Response { url: url.into(), status, content_type, body, truncated });
+                    return Ok(Response { url: url.into(), status, content_type, body: body.into(), truncated });
                 }
             }
         }
@@ -93,12 +93,13 @@ async fn get(shared: &Shared, url: &Url, max_bytes: usize) -> Result<Answer> {
             Err(Failure::Failed(error)) => return Err(error),
         }
     };
+    let secrets = shared.secrets.cover(&target).then_some(&*shared.secrets.patterns);
     let answer = if url.scheme() == "https" {
         let stream = tls::connect(shared.trust.connector(&shared.worker).await?, &target.host, &[], stream).await;
         let stream = stream.step_with(|| format!("start TLS with {target}"));
-        exchange(stream.map_err(|error| error.advise(tls::OWN_AUTHORITY))?, url, max_bytes).await
+        exchange(stream.map_err(|error| error.advise(tls::OWN_AUTHORITY))?, url, max_bytes, secrets).await
     } else {
-        exchange(stream, url, max_bytes).await
+        exchange(stream, url, max_bytes, secrets).await
     };
     if let Some(tally) = tally {
         tally.sent.store(url[Position::BeforePath..Position::AfterQuery].len() as u64, Ordering::Relaxed);
@@ -130,7 +131,13 @@ fn denied(shared: &Shared, refusal: Denial) -> Error {
     error
 }
 
-async fn exchange(stream: impl AsyncRead + AsyncWrite + Unpin, url: &Url, max_bytes: usize) -> io::Result<Answer> {
+/// `secrets` are masked in the answer, which is from a host that has one.
+async fn exchange(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    url: &Url,
+    max_bytes: usize,
+    secrets: Option<&Patterns>,
+) -> io::Result<Answer> {
     let mut request = Request::get(&url[Position::BeforePath..Position::AfterQuery])
         .header(header::HOST, &url[Position::BeforeHost..Position::AfterPort])
         .header(header::USER_AGENT, concat!("sandboxd/", env!("CARGO_PKG_VERSION")))
@@ -145,26 +152,33 @@ async fn exchange(stream: impl AsyncRead + AsyncWrite + Unpin, url: &Url, max_by
     let (mut sender, connection) =
         client.title_case_headers(true).handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
     let read = async {
-        let (head, mut incoming) = sender.send_request(request).await?.into_parts();
-        let text = |name| head.headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned());
+        let (head, mut incoming) = sender.send_request(request).await.map_err(io::Error::other)?.into_parts();
+        let masked = |bytes: Vec<u8>| secrets.and_then(|secrets| secrets.masked(&bytes)).unwrap_or(bytes);
+        let text = |name| {
+            head.headers.get(name).map(|value| String::from_utf8_lossy(&masked(value.as_bytes().into())).into_owned())
+        };
+        if secrets.is_some() && text(header::CONTENT_ENCODING).is_some_and(|coding| coding != "identity") {
+            return Err(io::Error::other("its answer is compressed, and may hold a secret; get it with a command"));
+        }
         let status = head.status.as_u16();
         if let (301..=303 | 307 | 308, Some(location)) = (status, text(header::LOCATION)) {
             return Ok(Answer::Redirect(location));
         }
         let mut body = Vec::new();
-        while body.len() <= max_bytes
+        // A secret may lie across the cut.
+        while body.len() <= max_bytes + secrets.map_or(0, Patterns::longest)
             && let Some(frame) = incoming.frame().await
         {
-            body.extend_from_slice(&frame?.into_data().unwrap_or_default());
+            body.extend_from_slice(&frame.map_err(io::Error::other)?.into_data().unwrap_or_default());
         }
-        let truncated = body.len() > max_bytes;
+        let (truncated, mut body) = (body.len() > max_bytes, masked(body));
         body.truncate(max_bytes);
-        Ok::<_, hyper::Error>(Answer::Final { status, content_type: text(header::CONTENT_TYPE), body, truncated })
+        Ok(Answer::Final { status, content_type: text(header::CONTENT_TYPE), body, truncated })
     };
     // The connection has to be polled for the answer to come, and may end well before it has all been read.
     tokio::select! {
         biased;
-        answer = read => answer.map_err(io::Error::other),
+        answer = read => answer,
         Err(cause) = connection => Err(io::Error::other(cause)),
     }
 }

@@ -30,6 +30,8 @@ pub const MAX_MESSAGE: usize = 16 << 20;
 pub const MAX_AGENT_CONNECTIONS: usize = 64;
 /// As in OpenSSH's agent.
 pub const MAX_AGENT_MESSAGE: usize = 256 << 10;
+/// A server's key or certificate with one signature, which is kept for as long as the connection to the agent.
+pub const MAX_BINDING: usize = 16 << 10;
 /// Different denials of one sandbox in a second. A port scan must not fill the audit log.
 pub const MAX_DENIALS_A_SECOND: usize = 64;
 

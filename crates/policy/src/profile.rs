@@ -93,7 +93,8 @@ impl Profile {
     /// The caller's choice of a mode without a proxy lifts the built-in ones, as it lifts a built-in `allow`.
     pub fn secrets(&self) -> BTreeMap<String, Secret> {
         let has_proxy = self.own.network.mode.is_none_or(|mode| mode == NetworkMode::Allowlist);
-        self.built_in.secrets.clone().into_iter().filter(|_| has_proxy).chain(self.own.secrets.clone()).collect()
+        let section = |file: &ProfileFile| ProfileFile { secrets: file.secrets.clone(), ..ProfileFile::default() };
+        merge(if has_proxy { section(self.built_in) } else { ProfileFile::default() }, section(&self.own)).secrets
     }
 
     pub fn has_ssh_agent(&self) -> bool {

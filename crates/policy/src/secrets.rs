@@ -1,5 +1,6 @@
 //! Finds the values of a sandbox's secrets, and keeps them out of its variables. No message here shows a value.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::AsFd;
@@ -47,29 +48,31 @@ impl Secrets {
             let name = text::shorten(name, 64);
             return Err(Error::invalid(format!("`secret_values` has `{name}`, and `secrets` does not; add it there")));
         }
+        let dirs = caller.variables.get("PATH").into_iter().flat_map(|path| path.split(':'));
+        let safe_dirs = LazyCell::new(|| Vec::from_iter(dirs.filter(|dir| is_out_of_reach(Path::new(dir), view))));
         for (name, secret) in &secrets.declared {
             check(name, secret).map_err(|error| profile.blame(name, error))?;
-            let found = match (given.get(name), &secret.from_file) {
-                (Some(value), _) => Ok(value.0.clone()),
-                (None, Some(file)) => read_file(name, secret, file, caller, view),
-                (None, None) => {
-                    let is_command = !secret.from_command.is_empty();
-                    let value = caller.variables.get(variable(name, secret)).filter(|_| !is_command);
-                    if value.is_none() && (is_command || !secret.optional) {
-                        secrets.wanted.insert(name.clone(), source(name, secret, caller, view)?);
-                        continue;
-                    }
-                    Ok(value.cloned().unwrap_or_default())
+            let found = match (given.get(name), &secret.from_file, secret.variable(name)) {
+                (Some(value), ..) => Ok(value.0.clone()),
+                (None, Some(file), _) => read_file(name, secret, file, caller, view),
+                (None, None, Some(variable)) if secret.optional || caller.variables.contains_key(variable) => {
+                    Ok(caller.variables.get(variable).cloned().unwrap_or_default())
+                }
+                (None, None, Some(variable)) => {
+                    secrets.wanted.insert(name.clone(), Source::FromEnv(variable.to_owned()));
+                    continue;
+                }
+                (None, None, None) => {
+                    let command = checked_command(name, &secret.from_command, &safe_dirs, caller, view)?;
+                    secrets.wanted.insert(name.clone(), Source::FromCommand(command));
+                    secrets.path = safe_dirs.join(":");
+                    continue;
                 }
             };
             match found.and_then(|value| SecretValues::checked(name, secret, &value)) {
                 Ok(value) => secrets.values.0.extend(value.map(|value| (name.clone(), value))),
                 Err(error) => _ = secrets.problem.get_or_insert(error),
             }
-        }
-        if !secrets.wanted.is_empty() {
-            let dirs = caller.variables.get("PATH").into_iter().flat_map(|path| path.split(':'));
-            secrets.path = Vec::from_iter(dirs.filter(|dir| is_out_of_reach(Path::new(dir), view))).join(":");
         }
         Ok(secrets)
     }
@@ -111,14 +114,21 @@ impl Secrets {
             }
         }
         env.values_mut().for_each(|value| _ = self.values.mask_text(value));
+        // One that is too short to search for is still in the variable that it came from.
+        for (name, secret) in self.declared.iter().filter(|(name, _)| self.values.0.contains_key(*name)) {
+            secret
+                .variable(name)
+                .and_then(|it| env.get_mut(it))
+                .into_iter()
+                .for_each(|value| *value = placeholder(name));
+        }
         env.extend(self.values.0.keys().map(|name| (name.clone(), placeholder(name))));
         Ok(())
     }
 
     /// Takes the values out of the caller's variables, which are kept for as long as the sandbox and may be stored.
     pub fn remove_from(&self, variables: &mut BTreeMap<String, String>) {
-        let from_env = self.declared.iter().filter(|(_, it)| it.from_file.is_none() && it.from_command.is_empty());
-        from_env.for_each(|(name, secret)| _ = variables.remove(variable(name, secret)));
+        self.declared.iter().filter_map(|(name, secret)| secret.variable(name)).for_each(|it| _ = variables.remove(it));
         variables.retain(|_, value| self.values.found_in(value.as_bytes()).is_none());
     }
 
@@ -145,7 +155,7 @@ impl SecretValues {
         let origin = match (&secret.from_file, secret.from_command.first()) {
             (Some(file), _) => format!("the file {file}"),
             (None, Some(program)) => format!("what {program} prints"),
-            (None, None) => format!("the variable {}", variable(name, secret)),
+            (None, None) => format!("the variable {}", secret.variable(name).unwrap_or(name)),
         };
         Err(Error::invalid(format!("the secret {name} {fault}; check {origin}")))
     }
@@ -203,22 +213,29 @@ fn check(name: &str, secret: &Secret) -> Result<()> {
     Err(Error::invalid(format!("the secret {name} {fault}")))
 }
 
-fn variable<'a>(name: &'a str, secret: &'a Secret) -> &'a str {
-    secret.from_env.as_deref().unwrap_or(name)
-}
-
-fn source(name: &str, secret: &Secret, caller: &CallerEnv, view: &View) -> Result<Source> {
-    let mut command = secret.from_command.clone();
-    let Some(program) = command.first_mut() else { return Ok(Source::FromEnv(variable(name, secret).to_owned())) };
-    if program.contains('/') {
-        let path = caller.expand(program, &view.workspace).filter(|path| is_out_of_reach(path, view));
-        let path = path.ok_or_else(|| {
-            Error::denied(format!("the secret {name} comes from {program}, which the sandbox could change"))
-                .advise("name a program outside the workspace and the writable paths, in full")
-        })?;
-        *program = path.to_string_lossy().into_owned();
+/// The client runs this on the host. A program that is not found is left for it to report.
+fn checked_command(
+    name: &str,
+    command: &[String],
+    dirs: &[&str],
+    caller: &CallerEnv,
+    view: &View,
+) -> Result<Vec<String>> {
+    let mut command = command.to_vec();
+    if let Some(program) = command.first_mut() {
+        let found = match program.contains('/') {
+            true => caller.expand(program, &view.workspace),
+            false => dirs.iter().map(|dir| Path::new(dir).join(&program)).find(|path| path.symlink_metadata().is_ok()),
+        };
+        found.into_iter().for_each(|path| *program = path.to_string_lossy().into_owned());
     }
-    Ok(Source::FromCommand(command))
+    match command.iter().find(|word| word.starts_with('/') && !is_out_of_reach(Path::new(word), view)) {
+        Some(path) => Err(Error::denied(format!(
+            "the command for the secret {name} uses {path}, which the sandbox could change; \
+            move that out of the workspace and the writable paths"
+        ))),
+        None => Ok(command),
+    }
 }
 
 /// Whether no command can change what is at a path, which the client is to run on the host.

@@ -81,11 +81,17 @@ fn no_answer_means_no_and_a_model_cannot_give_one() {
 #[test]
 fn sbx_asks_on_its_terminal_and_the_command_does_not_get_the_answer() {
     let internet = Internet::with_web(Mode::User);
-    let script = format!("{GET}; {GET}; read -r line; echo got $line");
+    let script = format!("printf '\\033[8m'; {GET}; {GET}; read -r line; echo got $line");
     for kind in ["-t", "-T"] {
         let words = ["sbx", "run", kind, "--ask", "--", "sh", "-c", &script];
         let mut person = Person::start(internet.world.command("setsid"), &words, "");
-        person.sees("web.test:80").sees("Allow?").types("y\n").sees("hello").sees("Allow?").types("n\n");
+        person.sees("web.test:80").sees("Allow?");
+        assert!(
+            person.seen.rfind("\x1b[8m") < person.seen.rfind("\x1b[0m"),
+            "the question is concealed: {:?}",
+            person.seen
+        );
+        person.types("y\n").sees("hello").sees("Allow?").types("n\n");
         person.sees("curl: ").types("mine\n").sees("got mine").sees("the user refused");
         assert_eq!(person.sees_end(), 0);
     }

@@ -59,6 +59,11 @@ fn curl_git_python_and_node(mode: Mode) {
         }
     }
 
+    for port in [443, 8443] {
+        output(wire.run(&format!("printf query | {CURL} -X GET -T - https://web.test:{port}/hello")));
+        assert_eq!(internet.last_seen()["body"], "query");
+    }
+
     internet.world.on_host(
         "git init -q ../work; cd ../work; git -c user.name=a -c user.email=a@a.test commit -qm first --allow-empty
          git clone -q --bare . ../site/private.git; git -C ../site/private.git update-server-info",

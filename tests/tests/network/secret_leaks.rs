@@ -105,6 +105,14 @@ fn no_echo_gets_in(mode: Mode) {
     internet.world.write("site/kept", KEY);
     assert_eq!(output(wire.run("curl -sS https://web.test/kept")), masked());
     assert_eq!(wire.call("fetch_url", json!({ "url": "https://web.test/kept" }))["body"], masked());
+    assert_eq!(wire.call("fetch_url", json!({ "url": "https://web.test/kept", "max_bytes": 9 }))["body"], "*********");
+    let redirected =
+        wire.call("fetch_url", json!({ "url": format!("https://web.test/redirect?https://other.test/{KEY}") }));
+    assert_eq!(redirected["url"], format!("https://other.test/{}", masked()));
+    let compressed = wire.refusal("fetch_url", json!({ "url": "https://web.test/compressed?gzip" }));
+    assert!(compressed.message.contains("may hold a secret"), "{compressed}");
+    let unasked = wire.run(&format!("{CURL} https://web.test/compressed?gzip"));
+    assert!(unasked["stdout"] == whole + "\n" && denials(&unasked)[0].1.contains("was unpacked"), "{unasked:#}");
 }
 
 fn the_value_is_nowhere_inside_and_nowhere_on_disk(mode: Mode) {
@@ -203,5 +211,8 @@ for answer in ["garbage%0D%0A%0D%0A", "HTTP/1.1+200+OK%0D%0AA:+LONG%0D%0A%0D%0A"
     assert b"raw" not in got and b"xxx" not in got and not got.endswith(b"0\r\n\r\n") and is_served(), got
 print("served")"#;
     let result = python(&mut wire, script);
+    for hint in ["must be well-formed", "own request to it failed", "cannot be checked"] {
+        assert!(denials(&result).iter().any(|denial| denial.1.contains(hint)), "{hint}: {result:#}");
+    }
     assert!(result["stdout"] == "served\n" && result["warnings"].as_array().is_none_or(Vec::is_empty), "{result:#}");
 }

@@ -1,5 +1,6 @@
 //! Where a secret's value comes from, what is refused, and what a stored sandbox asks for again.
 
+use std::io::Write;
 use std::process::Command;
 
 use sandboxd_protocol::ErrorKind;
@@ -48,6 +49,8 @@ fn a_value_comes_from_a_variable_a_file_or_a_command() {
     let hidden = finish(&mut run(&internet, "from_file = 'key'", "cat key || rm key"));
     assert!(hidden.code != Some(0) && hidden.stdout.is_empty() && world.workspace.join("key").exists(), "{hidden:#?}");
 
+    let short = "from_env = 'SHORT'\n[env]\ninherit = ['*']";
+    assert_eq!(finish(run(&internet, short, "echo $SHORT").env("SHORT", "dummy")).success(), PLACEHOLDER);
     assert_eq!(finish(run(&internet, "optional = true", "echo ${KEY-unset}").env_remove("KEY")).success(), "unset");
     assert_eq!(finish(&mut run(&internet, "optional = true", "echo ${KEY-unset}")).success(), PLACEHOLDER);
 }
@@ -80,13 +83,16 @@ fn a_bad_secret_is_refused_at_the_start_by_name() {
         assert_refused(finish(&mut with_flag(flags)), message);
     }
     world.write("home/key", KEY);
-    world.on_host("ln -s ~/key link");
+    world.on_host("ln -s ~/key link; touch get.sh; ln -s $PWD/get.sh ../bin/linked");
+    let script = format!("from_command = ['sh', '{}/get.sh']", world.workspace.display());
     for (keys, message) in [
         ("from_file = 'missing'", "read the secret KEY from missing"),
         ("from_file = 'link'", "a link that a command could have made"),
         ("from_command = ['false']", "get the secret KEY from `false`"),
         ("from_command = ['true']", "the secret KEY is empty"),
         ("from_command = ['./token.sh']", "which the sandbox could change"),
+        ("from_command = ['linked']", "which the sandbox could change"),
+        (&script, "which the sandbox could change"),
         ("from_env = 'A'\nfrom_file = 'b'", "more than one of"),
         ("headers = ['host']", "secret.toml:1: secrets.KEY.headers"),
         ("requests = ['/a']", "secrets.KEY.requests"),
@@ -98,6 +104,50 @@ fn a_bad_secret_is_refused_at_the_start_by_name() {
 
     let suggested = finish(&mut with_flag(&["-e", "KEY"]));
     assert!(suggested.code == Some(0) && suggested.stderr.contains("`--secret KEY@HOST`"), "{suggested:#?}");
+}
+
+#[test]
+fn a_flag_adds_a_host_and_lifts_nothing() {
+    let internet = Internet::with_api(Mode::User);
+    internet.world.write("workspace/key", KEY);
+    let keys = "[secrets.KEY]\nhosts = ['web.test']\nfrom_file = 'key'\nrequests = ['GET /hello']";
+    internet.world.write("workspace/sbx.toml", keys);
+    let shown = internet.world.on_host("sbx trust --yes");
+    assert!(shown.contains(r#"It lets commands send your file "key" to "web.test"."#), "{shown}");
+    let line =
+        format!("cat key; {CURL} -f -X DELETE https://other.test/hello; {CURL} https://{{web,other}}.test/hello");
+    let mut sbx = internet.sbx(&["run", "--secret", "KEY@other.test", "--", "bash", "-c", &line]);
+    assert_eq!(finish(sbx.env("KEY", "dummy-wrong")).success(), "hello\nhello");
+    assert_eq!((internet.seen().len(), internet.times_the_key_was_seen()), (2, 2));
+}
+
+#[test]
+fn a_stopped_sandbox_does_not_get_or_log_a_value_that_a_command_holds() {
+    let mut internet = Internet::with_api(Mode::User);
+    internet.world.write("home/key", KEY);
+    internet.world.write("secret.toml", "secrets.KEY = { hosts = ['web.test'], from_file = '~/key' }");
+    internet.world.on_host("sbx create --name box --cow --profile ../secret.toml; sbx exec box -- touch changed");
+    internet.world.restart();
+    let ran =
+        internet.world.connect().call("run_command", json!({ "sandbox_id": "box", "command": format!("echo {KEY}") }));
+    assert_eq!(ran["stdout"], format!("{PLACEHOLDER}\n"));
+    assert!(!internet.world.on_host("sbx audit --json").contains(KEY));
+}
+
+#[test]
+fn a_forwarded_socket_gets_no_command_run() {
+    let world = sandboxd_tests::World::new(Mode::Root);
+    let (socket, mark) = (world.top.join("forwarded"), world.top.join("ran"));
+    let listener = std::os::unix::net::UnixListener::bind(&socket).unwrap();
+    let wanted = json!({ "sources": { "KEY": { "from_command": ["/usr/bin/touch", mark] } }, "path": "" });
+    let error = json!({ "code": -32000, "message": "give", "data": { "kind": "secret_required", "secrets": wanted } });
+    std::thread::spawn(move || {
+        let mut client = listener.accept().unwrap().0;
+        crate::internet::read_line(&client);
+        writeln!(client, "{}", json!({ "jsonrpc": "2.0", "id": 1, "error": error })).unwrap();
+    });
+    assert_refused(finish(world.sbx(&["ls"]).env("SBX_SOCKET", socket)), "gets no secret from here");
+    assert!(!mark.exists());
 }
 
 fn a_stored_sandbox_asks_for_its_secrets_again(mode: Mode) {

@@ -12,10 +12,12 @@ import json
 import os
 import queue
 import socket
+import struct
 import threading
 import weakref
 from collections.abc import Mapping
 from concurrent.futures import Future, InvalidStateError
+from pathlib import Path
 from typing import Any
 
 from .errors import DaemonLostError, LimitError, ProtocolError, SandboxError, SandboxGoneError, _from_wire
@@ -36,6 +38,7 @@ class Connection:
 
     def __init__(self, stream: socket.socket, path: str) -> None:
         self._ids = itertools.count(1)
+        self._peer = struct.unpack("iII", stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII")))
         self._wire = _Wire(stream, path)
         self._close = weakref.finalize(self, self._wire.end, SandboxGoneError, CLOSED)
         # At exit the kernel closes the socket, and a user's own exit handler may still need it before that.
@@ -43,6 +46,16 @@ class Connection:
 
     def close(self) -> None:
         self._close()
+
+    def is_local(self) -> bool:
+        """Whether the other end is a daemon, and not a program such as `ssh` that forwards another machine's socket.
+
+        Root can do anything to an ordinary user already, and its processes may be hidden from one.
+        """
+        pid, owner, _ = self._peer
+        with contextlib.suppress(OSError):
+            return bool(owner == 0 != os.geteuid()) or Path(f"/proc/{pid}/comm").read_bytes() == b"sandboxd\n"
+        return False
 
     def submit(self, method: str, params: Mapping[str, Any]) -> Future[Json]:
         """Sends a request without the parameters that are None. Cancelling the future cancels it in the daemon."""

@@ -111,13 +111,7 @@ class Session:
         """Calls a method in this sandbox, and asks `on_approval` if the daemon wants consent."""
         try:
             try:
-                return await self._attend(method, params)
-            except SecretRequiredError:
-                # A stored sandbox has been idle for so long that it has stopped.
-                self._description = _with_secrets(
-                    self._link(), "use_sandbox", {"sandbox_id": self.description["sandbox_id"]}
-                )
-                return await self.call(method, **params)
+                return await self._revive_for(method, params)
             except ApprovalRequiredError as required:
                 if not self._on_approval:
                     raise
@@ -144,6 +138,16 @@ class Session:
         finally:
             # After an interrupt or a cancellation, this kills the command that the call waited on.
             answer.cancel()
+
+    async def _revive_for(self, method: str, params: Json) -> Json:
+        """A stored sandbox that has been idle for long has stopped, and needs its secrets again."""
+        try:
+            return await self._attend(method, params)
+        except SecretRequiredError as required:
+            if (stored := required.wanted["sandbox_id"]) != self.description["sandbox_id"]:
+                raise
+        _with_secrets(self._link(), "use_sandbox", {"sandbox_id": stored})
+        return await self._attend(method, params)
 
     async def _attend(self, method: str, params: Json) -> Json:
         """As `request`, and meanwhile puts the connections that `ask` holds to `on_approval`."""
@@ -221,7 +225,7 @@ def _with_secrets(link: Link, method: str, params: Json) -> Json:
     try:
         return link.submit(method, params).result()
     except SecretRequiredError as required:
-        if not isinstance(link, Connection):
+        if not (isinstance(link, Connection) and link.is_local()):
             raise
         values, stored = _secrets.find(required), required.wanted["sandbox_id"]
     if stored:

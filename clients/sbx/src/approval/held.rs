@@ -104,6 +104,9 @@ fn ask(client: &mut Client, approval: &PendingApproval) -> Result<()> {
             output::note(format!("waiting: {elsewhere}"));
             return Ok(());
         };
+        if !is_relayed {
+            terminal.reset_style()?;
+        }
         match terminal.ask(approval, || Ok(answers::find(client, id)?.is_some()))? {
             Reply::Answer(answer) => answers::give(client, id, answer).map(drop),
             Reply::Closed => Ok(()),

@@ -74,6 +74,12 @@ impl Terminal {
         }
     }
 
+    /// Undoes what a command's output can have done to hide the next lines: an open sequence, concealed text, another
+    /// character set, and a scrolling region.
+    pub fn reset_style(&self) -> Result<()> {
+        self.show("\x18\x1b\\\x1b[0m\x1b(B\x0f\x1b[?7h\x1b7\x1b[r\x1b8\r\n")
+    }
+
     /// Whole lines with echo, whatever mode the terminal was in. Ctrl-C ends a line in place of this process.
     fn read_lines(&self) -> Result<()> {
         let mut settings = self.found.clone();

@@ -31,7 +31,11 @@ struct Source {
     envelopes: Option<Envelopes>,
     scrubber: Scrubber,
     patterns: Arc<Patterns>,
+    report: Report,
 }
+
+/// Hears why an answer could not be checked.
+type Report = Box<dyn Fn(&io::Error) + Send>;
 
 enum Decoder {
     Gzip(Box<MultiGzDecoder<Vec<u8>>>),
@@ -44,7 +48,12 @@ impl Body {
     }
 
     /// Changes `headers` to describe what the client gets. The error is a compression that cannot be read.
-    pub fn scrubbed(headers: &mut HeaderMap, incoming: Incoming, patterns: &Arc<Patterns>) -> Result<Self, Vec<u8>> {
+    pub fn scrubbed(
+        headers: &mut HeaderMap,
+        incoming: Incoming,
+        patterns: &Arc<Patterns>,
+        report: Report,
+    ) -> Result<Self, Vec<u8>> {
         if incoming.is_end_stream() {
             return Ok(Self { source: None, last: None });
         }
@@ -65,7 +74,7 @@ impl Body {
         }
         let (scrubber, patterns) = (Scrubber::new(patterns.clone()), patterns.clone());
         Ok(Self {
-            source: Some(Source { incoming, unread: Bytes::new(), decoder, envelopes, scrubber, patterns }),
+            source: Some(Source { incoming, unread: Bytes::new(), decoder, envelopes, scrubber, patterns, report }),
             last: None,
         })
     }
@@ -82,7 +91,7 @@ impl hyper::body::Body for Body {
             // Decompressing waits for nothing, and must not keep other connections from their turn.
             let turn = ready!(tokio::task::coop::poll_proceed(context));
             if !source.unread.is_empty() {
-                source.work(&mut output)?;
+                source.work(&mut output).inspect_err(&source.report)?;
                 turn.made_progress();
                 continue;
             }
@@ -90,7 +99,7 @@ impl hyper::body::Body for Body {
             match frame.map(Frame::into_data) {
                 Some(Ok(data)) => source.unread = data,
                 end => {
-                    source.finish(&mut output)?;
+                    source.finish(&mut output).inspect_err(&source.report)?;
                     let mut trailers = end.and_then(|frame| frame.err()?.into_trailers().ok());
                     trailers.iter_mut().for_each(|trailers| scrub_headers(trailers, &source.patterns));
                     *self = Self { source: None, last: trailers.map(Frame::trailers) };

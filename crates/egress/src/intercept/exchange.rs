@@ -1,8 +1,10 @@
 //! One request: it is checked, gets its secrets, and is sent on. Its answer is scrubbed.
 
+use std::error::Error;
+use std::io;
 use std::sync::Arc;
 
-use hyper::body::Incoming;
+use hyper::body::{Body as _, Incoming};
 use hyper::ext::ReasonPhrase;
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
@@ -20,6 +22,8 @@ use crate::shared::Shared;
 /// These are about one connection. `Expect` is answered here, and `Alt-Svc` would lead a client round the proxy.
 const NOT_FORWARDED: [&str; 7] =
     ["alt-svc", "connection", "expect", "keep-alive", "proxy-connection", "transfer-encoding", "upgrade"];
+
+const WITHOUT: &str = "a sandbox that has this host with --allow alone gets its bytes as they are";
 
 /// What the requests of one client's connection share.
 pub struct Exchange {
@@ -55,10 +59,16 @@ impl Exchange {
     pub async fn answer(self: Arc<Self>, mut request: Request<Incoming>) -> Result<Response<Body>, BoxError> {
         let client = is_websocket(request.headers()).then(|| hyper::upgrade::on(&mut request));
         let (mut head, content) = request.into_parts();
+        let takes_compression = head.headers.get(header::ACCEPT_ENCODING).is_some_and(|codings| codings != "identity");
         if let Err(refusal) = self.prepare(&mut head) {
             return Ok(self.refuse(refusal));
         }
-        let mut response = self.server.send(Request::from_parts(head, content)).await?;
+        // Without this, hyper leaves out the body of a GET.
+        if !content.is_end_stream() && !head.headers.contains_key(header::CONTENT_LENGTH) {
+            head.headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
+        let sent = self.server.send(Request::from_parts(head, content)).await;
+        let mut response = sent.inspect_err(|error| self.explain(error))?;
         let (patterns, is_switching) =
             (&self.shared().secrets.patterns, response.status() == StatusCode::SWITCHING_PROTOCOLS);
         if is_switching {
@@ -71,7 +81,11 @@ impl Exchange {
             });
         }
         let (mut head, content) = response.into_parts();
-        let content = match Body::scrubbed(&mut head.headers, content, patterns) {
+        let (was_compressed, exchange) = (head.headers.contains_key(header::CONTENT_ENCODING), self.clone());
+        let report = move |cause: &io::Error| {
+            exchange.deny(format!("its answer cannot be checked for secrets ({cause}); {WITHOUT}"))
+        };
+        let content = match Body::scrubbed(&mut head.headers, content, patterns, Box::new(report)) {
             Ok(content) => content,
             Err(coding) => {
                 let coding = shown(&String::from_utf8_lossy(patterns.masked(&coding).as_ref().unwrap_or(&coding)));
@@ -80,6 +94,9 @@ impl Exchange {
                 return Ok(self.refuse((StatusCode::BAD_GATEWAY, format!("{hint}; have it send gzip, or nothing"))));
             }
         };
+        if was_compressed && !takes_compression && !head.headers.contains_key(header::CONTENT_ENCODING) {
+            self.deny(format!("it sent a compressed answer, which was unpacked to check it for secrets; {WITHOUT}"));
+        }
         remove_connection_headers(&mut head.headers);
         body::scrub_headers(&mut head.headers, patterns);
         if is_switching {
@@ -144,6 +161,17 @@ impl Exchange {
                 format!("a request on this connection asked for `{}`; connect to that by its own name", shown(other)),
             )),
             None => Ok(()),
+        }
+    }
+
+    /// Reports a failure that the client might not have had by itself. A server that is down or hangs up is none.
+    fn explain(&self, error: &(dyn Error + 'static)) {
+        let is_ours = |cause: &&(dyn Error + 'static)| {
+            cause.downcast_ref().is_some_and(hyper::Error::is_parse)
+                || cause.downcast_ref().is_some_and(|cause: &io::Error| cause.kind() == io::ErrorKind::InvalidData)
+        };
+        if let Some(cause) = std::iter::successors(Some(error), |cause| (*cause).source()).find(is_ours) {
+            self.deny(format!("it has a secret, and the proxy's own request to it failed ({cause}); {WITHOUT}"));
         }
     }
 

@@ -37,9 +37,10 @@ const HANDSHAKE: u8 = 0x16;
 /// Many clients check a certificate only after the handshake. One that refuses it hangs up within this time.
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
 
-const DISTRUST: &str = "a client hung up on the sandbox's certificate for this host, as one does that pins certificates or \
+const DISTRUST: &str = "a client refused the sandbox's certificate for this host, as one does that pins certificates or \
     has its own list; have it trust $SSL_CERT_FILE, or give it the key with -e and the host with --allow";
-
+const NO_REQUEST: &str = "a client hung up before its first request, as one does that pins certificates; \
+    if it failed, have it trust $SSL_CERT_FILE";
 const ENCODE: &str = "percent-encode any space, quote, `<` or `>` in its URL";
 
 /// A client that goes, or is too slow, before it has asked for anything is no failure.
@@ -87,7 +88,7 @@ async fn shake_hands(
     let (mut client, since) = (client.map_err(|_| refuse(DISTRUST))?, Instant::now());
     match timeout(HEAD_TIME, client.fill_buf()).await {
         Ok(Ok([_, ..])) => Ok(Some((client, server))),
-        _ if since.elapsed() < REFUSAL_TIME => Err(refuse(DISTRUST)),
+        _ if since.elapsed() < REFUSAL_TIME => Err(refuse(NO_REQUEST)),
         _ => Ok(None),
     }
 }

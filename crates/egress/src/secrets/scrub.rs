@@ -42,6 +42,10 @@ impl Patterns {
         masked
     }
 
+    pub fn longest(&self) -> usize {
+        self.longest
+    }
+
     /// For the name of a header, which is in lower case by now.
     pub fn are_in_any_case(&self, bytes: &[u8]) -> bool {
         let mut needles = self.all.iter().map(Finder::needle);

@@ -8,6 +8,7 @@ use sandbox_core::text_file::{parse_toml, read_text};
 use sandboxd_protocol::approval::Approval;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::sandboxes::ProfileInfo;
+use sandboxd_protocol::secrets::Secret;
 use sandboxd_protocol::spec::{Network, ProfileFile};
 use sandboxd_protocol::{Error, Result, text};
 use serde::{Deserialize, Serialize};
@@ -242,11 +243,30 @@ pub fn merge(mut base: ProfileFile, over: ProfileFile) -> ProfileFile {
         replace: [home, named_home, workspace_access, copy_on_write]
     });
     section!(network: Network { add: [allow, deny, hosts, publish], replace: [mode, learn, ask, ask_timeout_secs, ssh_agent] });
-    // A secret is replaced whole, so that its value never goes to a host that was named for another source.
-    base.secrets.extend(secrets);
+    for (name, secret) in secrets {
+        let merged = match base.secrets.remove(&name) {
+            Some(earlier) if !secret.names_a_source() => add_to_secret(earlier, secret),
+            // A value never goes to a host that was named for another source.
+            earlier => {
+                base.filesystem.hide.extend(earlier.and_then(|earlier| earlier.from_file));
+                secret
+            }
+        };
+        base.secrets.insert(name, merged);
+    }
     section!(env: Env { add: [inherit, set, path], replace: [] });
     section!(limits: Limits { add: [], replace: [memory, cpus, pids, tmp, caches] });
     section!(layers: Layers { add: [], replace: [landlock, cgroup, id_mapping] });
     section!(approval: Approval { add: [allow, deny], replace: [mode] });
     ProfileFile { extends: None, ..base }
+}
+
+fn add_to_secret(mut secret: Secret, more: Secret) -> Secret {
+    let lists =
+        [(&mut secret.hosts, more.hosts), (&mut secret.headers, more.headers), (&mut secret.requests, more.requests)];
+    for (list, mut entries) in lists {
+        entries.retain(|entry| !list.contains(entry));
+        list.extend(entries);
+    }
+    Secret { optional: secret.optional && more.optional, ..secret }
 }

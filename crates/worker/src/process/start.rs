@@ -73,7 +73,13 @@ pub(super) async fn admit(
         Some(spec) => Place::Fresh(sandboxes.prepare(CreateSandbox::from_spec(spec)).await?.into()),
     };
     let masked = match &place {
-        Place::Existing(sandbox) => command.mask(&sandbox.secrets.lock()),
+        Place::Existing(sandbox) => {
+            // One that has stopped does not know the values until it starts again.
+            if sandbox.running().is_none() && !sandbox.record.spec.secrets.is_empty() {
+                sandboxes.enter(sandbox).await?;
+            }
+            command.mask(&sandbox.secrets.lock())
+        }
         Place::Fresh(prepared) => command.mask(&prepared.policy.secrets.values),
     };
     let command = &*command;

@@ -11,6 +11,7 @@ use sandboxd_layers::Metadata;
 use sandboxd_policy::{self as policy, Policy};
 use sandboxd_protocol::approval::{Approval, Mode};
 use sandboxd_protocol::error::Context;
+use sandboxd_protocol::secrets::Secret;
 use sandboxd_protocol::spec::Spec;
 use sandboxd_protocol::{Result, text};
 use serde::{Deserialize, Serialize};
@@ -85,8 +86,8 @@ impl Record {
         // It starts again after each apply, when its profile's files may have changed.
         let mut pinned = policy.profile.pin((*self.spec).clone());
         // An optional secret that it has now is asked for again.
-        let had = pinned.secrets.iter_mut().filter(|(name, _)| policy.secrets.values.0.contains_key(*name));
-        had.for_each(|(_, secret)| secret.optional = false);
+        let had = policy.secrets.declared.iter().filter(|(name, _)| policy.secrets.values.0.contains_key(*name));
+        pinned.secrets.extend(had.map(|(name, secret)| (name.clone(), Secret { optional: false, ..secret.clone() })));
         self.spec = Arc::new(pinned);
         let merged = policy.profile.merged();
         let mut spec = (*self.spec).clone();
