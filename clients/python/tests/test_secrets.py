@@ -47,7 +47,7 @@ def test_each_source_gives_the_value_to_the_server_alone(api, socket, tmp_path, 
 def test_a_missing_value_is_named(socket, tmp_path):
     with pytest.raises(InvalidError, match="the secret UNSET_KEY has no value"):
         Sandbox(tmp_path, socket=socket, secrets={"UNSET_KEY": "api.test"})
-    with pytest.raises(SandboxError, match="get the secret KEY from `false`"):
+    with pytest.raises(SandboxError, match=r"get the secret KEY from `.*/false`"):
         Sandbox(tmp_path, socket=socket, secrets={"KEY": {"hosts": ["api.test"], "from_command": ["false"]}})
 
 

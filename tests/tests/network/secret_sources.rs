@@ -88,7 +88,7 @@ fn a_bad_secret_is_refused_at_the_start_by_name() {
     for (keys, message) in [
         ("from_file = 'missing'", "read the secret KEY from missing"),
         ("from_file = 'link'", "a link that a command could have made"),
-        ("from_command = ['false']", "get the secret KEY from `false`"),
+        ("from_command = ['false']", "/false`: it failed"),
         ("from_command = ['true']", "the secret KEY is empty"),
         ("from_command = ['./token.sh']", "which the sandbox could change"),
         ("from_command = ['linked']", "which the sandbox could change"),
