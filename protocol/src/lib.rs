@@ -25,6 +25,7 @@ pub mod terminals;
 pub mod text;
 pub mod tools;
 pub mod values;
+pub mod widen;
 
 pub use error::{Error, ErrorKind, Result};
 pub use method::{Empty, Method};
@@ -37,6 +38,7 @@ pub const PROTOCOL_VERSION: u32 = 1;
 pub const FAMILIES: &[(&str, &[method::Description])] = &[
     ("Connection", connection::METHODS),
     ("Sandboxes", sandboxes::METHODS),
+    ("Widening", widen::METHODS),
     ("Project", project::METHODS),
     ("Processes", processes::METHODS),
     ("Terminals", terminals::METHODS),
@@ -58,6 +60,7 @@ pub fn method_names() -> impl Iterator<Item = &'static str> {
 pub fn visit(visitor: &mut impl method::Visitor) {
     connection::visit(visitor);
     sandboxes::visit(visitor);
+    widen::visit(visitor);
     project::visit(visitor);
     processes::visit(visitor);
     terminals::visit(visitor);

@@ -29,6 +29,13 @@ pub const SSH_AGENT: &str = "/run/ssh-agent.sock";
 /// Where [`SHARED_DIR`] is in [`Handle::Root`].
 pub const SHARED_SOURCE: &str = "run/shared";
 
+/// Holds the grants that were added to a running sandbox, and that Landlock would refuse at their own paths.
+pub const GRANTED_DIR: &str = "/.granted";
+
+/// No Landlock rule can be added to a running sandbox, so these two directories have one from the start.
+pub const READ_DIR: &str = "/.granted/ro";
+pub const WRITE_DIR: &str = "/.granted/rw";
+
 /// The directory in [`Handle::Scratch`] that a sandbox sees as `/run`. Those of the plan's mounts are named by their index.
 pub const RUN_SOURCE: &str = "run";
 
@@ -285,7 +292,7 @@ pub fn too_many_mounts() -> Error {
 
 /// Whether a path belongs to the part of a sandbox that no plan can change.
 pub fn is_reserved(path: &Path) -> bool {
-    let kernel = ["/proc", "/sys", "/dev", SHARED_DIR].iter().any(|own| path.starts_with(own));
+    let kernel = ["/proc", "/sys", "/dev", SHARED_DIR, GRANTED_DIR].iter().any(|own| path.starts_with(own));
     path == Path::new("/") || (kernel && !path.starts_with("/dev/shm"))
 }
 

@@ -1,6 +1,7 @@
 //! `sbx`: the command line of sandboxd. It reaches the daemon only through the client library.
 
 mod agent;
+mod allow;
 mod approval;
 mod call;
 mod console;
@@ -60,6 +61,8 @@ enum Command {
     Create(sandboxes::Create),
     /// Run a command in a lasting sandbox
     Exec(run::Exec),
+    /// Give a running sandbox more paths or hosts
+    Allow(allow::Allow),
     /// List sandboxes
     Ls(sandboxes::Ls),
     /// End sandboxes and all that runs in them
@@ -116,6 +119,7 @@ fn main() -> ExitCode {
         Command::Run(command) => command.run(context),
         Command::Create(command) => command.run(context),
         Command::Exec(command) => command.run(context),
+        Command::Allow(command) => command.run(context),
         Command::Ls(command) => command.run(context),
         Command::Rm(command) => command.run(context),
         Command::Ps(command) => command.run(context),

@@ -276,7 +276,7 @@ pub fn word<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, String> {
     serde_json::from_value(text.into()).map_err(|cause| sandboxd_protocol::text::suggest_known(&cause.to_string()))
 }
 
-fn pin(text: &str) -> Result<(String, String), String> {
+pub fn pin(text: &str) -> Result<(String, String), String> {
     let (name, address) = text.split_once([':', '=']).ok_or("write it like db.test:127.0.0.1")?;
     Ok((name.to_owned(), address.to_owned()))
 }

@@ -52,7 +52,8 @@ fn remove(root: BorrowedFd<'_>, path: &Path) -> rustix::io::Result<()> {
     edit(parent.as_fd(), || rustix::fs::unlinkat(&parent, name, AtFlags::REMOVEDIR))
 }
 
-fn open_or_make(parent: BorrowedFd<'_>, name: &Path, mode: u32) -> rustix::io::Result<OwnedFd> {
+/// A directory that is made gets `mode`, whatever the umask.
+pub fn open_or_make(parent: BorrowedFd<'_>, name: &Path, mode: u32) -> rustix::io::Result<OwnedFd> {
     match open(parent, name) {
         Err(Errno::NOENT) => {
             edit(parent, || rustix::fs::mkdirat(parent, name, Mode::RWXU))?;
@@ -65,7 +66,7 @@ fn open_or_make(parent: BorrowedFd<'_>, name: &Path, mode: u32) -> rustix::io::R
 
 /// Runs `change`, which adds or removes an entry of `dir`. If `dir` is a read-only placeholder, it is writable
 /// meanwhile.
-fn edit(dir: BorrowedFd<'_>, change: impl Fn() -> rustix::io::Result<()>) -> rustix::io::Result<()> {
+pub fn edit(dir: BorrowedFd<'_>, change: impl Fn() -> rustix::io::Result<()>) -> rustix::io::Result<()> {
     match change() {
         Err(Errno::ACCESS) if rustix::fs::fstat(dir)?.st_mode & 0o7777 == READ_ONLY => {
             rustix::fs::fchmod(dir, Mode::from(WRITABLE))?;

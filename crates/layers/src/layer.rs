@@ -17,7 +17,7 @@ use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::tree;
+use crate::{json_file, tree};
 
 pub const METADATA: &str = "sandbox.json";
 pub const BASELINE: &str = "baseline.json";
@@ -53,6 +53,12 @@ impl Layer {
 
     pub fn metadata(&self) -> &Metadata {
         &self.metadata
+    }
+
+    /// Stores another [`Metadata::spec`], for the next [`crate::Store::load`].
+    pub fn store_spec(&self, spec: serde_json::Value) -> Result<()> {
+        let _guard = self.lock();
+        json_file::save(&self.directory, METADATA, &Metadata { spec, ..self.metadata.clone() })
     }
 
     /// The upper and work directories, as `O_PATH` descriptors. Ask anew for each mount: an apply or a discard

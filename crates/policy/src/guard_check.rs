@@ -5,7 +5,7 @@
 //! agent's profile its appearance is reported.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::ResolveFlags;
 use rustix::io::Errno;
@@ -69,6 +69,11 @@ impl Guard {
 
     pub(crate) fn mount_point(path: PathBuf, granted: PathBuf) -> Self {
         Self::new(path, Kind::MountPoint(granted))
+    }
+
+    /// The path in the sandbox that it is about.
+    pub fn subject(&self) -> &Path {
+        if let Kind::MountPoint(granted) = &self.kind { granted } else { &self.path }
     }
 
     /// Whether the kernel's caches show that it holds. This never waits for a filesystem.

@@ -26,6 +26,7 @@ mod ssh_agent;
 mod stored;
 mod trust_store;
 mod view;
+pub mod widen;
 pub mod worktrees;
 
 pub use self::context::{Account, Context};

@@ -79,3 +79,6 @@ pub const LEAST_PIDS: u32 = 3;
 
 /// The smallest CPU limit: the kernel's 1 ms in each 100 ms.
 pub const LEAST_CPUS: f64 = 0.01;
+
+/// The Landlock ABI from which a socket of the host's needs a writable grant.
+pub const SOCKET_ABI: u32 = 9;

@@ -10,6 +10,7 @@ use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::io::Errno;
+use sandbox_core::plan::{READ_DIR, WRITE_DIR};
 use sandbox_core::sys;
 use sandboxd_protocol::{Error, Result};
 
@@ -208,7 +209,9 @@ pub fn walk_trusting(path: &Path, is_trusted: impl Fn(&Path) -> bool) -> io::Res
 
 /// The path that a command in `cwd` means by `written`, with the host's links resolved as far as it exists.
 pub fn locate(written: &Path, cwd: &Path) -> PathBuf {
-    resolve_existing_part(&cwd.join(written))
+    let path = cwd.join(written);
+    let granted = [READ_DIR, WRITE_DIR].iter().find_map(|dir| Some(Path::new("/").join(path.strip_prefix(dir).ok()?)));
+    resolve_existing_part(&granted.unwrap_or(path))
 }
 
 /// Opens a new or empty file on the host for the worker to write, where no command could have redirected it.

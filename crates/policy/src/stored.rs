@@ -67,6 +67,13 @@ impl CacheWrites {
         Some(Self { workspace, written: written.collect(), room: cache_room(profile) })
     }
 
+    /// Leaves out a mount point or a link that was made after the start.
+    pub fn skip(&mut self, path: &Path) {
+        let around =
+            self.written.iter_mut().filter(|written| path.parent().is_some_and(|it| it.starts_with(&written.at)));
+        around.for_each(|written| written.skipped.push(path.to_owned()));
+    }
+
     /// Whether it is plain that nothing was written. This never waits for a disk.
     pub fn is_empty(&self, scratch: BorrowedFd<'_>) -> bool {
         self.written.iter().all(|Written { at, upper, skipped, .. }| has_only_skipped(scratch, upper, at, skipped))

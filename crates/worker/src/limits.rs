@@ -49,6 +49,8 @@ limits! {
     SHOWN_COMMAND_BYTES = 8 << 10;
     /// A sandbox's name, or an `agent` label.
     NAME_BYTES = 128;
+    /// Paths and hosts in one `widen_sandbox`.
+    WIDENED = 256;
     /// Denials reported for one command.
     DENIALS = 16;
     /// Threads in each of the pools in `blocking`.

@@ -3,9 +3,10 @@
 use std::os::fd::OwnedFd;
 
 use rustix::process::Rlimit;
+use sandboxd_protocol::Error;
 
 use super::id_map::IdMap;
-use crate::plan::{Caller, Privilege};
+use crate::plan::{Caller, Failure, Identity, Privilege};
 use crate::sys::SingleThreaded;
 
 /// What every launcher of one daemon shares.
@@ -25,6 +26,23 @@ pub struct Host {
 }
 
 impl Host {
+    /// Whom a plan's commands run as. [`crate::plan::Plan::check`] says whether `caller` may ask for that.
+    pub(super) fn user(&self, caller: &Caller, identity: Identity) -> Result<Caller, Failure> {
+        let plain = |uid, gid| Caller { uid, gid, groups: Vec::new() };
+        match (identity, self.privilege) {
+            (Identity::Caller, _) => Ok(caller.clone()),
+            (Identity::Root, _) => Ok(plain(0, 0)),
+            (Identity::Reserved, Privilege::Privileged) => Ok(plain(self.reserved_id, self.reserved_id)),
+            (Identity::User { uid, gid }, Privilege::Privileged) => Ok(plain(uid, gid)),
+            (Identity::Reserved, Privilege::Rootless) => {
+                Err(Failure::Unmappable(Error::unsupported("the daemon lacks CAP_SYS_ADMIN")))
+            }
+            (Identity::User { .. }, Privilege::Rootless) => {
+                Err(Error::unsupported("`user` needs a daemon with CAP_SYS_ADMIN").into())
+            }
+        }
+    }
+
     /// Whom a caller's helpers run as: the caller, but for root. A rootless daemon has only its own id.
     pub fn helper_user(&self, caller: &Caller) -> Caller {
         match (caller.uid, self.privilege) {

@@ -17,6 +17,7 @@ mod network;
 mod overlay;
 mod remount;
 mod rootfs;
+mod subtrees;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -32,12 +33,14 @@ use sandboxd_protocol::{Error, Result};
 use self::detached::MountCloner;
 pub use self::host::Host;
 pub use self::id_map::IdMap;
-pub use self::remount::{Redirect, Remounter};
+pub use self::mounts::private_rights;
+pub use self::remount::{Redirect, Remount, Remounted, Remounter};
 use self::rootfs::Rootfs;
+pub use self::subtrees::{Subtree, Subtrees};
 use crate::cgroup::{Ceilings, Cgroup};
 use crate::confine::{detach, landlock, privileges, seccomp};
 use crate::oom_score::OomScore;
-use crate::plan::{Answer, Caller, Failure, Handle, Identity, Launched, NetworkKind, Plan, Privilege};
+use crate::plan::{Answer, Caller, Failure, Handle, Launched, NetworkKind, Plan, Privilege};
 use crate::sys::{self, SingleThreaded};
 
 /// One launcher's orders from the supervisor.
@@ -143,7 +146,7 @@ impl Launcher<'_> {
         if NetworkKind::from(plan.network) != self.network {
             return Err(Error::invalid("the plan's network is not this launcher's").into());
         }
-        let user = self.user(plan.identity)?;
+        let user = self.host.user(self.caller, plan.identity)?;
         let abi = landlock::usable_abi(plan.landlock)?;
         let limits = self.cgroup.apply(&plan.limits, self.ceilings)?;
         // Only now: where v2 is mounted with `nsdelegate`, as by systemd, no namespace can set its own root's limits.
@@ -186,21 +189,5 @@ impl Launcher<'_> {
         network_sockets.extend(plan.ssh_agent.then(network::listen_as_ssh_agent).transpose()?);
 
         Ok(Launched { uid: user.uid, landlock: abi, limits, tmp, handles })
-    }
-
-    fn user(&self, identity: Identity) -> Result<Caller, Failure> {
-        let plain = |uid, gid| Caller { uid, gid, groups: Vec::new() };
-        match (identity, self.host.privilege) {
-            (Identity::Caller, _) => Ok(self.caller.clone()),
-            (Identity::Root, _) => Ok(plain(0, 0)),
-            (Identity::Reserved, Privilege::Privileged) => Ok(plain(self.host.reserved_id, self.host.reserved_id)),
-            (Identity::User { uid, gid }, Privilege::Privileged) => Ok(plain(uid, gid)),
-            (Identity::Reserved, Privilege::Rootless) => {
-                Err(Failure::Unmappable(Error::unsupported("the daemon lacks CAP_SYS_ADMIN")))
-            }
-            (Identity::User { .. }, Privilege::Rootless) => {
-                Err(Error::unsupported("`user` needs a daemon with CAP_SYS_ADMIN").into())
-            }
-        }
     }
 }

@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Mode, RenameFlags};
+use rustix::fs::{AtFlags, Mode, RenameFlags};
 use rustix::io::Errno;
 
 use super::mount_api::{self, is_dir};
@@ -76,7 +76,7 @@ impl<'a> MountPoints<'a> {
         }
     }
 
-    fn dir(&self, path: &Path) -> io::Result<OwnedFd> {
+    pub fn dir(&self, path: &Path) -> io::Result<OwnedFd> {
         self.open_or_make(path, &is_dir, &|dir, name| Ok(rustix::fs::mkdirat(dir, name, Mode::from(0o755))?))
     }
 
@@ -146,7 +146,9 @@ impl<'a> MountPoints<'a> {
         }
         let mode = Mode::from_raw_mode(rustix::fs::fstat(&dir)?.st_mode);
         if !mode.contains(Mode::WUSR | Mode::XUSR) {
-            rustix::fs::chmod(fd_path(dir.as_fd()), mode | Mode::RWXU)?;
+            // The first way needs the right to search it. The second needs `/proc/self`, which a remounter lacks.
+            rustix::fs::chmodat(&dir, ".", mode | Mode::RWXU, AtFlags::empty())
+                .or_else(|cause| rustix::fs::chmod(fd_path(dir.as_fd()), mode | Mode::RWXU).map_err(|_| cause))?;
         }
         Ok(Some((dir, name)))
     }

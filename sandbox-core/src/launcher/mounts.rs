@@ -17,7 +17,7 @@ use super::mount_points::MountPoints;
 use super::overlay::Mounter;
 use super::rootfs::Rootfs;
 use crate::confine::landlock::Rights;
-use crate::plan::{Access, Mount, MountKind, Plan, Privilege, RUN_SOURCE, SHARED_DIR, UPPER};
+use crate::plan::{Access, Mount, MountKind, Plan, Privilege, READ_DIR, RUN_SOURCE, SHARED_DIR, UPPER, WRITE_DIR};
 
 const OVERLAY_ADVICE: &str = "copy-on-write needs overlayfs, and a state directory on a local filesystem such as ext4, \
     XFS or tmpfs that is not inside the workspace; for any user but root, the workspace must have no mounts in it";
@@ -34,6 +34,10 @@ pub fn attach(
     let overlays = Mounter { rootfs: &rootfs, privilege, identity: plan.identity };
     let mut builder = Builder { rootfs: &rootfs, points, overlays, trees: trees.into_iter(), rules: Vec::new() };
     builder.mount_run_dir().step("make /run")?;
+    for (path, rights) in [(READ_DIR, Rights::Read), (WRITE_DIR, Rights::Write)] {
+        let dir = builder.points.dir(Path::new(path)).step_with(|| format!("make {path}"))?;
+        builder.allow(Path::new(path), dir, rights);
+    }
     for (index, Mount { at, kind }) in plan.mounts.iter().enumerate() {
         builder.place(at.as_path(), kind, &index.to_string()).step_with(|| format!("mount {at}")).map_err(|error| {
             match kind {
@@ -45,6 +49,11 @@ pub fn attach(
     let mut rules: Vec<_> = builder.rules.into_iter().map(|(_, top, rights)| (top, rights)).collect();
     rules.extend(rootfs.seal().step("make the root read-only")?);
     Ok(rules)
+}
+
+/// What Landlock allows beneath one of the sandbox's own directories.
+pub fn private_rights(at: &Path) -> Rights {
+    if ["/run", "/dev/shm"].iter().any(|path| at == Path::new(path)) { Rights::Data } else { Rights::Private }
 }
 
 struct Builder<'a> {
@@ -91,8 +100,7 @@ impl<'a> Builder<'a> {
             MountKind::Private => {
                 let shared = ["/tmp", "/var/tmp", "/dev/shm"].iter().any(|path| at == Path::new(path));
                 rustix::fs::mkdirat(&self.rootfs.scratch, name, Mode::from(if shared { 0o1777 } else { 0o755 }))?;
-                let no_programs = ["/run", "/dev/shm"].iter().any(|path| at == Path::new(path));
-                self.place_scratch(at, name, if no_programs { Rights::Data } else { Rights::Private })?;
+                self.place_scratch(at, name, private_rights(at))?;
             }
             MountKind::Link(target) => self.points.link(at, target)?,
             MountKind::Seed(content) => self.points.seed(at, content)?,

@@ -1,8 +1,10 @@
-//! The remounter: a short-lived child of the supervisor that puts a running sandbox's
-//! [redirects](crate::plan::MountKind::Redirect) back.
+//! The remounter: a short-lived child of the supervisor that mounts into one running sandbox of its caller's.
 //!
-//! The kernel drops a mount when the host replaces the file beneath it, as git does whenever it writes its
-//! configuration. The remounter only ever covers a file with a link, in one sandbox of its caller's.
+//! It adds [grants](super::subtrees), and puts [redirects](crate::plan::MountKind::Redirect) back: the kernel drops a
+//! mount when the host replaces the file beneath it, as git does whenever it writes its configuration.
+//!
+//! It builds each mount in a namespace of its own, and attaches it with the sandbox's user's rights. It never moves or
+//! removes a mount, since that would uncover what is beneath.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -18,13 +20,24 @@ use sandboxd_protocol::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::host::Host;
+use super::subtrees::{self, Subtrees};
 use super::{mount_api, mount_template};
 use crate::cgroup::Cgroup;
 use crate::confine::{detach, privileges};
-use crate::plan::{Caller, InsidePath, Privilege, is_reserved};
+use crate::plan::{Caller, Failure, InsidePath, Privilege, is_reserved};
 use crate::sys;
 
-/// What a worker asks of a remounter. In a rootless daemon, [`crate::plan::Handle::MountNamespace`] comes with it.
+/// What a worker asks of a remounter. In a rootless daemon, [`crate::plan::Handle::MountNamespace`] comes with it as
+/// the last descriptor.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Remount {
+    Redirect(Redirect),
+    Grant(Box<Subtrees>),
+}
+
+/// A remounter's one answer.
+pub type Remounted = std::result::Result<(), Failure>;
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Redirect {
     pub at: InsidePath,
@@ -44,51 +57,62 @@ pub struct Remounter<'a> {
 }
 
 impl Remounter<'_> {
-    pub fn start(&self) -> Result<(Pid, Channel<Redirect, Result<()>>)> {
+    pub fn start(&self) -> Result<(Pid, Channel<Remount, Remounted>)> {
+        check_confined(self.init)?;
         let (worker_end, channel) = Channel::pair().step("make a remounter's channel")?;
         let init = rustix::process::pidfd_open(self.init, PidfdFlags::empty()).step("find the sandbox")?;
         let mut keep = vec![channel.as_fd(), init.as_fd(), self.host.supervisor.as_fd()];
-        keep.extend(self.host.template.as_ref().map(AsFd::as_fd));
+        keep.extend(self.host.template.iter().map(AsFd::as_fd).chain(self.host.root_map.iter().map(AsFd::as_fd)));
         keep.extend(self.cgroup.dirs().map(|(fd, _)| fd));
-        let child = sys::Child { namespaces: CloneFlags::empty(), cgroup: self.cgroup.unified(), keep: &keep };
+        // It mounts a procfs, which a rootless daemon may do only for a PID namespace of its own.
+        let child = sys::Child { namespaces: CloneFlags::CLONE_NEWPID, cgroup: self.cgroup.unified(), keep: &keep };
         let body = || channel.send(&self.run(&channel, init.as_fd()), &[]).map_or(1, |()| 0);
         Ok((sys::fork(self.host.alone, &child, body).step("start a remounter")?, worker_end))
     }
 
-    fn run(&self, channel: &Channel<Result<()>, Redirect>, init: BorrowedFd<'_>) -> Result<()> {
+    fn run(&self, channel: &Channel<Remounted, Remount>, init: BorrowedFd<'_>) -> Remounted {
         detach::from_the_daemon(self.host.alone, c"sbx-remount")?;
         self.cgroup.join()?;
         privileges::die_with(self.host.supervisor.as_fd())?;
         let request = channel.receive().step("hear the worker")?;
-        let (Redirect { at, target, dir }, fds) = request.ok_or_else(|| Error::not_found("the worker has gone"))?;
+        let (request, mut fds) = request.ok_or_else(|| Error::not_found("the worker has gone"))?;
+        // A worker could name any namespace, so a privileged daemon goes by init. A rootless one may not inspect init,
+        // and has no right that its user lacks.
+        let sandbox = match self.host.privilege {
+            Privilege::Privileged => init.try_clone_to_owned(),
+            Privilege::Rootless => fds.pop().ok_or(Errno::BADF.into()),
+        };
+        let sandbox = sandbox.step("find the sandbox")?;
+        match request {
+            Remount::Redirect(redirect) => Ok(self.redirect(&redirect, sandbox.as_fd())?),
+            Remount::Grant(request) => {
+                let user = self.host.user(self.caller, request.plan.identity)?;
+                let staged = subtrees::stage(self.host, self.caller, &user, self.cgroup, &request, fds)?;
+                privileges::die_with(self.host.supervisor.as_fd())?;
+                Ok(subtrees::attach(&request, &staged, sandbox.as_fd())?)
+            }
+        }
+    }
+
+    fn redirect(&self, Redirect { at, target, dir }: &Redirect, sandbox: BorrowedFd<'_>) -> Result<()> {
         if is_reserved(at.as_path()) {
             return Err(Error::denied(format!("{at} is the sandbox's own and cannot be replaced")));
         }
-        check_confined(self.init)?;
         // A mount can be copied only from where it is attached, so the link is made in a namespace of no other use.
         mount_template::copy(self.host.template.as_ref())?;
-        let link = new_link(&target).step("make a link")?;
-        // A worker could name any namespace, so a privileged daemon goes by init. A rootless one may not inspect init,
-        // and has no right that its user lacks.
-        let namespace = match self.host.privilege {
-            Privilege::Privileged => Some(init),
-            Privilege::Rootless => fds.first().map(AsFd::as_fd),
-        };
-        namespace
-            .ok_or(nix::Error::EBADF)
-            .and_then(|namespace| nix::sched::setns(namespace, CloneFlags::CLONE_NEWNS))
-            .step("enter the sandbox's mounts")?;
+        let link = new_link(target).step("make a link")?;
+        nix::sched::setns(sandbox, CloneFlags::CLONE_NEWNS).step("enter the sandbox's mounts")?;
         if self.host.privilege == Privilege::Privileged && self.caller.uid != 0 {
             privileges::become_user(self.caller)?;
             privileges::die_with(self.host.supervisor.as_fd())?;
             privileges::raise_only(CapabilitySet::SYS_ADMIN)?;
         }
-        cover(&at, dir, link.as_fd()).step_with(|| format!("mount {at}"))
+        cover(at, *dir, link.as_fd()).step_with(|| format!("mount {at}"))
     }
 }
 
 /// A launcher passes through the daemon's mount namespace and the template's. It gives its capabilities up only in its
-/// own, which it then cannot leave. If the pid has become another's, entering through the pidfd fails.
+/// own, which it then cannot leave.
 fn check_confined(init: Pid) -> Result<()> {
     let capabilities = rustix::thread::capabilities(Some(init)).step("find the sandbox")?;
     if capabilities.permitted.is_empty() { Ok(()) } else { Err(Error::denied("the sandbox has not been launched")) }

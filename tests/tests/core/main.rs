@@ -33,5 +33,6 @@ mod removed;
 mod sandboxes;
 mod support;
 mod syscalls;
+mod widen;
 mod workloads;
 mod worktrees;

@@ -22,3 +22,4 @@ mod secret_sources;
 mod session;
 mod ssh_agent;
 mod streams;
+mod widen;

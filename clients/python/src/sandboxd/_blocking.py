@@ -152,6 +152,7 @@ class Sandbox:
     start = _wrapped(AsyncSandbox.start, Process)
     terminal = _wrapped(AsyncSandbox.terminal, Terminal)
     publish = _blocking(AsyncSandbox.publish)
+    widen = _blocking(AsyncSandbox.widen)
     call = _blocking(AsyncSandbox.call)
     destroy = _blocking(AsyncSandbox.destroy)
     close = _blocking(AsyncSandbox.close)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import base64
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import _process, _resources
 from ._connection import Json
 from ._files import Files
-from ._options import ApprovalCallback, Default, Options, StrPath, creation
+from ._options import ApprovalCallback, Default, Options, StrPath, creation, listed
 from ._process import AsyncProcess, Command
 from ._resources import Resources
 from ._results import Result, as_bytes, encode
@@ -154,6 +154,22 @@ class AsyncSandbox(Files):
     async def publish(self, port: int, host_port: int = 0) -> int:
         """Leads a port on the host's 127.0.0.1 to `port` in the sandbox, and returns it. 0 picks a free one."""
         return int((await self._session.call("publish_port", port=port, host_port=host_port))["host_port"])
+
+    async def widen(
+        self,
+        *,
+        read: Sequence[StrPath] = (),
+        write: Sequence[StrPath] = (),
+        allow: Sequence[str] = (),
+        hosts: Mapping[str, str] | None = None,
+    ) -> None:
+        """Adds to the options of these names. Its terminals and processes go on, and can use what is added at once.
+
+        A relative path is from the workspace.
+        """
+        lists = {"read": listed("read", read), "write": listed("write", write), "allow": listed("allow", allow)}
+        widened = await self._session.call("widen_sandbox", sandbox_id=self.id, hosts=dict(hosts or {}), **lists)
+        self._session.description["enforced"] = warn(widened)["enforced"]
 
     async def call(self, method: str, /, **params: Any) -> dict[str, Any]:
         """Calls any method of the protocol, with this sandbox as the default one."""

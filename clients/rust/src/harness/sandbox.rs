@@ -7,6 +7,7 @@ use sandboxd_protocol::Seconds;
 use sandboxd_protocol::processes::{Ran, RunCommand};
 use sandboxd_protocol::spec::Spec;
 use sandboxd_protocol::terminals::OpenShell;
+use sandboxd_protocol::widen::{WidenSandbox, Widened};
 
 use super::daemon::Daemon;
 use super::owned::OwnedSandbox;
@@ -71,6 +72,12 @@ impl Sandbox {
         let ran = or_panic("run a command", self.client().call(&request));
         assert!(!ran.outcome.timed_out, "`{line}` did not end in {:?}: {ran:#?}", self.timeout);
         ran
+    }
+
+    /// Gives it the paths and hosts of `request`, whose `sandbox_id` is filled in. Its terminals go on.
+    #[track_caller]
+    pub fn widen(&self, request: WidenSandbox) -> Widened {
+        or_panic("widen the sandbox", self.client().call(&WidenSandbox { sandbox_id: self.id().to_owned(), ..request }))
     }
 
     /// Opens a terminal with bash, or else sh.

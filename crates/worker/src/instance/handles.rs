@@ -4,6 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use tokio::task::JoinHandle;
 
 /// They keep the sandbox's private files in memory, so they are let go when it ends.
 pub struct Handles(Mutex<Option<Arc<Mounts>>>);
@@ -25,10 +26,9 @@ impl Handles {
     }
 
     /// Closing the last descriptor of a tmpfs frees all of its files, which can take seconds.
-    pub fn release(&self) {
-        if let Some((mounts, runtime)) = self.0.lock().take().zip(tokio::runtime::Handle::try_current().ok()) {
-            runtime.spawn_blocking(move || drop(mounts));
-        }
+    pub fn release(&self) -> Option<JoinHandle<()>> {
+        let (mounts, runtime) = self.0.lock().take().zip(tokio::runtime::Handle::try_current().ok())?;
+        Some(runtime.spawn_blocking(move || drop(mounts)))
     }
 }
 

@@ -3,6 +3,7 @@
 //! Nothing here knows of names, clients or stored data.
 
 mod counters;
+mod current_paths;
 mod enforced;
 mod handles;
 mod helper;
@@ -14,13 +15,16 @@ mod network;
 mod network_log;
 mod path_checks;
 mod proxy;
+mod remounter;
 mod repository;
+mod root_entries;
 mod running;
 mod signing;
 mod ssh_agent;
 mod stored;
 mod terminal_helper;
 mod warnings;
+mod widen;
 mod worktrees;
 
 pub use self::counters::Counts;

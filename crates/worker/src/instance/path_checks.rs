@@ -2,7 +2,7 @@
 //!
 //! The kernel's caches usually tell. When they do not, another thread looks, and is not waited for past a deadline.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 use sandboxd_policy::{GrantedFile, Guard};
@@ -21,6 +21,15 @@ pub struct PathChecks {
 impl PathChecks {
     pub fn new(workspace: PathBuf, granted: Vec<GrantedFile>, guards: Vec<Guard>) -> Self {
         Self { workspace, granted: Mutex::new(granted), guards: Mutex::new(guards) }
+    }
+
+    /// For new mounts, which take the place of all that was at the paths that are `replaced`.
+    pub fn replace(&self, replaced: impl Fn(&Path) -> bool, granted: &[GrantedFile], guards: &[Guard]) {
+        let (mut all_granted, mut all_guards) = (self.granted.lock(), self.guards.lock());
+        all_granted.retain(|file| !replaced(&file.path));
+        all_granted.extend_from_slice(granted);
+        all_guards.retain(|guard| !replaced(guard.subject()));
+        all_guards.extend_from_slice(guards);
     }
 
     /// Fails if the workspace is no longer at its path, and warns of any other grant that is not.

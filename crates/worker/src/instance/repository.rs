@@ -5,19 +5,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use sandbox_core::control::Child;
-use sandbox_core::launcher::Redirect;
-use sandboxd_ipc::AsyncChannel;
-use sandboxd_policy::View;
+use sandbox_core::launcher::Remount;
+use sandbox_core::plan::Failure;
 use sandboxd_policy::git::{Uncovered, WATCHED_FILES, Watch};
-use sandboxd_protocol::error::Context;
-use sandboxd_protocol::{Error, Result};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio::time::Instant;
 
-use super::handles::{Handles, Mounts};
+use super::current_paths::CurrentPaths;
+use super::handles::Handles;
 use super::init::Init;
 use super::inotify::{Inotify, Subscription};
+use super::remounter;
 use super::warnings::Warnings;
 use crate::supervisor::Supervisor;
 use crate::{blocking, deadline, limits};
@@ -47,7 +45,7 @@ struct State {
 
 /// The running sandbox that the copies are in.
 pub struct Target<'a> {
-    pub view: &'a Arc<View>,
+    pub paths: &'a CurrentPaths,
     pub init: &'a Init,
     pub supervisor: &'a Supervisor,
     pub handles: &'a Handles,
@@ -101,7 +99,7 @@ impl Repository {
             return Some(state);
         }
         for attempt in 0..=REMOUNTS {
-            let (subscription, view, shared) = (self.subscription.clone(), target.view.clone(), mounts.clone());
+            let (subscription, view, shared) = (self.subscription.clone(), target.paths.view(), mounts.clone());
             let count = subscription.count();
             // The host's file is read only once it is covered again, so that all a command did to it is seen.
             let look = move || {
@@ -122,7 +120,9 @@ impl Repository {
                 break;
             }
             for (index, file) in uncovered {
-                if let Err(cause) = remount(target, &mounts, &file.redirect).await
+                let request = Remount::Redirect(file.redirect.clone());
+                let remount = remounter::ask(target.supervisor, target.init, &mounts, &request, &[]);
+                if let Err(Failure::Other(cause) | Failure::Unmappable(cause)) = remount.await
                     && !target.init.process.is_ending()
                 {
                     target.warnings.add(format!(
@@ -135,19 +135,4 @@ impl Repository {
         }
         Some(state)
     }
-}
-
-async fn remount(target: &Target<'_>, mounts: &Mounts, redirect: &Redirect) -> Result<()> {
-    const STEP: &str = "mount it again";
-    let (process, started) = target.supervisor.start(Child::Remounter(target.init.process.id));
-    let ask = async {
-        let socket = started.await.map_err(|failure| failure.into_error())?;
-        let channel = AsyncChannel::<Redirect, Result<()>>::new(socket.into()).step(STEP)?;
-        channel.send(redirect, mounts.namespace.as_ref().map(AsFd::as_fd).as_slice()).await.step(STEP)?;
-        let (answer, _) = channel.receive().await.step(STEP)?.ok_or_else(|| Error::limit("the remounter died"))?;
-        // A sandbox may have only a few helpers, counting those that are ending.
-        process.gone().await;
-        answer
-    };
-    deadline::within(limits::ANSWER_DEADLINE, ask).await.unwrap_or_else(|| Err(Error::busy("no answer came")))
 }

@@ -19,6 +19,7 @@ use sandboxd_protocol::sandboxes::Enforced;
 use sandboxd_protocol::{Error, Result, text};
 
 use super::counters::{Counters, Counts};
+use super::current_paths::CurrentPaths;
 use super::enforced::enforced;
 use super::handles::{Handles, Mounts};
 use super::init::{Init, Reaper};
@@ -55,7 +56,7 @@ pub struct Launcher {
 pub struct Instance {
     pub init: Arc<Init>,
     pub network: Arc<Network>,
-    pub view: Arc<View>,
+    pub(super) paths: CurrentPaths,
     /// What commands start with.
     pub env: BTreeMap<String, String>,
     pub caller_env: CallerEnv,
@@ -72,12 +73,12 @@ pub struct Instance {
     /// The daemon's, for messages.
     pub state_dir: PathBuf,
     terminal_helper: tokio::sync::Mutex<Weak<TerminalHelper>>,
-    path_checks: PathChecks,
+    pub(super) path_checks: PathChecks,
     /// [`Handle::Root`].
-    root: Arc<OwnedFd>,
-    placeholders: Placeholders,
-    handles: Handles,
-    stored: Stored,
+    pub(super) root: Arc<OwnedFd>,
+    pub(super) placeholders: Placeholders,
+    pub(super) handles: Handles,
+    pub(super) stored: Stored,
     pub strays: Mutex<StrayFiles>,
     repository: Option<Repository>,
     signing: Signing,
@@ -132,6 +133,7 @@ impl Launcher {
             let certificate = authority.certificate.clone();
             tokio::task::spawn_blocking(move || store.render(&certificate))
         });
+        let paths = CurrentPaths::new(&policy);
         let stored = Stored::open(&mut policy).await?;
         let signing = Signing::new(policy.commit_log, policy.view.workspace.clone(), layers).await;
         let Policy { view, plan, mut sources, fingerprint, env, caller_env, mut guards, granted, .. } = policy;
@@ -163,8 +165,7 @@ impl Launcher {
         let network = Network::start(rules, supervisor.clone(), init.clone(), backend, warnings.clone()).await?;
         let root = take(Handle::Root).ok_or(rustix::io::Errno::BADF).step(STEP)?;
         let scratch = take(Handle::Scratch).ok_or(rustix::io::Errno::BADF).step(STEP)?;
-        let has_redirects = policy.repository.as_ref().is_some_and(|watch| !watch.copies.is_empty());
-        let namespace = take(Handle::MountNamespace).filter(|_| has_redirects);
+        let namespace = take(Handle::MountNamespace);
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let shared_dir = Arc::new(rustix::fs::openat(&root, SHARED_SOURCE, flags, Mode::empty()).step(STEP)?);
         if let Some(files) = certificates {
@@ -175,7 +176,7 @@ impl Launcher {
             init,
             network,
             path_checks: PathChecks::new(view.workspace.clone(), granted, guards),
-            view: Arc::new(view),
+            paths,
             env,
             caller_env,
             output_budget: Budget::new(enforced.memory, limits::OUTPUT_SHARE, limits::SANDBOX_OUTPUT_BYTES),
@@ -201,10 +202,15 @@ impl Launcher {
 }
 
 impl Instance {
+    /// What it sees of the host's files now.
+    pub fn view(&self) -> Arc<View> {
+        self.paths.view()
+    }
+
     /// Does what a running sandbox needs done in the background. Never returns.
     pub async fn maintain(&self) {
         let target = Target {
-            view: &self.view,
+            paths: &self.paths,
             init: &self.init,
             root: &self.root,
             warnings: &self.warnings,
@@ -270,7 +276,10 @@ impl Instance {
         let close = async || {
             let mut warnings = self.check_for_warnings().await;
             warnings.extend(self.stored.close(&self.init, &self.handles).await.err().map(|error| error.message));
-            self.handles.release();
+            // A rootless sandbox's mount namespace keeps its overlay mounted, and an apply needs that to be gone.
+            if let Some(released) = self.handles.release().filter(|_| self.enforced.copy_on_write) {
+                let _ = released.await;
+            }
             warnings
         };
         self.last_warnings.get_or_init(close).await.clone()
@@ -280,10 +289,10 @@ impl Instance {
         &'a self,
         work: impl FnOnce(&'a Repository, repository::Target<'a>) -> F,
     ) -> F::Output {
-        let Self { view, init, supervisor, handles, warnings, repository: Some(repository), .. } = self else {
+        let Self { paths, init, supervisor, handles, warnings, repository: Some(repository), .. } = self else {
             return Default::default();
         };
-        work(repository, repository::Target { view, init, supervisor, handles, warnings }).await
+        work(repository, repository::Target { paths, init, supervisor, handles, warnings }).await
     }
 
     pub async fn counts(&self) -> Counts {

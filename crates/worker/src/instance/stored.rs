@@ -1,6 +1,7 @@
 //! Holds a running sandbox's caches and named home, and adds what it wrote to the caches when it ends.
 
 use std::os::fd::AsFd;
+use std::path::PathBuf;
 
 use sandboxd_policy::{CacheWrites, Policy};
 use sandboxd_protocol::Result;
@@ -31,6 +32,13 @@ impl Stored {
             held._home = Some(home);
         }
         Ok(Self(tokio::sync::Mutex::new(Some(held))))
+    }
+
+    /// Keeps mount points and links that were made after the start out of the caches.
+    pub async fn skip(&self, paths: &[PathBuf]) {
+        if let Some(Held { writes: Some(writes), .. }) = &mut *self.0.lock().await {
+            paths.iter().for_each(|path| writes.skip(path));
+        }
     }
 
     /// For a sandbox that is ending. The error says why its caches were not kept.

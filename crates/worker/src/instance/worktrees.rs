@@ -11,11 +11,12 @@ use parking_lot::Mutex;
 use sandbox_core::plan::InsidePath;
 use sandboxd_init::messages::Role;
 use sandboxd_init::placeholders::{self, Changes, Errors};
-use sandboxd_policy::{StrayFiles, View, worktrees};
+use sandboxd_policy::{StrayFiles, worktrees};
 use sandboxd_protocol::text;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
+use super::current_paths::CurrentPaths;
 use super::init::Init;
 use super::inotify::{Inotify, Subscription};
 use super::warnings::Warnings;
@@ -55,7 +56,7 @@ struct Known {
 
 /// The running sandbox that they are in.
 pub struct Target<'a> {
-    pub view: &'a Arc<View>,
+    pub paths: &'a CurrentPaths,
     pub init: &'a Init,
     /// [`sandbox_core::plan::Handle::Root`].
     pub root: &'a Arc<OwnedFd>,
@@ -86,6 +87,11 @@ impl Placeholders {
         }
     }
 
+    /// For when the sandbox's grants have changed.
+    pub(super) fn search_again(&self) {
+        self.subscription.count_change();
+    }
+
     /// Never returns.
     pub(super) async fn maintain(&self, target: Target<'_>) {
         let mut known = Known::default();
@@ -112,7 +118,7 @@ impl Placeholders {
 
     /// Returns whether nothing is left to do until a change is counted.
     async fn update(&self, target: &Target<'_>, known: &mut Known) -> bool {
-        let (subscription, view, locked) = (self.subscription.clone(), target.view.clone(), known.locked.clone());
+        let (subscription, view, locked) = (self.subscription.clone(), target.paths.view(), known.locked.clone());
         let search = move || subscription.watching(|watch| worktrees::search(&view, locked.as_ref(), watch));
         let Ok((mut found, mut is_watched)) = blocking::WORKTREES.run(search).await else { return false };
         if found.is_incomplete && !std::mem::replace(&mut known.is_incomplete, true) {
@@ -127,6 +133,10 @@ impl Placeholders {
         for path in found.covered.difference(&known.covered) {
             target.warnings.add(exposed_at(path, "is hidden, or is behind a link that a command can change"));
         }
+        // Where a grant has come since, the directory is the host's.
+        let view = target.paths.view();
+        known.placed.retain(|path| !view.is_from_host(path.as_path()));
+        found.unseen.retain(|path| !view.is_from_host(path.as_path()));
         let changes = Changes {
             add: found.unseen.difference(&known.placed).cloned().collect(),
             remove: known.placed.difference(&found.unseen).cloned().collect(),

@@ -9,7 +9,7 @@ use sandboxd_protocol::sandboxes::DestroySandbox;
 use sandboxd_protocol::{Error, Method, Result};
 
 use super::answer::Answer;
-use super::{approval, changes, files, general, network, processes, project, sandboxes, storage, terminals};
+use super::{approval, changes, files, general, network, processes, project, sandboxes, storage, terminals, widen};
 use crate::events::Events;
 use crate::process::Registry;
 use crate::sandbox::{Sandboxes, Scope};
@@ -61,6 +61,7 @@ pub async fn call(services: &Services, scope: &Scope, method: &str, params: Stri
         sandboxes::explain(scope),
         sandboxes::list_profiles(scope),
         sandboxes::show_profile(scope),
+        widen::widen_sandbox(scope, gate),
         project::which_profile(scope),
         project::show_project(scope),
         project::trust_project(scope),

@@ -81,7 +81,8 @@ async fn serve(
                 Ok(reply) => return Ok(reply.into()),
                 Err(error) => in_use.blame_end(error),
             };
-            Err(hints::for_file(&in_use.instance, String::from_utf8_lossy(&request.path).into_owned(), error).await)
+            let path = String::from_utf8_lossy(&request.path).into_owned();
+            Err(hints::for_file(&in_use.instance, sandbox.record.label(), path, error).await)
         };
         let result: Result<Output> = result.await;
         admitted.iter().for_each(|admitted| admitted.end_with(result.as_ref().err()));

@@ -12,6 +12,7 @@ mod project;
 mod sandboxes;
 mod storage;
 mod terminals;
+mod widen;
 
 pub use self::answer::Answer;
 pub use self::dispatch::{Services, authorized, call};

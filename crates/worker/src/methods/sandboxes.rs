@@ -112,7 +112,7 @@ pub async fn explain(scope: &Scope, request: Explain) -> Result<Explanation> {
         }
         None => {
             let instance = scope.enter(sandbox_id.as_deref()).await?.instance;
-            (instance.view.clone(), instance.caller_env.clone(), instance.network.rules())
+            (instance.view(), instance.caller_env.clone(), instance.network.rules())
         }
     };
     if target.starts_with(['/', '.', '~']) {

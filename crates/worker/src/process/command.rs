@@ -164,7 +164,7 @@ impl Command {
         let cwd = Path::new(self.cwd.as_deref().unwrap_or(""));
         let path = cwd
             .strip_prefix("~")
-            .map_or_else(|_| instance.view.workspace.join(cwd), |rest| instance.view.home.join(rest));
+            .map_or_else(|_| instance.view().workspace.join(cwd), |rest| instance.view().home.join(rest));
         path.components().collect()
     }
 

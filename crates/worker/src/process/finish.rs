@@ -112,6 +112,9 @@ impl Run {
             outcome.denials.extend(as_reader.flatten().filter(|_| inferred.is_empty()).into_iter().chain(inferred));
         }
         outcome.denials.truncate(limits::DENIALS);
+        if lease.is_none() {
+            hints::offer_widening(&mut outcome.denials, &in_use.instance.view(), sandbox.record.label());
+        }
         outcome.warnings = process.take_warnings();
         let instance = in_use.instance.clone();
         drop(in_use);

@@ -121,7 +121,7 @@ pub async fn open_terminal(
 /// `path` is the host's: absolute, or from the workspace. Returns it in full, and the file.
 async fn open_recording(instance: Arc<Instance>, path: String) -> Result<(String, OwnedFd)> {
     blocking::run(move || {
-        let view = &instance.view;
+        let view = &instance.view();
         let path = instance
             .caller_env
             .expand(&path, &view.workspace)

@@ -156,7 +156,8 @@ impl Admitted {
                 Spawned { job, terminal: started.terminal, failure: None, warnings }
             }
             Err(failed) => {
-                let failure = Some(explain_failure(failed, command, instance).await?);
+                let lasting = self.lease.is_none().then(|| self.sandbox.record.label());
+                let failure = Some(explain_failure(failed, command, instance, lasting).await?);
                 Spawned { job, terminal: Vec::new(), failure, warnings: Vec::new() }
             }
         })
@@ -164,7 +165,13 @@ impl Admitted {
 }
 
 /// A program that cannot run is a result, which this returns the cause of. Any other failure is an error.
-async fn explain_failure(failed: Failed, command: &Command, instance: &Instance) -> Result<Error> {
+/// `lasting` is the name of a sandbox that lives on.
+async fn explain_failure(
+    failed: Failed,
+    command: &Command,
+    instance: &Instance,
+    lasting: Option<&str>,
+) -> Result<Error> {
     let cause = io::Error::from_raw_os_error(failed.errno);
     match failed.step {
         _ if failed.errno == libc::EAGAIN => {
@@ -177,7 +184,7 @@ async fn explain_failure(failed: Failed, command: &Command, instance: &Instance)
         Step::EnterDirectory => {
             let cwd = command.directory(instance);
             let error = Error::io(format!("enter the directory {}", cwd.display()), cause);
-            Err(hints::for_directory(instance, cwd, error).await)
+            Err(hints::for_directory(instance, lasting, cwd, error).await)
         }
         Step::Execute if command.args.is_none() => Ok(Error::io("bash", cause)),
         Step::Execute if failed.errno == libc::ENOENT && !command.text.contains('/') => {

@@ -81,7 +81,7 @@ impl Sandbox {
         CreatedSandbox {
             sandbox_id: self.record.id.clone(),
             workspace: self.record.workspace.clone(),
-            enforced: instance.enforced.clone(),
+            enforced: instance.enforced_now(),
             ports: instance.network.ports(),
             warnings: instance.launch_warnings.clone(),
         }

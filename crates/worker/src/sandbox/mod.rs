@@ -2,6 +2,7 @@
 //!
 //! It can outlive its processes. Each run of it is an [`crate::instance::Instance`].
 
+mod added;
 mod entry;
 mod lifecycle;
 mod overlay;
@@ -10,6 +11,7 @@ mod record;
 mod scope;
 mod state;
 mod table;
+mod widen;
 
 pub use self::entry::{InUse, Sandbox};
 pub use self::lifecycle::{Lease, Sandboxes};

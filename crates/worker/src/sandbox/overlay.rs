@@ -170,6 +170,12 @@ impl Overlay {
         .await
     }
 
+    /// Replaces the stored rules. [`Self::metadata`] stays as it was.
+    pub(super) async fn store_spec(&self, spec: serde_json::Value) -> Result<()> {
+        let layer = self.layer()?;
+        blocking::run(move || layer.store_spec(spec)).await
+    }
+
     pub(super) async fn remove(&self) -> Result<()> {
         let Some(layer) = self.layer.lock().take() else { return Ok(()) };
         // It may have gone with the whole state directory.

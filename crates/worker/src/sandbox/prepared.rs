@@ -54,6 +54,7 @@ pub async fn resolve(context: &Arc<Context>, spec: Spec) -> Result<Prepared> {
 pub(super) async fn resolve_again(context: &Arc<Context>, sandbox: &Sandbox, mapping: Mapping) -> Result<Policy> {
     let (real, context) = (sandbox.record.workspace.clone(), context.clone());
     let mut spec = Spec { secret_values: sandbox.secrets.lock().0.clone(), ..(*sandbox.record.spec).clone() };
+    sandbox.record.added.lock().apply(&mut spec);
     let resolve = move || {
         if let Some(named) = &mut spec.workspace
             && !Path::new(named).canonicalize().is_ok_and(|now| now == Path::new(&real))

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use parking_lot::Mutex;
 use sandboxd_layers::Metadata;
 use sandboxd_policy::{self as policy, Policy};
 use sandboxd_protocol::approval::{Approval, Mode};
@@ -16,6 +17,8 @@ use sandboxd_protocol::spec::Spec;
 use sandboxd_protocol::{Result, text};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+
+use super::added::Added;
 
 /// The length of a sandbox's id, in hexadecimal digits.
 const ID_DIGITS: usize = 12;
@@ -34,6 +37,8 @@ pub struct Record {
     pub idle_timeout: Option<Duration>,
     /// Why its stored rules cannot be read. It then never starts.
     pub problem: Option<String>,
+    /// What it has been given since `spec` was made or read.
+    pub(super) added: Mutex<Added>,
 }
 
 /// The rules are here in full, so that the changes can be applied when the profile's file is gone.
@@ -66,6 +71,7 @@ impl Record {
             approval: sandboxd_approval::Policy::new(&policy.profile.approval())?,
             idle_timeout,
             problem: None,
+            added: Mutex::default(),
         })
     }
 
@@ -111,6 +117,14 @@ impl Record {
         Ok((metadata, stored.protect))
     }
 
+    /// The stored rules of `metadata`, with what has been added since.
+    pub(super) fn store_added(&self, metadata: &Metadata) -> Result<Value> {
+        const STEP: &str = "store the sandbox's rules";
+        let mut stored = Stored::deserialize(&metadata.spec).step(STEP)?;
+        self.added.lock().apply(&mut stored.spec);
+        serde_json::to_value(&stored).step(STEP)
+    }
+
     /// The reverse of [`Self::store`].
     pub fn load(metadata: &Metadata) -> (Self, Vec<String>) {
         let Metadata { id, name, workspace, created_ms, spec } = metadata.clone();
@@ -119,8 +133,8 @@ impl Record {
         spec.filesystem.copy_on_write = Some(true);
         let created_at = SystemTime::UNIX_EPOCH + Duration::from_millis(created_ms);
         let profile = profile.or_else(|| spec.profile.clone()).unwrap_or_else(|| "default".to_owned());
-        let spec = Arc::new(spec);
-        (Self { id, name, created_at, workspace, profile, spec, approval, idle_timeout: None, problem }, protect)
+        let (spec, added) = (Arc::new(spec), Mutex::default());
+        (Self { id, name, created_at, workspace, profile, spec, approval, idle_timeout: None, problem, added }, protect)
     }
 }
 

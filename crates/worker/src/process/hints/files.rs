@@ -14,9 +14,6 @@ use super::complaints::Complaint;
 use super::disks;
 use super::rules::Rules;
 
-/// The Landlock ABI from which a socket needs a writable grant.
-const SOCKET_ABI: u32 = 9;
-
 /// How many entries of a read-only grant are looked at for a socket.
 const ENTRIES: usize = 256;
 
@@ -90,7 +87,7 @@ pub fn unseen(rules: &Rules, path: &Path) -> Option<Denial> {
 
 /// For a refusal that names no path: a socket at the top of a read-only grant.
 pub fn read_only_socket(rules: &Rules) -> Option<Denial> {
-    rules.enforced.landlock.filter(|abi| *abi >= SOCKET_ABI && !rules.enforced.nested)?;
+    rules.enforced.landlock.filter(|abi| *abi >= policy::limits::SOCKET_ABI && !rules.enforced.nested)?;
     let grants = rules.view.grants.iter().filter(|grant| grant.kind == GrantKind::Read && !grant.is_system);
     let mut paths = grants.flat_map(|grant| {
         let entries = grant.path.read_dir().into_iter().flatten().flatten().take(ENTRIES);

@@ -7,6 +7,7 @@ mod complaints;
 mod disks;
 mod files;
 mod rules;
+mod widen;
 
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
@@ -18,6 +19,7 @@ use sandboxd_protocol::spec::NetworkMode;
 use self::complaints::{Complaint, candidates};
 use self::files::{about_file, unseen};
 use self::rules::Rules;
+pub use self::widen::offer_widening;
 use super::observed;
 use crate::instance::Instance;
 use crate::{blocking, limits};
@@ -52,8 +54,8 @@ pub async fn for_command(instance: &Instance, cwd: PathBuf, errors: Vec<u8>, end
     look_up(instance, move |rules, found| infer(rules, &cwd, &errors, ending, found)).await
 }
 
-/// Adds the rule behind a file method's failure to its message, if a rule is behind it.
-pub async fn for_file(instance: &Instance, path: String, error: Error) -> Error {
+/// Adds the rule behind a file method's failure to its message, if a rule is behind it. `sandbox` is its name.
+pub async fn for_file(instance: &Instance, sandbox: &str, path: String, error: Error) -> Error {
     let complaint = match error.errno.as_deref() {
         Some("EROFS" | "EBUSY") => Complaint::ReadOnly,
         Some("EACCES") => Complaint::Forbidden,
@@ -62,28 +64,31 @@ pub async fn for_file(instance: &Instance, path: String, error: Error) -> Error 
         Some("ENOSPC") => Complaint::NoSpace,
         _ => return error,
     };
-    advise(instance, error, move |rules| about_file(rules, &rules.view.workspace, &path, complaint)).await
+    advise(instance, Some(sandbox), error, move |rules| about_file(rules, &rules.view.workspace, &path, complaint))
+        .await
 }
 
-/// The same for a directory that a command could not start in.
-pub async fn for_directory(instance: &Instance, path: PathBuf, error: Error) -> Error {
-    advise(instance, error, move |rules| unseen(rules, &path)).await
+/// The same for a directory that a command could not start in. Only a sandbox that lives on is named.
+pub async fn for_directory(instance: &Instance, sandbox: Option<&str>, path: PathBuf, error: Error) -> Error {
+    advise(instance, sandbox, error, move |rules| unseen(rules, &path)).await
 }
 
 async fn advise(
     instance: &Instance,
+    sandbox: Option<&str>,
     error: Error,
     find: impl FnOnce(&Rules) -> Option<Denial> + Send + 'static,
 ) -> Error {
-    let denials = look_up(instance, |rules, found| find(rules).into_iter().for_each(found)).await;
+    let mut denials = look_up(instance, |rules, found| find(rules).into_iter().for_each(found)).await;
+    sandbox.into_iter().for_each(|name| offer_widening(&mut denials, &instance.view(), name));
     denials.into_iter().fold(error, |error, denial| error.advise(denial.hint))
 }
 
 /// Runs `work` on another thread, and returns what it has found by the deadline.
 async fn look_up(instance: &Instance, work: impl FnOnce(&Rules, &dyn Fn(Denial)) + Send + 'static) -> Vec<Denial> {
     let rules = Rules {
-        view: instance.view.clone(),
-        enforced: instance.enforced.clone(),
+        view: instance.view(),
+        enforced: instance.enforced_now(),
         search_path: instance.caller_env.variables.get("PATH").cloned(),
         state_dir: instance.state_dir.clone(),
     };

@@ -1,0 +1,27 @@
+//! The paths that a running sandbox has, which grow when it is widened.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sandboxd_policy::widen::Paths;
+use sandboxd_policy::{Policy, View};
+
+pub struct CurrentPaths(Mutex<Arc<Paths>>);
+
+impl CurrentPaths {
+    pub fn new(policy: &Policy) -> Self {
+        Self(Mutex::new(Arc::new(Paths::new(policy))))
+    }
+
+    pub fn get(&self) -> Arc<Paths> {
+        self.0.lock().clone()
+    }
+
+    pub fn set(&self, paths: Paths) {
+        *self.0.lock() = Arc::new(paths);
+    }
+
+    pub fn view(&self) -> Arc<View> {
+        self.0.lock().view.clone()
+    }
+}
