@@ -147,6 +147,7 @@ fn every_method_whose_type_closes_it_is_refused_to_a_restricted_connection() {
         ("create_sandbox", json!({})),
         ("destroy_sandbox", json!({ "sandbox_id": own })),
         ("widen_sandbox", json!({ "sandbox_id": own, "read": [world.top] })),
+        ("provide_secrets", json!({ "sandbox_id": own, "values": {} })),
         ("list_profiles", json!({})),
         ("show_profile", json!({})),
         ("which_profile", json!({})),
