@@ -18,6 +18,7 @@ in_every_mode!(
     openat2_finds_what_it_would_outside,
     hidden_and_read_only_paths_stay_so,
     guards_outlast_a_detached_root,
+    so_do_those_of_a_later_grant,
     no_namespace_reaches_init_or_the_daemon,
     a_timeout_ends_nested_namespaces,
 );
@@ -283,6 +284,20 @@ fn guards_outlast_a_detached_root(mode: Mode) {
     // A locked mount alone would not hold.
     let script = format!("mount --bind .envrc .envrc; {AS_ROOT} probe detached . remove .envrc");
     assert_eq!(world.on_host(&format!("{AS_ROOT} sh -ec '{script}'")), "ok");
+}
+
+fn so_do_those_of_a_later_grant(mode: Mode) {
+    let world = world_after(mode, "mkdir $TOP/mnt; mount --bind $TOP/mnt /mnt");
+    // One goes on the sandbox's root, and one in its /tmp.
+    for (source, dir) in [("mnt", "/mnt".into()), ("later", world.top.join("later"))] {
+        world.write(format!("{source}/guarded"), "");
+        let (path, guards) = (dir.display(), json!({ "protect": [dir.join("guarded")] }));
+        let mut wire = nested(&world, json!({ "filesystem": guards }));
+        let id = wire.run("true")["sandbox_id"].take();
+        wire.call("widen_sandbox", json!({ "sandbox_id": id, "write": [dir] }));
+        wire.output(&format!("{BWRAP} --bind {path} {path} touch {path}/new"));
+        probe_as_root(&mut wire, &[(&format!("detached {path} rename guarded moved"), "EBUSY")]);
+    }
 }
 
 fn no_namespace_reaches_init_or_the_daemon(mode: Mode) {
