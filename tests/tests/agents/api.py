@@ -1,7 +1,7 @@
 """A mock of Anthropic's, OpenAI's and Google's model APIs on port 443, until its input closes.
 
-The model calls the agent's shell tool with the command in argv[1], and then says argv[2]. Each request, and each message
-on a WebSocket, is a line of JSON in ./requests.
+The model calls the agent's shell tool with the command in argv[1], and then says argv[2]. Each request, and each
+message on a WebSocket, is a line of JSON in ./requests.
 """
 
 import base64
@@ -17,7 +17,7 @@ import threading
 COMMAND, LAST_WORDS = sys.argv[1:]
 WEBSOCKET_GUID = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"  # RFC 6455, section 1.3.
 
-requests = open("requests", "w", buffering=1)
+requests = open("requests", "w", buffering=1)  # noqa: SIM115 (it lasts as long as the server)
 lock = threading.Lock()
 
 
@@ -103,7 +103,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.note(body.decode(errors="replace"))
         model = next((model for end, model in MODELS.items() if self.path.partition("?")[0].endswith(end)), None)
         if model is None:
-            return self.answer(404, "application/json", b"{}")
+            self.answer(404, "application/json", b"{}")
+            return
         events = [
             (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"
             for event in model(json.loads(body))

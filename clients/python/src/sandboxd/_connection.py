@@ -38,7 +38,9 @@ class Connection:
 
     def __init__(self, stream: socket.socket, path: str) -> None:
         self._ids = itertools.count(1)
-        self._peer = struct.unpack("iII", stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII")))
+        self._peer = struct.unpack(
+            "iII", stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+        )
         self._wire = _Wire(stream, path)
         self._close = weakref.finalize(self, self._wire.end, SandboxGoneError, CLOSED)
         # At exit the kernel closes the socket, and a user's own exit handler may still need it before that.
