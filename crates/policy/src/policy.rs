@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use sandbox_core::plan::{Identity, InsidePath, Limit, Limits, Plan, SSH_AGENT};
 use sandboxd_protocol::spec::{Need, Network, NetworkMode, ProfileFile, Spec};
@@ -53,7 +54,7 @@ pub struct Policy {
     pub caller_env: CallerEnv,
     pub secrets: Secrets,
     /// If it has a secret.
-    pub trust_store: Option<TrustStore>,
+    pub trust_store: Option<Arc<TrustStore>>,
     /// The socket of the caller's agent, if the sandbox is to use that.
     pub ssh_agent: Option<Result<OwnedFd>>,
     pub guards: Vec<Guard>,
@@ -88,12 +89,13 @@ impl Policy {
         }
 
         let Resolved {
-            view,
+            mut view,
             sources,
             links,
             mut files,
             mut variables,
-            warnings,
+            shown_files,
+            mut warnings,
             caches,
             cache_owner,
             repository,
@@ -103,6 +105,7 @@ impl Policy {
         files.extend(generated::files(&view, &account, network, context.privilege));
         let secrets = Secrets::find(&profile, &spec.secret_values, &caller_env, &view)?;
         secrets.remove_from(&mut variables);
+        warnings.extend(secrets.values.keep_out_of_settings(&mut files, shown_files, &mut view));
         let mut env = environment::for_commands(&profile, &caller_env, &account, &variables)?;
         secrets.put_placeholders(&mut env, &profile)?;
         secrets.remove_from(&mut caller_env.variables);

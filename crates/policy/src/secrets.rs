@@ -4,8 +4,9 @@ use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use sandbox_core::plan::MountKind;
 use sandbox_core::sys;
 use sandbox_core::text_file::read_text;
 use sandboxd_protocol::secrets::{Secret, SecretValue, Source, WantedSecrets, placeholder};
@@ -13,7 +14,7 @@ use sandboxd_protocol::{Error, ErrorKind, Result, text};
 
 use crate::environment::CallerEnv;
 use crate::profile::Profile;
-use crate::view::View;
+use crate::view::{Cover, CoverKind, View};
 use crate::{limits, paths};
 
 /// Values by the names of their secrets.
@@ -179,6 +180,25 @@ impl SecretValues {
         let first = self.found_in(text.as_bytes())?;
         self.distinct().for_each(|(name, value)| *text = text.replace(value, &placeholder(name)));
         Some(first)
+    }
+
+    /// Masks the values in the copies of settings, and hides each of the `shown` files that has one, with a warning.
+    pub(crate) fn keep_out_of_settings(
+        &self,
+        copies: &mut [(PathBuf, MountKind)],
+        mut shown: Vec<PathBuf>,
+        view: &mut View,
+    ) -> Vec<String> {
+        for (_, kind) in copies {
+            if let MountKind::Seed(content) | MountKind::Replace(content) = kind {
+                self.mask(content);
+            }
+        }
+        shown.retain(|file| {
+            !self.0.is_empty() && read_text(file).is_ok_and(|text| self.found_in(text.as_bytes()).is_some())
+        });
+        view.covers.extend(shown.iter().map(|file| Cover { path: file.clone(), kind: CoverKind::Hide }));
+        shown.iter().map(|file| format!("{}: left out, since it holds the value of a secret", file.display())).collect()
     }
 
     /// The name of one that `bytes` holds.

@@ -3,19 +3,23 @@
 //! The files are in the sandbox's shared directory, and the system's are redirected there. So the plan is the same for
 //! each sandbox, and the authority is not.
 
+mod java;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::BorrowedFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rustix::fs::{FileType, Mode, OFlags};
 use sandbox_core::plan::{InsidePath, MountKind, SHARED_DIR};
 use sandbox_core::text_file::read_text;
 use sandboxd_protocol::Result;
-use sha1::{Digest, Sha1};
 
+use self::java::JavaStore;
 use crate::paths;
 use crate::view::{Rule, View};
 
@@ -45,13 +49,29 @@ const EXTRA_VARIABLE: &str = "NODE_EXTRA_CA_CERTS";
 const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
 const END: &str = "-----END CERTIFICATE-----";
 
-/// The host's files that the sandbox's are made from.
+/// That of the last sandbox. Making it takes as long as half a start, and the next one nearly always has the same.
+static LAST: Mutex<Option<Arc<TrustStore>>> = Mutex::new(None);
+
+/// The content of the files, but for the sandbox's own authority.
 #[derive(Debug)]
 pub struct TrustStore {
-    system: Option<PathBuf>,
-    own: BTreeSet<PathBuf>,
+    sources: Sources,
+    system: String,
+    own: String,
+    java: Option<JavaStore>,
+}
+
+#[derive(Debug, PartialEq)]
+struct Sources {
+    system: Option<Source>,
+    /// Those that the caller's variables name.
+    own: BTreeSet<Source>,
     has_java: bool,
 }
+
+/// A file, with its inode, size and time of change.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Source(PathBuf, (u64, u64, i64, i64));
 
 impl TrustStore {
     /// Points `env` at the sandbox's files, and adds the redirects to `files`.
@@ -59,7 +79,7 @@ impl TrustStore {
         view: &View,
         env: &mut BTreeMap<String, String>,
         files: &mut Vec<(PathBuf, MountKind)>,
-    ) -> Result<Self> {
+    ) -> Result<Arc<Self>> {
         let shown = |path: &Path| {
             let found = paths::open_trusted(view, path).ok().filter(|it| it.kind() == Some(FileType::RegularFile))?;
             Some(found.path)
@@ -77,33 +97,50 @@ impl TrustStore {
 
         let overriding = Vec::from_iter(OVERRIDING_VARIABLES.into_iter().filter(|name| env.contains_key(*name)));
         let to_bundle = BUNDLE_VARIABLES.into_iter().chain(overriding).map(|name| (name, BUNDLE));
-        let mut own = BTreeSet::new();
+        let mut named = BTreeSet::new();
         for (variable, name) in to_bundle.chain([(EXTRA_VARIABLE, EXTRA)]) {
-            let named = env.insert(variable.to_owned(), format!("{SHARED_DIR}/{name}"));
-            own.extend(named.and_then(|path| shown(&view.workspace.join(path))));
+            named.extend(env.insert(variable.to_owned(), format!("{SHARED_DIR}/{name}")));
         }
-        Ok(Self { system: bundles.into_iter().next(), own, has_java: !java.is_empty() })
+        let system = bundles.into_iter().next();
+        let own =
+            named.iter().filter_map(|path| shown(&view.workspace.join(path))).filter(|it| Some(it) != system.as_ref());
+        let own = own.filter_map(Source::at).collect();
+        let sources = Sources { system: system.and_then(Source::at), own, has_java: !java.is_empty() };
+        let last = || LAST.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = last().clone().filter(|last| last.sources == sources);
+        let store = known.unwrap_or_else(|| Arc::new(Self::read(sources)));
+        Ok(last().insert(store).clone())
     }
 
-    /// The files, with `authority`, which is DER. Nothing but certificates is taken from the caller's. It blocks.
-    pub fn render(&self, authority: &[u8]) -> Vec<(&'static str, Vec<u8>)> {
-        let read = |path: &PathBuf| read_text(path).unwrap_or_default();
-        let own = self.own.iter().flat_map(|path| certificates(&read(path)));
-        let extra = Vec::from_iter(own.chain([authority.to_vec()]));
-        let (system, added) =
-            (self.system.as_ref().map(read).unwrap_or_default(), String::from_iter(extra.iter().map(|der| pem(der))));
-        let java = self.has_java.then(|| (JAVA_STORE, java_store(&[certificates(&system), extra].concat())));
-        [(BUNDLE, [&system, "\n", &added].concat().into()), (EXTRA, added.into())].into_iter().chain(java).collect()
-    }
-
-    /// Puts what [`Self::render`] gave into a new sandbox's shared directory.
-    pub fn install(files: &[(&str, Vec<u8>)], shared_dir: BorrowedFd<'_>) -> io::Result<()> {
-        files.iter().try_for_each(|(name, content)| {
+    /// Writes the files into a new sandbox's shared directory. `authority` is DER.
+    pub fn install(&self, authority: &[u8], shared_dir: BorrowedFd<'_>) -> io::Result<()> {
+        let write = |name: &str, parts: &[&[u8]]| {
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            let file = rustix::fs::openat(shared_dir, *name, flags, Mode::empty())?;
+            let mut file = File::from(rustix::fs::openat(shared_dir, name, flags, Mode::empty())?);
             rustix::fs::fchmod(&file, Mode::from(0o644))?;
-            File::from(file).write_all(content)
-        })
+            parts.iter().try_for_each(|part| file.write_all(part))
+        };
+        let extra = self.own.clone() + &pem(authority);
+        write(BUNDLE, &[self.system.as_bytes(), extra.as_bytes()])?;
+        write(EXTRA, &[extra.as_bytes()])?;
+        self.java.iter().try_for_each(|java| write(JAVA_STORE, &[&java.start, &java.end_with(authority)]))
+    }
+
+    /// Nothing but certificates is taken from the caller's files, which may hold keys too.
+    fn read(sources: Sources) -> Self {
+        let read = |Source(path, _): &Source| read_text(path).unwrap_or_default();
+        let system = sources.system.as_ref().map(read).unwrap_or_default() + "\n";
+        let known = BTreeSet::from_iter(certificates(&system));
+        let own = BTreeSet::from_iter(sources.own.iter().flat_map(|source| certificates(&read(source))));
+        let java = sources.has_java.then(|| JavaStore::new(known.union(&own).collect()));
+        Self { sources, system, own: own.difference(&known).map(|der| pem(der)).collect(), java }
+    }
+}
+
+impl Source {
+    fn at(path: PathBuf) -> Option<Self> {
+        let file = path.symlink_metadata().ok()?;
+        Some(Self(path, (file.ino(), file.len(), file.ctime(), file.ctime_nsec())))
     }
 }
 
@@ -123,20 +160,4 @@ fn certificates(pem: &str) -> Vec<Vec<u8>> {
 fn pem(certificate: &[u8]) -> String {
     let lines = certificate.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n");
     format!("{BEGIN}\n{}{END}\n", String::from_iter(lines))
-}
-
-/// In the JKS format, which every version of Java reads, and with the password that all of its `cacerts` have.
-fn java_store(certificates: &[Vec<u8>]) -> Vec<u8> {
-    const MAGIC_AND_VERSION: [u8; 8] = [0xfe, 0xed, 0xfe, 0xed, 0, 0, 0, 2];
-    const TRUSTED_CERTIFICATE: u32 = 2;
-    let text = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
-    let mut store = [&MAGIC_AND_VERSION[..], &(certificates.len() as u32).to_be_bytes()].concat();
-    for (index, der) in certificates.iter().enumerate() {
-        let (alias, date, length) = (text(&index.to_string()), [0; 8], (der.len() as u32).to_be_bytes());
-        store.extend([&TRUSTED_CERTIFICATE.to_be_bytes()[..], &alias, &date, &text("X.509"), &length, der].concat());
-    }
-    let password = Vec::from_iter("changeit".encode_utf16().flat_map(u16::to_be_bytes));
-    let digest = Sha1::new().chain_update(password).chain_update("Mighty Aphrodite").chain_update(&store).finalize();
-    store.extend(digest);
-    store
 }

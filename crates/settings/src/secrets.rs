@@ -65,6 +65,9 @@ const TOKEN_PREFIXES: [&str; 22] = [
     "-----BEGIN",
 ];
 
+/// Other words start so too, so these count only with a random run.
+const SHORT_TOKEN_PREFIXES: [&str; 6] = ["sk-", "hf_", "npm_", "gsk_", "xai-", "GOCSPX-"];
+
 /// The shortest of those tokens, with its prefix.
 const TOKEN_BYTES: usize = 16;
 
@@ -167,12 +170,19 @@ pub fn has_known_token(text: &str) -> bool {
 pub fn file_has_secret(text: &str) -> bool {
     let is_key = |line: &str| line.trim_start().starts_with("-----BEGIN") && line.contains("PRIVATE KEY");
     let is_literal = |value: &str| value.starts_with(char::is_alphanumeric);
+    let is_webhook = |line: &str| line.contains("://hooks.") || line.contains("/webhooks/");
     let has_secret = |line: &str| {
-        let mut words = line.split(|c: char| !c.is_ascii_alphanumeric() && !matches!(c, '_' | '-'));
+        let words = line.split(|c: char| !c.is_ascii_alphanumeric() && !matches!(c, '_' | '-'));
+        let words = words.filter(|word| !word.is_empty());
+        let is_token = |(before, word): (&str, &str)| {
+            let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| word.starts_with(prefix));
+            let is_announced = || starts(&SHORT_TOKEN_PREFIXES) || is_key_like(before) || is_webhook(line);
+            word.len() >= TOKEN_BYTES && (starts(&TOKEN_PREFIXES) || (has_random_run(word) && is_announced()))
+        };
         let authorities = line.split("://").skip(1).filter_map(|rest| rest.split(['/', ' ']).next());
         let mut passwords = authorities.filter_map(|authority| Some(authority.rsplit_once('@')?.0.split_once(':')?.1));
         let header = line.split_once("uthorization: ").and_then(|(_, value)| value.split_whitespace().nth(1));
-        words.any(|word| word.len() >= TOKEN_BYTES && TOKEN_PREFIXES.iter().any(|prefix| word.starts_with(prefix)))
+        [""].into_iter().chain(words.clone()).zip(words).any(is_token)
             || passwords.any(is_literal)
             || header.is_some_and(is_literal)
     };

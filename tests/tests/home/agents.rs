@@ -113,6 +113,31 @@ fn a_key_is_a_placeholder_with_the_proxy_and_absent_without() {
 }
 
 #[test]
+fn no_key_comes_in_with_free_text() {
+    const RANDOM: &str = "4f9Xq2Lm7Zr8Tb1Vc6Ny3Hd5";
+    let world = World::new(Mode::User);
+    for (path, text) in [
+        ("CLAUDE.md", "mine is Hunter2x-own".to_owned()),
+        ("skills/a/SKILL.md", "npm_config_registry and sk-learn-is-a-library".to_owned()),
+        ("skills/a/run.sh", "call Hunter2x-own".to_owned()),
+        ("skills/a/.env.local", "A=Hunter2x".to_owned()),
+        ("skills/a/token.json", format!(r#"{{ "client_secret": "{RANDOM}" }}"#)),
+        ("skills/a/.git/config", "url = https://me:Hunter2x@a.test".to_owned()),
+        ("hooks/a.sh", format!("call sk-or-v1-{RANDOM}")),
+        ("hooks/b.sh", format!("curl https://hooks.a.test/services/{RANDOM}")),
+    ] {
+        world.write(format!("home/.claude/{path}"), text + "\n");
+    }
+    (0..1025).for_each(|index| drop(world.write(format!("home/.claude/commands/{index}"), "")));
+    world.write("home/.claude/commands/deep/key", "Hunter2x");
+    let script = format!("cd ~/.claude; cat CLAUDE.md skills/a/SKILL.md; grep -rsl -e Hunter2x -e {RANDOM} .; true");
+    let mut sbx = world.sbx(&["run", "--profile", "claude", "--", "sh", "-c", &script]);
+    let ran = sandboxd_tests::finish(sbx.env("ANTHROPIC_API_KEY", "Hunter2x-own"));
+    let expected = "mine is sbx-secret-ANTHROPIC_API_KEY-placeholder\nnpm_config_registry and sk-learn-is-a-library";
+    assert_eq!((ran.success().as_str(), ran.stderr.matches("left out").count()), (expected, 7), "{ran:#?}");
+}
+
+#[test]
 fn settings_are_chosen_by_name() {
     let world = World::new(Mode::User);
     world.write("home/.gemini/GEMINI.md", "mine");

@@ -93,9 +93,15 @@ impl hyper::body::Body for Body {
             if !source.unread.is_empty() {
                 source.work(&mut output).inspect_err(&source.report)?;
                 turn.made_progress();
-                continue;
+                // HTTP/2 can then mark the last piece as the end, which spares it a frame.
+                if !(source.unread.is_empty() && source.incoming.is_end_stream()) {
+                    continue;
+                }
             }
-            let frame = ready!(Pin::new(&mut source.incoming).poll_frame(context)).transpose()?;
+            let frame = match source.incoming.is_end_stream() {
+                true => None,
+                false => ready!(Pin::new(&mut source.incoming).poll_frame(context)).transpose()?,
+            };
             match frame.map(Frame::into_data) {
                 Some(Ok(data)) => source.unread = data,
                 end => {

@@ -37,6 +37,8 @@ pub struct Resolved {
     pub files: Vec<(PathBuf, MountKind)>,
     /// Variables that hold the user's settings, or that say where a cache is.
     pub variables: BTreeMap<String, String>,
+    /// The files that settings have brought in as they are, since nothing in them looks like a secret.
+    pub shown_files: Vec<PathBuf>,
     pub warnings: Vec<String>,
     pub caches: Option<Caches>,
     /// The workspace that caches are kept for. `None` if none are kept.

@@ -106,10 +106,21 @@ impl Resolver<'_> {
     fn hide_secrets(&mut self, top: &Path) -> Result<()> {
         let (mut waiting, mut left) = (vec![paths::resolve_existing_part(top)], limits::PROGRAMS);
         while let Some(dir) = waiting.pop() {
-            for entry in dir.read_dir().into_iter().flatten().flatten().take(left) {
-                left -= 1;
+            for entry in dir.read_dir().into_iter().flatten().flatten() {
+                let Some(fewer) = left.checked_sub(1) else {
+                    self.resolved.warnings.push(format!(
+                        "{}: left out, since over {} entries are too many to check for secrets; --ro hands it over",
+                        top.display(),
+                        limits::PROGRAMS
+                    ));
+                    return self.cover(top, CoverKind::DefaultHide);
+                };
+                left = fewer;
                 match entry.file_type() {
-                    Ok(kind) if kind.is_dir() && entry.file_name() != ".git" => waiting.push(entry.path()),
+                    Ok(kind) if kind.is_dir() && entry.file_name() == ".git" => {
+                        self.hide_if_secret(&entry.path().join("config"))?
+                    }
+                    Ok(kind) if kind.is_dir() => waiting.push(entry.path()),
                     Ok(kind) if kind.is_file() => self.hide_if_secret(&entry.path())?,
                     _ => {}
                 }
@@ -119,8 +130,13 @@ impl Resolver<'_> {
     }
 
     fn hide_if_secret(&mut self, file: &Path) -> Result<()> {
-        let has_secret = |text: &String| file.ends_with(".env") || file_has_secret(text);
-        let Some(text) = read_text(file).ok().filter(has_secret) else { return Ok(()) };
+        let Ok(text) = read_text(file) else { return Ok(()) };
+        let ending = file.file_name().and_then(|name| name.to_str()?.strip_prefix(".env"));
+        let is_example = |ending: &str| [".example", ".sample", ".template"].contains(&ending);
+        if ending.is_none_or(is_example) && !file_has_secret(&text) {
+            self.resolved.shown_files.push(file.to_owned());
+            return Ok(());
+        }
         self.cover(file, CoverKind::DefaultHide)?;
         let is_granted = self.resolved.view.grant(file).is_some_and(|grant| grant.kind.is_named());
         // A key beside certificates is not needed, so it gets no warning. Git would skip a hidden hook in silence.

@@ -13,7 +13,7 @@ use sandboxd_approval::Gate;
 use sandboxd_egress::Port;
 use sandboxd_init::messages::Role;
 use sandboxd_ipc::AsyncChannel;
-use sandboxd_policy::{CallerEnv, Policy, StrayFiles, TrustStore, View};
+use sandboxd_policy::{CallerEnv, Policy, StrayFiles, View};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::sandboxes::Enforced;
 use sandboxd_protocol::{Error, Result, text};
@@ -128,11 +128,7 @@ impl Launcher {
         let rules = (policy.network_rules.clone(), network::rules(&policy)?);
         let log = NetworkLog::new(sandbox_id.to_owned(), self.gate.clone(), self.events.clone());
         let backend = Backend::new(log, &mut policy, rule_scope)?;
-        // The files are made while the launcher works.
-        let certificates = policy.trust_store.take().zip(backend.authority.as_ref()).map(|(store, authority)| {
-            let certificate = authority.certificate.clone();
-            tokio::task::spawn_blocking(move || store.render(&certificate))
-        });
+        let authority = backend.authority.as_ref().map(|authority| authority.certificate.clone());
         let paths = CurrentPaths::new(&policy);
         let stored = Stored::open(&mut policy).await?;
         let signing = Signing::new(policy.commit_log, policy.view.workspace.clone(), layers).await;
@@ -168,9 +164,8 @@ impl Launcher {
         let namespace = take(Handle::MountNamespace);
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let shared_dir = Arc::new(rustix::fs::openat(&root, SHARED_SOURCE, flags, Mode::empty()).step(STEP)?);
-        if let Some(files) = certificates {
-            let install = async { TrustStore::install(&files.await?, shared_dir.as_fd()) };
-            install.await.step("install the sandbox's certificate authority")?;
+        if let Some((store, authority)) = policy.trust_store.zip(authority) {
+            store.install(&authority, shared_dir.as_fd()).step("install the sandbox's certificate authority")?;
         }
         Ok(Instance {
             init,
