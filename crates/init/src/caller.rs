@@ -13,6 +13,7 @@ use rustix::process::Pid;
 use sandbox_core::sys::fd_path;
 
 use crate::limits;
+use crate::path_walk::{locate, names_in_reverse};
 
 const PROC_ROOT_INODE: u64 = 1;
 
@@ -88,7 +89,8 @@ impl Caller {
 
     /// Follows `path` from `file`, and never above `root`. With `O_NOFOLLOW` in `flags`, it stops at a last link.
     ///
-    /// It goes one name at a time, because any link can lead through `/proc/self`, as `/dev/fd` does.
+    /// It goes one name at a time, because any link can lead through `/proc/self`, as `/dev/fd` does. A closing slash
+    /// is not looked up as `.`, which would need the permission that a `chmod` may be about to give.
     pub fn walk(
         self,
         root: &OwnedFd,
@@ -102,7 +104,7 @@ impl Caller {
             if name == b".." && is_same(&file, root)? {
                 continue;
             }
-            let next = locate(&file, &name, OFlags::NOFOLLOW)?;
+            let next = OwnedFd::from(locate(&file, &name)?);
             let is_link = FileType::from_raw_mode(fs::fstat(&next)?.st_mode) == FileType::Symlink;
             if !is_link || (ahead.is_empty() && flags.contains(OFlags::NOFOLLOW) && !path.ends_with(b"/")) {
                 match &name[..] {
@@ -120,7 +122,7 @@ impl Caller {
                 return Err(Errno::LOOP);
             }
             if is_magic {
-                file = locate(&file, &name, OFlags::empty())?;
+                file = fs::openat(&file, &name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
             } else if is_in_proc && matches!(&name[..], b"self" | b"thread-self") {
                 ahead.push(self.id_in(&file)?.into_bytes());
             } else {
@@ -140,7 +142,7 @@ impl Caller {
         // Its id in each PID namespace, from that of the procfs which is read, down to its own.
         let ids = |status: OwnedFd| {
             let mut bytes = Vec::new();
-            std::fs::File::from(status).read_to_end(&mut bytes).ok()?;
+            std::fs::File::from(status).take(limits::STATUS_BYTES).read_to_end(&mut bytes).ok()?;
             let status = String::from_utf8_lossy(&bytes);
             let ids = status.lines().find_map(|line| line.strip_prefix("NSpid:"))?;
             Some(Vec::from_iter(ids.split_whitespace().map(str::to_owned)))
@@ -152,7 +154,7 @@ impl Caller {
         let all = ids(self.entry("status", OFlags::RDONLY)?).ok_or(Errno::NOENT)?;
         let is_own = |depth: &usize| {
             // A command can mount anything there, so only a file of that procfs is read.
-            let status = locate(proc, format!("{}/status", all[*depth]).as_bytes(), OFlags::NOFOLLOW).ok();
+            let status = locate(proc, format!("{}/status", all[*depth]).as_bytes()).ok();
             let status = status.filter(|it| fs::fstat(it).is_ok_and(|found| found.st_dev == device));
             let status = status.and_then(|it| fs::open(fd_path(it.as_fd()), OFlags::CLOEXEC, Mode::empty()).ok());
             status.and_then(ids).is_some_and(|found| found == all[*depth..])
@@ -172,13 +174,4 @@ pub fn is_same(one: &OwnedFd, other: &OwnedFd) -> Result<bool> {
 
 pub fn duplicate(file: &OwnedFd) -> Result<OwnedFd> {
     rustix::io::fcntl_dupfd_cloexec(file, 0)
-}
-
-fn locate(directory: impl AsFd, name: &[u8], flags: OFlags) -> Result<OwnedFd> {
-    fs::openat(directory, name, flags | OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
-}
-
-/// A closing slash is no name: looking up `.` would need the permission that a `chmod` may be about to give.
-fn names_in_reverse(path: &[u8]) -> impl Iterator<Item = Vec<u8>> {
-    path.rsplit(|byte| *byte == b'/').filter(|name| !name.is_empty()).map(Vec::from)
 }

@@ -11,6 +11,7 @@ mod limits;
 mod listener;
 pub mod messages;
 mod nested;
+mod path_walk;
 mod pid1;
 pub mod placeholders;
 mod proc_stat;

@@ -37,8 +37,8 @@ pub enum Role {
     Files,
     /// Makes the `placeholders::Changes` that it is sent, and answers with their `placeholders::Errors`.
     Placeholders,
-    /// Gives directories their set-id modes for one reaper. It is the reaper that asks for it.
-    ModeSetter,
+    /// Sets set-id modes and mounts new filesystems for one reaper. It is the reaper that asks for it.
+    Setter,
 }
 
 /// From init to the worker.

@@ -81,7 +81,7 @@ pub fn run(confined: Confined<'_>) -> io::Result<()> {
         if readable[1]
             && let Ok(Some(((), mut fds))) = from_reapers.receive()
         {
-            fds.pop().into_iter().for_each(|fd| init.start(NO_KEY, Role::ModeSetter, fd));
+            fds.pop().into_iter().for_each(|fd| init.start(NO_KEY, Role::Setter, fd));
         }
         init.reap();
         if !init.has_strays {
@@ -119,7 +119,7 @@ impl Init {
                 }
             },
             Role::ReadOnlyReaper => reaper::run(self.alone, &channel, Confinement::ReadOnlyDue),
-            Role::ModeSetter => setter::run(self.alone, channel.as_fd()),
+            Role::Setter => setter::run(self.alone, channel.as_fd()),
             Role::Files => answer_once(channel.as_fd(), files::perform),
             Role::Placeholders => {
                 let root = File::open("/")?;
@@ -136,7 +136,7 @@ impl Init {
         }
         match self.oom_score.raised(|| sys::fork(self.alone, &child, || body().map_or(1, |()| 0))) {
             Ok(pid) => drop(self.children.insert(pid, key)),
-            Err(_) if matches!(role, Role::Files | Role::Placeholders | Role::ModeSetter) => {}
+            Err(_) if matches!(role, Role::Files | Role::Placeholders | Role::Setter) => {}
             Err(error) => report(error),
         }
     }

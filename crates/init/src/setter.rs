@@ -53,8 +53,13 @@ impl<'a> Setter<'a> {
 
     pub fn make(&mut self, change: &Change, fds: &[OwnedFd]) -> Result<(), Errno> {
         let fds = Vec::from_iter(fds.iter().map(AsFd::as_fd));
-        // A command can kill an idle setter.
-        let answer = self.ask(change, &fds).or_else(|_| self.ask(change, &fds));
+        // A command can kill a setter at any moment. One that took the request may have made the change, and only a mode
+        // can be set twice.
+        let ask = |this: &mut Self| {
+            let setter = this.send(change, &fds).or_else(|_| this.send(change, &fds))?;
+            this.await_answer(setter)
+        };
+        let answer = ask(self).or_else(|cause| if matches!(change, Change::Mode(_)) { ask(self) } else { Err(cause) });
         answer.map_err(|_| Errno::PERM)?.map_or(Ok(()), |errno| Err(Errno::from_raw_os_error(errno)))
     }
 
@@ -62,9 +67,12 @@ impl<'a> Setter<'a> {
         self.running = None;
     }
 
-    fn ask(&mut self, change: &Change, fds: &[BorrowedFd<'_>]) -> io::Result<Answer> {
+    fn send(&mut self, change: &Change, fds: &[BorrowedFd<'_>]) -> io::Result<Channel<Change, Answer>> {
         let setter = self.running.take().map_or_else(|| self.start(), Ok)?;
-        setter.send(change, fds)?;
+        setter.send(change, fds).map(|()| setter)
+    }
+
+    fn await_answer(&mut self, setter: Channel<Change, Answer>) -> io::Result<Answer> {
         let (answer, _) = setter.receive()?.ok_or(Errno::PIPE)?;
         self.running = Some(setter);
         Ok(answer)

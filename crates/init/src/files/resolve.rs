@@ -5,12 +5,12 @@
 
 use std::fs::{File, Metadata};
 use std::io;
-use std::os::fd::AsFd;
 
 use rustix::fs::{self, AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::limits;
+use crate::path_walk::{self, locate};
 
 /// A failed system call, with advice where the errno alone would not tell the user what to do.
 pub struct Failure {
@@ -114,11 +114,6 @@ pub fn resolve(path: &[u8], last: Last, parents: Parents) -> Result<Place> {
     }
 }
 
-/// Opens a name with `O_PATH`, which neither follows a link nor calls a device's driver.
-pub fn locate(directory: impl AsFd, name: &[u8]) -> rustix::io::Result<File> {
-    fs::openat(directory, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()).map(File::from)
-}
-
 pub fn require_file(found: &Metadata) -> Result<()> {
     use std::os::unix::fs::MetadataExt;
 
@@ -133,8 +128,7 @@ pub fn require_file(found: &Metadata) -> Result<()> {
 
 /// A closing slash stands for `/.`, so that the name before it must be a directory.
 fn names_in_reverse(path: &[u8]) -> impl Iterator<Item = Vec<u8>> {
-    let closing = path.ends_with(b"/").then_some(&b"."[..]);
-    closing.into_iter().chain(path.rsplit(|byte| *byte == b'/').filter(|name| !name.is_empty())).map(Vec::from)
+    path.ends_with(b"/").then(|| b".".to_vec()).into_iter().chain(path_walk::names_in_reverse(path))
 }
 
 /// Whether `name` is a thread of this process. It asks the procfs that is being walked, which may be that of another

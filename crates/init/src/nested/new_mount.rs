@@ -49,7 +49,8 @@ pub fn read(call: &libc::seccomp_notif) -> Result<(NewMount, Vec<OwnedFd>)> {
 }
 
 impl NewMount {
-    /// Makes the mount, in the setter. The kernel checks it as it would the caller's own.
+    /// Makes the mount, in the setter. The kernel checks it against the setter's rights in the caller's namespaces, so a
+    /// Landlock rule that the caller gave itself does not refuse it. No call shows another process's rules.
     pub fn perform(&self, alone: SingleThreaded, fds: &[OwnedFd]) -> Result<()> {
         let ((target, namespaces), (kind, _)) = fds.split_first().zip(TYPES.get(self.kind)).ok_or(Errno::PERM)?;
         let (source, flags) = (self.source.as_deref().unwrap_or(c"none"), MountFlags::from_bits_retain(self.flags));

@@ -21,8 +21,8 @@ pub struct Tracee {
 }
 
 impl Tracee {
-    /// Runs `end_call`, which ends the call that `thread` waits in and says whether it still waited. If so, and if the
-    /// thread can be traced, that call returns the result of `work` instead.
+    /// Runs `end_call`, which ends the call that `thread` waits in with `ENOSYS` and says whether it still waited. If so,
+    /// and if the thread can be traced, that call returns the result of `work` instead.
     pub fn replace_result(
         thread: rustix::process::Pid,
         end_call: impl FnOnce() -> bool,
@@ -32,20 +32,19 @@ impl Tracee {
         let seized = ptrace::seize(id, Options::PTRACE_O_TRACESYSGOOD).and_then(|()| ptrace::interrupt(id));
         let has_waited = end_call();
         // From here on, a request fails only if the thread has been killed.
-        let Ok(registers) = seized.and_then(|()| wait(id)).and_then(|_| ptrace::getregs(id)) else { return };
-        if !has_waited {
-            // The caller has died, and this is another thread with its id.
-            let _ = ptrace::detach(id, None);
+        let Ok(stop) = seized.and_then(|()| wait(id)) else { return };
+        let Ok(mut registers) = ptrace::getregs(id) else { return };
+        // If the caller has died, this is another thread with its id. If a signal ended the call first, it is to be
+        // restarted, and on AArch64 the kernel has already moved the program counter back.
+        if !has_waited || *result_register(&mut registers) != failure(Errno::NOSYS) {
+            let _ = ptrace::detach(id, signal_to_deliver(stop));
             return;
         }
         let Ok(mask) = replace_tracee_signal_mask(thread, u64::MAX) else { return };
         let mut tracee = Self { thread: id, registers, interruption: None };
-        let result = work(&mut tracee).unwrap_or_else(|errno| (errno.raw_os_error() as u64).wrapping_neg());
+        let result = work(&mut tracee).unwrap_or_else(failure);
         *result_register(&mut tracee.registers) = result;
-        let signal = match tracee.interruption {
-            Some(WaitStatus::PtraceEvent(_, signal, 0)) => Some(signal),
-            _ => None,
-        };
+        let signal = tracee.interruption.and_then(signal_to_deliver);
         let _ = replace_tracee_signal_mask(thread, mask);
         let _ = ptrace::setregs(id, tracee.registers).and_then(|()| ptrace::detach(id, signal));
     }
@@ -71,6 +70,19 @@ impl Tracee {
             errno @ 1..=LAST_ERRNO => Err(Errno::from_raw_os_error(errno as i32)),
             _ => Ok(result),
         }
+    }
+}
+
+/// What the result register holds after a call that failed.
+fn failure(errno: Errno) -> u64 {
+    (errno.raw_os_error() as u64).wrapping_neg()
+}
+
+/// The signal that a thread stopped for, which is lost unless its tracer passes it on.
+fn signal_to_deliver(stop: WaitStatus) -> Option<Signal> {
+    match stop {
+        WaitStatus::PtraceEvent(_, signal, 0) => Some(signal),
+        _ => None,
     }
 }
 
