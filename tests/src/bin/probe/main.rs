@@ -105,7 +105,13 @@ fn act(words: &[&str]) -> io::Result<()> {
         ["openat2", dir, path, flags, mode, resolve] => {
             let (flags, mode) = (OFlags::from_bits_retain(argument(flags)? as u32), Mode::from(argument(mode)? as u32));
             let resolve = ResolveFlags::from_bits_retain(argument(resolve)? as u64);
-            let file = rustix::fs::openat2(File::open(dir)?, path, flags, mode, resolve)?;
+            // At a `..`, the kernel asks for another try if anything on the machine was mounted or renamed meanwhile.
+            let file = loop {
+                match rustix::fs::openat2(File::open(dir)?, path, flags, mode, resolve) {
+                    Err(rustix::io::Errno::AGAIN) => {}
+                    other => break other?,
+                }
+            };
             println!("{}", fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?.display());
             Ok(())
         }
