@@ -71,7 +71,7 @@ pub struct Enforced {
     pub seccomp: bool,
     pub no_new_privs: bool,
     pub capabilities_dropped: bool,
-    /// The Landlock ABI in use.
+    /// The Landlock ABI in use. With `nested` it has no file rules, so before ABI 6 it restricts nothing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub landlock: Option<u32>,
     /// The host uid of the commands. It is 0 only where root's files cannot be ID-mapped.

@@ -213,7 +213,7 @@ keys! {
 
 keys! {
     pub struct Layers {
-        /// Landlock, the second wall around files.
+        /// Landlock, the second wall around files. `system.nested` gives that wall up even if this is `required`.
         pub landlock: Option<Need>,
         /// The built-in profiles' limits. A limit that you set yourself is always required.
         pub cgroup: Option<Need>,

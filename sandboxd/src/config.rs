@@ -74,6 +74,7 @@ struct Allowance {
     memory: Option<Size>,
     cpus: Option<f64>,
     pids: Option<u32>,
+    nested: Option<bool>,
 }
 
 pub struct Config {
@@ -125,6 +126,11 @@ impl Config {
         let memory = own.memory.or(everyone.memory).map(|size| size.bytes(sandbox_core::sys::total_memory()));
         let each = Ceilings { memory, cpus: own.cpus.or(everyone.cpus), pids: own.pids.or(everyone.pids) };
         (own.sandboxes.or(everyone.sandboxes).unwrap_or(SANDBOXES_PER_USER), each)
+    }
+
+    /// Whether a user's sandboxes may be `nested`.
+    pub fn may_nest(&self, uid: u32) -> bool {
+        self.users.get(&uid).and_then(|own| own.nested).or(self.everyone.nested).unwrap_or(true)
     }
 }
 

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use sandbox_core::control::WORKER_ARGUMENT;
+use sandbox_core::launcher::executable;
 use sandboxd_protocol::text;
 
 #[cfg(test)]
@@ -20,7 +21,10 @@ fn main() -> ExitCode {
     let result = if std::env::args_os().nth(1).is_some_and(|argument| argument == WORKER_ARGUMENT) {
         sandboxd_worker::run()
     } else {
-        config::Config::load(config::Options::parse()).and_then(supervisor::run)
+        let options = config::Options::parse();
+        // Before the configuration is read, since that may be a pipe.
+        let read_only_executable = executable::restart_read_only();
+        config::Config::load(options).and_then(|config| supervisor::run(config, read_only_executable))
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

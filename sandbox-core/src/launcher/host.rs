@@ -23,6 +23,8 @@ pub struct Host {
     pub supervisor: OwnedFd,
     /// The descriptor limit of commands.
     pub descriptor_limit: Rlimit,
+    /// From [`super::executable::restart_read_only`].
+    pub read_only_executable: Result<(), Error>,
 }
 
 impl Host {

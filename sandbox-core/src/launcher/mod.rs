@@ -6,6 +6,7 @@
 mod detached;
 mod devices;
 pub mod diagnose;
+pub mod executable;
 mod host;
 mod id_map;
 pub(crate) mod mount_api;
@@ -50,6 +51,8 @@ pub struct Launcher<'a> {
     /// For an ordinary caller of a privileged daemon: [`IdMap::only`] of that caller, or why there is none.
     pub own_map: Option<&'a std::io::Result<IdMap>>,
     pub ceilings: &'a Ceilings,
+    /// Whether the configuration lets this caller have [`Plan::nested`].
+    pub may_nest: bool,
     pub network: NetworkKind,
     pub cgroup: &'a Cgroup,
     /// What the launcher runs once it is confined.
@@ -146,6 +149,7 @@ impl Launcher<'_> {
         if NetworkKind::from(plan.network) != self.network {
             return Err(Error::invalid("the plan's network is not this launcher's").into());
         }
+        plan.nested.then(|| self.check_nesting()).transpose()?;
         let user = self.host.user(self.caller, plan.identity)?;
         let abi = landlock::usable_abi(plan.landlock)?;
         let limits = self.cgroup.apply(&plan.limits, self.ceilings)?;
@@ -189,5 +193,21 @@ impl Launcher<'_> {
         network_sockets.extend(plan.ssh_agent.then(network::listen_as_ssh_agent).transpose()?);
 
         Ok(Launched { uid: user.uid, landlock: abi, limits, tmp, handles })
+    }
+
+    fn check_nesting(&self) -> Result<()> {
+        if !self.may_nest {
+            return Err(Error::denied(
+                "this daemon's configuration forbids `nested`; go without it and turn the program's own sandbox off, \
+                or ask the administrator to set `nested = true` for you",
+            ));
+        }
+        self.host.read_only_executable.clone().map_err(|cause| {
+            Error::unsupported(format!(
+                "{}; with `nested`, a command could then change that file; go without it, or start the daemon again \
+                from a copy on another filesystem or on a read-only mount",
+                cause.message
+            ))
+        })
     }
 }

@@ -89,8 +89,8 @@ impl Children {
         }
         let name = self.new_cgroup_name();
         let started = self.own_cgroup.create(&name).and_then(|cgroup| {
-            let (ceilings, cgroup) = (&ceilings, &cgroup);
-            Launcher { host, caller, own_map, ceilings, network, cgroup, init: sandboxd_init::run }.start()
+            let (ceilings, may_nest, cgroup) = (&ceilings, config.may_nest(caller.uid), &cgroup);
+            Launcher { host, caller, own_map, ceilings, may_nest, network, cgroup, init: sandboxd_init::run }.start()
         });
         let (pid, channel) = started.inspect_err(|_| self.leftovers.push(Leftover::new(None, name.clone())))?;
         self.sandboxes.insert(name.clone(), Sandbox { owner, uid: caller.uid, helpers_until: None });

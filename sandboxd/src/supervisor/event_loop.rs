@@ -28,7 +28,7 @@ const SOCKET_CHECK: Duration = Duration::from_secs(1);
 /// How long children get to leave when the daemon stops.
 const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(10);
 
-pub fn run(config: Config) -> Result<()> {
+pub fn run(config: Config, read_only_executable: Result<()>) -> Result<()> {
     // First, while nothing here owns a descriptor. An inherited pipe would be held open for as long as the daemon runs.
     sys::close_inherited().step("close inherited descriptors")?;
     let watched: SigSet = [Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP].into_iter().collect();
@@ -36,7 +36,7 @@ pub fn run(config: Config) -> Result<()> {
     SigSet::from(Signal::SIGALRM).thread_unblock().step("unblock SIGALRM")?;
     let signals =
         SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK).step("watch signals")?;
-    let (host, cgroup) = startup::take_charge(&config)?;
+    let (host, cgroup) = startup::take_charge(&config, read_only_executable)?;
     // In the mount namespace that a rootless daemon has now: overlays are mounted from this directory.
     let state = State::open(&config.state_dir)?;
     let children = Children::new(cgroup, &state.path);

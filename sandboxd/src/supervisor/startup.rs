@@ -20,8 +20,10 @@ use sandboxd_protocol::{Error, Result};
 use crate::config::Config;
 
 /// Readies this process to start launchers. Without `CAP_SYS_ADMIN` it first moves into a user namespace.
-pub fn take_charge(config: &Config) -> Result<(Host, Cgroup)> {
+pub fn take_charge(config: &Config, read_only_executable: Result<()>) -> Result<(Host, Cgroup)> {
     let alone = SingleThreaded::check().step("check that /proc is mounted and the supervisor has one thread")?;
+    // Clients know the daemon by this name, and starting over from a descriptor has changed it.
+    rustix::thread::set_name(c"sandboxd").step("name the process")?;
     // Left ignored by a parent, it would make children vanish unreported.
     sys::reset_signal(nix::sys::signal::Signal::SIGCHLD).step("reset SIGCHLD")?;
     let descriptor_limit = raise_descriptor_limit()?;
@@ -37,8 +39,19 @@ pub fn take_charge(config: &Config) -> Result<(Host, Cgroup)> {
         .and_then(|proc| IdMap::between(alone, proc.as_fd(), (0, 0), (config.reserved_id, config.reserved_id)).ok());
     let supervisor =
         rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty()).step("open a pidfd")?;
-    let host =
-        Host { alone, privilege, reserved_id: config.reserved_id, root_map, template, supervisor, descriptor_limit };
+    if let Err(error) = &read_only_executable {
+        tracing::warn!("{error}; `nested` will be refused");
+    }
+    let host = Host {
+        alone,
+        privilege,
+        reserved_id: config.reserved_id,
+        root_map,
+        template,
+        supervisor,
+        descriptor_limit,
+        read_only_executable,
+    };
     Ok((host, Cgroup::own()))
 }
 

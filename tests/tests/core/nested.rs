@@ -1,11 +1,11 @@
 //! `--nested`: programs' own sandboxes work, and what is promised still holds from inside them.
 
 use libc::*;
-use sandboxd_protocol::ErrorKind::Unsupported;
+use sandboxd_protocol::ErrorKind::{Denied, Unsupported};
 use sandboxd_tests::{Mode, Wire, World, eventually, in_every_mode};
 use serde_json::{Value, json};
 
-use crate::support::{Calls, OTHER, contains, failed, has, probing, world_after};
+use crate::support::{Calls, OTHER, configure, contains, failed, has, probing, world_after};
 
 in_every_mode!(
     bubblewrap_works,
@@ -19,7 +19,11 @@ in_every_mode!(
     hidden_and_read_only_paths_stay_so,
     guards_outlast_a_detached_root,
     so_do_those_of_a_later_grant,
+    a_key_that_an_older_namespace_writes_is_named,
     no_namespace_reaches_init_or_the_daemon,
+    no_command_can_change_the_daemons_executable,
+    the_configuration_can_forbid_nesting,
+    an_endless_status_file_does_not_hold_the_reaper,
     a_timeout_ends_nested_namespaces,
 );
 
@@ -92,11 +96,16 @@ fn a_copy_and_a_reader_work_too(mode: Mode) {
     assert_eq!(world.on_host("cat file"), "old");
 
     // It runs without asking since it seems to be `ls`.
-    let calls = [format!("{SYS_unshare} {CLONE_NEWUSER}"), format!("{SYS_openat2} -1"), format!("{SYS_setns} -1")];
+    let calls = [
+        format!("{SYS_unshare} {CLONE_NEWUSER}"),
+        format!("{SYS_openat2} -1"),
+        format!("{SYS_setns} -1"),
+        format!("{SYS_mount} -1"),
+    ];
     let script = calls.map(|call| format!("probe call {call}\n")).concat();
     world.write("workspace/bin/ls", format!("#!/bin/sh\n{script}probe write file"));
     let line = "chmod +x bin/ls; PATH=$PWD/bin:$PATH sbx run --nested --approval ask -- ls";
-    assert_eq!(world.on_host(line), "EPERM\nENOSYS\nEPERM\nEACCES");
+    assert_eq!(world.on_host(line), "EPERM\nENOSYS\nEPERM\nEPERM\nEACCES");
 }
 
 fn without_the_flag_a_hint_names_it(mode: Mode) {
@@ -117,7 +126,16 @@ fn enforced_says_what_is_given_up() {
         let spec = json!({ "workspace": world.workspace, "system": { "nested": nested } });
         world.connect().call("create_sandbox", spec)["enforced"].take()
     };
-    let words = ["landlock_files", "namespace_filter", "proc_masks", "own_file_modes", "tmp_limit", "terminal_limit"];
+    let words = [
+        "landlock_files",
+        "namespace_filter",
+        "proc_masks",
+        "own_file_modes",
+        "tmp_limit",
+        "terminal_limit",
+        "namespace_quota",
+        "git_config_guard",
+    ];
     has(&enforced(true), json!({ "nested": true, "given_up": words, "seccomp": true, "no_new_privs": true }));
     words.iter().for_each(|word| contains(include_str!("../../../docs/nested.md"), &format!("| `{word}` |")));
     let plain = enforced(false);
@@ -300,6 +318,18 @@ fn so_do_those_of_a_later_grant(mode: Mode) {
     }
 }
 
+/// What `git_config_guard` gives up, and what is left.
+fn a_key_that_an_older_namespace_writes_is_named(mode: Mode) {
+    let world = World::new(mode);
+    let inside = "echo >ready; read _ <go; printf \"[core]\\npager = planted\\n\" >>.git/config";
+    let said = world.on_host(&format!(
+        "git init -q; mkfifo ready go; sbx run --nested -- {AS_ROOT} sh -ec '{inside}' 2>&1 &
+        timeout 120 cat ready; git config user.name Host; echo >go; wait $!"
+    ));
+    assert_eq!(world.on_host("git config core.pager"), "planted");
+    contains(said, "core.pager");
+}
+
 fn no_namespace_reaches_init_or_the_daemon(mode: Mode) {
     let world = World::new(mode);
     let mut wire = nested(&world, json!({ "filesystem": { "write": [world.top.join("daemon")] } }));
@@ -331,6 +361,61 @@ fn no_namespace_reaches_init_or_the_daemon(mode: Mode) {
     let found = wire.output(&format!("unshare -Urmpf --mount-proc {writable} | grep -v ^/proc/sys/user/ || true"));
     let own = ["/proc/sys/kernel/ns_last_pid", "/proc/sys/kernel/pid_max"];
     assert!(found.lines().all(|path| own.contains(&path)), "{found}");
+}
+
+/// The pattern of runc's CVE-2019-5736.
+fn no_command_can_change_the_daemons_executable(mode: Mode) {
+    let world = World::new(mode);
+    world.on_host("echo '#!/proc/self/exe --version' >planted; chmod +x planted; mkfifo pause; touch target");
+    let mut wire = nested(&world, json!({}));
+    // The dynamic linker waits at the pipe, so the process stays.
+    let planted = json!({ "command": "./planted", "args": [], "env": { "LD_PRELOAD": "./pause" }, "wait": false });
+    wire.call("run_command", planted);
+    let file = format!("/proc/{}/exe", wire.output("until pgrep -x planted; do :; done"));
+    // The mode that it has, so that a failure of this test does no harm.
+    let same = world.on_host("stat -c 0o%a ../bin/sandboxd");
+    let chmod = format!("call {SYS_fchmodat} {AT_FDCWD} {file} {same}");
+    wire.probe(&[(&format!("open {file}"), "ok"), (&chmod, "EROFS")]);
+    // Root of a user namespace cannot follow the link, but can inherit a descriptor.
+    for call in [format!("0 /dev/fd/3 0 {}", MS_REMOUNT | MS_BIND), format!("/dev/fd/3 target 0 {MS_BIND}")] {
+        probe_as_root(&mut wire, &[(&format!("call {SYS_mount} {call} 3<{file}"), "EINVAL")]);
+    }
+    let own = |name| std::fs::read_to_string(format!("/proc/{}/{name}", world.daemon.id())).unwrap();
+    assert_eq!(own("comm"), "sandboxd\n");
+    assert!(own("cmdline").starts_with(&format!("{}/bin/sandboxd\0--", world.top.display())));
+}
+
+#[test]
+fn an_executable_that_stays_writable_rules_out_nesting_alone() {
+    let uncopyable = "mount --bind --make-unbindable $TOP/bin $TOP/bin";
+    let world = world_after(Mode::User, uncopyable);
+    let spec = |nested| json!({ "workspace": world.workspace, "system": { "nested": nested } });
+    world.connect().refuses("create_sandbox", spec(true), Unsupported, "on a read-only mount");
+    world.connect().call("create_sandbox", spec(false));
+
+    let world = world_after(Mode::User, &format!("{uncopyable}; mount -o remount,bind,ro $TOP/bin"));
+    world.sandbox(json!({ "system": { "nested": true } })).0.output("unshare -Ur true");
+}
+
+fn the_configuration_can_forbid_nesting(mode: Mode) {
+    let config = |uid| format!("[ceilings]\nnested = false\n[users.{uid}]\nnested = true\n");
+    let world = World::with(mode, |daemon, top| configure(daemon, top, &config(OTHER)));
+    let spec = json!({ "workspace": world.workspace, "system": { "nested": true } });
+    world.connect().refuses("create_sandbox", spec, Denied, "configuration forbids `nested`");
+    world.run(&[], "true").success();
+
+    let world = World::with(mode, |daemon, top| configure(daemon, top, &config(mode.uid())));
+    world.run(&["--nested"], "unshare -Ur true").success();
+}
+
+/// The reaper reads `status` to learn what `self` means in a nested `/proc`.
+fn an_endless_status_file_does_not_hold_the_reaper(mode: Mode) {
+    let world = World::new(mode);
+    let mut wire = nested(&world, json!({}));
+    let chmod = format!("exec probe call {SYS_fchmodat} {AT_FDCWD} /proc/self/cwd 0o2755");
+    for (prelude, answer) in [("true", "ok"), ("mount --bind /proc/1/pagemap /proc/1/status", "ENOENT")] {
+        assert_eq!(wire.output(&format!("unshare -Urmpf --mount-proc sh -ec '{prelude}; {chmod}'")), answer);
+    }
 }
 
 fn a_timeout_ends_nested_namespaces(mode: Mode) {

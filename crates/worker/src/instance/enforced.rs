@@ -34,6 +34,14 @@ pub fn enforced(plan: &Plan, launched: &Launched, privilege: Privilege) -> Enfor
 /// `docs/nested.md` explains each word.
 fn given_up(launched: &Launched) -> Vec<String> {
     let landlock = launched.landlock.map(|_| "landlock_files");
-    let always = ["namespace_filter", "proc_masks", "own_file_modes", "tmp_limit", "terminal_limit"];
+    let always = [
+        "namespace_filter",
+        "proc_masks",
+        "own_file_modes",
+        "tmp_limit",
+        "terminal_limit",
+        "namespace_quota",
+        "git_config_guard",
+    ];
     landlock.into_iter().chain(always).map(str::to_owned).collect()
 }
