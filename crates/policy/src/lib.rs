@@ -37,6 +37,7 @@ pub use self::guard_check::Guard;
 pub use self::mount_fingerprint::MountFingerprint;
 pub use self::paths::{locate, open_for_output};
 pub use self::policy::{Mapping, Policy};
+pub use self::resolve::NamedGrant;
 pub use self::scratch::StrayFiles;
 pub use self::secrets::{SecretValues, Secrets};
 pub use self::stored::{CacheWrites, NamedHome, STATE};

@@ -17,12 +17,13 @@ use crate::granted::{self, GrantedFile};
 use crate::guard_check::{self, Guard};
 use crate::mount_fingerprint::MountFingerprint;
 use crate::profile::Profile;
-use crate::resolve::Resolved;
+use crate::resolve::{NamedGrant, Resolved, Settled};
 use crate::scratch::StrayFiles;
 use crate::secrets::Secrets;
 use crate::stored::{CacheWrites, NamedHome};
 use crate::trust_store::TrustStore;
 use crate::view::View;
+use crate::widen::Source;
 use crate::{generated, layout, limits, resolve, ssh_agent};
 
 /// Whether root's grants are to be ID-mapped.
@@ -72,10 +73,15 @@ pub struct Policy {
     pub repository: Option<Watch>,
     /// If the user signs commits, and git in the sandbox does not.
     pub commit_log: Option<CommitLog>,
+    /// Warnings about added grants that are not as they were.
+    pub left_out: Vec<String>,
+    pub(crate) settled: Settled,
+    pub(crate) secret_sources: Vec<Source>,
 }
 
 impl Policy {
-    pub fn new(spec: &Spec, context: &Context, mapping: Mapping) -> Result<Self> {
+    /// `added` are the grants that the sandbox was given while it ran before.
+    pub fn new(spec: &Spec, added: BTreeSet<NamedGrant>, context: &Context, mapping: Mapping) -> Result<Self> {
         let mut caller_env = CallerEnv::new(spec, context);
         let workspace = spec.workspace.as_deref().map(resolve::open_workspace).transpose()?;
         let profile = Profile::load(spec, &caller_env.config_dir(), workspace.as_ref().map(|found| &*found.path))?;
@@ -88,6 +94,7 @@ impl Policy {
             return Err(Error::invalid(format!("a umask of {umask} is too large; octal 022 is 18")));
         }
 
+        let added = Settled { grants: added, covers: Vec::new() };
         let Resolved {
             mut view,
             sources,
@@ -101,7 +108,11 @@ impl Policy {
             repository,
             config_copies,
             drops_signing,
-        } = resolve::resolve(&profile, workspace, &caller_env, context, identity)?;
+            mut settled,
+            left_out,
+        } = resolve::resolve(&profile, &added, workspace, &caller_env, context, identity)?;
+        settled.grants.extend(added.grants);
+        let secret_sources = Source::list(&profile, &caller_env, &view);
         files.extend(generated::files(&view, &account, network, context.privilege));
         let secrets = Secrets::find(&profile, &spec.secret_values, &caller_env, &view)?;
         secrets.remove_from(&mut variables);
@@ -149,6 +160,9 @@ impl Policy {
             strays: StrayFiles::new(&view, &plan),
             commit_log: repository.git_dir.as_deref().filter(|_| drops_signing).map(CommitLog::new),
             repository: (!view.git_dirs.is_empty()).then(|| Watch::new(repository, config_copies)),
+            left_out,
+            settled,
+            secret_sources,
             view,
             profile,
             plan,

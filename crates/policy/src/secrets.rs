@@ -49,8 +49,7 @@ impl Secrets {
             let name = text::shorten(name, 64);
             return Err(Error::invalid(format!("`secret_values` has `{name}`, and `secrets` does not; add it there")));
         }
-        let dirs = caller.variables.get("PATH").into_iter().flat_map(|path| path.split(':'));
-        let safe_dirs = LazyCell::new(|| Vec::from_iter(dirs.filter(|dir| is_out_of_reach(Path::new(dir), view))));
+        let safe_dirs = LazyCell::new(|| safe_dirs(caller, view));
         for (name, secret) in &secrets.declared {
             check(name, secret).map_err(|error| profile.blame(name, error))?;
             let found = match (given.get(name), &secret.from_file, secret.variable(name)) {
@@ -64,7 +63,7 @@ impl Secrets {
                     continue;
                 }
                 (None, None, None) => {
-                    let command = checked_command(name, &secret.from_command, &safe_dirs, caller, view)?;
+                    let command = checked_command(name, locate(&secret.from_command, &safe_dirs, caller, view), view)?;
                     secrets.wanted.insert(name.clone(), Source::FromCommand(command));
                     secrets.path = safe_dirs.join(":");
                     continue;
@@ -233,14 +232,14 @@ fn check(name: &str, secret: &Secret) -> Result<()> {
     Err(Error::invalid(format!("the secret {name} {fault}")))
 }
 
-/// The client runs this on the host. A program that is not found is left for it to report.
-fn checked_command(
-    name: &str,
-    command: &[String],
-    dirs: &[&str],
-    caller: &CallerEnv,
-    view: &View,
-) -> Result<Vec<String>> {
+/// The directories of the caller's `PATH` that no command can change.
+pub(crate) fn safe_dirs<'a>(caller: &'a CallerEnv, view: &View) -> Vec<&'a str> {
+    let dirs = caller.variables.get("PATH").into_iter().flat_map(|path| path.split(':'));
+    dirs.filter(|dir| is_out_of_reach(Path::new(dir), view)).collect()
+}
+
+/// `command` with its program's path. A program that is not found is left for the client to report.
+pub(crate) fn locate(command: &[String], dirs: &[&str], caller: &CallerEnv, view: &View) -> Vec<String> {
     let mut command = command.to_vec();
     if let Some(program) = command.first_mut() {
         let found = match program.contains('/') {
@@ -249,6 +248,11 @@ fn checked_command(
         };
         found.into_iter().for_each(|path| *program = path.to_string_lossy().into_owned());
     }
+    command
+}
+
+/// The client runs this on the host.
+fn checked_command(name: &str, command: Vec<String>, view: &View) -> Result<Vec<String>> {
     match command.iter().find(|word| word.starts_with('/') && !is_out_of_reach(Path::new(word), view)) {
         Some(path) => Err(Error::denied(format!(
             "the command for the secret {name} uses {path}, which the sandbox could change; \

@@ -5,6 +5,7 @@
 
 mod regions;
 mod request;
+mod sources;
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
@@ -13,11 +14,12 @@ use std::sync::Arc;
 
 use sandbox_core::limits;
 use sandbox_core::plan::{Identity, Mount, MountKind, Plan, SHARED_DIR};
-use sandboxd_protocol::spec::{Filesystem, NetworkMode, ProfileFile};
+use sandboxd_protocol::spec::{Filesystem, NetworkMode};
 use sandboxd_protocol::{Error, Result};
 
 use self::regions::{Landlock, Regions};
 pub use self::request::{Request, RootEntry};
+pub(crate) use self::sources::Source;
 use crate::context::Context;
 use crate::environment::CallerEnv;
 use crate::granted::{self, GrantedFile};
@@ -26,38 +28,34 @@ use crate::layout;
 use crate::paths::{self, Opened};
 use crate::policy::Policy;
 use crate::profile::Profile;
-use crate::resolve::{self, Resolved};
+use crate::resolve::{self, NamedGrant, Resolved, Settled};
 use crate::stored::NamedHome;
 use crate::view::{CoverKind, GrantKind, Rule, View};
-
-/// The keys that name grants.
-const LISTS: [fn(&ProfileFile) -> &Vec<String>; 4] = [
-    |file| &file.filesystem.read,
-    |file| &file.filesystem.write,
-    |file| &file.filesystem.read_if_present,
-    |file| &file.filesystem.write_if_present,
-];
 
 /// The paths that a running sandbox has, and all that it takes to add to them.
 #[derive(Debug, Clone)]
 pub struct Paths {
     pub view: Arc<View>,
-    /// As it was at the start, whatever has become of its files, and with the paths that were added.
+    /// As it was at the start, whatever has become of its files. Its `read` and `write` have moved to `settled`.
     profile: Profile,
+    /// With the paths that were added.
+    settled: Settled,
+    secret_sources: Vec<Source>,
     /// Of its mounts, only the generated system files and the links to its trusted certificates.
     plan: Plan,
     landlock: Landlock,
     /// How many mounts have been added. None is ever removed.
     added_mounts: usize,
+    /// Whether `view` may have mounts that the sandbox lacks.
+    is_in_doubt: bool,
 }
 
 /// A change that is decided, and not yet made.
 pub struct Widening {
     /// What the sandbox has afterwards.
     pub paths: Paths,
-    /// The new grants, as absolute paths for a spec.
-    pub read: Vec<String>,
-    pub write: Vec<String>,
+    /// The new grants.
+    pub added: Vec<NamedGrant>,
     pub request: Request,
     /// They take the place of those whose path [is replaced](Self::replaces).
     pub granted: Vec<GrantedFile>,
@@ -69,8 +67,8 @@ pub struct Widening {
 
 /// A path that was asked for, and that the sandbox lacks.
 struct Asked {
-    /// Absolute, with its links.
-    written: String,
+    /// Absolute, if it has links.
+    alias: Option<PathBuf>,
     found: Opened,
     kind: GrantKind,
 }
@@ -87,7 +85,23 @@ impl Paths {
         };
         let mounts = policy.plan.mounts.iter().filter(is_generated).cloned().collect();
         let plan = Plan { mounts, workspace: policy.plan.workspace.clone(), ..policy.plan };
-        Self { landlock: Landlock::new(view.clone()), view, profile: policy.profile.clone(), plan, added_mounts: 0 }
+        let mut profile = policy.profile.clone();
+        (profile.own.filesystem.read, profile.own.filesystem.write) = Default::default();
+        Self {
+            landlock: Landlock::new(view.clone()),
+            view,
+            profile,
+            settled: policy.settled.clone(),
+            secret_sources: policy.secret_sources.clone(),
+            plan,
+            added_mounts: 0,
+            is_in_doubt: false,
+        }
+    }
+
+    /// For a sandbox that may have only some of these. Checks take it to have them all, and it gets no more.
+    pub fn in_doubt(&self) -> Self {
+        Self { is_in_doubt: true, ..self.clone() }
     }
 
     /// `abi` is that of the Landlock which holds the sandbox. `None` if it has all of these paths. This blocks.
@@ -98,19 +112,26 @@ impl Paths {
         context: &Context,
         abi: Option<u32>,
     ) -> Result<Option<Widening>> {
+        if self.is_in_doubt && read.len() + write.len() > 0 {
+            return Err(Error::conflict(
+                "an earlier call added only some of its paths, so this sandbox can get no more; create one with them",
+            ));
+        }
+        let abi = abi.filter(|_| !self.plan.nested);
         let named = write.iter().map(|it| (it, GrantKind::Write)).chain(read.iter().map(|it| (it, GrantKind::Read)));
         let (mut profile, mut asked) = (self.profile.clone(), Vec::new());
-        make_optional(&mut profile.own.filesystem);
         for (written, kind) in named {
             let path = caller.expand(written, &self.view.workspace).filter(|_| !written.is_empty());
-            let opened = path.and_then(|path| Some((path.to_str()?.to_owned(), paths::open(&path).ok()?)));
+            let opened = path.and_then(|path| Some((paths::open(&path).ok()?, path)));
+            // Both are logged and stored as text.
+            let opened = opened.filter(|(found, path)| found.path.to_str().is_some() && path.to_str().is_some());
             let Filesystem { read, write, .. } = &mut profile.own.filesystem;
             let list = if kind == GrantKind::Write { write } else { read };
             match opened {
-                Some((written, found)) if self.has(&written, &found, kind)? => {}
-                Some((written, found)) => {
-                    list.push(written.clone());
-                    asked.push(Asked { written, found, kind });
+                Some((found, path)) if self.has(&path, &found, kind, abi)? => {}
+                Some((found, path)) => {
+                    list.push(path.to_string_lossy().into_owned());
+                    asked.push(Asked { alias: (!found.links.is_empty()).then_some(path), found, kind });
                 }
                 // The resolver says what is wrong with it.
                 None => list.push(written.clone()),
@@ -125,7 +146,7 @@ impl Paths {
             return Err(Error::conflict("a path changed on the host while it was opened, or is not UTF-8; try again"));
         }
         asked.iter().try_for_each(|asked| check_granted(&resolved.view, asked))?;
-        self.lay_out(profile, caller, asked, resolved, abi.filter(|_| !self.plan.nested)).map(Some)
+        self.lay_out(caller, asked, resolved, abi).map(Some)
     }
 
     /// Whether its network mode is all that keeps it from the hosts of its built-in profile.
@@ -134,10 +155,12 @@ impl Paths {
     }
 
     /// A grant to read must not make a writable path read-only, as it does at the start.
-    fn has(&self, written: &str, found: &Opened, kind: GrantKind) -> Result<bool> {
+    fn has(&self, written: &Path, found: &Opened, kind: GrantKind, abi: Option<u32>) -> Result<bool> {
         let (view, path) = (&self.view, &*found.path);
         let has_access = match (view.rule(path), kind) {
-            (Rule::Grant(grant), GrantKind::Write) => grant.kind.writes_through(),
+            (Rule::Grant(grant), GrantKind::Write) => {
+                grant.kind.writes_through() && !self.landlock.shuts_socket(path, abi)
+            }
             (_, GrantKind::Write) => false,
             // Root's own grant beneath a system directory is ID-mapped, and so shows more.
             (Rule::Grant(grant), _) if grant.kind == GrantKind::System && grant.path != path => {
@@ -147,10 +170,10 @@ impl Paths {
             (Rule::Grant(_) | Rule::Cover(_), _) => view.is_from_host(path),
             (Rule::Kernel | Rule::Nothing, _) => false,
         };
-        let is_listed = |key| self.profile.list(key).any(|earlier| earlier == written);
-        let has_links = found.links.iter().all(|link| view.is_from_host(&link.at)) || LISTS.into_iter().any(is_listed);
+        let is_settled = self.settled.grants.iter().any(|it| it.alias.as_deref() == Some(written) && it.path == path);
+        let has_links = is_settled || found.links.iter().all(|link| view.is_from_host(&link.at));
         if has_access && !has_links && view.grant(path).is_some_and(|grant| grant.kind.is_writable()) {
-            let path = path.display();
+            let (written, path) = (written.display(), path.display());
             return Err(Error::invalid(format!("{written} leads to {path}, which the sandbox has; use that path")));
         }
         Ok(has_access && has_links)
@@ -159,29 +182,23 @@ impl Paths {
     fn resolve(&self, profile: &Profile, caller: &CallerEnv, context: &Context) -> Result<Resolved> {
         let top = &self.view.workspace;
         let workspace = self.view.is_from_host(top).then(|| resolve::open_workspace(&top.to_string_lossy()));
-        let resolved = resolve::resolve(profile, workspace.transpose()?, caller, context, self.plan.identity)?;
+        let (workspace, identity) = (workspace.transpose()?, self.plan.identity);
+        let resolved = resolve::resolve(profile, &self.settled, workspace, caller, context, identity)?;
         if resolved.view.workspace != *top {
             return Err(Error::conflict(format!("the workspace {} now leads elsewhere; put it back", top.display())));
         }
         Ok(resolved)
     }
 
-    fn lay_out(
-        &self,
-        profile: Profile,
-        caller: &CallerEnv,
-        asked: Vec<Asked>,
-        resolved: Resolved,
-        abi: Option<u32>,
-    ) -> Result<Widening> {
+    fn lay_out(&self, caller: &CallerEnv, asked: Vec<Asked>, resolved: Resolved, abi: Option<u32>) -> Result<Widening> {
         let Resolved { mut view, sources, links, mut files, repository, .. } = resolved;
         let real = Vec::from_iter(asked.iter().map(|it| &*it.found.path));
         let regions = Regions::new(&self.view, &view, &real, &self.landlock, abi)?;
         let mut warnings = regions.warnings();
         protect_git_configs(&mut view, &mut files, &regions, &mut warnings);
-        let named_home = NamedHome::of(&profile, &view, &mut files);
+        let named_home = NamedHome::of(&self.profile, &view, &mut files);
         let mut granted = granted::list(&view, &sources.host);
-        let mut guards = guard_check::list(&view, &repository, &profile, caller);
+        let mut guards = guard_check::list(&view, &repository, &self.profile, caller);
         granted.retain(|file| regions.is_new(&file.path));
         guards.retain(|guard| regions.is_new(guard.subject()));
         let generated = self.plan.mounts.iter().map(|Mount { at, kind }| (at.as_path().to_owned(), kind.clone()));
@@ -189,8 +206,11 @@ impl Paths {
         files.extend(generated.filter(|(path, kind)| matches!(kind, MountKind::Replace(_)) || !is_writable(path)));
         let (mounts, fds) = layout::mounts(&view, sources, &links, files)?;
 
-        let written = |kind| asked.iter().filter(|it| it.kind == kind).map(|it| it.written.clone()).collect();
-        let (read, write) = (written(GrantKind::Read), written(GrantKind::Write));
+        let added = Vec::from_iter(asked.iter().map(|Asked { alias, found, kind }| NamedGrant {
+            path: found.path.clone(),
+            alias: alias.clone(),
+            is_writable: *kind == GrantKind::Write,
+        }));
         let links = Vec::from_iter(asked.iter().flat_map(|it| &it.found.links).map(|link| link.at.clone()));
         let files = lone_files(&view, asked, &regions, &mut warnings);
         let request = Request::new(&self.plan, (mounts, fds), files, &links, &regions, &self.view)?;
@@ -202,8 +222,10 @@ impl Paths {
             )));
         }
         let (view, landlock) = (Arc::new(merge(&self.view, view, &regions)), self.landlock.after(&regions));
-        let paths = Self { view, profile, plan: self.plan.clone(), landlock, added_mounts };
-        Ok(Widening { paths, read, write, request, granted, guards, named_home, warnings, regions })
+        self.secret_sources.iter().try_for_each(|source| source.check(&self.view, &view))?;
+        let mut paths = Self { view, landlock, added_mounts, ..self.clone() };
+        paths.settled.grants.extend(added.iter().cloned());
+        Ok(Widening { paths, added, request, granted, guards, named_home, warnings, regions })
     }
 }
 
@@ -212,12 +234,6 @@ impl Widening {
     pub fn replaces(&self, path: &Path) -> bool {
         self.regions.is_new(path)
     }
-}
-
-/// An earlier grant that the host has removed since must not stand in the way of a new one.
-fn make_optional(Filesystem { read, write, read_if_present, write_if_present, .. }: &mut Filesystem) {
-    read_if_present.append(read);
-    write_if_present.append(write);
 }
 
 /// At the start, `hide` and `protect` win over a grant in silence. Here that grant is all that was asked for.

@@ -35,7 +35,7 @@ use self::detached::MountCloner;
 pub use self::host::Host;
 pub use self::id_map::IdMap;
 pub use self::mounts::private_rights;
-pub use self::remount::{Redirect, Remount, Remounted, Remounter};
+pub use self::remount::{Redirect, Remount, Remounted, Remounter, Unfinished};
 use self::rootfs::Rootfs;
 pub use self::subtrees::{Subtree, Subtrees};
 use crate::cgroup::{Ceilings, Cgroup};

@@ -36,7 +36,28 @@ pub enum Remount {
 }
 
 /// A remounter's one answer.
-pub type Remounted = std::result::Result<(), Failure>;
+pub type Remounted = std::result::Result<(), Unfinished>;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Unfinished {
+    /// Nothing was mounted in the sandbox.
+    Unchanged(Failure),
+    /// Some of the mounts may be there, and for good.
+    Partial(Error),
+}
+
+impl Unfinished {
+    pub fn into_error(self) -> Error {
+        let (Self::Unchanged(Failure::Other(error) | Failure::Unmappable(error)) | Self::Partial(error)) = self;
+        error
+    }
+}
+
+impl From<Error> for Unfinished {
+    fn from(error: Error) -> Self {
+        Self::Unchanged(error.into())
+    }
+}
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Redirect {
@@ -86,10 +107,11 @@ impl Remounter<'_> {
         match request {
             Remount::Redirect(redirect) => Ok(self.redirect(&redirect, sandbox.as_fd())?),
             Remount::Grant(request) => {
-                let user = self.host.user(self.caller, request.plan.identity)?;
-                let staged = subtrees::stage(self.host, self.caller, &user, self.cgroup, &request, fds)?;
+                let user = self.host.user(self.caller, request.plan.identity).map_err(Unfinished::Unchanged)?;
+                let staged = subtrees::stage(self.host, self.caller, &user, self.cgroup, &request, fds);
+                let staged = staged.map_err(Unfinished::Unchanged)?;
                 privileges::die_with(self.host.supervisor.as_fd())?;
-                Ok(subtrees::attach(&request, &staged, sandbox.as_fd())?)
+                subtrees::attach(&request, &staged, sandbox.as_fd())
             }
         }
     }

@@ -20,12 +20,15 @@ use serde_bytes::ByteBuf;
 use super::detached::MountCloner;
 use super::host::Host;
 use super::mount_points::MountPoints;
+use super::remount::{Remounted, Unfinished};
 use super::rootfs::Rootfs;
 use super::{mount_api, mounts};
 use crate::cgroup::Cgroup;
 use crate::confine::privileges;
 use crate::limits;
-use crate::plan::{self, Caller, Failure, InsidePath, MountKind, NetworkKind, Plan, Privilege, READ_DIR, WRITE_DIR};
+use crate::plan::{
+    self, Access, Caller, Failure, InsidePath, MountKind, NetworkKind, Plan, Privilege, READ_DIR, WRITE_DIR,
+};
 
 /// The descriptors of `plan` come with it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -63,9 +66,8 @@ impl Subtrees {
     fn check(&self, caller: &Caller, sources: usize) -> Result<()> {
         let Self { plan, subtrees, links, covering_links, own } = self;
         plan.check(caller, sources)?;
-        // An overlay is safe only with the caller's own ID map, which a remounter does not have.
-        if plan.has_copy() || plan.mounts.iter().any(|mount| matches!(mount.kind, MountKind::Cache { .. })) {
-            return Err(Error::denied("no overlay can be added to a running sandbox"));
+        if let Some(mount) = plan.mounts.iter().find(|mount| !can_be_added(&mount.kind)) {
+            return Err(Error::denied(format!("{} is a kind of mount that only a new sandbox can get", mount.at)));
         }
         let kept = || subtrees.iter().flat_map(|subtree| &subtree.kept);
         if subtrees.len() + kept().count() + links.len() + covering_links.len() + own.len() > limits::MOUNTS {
@@ -83,6 +85,24 @@ impl Subtrees {
             None => Ok(()),
         }
     }
+}
+
+/// An overlay is safe only with the caller's own ID map, which a remounter does not have. No widening needs a device
+/// or a named home.
+fn can_be_added(kind: &MountKind) -> bool {
+    use MountKind::{Hide, Host, Link, Pin, Private, Protect, Redirect, Replace, Seed};
+    matches!(
+        kind,
+        Host { access: Access::Read | Access::Write, .. }
+            | Private
+            | Link(_)
+            | Replace(_)
+            | Seed(_)
+            | Pin
+            | Protect
+            | Hide
+            | Redirect(_)
+    )
 }
 
 /// Carries out the request's plan in a new mount namespace. This process is then `user`.
@@ -119,13 +139,13 @@ pub fn stage(
 ///
 /// Nothing is attached until all is ready, because nothing can be taken back: a command may be inside by then, and an
 /// unmount would take the covers off what it holds.
-pub fn attach(request: &Subtrees, staged: &Staged, sandbox: BorrowedFd<'_>) -> Result<()> {
+pub fn attach(request: &Subtrees, staged: &Staged, sandbox: BorrowedFd<'_>) -> Remounted {
     let mut trees = Vec::new();
     // An inner subtree is copied before a kept mount of an outer one covers it.
     for Subtree { staged: top, at, kept } in request.subtrees.iter().rev() {
         for path in kept {
             enter(sandbox)?;
-            let copy = copy_as_peer(path.as_path()).step_with(|| format!("keep {path}"))?;
+            let copy = copy_as_peer(&open_kept(path)?).step_with(|| format!("keep {path}"))?;
             enter(staged.namespace.as_fd())?;
             open(path.as_path())
                 .and_then(|point| mount_api::attach(copy.as_fd(), point.as_fd(), ""))
@@ -153,11 +173,24 @@ pub fn attach(request: &Subtrees, staged: &Staged, sandbox: BorrowedFd<'_>) -> R
         // Each is looked up again, since an earlier mount may be on the way to it.
         let attached = open(at.as_path()).and_then(|point| mount_api::attach(mount.as_fd(), point.as_fd(), ""));
         attached.step_with(|| format!("mount {at}")).map_err(|error| match index {
-            0 => error,
-            _ => error.advise("the paths before it are shown until the sandbox ends"),
+            0 => error.into(),
+            _ => Unfinished::Partial(error),
         })?;
     }
     Ok(())
+}
+
+/// A mount point cannot be renamed, but in a private directory its parent can.
+fn open_kept(path: &InsidePath) -> Result<OwnedFd> {
+    let is_gone = |cause: &io::Error| matches!(cause.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP));
+    match open(path.as_path()) {
+        Ok(top) if is_mount_point(&top) => Ok(top),
+        Err(cause) if !is_gone(&cause) => Err(Error::io(format!("keep {path}"), cause)),
+        _ => Err(Error::conflict(format!(
+            "{path} is no longer mounted at its path: a command has moved a directory above it, or the host has \
+            replaced it; move it back, or create a sandbox with this grant"
+        ))),
+    }
 }
 
 /// A command can have put another directory at the path of one of the sandbox's own.
@@ -168,10 +201,9 @@ fn is_mount_point(dir: &OwnedFd) -> bool {
 
 /// Commands that are in a directory stay in its old mounts. As peers, those get every later mount that the copy gets,
 /// such as a redirect that is put back.
-fn copy_as_peer(path: &Path) -> io::Result<OwnedFd> {
-    let top = open(path)?;
+fn copy_as_peer(top: &OwnedFd) -> io::Result<OwnedFd> {
     if mount_api::is_dir(top.as_fd())? {
-        rustix::process::fchdir(&top)?;
+        rustix::process::fchdir(top)?;
         rustix::mount::mount_change(".", MountPropagationFlags::SHARED | MountPropagationFlags::REC)?;
     }
     mount_api::copy_tree(top.as_fd(), "")
@@ -185,4 +217,45 @@ fn enter(namespace: BorrowedFd<'_>) -> Result<()> {
 
 fn open(path: &Path) -> io::Result<OwnedFd> {
     mount_api::open_without_links(CWD, path)
+}
+
+#[cfg(test)]
+mod tests {
+    use sandboxd_protocol::spec::{Need, NetworkMode};
+
+    use super::*;
+    use crate::plan::{Identity, Limits, Mount, Owners};
+
+    fn check(at: &str, kind: MountKind) -> Result<()> {
+        let at = InsidePath::new(Path::new(at)).unwrap();
+        let plan = Plan {
+            identity: Identity::Caller,
+            mounts: vec![Mount { at: at.clone(), kind }],
+            workspace: at,
+            network: NetworkMode::None,
+            holds_connections: false,
+            ssh_agent: false,
+            limits: Limits { memory: None, cpus: None, pids: None, tmp: None },
+            landlock: Need::Required,
+            umask: 0o22,
+            nested: false,
+        };
+        let sources = plan.descriptors();
+        let request = Subtrees { plan, subtrees: vec![], links: vec![], covering_links: vec![], own: vec![] };
+        request.check(&Caller { uid: 1, gid: 1, groups: vec![] }, sources)
+    }
+
+    #[test]
+    fn no_device_named_home_or_overlay_can_be_added() {
+        let host = |access| MountKind::Host { access, owners: Owners::Mapped };
+        assert_eq!(check("/a", host(Access::Write)), Ok(()));
+        for (at, kind) in [
+            ("/dev/kvm", MountKind::Device),
+            ("/a", MountKind::NamedHome),
+            ("/a", MountKind::Cache { has_kept: false, has_host: true }),
+            ("/a", host(Access::CopyOnWrite)),
+        ] {
+            assert!(check(at, kind).unwrap_err().message.contains("only a new sandbox"), "{at}");
+        }
+    }
 }

@@ -6,7 +6,7 @@ use std::fs;
 use std::os::unix::net::UnixListener;
 use std::process::Stdio;
 
-use sandboxd_protocol::ErrorKind::{Denied, InvalidParams, Io, LimitExceeded, Unsupported};
+use sandboxd_protocol::ErrorKind::{Conflict, Denied, InvalidParams, Io, LimitExceeded, Unsupported};
 use sandboxd_tests::{Mode, PATIENCE, Wire, World, eventually, in_every_mode, in_privileged_modes};
 use serde_json::{Value, json};
 
@@ -27,6 +27,11 @@ in_every_mode!(
     a_path_can_go_in_a_cache_or_a_named_home,
     a_worktree_replaces_its_placeholder,
     a_hint_names_the_sbx_allow_that_works,
+    a_call_that_fails_halfway_is_recorded,
+    a_cover_stays_where_its_link_led_at_the_start,
+    a_copy_starts_whatever_became_of_its_additions,
+    no_link_is_left_in_a_named_home,
+    a_grant_that_a_command_moved_is_named,
 );
 in_privileged_modes!(a_new_path_is_opened_with_the_callers_rights);
 
@@ -94,8 +99,8 @@ fn a_shell_that_is_open_sees_a_new_path_at_once(mode: Mode) {
     let entries = wire.call("read_audit", json!({ "event": "widen" }))["entries"].take();
     let top = utf8(&world.top);
     let logged = Vec::from_iter(entries.as_array().unwrap().iter().map(|entry| entry["args"].clone()));
-    let first = [format!("--rw={top}/home/out"), format!("--ro={top}/link"), format!("--ro={top}/workspace/../file")];
-    assert_eq!(logged, [json!(first), json!([format!("--rw={top}/workspace/../data")])]);
+    let first = [format!("--rw={top}/home/out"), format!("--ro={top}/link"), format!("--ro={top}/file")];
+    assert_eq!(logged, [json!(first), json!([format!("--rw={top}/data")])]);
 
     world.on_host("mv ../data ../old");
     contains(wire.run("true")["warnings"].to_string(), "data was moved, removed or replaced");
@@ -171,6 +176,7 @@ fn hidden_and_protected_paths_hold_in_a_new_grant(mode: Mode) {
     // One file among the secrets comes without the rest.
     widen(&mut wire, json!({ "read": ["~/.config/gh/public"] }));
     assert_eq!(wire.output("ls ~/.config/gh; cat ~/.config/gh/public"), "public\ndummy");
+    fails(&mut wire, "head -c 2M /dev/zero >~/.config/gh/large", "No space left");
 
     world.on_host("cd ../disk/d/deep; echo new >next; mv next secret");
     contains(wire.run("true")["warnings"].to_string(), "secret was replaced on the host and is no longer hidden");
@@ -361,6 +367,163 @@ fn a_hint_names_the_sbx_allow_that_works(mode: Mode) {
     failed(&sbx(&world, &["allow", "box", "/mnt"]), 125, &["put `--ro` or `--rw` before it"]);
     failed(&sbx(&world, &["allow", "box"]), 125, &["--ro"]);
     contains(sbx(&world, &["audit", "--event", "widen"]).success(), "--rw=");
+}
+
+/// A socket of the test's, which the sandbox's user owns.
+fn listen(world: &World, mode: Mode, name: &str) -> UnixListener {
+    let listener = UnixListener::bind(world.top.join(name)).unwrap();
+    std::os::unix::fs::chown(world.top.join(name), Some(mode.uid()), Some(mode.uid())).unwrap();
+    listener
+}
+
+#[test]
+fn no_command_gets_a_say_in_where_a_secret_comes_from() {
+    let world = World::new(Mode::User);
+    world.on_host(
+        "cd ..; mkdir full found script linked next file keys agent sockets other
+         touch full/get found/get script/get.sh next/get; ln -s ../full/get linked/get
+         echo dummy-key-of-the-test >keys/key; ln -s ../keys/key file/key; ln -s ../sockets/one agent/socket",
+    );
+    let _agent = listen(&world, Mode::User, "sockets/one");
+    let at = |path: &str| world.top.join(path);
+    let secret = |key: &str, source: Value| json!({ "hosts": ["web.test"], key: source });
+    let given = "dummy-value-of-the-test";
+    let keys = json!({
+        "secrets": {
+            "LINKED": secret("from_command", json!([at("linked/get")])),
+            "FOUND": secret("from_command", json!(["get", at("script/get.sh")])),
+            "FILE": secret("from_file", json!(at("file/key"))),
+        },
+        "secret_values": { "LINKED": given, "FOUND": given },
+        "network": { "ssh_agent": true },
+        "caller_env": {
+            "HOME": world.home,
+            "PATH": format!("{}:/usr/bin:/bin", utf8(&at("found"))),
+            "SSH_AUTH_SOCK": at("agent/socket"),
+        },
+    });
+    let mut wire = sandbox(&world, keys);
+    world.on_host("ln -sf ../next/get ../linked/get");
+    for (path, user) in [
+        ("full", "the command for the secret LINKED uses"),
+        ("full/get", "the command for the secret LINKED uses"),
+        ("next", "the command for the secret LINKED uses"),
+        ("linked", "the command for the secret LINKED uses the link"),
+        ("found", "the command for the secret FOUND uses"),
+        ("script", "the command for the secret FOUND uses"),
+        ("file", "the secret FILE uses the link"),
+        ("agent", "--ssh-agent uses the link"),
+    ] {
+        wire.refuses("widen_sandbox", of_box(json!({ "write": [at(path)] })), Denied, user);
+    }
+
+    // The socket that the relay has open stays hidden when the link leads to another.
+    let _next = listen(&world, Mode::User, "sockets/two");
+    world.on_host("ln -sf ../sockets/two ../agent/socket");
+    widen(&mut wire, json!({ "read": ["../full"], "write": ["../other", "../keys", "../sockets"] }));
+    fails(&mut wire, "cat ../keys/key", "Permission denied");
+    assert_eq!(wire.output("stat -c %F ../sockets/*"), "regular empty file\nregular empty file");
+}
+
+fn a_call_that_fails_halfway_is_recorded(mode: Mode) {
+    let world = World::new(mode);
+    world.on_host("mkdir ~/a ~/b ~/c; touch ~/a/fixed");
+    let filesystem = json!({ "read": ["~/b"], "protect": ["~/a/fixed"], "copy_on_write": true });
+    let mut wire = sandbox(&world, json!({ "filesystem": filesystem }));
+    // The sandbox keeps the removed directory, and the kernel mounts nothing on that.
+    world.on_host("rmdir ~/b; mkdir ~/b");
+    wire.refuses("widen_sandbox", of_box(json!({ "write": ["~/b"] })), Io, "mount ");
+    assert_eq!(wire.call("explain", json!({ "target": "~/b" }))["access"], "read");
+    wire.refuses("widen_sandbox", of_box(json!({ "write": ["~/a", "~/b"] })), Io, "may have some of these paths");
+
+    wire.output("touch changed; ln -s ~/c ~/a/planted");
+    assert_eq!(wire.call("explain", json!({ "target": "~/a" }))["access"], "write");
+    for again in [json!({ "read": ["~/a/planted"] }), json!({ "write": ["~/b"] })] {
+        wire.refuses("widen_sandbox", of_box(again), Conflict, "only some of its paths");
+    }
+    let recorded = json!({ "record": world.home.join("a/planted/cast") });
+    wire.refuses("open_shell", recorded, Denied, "a command could have made");
+    widen(&mut wire, json!({ "allow": ["web.test"] }));
+    world.on_host("cd ~/a; touch next; mv next fixed");
+    contains(wire.run("true")["warnings"].to_string(), "fixed was replaced on the host and is no longer protected");
+
+    // The next start has them all.
+    wire.call("apply_changes", json!({}));
+    wire.output("touch ~/a/new ~/b/new");
+    wire.refuses("widen_sandbox", of_box(json!({ "read": ["~/a/planted/"] })), Denied, "a command could have made");
+    widen(&mut wire, json!({ "read": ["~/c"] }));
+}
+
+fn a_cover_stays_where_its_link_led_at_the_start(mode: Mode) {
+    let world = World::new(mode);
+    world.on_host(&format!(
+        "{REPOSITORY}; mkdir -p ../shared/hooks; touch ../shared/envrc; rm -rf .git/hooks
+         ln -s ../shared/envrc .envrc; ln -s ../shared/later .mcp.json; ln -s ../../shared/hooks .git/hooks"
+    ));
+    let mut wire = sandbox(&world, json!({}));
+    world.on_host("touch ../shared/later; rm .envrc .mcp.json .git/hooks");
+    widen(&mut wire, json!({ "write": ["../shared"] }));
+    wire.output("touch ../shared/new");
+    for name in ["envrc", "later", "hooks/pre-commit"] {
+        fails(&mut wire, &format!("touch ../shared/{name}"), "Read-only file system");
+    }
+}
+
+fn a_copy_starts_whatever_became_of_its_additions(mode: Mode) {
+    let mut world = World::new(mode);
+    world.on_host("cd; mkdir -p 'a?b' 'c?d' closed/in sub x v1 v2 swapped tree/dir/part last; ln -s v1 current");
+    let mut wire = sandbox(&world, json!({ "filesystem": { "copy_on_write": true, "read": ["~/c?d"] } }));
+    let read = ["~/a?b", "~/closed/in", "~/sub/../x", "~/current", "~/swapped", "~/tree/dir/part"];
+    widen(&mut wire, json!({ "read": read }));
+    widen(&mut wire, json!({ "write": ["~/tree"] }));
+    wire.output("touch changed; chmod 0 ~/tree/dir");
+    world.on_host(
+        "cd; rmdir 'a?b' 'c?d' sub swapped; chmod 0 closed; ln -s v2/deep/er sub; ln -s v2 swapped; ln -sfn v2 current",
+    );
+    widen(&mut wire, json!({ "read": ["~/last"] }));
+    drop(wire);
+    world.on_host("mkdir ~/'c?d'");
+    world.restart();
+
+    let line = "cd; ls -d last v* x; chmod 700 tree/dir; touch tree/new tree/dir/part/new";
+    let ran = sbx(&world, &["exec", "box", "--", "sh", "-c", line]);
+    assert_eq!(ran.stdout.trim(), "last\nv1\nx", "{ran:#?}");
+    for words in ["a?b: no such file", "swapped: too many", "current no longer leads to", "Read-only file"] {
+        contains(&ran.stderr, words);
+    }
+    assert_eq!(ran.stderr.contains("closed/in: permission denied"), mode != Mode::Root, "{ran:#?}");
+    assert_eq!(world.on_host("cd; chmod 700 closed tree/dir; find tree -name new"), "tree/new");
+}
+
+fn no_link_is_left_in_a_named_home(mode: Mode) {
+    let world = World::new(mode);
+    world.on_host("mkdir ~/dir");
+    let _listeners = ["home/dir/socket", "home/socket"].map(|name| listen(&world, mode, name));
+    let keys = json!({ "filesystem": { "named_home": "kept" } });
+    let mut wire = sandbox(&world, keys.clone());
+    wire.output("mkdir ~/dir; echo own | tee ~/dir/file ~/socket");
+    let widened = wire.call("widen_sandbox", of_box(json!({ "write": ["~/dir"] })));
+    let is_warned = widened["warnings"].to_string().contains("add the socket by its own path");
+    assert_eq!(is_warned, widened["enforced"]["landlock"].as_u64() >= Some(9), "{widened:#}");
+    widen(&mut wire, json!({ "write": ["~/socket", "~/dir/socket"] }));
+    let connect = "import socket, sys\nfor path in sys.argv[1:]: socket.socket(socket.AF_UNIX).connect(path)";
+    wire.output(&format!("/usr/bin/python3 -c '{connect}' ~/socket ~/dir/socket"));
+    wire.call("destroy_sandbox", json!({ "sandbox_id": "box" }));
+    let later = sandbox(&world, keys).output("cd; ls; cat dir/file socket");
+    assert_eq!(later, "dir\nsocket\nown\nown");
+}
+
+fn a_grant_that_a_command_moved_is_named(mode: Mode) {
+    let world = World::new(mode);
+    world.write("home/src/part/file", "dummy");
+    let mut wire = sandbox(&world, json!({ "filesystem": { "write": ["~/src/part"] } }));
+    for line in ["mv ~/src ~/old", "mkdir -p ~/src/part"] {
+        wire.output(line);
+        wire.refuses("widen_sandbox", of_box(json!({ "read": ["~/src"] })), Conflict, "a command has moved");
+    }
+    wire.output("rm -r ~/src; mv ~/old ~/src");
+    widen(&mut wire, json!({ "read": ["~/src"] }));
+    wire.output("touch ~/src/part/new");
 }
 
 #[test]

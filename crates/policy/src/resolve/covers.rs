@@ -69,7 +69,8 @@ impl<'a> Resolver<'a> {
     }
 
     pub(super) fn cover(&mut self, path: &Path, kind: CoverKind) -> Result<()> {
-        let found = match paths::open(path) {
+        let note = |real: &Path| self.resolved.settled.covers.push(Cover { path: real.to_owned(), kind });
+        let found = match paths::open_noting(path, note) {
             Ok(found) => found,
             // The daemon will create this path again, and it would then be visible: only a path that exists can be
             // covered.

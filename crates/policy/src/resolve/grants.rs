@@ -8,7 +8,7 @@ use sandbox_core::{limits, plan};
 use sandboxd_protocol::spec::{Need, ProfileFile, WorkspaceAccess};
 use sandboxd_protocol::{Error, Result};
 
-use super::{PRIVATE_WORKSPACE, Resolved, Resolver, is_absent, refuse_reserved};
+use super::{NamedGrant, PRIVATE_WORKSPACE, Resolved, Resolver, is_absent, refuse_reserved};
 use crate::paths::{self, Link, Opened};
 use crate::view::{GrantKind, TEMPORARY};
 
@@ -67,11 +67,22 @@ impl Resolver<'_> {
                 return Err(plan::too_many_mounts());
             }
             followed.push((written, found.path.clone(), found.links.clone()));
+            let alias = self.caller.expand(written, &self.resolved.view.workspace);
+            let (path, alias) = (found.path.clone(), alias.filter(|_| !found.links.is_empty()));
+            self.resolved.settled.grants.insert(NamedGrant { path, alias, is_writable: kind == GrantKind::Write });
             if found.path == Path::new("/") {
                 of_root = of_root.max(Some(kind));
             } else {
                 refuse_reserved(&found.path).map_err(|error| profile.blame(written, error))?;
                 self.grant(found, kind);
+            }
+        }
+        for grant in &self.settled.grants {
+            let kind = if grant.is_writable { GrantKind::Write } else { GrantKind::Read };
+            match self.open_settled(grant) {
+                Some(found) if found.path == Path::new("/") => of_root = of_root.max(Some(kind)),
+                Some(found) => self.grant(found, kind),
+                None => {}
             }
         }
         // A grant of `/` comes last, so that a grant of one of its entries wins over it.

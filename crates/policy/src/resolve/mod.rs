@@ -7,6 +7,7 @@ mod grants;
 mod repository;
 mod search_path;
 mod settings;
+mod settled;
 mod tools;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,6 +21,7 @@ use sandboxd_protocol::spec::Home;
 use sandboxd_protocol::{Error, Result};
 use sandboxd_storage::caches::{Caches, Workspace};
 
+pub use self::settled::{NamedGrant, Settled};
 use crate::context::Context;
 use crate::environment::CallerEnv;
 use crate::git::{ConfigCopy, Repository};
@@ -47,6 +49,10 @@ pub struct Resolved {
     pub config_copies: Vec<ConfigCopy>,
     /// Whether git would sign commits outside, and does not inside.
     pub drops_signing: bool,
+    /// What the profile's paths have led to.
+    pub settled: Settled,
+    /// Warnings about settled grants.
+    pub left_out: Vec<String>,
 }
 
 /// The descriptors that the mounts are made from, by their paths.
@@ -72,8 +78,10 @@ pub fn open_workspace(written: &str) -> Result<Opened> {
     Ok(found)
 }
 
+/// `settled` applies beside the profile.
 pub fn resolve(
     profile: &Profile,
+    settled: &Settled,
     workspace: Option<Opened>,
     caller: &CallerEnv,
     context: &Context,
@@ -83,7 +91,8 @@ pub fn resolve(
     let view = View { workspace: top, home: caller.home.clone(), ..View::default() };
     let repository = workspace.as_ref().map(|found| Repository::of(&found.path)).unwrap_or_default();
     let has_workspace = workspace.is_some();
-    let mut resolver = Resolver { profile, caller, resolved: Resolved { view, repository, ..Resolved::default() } };
+    let resolved = Resolved { view, repository, ..Resolved::default() };
+    let mut resolver = Resolver { profile, settled, caller, closed: Vec::new(), resolved };
 
     resolver.check_optional_tools()?;
     resolver.grant_workspace(workspace)?;
@@ -103,6 +112,7 @@ pub fn resolve(
     }
     resolver.cover_all(&covers, identity)?;
     resolver.guard_repository()?;
+    resolver.cover_settled()?;
     resolver.place_settings(copies);
     resolver.check_opencode();
     resolver.drop_needless_file_grants();
@@ -119,7 +129,10 @@ pub fn resolve(
 
 struct Resolver<'a> {
     profile: &'a Profile,
+    settled: &'a Settled,
     caller: &'a CallerEnv,
+    /// Directories that cannot be searched, and that have a settled read-only grant beneath them.
+    closed: Vec<PathBuf>,
     resolved: Resolved,
 }
 

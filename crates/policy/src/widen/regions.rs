@@ -31,6 +31,8 @@ pub struct Landlock {
 pub struct Regions {
     /// By their own paths.
     pub subtrees: BTreeMap<PathBuf, Region>,
+    /// The new writable directories with sockets that Landlock will refuse.
+    shut_sockets: Vec<PathBuf>,
 }
 
 #[derive(Debug)]
@@ -53,6 +55,15 @@ impl Landlock {
         after.linked.retain(|path, _| !regions.is_new(path));
         after.linked.extend(regions.subtrees.iter().filter_map(|(top, it)| Some((top.clone(), it.link.as_ref()?.1))));
         after
+    }
+
+    /// Whether `path` is a socket that commands cannot connect to, even if it is in a writable mount.
+    pub fn shuts_socket(&self, path: &Path, abi: Option<u32>) -> bool {
+        let has_rule = || self.at_start.grants.iter().any(|grant| grant.path == path && grant.kind.is_writable());
+        limits_sockets(abi)
+            && is_socket(path)
+            && self.linked.get(path) != Some(&Rights::Write)
+            && !(self.allows(path, Rights::Write) || has_rule())
     }
 
     /// The rights that a link above `path` leads to.
@@ -93,7 +104,12 @@ impl Regions {
         // Parents come first, and each takes in the tops that are not in one of its kept mounts.
         for top in &tops {
             if !regions.is_new(top) {
-                regions.subtrees.insert(top.to_path_buf(), planner.region(top)?);
+                let region = planner.region(top)?;
+                if region.link.is_none() && limits_sockets(abi) && !landlock.allows(top, Rights::Write) {
+                    let written = planner.newly_written(top).map(|grant| &grant.path);
+                    regions.shut_sockets.extend(written.filter(|path| is_socket(path) || holds_socket(path)).cloned());
+                }
+                regions.subtrees.insert(top.to_path_buf(), region);
             }
         }
         let is_lasting = |grant: &&Grant| match grant.kind {
@@ -141,7 +157,14 @@ impl Regions {
                 region.at.display()
             )
         };
-        linked.map(warning).collect()
+        let shut = self.shut_sockets.iter().map(|path| {
+            format!(
+                "commands cannot connect to a socket at or in {}, since Landlock's rules cannot change; \
+                add the socket by its own path, or create a sandbox with this grant",
+                path.display()
+            )
+        });
+        linked.map(warning).chain(shut).collect()
     }
 }
 
@@ -205,17 +228,25 @@ impl<'a> Planner<'a> {
     }
 
     fn needs_link(&self, top: &Path) -> bool {
-        let Some(abi) = self.abi else { return false };
-        let written = Vec::from_iter(self.grants_in(top).filter(|it| it.kind.is_writable() && !self.is_unchanged(it)));
-        // A link for a directory's sockets is worth it only where nothing has to move.
-        let is_free = !self.old.is_from_host(top) && self.old.grants.iter().all(|it| !it.path.starts_with(top));
+        if self.abi.is_none() {
+            return false;
+        }
+        let written = Vec::from_iter(self.newly_written(top));
+        // A link for a directory's sockets is worth it only where nothing has to move, and where it would not last.
+        let is_free = !self.old.is_from_host(top)
+            && !outlasts_sandbox(self.old, top)
+            && self.old.grants.iter().all(|it| !it.path.starts_with(top));
         let has_socket = |path: &Path| (path == top && is_socket(path)) || (is_free && holds_socket(path));
         let wanted = match written.as_slice() {
             [] => Rights::Read,
-            _ if abi >= limits::SOCKET_ABI && written.iter().any(|grant| has_socket(&grant.path)) => Rights::Write,
+            _ if limits_sockets(self.abi) && written.iter().any(|grant| has_socket(&grant.path)) => Rights::Write,
             _ => Rights::Private,
         };
         self.landlock.linked.contains_key(top) || !self.landlock.allows(top, wanted)
+    }
+
+    fn newly_written(&self, top: &Path) -> impl Iterator<Item = &'a Grant> {
+        self.grants_in(top).filter(|grant| grant.kind.is_writable() && !self.is_unchanged(grant))
     }
 
     fn grants_in(&self, top: &Path) -> impl Iterator<Item = &'a Grant> {
@@ -224,7 +255,9 @@ impl<'a> Planner<'a> {
 
     /// Whether the sandbox has this grant already, mounted at its own path.
     fn is_unchanged(&self, grant: &Grant) -> bool {
-        self.old.grants.contains(grant) && !self.landlock.is_linked(&grant.path)
+        self.old.grants.contains(grant)
+            && !self.landlock.is_linked(&grant.path)
+            && !(grant.kind.is_writable() && self.landlock.shuts_socket(&grant.path, self.abi))
     }
 }
 
@@ -233,12 +266,22 @@ pub fn is_on_root(view: &View, path: &Path) -> bool {
     !path.starts_with("/run") && path.parent().is_some_and(|parent| view.grant(parent).is_none())
 }
 
+/// Whether later sandboxes would find a link that is made at `path`, or miss what it has displaced.
+pub fn outlasts_sandbox(view: &View, path: &Path) -> bool {
+    let around = path.parent().and_then(|parent| view.grant(parent));
+    around.is_some_and(|grant| grant.kind == GrantKind::NamedHome || grant.kind.is_cache())
+}
+
 fn is_home_or_temporary(view: &View, Grant { path, kind, .. }: &Grant) -> bool {
     !kind.is_from_host() && (*path == view.home || TEMPORARY.iter().any(|dir| path == Path::new(dir)))
 }
 
 fn beneath(rights: Rights, path: &Path) -> PathBuf {
     Path::new(if rights == Rights::Write { WRITE_DIR } else { READ_DIR }).join(path.strip_prefix("/").unwrap_or(path))
+}
+
+fn limits_sockets(abi: Option<u32>) -> bool {
+    abi.is_some_and(|abi| abi >= limits::SOCKET_ABI)
 }
 
 fn is_socket(path: &Path) -> bool {

@@ -13,7 +13,7 @@ use sandbox_core::launcher::{Subtree, Subtrees};
 use sandbox_core::plan::{Access, GRANTED_DIR, InsidePath, Mount, MountKind, Owners, Plan};
 use sandboxd_protocol::{Error, Result};
 
-use super::regions::{Region, Regions, is_on_root, needs_restart};
+use super::regions::{Region, Regions, is_on_root, needs_restart, outlasts_sandbox};
 use crate::view::View;
 
 pub struct Request {
@@ -107,8 +107,9 @@ impl Request {
         if at.starts_with(GRANTED_DIR) || is_on_root(old, at) {
             self.points.push((at.clone(), entry));
         }
+        let must_stay = (old.is_from_host(top) && !is_on_root(old, top)) || outlasts_sandbox(old, top);
         match link {
-            Some((link, _)) if entry == RootEntry::File && old.is_from_host(top) && !is_on_root(old, top) => {
+            Some((link, _)) if entry == RootEntry::File && must_stay => {
                 self.subtrees.covering_links.push((InsidePath::new(link)?, InsidePath::new(at)?));
             }
             Some((link, _)) => self.link(link, at, old)?,

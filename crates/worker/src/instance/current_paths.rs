@@ -17,8 +17,8 @@ impl CurrentPaths {
         self.0.lock().clone()
     }
 
-    pub fn set(&self, paths: Paths) {
-        *self.0.lock() = Arc::new(paths);
+    pub fn set(&self, paths: Arc<Paths>) {
+        *self.0.lock() = paths;
     }
 
     pub fn view(&self) -> Arc<View> {

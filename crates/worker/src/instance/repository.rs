@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use sandbox_core::launcher::Remount;
-use sandbox_core::plan::Failure;
+use sandbox_core::launcher::{Remount, Unfinished};
 use sandboxd_policy::git::{Uncovered, WATCHED_FILES, Watch};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio::time::Instant;
@@ -122,7 +121,7 @@ impl Repository {
             for (index, file) in uncovered {
                 let request = Remount::Redirect(file.redirect.clone());
                 let remount = remounter::ask(target.supervisor, target.init, &mounts, &request, &[]);
-                if let Err(Failure::Other(cause) | Failure::Unmappable(cause)) = remount.await
+                if let Err(cause) = remount.await.map_err(Unfinished::into_error)
                     && !target.init.process.is_ending()
                 {
                     target.warnings.add(format!(

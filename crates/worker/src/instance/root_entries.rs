@@ -6,7 +6,7 @@ use std::ffi::OsStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::{AtFlags, FileType, Mode, RenameFlags};
+use rustix::fs::{FileType, Mode, OFlags, RenameFlags};
 use rustix::io::{Errno, Result};
 use sandbox_core::plan::GRANTED_DIR;
 use sandboxd_init::placeholders::{edit, open_or_make};
@@ -44,8 +44,9 @@ pub fn put_link(root: BorrowedFd<'_>, path: &Path, target: &Path) -> Result<()> 
     let (aside_dir, aside_name) = parent(root, &aside)?;
     rustix::fs::symlinkat(target, &aside_dir, aside_name)?;
     // A directory must be writable to get another parent, and a worktree's placeholder is not.
-    if FileType::from_raw_mode(rustix::fs::statat(&dir, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode).is_dir() {
-        rustix::fs::chmodat(&dir, name, Mode::from(DIRECTORY_MODE), AtFlags::empty())?;
+    match rustix::fs::openat(&dir, name, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()) {
+        Err(Errno::NOTDIR | Errno::LOOP) => {}
+        opened => rustix::fs::fchmod(opened?, Mode::from(DIRECTORY_MODE))?,
     }
     edit(dir.as_fd(), || rustix::fs::renameat_with(&aside_dir, aside_name, &dir, name, RenameFlags::EXCHANGE))
 }

@@ -5,8 +5,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 
-use sandbox_core::launcher::Remount;
-use sandbox_core::plan::Failure;
+use sandbox_core::launcher::{Remount, Unfinished};
 use sandboxd_policy::Context;
 use sandboxd_policy::widen::Widening;
 use sandboxd_protocol::error::Context as _;
@@ -49,7 +48,7 @@ impl Instance {
     }
 
     /// When this returns, commands see the paths. It returns warnings.
-    pub async fn add_paths(&self, mut widening: Widening) -> Result<Vec<String>> {
+    pub async fn add_paths(&self, mut widening: Widening) -> Result<Vec<String>, Unfinished> {
         let mounts = self.handles.get().ok_or_else(|| Error::not_found("the sandbox has ended; create another"))?;
         let request = &widening.request;
         let places = Vec::from_iter(request.places().map(Path::to_owned));
@@ -61,9 +60,17 @@ impl Instance {
             made.step_with(|| format!("make a place for {}", path.display()))?;
         }
         let grant = Remount::Grant(Box::new(request.subtrees.clone()));
-        remounter::ask(&self.supervisor, &self.init, &mounts, &grant, &request.sources).await.map_err(explain)?;
+        // A command can plant a link as soon as the first mount is there, so the view has them all beforehand.
+        let before = self.paths.get();
+        self.paths.set(widening.paths.in_doubt().into());
+        let mounted = remounter::ask(&self.supervisor, &self.init, &mounts, &grant, &request.sources).await;
+        if let Err(unchanged @ Unfinished::Unchanged(_)) = mounted {
+            self.paths.set(before);
+            self.placeholders.search_again();
+            return Err(unchanged);
+        }
         // The mounts are there for good, so they are recorded whatever fails from here on.
-        for (path, target) in &request.links {
+        for (path, target) in request.links.iter().filter(|_| mounted.is_ok()) {
             if let Err(cause) = root_entries::put_link(self.root.as_fd(), path, target) {
                 let error = Error::io(format!("make the link {}", path.display()), cause);
                 widening.warnings.push(format!("{error}; commands can use {}", target.display()));
@@ -74,18 +81,11 @@ impl Instance {
             guards.retain(|guard| widening.replaces(guard.subject()));
             widening.guards.extend(guards);
         }
-        self.path_checks.replace(|path| widening.replaces(path), &widening.granted, &widening.guards);
-        self.paths.set(widening.paths);
+        let is_replaced = |path: &Path| mounted.is_ok() && widening.replaces(path);
+        self.path_checks.replace(is_replaced, &widening.granted, &widening.guards);
         self.placeholders.search_again();
+        mounted?;
+        self.paths.set(widening.paths.into());
         Ok(widening.warnings)
-    }
-}
-
-fn explain(failure: Failure) -> Error {
-    match failure {
-        Failure::Other(error) => error,
-        Failure::Unmappable(cause) => Error::unsupported(format!(
-            "root's files cannot be ID-mapped there ({cause}); create a sandbox with this path, and with `--user UID`"
-        )),
     }
 }

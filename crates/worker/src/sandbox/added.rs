@@ -1,13 +1,14 @@
-//! What a sandbox was given while it ran, as additions to its spec for when it starts again. Nothing here does I/O.
+//! What a sandbox was given while it ran, for when it starts again. Nothing here does I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use sandboxd_policy::NamedGrant;
 use sandboxd_protocol::spec::{NetworkMode, Spec};
 
 #[derive(Debug, Default)]
 pub struct Added {
-    pub read: Vec<String>,
-    pub write: Vec<String>,
+    /// All since the sandbox was created. They are kept beside its spec.
+    pub grants: BTreeSet<NamedGrant>,
     pub allow: BTreeSet<String>,
     pub hosts: BTreeMap<String, String>,
     /// The caller's variables that name an upstream proxy. They are not stored for a sandbox with no network.
@@ -15,10 +16,8 @@ pub struct Added {
 }
 
 impl Added {
+    /// Puts the hosts in `spec`.
     pub fn apply(&self, spec: &mut Spec) {
-        // No grant can be taken back, so one that the host has removed must not keep the sandbox from starting.
-        spec.filesystem.read_if_present.extend_from_slice(&self.read);
-        spec.filesystem.write_if_present.extend_from_slice(&self.write);
         let allow = &mut spec.network.allow;
         allow.extend(Vec::from_iter(self.allow.iter().filter(|host| !allow.contains(host)).cloned()));
         spec.network.hosts.extend(self.hosts.clone());

@@ -267,7 +267,9 @@ impl Sandboxes {
                 bound => ports.push(bound?),
             }
         }
+        let left_out = policy.left_out.clone();
         let instance = Arc::new(self.launch(sandbox, policy).await?);
+        left_out.into_iter().for_each(|warning| instance.warnings.add(warning));
         for error in lost {
             instance.warnings.add(format!("a published port was lost while the sandbox was stopped: {error}"));
         }

@@ -1,5 +1,6 @@
 //! Turns a request into a sandbox's record and policy. It opens the host's paths, and starts and stores nothing.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,7 +30,8 @@ impl Prepared {
             ));
         }
         let (spec, context) = (request.into_spec(), context.clone());
-        let (policy, spec) = in_time(move || Ok((Policy::new(&spec, &context, Mapping::Try)?, spec))).await?;
+        let resolve = move || Ok((Policy::new(&spec, BTreeSet::new(), &context, Mapping::Try)?, spec));
+        let (policy, spec) = in_time(resolve).await?;
         network_rules(&policy)?;
         Ok(Self { record: Record::new(name, idle_timeout, spec, &policy)?, policy })
     }
@@ -55,13 +57,14 @@ pub(super) async fn resolve_again(context: &Arc<Context>, sandbox: &Sandbox, map
     let (real, context) = (sandbox.record.workspace.clone(), context.clone());
     let mut spec = Spec { secret_values: sandbox.secrets.lock().0.clone(), ..(*sandbox.record.spec).clone() };
     sandbox.record.added.lock().apply(&mut spec);
+    let added = sandbox.record.added.lock().grants.clone();
     let resolve = move || {
         if let Some(named) = &mut spec.workspace
             && !Path::new(named).canonicalize().is_ok_and(|now| now == Path::new(&real))
         {
             named.clone_from(&real);
         }
-        let policy = Policy::new(&spec, &context, mapping)?;
+        let policy = Policy::new(&spec, added, &context, mapping)?;
         if policy.view.workspace != Path::new(&real) {
             return Err(Error::conflict(format!("the workspace {real} now leads elsewhere; put it back")));
         }

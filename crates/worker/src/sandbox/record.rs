@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use sandboxd_layers::Metadata;
-use sandboxd_policy::{self as policy, Policy};
+use sandboxd_policy::{self as policy, NamedGrant, Policy};
 use sandboxd_protocol::approval::{Approval, Mode};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::secrets::Secret;
@@ -37,7 +37,7 @@ pub struct Record {
     pub idle_timeout: Option<Duration>,
     /// Why its stored rules cannot be read. It then never starts.
     pub problem: Option<String>,
-    /// What it has been given since `spec` was made or read.
+    /// What it has been given beyond `spec`.
     pub(super) added: Mutex<Added>,
 }
 
@@ -50,6 +50,8 @@ struct Stored {
     profile: Option<String>,
     approval: Approval,
     protect: Vec<String>,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    added: BTreeSet<NamedGrant>,
 }
 
 /// Whether `word` has the form of a sandbox's id.
@@ -106,7 +108,8 @@ impl Record {
         let protected: BTreeSet<_> = protected.flat_map(|path| [policy::locate(&path, workspace), path]).collect();
         let protect =
             protected.iter().filter_map(|path| Some(path.strip_prefix(workspace).ok()?.to_str()?.to_owned())).collect();
-        let stored = Stored { spec, profile: Some(self.profile.clone()), approval: merged.approval, protect };
+        let profile = Some(self.profile.clone());
+        let stored = Stored { spec, profile, approval: merged.approval, protect, added: BTreeSet::new() };
         let metadata = Metadata {
             id: self.id.clone(),
             name: self.name.clone(),
@@ -121,19 +124,21 @@ impl Record {
     pub(super) fn store_added(&self, metadata: &Metadata) -> Result<Value> {
         const STEP: &str = "store the sandbox's rules";
         let mut stored = Stored::deserialize(&metadata.spec).step(STEP)?;
-        self.added.lock().apply(&mut stored.spec);
+        let added = self.added.lock();
+        added.apply(&mut stored.spec);
+        stored.added.clone_from(&added.grants);
         serde_json::to_value(&stored).step(STEP)
     }
 
     /// The reverse of [`Self::store`].
     pub fn load(metadata: &Metadata) -> (Self, Vec<String>) {
         let Metadata { id, name, workspace, created_ms, spec } = metadata.clone();
-        let (Stored { mut spec, profile, protect, .. }, approval, problem) = read(&spec);
+        let (Stored { mut spec, profile, protect, added: grants, .. }, approval, problem) = read(&spec);
         spec.workspace.get_or_insert_with(|| workspace.clone());
         spec.filesystem.copy_on_write = Some(true);
         let created_at = SystemTime::UNIX_EPOCH + Duration::from_millis(created_ms);
         let profile = profile.or_else(|| spec.profile.clone()).unwrap_or_else(|| "default".to_owned());
-        let (spec, added) = (Arc::new(spec), Mutex::default());
+        let (spec, added) = (Arc::new(spec), Mutex::new(Added { grants, ..Added::default() }));
         (Self { id, name, created_at, workspace, profile, spec, approval, idle_timeout: None, problem, added }, protect)
     }
 }
@@ -157,6 +162,7 @@ fn read(stored: &Value) -> (Stored, sandboxd_approval::Policy, Option<String>) {
         profile: Some(stored["profile"].as_str().unwrap_or_default().to_owned()),
         approval: Approval::default(),
         protect: protect.unwrap_or_default(),
+        added: BTreeSet::new(),
     };
     let problem = format!("its stored rules are damaged or from a newer sandboxd ({})", text::shorten(&cause, 200));
     (salvaged, approval.unwrap_or_else(|| sandboxd_approval::Policy::without_rules(Mode::Ask)), Some(problem))

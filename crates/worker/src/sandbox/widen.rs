@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
+use sandbox_core::launcher::Unfinished;
+use sandbox_core::plan::Failure;
 use sandboxd_approval::Gate;
+use sandboxd_policy::NamedGrant;
 use sandboxd_policy::widen::Widening;
 use sandboxd_protocol::approval::{AuditEntry, AuditEvent};
 use sandboxd_protocol::widen::{WidenSandbox, Widened};
-use sandboxd_protocol::{Method, Result};
+use sandboxd_protocol::{Error, Method, Result};
 
 use super::entry::Sandbox;
 use super::lifecycle::Sandboxes;
@@ -28,7 +31,7 @@ impl Sandboxes {
             let (call_id, sandbox_id) = (entry.call_id.clone(), entry.sandbox_id.clone());
             gate.audit().record(entry)?;
             let added = add(sandbox, instance, paths, asked).await.map_err(|error| in_use.blame_end(error));
-            // The paths stay if only the hosts failed.
+            // After a failure, the paths that may have been mounted stay.
             let stored = store(sandbox).await;
             warnings = added.inspect_err(|error| {
                 let error = Some(error.message.clone());
@@ -56,11 +59,12 @@ async fn add(
 ) -> Result<Vec<String>> {
     let mut warnings = Vec::new();
     if let Some(paths) = paths {
-        let (read, write) = (paths.read.clone(), paths.write.clone());
-        warnings = instance.add_paths(paths).await?;
-        let mut added = sandbox.record.added.lock();
-        added.read.extend(read);
-        added.write.extend(write);
+        let grants = paths.added.clone();
+        let added = instance.add_paths(paths).await;
+        if !matches!(added, Err(Unfinished::Unchanged(_))) {
+            sandbox.record.added.lock().grants.extend(grants);
+        }
+        warnings = added.map_err(explain)?;
     }
     if has_hosts(&asked) {
         instance.network.widen(asked.allow.clone(), asked.hosts.clone()).await?;
@@ -73,6 +77,19 @@ async fn add(
     Ok(warnings)
 }
 
+fn explain(unfinished: Unfinished) -> Error {
+    match unfinished {
+        Unfinished::Unchanged(Failure::Other(error)) => error,
+        Unfinished::Unchanged(Failure::Unmappable(cause)) => Error::unsupported(format!(
+            "root's files cannot be ID-mapped there ({cause}); create a sandbox with this path, and with `--user UID`"
+        )),
+        Unfinished::Partial(error) => error.advise(
+            "the sandbox may have some of these paths now, and what is written to the others will not reach the host; \
+            create a sandbox with them",
+        ),
+    }
+}
+
 async fn store(sandbox: &Sandbox) -> Result<()> {
     let Some(overlay) = &sandbox.overlay else { return Ok(()) };
     overlay.store_spec(sandbox.record.store_added(overlay.metadata())?).await
@@ -80,8 +97,9 @@ async fn store(sandbox: &Sandbox) -> Result<()> {
 
 /// Each argument is a flag of `sbx allow` with its value.
 fn audit_entry(sandbox: &Sandbox, paths: Option<&Widening>, asked: &WidenSandbox) -> AuditEntry {
-    let read = paths.iter().flat_map(|paths| &paths.read).map(|path| format!("--ro={path}"));
-    let write = paths.iter().flat_map(|paths| &paths.write).map(|path| format!("--rw={path}"));
+    let paths = paths.iter().flat_map(|paths| &paths.added).map(|NamedGrant { path, alias, is_writable }| {
+        format!("--{}={}", if *is_writable { "rw" } else { "ro" }, alias.as_ref().unwrap_or(path).display())
+    });
     let allow = asked.allow.iter().map(|host| format!("--allow={host}"));
     let pins = asked.hosts.iter().map(|(name, address)| format!("--add-host={name}:{address}"));
     AuditEntry {
@@ -90,7 +108,7 @@ fn audit_entry(sandbox: &Sandbox, paths: Option<&Widening>, asked: &WidenSandbox
         sandbox_id: Some(sandbox.record.id.clone()),
         workspace: Some(sandbox.record.workspace.clone()),
         method: Some(WidenSandbox::NAME.to_owned()),
-        args: Some(write.chain(read).chain(allow).chain(pins).collect()),
+        args: Some(paths.chain(allow).chain(pins).collect()),
         ..AuditEntry::default()
     }
 }
