@@ -25,17 +25,18 @@ pub fn run(setting: &Setting) -> Result<Vec<Row>> {
     setting.command("sh")?.args(["-ec", PREPARE]).run()?;
     let mut server = setting.command(setting.workspace.join("peer"))?;
     let mut server = server.arg("serve").env("KEY", KEY).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-    let port = server.stdout.take().and_then(|said| BufReader::new(said).lines().next()).context("no server")??;
-    let rows = measure(setting, &format!("bench.test:{port}"));
+    let mut ports = BufReader::new(server.stdout.take().context("no server")?).lines();
+    let mut host = || anyhow::Ok(format!("bench.test:{}", ports.next().context("the server did not start")??));
+    let rows = measure(setting, [&host()?, &host()?]);
     // Waiting closes its input.
     server.wait()?;
     rows
 }
 
-fn measure(setting: &Setting, host: &str) -> Result<Vec<Row>> {
-    let network = json!({ "allow": [host], "hosts": { "bench.test": "127.0.0.1" } });
+fn measure(setting: &Setting, hosts @ [older, newer]: [&str; 2]) -> Result<Vec<Row>> {
+    let network = json!({ "allow": hosts, "hosts": { "bench.test": "127.0.0.1" } });
     let caller_env = json!({ "KEY": KEY, "SSL_CERT_FILE": setting.workspace.join("server.pem") });
-    let secrets = json!({ "KEY": { "hosts": [host] } });
+    let secrets = json!({ "KEY": { "hosts": hosts } });
     let mut with = setting.lasting(json!({ "network": network, "caller_env": caller_env, "secrets": secrets }))?;
     let mut plain =
         setting.lasting(json!({ "network": network, "caller_env": caller_env, "env": { "inherit": ["KEY"] } }))?;
@@ -44,7 +45,9 @@ fn measure(setting: &Setting, host: &str) -> Result<Vec<Row>> {
         ("events", "First byte of a streamed event", setting.size(100, 3), Target::Within(1.0)),
         ("requests", "A request on a kept connection", setting.size(2000, 3), Target::AtMost(1.5)),
     ] {
-        for (version, name) in [("1", "HTTP/1.1"), ("2", "HTTP/2")] {
+        for (version, host, name) in
+            [("1", older, "HTTP/1.1"), ("2", newer, "HTTP/2"), ("1", newer, "HTTP/1.1 sent on as HTTP/2")]
+        {
             let args = json!([work, format!("https://{host}"), version, count.to_string()]);
             let params = json!({ "command": "./peer", "args": args, "timeout_secs": PATIENCE_SECS });
             let median = |wire: &mut Wire| Ok(wire.run(params.clone())?.trim().parse()?);

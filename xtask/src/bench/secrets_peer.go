@@ -1,4 +1,5 @@
-// Both ends of the benchmark of secrets. `serve` is a TLS server that prints its port, and ends with its input.
+// Both ends of the benchmark of secrets. `serve` prints the ports of a TLS server without HTTP/2 and of one with it,
+// and ends with its input.
 // `requests` and `events` are clients that take a URL, an HTTP version and a count, and print a median in milliseconds.
 package main
 
@@ -43,9 +44,12 @@ func serve() {
 			}
 		}
 	})
-	listener := check(net.Listen("tcp", "127.0.0.1:0"))
-	go http.ServeTLS(listener, nil, "server.pem", "server.key")
-	fmt.Println(listener.Addr().(*net.TCPAddr).Port)
+	withoutHTTP2 := map[string]func(*http.Server, *tls.Conn, http.Handler){}
+	for _, server := range []*http.Server{{TLSNextProto: withoutHTTP2}, {}} {
+		listener := check(net.Listen("tcp", "127.0.0.1:0"))
+		go server.ServeTLS(listener, "server.pem", "server.key")
+		fmt.Println(listener.Addr().(*net.TCPAddr).Port)
+	}
 	io.Copy(io.Discard, os.Stdin)
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose, SanType,
+    KeyUsagePurpose, SanType, SignatureAlgorithm,
 };
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -13,6 +13,8 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs
 
 use crate::host::Host;
 
+/// Every client takes it, and a P-384 key would add a quarter to a start.
+const ALGORITHM: &SignatureAlgorithm = &rcgen::PKCS_ECDSA_P256_SHA256;
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 const AUTHORITY_DAYS: u32 = 3650;
 /// Some clients refuse a server's certificate that lasts longer than 398 days.
@@ -28,7 +30,7 @@ pub struct Authority {
 
 impl Authority {
     pub fn generate() -> io::Result<Self> {
-        let key = KeyPair::generate().map_err(io::Error::other)?;
+        let key = KeyPair::generate_for(ALGORITHM).map_err(io::Error::other)?;
         let certificate = authority_params().self_signed(&key).map_err(io::Error::other)?;
         Ok(Self { certificate: certificate.der().to_vec().into(), key: key.serialize_der().into() })
     }
@@ -48,7 +50,8 @@ impl Authority {
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        let (key, issuer) = (KeyPair::generate()?, Issuer::new(authority_params(), KeyPair::try_from(&self.key[..])?));
+        let (key, issuer) =
+            (KeyPair::generate_for(ALGORITHM)?, Issuer::new(authority_params(), KeyPair::try_from(&self.key[..])?));
         Ok((params.signed_by(&key, &issuer)?.into(), PrivatePkcs8KeyDer::from(key.serialize_der()).into()))
     }
 }
