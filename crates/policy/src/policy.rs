@@ -17,13 +17,14 @@ use crate::granted::{self, GrantedFile};
 use crate::guard_check::{self, Guard};
 use crate::mount_fingerprint::MountFingerprint;
 use crate::profile::Profile;
-use crate::resolve::{NamedGrant, Resolved, Settled};
+use crate::resolve::Resolved;
 use crate::scratch::StrayFiles;
+use crate::secret_sources::Source;
 use crate::secrets::Secrets;
+use crate::settled::{NamedGrant, Settled};
 use crate::stored::{CacheWrites, NamedHome};
 use crate::trust_store::TrustStore;
 use crate::view::View;
-use crate::widen::Source;
 use crate::{generated, layout, limits, resolve, ssh_agent};
 
 /// Whether root's grants are to be ID-mapped.

@@ -5,7 +5,6 @@
 
 mod regions;
 mod request;
-mod sources;
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
@@ -19,7 +18,6 @@ use sandboxd_protocol::{Error, Result};
 
 use self::regions::{Landlock, Regions};
 pub use self::request::{Request, RootEntry};
-pub(crate) use self::sources::Source;
 use crate::context::Context;
 use crate::environment::CallerEnv;
 use crate::granted::{self, GrantedFile};
@@ -28,7 +26,9 @@ use crate::layout;
 use crate::paths::{self, Opened};
 use crate::policy::Policy;
 use crate::profile::Profile;
-use crate::resolve::{self, NamedGrant, Resolved, Settled};
+use crate::resolve::{self, Resolved};
+use crate::secret_sources::Source;
+use crate::settled::{NamedGrant, Settled};
 use crate::stored::NamedHome;
 use crate::view::{CoverKind, GrantKind, Rule, View};
 

@@ -20,11 +20,11 @@ use sandboxd_protocol::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::host::Host;
-use super::subtrees::{self, Subtrees};
+use super::subtrees::{self, Remounted, Subtrees, Unfinished};
 use super::{mount_api, mount_template};
 use crate::cgroup::Cgroup;
 use crate::confine::{detach, privileges};
-use crate::plan::{Caller, Failure, InsidePath, Privilege, is_reserved};
+use crate::plan::{Caller, InsidePath, Privilege, is_reserved};
 use crate::sys;
 
 /// What a worker asks of a remounter. In a rootless daemon, [`crate::plan::Handle::MountNamespace`] comes with it as
@@ -33,30 +33,6 @@ use crate::sys;
 pub enum Remount {
     Redirect(Redirect),
     Grant(Box<Subtrees>),
-}
-
-/// A remounter's one answer.
-pub type Remounted = std::result::Result<(), Unfinished>;
-
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Unfinished {
-    /// Nothing was mounted in the sandbox.
-    Unchanged(Failure),
-    /// Some of the mounts may be there, and for good.
-    Partial(Error),
-}
-
-impl Unfinished {
-    pub fn into_error(self) -> Error {
-        let (Self::Unchanged(Failure::Other(error) | Failure::Unmappable(error)) | Self::Partial(error)) = self;
-        error
-    }
-}
-
-impl From<Error> for Unfinished {
-    fn from(error: Error) -> Self {
-        Self::Unchanged(error.into())
-    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -20,7 +20,6 @@ use serde_bytes::ByteBuf;
 use super::detached::MountCloner;
 use super::host::Host;
 use super::mount_points::MountPoints;
-use super::remount::{Remounted, Unfinished};
 use super::rootfs::Rootfs;
 use super::{mount_api, mounts};
 use crate::cgroup::Cgroup;
@@ -53,6 +52,30 @@ pub struct Subtree {
     pub at: InsidePath,
     /// The sandbox's mounts that it would cover, and that are to stay. A copy of each goes into it.
     pub kept: Vec<InsidePath>,
+}
+
+/// A remounter's one answer.
+pub type Remounted = std::result::Result<(), Unfinished>;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Unfinished {
+    /// Nothing was mounted in the sandbox.
+    Unchanged(Failure),
+    /// Some of the mounts may be there, and for good.
+    Partial(Error),
+}
+
+impl Unfinished {
+    pub fn into_error(self) -> Error {
+        let (Self::Unchanged(Failure::Other(error) | Failure::Unmappable(error)) | Self::Partial(error)) = self;
+        error
+    }
+}
+
+impl From<Error> for Unfinished {
+    fn from(error: Error) -> Self {
+        Self::Unchanged(error.into())
+    }
 }
 
 /// Mounts that are built, and that no command can reach yet.

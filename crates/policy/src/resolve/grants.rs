@@ -8,8 +8,9 @@ use sandbox_core::{limits, plan};
 use sandboxd_protocol::spec::{Need, ProfileFile, WorkspaceAccess};
 use sandboxd_protocol::{Error, Result};
 
-use super::{NamedGrant, PRIVATE_WORKSPACE, Resolved, Resolver, is_absent, refuse_reserved};
+use super::{PRIVATE_WORKSPACE, Resolved, Resolver, is_absent, refuse_reserved};
 use crate::paths::{self, Link, Opened};
+use crate::settled::NamedGrant;
 use crate::view::{GrantKind, TEMPORARY};
 
 /// System directories that no profile shows by default.

@@ -21,12 +21,12 @@ use sandboxd_protocol::spec::Home;
 use sandboxd_protocol::{Error, Result};
 use sandboxd_storage::caches::{Caches, Workspace};
 
-pub use self::settled::{NamedGrant, Settled};
 use crate::context::Context;
 use crate::environment::CallerEnv;
 use crate::git::{ConfigCopy, Repository};
 use crate::paths::{self, Link, Opened};
 use crate::profile::Profile;
+use crate::settled::Settled;
 use crate::view::{Grant, GrantKind, View};
 
 #[derive(Default)]
