@@ -18,11 +18,11 @@ const OUTPUT_BYTES: u64 = 64 << 10;
 const SPECS: [&str; 4] = ["/run/sandbox", "/shell/sandbox", "/sandbox", ""];
 
 /// Whether the other end is a daemon on this machine, and not a program such as `ssh` that forwards another's socket.
-/// Root can do anything to an ordinary user already, and its processes may be hidden from one.
+/// Root's processes may be hidden from an ordinary user, and root can do anything to one already.
 pub fn may_ask(daemon: &UnixStream) -> bool {
-    getsockopt(daemon, PeerCredentials).is_ok_and(|peer| {
-        (peer.uid() == 0 && !rustix::process::geteuid().is_root())
-            || std::fs::read(format!("/proc/{}/comm", peer.pid())).is_ok_and(|name| name == b"sandboxd\n")
+    getsockopt(daemon, PeerCredentials).is_ok_and(|peer| match std::fs::read(format!("/proc/{}/comm", peer.pid())) {
+        Ok(name) => name == b"sandboxd\n",
+        Err(_) => peer.uid() == 0 && !rustix::process::geteuid().is_root(),
     })
 }
 

@@ -97,6 +97,10 @@ impl View {
                             false => "do the step that needs them outside the sandbox".to_owned(),
                         }),
                     ),
+                    CoverKind::Hide if self.secret_paths.iter().any(|secret| path.starts_with(secret)) => (
+                        format!("{at} has one of the sandbox's secrets, or is your SSH agent"),
+                        Some("use the secret's variable, or $SSH_AUTH_SOCK".to_owned()),
+                    ),
                     CoverKind::Hide => (format!("your filesystem.hide or --hide covers {at}"), own),
                     CoverKind::RootOnly => (format!("only root may read {at}"), None),
                     CoverKind::Daemon => (format!("{at} is the daemon's own, and is hidden whatever is granted"), None),

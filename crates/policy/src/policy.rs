@@ -117,7 +117,8 @@ impl Policy {
         files.extend(generated::files(&view, &account, network, context.privilege));
         let secrets = Secrets::find(&profile, &spec.secret_values, &caller_env, &view)?;
         secrets.remove_from(&mut variables);
-        warnings.extend(secrets.values.keep_out_of_settings(&mut files, shown_files, &mut view));
+        warnings.extend(secrets.values.keep_out_of_settings(&mut files, &config_copies, shown_files, &mut view));
+        view.secret_paths.extend(secret_sources.iter().filter_map(Source::hidden));
         let mut env = environment::for_commands(&profile, &caller_env, &account, &variables)?;
         secrets.put_placeholders(&mut env, &profile)?;
         secrets.remove_from(&mut caller_env.variables);

@@ -36,10 +36,14 @@ impl Source {
             if let Some(file) = secret.from_file.and_then(|file| caller.expand(&file, &view.workspace)) {
                 add(format!("the secret {name}"), file, false);
             }
-            if !secret.from_command.is_empty() {
-                let command = secrets::locate(&secret.from_command, &secrets::safe_dirs(caller, view), caller, view);
-                for word in command.into_iter().filter(|word| word.starts_with('/')) {
-                    add(format!("the command for the secret {name}"), word.into(), true);
+            if let Some(program) = secret.from_command.first() {
+                let dirs = secrets::safe_dirs(caller, view);
+                let command = secrets::locate(&secret.from_command, &dirs, caller, view);
+                // A program of that name in an earlier directory would be found first.
+                let places = dirs.iter().filter(|_| !program.contains('/')).map(|dir| Path::new(dir).join(program));
+                let earlier = places.take_while(|place| Some(place.as_path()) != command.first().map(Path::new));
+                for path in earlier.chain(secrets::paths_in(&command)) {
+                    add(format!("the command for the secret {name}"), path, true);
                 }
             }
         }
@@ -47,6 +51,11 @@ impl Source {
             add("--ssh-agent".to_owned(), socket, false);
         }
         sources
+    }
+
+    /// The file or socket that is hidden for it.
+    pub(crate) fn hidden(&self) -> Option<PathBuf> {
+        self.at_start.as_ref().filter(|_| !self.is_run).map(|(real, _)| real.clone())
     }
 
     /// Fails if commands could change it with the view `new`, in a way that they could not with `old`. This blocks.

@@ -13,6 +13,7 @@ use sandboxd_protocol::secrets::{Secret, SecretValue, Source, WantedSecrets, pla
 use sandboxd_protocol::{Error, ErrorKind, Result, text};
 
 use crate::environment::CallerEnv;
+use crate::git::ConfigCopy;
 use crate::profile::Profile;
 use crate::view::{Cover, CoverKind, View};
 use crate::{limits, paths};
@@ -185,19 +186,36 @@ impl SecretValues {
     pub(crate) fn keep_out_of_settings(
         &self,
         copies: &mut [(PathBuf, MountKind)],
-        mut shown: Vec<PathBuf>,
+        repository: &[ConfigCopy],
+        shown: Vec<PathBuf>,
         view: &mut View,
     ) -> Vec<String> {
-        for (_, kind) in copies {
-            if let MountKind::Seed(content) | MountKind::Replace(content) = kind {
-                self.mask(content);
+        let mut warnings = Vec::new();
+        for (path, kind) in copies {
+            match kind {
+                // A change to that copy would be written back to the host's file.
+                MountKind::Seed(content) if repository.iter().any(|copy| copy.target.as_path() == path) => {
+                    warnings.extend(self.found_in(content).map(|name| {
+                        format!(
+                            "commands can read the secret {name} in the repository's .git/config; take it out there"
+                        )
+                    }));
+                }
+                MountKind::Seed(content) | MountKind::Replace(content) => _ = self.mask(content),
+                _ => {}
             }
         }
-        shown.retain(|file| {
-            !self.0.is_empty() && read_text(file).is_ok_and(|text| self.found_in(text.as_bytes()).is_some())
-        });
-        view.covers.extend(shown.iter().map(|file| Cover { path: file.clone(), kind: CoverKind::Hide }));
-        shown.iter().map(|file| format!("{}: left out, since it holds the value of a secret", file.display())).collect()
+        for file in shown.into_iter().filter(|_| !self.0.is_empty()) {
+            if let Some(name) = read_text(&file).ok().and_then(|text| self.found_in(text.as_bytes())) {
+                warnings.push(format!(
+                    "{}: left out, since it holds the secret {name}; write ${name} there",
+                    file.display()
+                ));
+                view.secret_paths.push(file.clone());
+                view.covers.push(Cover { path: file, kind: CoverKind::Hide });
+            }
+        }
+        warnings
     }
 
     /// The name of one that `bytes` holds.
@@ -251,9 +269,16 @@ pub(crate) fn locate(command: &[String], dirs: &[&str], caller: &CallerEnv, view
     command
 }
 
+/// The paths that a command's words may name: each by itself or after a `=`, and from `/`, where the command runs.
+pub(crate) fn paths_in(command: &[String]) -> impl Iterator<Item = PathBuf> {
+    let words = command.iter().flat_map(|word| [Some(word.as_str()), word.split_once('=').map(|(_, value)| value)]);
+    words.flatten().filter(|word| word.contains('/')).map(|word| Path::new("/").join(word))
+}
+
 /// The client runs this on the host.
 fn checked_command(name: &str, command: Vec<String>, view: &View) -> Result<Vec<String>> {
-    match command.iter().find(|word| word.starts_with('/') && !is_out_of_reach(Path::new(word), view)) {
+    let in_reach = paths_in(&command).find(|path| !is_out_of_reach(path, view));
+    match in_reach.as_deref().map(Path::display) {
         Some(path) => Err(Error::denied(format!(
             "the command for the secret {name} uses {path}, which the sandbox could change; \
             move that out of the workspace and the writable paths"

@@ -18,6 +18,7 @@ use rustix::fs::{FileType, Mode, OFlags};
 use sandbox_core::plan::{InsidePath, MountKind, SHARED_DIR};
 use sandbox_core::text_file::read_text;
 use sandboxd_protocol::Result;
+use sandboxd_protocol::error::Context;
 
 use self::java::JavaStore;
 use crate::paths;
@@ -108,7 +109,7 @@ impl TrustStore {
         let sources = Sources { system: system.and_then(Source::at), own, has_java: !java.is_empty() };
         let last = || LAST.lock().unwrap_or_else(PoisonError::into_inner);
         let known = last().clone().filter(|last| last.sources == sources);
-        let store = known.unwrap_or_else(|| Arc::new(Self::read(sources)));
+        let store = known.map_or_else(|| Self::read(sources).map(Arc::new), Ok)?;
         Ok(last().insert(store).clone())
     }
 
@@ -127,13 +128,17 @@ impl TrustStore {
     }
 
     /// Nothing but certificates is taken from the caller's files, which may hold keys too.
-    fn read(sources: Sources) -> Self {
-        let read = |Source(path, _): &Source| read_text(path).unwrap_or_default();
-        let system = sources.system.as_ref().map(read).unwrap_or_default() + "\n";
-        let known = BTreeSet::from_iter(certificates(&system));
-        let own = BTreeSet::from_iter(sources.own.iter().flat_map(|source| certificates(&read(source))));
+    fn read(sources: Sources) -> Result<Self> {
+        let read = |Source(path, _): &Source| match read_text(path) {
+            // Programs outside could not use it either.
+            Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => Ok(String::new()),
+            read => read.step_with(|| format!("read the certificates in {}", path.display())),
+        };
+        let system = sources.system.as_ref().map(read).transpose()?.unwrap_or_default() + "\n";
+        let own = sources.own.iter().map(read).collect::<Result<String>>()?;
+        let [known, own] = [&system, &own].map(|pem| BTreeSet::from_iter(certificates(pem)));
         let java = sources.has_java.then(|| JavaStore::new(known.union(&own).collect()));
-        Self { sources, system, own: own.difference(&known).map(|der| pem(der)).collect(), java }
+        Ok(Self { sources, system, own: own.difference(&known).map(|der| pem(der)).collect(), java })
     }
 }
 

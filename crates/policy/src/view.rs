@@ -15,6 +15,8 @@ pub struct View {
     /// Parents first, and no two at one path.
     pub grants: Vec<Grant>,
     pub covers: Vec<Cover>,
+    /// Those of `covers` that hide a secret's value or the SSH agent, and that no entry of `hide` asked for.
+    pub secret_paths: Vec<PathBuf>,
     pub devices: Vec<PathBuf>,
     pub settings: Vec<SettingsCopy>,
     /// The git directories that commands can change, and whose hooks and configuration are guarded.

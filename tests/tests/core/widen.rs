@@ -380,7 +380,7 @@ fn listen(world: &World, mode: Mode, name: &str) -> UnixListener {
 fn no_command_gets_a_say_in_where_a_secret_comes_from() {
     let world = World::new(Mode::User);
     world.on_host(
-        "cd ..; mkdir full found script linked next file keys agent sockets other
+        "cd ..; mkdir earlier full found script linked next file keys agent sockets other
          touch full/get found/get script/get.sh next/get; ln -s ../full/get linked/get
          echo dummy-key-of-the-test >keys/key; ln -s ../keys/key file/key; ln -s ../sockets/one agent/socket",
     );
@@ -398,7 +398,7 @@ fn no_command_gets_a_say_in_where_a_secret_comes_from() {
         "network": { "ssh_agent": true },
         "caller_env": {
             "HOME": world.home,
-            "PATH": format!("{}:/usr/bin:/bin", utf8(&at("found"))),
+            "PATH": format!("{}:{}:/usr/bin:/bin", utf8(&at("earlier")), utf8(&at("found"))),
             "SSH_AUTH_SOCK": at("agent/socket"),
         },
     });
@@ -409,6 +409,7 @@ fn no_command_gets_a_say_in_where_a_secret_comes_from() {
         ("full/get", "the command for the secret LINKED uses"),
         ("next", "the command for the secret LINKED uses"),
         ("linked", "the command for the secret LINKED uses the link"),
+        ("earlier", "the command for the secret FOUND uses"),
         ("found", "the command for the secret FOUND uses"),
         ("script", "the command for the secret FOUND uses"),
         ("file", "the secret FILE uses the link"),

@@ -1,6 +1,7 @@
 //! Where a secret's value comes from, what is refused, and what a stored sandbox asks for again.
 
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use sandboxd_protocol::ErrorKind;
@@ -49,6 +50,13 @@ fn a_value_comes_from_a_variable_a_file_or_a_command() {
     let hidden = finish(&mut run(&internet, "from_file = 'key'", "cat key || rm key"));
     assert!(hidden.code != Some(0) && hidden.stdout.is_empty() && world.workspace.join("key").exists(), "{hidden:#?}");
 
+    assert!(hidden.stderr.contains("has one of the sandbox's secrets"), "{hidden:#?}");
+
+    let config = world.on_host(&format!("git init -q; git config user.name {KEY}; cat .git/config"));
+    let warned = finish(&mut run(&internet, "", "true"));
+    assert!(warned.stderr.contains("read the secret KEY in the repository's .git/config"), "{warned:#?}");
+    assert_eq!(world.on_host("cat .git/config"), config);
+
     let short = "from_env = 'SHORT'\n[env]\ninherit = ['*']";
     assert_eq!(finish(run(&internet, short, "echo $SHORT").env("SHORT", "dummy")).success(), PLACEHOLDER);
     assert_eq!(finish(run(&internet, "optional = true", "echo ${KEY-unset}").env_remove("KEY")).success(), "unset");
@@ -84,7 +92,8 @@ fn a_bad_secret_is_refused_at_the_start_by_name() {
     }
     world.write("home/key", KEY);
     world.on_host("ln -s ~/key link; touch get.sh; ln -s $PWD/get.sh ../bin/linked");
-    let script = format!("from_command = ['sh', '{}/get.sh']", world.workspace.display());
+    let [script, option, relative] = ["", "--file=", "."]
+        .map(|before| format!("from_command = ['sh', '{before}{}/get.sh']", world.workspace.display()));
     for (keys, message) in [
         ("from_file = 'missing'", "read the secret KEY from missing"),
         ("from_file = 'link'", "a link that a command could have made"),
@@ -93,6 +102,8 @@ fn a_bad_secret_is_refused_at_the_start_by_name() {
         ("from_command = ['./token.sh']", "which the sandbox could change"),
         ("from_command = ['linked']", "which the sandbox could change"),
         (&script, "which the sandbox could change"),
+        (&option, "which the sandbox could change"),
+        (&relative, "which the sandbox could change"),
         ("from_env = 'A'\nfrom_file = 'b'", "more than one of"),
         ("headers = ['host']", "secret.toml:1: secrets.KEY.headers"),
         ("requests = ['/a']", "secrets.KEY.requests"),
@@ -136,9 +147,10 @@ fn a_stopped_sandbox_does_not_get_or_log_a_value_that_a_command_holds() {
 
 #[test]
 fn a_forwarded_socket_gets_no_command_run() {
-    let world = sandboxd_tests::World::new(Mode::Root);
+    let world = sandboxd_tests::World::new(Mode::User);
     let (socket, mark) = (world.top.join("forwarded"), world.top.join("ran"));
     let listener = std::os::unix::net::UnixListener::bind(&socket).unwrap();
+    std::fs::set_permissions(&socket, PermissionsExt::from_mode(0o666)).unwrap();
     let wanted = json!({ "sources": { "KEY": { "from_command": ["/usr/bin/touch", mark] } }, "path": "" });
     let error = json!({ "code": -32000, "message": "give", "data": { "kind": "secret_required", "secrets": wanted } });
     std::thread::spawn(move || {

@@ -52,12 +52,12 @@ class Connection:
     def is_local(self) -> bool:
         """Whether the other end is a daemon, and not a program such as `ssh` that forwards another machine's socket.
 
-        Root can do anything to an ordinary user already, and its processes may be hidden from one.
+        Root's processes may be hidden from an ordinary user, and root can do anything to one already.
         """
         pid, owner, _ = self._peer
         with contextlib.suppress(OSError):
-            return bool(owner == 0 != os.geteuid()) or Path(f"/proc/{pid}/comm").read_bytes() == b"sandboxd\n"
-        return False
+            return Path(f"/proc/{pid}/comm").read_bytes() == b"sandboxd\n"
+        return bool(owner == 0 != os.geteuid())
 
     def submit(self, method: str, params: Mapping[str, Any]) -> Future[Json]:
         """Sends a request without the parameters that are None. Cancelling the future cancels it in the daemon."""

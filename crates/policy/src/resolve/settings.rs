@@ -130,7 +130,7 @@ impl Resolver<'_> {
     }
 
     fn hide_if_secret(&mut self, file: &Path) -> Result<()> {
-        let Ok(text) = read_text(file) else { return Ok(()) };
+        let text = read_text(file).unwrap_or_default();
         let ending = file.file_name().and_then(|name| name.to_str()?.strip_prefix(".env"));
         let is_example = |ending: &str| [".example", ".sample", ".template"].contains(&ending);
         if ending.is_none_or(is_example) && !file_has_secret(&text) {
