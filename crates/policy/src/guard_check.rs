@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 use crate::environment::CallerEnv;
 use crate::git::Repository;
-use crate::paths::{FileId, file_id};
+use crate::paths::{FileId, file_id, resolve_existing_part};
 use crate::profile::Profile;
 use crate::view::{Cover, CoverKind, GrantKind, View};
 
@@ -45,7 +45,9 @@ pub(crate) fn list(view: &View, repository: &Repository, profile: &Profile, call
         let is_hidden = kind.hides() || *kind == CoverKind::Filtered;
         Guard::new(path.clone(), if is_hidden { Kind::Hidden } else { Kind::Protected })
     });
-    let mut absent = BTreeSet::from_iter(view.git_files.iter().filter(|path| view.has_writable_parent(path)).cloned());
+    // A link on the way is pinned, so a file can appear only where the link leads.
+    let git_files = view.git_files.iter().map(|path| resolve_existing_part(path));
+    let mut absent = BTreeSet::from_iter(git_files.filter(|path| view.has_writable_parent(path)));
     absent.extend(Some(view.workspace.join(".git/commondir")).filter(|path| view.has_writable_parent(path)));
     let of_worktree = repository.git_dir.iter().map(|dir| dir.join("config.worktree"));
     absent.extend(of_worktree.filter(|_| !view.git_dirs.is_empty()));
@@ -59,6 +61,7 @@ pub(crate) fn list(view: &View, repository: &Repository, profile: &Profile, call
 fn reported(view: &View, profile: &Profile, caller: &CallerEnv) -> BTreeSet<PathBuf> {
     let entries = profile.list(|file| &file.filesystem.protect).filter(|_| profile.is_for_an_agent());
     let paths = entries.filter(|it| !it.starts_with(".git/")).filter_map(|it| caller.expand(it, &view.workspace));
+    let paths = paths.map(|path| resolve_existing_part(&path));
     paths.filter(|path| view.grant(path).is_some_and(|grant| grant.kind.writes_through())).collect()
 }
 

@@ -42,11 +42,12 @@ impl Opened {
 
 /// Opens an absolute path. The descriptor is of the very file at the returned path, whatever changes meanwhile.
 pub fn open(path: &Path) -> io::Result<Opened> {
-    open_noting(path, |_| {})
+    open_noting(path, |_, _| {})
 }
 
-/// As [`open`]. If the path has a link or a `..` in it, `note` learns where it leads, even if nothing is there.
-pub fn open_noting(path: &Path, note: impl FnOnce(&Path)) -> io::Result<Opened> {
+/// As [`open`]. If the path has a link or a `..` in it, `note` learns where it leads and by which links, even if
+/// nothing is there.
+pub fn open_noting(path: &Path, note: impl FnOnce(&Path, &[Link])) -> io::Result<Opened> {
     let open = |path: &Path| open_without_links(path, OFlags::PATH);
     if !has_dot_dot(path) {
         match open(path) {
@@ -55,7 +56,7 @@ pub fn open_noting(path: &Path, note: impl FnOnce(&Path)) -> io::Result<Opened> 
         }
     }
     let (path, links) = walk_trusting(path, |_| true)?;
-    note(&path);
+    note(&path, &links);
     Ok(Opened { fd: open(&path)?, path, links })
 }
 

@@ -14,6 +14,7 @@ in_every_mode!(
     a_guard_that_the_host_replaced_is_reported,
     a_new_commondir_is_reported,
     a_linked_hooks_directory_is_protected_at_both_ends,
+    a_protected_link_stays_wherever_it_leads,
     home_shows_toolchains_without_their_credentials,
     secrets_stay_hidden_when_home_is_granted,
     secret_variables_stay_outside,
@@ -104,6 +105,29 @@ fn a_linked_hooks_directory_is_protected_at_both_ends(mode: Mode) {
         ("rename tools moved", "EBUSY"),
         ("write tools/other", "ok"),
     ]);
+}
+
+fn a_protected_link_stays_wherever_it_leads(mode: Mode) {
+    let world = World::new(mode);
+    world.on_host("mkdir -p .git tools fixed ../unseen; touch fixed/envrc ../unseen/own");
+    world.on_host("ln -s fixed/envrc .envrc; ln -s /dev/null .git/hooks; ln -s ../unseen/own own");
+    world.on_host("ln -s tools/agent .claude; ln -s ../../unseen tools/agent; ln -s ../missing .mcp.json");
+    probing(&world, json!({ "filesystem": { "read": ["fixed"], "protect": ["own"] } })).probe(&[
+        ("read .envrc", "ok"),
+        ("remove .envrc", "EBUSY"),
+        ("remove .git/hooks", "EBUSY"),
+        ("remove own", "EBUSY"),
+        ("read own", "ENOENT"),
+        ("remove .mcp.json", "EBUSY"),
+        ("remove .claude", "EBUSY"),
+        ("remove tools/agent", "EBUSY"),
+        ("rename tools moved", "EBUSY"),
+        ("write tools/other", "ok"),
+    ]);
+    // In a copy, it is the review that guards the built-in ones.
+    let profile = world.write("profile.toml", "[filesystem]\nprotect = ['own']");
+    let in_copy = world.run(&["--cow", "--profile", utf8(&profile)], "rm .claude && ! rm own && echo held");
+    assert_eq!(in_copy.success(), "held");
 }
 
 const CREDENTIALS: [&str; 7] = [

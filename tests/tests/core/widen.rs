@@ -158,7 +158,8 @@ fn hidden_and_protected_paths_hold_in_a_new_grant(mode: Mode) {
     let world = world_with_disk(mode);
     let files = ["home/.config/gh/token", "home/.config/gh/public", "home/.config/tool", "disk/d/deep/secret"];
     files.into_iter().chain(["disk/d/fixed/file", "disk/e/in/file"]).for_each(|file| _ = world.write(file, "dummy"));
-    let profile = "[filesystem]\nhide = ['/mnt/d/deep/secret']\nprotect = ['/mnt/d/fixed', '/mnt/e']";
+    world.on_host("ln -s /dev/null ../disk/d/link");
+    let profile = "[filesystem]\nhide = ['/mnt/d/deep/secret']\nprotect = ['/mnt/d/fixed', '/mnt/d/link', '/mnt/e']";
     let mut wire = sandbox(&world, json!({ "profile": world.write("profile.toml", profile) }));
     // The rules are those that the sandbox started with.
     world.write("profile.toml", "");
@@ -170,6 +171,7 @@ fn hidden_and_protected_paths_hold_in_a_new_grant(mode: Mode) {
     }
     fails(&mut wire, "touch /mnt/d/fixed/file", "Read-only file system");
     fails(&mut wire, "mv /mnt/d/deep /mnt/d/moved", "busy");
+    fails(&mut wire, "rm /mnt/d/link", "busy");
     wire.refuses("widen_sandbox", of_box(json!({ "read": ["/mnt/d/deep/secret"] })), Denied, "--hide covers");
     wire.refuses("widen_sandbox", of_box(json!({ "write": ["/mnt/e/in"] })), Denied, "filesystem.protect keeps");
 

@@ -5,7 +5,11 @@ use serde_json::json;
 
 use crate::support::{Calls, contains, failed, sbx};
 
-in_every_mode!(an_agent_has_a_home_of_its_own, what_an_agent_outside_would_run_is_guarded_or_reported);
+in_every_mode!(
+    an_agent_has_a_home_of_its_own,
+    what_an_agent_outside_would_run_is_guarded_or_reported,
+    what_appears_behind_a_link_is_reported,
+);
 
 const CLAUDE: [&str; 2] = ["--profile", "claude"];
 const OWN_CLAUDE: &str = "home/.config/sandboxd/profiles/claude.toml";
@@ -55,6 +59,14 @@ fn what_an_agent_outside_would_run_is_guarded_or_reported(mode: Mode) {
 
     let second = world.run(&CLAUDE, &write);
     assert!(second.success().is_empty() && !second.stderr.contains("has appeared"), "{second:#?}");
+}
+
+fn what_appears_behind_a_link_is_reported(mode: Mode) {
+    let world = World::new(mode);
+    world.on_host("ln -s servers.json .mcp.json; git init -q; rm -r .git/hooks; ln -s ../hooks .git/hooks");
+    assert_eq!(world.run(&CLAUDE, "touch other").stderr, "");
+    let ran = world.run(&CLAUDE, "echo {} >.mcp.json; mkdir hooks");
+    failed(&ran, 0, &["workspace/servers.json has appeared", "workspace/hooks has appeared"]);
 }
 
 #[test]

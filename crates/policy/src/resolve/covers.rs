@@ -9,8 +9,9 @@ use sandboxd_protocol::{Error, Result};
 
 use super::{Resolver, is_absent, refuse_reserved};
 use crate::context::Context;
+use crate::paths::{self, Link};
 use crate::view::{Cover, CoverKind, Grant, GrantKind, View};
-use crate::{paths, root_only, ssh_agent};
+use crate::{root_only, ssh_agent};
 
 /// A cover that is asked for. Its path may have links in it, and may not exist.
 pub(super) struct Wanted<'a> {
@@ -69,7 +70,10 @@ impl<'a> Resolver<'a> {
     }
 
     pub(super) fn cover(&mut self, path: &Path, kind: CoverKind) -> Result<()> {
-        let note = |real: &Path| self.resolved.settled.covers.push(Cover { path: real.to_owned(), kind });
+        let note = |real: &Path, links: &[Link]| {
+            self.resolved.settled.covers.push(Cover { path: real.to_owned(), kind });
+            self.pin_links(links, kind);
+        };
         let found = match paths::open_noting(path, note) {
             Ok(found) => found,
             // The daemon will create this path again, and it would then be visible: only a path that exists can be
@@ -138,8 +142,18 @@ impl<'a> Resolver<'a> {
             view.grants.retain(stays);
         }
         view.covers.push(Cover { path: found.path, kind });
-        self.resolved.links.extend(found.links.into_iter().filter(|link| view.is_from_host(&link.at)));
         Ok(())
+    }
+
+    /// Keeps commands from putting a file of their own in the place of a link. That holds wherever the link leads, and
+    /// whether or not anything is there, so it tells them nothing about the host.
+    fn pin_links(&mut self, links: &[Link], kind: CoverKind) {
+        for link in links {
+            let is_reviewed = kind == CoverKind::DefaultProtect && self.is_in_copy(&link.at);
+            if self.resolved.view.is_from_host(&link.at) && !is_reviewed {
+                self.resolved.links.push(link.clone());
+            }
+        }
     }
 
     /// Whether a command could reach a path that the caller cannot, by changing the mode of the directory in its way.
