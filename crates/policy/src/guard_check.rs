@@ -45,6 +45,8 @@ pub(crate) fn list(view: &View, repository: &Repository, profile: &Profile, call
         let is_hidden = kind.hides() || *kind == CoverKind::Filtered;
         Guard::new(path.clone(), if is_hidden { Kind::Hidden } else { Kind::Protected })
     });
+    let links = view.pinned_links.iter().filter(|at| view.grant(at).is_some_and(|grant| grant.kind.writes_through()));
+    let covered = covered.chain(links.map(|at| Guard::new(at.clone(), Kind::Protected)));
     // A link on the way is pinned, so a file can appear only where the link leads.
     let git_files = view.git_files.iter().map(|path| resolve_existing_part(path));
     let mut absent = BTreeSet::from_iter(git_files.filter(|path| view.has_writable_parent(path)));

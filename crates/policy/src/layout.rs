@@ -89,7 +89,7 @@ fn guards<'a>(view: &'a View, links: &BTreeSet<&'a Link>) -> Vec<(&'a Path, Moun
     let inner = hidden.iter().chain(&protected).copied().chain(replaced).chain(granted);
     let parents = inner.flat_map(|path| path.ancestors().skip(1));
     let pinned: BTreeSet<&Path> = parents
-        .chain(links.iter().flat_map(|link| link.at.ancestors()))
+        .chain(links.iter().map(|link| &link.at).chain(&view.pinned_links).flat_map(|link| link.ancestors()))
         .filter(|path| view.has_writable_parent(path) && !is_grant(path))
         .collect();
 

@@ -45,9 +45,9 @@ pub fn open(path: &Path) -> io::Result<Opened> {
     open_noting(path, |_, _| {})
 }
 
-/// As [`open`]. If the path has a link or a `..` in it, `note` learns where it leads and by which links, even if
-/// nothing is there.
-pub fn open_noting(path: &Path, note: impl FnOnce(&Path, &[Link])) -> io::Result<Opened> {
+/// As [`open`]. If the path has a link or a `..` in it, `note` learns the links and where they lead, even if
+/// nothing is there. A loop of links leads nowhere.
+pub fn open_noting(path: &Path, note: impl FnOnce(Option<&Path>, &[Link])) -> io::Result<Opened> {
     let open = |path: &Path| open_without_links(path, OFlags::PATH);
     if !has_dot_dot(path) {
         match open(path) {
@@ -55,8 +55,10 @@ pub fn open_noting(path: &Path, note: impl FnOnce(&Path, &[Link])) -> io::Result
             other => return Ok(Opened { fd: other?, path: path.components().collect(), links: Vec::new() }),
         }
     }
-    let (path, links) = walk_trusting(path, |_| true)?;
-    note(&path, &links);
+    let mut links = Vec::new();
+    let path = follow(path, |_| true, &mut links);
+    note(path.as_deref().ok(), &links);
+    let path = path?;
     Ok(Opened { fd: open(&path)?, path, links })
 }
 
@@ -189,11 +191,16 @@ pub fn walk(path: &Path) -> io::Result<(PathBuf, Vec<Link>)> {
 
 /// As [`walk`], but a part at a path that is not trusted is taken as it is written, and is not looked at.
 pub fn walk_trusting(path: &Path, is_trusted: impl Fn(&Path) -> bool) -> io::Result<(PathBuf, Vec<Link>)> {
+    let mut links = Vec::new();
+    Ok((follow(path, is_trusted, &mut links)?, links))
+}
+
+/// Leaves in `links` those that it has followed, also if it fails.
+fn follow(path: &Path, is_trusted: impl Fn(&Path) -> bool, links: &mut Vec<Link>) -> io::Result<PathBuf> {
     let parts =
         |path: &Path| path.components().rev().map(|part| part.as_os_str().to_owned()).collect::<Vec<OsString>>();
     let mut pending = parts(path);
     let mut resolved = PathBuf::from("/");
-    let mut links = Vec::new();
     while let Some(part) = pending.pop() {
         if part == ".." {
             resolved.pop();
@@ -211,7 +218,7 @@ pub fn walk_trusting(path: &Path, is_trusted: impl Fn(&Path) -> bool) -> io::Res
             }
         }
     }
-    Ok((resolved, links))
+    Ok(resolved)
 }
 
 /// The path that a command in `cwd` means by `written`, with the host's links resolved as far as it exists.

@@ -15,6 +15,8 @@ pub struct View {
     /// Parents first, and no two at one path.
     pub grants: Vec<Grant>,
     pub covers: Vec<Cover>,
+    /// The links on the way to a cover, which commands could otherwise replace. They may lead nowhere.
+    pub pinned_links: Vec<PathBuf>,
     /// Those of `covers` that hide a secret's value or the SSH agent, and that no entry of `hide` asked for.
     pub secret_paths: Vec<PathBuf>,
     pub devices: Vec<PathBuf>,

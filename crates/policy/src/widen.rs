@@ -300,6 +300,7 @@ fn merge(old: &View, new: View, regions: &Regions) -> View {
     View {
         grants,
         covers: both(&old.covers, new.covers, regions, |cover| &cover.path),
+        pinned_links: both(&old.pinned_links, new.pinned_links, regions, |link| link),
         git_dirs: both(&old.git_dirs, new.git_dirs, regions, |dir| dir),
         git_files: both(&old.git_files, new.git_files, regions, |file| file),
         ..old.clone()

@@ -72,14 +72,14 @@ fn hide_beats_protect_which_beats_write(mode: Mode) {
 
 fn a_guard_that_the_host_replaced_is_reported(mode: Mode) {
     let world = World::new(mode);
-    world.on_host("touch .envrc .env");
+    world.on_host("touch .envrc .env; ln -s missing .claude");
     let (mut wire, id) = world.sandbox(json!({ "filesystem": { "hide": [".env"] } }));
     assert!(wire.run("true").get("warnings").is_none());
     world.on_host("touch new; mv new .envrc");
     contains(text(&wire.run("true")["warnings"][0]), ".envrc was replaced on the host and is no longer protected");
-    world.on_host("touch new; mv new .env");
+    world.on_host("touch new; mv new .env; ln -s other new; mv new .claude");
     let removed = sbx(&world, &["rm", &id]);
-    failed(&removed, 0, &[".env was replaced on the host and is no longer hidden"]);
+    failed(&removed, 0, &[".env was replaced on the host and is no longer hidden", ".claude was replaced"]);
 }
 
 fn a_new_commondir_is_reported(mode: Mode) {
@@ -112,6 +112,7 @@ fn a_protected_link_stays_wherever_it_leads(mode: Mode) {
     world.on_host("mkdir -p .git tools fixed ../unseen; touch fixed/envrc ../unseen/own");
     world.on_host("ln -s fixed/envrc .envrc; ln -s /dev/null .git/hooks; ln -s ../unseen/own own");
     world.on_host("ln -s tools/agent .claude; ln -s ../../unseen tools/agent; ln -s ../missing .mcp.json");
+    world.on_host("ln -s .codex .codex");
     probing(&world, json!({ "filesystem": { "read": ["fixed"], "protect": ["own"] } })).probe(&[
         ("read .envrc", "ok"),
         ("remove .envrc", "EBUSY"),
@@ -119,11 +120,13 @@ fn a_protected_link_stays_wherever_it_leads(mode: Mode) {
         ("remove own", "EBUSY"),
         ("read own", "ENOENT"),
         ("remove .mcp.json", "EBUSY"),
+        ("remove .codex", "EBUSY"),
         ("remove .claude", "EBUSY"),
         ("remove tools/agent", "EBUSY"),
         ("rename tools moved", "EBUSY"),
         ("write tools/other", "ok"),
     ]);
+    failed(&world.run(&[], "rm .mcp.json"), 1, &["workspace/.mcp.json", "change the link on the host"]);
     // In a copy, it is the review that guards the built-in ones.
     let profile = world.write("profile.toml", "[filesystem]\nprotect = ['own']");
     let in_copy = world.run(&["--cow", "--profile", utf8(&profile)], "rm .claude && ! rm own && echo held");

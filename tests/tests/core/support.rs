@@ -44,6 +44,12 @@ pub fn world_after(mode: Mode, prelude: &str) -> World {
     World::with(mode, |command, _| *command = after(prelude, daemon_uid(mode), command))
 }
 
+/// A world in which `top/disk` is also `/mnt`.
+pub fn world_with_disk(mode: Mode) -> World {
+    let uid = mode.uid();
+    world_after(mode, &format!("install -d -o {uid} -g {uid} $TOP/disk; mount --bind $TOP/disk /mnt"))
+}
+
 pub fn configure(command: &mut Command, top: &Path, config: &str) {
     std::fs::write(top.join("config.toml"), config).unwrap();
     command.arg("--config").arg(top.join("config.toml"));

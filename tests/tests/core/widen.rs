@@ -11,7 +11,7 @@ use sandboxd_tests::{Mode, PATIENCE, Wire, World, eventually, in_every_mode, in_
 use serde_json::{Value, json};
 
 use crate::commands::REPOSITORY;
-use crate::support::{Calls, contains, failed, sbx, spawn_until_ready, text, utf8, world_after};
+use crate::support::{Calls, contains, failed, sbx, spawn_until_ready, text, utf8, world_with_disk};
 
 in_every_mode!(
     a_shell_that_is_open_sees_a_new_path_at_once,
@@ -34,12 +34,6 @@ in_every_mode!(
     a_grant_that_a_command_moved_is_named,
 );
 in_privileged_modes!(a_new_path_is_opened_with_the_callers_rights);
-
-/// A world in which `top/disk` is also `/mnt`.
-fn world_with_disk(mode: Mode) -> World {
-    let uid = mode.uid();
-    world_after(mode, &format!("install -d -o {uid} -g {uid} $TOP/disk; mount --bind $TOP/disk /mnt"))
-}
 
 /// A lasting sandbox named `box`.
 fn sandbox(world: &World, mut keys: Value) -> Wire {

@@ -4,7 +4,7 @@ use std::fs;
 
 use sandboxd_tests::{Finished, Mode, World, finish, in_every_mode};
 
-use crate::support::{contains, failed};
+use crate::support::{contains, failed, world_with_disk};
 
 in_every_mode!(
     programs_on_the_path_are_found,
@@ -12,7 +12,8 @@ in_every_mode!(
     the_path_shows_nothing_wide_or_secret,
     another_projects_command_cannot_widen_what_the_path_shows,
     a_path_that_is_missing_can_be_optional,
-    files_that_settings_name_come_without_secrets
+    files_that_settings_name_come_without_secrets,
+    a_link_that_leads_out_of_a_granted_home_breaks_and_shows_nothing
 );
 
 fn run_with(world: &World, variables: &str, flags: &str, script: &str) -> Finished {
@@ -118,6 +119,18 @@ fn a_path_that_is_missing_can_be_optional(mode: Mode) {
     assert!(world.home.join("out/new").exists() && world.workspace.join(".claude/new").exists());
     world.run(&["--cow", "--profile", "../own.toml"], "touch .claude/in-copy").success();
     assert!(!world.workspace.join(".claude/in-copy").exists());
+}
+
+fn a_link_that_leads_out_of_a_granted_home_breaks_and_shows_nothing(mode: Mode) {
+    let world = world_with_disk(mode);
+    world.write("disk/gitconfig", "[user]\nname = Ada\n");
+    world.write("home/.ssh/known_hosts", "");
+    world.on_host("ln -s /mnt/gitconfig ~/.gitconfig; ln -s /mnt/key ~/.ssh/work");
+    for flag in ["--ro", "--rw"] {
+        world.run(&[flag, "~"], "git init -q && git status").success();
+    }
+    let flags = ["--ro", "~", "--ro", "~/.ssh/known_hosts", "--hide", "~/.ssh/work"];
+    assert_eq!(world.run(&flags, "ls -A ~/.ssh").success(), "known_hosts");
 }
 
 fn files_that_settings_name_come_without_secrets(mode: Mode) {

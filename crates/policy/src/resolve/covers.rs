@@ -70,8 +70,8 @@ impl<'a> Resolver<'a> {
     }
 
     pub(super) fn cover(&mut self, path: &Path, kind: CoverKind) -> Result<()> {
-        let note = |real: &Path, links: &[Link]| {
-            self.resolved.settled.covers.push(Cover { path: real.to_owned(), kind });
+        let note = |real: Option<&Path>, links: &[Link]| {
+            self.resolved.settled.covers.extend(real.map(|real| Cover { path: real.to_owned(), kind }));
             self.pin_links(links, kind);
         };
         let found = match paths::open_noting(path, note) {
@@ -148,10 +148,11 @@ impl<'a> Resolver<'a> {
     /// Keeps commands from putting a file of their own in the place of a link. That holds wherever the link leads, and
     /// whether or not anything is there, so it tells them nothing about the host.
     fn pin_links(&mut self, links: &[Link], kind: CoverKind) {
-        for link in links {
-            let is_reviewed = kind == CoverKind::DefaultProtect && self.is_in_copy(&link.at);
-            if self.resolved.view.is_from_host(&link.at) && !is_reviewed {
-                self.resolved.links.push(link.clone());
+        for Link { at, .. } in links {
+            let is_reviewed = kind == CoverKind::DefaultProtect && self.is_in_copy(at);
+            let view = &mut self.resolved.view;
+            if view.has_writable_parent(at) && !is_reviewed && !view.pinned_links.contains(at) {
+                view.pinned_links.push(at.clone());
             }
         }
     }

@@ -33,7 +33,7 @@ use crate::view::{Grant, GrantKind, View};
 pub struct Resolved {
     pub view: View,
     pub sources: Sources,
-    /// The links on the way to the grants and covers.
+    /// The links on the way to the grants.
     pub links: Vec<Link>,
     /// Generated files, with their paths.
     pub files: Vec<(PathBuf, MountKind)>,

@@ -8,6 +8,8 @@ const CANDIDATES: usize = 12;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Complaint {
     ReadOnly,
+    /// A mount point was to be removed or replaced.
+    Busy,
     Forbidden,
     Missing,
     NoProgram,
@@ -47,7 +49,7 @@ const PHRASES: &[(&str, Complaint)] = &[
     ("bad interpreter", Complaint::NoProgram),
     ("required file not found", Complaint::NoProgram),
     ("read-only file", Complaint::ReadOnly),
-    ("resource busy", Complaint::ReadOnly),
+    ("resource busy", Complaint::Busy),
     ("permission denied", Complaint::Forbidden),
     ("command not found", Complaint::NoProgram),
     (": not found", Complaint::NoProgram),
@@ -80,7 +82,7 @@ impl Complaint {
     /// Whether it shows that something was left undone, also where the command went on to succeed. Programs try
     /// optional files and hosts all the time, so the others do not.
     pub fn outlasts_success(self) -> bool {
-        matches!(self, Self::ReadOnly | Self::NoRepository | Self::ForeignProgram | Self::NoNamespace)
+        matches!(self, Self::ReadOnly | Self::Busy | Self::NoRepository | Self::ForeignProgram | Self::NoNamespace)
     }
 
     /// Whether `output` may have such a complaint. Every command that succeeds is asked, so this is quick.

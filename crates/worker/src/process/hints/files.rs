@@ -27,6 +27,9 @@ pub fn about_file(rules: &Rules, cwd: &Path, word: &str, complaint: Complaint) -
             dirs.find_map(|dir| Some(dir.join(word)).filter(|program| program.is_absolute() && program.is_file()))?;
         return unseen(rules, &program).or_else(|| unseen_interpreter(rules, &program));
     }
+    if complaint == Complaint::Busy {
+        return pinned_link(rules, cwd, word.as_ref()).or_else(|| about_file(rules, cwd, word, Complaint::ReadOnly));
+    }
     let path = policy::locate(Path::new(word), cwd);
     // A bare word is a file only if there is one of that name.
     let found = path.symlink_metadata().ok();
@@ -68,6 +71,13 @@ pub fn about_file(rules: &Rules, cwd: &Path, word: &str, complaint: Complaint) -
         }
         _ => None,
     }
+}
+
+/// No grant of what such a link leads to frees the link.
+fn pinned_link(rules: &Rules, cwd: &Path, written: &Path) -> Option<Denial> {
+    let link = policy::locate(written.parent()?, cwd).join(written.file_name()?);
+    let hint = "filesystem.protect or filesystem.hide names a path through this link; change the link on the host";
+    rules.view.pinned_links.contains(&link).then(|| with_hint(&link, hint.to_owned()))
 }
 
 /// The denial for a path that the host has and the sandbox does not show.

@@ -57,7 +57,8 @@ pub async fn for_command(instance: &Instance, cwd: PathBuf, errors: Vec<u8>, end
 /// Adds the rule behind a file method's failure to its message, if a rule is behind it. `sandbox` is its name.
 pub async fn for_file(instance: &Instance, sandbox: &str, path: String, error: Error) -> Error {
     let complaint = match error.errno.as_deref() {
-        Some("EROFS" | "EBUSY") => Complaint::ReadOnly,
+        Some("EROFS") => Complaint::ReadOnly,
+        Some("EBUSY") => Complaint::Busy,
         Some("EACCES") => Complaint::Forbidden,
         Some("ENOENT") => Complaint::Missing,
         Some("EOVERFLOW") => Complaint::Unmapped,
@@ -102,7 +103,9 @@ pub fn as_reader(errors: &[u8]) -> Option<Denial> {
     let errors = String::from_utf8_lossy(errors).to_lowercase();
     let hint = "it ran without asking because it seemed read-only, so it could neither write nor connect; \
         an `approval.allow` rule runs it with the sandbox's full rights";
-    let is_refusal = |complaint| matches!(complaint, Complaint::ReadOnly | Complaint::Forbidden | Complaint::NoNetwork);
+    let is_refusal = |complaint| {
+        matches!(complaint, Complaint::ReadOnly | Complaint::Busy | Complaint::Forbidden | Complaint::NoNetwork)
+    };
     let complains = errors.lines().filter_map(Complaint::in_line).any(is_refusal);
     complains.then(|| Denial {
         kind: DenialKind::File,
