@@ -46,7 +46,7 @@ pub(crate) fn list(view: &View, repository: &Repository, profile: &Profile, call
         Guard::new(path.clone(), if is_hidden { Kind::Hidden } else { Kind::Protected })
     });
     let links = view.pinned_links.iter().filter(|at| view.grant(at).is_some_and(|grant| grant.kind.writes_through()));
-    let covered = covered.chain(links.map(|at| Guard::new(at.clone(), Kind::Protected)));
+    let pinned = links.map(|at| Guard::new(at.clone(), Kind::Protected));
     // A link on the way is pinned, so a file can appear only where the link leads.
     let git_files = view.git_files.iter().map(|path| resolve_existing_part(path));
     let mut absent = BTreeSet::from_iter(git_files.filter(|path| view.has_writable_parent(path)));
@@ -55,7 +55,7 @@ pub(crate) fn list(view: &View, repository: &Repository, profile: &Profile, call
     absent.extend(of_worktree.filter(|_| !view.git_dirs.is_empty()));
     let absent = absent.into_iter().map(|path| Guard::new(path, Kind::Absent));
     let unprotected = reported(view, profile, caller).into_iter().map(|path| Guard::new(path, Kind::Unprotected));
-    covered.chain(absent.chain(unprotected).filter(|it| it.file.is_none())).collect()
+    covered.chain(pinned).chain(absent.chain(unprotected).filter(|it| it.file.is_none())).collect()
 }
 
 /// The `protect` entries whose appearance is reported. Other profiles have none, since ordinary commands make such

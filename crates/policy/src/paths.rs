@@ -46,7 +46,7 @@ pub fn open(path: &Path) -> io::Result<Opened> {
 }
 
 /// As [`open`]. If the path has a link or a `..` in it, `note` learns the links and where they lead, even if
-/// nothing is there. A loop of links leads nowhere.
+/// nothing is there. For a loop of links, it gets `None` as the place.
 pub fn open_noting(path: &Path, note: impl FnOnce(Option<&Path>, &[Link])) -> io::Result<Opened> {
     let open = |path: &Path| open_without_links(path, OFlags::PATH);
     if !has_dot_dot(path) {
@@ -195,7 +195,7 @@ pub fn walk_trusting(path: &Path, is_trusted: impl Fn(&Path) -> bool) -> io::Res
     Ok((follow(path, is_trusted, &mut links)?, links))
 }
 
-/// Leaves in `links` those that it has followed, also if it fails.
+/// Resolves `path` and adds each link on the way to `links`, where the caller also finds them after a failure.
 fn follow(path: &Path, is_trusted: impl Fn(&Path) -> bool, links: &mut Vec<Link>) -> io::Result<PathBuf> {
     let parts =
         |path: &Path| path.components().rev().map(|part| part.as_os_str().to_owned()).collect::<Vec<OsString>>();

@@ -454,15 +454,15 @@ fn a_call_that_fails_halfway_is_recorded(mode: Mode) {
 fn a_cover_stays_where_its_link_led_at_the_start(mode: Mode) {
     let world = World::new(mode);
     world.on_host(&format!(
-        "{REPOSITORY}; mkdir -p ../shared/hooks; touch ../shared/envrc; rm -rf .git/hooks
-         ln -s ../shared/envrc .envrc; ln -s ../shared/later .mcp.json; ln -s ../../shared/hooks .git/hooks"
+        "{REPOSITORY}; mkdir -p ../targets/hooks; touch ../targets/envrc; rm -rf .git/hooks
+         ln -s ../targets/envrc .envrc; ln -s ../targets/later .mcp.json; ln -s ../../targets/hooks .git/hooks"
     ));
     let mut wire = sandbox(&world, json!({}));
-    world.on_host("touch ../shared/later; rm .envrc .mcp.json .git/hooks");
-    widen(&mut wire, json!({ "write": ["../shared"] }));
-    wire.output("touch ../shared/new");
+    world.on_host("touch ../targets/later; rm .envrc .mcp.json .git/hooks");
+    widen(&mut wire, json!({ "write": ["../targets"] }));
+    wire.output("touch ../targets/new");
     for name in ["envrc", "later", "hooks/pre-commit"] {
-        fails(&mut wire, &format!("touch ../shared/{name}"), "Read-only file system");
+        fails(&mut wire, &format!("touch ../targets/{name}"), "Read-only file system");
     }
 }
 

@@ -13,7 +13,7 @@ in_every_mode!(
     another_projects_command_cannot_widen_what_the_path_shows,
     a_path_that_is_missing_can_be_optional,
     files_that_settings_name_come_without_secrets,
-    a_link_that_leads_out_of_a_granted_home_breaks_and_shows_nothing
+    covered_links_in_a_granted_home_do_not_break_git_or_come_into_sight
 );
 
 fn run_with(world: &World, variables: &str, flags: &str, script: &str) -> Finished {
@@ -121,7 +121,7 @@ fn a_path_that_is_missing_can_be_optional(mode: Mode) {
     assert!(!world.workspace.join(".claude/in-copy").exists());
 }
 
-fn a_link_that_leads_out_of_a_granted_home_breaks_and_shows_nothing(mode: Mode) {
+fn covered_links_in_a_granted_home_do_not_break_git_or_come_into_sight(mode: Mode) {
     let world = world_with_disk(mode);
     world.write("disk/gitconfig", "[user]\nname = Ada\n");
     world.write("home/.ssh/known_hosts", "");

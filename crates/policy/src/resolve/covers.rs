@@ -149,6 +149,7 @@ impl<'a> Resolver<'a> {
     /// whether or not anything is there, so it tells them nothing about the host.
     fn pin_links(&mut self, links: &[Link], kind: CoverKind) {
         for Link { at, .. } in links {
+            // In a copy-on-write workspace the link can be replaced, and the review of the changes flags that.
             let is_reviewed = kind == CoverKind::DefaultProtect && self.is_in_copy(at);
             let view = &mut self.resolved.view;
             if view.has_writable_parent(at) && !is_reviewed && !view.pinned_links.contains(at) {

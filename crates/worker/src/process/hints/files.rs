@@ -73,7 +73,7 @@ pub fn about_file(rules: &Rules, cwd: &Path, word: &str, complaint: Complaint) -
     }
 }
 
-/// No grant of what such a link leads to frees the link.
+/// For a pinned link that a command tried to remove or replace. No flag is offered, since no grant allows that.
 fn pinned_link(rules: &Rules, cwd: &Path, written: &Path) -> Option<Denial> {
     let link = policy::locate(written.parent()?, cwd).join(written.file_name()?);
     let hint = "filesystem.protect or filesystem.hide names a path through this link; change the link on the host";
