@@ -31,6 +31,8 @@ pub enum ToSupervisor {
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub enum Child {
     Launcher(NetworkKind),
+    /// A launcher for a sandbox that nobody has asked for yet. A [`Claim`](crate::claim::Claim) comes after its channel.
+    Spare(NetworkKind),
     /// With the sandbox that it is charged to.
     Helper(HelperKind, Option<ChildId>),
     /// With the sandbox that it mounts in.
@@ -91,4 +93,7 @@ pub struct Settings {
     pub state_dir: PathBuf,
     pub idle: Duration,
     pub sandboxes: usize,
+    /// How many sandboxes to keep ready, and for how long.
+    pub ready_sandboxes: usize,
+    pub ready_for: Duration,
 }

@@ -4,6 +4,7 @@
 //! It trusts no plan and no message from a worker, and it starts no thread.
 
 pub mod cgroup;
+pub mod claim;
 pub mod confine;
 pub mod control;
 pub mod helper;

@@ -19,6 +19,12 @@ const RESERVED_ID: u32 = 65530;
 const NOBODY: u32 = 65534;
 const SANDBOXES_PER_USER: usize = 2048;
 
+/// A ready sandbox takes under a MiB. Most people use fewer workspaces and profiles than this within that time.
+const READY_SANDBOXES: usize = 8;
+const READY_FOR: Duration = Duration::from_secs(600);
+const MOST_READY_SANDBOXES: usize = 256;
+const LONGEST_READY: Duration = Duration::from_secs(24 * 3600);
+
 /// How long a worker with no sandbox and no client stays, for the sake of its registry.
 const WORKER_IDLE: Duration = Duration::from_secs(3600);
 
@@ -63,6 +69,8 @@ struct File {
     state_dir: Option<PathBuf>,
     reserved_id: Option<u32>,
     allow_other_pid_namespaces: bool,
+    ready_sandboxes: Option<usize>,
+    ready_for: Option<String>,
     ceilings: Allowance,
     users: BTreeMap<String, Allowance>,
 }
@@ -87,6 +95,8 @@ pub struct Config {
     pub exit_when_idle: bool,
     pub exit_with_stdin: bool,
     pub worker_idle: Duration,
+    pub ready_sandboxes: usize,
+    pub ready_for: Duration,
     everyone: Allowance,
     users: BTreeMap<u32, Allowance>,
 }
@@ -115,6 +125,8 @@ impl Config {
             exit_when_idle: options.exit_when_idle.is_some(),
             exit_with_stdin: options.exit_with_stdin,
             worker_idle: options.exit_when_idle.unwrap_or(WORKER_IDLE),
+            ready_sandboxes: ready_sandboxes(file.ready_sandboxes.unwrap_or(READY_SANDBOXES))?,
+            ready_for: file.ready_for.map_or(Ok(READY_FOR), |text| ready_for(&text))?,
             everyone: file.ceilings,
             users: users.collect::<Result<_>>()?,
         })
@@ -137,6 +149,21 @@ impl Config {
 fn socket_mode(text: &str) -> Result<u32> {
     let mode = u32::from_str_radix(text.trim_start_matches("0o"), 8).ok().filter(|mode| *mode <= 0o777);
     mode.ok_or_else(|| Error::invalid(format!("the socket mode `{text}` is not octal; write it like 660")))
+}
+
+fn ready_sandboxes(count: usize) -> Result<usize> {
+    Some(count).filter(|count| *count <= MOST_READY_SANDBOXES).ok_or_else(|| {
+        Error::invalid(format!("`ready_sandboxes` of {count} is too many; it is at most {MOST_READY_SANDBOXES}"))
+    })
+}
+
+fn ready_for(text: &str) -> Result<Duration> {
+    humantime::parse_duration(text).ok().filter(|time| !time.is_zero() && *time <= LONGEST_READY).ok_or_else(|| {
+        Error::invalid(format!(
+            "`ready_for` of `{text}` is not a time above 0 and up to 24h; write it like 10m, or keep no sandbox \
+            ready with `ready_sandboxes = 0`"
+        ))
+    })
 }
 
 fn reserved_id(id: u32) -> Result<u32> {

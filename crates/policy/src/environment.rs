@@ -7,6 +7,7 @@ use sandboxd_protocol::spec::{Home, Spec};
 use sandboxd_protocol::{Error, Result, text};
 
 use crate::context::{Account, Context, UNLISTED};
+use crate::host_files;
 use crate::paths;
 use crate::profile::Profile;
 
@@ -24,13 +25,21 @@ pub struct CallerEnv {
 
 impl CallerEnv {
     pub fn new(spec: &Spec, context: &Context) -> Self {
-        let variables = spec.caller_env.clone().unwrap_or_else(|| context.default_env.clone());
+        let variables = variables(spec, context);
         let homes = variables.get("HOME").map(PathBuf::from).into_iter().chain(context.account.home.clone());
-        let usable =
-            |home: &PathBuf| !sandbox_core::plan::is_reserved(home) && home != Path::new("/run") && !home.is_file();
+        let usable = |home: &PathBuf| {
+            !sandbox_core::plan::is_reserved(home)
+                && home != Path::new("/run")
+                && !host_files::metadata(home).is_ok_and(|found| found.is_file())
+        };
         let home = homes.filter(|home| home.is_absolute()).map(|home| paths::resolve_existing_part(&home)).find(usable);
         let home = home.unwrap_or_else(|| Path::new("/home").join(UNLISTED));
         Self { variables, home, from_client: spec.caller_env.is_some() }
+    }
+
+    /// With all of the variables again, which `spec` had when this was made from it.
+    pub(crate) fn with_variables(&self, spec: &Spec, context: &Context) -> Self {
+        Self { variables: variables(spec, context), home: self.home.clone(), from_client: self.from_client }
     }
 
     pub fn config_dir(&self) -> PathBuf {
@@ -55,6 +64,10 @@ impl CallerEnv {
     }
 }
 
+fn variables(spec: &Spec, context: &Context) -> BTreeMap<String, String> {
+    spec.caller_env.as_ref().unwrap_or(&context.default_env).clone()
+}
+
 /// Refuses a variable that `execve` could not pass on as it is.
 pub fn check_variable(name: &str, value: &str) -> Result<()> {
     let name_shown = text::shorten(name, 64);
@@ -74,7 +87,7 @@ pub fn for_commands(
     account: &Account,
     settings: &BTreeMap<String, String>,
 ) -> Result<BTreeMap<String, String>> {
-    let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
+    let shell = if host_files::exists(Path::new("/bin/bash")) { "/bin/bash" } else { "/bin/sh" };
     let home = caller.home.to_string_lossy();
     let basics = [("HOME", &*home), ("USER", &account.name), ("LOGNAME", &account.name), ("SHELL", shell)];
     let basics = basics.into_iter().chain([("PATH", SYSTEM_PATH), ("LANG", "C.UTF-8")]);
@@ -92,7 +105,8 @@ pub fn for_commands(
     if !caller.from_client && profile.get(|file| file.filesystem.home) != Some(Home::Empty) {
         let path = env.entry("PATH".to_owned()).or_default();
         let dirs = profile.list(|file| &file.env.path).filter_map(|dir| caller.expand(dir, Path::new("/")));
-        let missing = dirs.filter(|dir| !std::env::split_paths(path).any(|known| known == *dir) && dir.is_dir());
+        let missing =
+            dirs.filter(|dir| !std::env::split_paths(path).any(|known| known == *dir) && host_files::is_dir(dir));
         *path = missing.map(|dir| format!("{}:", dir.display())).chain([path.clone()]).collect();
     }
     env.extend(profile.built_in.env.set.clone().into_iter().chain(profile.own.env.set.clone()));

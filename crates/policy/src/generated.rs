@@ -4,10 +4,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use sandbox_core::plan::{HOSTNAME, MountKind, NAMESERVER, Privilege};
-use sandbox_core::text_file::read_text;
 use sandboxd_protocol::spec::NetworkMode;
 
 use crate::context::Account;
+use crate::host_files::{self, read_text};
 use crate::view::{Rule, View};
 use crate::{limits, paths};
 
@@ -37,7 +37,7 @@ pub fn files(view: &View, account: &Account, network: NetworkMode, privilege: Pr
     let place = |(path, content): (PathBuf, String)| {
         let path = paths::open(path.parent()?).ok()?.path.join(path.file_name()?);
         // Nothing can be mounted on a bind mount of a file that has since been removed, as a container may have.
-        let is_there = path.symlink_metadata().is_ok_and(|found| found.nlink() > 0 && !found.is_dir());
+        let is_there = host_files::symlink_metadata(&path).is_ok_and(|found| found.nlink() > 0 && !found.is_dir());
         (is_there && view.is_from_host(&path)).then(|| (path, MountKind::Replace(content.into_bytes().into())))
     };
     system.chain(for_ssh).filter_map(place).collect()
@@ -65,7 +65,7 @@ fn with_dns(config: &str) -> Option<String> {
 
 /// In a user namespace, root's files belong to nobody, and ssh refuses such an included file. A copy is the user's own.
 fn ssh_settings(view: &View) -> Vec<(PathBuf, String)> {
-    let entries = Path::new(SSH_CONFIG).read_dir().into_iter().flatten().flatten().take(limits::SSH_FILES);
+    let entries = host_files::entries(Path::new(SSH_CONFIG)).take(limits::SSH_FILES);
     let (mut waiting, mut files) = (Vec::from_iter(entries.map(|entry| entry.path())), Vec::new());
     waiting.sort();
     while let Some(path) = waiting.pop().filter(|_| files.len() < limits::SSH_FILES) {

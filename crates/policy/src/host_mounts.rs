@@ -1,5 +1,7 @@
 //! What the mount table tells about the host's filesystems, without touching any of them.
 
+#![allow(clippy::disallowed_methods)]
+
 use std::ffi::OsString;
 use std::fs::File;
 use std::os::unix::ffi::OsStringExt;
@@ -8,7 +10,8 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-const TABLE: &str = "/proc/self/mountinfo";
+/// Polling it for priority data tells of a change.
+pub const TABLE: &str = "/proc/self/mountinfo";
 
 /// How the names start of the filesystems that wait for a server.
 const REMOTE: [&str; 10] = ["nfs", "cifs", "smb", "fuse", "9p", "virtiofs", "ceph", "afs", "lustre", "autofs"];
@@ -24,7 +27,7 @@ pub fn changes() -> Option<u64> {
 }
 
 /// The mount points of the filesystems that can hang, but for those of the kernel's own directories.
-pub fn remote() -> Vec<PathBuf> {
+pub(crate) fn remote() -> Vec<PathBuf> {
     static KNOWN: Mutex<(Option<u64>, Vec<PathBuf>)> = Mutex::new((None, Vec::new()));
     let (now, mut known) = (changes(), KNOWN.lock().unwrap_or_else(PoisonError::into_inner));
     if now.is_none() || known.0 != now {

@@ -2,16 +2,19 @@
 //! own rights, and it blocks on the host's filesystems.
 //!
 //! [`profile`] merges the files, `resolve` holds their paths against the host, [`View`] is what was decided, and
-//! `layout` turns that into mounts.
+//! `layout` turns that into mounts. A [`Decision`] keeps the result for later sandboxes.
 
 mod context;
+mod decision;
 mod environment;
 mod explain;
 mod generated;
 pub mod git;
 mod granted;
 mod guard_check;
-mod host_mounts;
+mod host_files;
+pub mod host_mounts;
+mod inputs;
 mod layout;
 pub mod limits;
 mod mount_fingerprint;
@@ -32,10 +35,12 @@ pub mod widen;
 pub mod worktrees;
 
 pub use self::context::{Account, Context};
+pub use self::decision::Decision;
 pub use self::environment::{CallerEnv, check_variable};
 pub use self::explain::flag;
 pub use self::granted::GrantedFile;
 pub use self::guard_check::Guard;
+pub use self::inputs::Interest;
 pub use self::mount_fingerprint::MountFingerprint;
 pub use self::paths::{locate, open_for_output};
 pub use self::policy::{Mapping, Policy};

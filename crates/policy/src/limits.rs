@@ -82,3 +82,6 @@ pub const LEAST_CPUS: f64 = 0.01;
 
 /// The Landlock ABI from which a socket of the host's needs a writable grant.
 pub const SOCKET_ABI: u32 = 9;
+
+/// The paths, present or not, that one policy may depend on and still be kept. A usual one has about 300.
+pub const WATCHED_PATHS: usize = 4096;

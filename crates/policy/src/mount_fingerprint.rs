@@ -2,24 +2,29 @@
 //! started earlier has the mounts that a new one would get.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 use sandbox_core::plan::{Mount, MountKind};
+use sandboxd_storage::caches::Workspace;
 
-use crate::host_mounts;
+use crate::stored::STATE;
+use crate::{host_files, host_mounts};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct MountFingerprint {
     mount_changes: u64,
     /// The inode, its time of birth, and its owner, group and mode.
     files: Vec<(u64, (i64, u32), [u32; 3])>,
+    /// When the workspace's caches last changed. An overlay need not show a change to its lower layer.
+    caches_changed: Option<(i64, i64)>,
 }
 
 impl MountFingerprint {
     /// `None` if a file or the mount table cannot be inspected. `host_fds` are the descriptors of the mounts that come
     /// from the host.
-    pub(crate) fn of(mounts: &[Mount], host_fds: &[OwnedFd]) -> Option<Self> {
+    pub(crate) fn of(mounts: &[Mount], host_fds: &[OwnedFd], caches: Option<&Workspace>) -> Option<Self> {
         let mount_changes = host_mounts::changes()?;
         let is_cover = |mount: &&Mount| {
             use MountKind::{Hide, Pin, Protect, Redirect, Replace};
@@ -36,6 +41,13 @@ impl MountFingerprint {
             let time = if has_birth { file.stx_btime } else { file.stx_ctime };
             Some((file.stx_ino, (time.tv_sec, time.tv_nsec), [file.stx_uid, file.stx_gid, file.stx_mode.into()]))
         };
-        Some(Self { mount_changes, files: on_host.map(identify).collect::<Option<_>>()? })
+        let slot = caches.and_then(|caches| host_files::symlink_metadata(&caches.slot(Path::new(STATE))).ok());
+        let caches_changed = slot.map(|slot| (slot.ctime(), slot.ctime_nsec()));
+        Some(Self { mount_changes, caches_changed, files: on_host.map(identify).collect::<Option<_>>()? })
+    }
+
+    /// Whether nothing has been mounted or unmounted on the host since. It touches no filesystem.
+    pub fn fits_the_mount_table(&self) -> bool {
+        host_mounts::changes() == Some(self.mount_changes)
     }
 }

@@ -14,6 +14,7 @@ use sandbox_core::plan::{READ_DIR, WRITE_DIR};
 use sandbox_core::sys;
 use sandboxd_protocol::{Error, Result};
 
+use crate::inputs::{self, Interest};
 use crate::limits;
 use crate::view::View;
 
@@ -37,6 +38,13 @@ pub type FileId = (u64, i64, u32);
 impl Opened {
     pub fn kind(&self) -> Option<FileType> {
         rustix::fs::fstat(&self.fd).ok().map(|status| FileType::from_raw_mode(status.st_mode))
+    }
+
+    /// As [`sandbox_core::text_file::read_text`], of this very file.
+    #[allow(clippy::disallowed_methods)]
+    pub fn read_text(&self) -> io::Result<String> {
+        inputs::note(&self.path, Interest::Content);
+        sandbox_core::text_file::read_text(Path::new(&sys::fd_path(self.fd.as_fd())))
     }
 }
 
@@ -85,6 +93,7 @@ fn has_dot_dot(path: &Path) -> bool {
 
 /// Fails with `ELOOP` where it would have to follow a link.
 pub fn open_without_links(path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+    inputs::note(path, Interest::Attributes);
     rustix::fs::openat2(CWD, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
 }
 
@@ -105,6 +114,7 @@ pub fn open_dir(dir: &Path) -> rustix::io::Result<OwnedFd> {
 }
 
 pub fn file_id(path: &Path, how: ResolveFlags) -> rustix::io::Result<FileId> {
+    inputs::note(path, Interest::Attributes);
     let file = rustix::fs::openat2(CWD, path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty(), how)?;
     let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
     let found = rustix::fs::statx(file, "", flags, StatxFlags::INO | StatxFlags::BTIME)?;
@@ -132,9 +142,15 @@ pub fn read(place: OwnedFd, limit: usize) -> io::Result<Vec<u8>> {
     Ok(content)
 }
 
+/// As [`read`], of a file that is reached through no link.
+pub fn read_without_links(file: &Path, limit: usize) -> io::Result<Vec<u8>> {
+    inputs::note(file, Interest::Content);
+    read(open_without_links(file, OFlags::PATH)?, limit)
+}
+
 /// The one line of a regular file, reached through no link.
 pub fn read_line(file: &Path) -> Option<Vec<u8>> {
-    let line = read(open_without_links(file, OFlags::PATH).ok()?, libc::PATH_MAX as usize).ok()?;
+    let line = read_without_links(file, libc::PATH_MAX as usize).ok()?;
     Some(line.trim_ascii_end().to_vec()).filter(|line| !line.is_empty())
 }
 
@@ -146,6 +162,7 @@ pub fn kind(path: &Path) -> rustix::io::Result<FileType> {
 
 /// Links are left out.
 pub fn subdirectories(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    inputs::note(dir, Interest::Subdirectories);
     let entries = open_dir(dir).and_then(Dir::new).into_iter().flatten().map_while(Result::ok);
     let dir = dir.to_owned();
     entries.take(limits::WORKTREE_DIRECTORIES).filter_map(move |entry| {
@@ -207,7 +224,7 @@ fn follow(path: &Path, is_trusted: impl Fn(&Path) -> bool, links: &mut Vec<Link>
         } else if part != "." {
             resolved.push(part);
             if is_trusted(&resolved)
-                && let Ok(target) = resolved.read_link()
+                && let Ok(target) = read_link(&resolved)
             {
                 if links.len() == limits::LINKS {
                     return Err(Errno::LOOP.into());
@@ -219,6 +236,13 @@ fn follow(path: &Path, is_trusted: impl Fn(&Path) -> bool, links: &mut Vec<Link>
         }
     }
     Ok(resolved)
+}
+
+/// Only the last part of `path` may be a link.
+#[allow(clippy::disallowed_methods)]
+pub fn read_link(path: &Path) -> io::Result<PathBuf> {
+    inputs::note(path, Interest::Attributes);
+    path.read_link()
 }
 
 /// The path that a command in `cwd` means by `written`, with the host's links resolved as far as it exists.

@@ -8,7 +8,7 @@ use sandbox_core::plan::{Identity, InsidePath, Limit, Limits, Plan, SSH_AGENT};
 use sandboxd_protocol::spec::{Need, Network, NetworkMode, ProfileFile, Spec};
 use sandboxd_protocol::values::Size;
 use sandboxd_protocol::{Error, Result};
-use sandboxd_storage::caches::Caches;
+use sandboxd_storage::caches::{Caches, Workspace};
 
 use crate::context::{Account, Context};
 use crate::environment::{self, CallerEnv};
@@ -25,7 +25,8 @@ use crate::settled::{NamedGrant, Settled};
 use crate::stored::{CacheWrites, NamedHome};
 use crate::trust_store::TrustStore;
 use crate::view::View;
-use crate::{generated, layout, limits, resolve, ssh_agent};
+use crate::widen::Paths;
+use crate::{generated, inputs, layout, limits, resolve, ssh_agent};
 
 /// Whether root's grants are to be ID-mapped.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -36,38 +37,41 @@ pub enum Mapping {
 }
 
 /// All that a worker needs to launch a sandbox and to run commands in it.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Policy {
-    pub profile: Profile,
-    pub view: View,
-    pub plan: Plan,
+    pub profile: Arc<Profile>,
+    pub view: Arc<View>,
+    /// For widening.
+    pub paths: Arc<Paths>,
+    pub plan: Arc<Plan>,
     /// From [`Profile::network`].
     pub network_rules: Network,
     /// The plan's descriptors, but for those of a named home and of a copy's changes.
-    pub sources: Vec<OwnedFd>,
-    /// Identifies the mounted host files, so that a started sandbox can be reused. A sandbox with a copy or a
-    /// named home has none, since it is never made ahead.
+    pub sources: Vec<Arc<OwnedFd>>,
+    /// Identifies the mounted host files, to tell whether a sandbox that was made ahead fits. A sandbox with a copy
+    /// or a named home has none, since it is never made ahead.
     pub fingerprint: Option<MountFingerprint>,
     /// The variables that commands start with.
-    pub env: BTreeMap<String, String>,
+    pub env: Arc<BTreeMap<String, String>>,
     /// The names of the caller's variables that went into `env`.
-    inherited: BTreeSet<String>,
+    pub(crate) inherited: Arc<BTreeSet<String>>,
     /// Without the values of `secrets`.
-    pub caller_env: CallerEnv,
+    pub caller_env: Arc<CallerEnv>,
     pub secrets: Secrets,
     /// If it has a secret.
     pub trust_store: Option<Arc<TrustStore>>,
     /// The socket of the caller's agent, if the sandbox is to use that.
-    pub ssh_agent: Option<Result<OwnedFd>>,
+    pub ssh_agent: Option<Result<Arc<OwnedFd>>>,
     pub guards: Vec<Guard>,
     pub granted: Vec<GrantedFile>,
     /// Those of `env` that hold the user's settings, without their secrets.
-    pub settings_env: BTreeMap<String, String>,
+    pub settings_env: Arc<BTreeMap<String, String>>,
     /// About files of the caller's that were passed over.
     pub warnings: Vec<String>,
     /// Keeps the caches that are mounted from being pruned.
-    pub caches: Option<Caches>,
-    pub cache_writes: Option<CacheWrites>,
+    pub caches: Option<Arc<Caches>>,
+    pub(crate) cache_owner: Option<Workspace>,
+    pub cache_writes: Option<Arc<CacheWrites>>,
     pub named_home: Option<NamedHome>,
     pub strays: StrayFiles,
     /// If commands can change the workspace's repository.
@@ -76,8 +80,6 @@ pub struct Policy {
     pub commit_log: Option<CommitLog>,
     /// Warnings about added grants that are not as they were.
     pub left_out: Vec<String>,
-    pub(crate) settled: Settled,
-    pub(crate) secret_sources: Vec<Source>,
 }
 
 impl Policy {
@@ -123,10 +125,13 @@ impl Policy {
         secrets.put_placeholders(&mut env, &profile)?;
         secrets.remove_from(&mut caller_env.variables);
         let is_stored = |(name, value): &(&String, &String)| env.get(*name) == Some(*value);
-        let inherited = caller_env.variables.iter().filter(is_stored).map(|(name, _)| name.clone()).collect();
+        let inherited = caller_env.variables.iter().filter(is_stored).map(|(name, _)| name.clone());
+        let inherited = Arc::new(inherited.collect());
         let has_secrets = !secrets.values.0.is_empty();
         let trust_store = has_secrets.then(|| TrustStore::new(&view, &mut env, &mut files)).transpose()?;
-        let ssh_agent = profile.has_ssh_agent().then(|| ssh_agent::open(&caller_env, &view));
+        let ssh_agent = profile.has_ssh_agent().then(|| ssh_agent::open(&caller_env, &view).map(Arc::new));
+        // A policy that is kept holds no descriptor.
+        ssh_agent.iter().for_each(|_| inputs::give_up());
         env.extend(ssh_agent.iter().map(|_| (ssh_agent::VARIABLE.to_owned(), SSH_AGENT.to_owned())));
         let named_home = NamedHome::of(&profile, &view, &mut files);
         let granted = granted::list(&view, &sources.host);
@@ -145,32 +150,36 @@ impl Policy {
         };
         plan.check(&context.caller, sources.len() + usize::from(plan.has_copy()) + usize::from(named_home.is_some()))?;
         let can_be_reused = !plan.has_copy() && named_home.is_none();
+        let view = Arc::new(view);
+        let cache_writes = cache_owner.clone().and_then(|it| CacheWrites::of(it, &profile, &caller_env, &view, &plan));
         Ok(Self {
-            env,
+            paths: Arc::new(Paths::new(view.clone(), &plan, &profile, settled, secret_sources)),
+            env: env.into(),
             inherited,
             trust_store,
             ssh_agent,
-            settings_env: variables,
-            fingerprint: can_be_reused.then(|| MountFingerprint::of(&plan.mounts, &sources)).flatten(),
+            settings_env: variables.into(),
+            fingerprint: can_be_reused
+                .then(|| MountFingerprint::of(&plan.mounts, &sources, cache_owner.as_ref()))
+                .flatten(),
             guards: guard_check::list(&view, &repository, &profile, &caller_env),
             granted,
             warnings: [profile.warnings.clone(), warnings, secrets.warnings().collect()].concat(),
             secrets,
-            caches,
-            cache_writes: cache_owner.and_then(|it| CacheWrites::of(it, &profile, &caller_env, &view, &plan)),
+            caches: caches.map(Arc::new),
+            cache_owner,
+            cache_writes: cache_writes.map(Arc::new),
             named_home,
             strays: StrayFiles::new(&view, &plan),
             commit_log: repository.git_dir.as_deref().filter(|_| drops_signing).map(CommitLog::new),
             repository: (!view.git_dirs.is_empty()).then(|| Watch::new(repository, config_copies)),
             left_out,
-            settled,
-            secret_sources,
             view,
-            profile,
-            plan,
+            profile: profile.into(),
+            plan: plan.into(),
             network_rules,
-            sources,
-            caller_env,
+            sources: sources.into_iter().map(Arc::new).collect(),
+            caller_env: caller_env.into(),
         })
     }
 
@@ -201,6 +210,8 @@ fn identity(spec: &Spec, context: &Context, mapping: Mapping) -> Result<(Identit
     match (context.caller.uid, spec.user, mapping) {
         (0, Some(0 | u32::MAX), _) => Err(Error::denied("no command runs as uid 0; name another user, or none")),
         (0, Some(uid), _) => {
+            // The name service may ask a server.
+            inputs::give_up();
             let account = Account::of(uid, None);
             let gid = if account.gid == 0 { uid } else { account.gid };
             Ok((Identity::User { uid, gid }, Account { gid, ..account }))

@@ -151,7 +151,7 @@ impl Profile {
 
 #[cfg(test)]
 mod tests {
-    use sandbox_core::text_file::read_text;
+    use crate::host_files::read_text;
     use sandboxd_protocol::spec::{Home, WorkspaceAccess};
     use sandboxd_protocol::values::Size;
 

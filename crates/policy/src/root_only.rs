@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
+use crate::host_files;
 use crate::view::View;
 
 /// Searched for each sandbox. The other system directories are large, and are searched once.
@@ -29,7 +30,7 @@ pub fn find(view: &View) -> Vec<PathBuf> {
 fn search(top: &Path) -> Vec<PathBuf> {
     let (mut found, mut pending) = (Vec::new(), vec![top.to_owned()]);
     while let Some(dir) = pending.pop() {
-        for entry in dir.read_dir().into_iter().flatten().flatten() {
+        for entry in host_files::entries(&dir) {
             let Ok(metadata) = entry.metadata() else { continue };
             let for_everyone = if metadata.is_dir() { 0o005 } else { 0o004 };
             if metadata.mode() & for_everyone != for_everyone && (metadata.uid() == 0 || metadata.gid() == 0) {

@@ -7,6 +7,7 @@ use std::ffi::OsStr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::fs::{Dir, OFlags};
 use sandbox_core::plan::{MountKind, Plan, UPPER};
@@ -17,10 +18,10 @@ use crate::{limits, paths};
 
 /// Finds files that were written where their author will look for them on the host, in vain: beside the workspace, and
 /// in the home directory. Those whose names start with a dot are taken for a program's own.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct StrayFiles {
     /// Each directory that is looked at, with its place on the tmpfs.
-    dirs: Vec<(PathBuf, PathBuf)>,
+    dirs: Arc<[(PathBuf, PathBuf)]>,
     /// What the daemon put there, and what has been reported.
     known: BTreeSet<PathBuf>,
     /// The words with `../` in them of the last command that had any.
@@ -77,7 +78,7 @@ impl StrayFiles {
     /// A warning about those that are new.
     pub fn check(&mut self, scratch: BorrowedFd<'_>) -> Option<String> {
         let mut found = Vec::new();
-        for (dir, place) in &self.dirs {
+        for (dir, place) in &*self.dirs {
             let is_temporary = TEMPORARY.iter().any(|it| dir == Path::new(it));
             if is_temporary && self.mentions.is_empty() {
                 continue;

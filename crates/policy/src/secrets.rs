@@ -3,17 +3,16 @@
 use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use sandbox_core::plan::MountKind;
-use sandbox_core::sys;
-use sandbox_core::text_file::read_text;
 use sandboxd_protocol::secrets::{Secret, SecretValue, Source, WantedSecrets, placeholder};
 use sandboxd_protocol::{Error, ErrorKind, Result, text};
 
 use crate::environment::CallerEnv;
 use crate::git::ConfigCopy;
+use crate::host_files::{self, read_text};
+use crate::inputs;
 use crate::profile::Profile;
 use crate::view::{Cover, CoverKind, View};
 use crate::{limits, paths};
@@ -23,15 +22,15 @@ use crate::{limits, paths};
 pub struct SecretValues(pub BTreeMap<String, SecretValue>);
 
 /// A policy can be shown and explained without the values, so it is [`Self::require`] that fails for a missing one.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Secrets {
     /// All that the profile has, also the optional ones that have no value.
     pub declared: BTreeMap<String, Secret>,
     pub values: SecretValues,
-    wanted: BTreeMap<String, Source>,
+    pub(crate) wanted: BTreeMap<String, Source>,
     /// For the commands among those.
-    path: String,
-    problem: Option<Error>,
+    pub(crate) path: String,
+    pub(crate) problem: Option<Error>,
 }
 
 impl Secrets {
@@ -64,6 +63,7 @@ impl Secrets {
                     continue;
                 }
                 (None, None, None) => {
+                    inputs::give_up();
                     let command = checked_command(name, locate(&secret.from_command, &safe_dirs, caller, view), view)?;
                     secrets.wanted.insert(name.clone(), Source::FromCommand(command));
                     secrets.path = safe_dirs.join(":");
@@ -262,7 +262,10 @@ pub(crate) fn locate(command: &[String], dirs: &[&str], caller: &CallerEnv, view
     if let Some(program) = command.first_mut() {
         let found = match program.contains('/') {
             true => caller.expand(program, &view.workspace),
-            false => dirs.iter().map(|dir| Path::new(dir).join(&program)).find(|path| path.symlink_metadata().is_ok()),
+            false => dirs
+                .iter()
+                .map(|dir| Path::new(dir).join(&program))
+                .find(|path| host_files::symlink_metadata(path).is_ok()),
         };
         found.into_iter().for_each(|path| *program = path.to_string_lossy().into_owned());
     }
@@ -297,9 +300,11 @@ fn is_out_of_reach(path: &Path, view: &View) -> bool {
 }
 
 fn read_file(name: &str, secret: &Secret, file: &str, caller: &CallerEnv, view: &View) -> Result<String> {
+    // A policy that is kept holds no value, and is applied without reading a file.
+    inputs::give_up();
     let read = || {
         let path = caller.expand(file, &view.workspace).ok_or(io::ErrorKind::NotFound)?;
-        read_text(Path::new(&sys::fd_path(paths::open_trusted(view, &path)?.fd.as_fd())))
+        paths::open_trusted(view, &path)?.read_text()
     };
     match read() {
         Ok(text) => Ok(text.trim().to_owned()),

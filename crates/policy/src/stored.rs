@@ -20,7 +20,7 @@ use crate::{paths, scratch};
 pub const STATE: &str = ".";
 
 /// Where a sandbox's writes to its caches go, and what may be kept of them.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct CacheWrites {
     workspace: Workspace,
     written: Vec<Written>,

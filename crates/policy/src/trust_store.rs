@@ -16,11 +16,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rustix::fs::{FileType, Mode, OFlags};
 use sandbox_core::plan::{InsidePath, MountKind, SHARED_DIR};
-use sandbox_core::text_file::read_text;
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 
 use self::java::JavaStore;
+use crate::host_files::{self, read_text};
+use crate::inputs::{self, Interest};
 use crate::paths;
 use crate::view::{Rule, View};
 
@@ -144,7 +145,8 @@ impl TrustStore {
 
 impl Source {
     fn at(path: PathBuf) -> Option<Self> {
-        let file = path.symlink_metadata().ok()?;
+        inputs::note(&path, Interest::Content);
+        let file = host_files::symlink_metadata(&path).ok()?;
         Some(Self(path, (file.ino(), file.len(), file.ctime(), file.ctime_nsec())))
     }
 }

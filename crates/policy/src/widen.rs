@@ -24,7 +24,6 @@ use crate::granted::{self, GrantedFile};
 use crate::guard_check::{self, Guard};
 use crate::layout;
 use crate::paths::{self, Opened};
-use crate::policy::Policy;
 use crate::profile::Profile;
 use crate::resolve::{self, Resolved};
 use crate::secret_sources::Source;
@@ -74,8 +73,13 @@ struct Asked {
 }
 
 impl Paths {
-    pub fn new(policy: &Policy) -> Self {
-        let view = Arc::new(policy.view.clone());
+    pub(crate) fn new(
+        view: Arc<View>,
+        plan: &Plan,
+        profile: &Profile,
+        settled: Settled,
+        secret_sources: Vec<Source>,
+    ) -> Self {
         let is_generated = |Mount { at, kind }: &&Mount| match kind {
             MountKind::Replace(_) => {
                 !view.covers.iter().any(|it| it.kind == CoverKind::Filtered && it.path == at.as_path())
@@ -83,16 +87,16 @@ impl Paths {
             MountKind::Redirect(target) => target.as_path().starts_with(SHARED_DIR),
             _ => false,
         };
-        let mounts = policy.plan.mounts.iter().filter(is_generated).cloned().collect();
-        let plan = Plan { mounts, workspace: policy.plan.workspace.clone(), ..policy.plan };
-        let mut profile = policy.profile.clone();
+        let mounts = plan.mounts.iter().filter(is_generated).cloned().collect();
+        let plan = Plan { mounts, workspace: plan.workspace.clone(), ..*plan };
+        let mut profile = profile.clone();
         (profile.own.filesystem.read, profile.own.filesystem.write) = Default::default();
         Self {
             landlock: Landlock::new(view.clone()),
             view,
             profile,
-            settled: policy.settled.clone(),
-            secret_sources: policy.secret_sources.clone(),
+            settled,
+            secret_sources,
             plan,
             added_mounts: 0,
             is_in_doubt: false,

@@ -24,7 +24,7 @@ use crate::view::{Rule, View};
 /// The files whose coming or going can change the result of a search. Any new directory can too.
 pub const FILES: [&str; 4] = ["HEAD", "gitdir", "commondir", "locked"];
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Worktrees {
     /// Worktrees that git in the sandbox would take for deleted, and where a placeholder can be made.
     pub unseen: BTreeSet<InsidePath>,

@@ -42,6 +42,11 @@ impl Workspace {
         let hash = hash.chain_update(path.as_os_str().as_encoded_bytes()).finalize();
         Self { name: path.to_string_lossy().into(), key: format!("{hash:.32x}") }
     }
+
+    /// Where its caches are, if it has any.
+    pub fn slot(&self, state: &Path) -> PathBuf {
+        state.join(CACHES).join(&self.key)
+    }
 }
 
 /// One workspace's caches. They are not pruned while this exists.
@@ -67,12 +72,23 @@ struct Meta {
 impl Caches {
     /// Notes that they are in use. `None` if the workspace has none, or they cannot be read.
     pub fn open(state: &Path, workspace: &Workspace) -> Option<Self> {
-        let slot = Slot::open(state.join(CACHES).join(&workspace.key)).ok()??;
+        let slot = Slot::open(workspace.slot(state)).ok()??;
         let (true, Record::Found(Meta { watched, .. })) = (slot.start_using().ok()?, slot.load().ok()?) else {
             return None;
         };
         slot.touch();
         Some(Self { slot, watched })
+    }
+
+    /// Only keeps them from being pruned, for a caller that knows of any change to them. It waits for no lock.
+    pub fn hold(state: &Path, workspace: &Workspace) -> Option<Self> {
+        let slot = Slot::open(workspace.slot(state)).ok()??;
+        slot.try_to_use().ok()?.then(|| Self { slot, watched: WatchedCaches::new() })
+    }
+
+    /// The files and directories in the host's cache `at` whose change times [`Self::dir_over`] looks at.
+    pub fn compared(&self, at: &Path) -> impl Iterator<Item = PathBuf> {
+        self.watched.get(&*at.to_string_lossy()).into_iter().flat_map(Watched::paths).map(move |path| at.join(path))
     }
 
     /// The directory that holds what is kept for the sandbox's path `at`, if anything is. An `O_PATH` descriptor.
@@ -109,6 +125,11 @@ impl Drop for Caches {
     }
 }
 
+/// As [`Caches::dir`], without keeping them from being pruned.
+pub fn kept_for(state: &Path, workspace: &Workspace, at: &Path) -> Option<OwnedFd> {
+    kept_dir(&Slot::open(workspace.slot(state)).ok()??, at)
+}
+
 /// Adds what a sandbox wrote to its workspace's caches, which may then hold up to `room` bytes.
 ///
 /// If both do not fit, the old content makes way for the new, but only if no [`Caches`] of this workspace exists. So
@@ -117,7 +138,7 @@ pub fn keep(state: &Path, workspace: &Workspace, tmpfs: BorrowedFd<'_>, written:
     if room == 0 {
         return Ok(());
     }
-    let (before, mut watched) = (Slot::open(state.join(CACHES).join(&workspace.key)).step(KEEP)?, WatchedCaches::new());
+    let (before, mut watched) = (Slot::open(workspace.slot(state)).step(KEEP)?, WatchedCaches::new());
     let root = scan::scan(tmpfs, written, |Written { at, shows_host, .. }, upper, changes| {
         let kept = before.as_ref().and_then(|slot| kept_dir(slot, at));
         let more = shadows::trim(changes, upper, kept, shows_host.then(|| host_dir(at)).flatten());

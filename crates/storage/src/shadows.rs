@@ -37,6 +37,10 @@ impl Watched {
         self.files.iter().chain(&self.directories).all(is_unchanged)
     }
 
+    pub fn paths(&self) -> impl Iterator<Item = &String> {
+        self.files.keys().chain(self.directories.keys())
+    }
+
     /// An earlier time stays, since the trees have yet to be compared if it is out of date.
     pub fn add(&mut self, mut later: Self) {
         later.files.append(&mut self.files);

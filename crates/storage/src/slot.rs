@@ -100,6 +100,11 @@ impl Slot {
         self.is_in_place()
     }
 
+    /// As [`Self::start_using`], but also false if it is just being removed or cleared.
+    pub fn try_to_use(&self) -> io::Result<bool> {
+        Ok(flock(self, FlockOperation::NonBlockingLockShared)? && self.is_in_place()?)
+    }
+
     /// Runs `work`, which must be quick, while nobody can start to use the slot. `None` if somebody does already.
     pub fn if_unused<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<Option<T>> {
         let lock = beneath::directory(self, ".")?;

@@ -50,6 +50,12 @@ pub async fn run<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 's
     tokio::task::spawn_blocking(work).await.map_err(interrupted)?
 }
 
+/// As [`run`], for work that opens a sandbox's paths. It fails if that takes too long.
+pub async fn open_paths<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let late = |_| Error::busy("the sandbox's paths did not open in time; a granted filesystem may be hung");
+    tokio::time::timeout(limits::START_DEADLINE, run(work)).await.map_err(late)?
+}
+
 /// Runs work that only copies or encodes about `bytes` of memory: here if that is little, else on another thread.
 pub async fn if_large<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
     if bytes <= limits::STEP_BYTES { Ok(work()) } else { run(|| Ok(work())).await }

@@ -8,6 +8,7 @@
 mod audit;
 mod blocking;
 mod budget;
+mod cache_users;
 mod connection;
 mod deadline;
 mod events;

@@ -63,6 +63,9 @@ limits! {
     NETWORK_LOG_RATE = 5;
 }
 
+/// Policies that are kept get no further watch beyond this many, so that running sandboxes have the rest.
+pub const WATCHED_INPUTS: usize = WATCHED_DIRECTORIES / 2;
+
 /// The budget for output is this part of a sandbox's memory limit. It comes on top, since the worker holds it.
 pub const OUTPUT_SHARE: usize = 4;
 
@@ -84,8 +87,16 @@ pub const HOST_CHARACTERS: usize = 300;
 /// How long a terminal helper has for work that waits on no program, before it is killed.
 pub const HELPER_DEADLINE: Duration = Duration::from_secs(120);
 
-/// How long a launcher that was made ahead waits for its plan. After that, nothing of it is left.
-pub const SPARE_LAUNCHER_LIFE: Duration = Duration::from_secs(1);
+/// How long after a lone sandbox has ended the next one is made. Sooner, that would slow its client's exit, and could
+/// get in the way of what the caller does next, such as an unmount. Starts that are closer than this are not lone.
+pub const READY_DELAY: Duration = Duration::from_millis(100);
+
+/// How long after its start, if it has not ended by then.
+pub const LONG_READY_DELAY: Duration = Duration::from_secs(1);
+
+/// How long a sandbox whose policy is known to be current does without watching its repository itself. A short command
+/// is over by then. It is as long as the rest between two reads of inotify's queue.
+pub const UPKEEP_DELAY: Duration = Duration::from_millis(10);
 
 /// How long a launch or the start of a command may take. Only a hung filesystem takes this long.
 pub const START_DEADLINE: Duration = Duration::from_secs(30);

@@ -108,14 +108,14 @@ async fn serve(settings: Settings, channel: Channel<ToSupervisor, ToWorker>) -> 
 
 fn services(settings: Settings, supervisor: &Arc<Supervisor>) -> Services {
     let variables = std::env::vars_os().map(|(name, value)| (name.into_string(), value.into_string()));
-    let context = sandboxd_policy::Context {
+    let context = Arc::new(sandboxd_policy::Context {
         account: Account::of(settings.caller.uid, Some(settings.caller.gid)),
         caller: settings.caller.clone(),
         privilege: settings.privilege,
         reserved_id: settings.reserved_id,
         daemon_paths: vec![settings.socket.clone(), settings.state_dir.clone()],
         default_env: variables.filter_map(|(name, value)| name.ok().zip(value.ok())).collect(),
-    };
+    });
     let events = Events::default();
     let subscribers = events.clone();
     let notify = move |ApprovalNotice { approval, answer }| {
@@ -127,7 +127,7 @@ fn services(settings: Settings, supervisor: &Arc<Supervisor>) -> Services {
         });
     };
     let gate = Arc::new(Gate::new(Path::new("."), settings.caller.uid, notify));
-    let launcher = Launcher::new(&settings, supervisor.clone(), gate.clone(), events.clone());
+    let launcher = Launcher::new(&settings, context.clone(), supervisor.clone(), gate.clone(), events.clone());
     let overlays = Overlays::new(settings.privilege, supervisor.clone());
     let sandboxes = Sandboxes::new(context, launcher, overlays, gate.clone(), events.clone());
     Services { settings, sandboxes, registry: Registry::new(events.clone()), gate, events }

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use sandbox_core::claim::Claim;
 use sandbox_core::control::{Child, ChildId, StartFailure, ToSupervisor, ToWorker};
 use sandboxd_ipc::AsyncChannel;
 use sandboxd_protocol::error::Context;
@@ -13,8 +14,8 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 type Outbox = mpsc::UnboundedSender<(ToSupervisor, Option<OwnedFd>)>;
 
-/// A child's channel, or why it was not started.
-type Started = Result<OwnedFd, StartFailure>;
+/// A child's channel and a spare's claim, or why it was not started.
+pub type Started = Result<(OwnedFd, Option<Claim>), StartFailure>;
 
 pub struct Supervisor {
     channel: Arc<AsyncChannel<ToSupervisor, ToWorker>>,
@@ -93,7 +94,7 @@ impl Supervisor {
             };
             match message {
                 ToWorker::Connection => return Ok(Some(fds.pop())),
-                ToWorker::Started(id, result) => self.started(id, result, fds.pop()),
+                ToWorker::Started(id, result) => self.started(id, result, fds),
                 ToWorker::Exited(id) => self.advance(id, Phase::Exited),
                 ToWorker::Gone(id) => self.advance(id, Phase::Gone),
                 ToWorker::Settings(_) => return Ok(None),
@@ -101,14 +102,16 @@ impl Supervisor {
         }
     }
 
-    fn started(&self, id: ChildId, result: Result<(), StartFailure>, channel: Option<OwnedFd>) {
+    fn started(&self, id: ChildId, result: Result<(), StartFailure>, fds: Vec<OwnedFd>) {
         if result.is_err() {
             self.advance(id, Phase::Gone);
         }
         let no_room =
             || Error::limit("the daemon ran out of descriptors; end some sandboxes or raise its RLIMIT_NOFILE");
         if let Some(awaited) = self.children.lock().awaited.remove(&id) {
-            let _ = awaited.send(result.and_then(|()| Ok(channel.ok_or_else(no_room)?)));
+            let mut fds = fds.into_iter();
+            let _ =
+                awaited.send(result.and_then(|()| Ok((fds.next().ok_or_else(no_room)?, fds.next().map(Claim::from)))));
         }
     }
 

@@ -8,11 +8,13 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal};
 use sandbox_core::cgroup::Cgroup;
+use sandbox_core::claim::Claim;
 use sandbox_core::control::{ChildId, HelperKind, StartFailure, ToWorker};
 use sandbox_core::helper::{Charge, Helper};
 use sandbox_core::launcher::{Host, Launcher, Remounter};
 use sandbox_core::limits;
 use sandbox_core::plan::NetworkKind;
+use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
 
 use super::workers::Worker;
@@ -42,6 +44,22 @@ struct Sandbox {
     uid: u32,
     /// Once init has ended: when to kill the helpers that are left.
     helpers_until: Option<Instant>,
+    standing: Standing,
+}
+
+enum Standing {
+    InUse,
+    /// It was started ahead, and its worker may have claimed it since.
+    Spare(Claim),
+    /// It was killed unused, and so no longer counts.
+    Evicted,
+}
+
+/// Why a launcher is started.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Now,
+    Spare,
 }
 
 struct Process {
@@ -71,31 +89,43 @@ impl Children {
         children
     }
 
-    /// Returns the worker's end of the launcher's channel.
+    /// Returns the worker's end of the launcher's channel, and then that of a spare's claim.
     pub fn start_launcher(
         &mut self,
         id: ChildId,
         worker: &Worker,
-        network: NetworkKind,
+        (network, purpose): (NetworkKind, Purpose),
         host: &Host,
         config: &Config,
-    ) -> Result<OwnedFd, StartFailure> {
+    ) -> Result<Vec<OwnedFd>, StartFailure> {
         let (owner, caller, own_map) = ((worker.pid, id), &worker.caller, worker.own_map.as_ref());
         let (most, ceilings) = config.ceilings(caller.uid);
-        if self.sandboxes.values().filter(|sandbox| sandbox.uid == caller.uid).count() >= most {
+        let counts = |sandbox: &&Sandbox| sandbox.uid == caller.uid && !matches!(sandbox.standing, Standing::Evicted);
+        if self.sandboxes.values().filter(counts).count() >= most
+            && !(purpose == Purpose::Now && self.evict_one(|sandbox| sandbox.uid == caller.uid))
+        {
             return Err(StartFailure::AtCeiling(Error::limit(format!(
                 "you have {most} sandboxes, which is this daemon's ceiling; remove one with `sbx rm`"
             ))));
         }
+        let claims = (purpose == Purpose::Spare).then(Claim::pair).transpose().step("make a spare's claim")?;
+        let (own_claim, workers_claim) = claims.unzip();
         let name = self.new_cgroup_name();
         let started = self.own_cgroup.create(&name).and_then(|cgroup| {
             let (ceilings, may_nest, cgroup) = (&ceilings, config.may_nest(caller.uid), &cgroup);
             Launcher { host, caller, own_map, ceilings, may_nest, network, cgroup, init: sandboxd_init::run }.start()
         });
         let (pid, channel) = started.inspect_err(|_| self.leftovers.push(Leftover::new(None, name.clone())))?;
-        self.sandboxes.insert(name.clone(), Sandbox { owner, uid: caller.uid, helpers_until: None });
+        let standing = own_claim.map_or(Standing::InUse, Standing::Spare);
+        self.sandboxes.insert(name.clone(), Sandbox { owner, uid: caller.uid, helpers_until: None, standing });
         self.processes.insert(pid, Process { owner, is_helper: false, cgroup: name });
-        Ok(channel.into())
+        Ok([channel.into()].into_iter().chain(workers_claim).collect())
+    }
+
+    /// Kills a spare that is `chosen` and that its worker has not claimed. Returns whether there was one.
+    fn evict_one(&mut self, chosen: impl Fn(&Sandbox) -> bool) -> bool {
+        let evicted = self.sandboxes.values_mut().filter(|sandbox| chosen(sandbox)).find_map(Sandbox::evict);
+        evicted.inspect(|evicted| self.kill(|owner| owner == *evicted)).is_some()
     }
 
     /// Returns the worker's end of the helper's channel. `sandbox` is one of the same worker's.
@@ -202,9 +232,11 @@ impl Children {
         self.leftovers.extract_if(.., is_done).filter_map(|leftover| leftover.owner).collect()
     }
 
-    /// Whether a launcher or a sandbox that is `chosen` still has its init.
-    pub fn any_running(&self, chosen: impl Fn(Owner) -> bool) -> bool {
-        self.processes.values().any(|process| !process.is_helper && chosen(process.owner))
+    /// Whether a launcher or a sandbox that is `chosen` still has its init, once the spares among them are killed.
+    pub fn any_in_use(&mut self, chosen: impl Fn(Owner) -> bool) -> bool {
+        while self.evict_one(|sandbox| chosen(sandbox.owner)) {}
+        let is_in_use = |name| self.sandboxes.get(name).is_some_and(|it| matches!(it.standing, Standing::InUse));
+        self.processes.values().any(|process| !process.is_helper && chosen(process.owner) && is_in_use(&process.cgroup))
     }
 
     pub fn has_leftovers(&self) -> bool {
@@ -230,6 +262,21 @@ impl Children {
 
 fn has_ended() -> Error {
     Error::not_found("the sandbox has ended; create another")
+}
+
+impl Sandbox {
+    /// Returns its owner if it was a spare, and can now never be used.
+    fn evict(&mut self) -> Option<Owner> {
+        let (standing, evicted) = match std::mem::replace(&mut self.standing, Standing::InUse) {
+            Standing::Spare(claim) => match claim.win() {
+                true => (Standing::Evicted, Some(self.owner)),
+                false => (Standing::InUse, None),
+            },
+            other => (other, None),
+        };
+        self.standing = standing;
+        evicted
+    }
 }
 
 impl Leftover {

@@ -1,6 +1,6 @@
 //! The supervisor's loop: it waits for clients, workers and signals, and acts on each in turn.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, Signal};
@@ -14,7 +14,7 @@ use sandbox_core::sys::{self, Untrusted};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result, rpc};
 
-use super::children::Children;
+use super::children::{Children, Purpose};
 use super::limits::RETRY;
 use super::socket::Listener;
 use super::state::State;
@@ -128,7 +128,7 @@ impl Supervisor {
             return;
         }
         // A running sandbox has no cover over a new socket, and only the check of its PID namespace keeps it out.
-        let restored = if self.config.allow_other_pid_namespaces && self.children.any_running(|_| true) {
+        let restored = if self.config.allow_other_pid_namespaces && self.children.any_in_use(|_| true) {
             Err(std::io::Error::other("it comes back only when no sandbox runs"))
         } else {
             self.listener.restore(self.host.alone, &self.config)
@@ -146,7 +146,7 @@ impl Supervisor {
 
     fn restore_state(&mut self) -> Result<()> {
         // A running sandbox would have no cover over the new directory.
-        if self.children.any_running(|_| true) {
+        if self.children.any_in_use(|_| true) {
             let path = self.state.path.display();
             return Err(Error::busy(format!(
                 "the state directory {path} was removed, and comes back when no sandbox runs"
@@ -171,7 +171,7 @@ impl Supervisor {
         if let Some(index) = self.workers.iter().position(|worker| worker.caller == caller && worker.is_serving()) {
             let worker = &mut self.workers[index];
             // One that has lost its directory is kept for the sake of its sandboxes, and tells its clients.
-            if self.state.holds(&caller, &worker.state_dir) || self.children.any_running(|(pid, _)| pid == worker.pid) {
+            if self.state.holds(&caller, &worker.state_dir) || self.children.any_in_use(|(pid, _)| pid == worker.pid) {
                 return worker.check_room().map(|()| index);
             }
             worker.let_go();
@@ -191,20 +191,20 @@ impl Supervisor {
         let worker = &mut self.workers[index];
         match worker.receive() {
             Some((ToSupervisor::Start(id, child), _)) => {
+                let alone = |channel: Result<OwnedFd>| Ok(vec![channel?]);
                 let started = match child {
-                    Child::Launcher(network) => {
+                    Child::Launcher(network) | Child::Spare(network) => {
+                        let purpose = if matches!(child, Child::Spare(_)) { Purpose::Spare } else { Purpose::Now };
                         worker.make_own_map(&self.host);
-                        self.children.start_launcher(id, worker, network, &self.host, &self.config)
+                        self.children.start_launcher(id, worker, (network, purpose), &self.host, &self.config)
                     }
                     Child::Helper(kind, sandbox) => {
-                        self.children.start_helper(id, worker, (kind, sandbox), &self.host).map_err(Into::into)
+                        alone(self.children.start_helper(id, worker, (kind, sandbox), &self.host))
                     }
-                    Child::Remounter(sandbox) => {
-                        self.children.start_remounter(id, worker, sandbox, &self.host).map_err(Into::into)
-                    }
+                    Child::Remounter(sandbox) => alone(self.children.start_remounter(id, worker, sandbox, &self.host)),
                 };
                 match started {
-                    Ok(channel) => worker.send(ToWorker::Started(id, Ok(())), vec![channel]),
+                    Ok(fds) => worker.send(ToWorker::Started(id, Ok(())), fds),
                     Err(failure) => worker.send(ToWorker::Started(id, Err(failure)), Vec::new()),
                 }
             }

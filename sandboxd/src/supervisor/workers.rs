@@ -68,6 +68,8 @@ impl Worker {
             state_dir: state.path.clone(),
             idle: config.worker_idle,
             sandboxes: config.ceilings(caller.uid).0,
+            ready_sandboxes: config.ready_sandboxes,
+            ready_for: config.ready_for,
         };
         let mut worker = Self {
             caller,

@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{AtFlags, Gid, Mode, OFlags, ResolveFlags, Uid};
@@ -18,6 +19,7 @@ use sandbox_core::sys;
 use sandboxd_protocol::text;
 use sandboxd_settings::repository::{Base, Merged, Unusable};
 
+use crate::host_files;
 use crate::limits;
 use crate::paths::{self, FileId, file_id};
 use crate::view::{GrantKind, View};
@@ -28,21 +30,23 @@ const LOCK: &str = "config.lock";
 /// How often a lock that git holds is tried.
 const RETRY: Duration = Duration::from_millis(5);
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct ConfigCopy {
     at: InsidePath,
     /// Where the copy is in the sandbox.
     pub(crate) target: InsidePath,
     /// Its directory, from the top of the scratch tmpfs.
     dir: String,
-    base: Base,
+    /// What both files held at the start.
+    first: Arc<[u8]>,
+    base: Arc<Base>,
     /// The host's file that the link was last mounted over.
     covered: Option<FileId>,
     /// Whether commands have had a moment in which they could reach the host's file.
     was_uncovered: bool,
     /// The host's file as it was when it was last searched for their changes.
-    searched: Base,
-    started: Instant,
+    searched: Arc<Base>,
+    first_write: Option<Instant>,
     /// How often the host's file has been written since then.
     writes: u64,
     /// The keys that stay in the sandbox, and those of them that have been named.
@@ -68,19 +72,19 @@ impl ConfigCopy {
     /// Also returns the content to start with. `None` unless `host` is a regular file that parses.
     pub(crate) fn new(host: &Path, number: usize) -> Option<(Self, Vec<u8>)> {
         let covered = Some(file_id(host, ResolveFlags::NO_SYMLINKS).ok()?);
-        let content =
-            paths::read(paths::open_without_links(host, OFlags::PATH).ok()?, limits::GIT_CONFIG_BYTES).ok()?;
+        let content = paths::read_without_links(host, limits::GIT_CONFIG_BYTES).ok()?;
         let target = InsidePath::new(Path::new(&format!("/run/git-config/{number}/{CONFIG}"))).ok()?;
         let (at, dir) = (InsidePath::new(host).ok()?, format!("{RUN_SOURCE}/git-config/{number}"));
-        let (base, (held, named, suspect)) = (Base::new(&content).ok()?, Default::default());
-        let (searched, started) = (base.clone(), Instant::now());
+        let (base, (held, named, suspect)) = (Arc::new(Base::new(&content).ok()?), Default::default());
+        let (searched, first) = (base.clone(), content.as_slice().into());
         Some((
             Self {
                 at,
                 target,
                 dir,
                 searched,
-                started,
+                first,
+                first_write: None,
                 writes: 0,
                 base,
                 covered,
@@ -100,7 +104,8 @@ impl ConfigCopy {
     pub fn uncovered(&self) -> Option<Uncovered> {
         let file = file_id(self.host(), ResolveFlags::NO_SYMLINKS).ok();
         (file != self.covered).then(|| {
-            let dir = self.host().with_file_name("").metadata().map_or((0, 0), |dir| (dir.dev(), dir.ino()));
+            let dir =
+                host_files::metadata(&self.host().with_file_name("")).map_or((0, 0), |dir| (dir.dev(), dir.ino()));
             Uncovered { file, redirect: Redirect { at: self.at.clone(), target: self.target.clone(), dir } }
         })
     }
@@ -117,6 +122,13 @@ impl ConfigCopy {
 
     pub(super) fn open_dir(&self, scratch: BorrowedFd<'_>) -> rustix::io::Result<OwnedFd> {
         paths::open_beneath(scratch, Path::new(&self.dir), OFlags::RDONLY | OFlags::DIRECTORY)
+    }
+
+    /// Whether the copy holds what it did at the start. This never waits, whatever commands have put there.
+    pub(super) fn is_untouched(&self, scratch: BorrowedFd<'_>) -> bool {
+        let (path, mut now) = (Path::new(&self.dir).join(CONFIG), vec![0; self.first.len() + 1]);
+        let file = paths::open_beneath(scratch, &path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY);
+        file.and_then(|file| rustix::io::pread(file, &mut now[..], 0)).is_ok_and(|count| now[..count] == *self.first)
     }
 
     /// Merges the two files. The error is a warning.
@@ -173,7 +185,7 @@ impl ConfigCopy {
         // This comes first, so that nothing which commands do to their copy can keep it from being done.
         if self.was_uncovered {
             let now = Base::new(&read(&host_dir).map_err(on_host)?).map_err(Unusable::Host)?;
-            let changed = std::mem::replace(&mut self.searched, now).harmful_changes(&self.searched, &is_safe);
+            let changed = std::mem::replace(&mut self.searched, now.into()).harmful_changes(&self.searched, &is_safe);
             self.suspect.extend(changed.into_iter().take(limits::SUSPECT_KEYS.saturating_sub(self.suspect.len())));
             if rustix::fs::statat(&host_dir, CONFIG, AtFlags::SYMLINK_NOFOLLOW).is_ok_and(|file| file.st_nlink > 1) {
                 return Err(Unusable::Host("it has another hard link".to_owned()));
@@ -188,7 +200,9 @@ impl ConfigCopy {
             if merged.copy.is_some() && copy_lock.is_none() {
                 copy_lock = Some(Lock::take(copy_dir.as_fd()).map_err(in_copy)?);
             } else if merged.host.is_some() && host_lock.is_none() {
-                if self.writes >= limits::GIT_CONFIG_WRITES + self.started.elapsed().as_secs() {
+                if self.writes
+                    >= limits::GIT_CONFIG_WRITES + self.first_write.get_or_insert_with(Instant::now).elapsed().as_secs()
+                {
                     return Err(Unusable::Copy("it changes too often".to_owned()));
                 }
                 self.writes += 1;
@@ -203,6 +217,7 @@ impl ConfigCopy {
         if self.was_uncovered {
             self.suspect.extend(&self.searched.harmful_changes(&base, &is_safe) - &written);
         }
+        let base = Arc::new(base);
         (self.searched, self.base, self.held) = (base.clone(), base, held);
         Ok(())
     }

@@ -11,13 +11,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::FileType;
-use sandbox_core::text_file::read_text;
 use sandboxd_layers::parse_gitfile;
 use sandboxd_settings::repository::Base;
 
 pub use self::config_copy::{ConfigCopy, Uncovered};
 pub use self::signing::CommitLog;
 pub use self::watch::{WATCHED_FILES, Watch};
+use crate::host_files::{self, read_text};
 use crate::limits;
 use crate::paths::{self, Link, is_dir, kind, read_line, subdirectories};
 use crate::view::View;
@@ -54,7 +54,7 @@ impl Repository {
                 found
             }
             Ok(FileType::Symlink) => {
-                let link = path.read_link().ok().map(|target| Link { at: path.clone(), target });
+                let link = paths::read_link(&path).ok().map(|target| Link { at: path.clone(), target });
                 Self { link, ..Self::at(workspace, &path) }
             }
             Err(_) if is_repository(workspace) => own(workspace.to_owned()),
@@ -64,7 +64,9 @@ impl Repository {
 
     /// A link to another worktree's `.git` file is not followed further, as that file would pass for this one's.
     fn at(workspace: &Path, git_dir: &Path) -> Self {
-        let Some(git_dir) = git_dir.canonicalize().ok().filter(|dir| is_dir(dir)) else { return Self::default() };
+        let Some(git_dir) = host_files::canonicalize(git_dir).ok().filter(|dir| is_dir(dir)) else {
+            return Self::default();
+        };
         let main = git_dir.parent().filter(|parent| parent.ends_with("worktrees")).and_then(Path::parent);
         let (common_dir, back, pointers) = match main.zip(read_line(&git_dir.join("gitdir"))) {
             Some((main, back)) => {
@@ -75,8 +77,8 @@ impl Repository {
         };
         // A command could have written both ends of a pointer that stays in the workspace, so it earns no grant.
         let is_verified = !git_dir.starts_with(workspace)
-            && back.is_some_and(|back| back.canonicalize().is_ok_and(|back| back == workspace))
-            && common_dir.join("objects").is_dir();
+            && back.is_some_and(|back| host_files::canonicalize(&back).is_ok_and(|back| back == workspace))
+            && host_files::is_dir(&common_dir.join("objects"));
         let common_dir = Some(common_dir.to_owned());
         let verified = common_dir.clone().filter(|_| is_verified);
         Self { git_dir: Some(git_dir), common_dir, verified, pointers, link: None }
@@ -118,7 +120,7 @@ impl Repository {
             let listed = read_text(&objects.join("info/alternates")).unwrap_or_default();
             for line in listed.lines().filter(|line| !line.starts_with('#')).take(limits::ALTERNATES) {
                 let written = paths::normalise(&objects.join(line));
-                if written.ends_with("objects") && written.join("pack").is_dir() {
+                if written.ends_with("objects") && host_files::is_dir(&written.join("pack")) {
                     parts.push(("--ro", written.clone()));
                     waiting.push(written);
                 }

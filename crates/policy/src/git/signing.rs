@@ -4,10 +4,12 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::fs::OFlags;
 use sandbox_core::plan::UPPER;
 
+use crate::inputs::{self, Interest};
 use crate::paths;
 
 /// How much of what was added to the log is read. The first commit is enough.
@@ -17,22 +19,29 @@ const EXAMINED_BYTES: usize = 64 << 10;
 const COMMITS: [&str; 5] = ["commit", "cherry-pick:", "revert:", "am:", "rebase (pick)"];
 
 /// The reflog of the workspace's `HEAD`.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct CommitLog {
     path: PathBuf,
     /// For a copy-on-write workspace: its layers, and the log's path in them.
-    in_copy: Option<(OwnedFd, PathBuf)>,
+    in_copy: Option<(Arc<OwnedFd>, PathBuf)>,
     seen: u64,
 }
 
 impl CommitLog {
+    /// Takes all that is in the log now as old. This blocks.
     pub(crate) fn new(git_dir: &Path) -> Self {
-        Self { path: git_dir.join("logs/HEAD"), in_copy: None, seen: 0 }
+        let path = git_dir.join("logs/HEAD");
+        inputs::note(&path, Interest::Content);
+        Self { path, in_copy: None, seen: 0 }.at_its_end()
     }
 
-    /// Takes all that is in the log now as old. This blocks.
-    pub fn start(mut self, workspace: &Path, layers: Option<OwnedFd>) -> Self {
-        self.in_copy = layers.zip(self.path.strip_prefix(workspace).ok().map(|below| Path::new(UPPER).join(below)));
+    /// The same for the log in a copy, whose changes are in `layers`. This blocks.
+    pub fn in_copy(mut self, workspace: &Path, layers: Arc<OwnedFd>) -> Self {
+        self.in_copy = self.path.strip_prefix(workspace).ok().map(|below| (layers, Path::new(UPPER).join(below)));
+        self.at_its_end()
+    }
+
+    fn at_its_end(mut self) -> Self {
         self.seen = self.open().and_then(|file| file.metadata().ok()).map_or(0, |found| found.len());
         self
     }

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::OFlags;
 use sandboxd_settings::repository::Base;
 
 use super::Repository;
@@ -15,7 +14,7 @@ use crate::{limits, paths};
 /// The files whose change calls for [`Watch::merge`]. So does any new directory.
 pub const WATCHED_FILES: [&str; 1] = ["config"];
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Watch {
     pub copies: Vec<ConfigCopy>,
     repository: Repository,
@@ -38,6 +37,11 @@ impl Watch {
         self.unguarded.retain(|dir| !view.git_dirs.contains(dir));
     }
 
+    /// Whether commands have left every copy as it was. This never waits.
+    pub fn is_untouched(&self, scratch: BorrowedFd<'_>) -> bool {
+        self.copies.iter().all(|copy| copy.is_untouched(scratch))
+    }
+
     /// Whether something of concern can change without an event.
     pub fn needs_polling(&self) -> bool {
         !self.unguarded.is_empty() || !self.problems.is_empty() || self.copies.iter().any(ConfigCopy::was_uncovered)
@@ -58,8 +62,8 @@ impl Watch {
 
 /// A warning, if a git directory has hooks or settings that a plain clone does not.
 fn executable_parts(git_dir: &Path) -> Option<String> {
-    let config = paths::open_without_links(&git_dir.join("config"), OFlags::PATH).ok();
-    let config = config.and_then(|file| Base::new(&paths::read(file, limits::GIT_CONFIG_BYTES).ok()?).ok());
+    let config = paths::read_without_links(&git_dir.join("config"), limits::GIT_CONFIG_BYTES).ok();
+    let config = config.and_then(|content| Base::new(&content).ok());
     let mut parts = config.map_or_else(|| ["config".to_owned()].into(), |config| config.unusual_keys());
     let has_hooks = match paths::open_dir(&git_dir.join("hooks")).and_then(rustix::fs::Dir::new) {
         Ok(entries) => entries.flatten().enumerate().any(|(index, entry)| {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use sandbox_core::text_file::{parse_toml, read_text};
+use sandbox_core::text_file::parse_toml;
 use sandboxd_protocol::approval::Approval;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::sandboxes::ProfileInfo;
@@ -13,6 +13,7 @@ use sandboxd_protocol::spec::{Network, ProfileFile};
 use sandboxd_protocol::{Error, Result, text};
 use serde::{Deserialize, Serialize};
 
+use crate::host_files;
 use crate::{limits, paths};
 
 /// A profile's files, each of which extends the next, and the built-in profile that the last one extends.
@@ -61,7 +62,7 @@ pub static BUILT_IN: LazyLock<BTreeMap<&str, ProfileFile>> = LazyLock::new(|| {
 
 impl File {
     pub fn read(path: PathBuf) -> Result<Self> {
-        let text = read_text(&path).step_with(|| format!("read the profile {}", path.display()))?;
+        let text = host_files::read_text(&path).step_with(|| format!("read the profile {}", path.display()))?;
         Ok(Self { path, text })
     }
 }
@@ -156,7 +157,7 @@ pub fn list(config_dir: &Path) -> Vec<ProfileInfo> {
     let built_in = |name: &str| info(name, "built-in".to_owned());
     let mut profiles = Vec::from_iter(BUILT_IN.keys().copied().filter(|name| !is_agent(name)).map(built_in));
     for dir in search_path(config_dir) {
-        let mut paths: Vec<_> = dir.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+        let mut paths: Vec<_> = host_files::entries(&dir).map(|entry| entry.path()).collect();
         paths.sort();
         for path in paths {
             let name = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".toml"));
@@ -187,7 +188,8 @@ fn search_path(config_dir: &Path) -> [PathBuf; 2] {
 /// `claude.toml` can extend `claude`.
 fn find(name: &str, chain: &[File], config_dir: &Path, workspace: Option<&Path>) -> Result<Option<PathBuf>> {
     let dirs = search_path(config_dir);
-    let counts = |path: &PathBuf| path.exists() && !(is_agent(name) && chain.iter().any(|file| file.path == *path));
+    let counts =
+        |path: &PathBuf| host_files::exists(path) && !(is_agent(name) && chain.iter().any(|file| file.path == *path));
     let Some(path) = dirs.iter().map(|dir| dir.join(format!("{name}.toml"))).find(counts) else {
         if is_agent(name) {
             return Ok(None);

@@ -10,6 +10,7 @@ use sandboxd_protocol::{Error, Result, text};
 use super::chain::{self, Chain, DEFAULT, File};
 use super::trust::Store;
 use super::{project, restrictions};
+use crate::host_files;
 
 pub struct Choice {
     pub name: String,
@@ -72,7 +73,7 @@ impl Choice {
 fn fallback(config_dir: &Path, workspace: Option<&Path>) -> Result<Choice> {
     let built_in = || Chain::named(DEFAULT, config_dir, workspace).map(|chain| Choice::new(DEFAULT.to_owned(), chain));
     let path = config_dir.join(chain::USER_DIR).join("default.toml");
-    if path.symlink_metadata().is_err() {
+    if host_files::symlink_metadata(&path).is_err() {
         return built_in();
     }
     let name = path.display().to_string();
@@ -89,7 +90,7 @@ fn fallback(config_dir: &Path, workspace: Option<&Path>) -> Result<Choice> {
 
 fn standing<'a>(workspace: &'a Path, config_dir: &Path) -> Result<Standing<'a>> {
     let (store, path) = (Store::in_state_directory(), workspace.join(PROJECT_FILE));
-    let is_there = path.symlink_metadata().is_ok();
+    let is_there = host_files::symlink_metadata(&path).is_ok();
     let trust = |top: &Path| format!("sbx trust --workspace {}", text::quote(&top.to_string_lossy()));
     // A command can make a directory the workspace of the next start, by putting a `.git` in it. So what is trusted
     // for a directory above counts too.

@@ -9,7 +9,6 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use sandbox_core::text_file::read_text;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::project::{PROJECT_FILE, Project, Revoked};
 use sandboxd_protocol::spec::ProfileFile;
@@ -18,6 +17,7 @@ use sandboxd_settings::{Caller, Source};
 
 use super::chain::{self, Chain, File};
 use super::trust::{self, Store};
+use crate::host_files;
 use crate::{limits, paths};
 
 const TEMPLATE: &str = include_str!("../../../../profiles/sbx.template.toml");
@@ -97,8 +97,9 @@ fn template(registries: &[String]) -> String {
 
 /// The hosts of the package registries that the caller's settings name, outside the workspace.
 fn registries(home: &Path, variables: &BTreeMap<String, String>, workspace: &Path) -> Vec<String> {
-    let read =
-        |path: &Path| Ok(Source { text: read_text(path)?, is_trusted: !chain::is_in_workspace(path, Some(workspace)) });
+    let read = |path: &Path| {
+        Ok(Source { text: host_files::read_text(path)?, is_trusted: !chain::is_in_workspace(path, Some(workspace)) })
+    };
     let settings = sandboxd_settings::read(&Caller {
         home,
         variables,
@@ -127,7 +128,7 @@ fn read(workspace: &Path, config_dir: &Path) -> Result<Chain> {
 /// A link is refused, since the path that sandboxes cannot write to is this one.
 fn read_first(workspace: &Path) -> Result<File> {
     let path = workspace.join(PROJECT_FILE);
-    match path.symlink_metadata() {
+    match host_files::symlink_metadata(&path) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Err(Error::not_found(format!(
             "there is no {}; `sbx init` writes one, and `sbx trust --revoke` forgets one that was trusted",
             path.display()

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::chain::{Chain, File};
+use crate::host_files;
 use crate::limits;
 
 const VERSION: u32 = 1;
@@ -70,7 +71,7 @@ impl Store {
             written
                 .and_then(|()| fs::rename(&draft, self.path(workspace)))
                 .inspect_err(|_| _ = fs::remove_file(&draft))?;
-            fs::File::open(&self.dir)?.sync_all()
+            fs::File::options().read(true).open(&self.dir)?.sync_all()
         };
         write().step_with(|| format!("store your trust for {}", workspace.display()))
     }
@@ -95,7 +96,7 @@ impl Store {
 
     /// A full store forgets the workspaces that are gone.
     fn make_room(&self) -> Result<()> {
-        let paths = || self.dir.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        let paths = || host_files::entries(&self.dir).map(|entry| entry.path());
         let is_full = || paths().count() >= limits::TRUSTED_WORKSPACES;
         if !is_full() {
             return Ok(());
@@ -128,7 +129,7 @@ pub fn digest(workspace: &Path, files: &[File]) -> String {
 }
 
 fn read(path: &Path) -> Result<Option<Stored>> {
-    let bytes = match fs::read(path) {
+    let bytes = match host_files::read(path) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
         read => read.step("open it")?,
     };
@@ -144,6 +145,7 @@ fn damaged(cause: &str) -> Error {
 }
 
 #[cfg(test)]
+#[allow(clippy::disallowed_methods)]
 mod tests {
     use super::*;
 

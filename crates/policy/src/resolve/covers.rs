@@ -9,6 +9,7 @@ use sandboxd_protocol::{Error, Result};
 
 use super::{Resolver, is_absent, refuse_reserved};
 use crate::context::Context;
+use crate::host_files;
 use crate::paths::{self, Link};
 use crate::view::{Cover, CoverKind, Grant, GrantKind, View};
 use crate::{root_only, ssh_agent};
@@ -161,7 +162,7 @@ impl<'a> Resolver<'a> {
     /// Whether a command could reach a path that the caller cannot, by changing the mode of the directory in its way.
     fn could_unlock(&self, path: &Path) -> bool {
         let path = paths::resolve_existing_part(path);
-        let barrier = path.ancestors().find_map(|dir| Some((dir, dir.metadata().ok()?)));
+        let barrier = path.ancestors().find_map(|dir| Some((dir, host_files::metadata(dir).ok()?)));
         barrier.is_some_and(|(dir, metadata)| {
             metadata.uid() == rustix::process::geteuid().as_raw()
                 && self.resolved.view.grant(dir).is_some_and(|grant| grant.kind.is_writable())

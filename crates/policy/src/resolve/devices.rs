@@ -10,6 +10,7 @@ use sandboxd_protocol::{Error, Result};
 
 use super::Resolver;
 use crate::paths::{self, Opened};
+use crate::{host_files, inputs};
 
 impl Resolver<'_> {
     pub(super) fn grant_devices(&mut self) -> Result<()> {
@@ -35,12 +36,14 @@ impl Resolver<'_> {
             return Err(is_misplaced());
         }
         let failed = |cause| Error::io(format!("grant the device {written}"), cause);
+        // A driver can put another device behind the same node.
+        inputs::give_up();
         let found = paths::open(&path).map_err(failed)?;
         if !can_be_device(&found.path) || !can_be_device(&paths::normalise(&path)) {
             return Err(is_misplaced());
         }
         let nodes = if found.kind() == Some(FileType::Directory) {
-            let entries = found.path.read_dir().map_err(failed)?.flatten().take(limits::GRANTS + 1);
+            let entries = host_files::read_dir(&found.path).map_err(failed)?.take(limits::GRANTS + 1);
             let nodes =
                 entries.filter_map(|entry| Some((path.join(entry.file_name()), paths::open(&entry.path()).ok()?)));
             nodes

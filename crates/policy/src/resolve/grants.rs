@@ -9,6 +9,7 @@ use sandboxd_protocol::spec::{Need, ProfileFile, WorkspaceAccess};
 use sandboxd_protocol::{Error, Result};
 
 use super::{PRIVATE_WORKSPACE, Resolved, Resolver, is_absent, refuse_reserved};
+use crate::host_files;
 use crate::paths::{self, Link, Opened};
 use crate::settled::NamedGrant;
 use crate::view::{GrantKind, TEMPORARY};
@@ -116,7 +117,7 @@ impl Resolver<'_> {
 
     /// The rootfs is the sandbox's own, so a grant of `/` becomes a grant of each top-level entry that is not private.
     fn grant_root(&mut self, kind: GrantKind) {
-        for entry in Path::new("/").read_dir().into_iter().flatten().flatten() {
+        for entry in host_files::entries(Path::new("/")) {
             if let Ok(found) = paths::open(&entry.path())
                 && refuse_reserved(&found.path).is_ok()
                 && !TEMPORARY.iter().any(|private| found.path == Path::new(private))

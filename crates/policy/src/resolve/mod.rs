@@ -24,6 +24,7 @@ use sandboxd_storage::caches::{Caches, Workspace};
 use crate::context::Context;
 use crate::environment::CallerEnv;
 use crate::git::{ConfigCopy, Repository};
+use crate::host_files;
 use crate::paths::{self, Link, Opened};
 use crate::profile::Profile;
 use crate::settled::Settled;
@@ -173,7 +174,7 @@ impl Resolver<'_> {
             _ => None,
         };
         let path = self.caller.expand(written, &self.resolved.view.workspace);
-        let is_pattern = written.contains(['*', '?']) && !path.as_ref().is_some_and(|path| path.exists());
+        let is_pattern = written.contains(['*', '?']) && !path.as_ref().is_some_and(|path| host_files::exists(path));
         match problem.or(is_pattern.then_some("is a pattern; name each file, or their directory")) {
             Some(problem) => {
                 Err(self.profile.blame(written, Error::invalid(format!("the path `{written}` {problem}"))))

@@ -8,6 +8,7 @@ use sandboxd_protocol::{Error, Result};
 
 use super::Resolver;
 use crate::git::{self, ConfigCopy};
+use crate::host_files;
 use crate::view::{Cover, CoverKind, GrantKind};
 use crate::{limits, paths};
 
@@ -35,7 +36,7 @@ impl Resolver<'_> {
     /// Anyone can make a shared directory such as `/tmp` look like a repository, and a home is more than one.
     fn is_bare_repository_of_own(&self, dir: &Path) -> bool {
         let view = &self.resolved.view;
-        let owners = dir.metadata().ok().zip(view.workspace.metadata().ok());
+        let owners = host_files::metadata(dir).ok().zip(host_files::metadata(&view.workspace).ok());
         git::is_repository(dir)
             && !view.home.starts_with(dir)
             && owners.is_some_and(|(dir, workspace)| dir.uid() == workspace.uid() && dir.mode() & 0o002 == 0)

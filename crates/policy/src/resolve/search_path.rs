@@ -9,6 +9,7 @@ use rustix::fs::FileType;
 
 use super::Resolver;
 use super::covers::Wanted;
+use crate::host_files;
 use crate::paths::{self, Link, Opened};
 use crate::view::{GrantKind, SECRETS_IN_HOME, TEMPORARY};
 use crate::{host_mounts, limits};
@@ -66,12 +67,10 @@ impl Search<'_, '_> {
             GrantKind::System => dir == Path::new(LOCAL_PROGRAMS),
             _ => false,
         });
-        for entry in
-            is_listed.then(|| dir.read_dir().ok()).flatten().into_iter().flatten().flatten().take(limits::PROGRAMS)
-        {
+        for entry in is_listed.then(|| host_files::entries(&dir)).into_iter().flatten().take(limits::PROGRAMS) {
             // A link to a neighbour needs nothing more than the neighbour does.
             if entry.file_type().is_ok_and(|kind| kind.is_symlink())
-                && entry.path().read_link().is_ok_and(|target| target.components().count() > 1)
+                && paths::read_link(&entry.path()).is_ok_and(|target| target.components().count() > 1)
             {
                 self.linked_program(&entry.path());
             }
@@ -133,7 +132,7 @@ impl Search<'_, '_> {
         } else if self.grants_left > 0 && !is_too_wide && resolver.has_room() {
             self.grants_left -= 1;
             // What is there for all users is shown as the system is, so root's commands get no more of it than they do.
-            let is_for_all = |path: &Path| path.metadata().is_ok_and(|it| it.mode() & 0o004 != 0);
+            let is_for_all = |path: &Path| host_files::metadata(path).is_ok_and(|it| it.mode() & 0o004 != 0);
             let path = found.path.clone();
             let is_system = !path.starts_with(&resolver.caller.home) && path.ancestors().all(is_for_all);
             resolver.grant(found, GrantKind::Toolchain);

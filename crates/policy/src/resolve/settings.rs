@@ -1,18 +1,16 @@
 //! Reads the user's settings through [`sandboxd_settings`], shows the files that they name, and places their copies.
 
 use std::io;
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::FileType;
 use sandbox_core::plan::MountKind;
-use sandbox_core::sys;
-use sandbox_core::text_file::read_text;
 use sandboxd_protocol::{Error, Result, text};
 use sandboxd_settings::{Caller, FilteredFile, Source, file_has_secret, secret_file_warning};
 
 use super::Resolver;
 use super::covers::Wanted;
+use crate::host_files;
 use crate::view::{Cover, CoverKind, Rule, SettingsCopy};
 use crate::{limits, paths};
 
@@ -82,7 +80,7 @@ impl Resolver<'_> {
             return;
         }
         let file = self.resolved.view.workspace.join(".opencode/.gitignore");
-        if matches!(self.resolved.view.rule(&file), Rule::Cover(_)) && !file.exists() {
+        if matches!(self.resolved.view.rule(&file), Rule::Cover(_)) && !host_files::exists(&file) {
             self.resolved.warnings.push(format!(
                 "OpenCode does not start without {}, and cannot write it in here; on the host, make that file with the \
                 lines `node_modules` and `.gitignore`",
@@ -98,7 +96,7 @@ impl Resolver<'_> {
             return Err(io::ErrorKind::NotFound.into());
         }
         let is_writable = view.grant(&found.path).is_some_and(|grant| grant.kind.is_writable());
-        let text = read_text(Path::new(&sys::fd_path(found.fd.as_fd())))?;
+        let text = found.read_text()?;
         Ok(Source { text, is_trusted: !is_writable && !found.path.starts_with(&view.workspace) })
     }
 
@@ -106,7 +104,7 @@ impl Resolver<'_> {
     fn hide_secrets(&mut self, top: &Path) -> Result<()> {
         let (mut waiting, mut left) = (vec![paths::resolve_existing_part(top)], limits::PROGRAMS);
         while let Some(dir) = waiting.pop() {
-            for entry in dir.read_dir().into_iter().flatten().flatten() {
+            for entry in host_files::entries(&dir) {
                 let Some(fewer) = left.checked_sub(1) else {
                     self.resolved.warnings.push(format!(
                         "{}: left out, since over {} entries are too many to check for secrets; --ro hands it over",
@@ -130,7 +128,7 @@ impl Resolver<'_> {
     }
 
     fn hide_if_secret(&mut self, file: &Path) -> Result<()> {
-        let text = read_text(file).unwrap_or_default();
+        let text = host_files::read_text(file).unwrap_or_default();
         let ending = file.file_name().and_then(|name| name.to_str()?.strip_prefix(".env"));
         let is_example = |ending: &str| [".example", ".sample", ".template"].contains(&ending);
         if ending.is_none_or(is_example) && !file_has_secret(&text) {

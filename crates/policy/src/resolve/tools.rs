@@ -8,9 +8,10 @@ use sandboxd_protocol::Result;
 use sandboxd_storage::caches::{Caches, Workspace};
 
 use super::{Resolver, refuse_reserved};
-use crate::paths;
+use crate::inputs::{self, Interest};
 use crate::stored::{self, STATE};
 use crate::view::GrantKind;
+use crate::{host_files, paths};
 
 /// A cache is never on the workspace's mount, so no hard link joins the two. uv would warn of that at each install.
 const COPY_FROM_CACHE: (&str, &str) = ("UV_LINK_MODE", "copy");
@@ -22,6 +23,8 @@ impl Resolver<'_> {
             && let Ok(id) = paths::file_id(path, ResolveFlags::empty())
         {
             let workspace = self.resolved.cache_owner.insert(Workspace::new(path, id));
+            // Each change to what is kept makes or replaces a name in there.
+            inputs::note(&workspace.slot(Path::new(STATE)), Interest::Entries);
             self.resolved.caches = Caches::open(Path::new(STATE), workspace);
         }
     }
@@ -62,7 +65,10 @@ impl Resolver<'_> {
                 break;
             }
             let kept = match self.resolved.sources.host.get(path) {
-                Some(host) => caches.dir_over(path, host.as_fd(), &paths),
+                Some(host) => {
+                    caches.compared(path).for_each(|file| inputs::note(&file, Interest::Content));
+                    caches.dir_over(path, host.as_fd(), &paths)
+                }
                 None => caches.dir(path),
             };
             self.resolved.sources.kept.extend(kept.map(|dir| (path.to_owned(), dir)));
@@ -97,7 +103,7 @@ impl Resolver<'_> {
         let around = self.resolved.view.grant(&path).map(|grant| grant.kind);
         let is_own = matches!(around, None | Some(GrantKind::Private));
         let hides_part_of_cache =
-            || (kind, around) == (GrantKind::PrivateCache, Some(GrantKind::Cache)) && path.is_dir();
+            || (kind, around) == (GrantKind::PrivateCache, Some(GrantKind::Cache)) && host_files::is_dir(&path);
         match found {
             Some(found) if !around.is_some_and(GrantKind::is_named) && self.has_room() => self.grant(found, kind),
             None if is_own || hides_part_of_cache() => {

@@ -14,6 +14,7 @@ use sandbox_core::launcher::private_rights;
 use sandbox_core::plan::{READ_DIR, WRITE_DIR};
 use sandboxd_protocol::{Error, Result};
 
+use crate::host_files;
 use crate::view::{CoverKind, Grant, GrantKind, TEMPORARY, View};
 use crate::{limits, paths};
 
@@ -289,6 +290,6 @@ fn is_socket(path: &Path) -> bool {
 }
 
 fn holds_socket(dir: &Path) -> bool {
-    let mut entries = dir.read_dir().into_iter().flatten().flatten().take(limits::PROGRAMS);
+    let mut entries = host_files::entries(dir).take(limits::PROGRAMS);
     entries.any(|entry| entry.file_type().is_ok_and(|kind| kind.is_socket()))
 }

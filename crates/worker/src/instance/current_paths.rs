@@ -10,7 +10,7 @@ pub struct CurrentPaths(Mutex<Arc<Paths>>);
 
 impl CurrentPaths {
     pub fn new(policy: &Policy) -> Self {
-        Self(Mutex::new(Arc::new(Paths::new(policy))))
+        Self(Mutex::new(policy.paths.clone()))
     }
 
     pub fn get(&self) -> Arc<Paths> {

@@ -43,7 +43,7 @@ impl<S: Serialize + Send + 'static, R: DeserializeOwned + 'static> Helper<S, R> 
     ) -> Result<Self> {
         let step = "start a helper process";
         let (process, started) = supervisor.start(Child::Helper(kind, sandbox));
-        let channel = Handshake::from(started.await.map_err(StartFailure::into_error)?);
+        let channel = Handshake::from(started.await.map_err(StartFailure::into_error)?.0);
         let channel = AsyncChannel::new(channel).step(step)?;
         match channel.send(&(), directory.as_slice()).await {
             // If it has failed already, it has said why.

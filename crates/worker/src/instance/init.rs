@@ -14,9 +14,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::{oneshot, watch};
 
-use super::launchers::FIRST_REAPER;
 use crate::supervisor::ChildProcess;
 use crate::{deadline, limits};
+
+/// The reaper that is ordered together with the plan.
+pub const FIRST_REAPER: Key = 0;
 
 /// Dropping it kills the sandbox.
 pub struct Init {

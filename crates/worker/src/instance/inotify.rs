@@ -1,17 +1,20 @@
-//! Counts changes to the names in host directories. All of a worker's sandboxes share one inotify instance, since a
+//! Counts changes to host files and directories. All of a worker's sandboxes share one inotify instance, since a
 //! user may have only 128.
 
 use std::collections::{HashMap, HashSet};
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
-use tokio::io::Interest;
+use sandboxd_policy::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
 
@@ -26,7 +29,11 @@ const REST: Duration = Duration::from_millis(10);
 /// How often a watch is added again because another was removed meanwhile, before the directory is polled instead.
 const RETRIES: usize = 8;
 
-/// The kernel's number for a watched directory.
+/// What happens when a name in a directory comes to stand for another file, or for none.
+const NAMING: ReadFlags =
+    ReadFlags::CREATE.union(ReadFlags::DELETE).union(ReadFlags::MOVED_FROM).union(ReadFlags::MOVED_TO);
+
+/// The kernel's number for a watched file or directory.
 type WatchId = i32;
 
 #[derive(Default)]
@@ -36,28 +43,33 @@ pub struct Inotify(Mutex<State>);
 struct State {
     /// Made on first use.
     queue: Option<Arc<AsyncFd<OwnedFd>>>,
-    subscribers: HashMap<WatchId, Vec<Arc<Subscriber>>>,
+    subscribers: HashMap<WatchId, Vec<Subscriber>>,
     /// How many watches have been removed so far.
     removals: u64,
 }
 
+/// One subscription's part in one watch.
 struct Subscriber {
-    files: &'static [&'static str],
     changes: watch::Sender<u64>,
+    /// The events that count: of the watched file itself, of any name in it, of any directory in it, and of certain names.
+    own: ReadFlags,
+    entries: ReadFlags,
+    subdirectories: ReadFlags,
+    names: HashMap<OsString, ReadFlags>,
 }
 
-/// A set of watched directories, with a count that rises when one of them changes.
+/// A set of watched files and directories, with a count that rises when one of them changes.
 pub struct Subscription {
     inotify: Arc<Inotify>,
-    subscriber: Arc<Subscriber>,
+    changes: watch::Sender<u64>,
     watches: Mutex<HashSet<WatchId>>,
 }
 
 impl Inotify {
-    /// A change is a subdirectory, or one of `files`, being made, written, renamed or removed.
-    pub fn subscribe(self: &Arc<Self>, files: &'static [&'static str]) -> Subscription {
-        let subscriber = Arc::new(Subscriber { files, changes: watch::Sender::new(1) });
-        Subscription { inotify: self.clone(), subscriber, watches: Mutex::default() }
+    /// Its count starts at [`Subscription::FIRST_COUNT`].
+    pub fn subscribe(self: &Arc<Self>) -> Subscription {
+        let changes = watch::Sender::new(Subscription::FIRST_COUNT);
+        Subscription { inotify: self.clone(), changes, watches: Mutex::default() }
     }
 
     fn queue(self: &Arc<Self>, state: &mut State) -> io::Result<Arc<AsyncFd<OwnedFd>>> {
@@ -65,7 +77,7 @@ impl Inotify {
             return Ok(queue.clone());
         }
         let queue = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-        let (queue, inotify) = (Arc::new(sandboxd_ipc::watch(queue, Interest::READABLE)?), self.clone());
+        let (queue, inotify) = (Arc::new(sandboxd_ipc::watch(queue, tokio::io::Interest::READABLE)?), self.clone());
         state.queue = Some(queue.clone());
         let readable = queue.clone();
         tokio::spawn(async move {
@@ -94,31 +106,88 @@ impl Inotify {
             if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
                 state.subscribers.values().flatten().for_each(|subscriber| subscriber.count_change());
             }
-            let name = event.file_name().and_then(|name| name.to_str().ok());
-            for subscriber in state.subscribers.get(&event.wd()).into_iter().flatten() {
-                if event.events().contains(ReadFlags::ISDIR)
-                    || name.is_some_and(|name| subscriber.files.contains(&name))
-                {
-                    subscriber.count_change();
-                }
-            }
+            let name = event.file_name().map(|name| OsStr::from_bytes(name.to_bytes()));
+            let subscribers = state.subscribers.get(&event.wd()).into_iter().flatten();
+            subscribers.filter(|it| it.wants(name, event.events())).for_each(Subscriber::count_change);
         }
         false
     }
 }
 
 impl Subscriber {
+    fn new(changes: watch::Sender<u64>) -> Self {
+        let none = ReadFlags::empty();
+        Self { changes, own: none, entries: none, subdirectories: none, names: HashMap::new() }
+    }
+
+    fn wants(&self, name: Option<&OsStr>, events: ReadFlags) -> bool {
+        let Some(name) = name else { return events.intersects(self.own) };
+        events.intersects(self.entries)
+            || (events.contains(ReadFlags::ISDIR) && events.intersects(self.subdirectories))
+            || self.names.get(name).is_some_and(|wanted| events.intersects(*wanted))
+    }
+
+    fn want(&mut self, name: &OsStr, events: ReadFlags) {
+        *self.names.entry(name.to_owned()).or_insert(events) |= events;
+    }
+
     fn count_change(&self) {
         self.changes.send_modify(|count| *count += 1);
     }
 }
 
 impl Subscription {
-    /// Runs `search`, and from then on watches only the directories that it has passed to its argument.
+    pub const FIRST_COUNT: u64 = 1;
+
+    /// Watches one input of a policy. This blocks.
+    pub fn watch(&self, path: &Path, interest: Interest<'_>) -> io::Result<()> {
+        let written = ReadFlags::MODIFY | ReadFlags::CLOSE_WRITE;
+        let events = match interest {
+            Interest::Attributes => ReadFlags::ATTRIB,
+            Interest::Name(_) | Interest::Subdirectories => NAMING | ReadFlags::ATTRIB,
+            Interest::Entries => NAMING,
+            Interest::Content => written,
+        };
+        let choose = |subscriber: &mut Subscriber| match interest {
+            Interest::Attributes | Interest::Content => subscriber.own |= events | ReadFlags::IGNORED,
+            Interest::Name(name) => subscriber.want(name, events),
+            Interest::Subdirectories => subscriber.subdirectories |= NAMING,
+            Interest::Entries => subscriber.entries |= events,
+        };
+        self.add(
+            path,
+            WatchFlags::from_bits_retain(events.bits()) | WatchFlags::DONT_FOLLOW,
+            limits::WATCHED_INPUTS,
+            choose,
+        )
+        .map(drop)
+    }
+
+    /// Runs `search`, and from then on watches only the directories that it has passed to its argument. A change is a
+    /// subdirectory, or one of `files`, being made, written, renamed or removed.
+    ///
     /// Also returns whether all of those could be watched. This blocks.
-    pub fn watching<T>(&self, search: impl FnOnce(&mut dyn FnMut(rustix::io::Result<OwnedFd>)) -> T) -> (T, bool) {
+    pub fn watching<T>(
+        &self,
+        files: &[&str],
+        search: impl FnOnce(&mut dyn FnMut(rustix::io::Result<OwnedFd>)) -> T,
+    ) -> (T, bool) {
+        let events = NAMING | ReadFlags::CLOSE_WRITE;
+        let choose = |subscriber: &mut Subscriber| {
+            subscriber.subdirectories = events;
+            files.iter().for_each(|name| subscriber.want(name.as_ref(), events));
+        };
+        let add = |dir: rustix::io::Result<OwnedFd>| {
+            let dir = dir?;
+            self.add(
+                sandbox_core::sys::fd_path(dir.as_fd()).as_ref(),
+                WatchFlags::from_bits_retain(events.bits()),
+                limits::WATCHED_DIRECTORIES,
+                choose,
+            )
+        };
         let (mut wanted, mut is_complete) = (HashSet::new(), true);
-        let found = search(&mut |dir| match self.add(dir) {
+        let found = search(&mut |dir| match add(dir) {
             Ok(id) => _ = wanted.insert(id),
             Err(cause) => {
                 is_complete &= !matches!(cause.raw_os_error(), Some(libc::ENOSPC | libc::EMFILE | libc::ENOMEM))
@@ -131,43 +200,51 @@ impl Subscription {
     /// The count, with all that has happened up to this moment in it.
     pub fn count(&self) -> u64 {
         self.inotify.read_events();
-        *self.subscriber.changes.borrow()
+        *self.changes.borrow()
     }
 
     /// Counts a change that there was no event for.
     pub fn count_change(&self) {
-        self.subscriber.count_change();
+        self.changes.send_modify(|count| *count += 1);
     }
 
-    pub async fn changed_since(&self, count: u64) {
-        // The sender is in `self`, so this cannot fail.
-        let _ = self.subscriber.changes.subscribe().wait_for(|now| *now > count).await;
+    /// It also returns when the subscription is dropped.
+    pub fn changed_since(&self, count: u64) -> impl Future<Output = ()> + use<> {
+        let mut changes = self.changes.subscribe();
+        async move { drop(changes.wait_for(|now| *now > count).await) }
     }
 
-    fn add(&self, dir: rustix::io::Result<OwnedFd>) -> io::Result<WatchId> {
-        let dir = dir?;
-        let flags = WatchFlags::CREATE | WatchFlags::CLOSE_WRITE | WatchFlags::MOVE | WatchFlags::DELETE;
+    /// It fails if the worker would have more than `most` watches. `choose` says which of the events count.
+    fn add(
+        &self,
+        path: &Path,
+        flags: WatchFlags,
+        most: usize,
+        choose: impl Fn(&mut Subscriber),
+    ) -> io::Result<WatchId> {
         for _ in 0..RETRIES {
             let (queue, removals) = {
                 let state = &mut *self.inotify.0.lock();
                 (self.inotify.queue(state)?, state.removals)
             };
             // This can block on the directory's filesystem, so it must not hold the lock that the runtime takes.
-            let id = inotify::add_watch(queue.get_ref(), sandbox_core::sys::fd_path(dir.as_fd()), flags)?;
+            let id = inotify::add_watch(queue.get_ref(), path, flags | WatchFlags::MASK_ADD)?;
             let state = &mut *self.inotify.0.lock();
             let is_new = !state.subscribers.contains_key(&id);
             if is_new && state.removals != removals {
                 // The watch that was removed may be this one.
                 continue;
             }
-            if is_new && state.subscribers.len() >= limits::WATCHED_DIRECTORIES {
+            if is_new && state.subscribers.len() >= most {
                 state.removals += 1;
                 inotify::remove_watch(queue.get_ref(), id)?;
                 break;
             }
+            let subscribers = state.subscribers.entry(id).or_default();
             if self.watches.lock().insert(id) {
-                state.subscribers.entry(id).or_default().push(self.subscriber.clone());
+                subscribers.push(Subscriber::new(self.changes.clone()));
             }
+            subscribers.iter_mut().rev().find(|it| it.changes.same_channel(&self.changes)).map(choose);
             return Ok(id);
         }
         Err(Errno::NOSPC.into())
@@ -177,7 +254,7 @@ impl Subscription {
         let State { queue, subscribers, removals } = &mut *self.inotify.0.lock();
         for id in self.watches.lock().extract_if(|id| !wanted.contains(id)) {
             let others = subscribers.entry(id).or_default();
-            others.retain(|other| !Arc::ptr_eq(other, &self.subscriber));
+            others.retain(|other| !other.changes.same_channel(&self.changes));
             if others.is_empty() {
                 subscribers.remove(&id);
                 *removals += 1;

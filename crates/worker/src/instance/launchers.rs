@@ -1,7 +1,4 @@
-//! Has launchers carry out plans, and keeps a spare one ready while sandboxes are being started in quick succession.
-//!
-//! When two in a row have had the same plan, the spare gets that plan at once. It is a fresh sandbox like any other,
-//! in which nothing has run, and it is used only if the next plan and the files beneath it are the same again.
+//! Has launchers carry out plans, and keeps a spare one that has done all that needs no plan.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -9,173 +6,124 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use sandbox_core::claim::Claim;
 use sandbox_core::control::{Child, StartFailure};
-use sandbox_core::plan::{Answer, NetworkKind, Plan};
-use sandboxd_init::messages::{Event, Key, Order, Report, Request, Role};
-use sandboxd_ipc::{AsyncChannel, Channel};
-use sandboxd_policy::MountFingerprint;
+use sandbox_core::plan::{Answer, Failure, NetworkKind, Plan};
+use sandboxd_init::messages::{Event, Order, Report, Request, Role};
+use sandboxd_ipc::Channel;
 use sandboxd_protocol::error::Context;
-use sandboxd_protocol::{Error, Result};
-use tokio::time::Instant;
 
-use crate::limits;
-use crate::supervisor::{ChildProcess, Supervisor};
+use super::init::FIRST_REAPER;
+use super::launched::{Launched, STEP};
+use crate::supervisor::{ChildProcess, Started, Supervisor};
 
-const STEP: &str = "launch the sandbox";
-
-/// Another launch may take the slot that we freed under the ceiling, so retry.
+/// Another launch may take the slot that we waited for under the ceiling, so retry.
 const RETRIES_AT_THE_CEILING: usize = 3;
-
-pub const FIRST_REAPER: Key = 0;
 
 pub struct Launchers {
     supervisor: Arc<Supervisor>,
-    state: Mutex<State>,
+    /// For a sandbox with its own network.
+    spare: Mutex<Option<Ordered>>,
 }
-
-#[derive(Default)]
-struct State {
-    spare: Option<Ordered>,
-    /// The latest launch, and when it last began or ended.
-    last: Option<(Arc<Intent>, Instant)>,
-}
-
-/// What a sandbox is to be.
-#[derive(PartialEq)]
-pub struct Intent {
-    pub plan: Plan,
-    pub fingerprint: Option<MountFingerprint>,
-}
-
-/// A plan for a spare, with its descriptors.
-type Ahead = (Arc<Intent>, Arc<[OwnedFd]>);
-
-/// A launcher's channel, and that of the reaper which was ordered behind its plan.
-type Arrived = (Channel<Plan, Answer>, Option<Channel<Request, Event>>);
 
 /// A launcher that the supervisor has been asked for.
 struct Ordered {
     process: ChildProcess,
-    arrived: Pin<Box<dyn Future<Output = Result<Arrived, StartFailure>> + Send>>,
-    /// What it is being made into already.
-    intent: Option<Arc<Intent>>,
+    started: Pin<Box<dyn Future<Output = Started> + Send>>,
 }
 
-/// A launcher that has had its plan, with its answer.
-pub struct Answered {
-    pub process: ChildProcess,
-    pub channel: AsyncChannel<Plan, Answer>,
-    pub answer: (Answer, Vec<OwnedFd>),
-    /// It has the key [`FIRST_REAPER`].
-    pub reaper: Option<Channel<Request, Event>>,
+/// A launcher that has had its plan.
+pub struct Launching {
+    process: ChildProcess,
+    channel: Channel<Plan, Answer>,
+    reaper: Channel<Request, Event>,
 }
 
 impl Launchers {
-    pub fn new(supervisor: Arc<Supervisor>) -> Arc<Self> {
-        Arc::new(Self { supervisor, state: Mutex::default() })
+    pub fn new(supervisor: Arc<Supervisor>) -> Self {
+        Self { supervisor, spare: Mutex::default() }
     }
 
-    /// Orders a launcher for the next sandbox, unless one is ready. It is killed if none comes soon.
-    pub fn order_ahead(self: &Arc<Self>, plan: Option<Ahead>) {
-        let mut state = self.state.lock();
-        if state.spare.is_none() {
-            let network = plan.as_ref().map_or(NetworkKind::Own, |(intent, _)| intent.plan.network.into());
-            let (launchers, id) = (self.clone(), state.spare.insert(self.order(network, plan)).process.id);
-            tokio::spawn(async move {
-                tokio::time::sleep(limits::SPARE_LAUNCHER_LIFE).await;
-                launchers.state.lock().spare.take_if(|spare| spare.process.id == id);
-            });
-        }
+    /// Orders a spare, unless there is one.
+    pub fn order_spare(&self) {
+        self.spare.lock().get_or_insert_with(|| self.order(Child::Spare(NetworkKind::Own)));
     }
 
-    /// Has a launcher carry out a plan. `sources` are the plan's descriptors.
-    pub async fn launch(self: &Arc<Self>, intent: &Arc<Intent>, sources: Vec<OwnedFd>) -> Result<Answered> {
-        let sources = Arc::<[OwnedFd]>::from(sources);
-        let is_same = |other: &Option<Arc<Intent>>| intent.fingerprint.is_some() && other.as_ref() == Some(intent);
-        let (made, recent) = {
-            let state = &mut *self.state.lock();
-            let last = state.last.replace((intent.clone(), Instant::now()));
-            let recent = last.filter(|(_, at)| at.elapsed() < limits::SPARE_LAUNCHER_LIFE).map(|(last, _)| last);
-            (state.spare.take_if(|spare| is_same(&spare.intent)), recent)
-        };
-        // After a lone start, a spare would only slow its command down.
-        let order_next = || {
-            self.state.lock().last.iter_mut().for_each(|(_, at)| *at = Instant::now());
-            if recent.is_some() {
-                self.order_ahead(is_same(&recent).then(|| (intent.clone(), sources.clone())));
-            }
-        };
-        made.iter().for_each(|_| order_next());
-        // If the spare failed, its cause may have passed, so a fresh launcher tries again.
-        if let Some(made) = made
-            && let Ok((channel, reaper)) = made.arrived.await
-            && let Ok(answered @ Answered { answer: (Ok(_), _), .. }) = hear(made.process, channel, reaper).await
+    pub fn drop_spare(&self) {
+        self.spare.lock().take();
+    }
+
+    /// Launches a sandbox that is needed now. `sources` are the plan's descriptors.
+    pub async fn launch(&self, plan: &Plan, sources: Vec<Arc<OwnedFd>>) -> Result<Launched, Failure> {
+        let network = plan.network.into();
+        // The spare may have been refused, or killed while it waited.
+        if let Some(Ordered { process, started }) = self.take_spare(network)
+            && let Ok((channel, Some(claim))) = started.await
+            && claim.win()
+            && let Ok(launching) = Launching::begin(process, channel, plan, &sources)
         {
-            return Ok(answered);
+            drop(sources);
+            return launching.finish().await;
         }
-        let carry_out = async |ordered: Ordered| {
-            let (channel, _) = ordered.arrived.await?;
-            send_plan(&channel, &intent.plan, &sources).step(STEP)?;
-            Ok::<_, StartFailure>(hear(ordered.process, channel, None).await?)
-        };
-        let network = intent.plan.network.into();
-        // The spare may have been killed while it waited.
-        let mut result = if let Some(spare) = self.take_spare(network)
-            && let Ok(answered) = carry_out(spare).await
-        {
-            Ok(answered)
-        } else {
-            carry_out(self.order(network, None)).await
-        };
-        for _ in 0..RETRIES_AT_THE_CEILING {
-            if matches!(result, Err(StartFailure::AtCeiling(_))) {
-                self.state.lock().spare = None;
-                self.supervisor.killed_are_gone().await;
-                result = carry_out(self.order(network, None)).await;
+        let mut retries = 0..RETRIES_AT_THE_CEILING;
+        loop {
+            let Ordered { process, started } = self.order(Child::Launcher(network));
+            match started.await {
+                Err(StartFailure::AtCeiling(_)) if retries.next().is_some() => self.supervisor.killed_are_gone().await,
+                started => {
+                    let (channel, _) = started.map_err(StartFailure::into_error)?;
+                    let launching = Launching::begin(process, channel, plan, &sources).step(STEP)?;
+                    drop(sources);
+                    return launching.finish().await;
+                }
             }
         }
-        result.inspect(|_| order_next()).map_err(StartFailure::into_error)
     }
 
-    /// The spare, if it has no plan yet and is of use. One that was made for another plan is killed.
+    /// Begins a sandbox for later. Nothing may run in it before its claim is won.
+    pub async fn launch_ahead(&self, plan: &Plan, sources: Vec<Arc<OwnedFd>>) -> Option<(Launching, Claim)> {
+        let network = plan.network.into();
+        let spare = self.take_spare(network);
+        let is_spare = spare.is_some();
+        let begin = async |Ordered { process, started }| {
+            let (channel, claim) = started.await.ok()?;
+            Launching::begin(process, channel, plan, &sources).ok().zip(claim)
+        };
+        let first = spare.unwrap_or_else(|| self.order(Child::Spare(network)));
+        // Its two halves can then be made at once, on two processors.
+        self.order_spare();
+        match begin(first).await {
+            None if is_spare => begin(self.take_spare(network)?).await,
+            begun => begun,
+        }
+    }
+
     fn take_spare(&self, network: NetworkKind) -> Option<Ordered> {
-        let is_taken = |spare: &mut Ordered| spare.intent.is_some() || network == NetworkKind::Own;
-        self.state.lock().spare.take_if(is_taken).filter(|spare| spare.intent.is_none())
+        self.spare.lock().take_if(|_| network == NetworkKind::Own)
     }
 
-    fn order(&self, network: NetworkKind, plan: Option<Ahead>) -> Ordered {
-        let (process, started) = self.supervisor.start(Child::Launcher(network));
-        let Some((intent, sources)) = plan else {
-            return Ordered { process, arrived: Box::pin(async { Ok((started.await?.into(), None)) }), intent: None };
-        };
-        let plan = intent.clone();
-        let begun =
-            tokio::spawn(async move { Ok(begin_ahead(started.await?.into(), &plan.plan, &sources).step(STEP)?) });
-        let arrived = Box::pin(async { begun.await.map_err(|_| Error::not_found("the daemon is stopping"))? });
-        Ordered { process, arrived, intent: Some(intent) }
+    fn order(&self, child: Child) -> Ordered {
+        let (process, started) = self.supervisor.start(child);
+        Ordered { process, started: Box::pin(started) }
     }
 }
 
-/// A new channel has room, so this does not wait.
-fn send_plan(channel: &Channel<Plan, Answer>, plan: &Plan, sources: &[OwnedFd]) -> io::Result<()> {
-    channel.send(plan, &sources.iter().map(AsFd::as_fd).collect::<Vec<_>>())
-}
+impl Launching {
+    /// Sends the plan, and behind it the first order for the init that the launcher will be. A new channel has room,
+    /// so this does not wait.
+    fn begin(process: ChildProcess, channel: OwnedFd, plan: &Plan, sources: &[Arc<OwnedFd>]) -> io::Result<Self> {
+        let channel = Channel::<Plan, Answer>::from(channel);
+        channel.send(plan, &Vec::from_iter(sources.iter().map(AsFd::as_fd)))?;
+        let (init, (reaper, far)) = (Channel::<Order, Report>::from(OwnedFd::from(channel)), Channel::pair()?);
+        match init.send(&Order::Start(FIRST_REAPER, Role::Reaper), &[far.as_fd()]) {
+            // The launcher has refused the plan already, and its answer says why.
+            Err(cause) if matches!(cause.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) => {}
+            sent => sent?,
+        }
+        Ok(Self { process, channel: OwnedFd::from(init).into(), reaper })
+    }
 
-/// Sends the plan, and behind it the first order for the init that the launcher will be.
-fn begin_ahead(channel: Channel<Plan, Answer>, plan: &Plan, sources: &[OwnedFd]) -> io::Result<Arrived> {
-    send_plan(&channel, plan, sources)?;
-    let (init, (reaper, far)) = (Channel::<Order, Report>::from(OwnedFd::from(channel)), Channel::pair()?);
-    init.send(&Order::Start(FIRST_REAPER, Role::Reaper), &[far.as_fd()])?;
-    Ok((OwnedFd::from(init).into(), Some(reaper)))
-}
-
-async fn hear(
-    process: ChildProcess,
-    channel: Channel<Plan, Answer>,
-    reaper: Option<Channel<Request, Event>>,
-) -> Result<Answered> {
-    let channel = AsyncChannel::new(channel).step(STEP)?;
-    let died = || Error::limit("the sandbox died as it started; its memory limit may be too low");
-    let answer = channel.receive().await.step(STEP)?.ok_or_else(died)?;
-    Ok(Answered { process, channel, answer, reaper })
+    pub async fn finish(self) -> Result<Launched, Failure> {
+        Launched::hear(self.process, self.channel, self.reaper).await
+    }
 }

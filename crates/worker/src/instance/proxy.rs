@@ -10,7 +10,7 @@ use sandboxd_egress::messages::{FromProxy, Settings, ToProxy};
 use sandboxd_egress::secrets::authority::Authority;
 use sandboxd_egress::{Rules, Upstreams, lookups};
 use sandboxd_ipc::{Incoming, Json, Link};
-use sandboxd_policy::{Policy, Secrets};
+use sandboxd_policy::{CallerEnv, Policy, Secrets};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::secrets::{Secret, SecretValue};
 use sandboxd_protocol::{Error, Result, text};
@@ -29,7 +29,7 @@ pub type Proxy = Helper<ToProxy, FromProxy>;
 pub struct Backend {
     pub log: NetworkLog,
     /// Read for the proxy variables, `SSL_CERT_FILE` and `SSL_CERT_DIR`.
-    caller_env: BTreeMap<String, String>,
+    caller_env: Arc<CallerEnv>,
     secrets: BTreeMap<String, (Secret, SecretValue)>,
     /// There is one if there are secrets.
     pub authority: Option<Authority>,
@@ -48,7 +48,7 @@ impl Backend {
         let wait = Duration::from_secs(rules.ask_timeout_secs.unwrap_or(limits::ASK_SECONDS).into());
         Ok(Self {
             log,
-            caller_env: policy.caller_env.variables.clone(),
+            caller_env: policy.caller_env.clone(),
             secrets: declared.iter().filter_map(with_value).collect(),
             authority: (!values.0.is_empty())
                 .then(Authority::generate)
@@ -63,7 +63,7 @@ impl Backend {
     pub fn settings(&self, rules: Rules, generation: u32) -> Settings {
         Settings {
             rules,
-            upstreams: Upstreams::new(&self.caller_env),
+            upstreams: Upstreams::new(&self.caller_env.variables),
             secrets: Json(self.secrets.clone()),
             authority: self.authority.clone(),
             has_ssh_agent: self.ssh_agent.is_some(),
@@ -134,7 +134,7 @@ async fn serve(link: Arc<Link<ToProxy, FromProxy>>, init: Weak<Init>, backend: A
             FromProxy::Certificates(reply) => {
                 link.serve(
                     reply,
-                    backend.clone().look_up(|backend| Ok(lookups::trusted_certificates(&backend.caller_env))),
+                    backend.clone().look_up(|backend| Ok(lookups::trusted_certificates(&backend.caller_env.variables))),
                 );
             }
         }

@@ -25,7 +25,7 @@ pub async fn ask(
     let (process, started) = supervisor.start(Child::Remounter(init.process.id));
     let mut is_sent = false;
     let ask = async {
-        let socket = started.await.map_err(|failure| failure.into_error())?;
+        let (socket, _) = started.await.map_err(|failure| failure.into_error())?;
         let channel = AsyncChannel::<Remount, Remounted>::new(socket.into()).step(STEP)?;
         let fds = Vec::from_iter(sources.iter().chain(&mounts.namespace).map(AsFd::as_fd));
         channel.send(request, &fds).await.step(STEP)?;

@@ -54,7 +54,7 @@ pub struct Target<'a> {
 impl Repository {
     pub fn new(watch: Watch, inotify: &Arc<Inotify>) -> Self {
         let state = Arc::new(Mutex::new(State { watch, merged: 0, is_watched: true }));
-        Self { subscription: Arc::new(inotify.subscribe(&WATCHED_FILES)), state, is_new: AtomicBool::new(true) }
+        Self { subscription: Arc::new(inotify.subscribe()), state, is_new: AtomicBool::new(true) }
     }
 
     /// Takes in the host's changes before a command or a file call.
@@ -62,6 +62,12 @@ impl Repository {
         if !self.is_new.swap(false, Ordering::Relaxed) {
             deadline::within(limits::LOOK_DEADLINE, self.update(&target)).await;
         }
+    }
+
+    /// Whether commands have left the copies as they were at the start. This never waits.
+    pub fn is_untouched(&self, handles: &Handles) -> bool {
+        let state = self.state.try_lock().ok().zip(handles.get());
+        state.is_some_and(|(state, mounts)| state.watch.is_untouched(mounts.scratch.as_fd()))
     }
 
     /// Merges what has changed up to now, and returns what is to be said of it.
@@ -103,7 +109,7 @@ impl Repository {
             // The host's file is read only once it is covered again, so that all a command did to it is seen.
             let look = move || {
                 let (State { watch, merged, is_watched }, scratch) = (&mut *state, shared.scratch.as_fd());
-                ((), *is_watched) = subscription.watching(|add| watch.search(scratch, &view, add));
+                ((), *is_watched) = subscription.watching(&WATCHED_FILES, |add| watch.search(scratch, &view, add));
                 let uncovered =
                     watch.copies.iter().enumerate().filter_map(|(index, it)| Some((index, it.uncovered()?)));
                 let uncovered: Vec<(usize, Uncovered)> = uncovered.collect();

@@ -1,4 +1,4 @@
-//! Launches a sandbox from its policy, and holds what is known about it while it runs.
+//! What is known about a sandbox while it runs, and what is done for it meanwhile.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
@@ -6,29 +6,18 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use rustix::fs::{Mode, OFlags};
-use sandbox_core::control::Settings;
-use sandbox_core::plan::{Failure, Handle, Privilege, SHARED_SOURCE};
-use sandboxd_approval::Gate;
-use sandboxd_egress::Port;
-use sandboxd_init::messages::Role;
-use sandboxd_ipc::AsyncChannel;
-use sandboxd_policy::{CallerEnv, Policy, StrayFiles, View};
-use sandboxd_protocol::error::Context;
+use sandboxd_policy::{CallerEnv, StrayFiles, View};
 use sandboxd_protocol::sandboxes::Enforced;
-use sandboxd_protocol::{Error, Result, text};
+use sandboxd_protocol::{Result, text};
+use tokio::sync::Notify;
 
 use super::counters::{Counters, Counts};
 use super::current_paths::CurrentPaths;
-use super::enforced::enforced;
-use super::handles::{Handles, Mounts};
-use super::init::{Init, Reaper};
-use super::inotify::Inotify;
-use super::launchers::{Answered, FIRST_REAPER, Intent, Launchers};
-use super::network::{self, Network};
-use super::network_log::NetworkLog;
+use super::decided::Decided;
+use super::handles::Handles;
+use super::init::Init;
+use super::network::Network;
 use super::path_checks::PathChecks;
-use super::proxy::Backend;
 use super::repository::{self, Repository};
 use super::signing::Signing;
 use super::stored::Stored;
@@ -36,30 +25,16 @@ use super::terminal_helper::TerminalHelper;
 use super::warnings::Warnings;
 use super::worktrees::{Placeholders, Target};
 use crate::budget::Budget;
-use crate::events::Events;
+use crate::limits;
 use crate::supervisor::Supervisor;
-use crate::{blocking, deadline, limits};
-
-const STEP: &str = "launch the sandbox";
-
-/// Makes instances, and holds what they all share.
-pub struct Launcher {
-    supervisor: Arc<Supervisor>,
-    launchers: Arc<Launchers>,
-    inotify: Arc<Inotify>,
-    gate: Arc<Gate>,
-    events: Events,
-    privilege: Privilege,
-    state_dir: PathBuf,
-}
 
 pub struct Instance {
     pub init: Arc<Init>,
     pub network: Arc<Network>,
     pub(super) paths: CurrentPaths,
     /// What commands start with.
-    pub env: BTreeMap<String, String>,
-    pub caller_env: CallerEnv,
+    pub env: Arc<BTreeMap<String, String>>,
+    pub caller_env: Arc<CallerEnv>,
     pub enforced: Enforced,
     /// Says which layers are weaker than usual, and which of the caller's files were passed over.
     pub launch_warnings: Vec<String>,
@@ -72,128 +47,22 @@ pub struct Instance {
     pub supervisor: Arc<Supervisor>,
     /// The daemon's, for messages.
     pub state_dir: PathBuf,
-    terminal_helper: tokio::sync::Mutex<Weak<TerminalHelper>>,
+    pub(super) terminal_helper: tokio::sync::Mutex<Weak<TerminalHelper>>,
     pub(super) path_checks: PathChecks,
-    /// [`Handle::Root`].
+    /// [`sandbox_core::plan::Handle::Root`].
     pub(super) root: Arc<OwnedFd>,
     pub(super) placeholders: Placeholders,
     pub(super) handles: Handles,
     pub(super) stored: Stored,
     pub strays: Mutex<StrayFiles>,
-    repository: Option<Repository>,
-    signing: Signing,
-    last_warnings: tokio::sync::OnceCell<Vec<String>>,
+    pub(super) repository: Option<Repository>,
+    pub(super) signing: Signing,
+    pub(super) last_warnings: tokio::sync::OnceCell<Vec<String>>,
     pub warnings: Arc<Warnings>,
-}
-
-impl Launcher {
-    pub fn new(settings: &Settings, supervisor: Arc<Supervisor>, gate: Arc<Gate>, events: Events) -> Self {
-        let (launchers, privilege, state_dir) =
-            (Launchers::new(supervisor.clone()), settings.privilege, settings.state_dir.clone());
-        Self { supervisor, launchers, inotify: Arc::default(), gate, events, privilege, state_dir }
-    }
-
-    /// Has a launcher do all that does not depend on the plan, for a sandbox with its own network that is to come soon.
-    pub fn prepare(&self) {
-        self.launchers.order_ahead(None);
-    }
-
-    /// Binds a port on the host. One that is in use may be that of a sandbox which is just ending.
-    pub async fn bind_port(&self, bind: impl Fn() -> Result<Port>) -> Result<Port> {
-        if let Some(port) = Some(bind()).filter(|port| !port.as_ref().is_err_and(|error| error.is_errno("EADDRINUSE")))
-        {
-            return port;
-        }
-        deadline::within(limits::ANSWER_DEADLINE, self.supervisor.killed_are_gone()).await;
-        bind()
-    }
-
-    /// `names` are the sandbox's id, and what its remembered answers belong to. `layers` holds a copy's changes.
-    pub async fn launch(
-        &self,
-        names: (&str, &str),
-        policy: Policy,
-        layers: Option<&OwnedFd>,
-    ) -> Result<Instance, Failure> {
-        let late = |_| Error::busy("the sandbox did not start in time; a granted filesystem may be hung");
-        tokio::time::timeout(limits::START_DEADLINE, self.start(names, policy, layers)).await.map_err(late)?
-    }
-
-    async fn start(
-        &self,
-        (sandbox_id, rule_scope): (&str, &str),
-        mut policy: Policy,
-        layers: Option<&OwnedFd>,
-    ) -> Result<Instance, Failure> {
-        let rules = (policy.network_rules.clone(), network::rules(&policy)?);
-        let log = NetworkLog::new(sandbox_id.to_owned(), self.gate.clone(), self.events.clone());
-        let backend = Backend::new(log, &mut policy, rule_scope)?;
-        let authority = backend.authority.as_ref().map(|authority| authority.certificate.clone());
-        let paths = CurrentPaths::new(&policy);
-        let stored = Stored::open(&mut policy).await?;
-        let signing = Signing::new(policy.commit_log, policy.view.workspace.clone(), layers).await;
-        let Policy { view, plan, mut sources, fingerprint, env, caller_env, mut guards, granted, .. } = policy;
-        sources.extend(layers.map(OwnedFd::try_clone).transpose().step(STEP)?);
-        let intent = Arc::new(Intent { plan, fingerprint });
-        let Answered { process, channel, answer: (answer, fds), reaper } =
-            self.launchers.launch(&intent, sources).await?;
-        let launched = answer?;
-        if fds.len() != launched.handles.len() {
-            return Err(Error::io(STEP, rustix::io::Errno::MFILE).into());
-        }
-        if let Some(home) = policy.named_home {
-            guards.extend(blocking::run(move || Ok(home.guards())).await?);
-        }
-        let secrets = policy.secrets.values.0.into_keys().collect();
-        let enforced = Enforced { secrets, ..enforced(&intent.plan, &launched, self.privilege) };
-        let mut handles: Vec<(Handle, OwnedFd)> = launched.handles.into_iter().zip(fds).collect();
-        let mut take = |wanted| handles.extract_if(.., |(handle, _)| *handle == wanted).next().map(|(_, fd)| fd);
-
-        let init = Init::new(process, AsyncChannel::new(channel.into_socket().into()).step(STEP)?);
-        if let Some(channel) = reaper {
-            init.keep_idle(Reaper {
-                key: FIRST_REAPER,
-                role: Role::Reaper,
-                channel: AsyncChannel::new(channel).step(STEP)?,
-            });
-        }
-        let (supervisor, warnings) = (self.supervisor.clone(), Arc::<Warnings>::default());
-        let network = Network::start(rules, supervisor.clone(), init.clone(), backend, warnings.clone()).await?;
-        let root = take(Handle::Root).ok_or(rustix::io::Errno::BADF).step(STEP)?;
-        let scratch = take(Handle::Scratch).ok_or(rustix::io::Errno::BADF).step(STEP)?;
-        let namespace = take(Handle::MountNamespace);
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let shared_dir = Arc::new(rustix::fs::openat(&root, SHARED_SOURCE, flags, Mode::empty()).step(STEP)?);
-        if let Some((store, authority)) = policy.trust_store.zip(authority) {
-            store.install(&authority, shared_dir.as_fd()).step("install the sandbox's certificate authority")?;
-        }
-        Ok(Instance {
-            init,
-            network,
-            path_checks: PathChecks::new(view.workspace.clone(), granted, guards),
-            paths,
-            env,
-            caller_env,
-            output_budget: Budget::new(enforced.memory, limits::OUTPUT_SHARE, limits::SANDBOX_OUTPUT_BYTES),
-            screen_budget: Budget::new(enforced.memory, limits::SCREEN_SHARE, limits::SANDBOX_SCREEN_BYTES),
-            enforced,
-            launch_warnings: policy.warnings,
-            shared_dir,
-            counters: Counters::new(take),
-            supervisor,
-            state_dir: self.state_dir.clone(),
-            terminal_helper: Default::default(),
-            root: Arc::new(root),
-            placeholders: Placeholders::new(&self.inotify),
-            handles: Handles::new(Mounts { scratch, namespace }),
-            stored,
-            strays: Mutex::new(policy.strays),
-            repository: policy.repository.map(|watch| Repository::new(watch, &self.inotify)),
-            signing,
-            last_warnings: Default::default(),
-            warnings,
-        })
-    }
+    /// While this holds, the host's side of all that is checked before and after a command is as at the start.
+    pub(super) decided: Mutex<Weak<Decided>>,
+    /// Ends the wait at the top of [`Self::maintain`].
+    pub(super) needs_upkeep: Notify,
 }
 
 impl Instance {
@@ -211,8 +80,32 @@ impl Instance {
             warnings: &self.warnings,
             strays: &self.strays,
         };
-        let repository = self.with_repository(Repository::maintain);
-        tokio::join!(self.placeholders.maintain(target), self.network.maintain(), repository);
+        let files = async {
+            let changed = self.decided.lock().upgrade().map(|decided| decided.changed());
+            if let Some(changed) = changed {
+                tokio::select! {
+                    () = changed => {}
+                    () = self.needs_upkeep.notified() => {}
+                    () = tokio::time::sleep(limits::UPKEEP_DELAY) => {}
+                }
+            }
+            tokio::join!(self.placeholders.maintain(target), self.with_repository(Repository::maintain));
+        };
+        tokio::join!(files, self.network.maintain());
+    }
+
+    fn is_as_decided(&self) -> bool {
+        let decided = self.decided.lock().upgrade();
+        let holds = decided.is_some_and(|decided| decided.holds());
+        if !holds {
+            self.forget_decision();
+        }
+        holds
+    }
+
+    pub(super) fn forget_decision(&self) {
+        *self.decided.lock() = Weak::new();
+        self.needs_upkeep.notify_one();
     }
 
     /// Kills its commands. Its helpers end once they have delivered what those last wrote.
@@ -227,11 +120,13 @@ impl Instance {
 
     /// Catches up with the host before a command or a file call. It fails if the workspace is no longer at its path.
     pub async fn catch_up(&self) -> Result<()> {
-        self.path_checks.check_grants(&self.warnings).await?;
-        tokio::select! {
-            biased;
-            () = self.placeholders.current() => {}
-            () = self.init.died() => {}
+        if !self.is_as_decided() {
+            self.path_checks.check_grants(&self.warnings).await?;
+            tokio::select! {
+                biased;
+                () = self.placeholders.current() => {}
+                () = self.init.died() => {}
+            }
         }
         self.with_repository(Repository::catch_up).await;
         Ok(())
@@ -256,11 +151,18 @@ impl Instance {
 
     /// As [`Self::take_warnings`], after a check of the guarded paths, the repository and the files that will be lost.
     pub async fn check_for_warnings(&self) -> Vec<String> {
-        let mut warnings = self.path_checks.check_guards().await;
-        warnings.extend(self.with_repository(Repository::check).await);
+        let (mut warnings, is_as_decided) = (Vec::new(), self.is_as_decided());
+        if !is_as_decided {
+            warnings = self.path_checks.check_guards().await;
+        }
+        if !is_as_decided || self.repository.as_ref().is_some_and(|it| !it.is_untouched(&self.handles)) {
+            warnings.extend(self.with_repository(Repository::check).await);
+        }
         warnings.extend(self.take_warnings());
         warnings.iter().for_each(|warning| tracing::warn!("{}", text::escape(warning)));
-        warnings.extend(self.signing.check().await);
+        if !is_as_decided {
+            warnings.extend(self.signing.check().await);
+        }
         warnings.extend(self.handles.get().and_then(|it| self.strays.lock().check(it.scratch.as_fd())));
         warnings
     }

@@ -14,11 +14,14 @@ pub struct Signing(Arc<Mutex<Option<CommitLog>>>);
 
 impl Signing {
     /// `layers` holds a copy's changes.
-    pub async fn new(log: Option<CommitLog>, workspace: PathBuf, layers: Option<&OwnedFd>) -> Self {
-        let Some(log) = log else { return Self(Arc::default()) };
-        let layers = layers.and_then(|layers| layers.try_clone().ok());
-        let log = blocking::REPOSITORIES.run_within(limits::LOOK_DEADLINE, move || log.start(&workspace, layers));
-        Self(Arc::new(Mutex::new(log.await)))
+    pub async fn new(log: Option<CommitLog>, workspace: PathBuf, layers: Option<Arc<OwnedFd>>) -> Self {
+        let log = match (log, layers) {
+            (Some(log), Some(layers)) => {
+                blocking::REPOSITORIES.run_within(limits::LOOK_DEADLINE, move || log.in_copy(&workspace, layers)).await
+            }
+            (log, _) => log,
+        };
+        Self(Arc::new(Mutex::new(log)))
     }
 
     pub async fn check(&self) -> Option<String> {

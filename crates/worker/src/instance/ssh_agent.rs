@@ -14,11 +14,11 @@ use super::network_log::NetworkLog;
 use crate::{blocking, limits};
 
 /// The lock gives each sandbox one thread at most.
-pub struct SshAgent(Result<Arc<Mutex<OwnedFd>>>);
+pub struct SshAgent(Result<Arc<Mutex<Arc<OwnedFd>>>>);
 
 impl SshAgent {
     /// `socket` is from [`sandboxd_policy::Policy::ssh_agent`].
-    pub fn new(socket: Result<OwnedFd>) -> Self {
+    pub fn new(socket: Result<Arc<OwnedFd>>) -> Self {
         Self(socket.map(|socket| Arc::new(Mutex::new(socket))))
     }
 

@@ -2,6 +2,7 @@
 
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use sandboxd_policy::{CacheWrites, Policy};
 use sandboxd_protocol::Result;
@@ -10,14 +11,14 @@ use sandboxd_storage::homes::Home;
 
 use super::handles::Handles;
 use super::init::Init;
-use crate::{blocking, deadline, limits};
+use crate::{blocking, cache_users, deadline, limits};
 
 /// The lock is held while the caches are added to, so that whoever ends the sandbox next waits for that.
 pub struct Stored(tokio::sync::Mutex<Option<Held>>);
 
 struct Held {
-    caches: Option<Caches>,
-    writes: Option<CacheWrites>,
+    caches: Option<Arc<Caches>>,
+    writes: Option<Arc<CacheWrites>>,
     _home: Option<Home>,
 }
 
@@ -28,7 +29,7 @@ impl Stored {
         if let Some(named) = policy.named_home.clone() {
             let plan = policy.plan.clone();
             let (home, index, source) = blocking::run(move || named.open(&plan)).await?;
-            policy.sources.insert(index, source);
+            policy.sources.insert(index, source.into());
             held._home = Some(home);
         }
         Ok(Self(tokio::sync::Mutex::new(Some(held))))
@@ -37,7 +38,7 @@ impl Stored {
     /// Keeps mount points and links that were made after the start out of the caches.
     pub async fn skip(&self, paths: &[PathBuf]) {
         if let Some(Held { writes: Some(writes), .. }) = &mut *self.0.lock().await {
-            paths.iter().for_each(|path| writes.skip(path));
+            paths.iter().for_each(|path| Arc::make_mut(writes).skip(path));
         }
     }
 
@@ -53,6 +54,7 @@ impl Stored {
         // Old caches make way for new ones only if no sandbox has them.
         deadline::within(limits::ANSWER_DEADLINE, init.process.end()).await;
         drop(caches);
+        let _alone = cache_users::exclude_background().await;
         blocking::run(move || writes.keep(mounts.scratch.as_fd())).await
     }
 }

@@ -50,6 +50,7 @@ impl Instance {
     /// When this returns, commands see the paths. It returns warnings.
     pub async fn add_paths(&self, mut widening: Widening) -> Result<Vec<String>, Unfinished> {
         let mounts = self.handles.get().ok_or_else(|| Error::not_found("the sandbox has ended; create another"))?;
+        self.forget_decision();
         let request = &widening.request;
         let places = Vec::from_iter(request.places().map(Path::to_owned));
         places.iter().for_each(|path| self.strays.lock().expect(path));

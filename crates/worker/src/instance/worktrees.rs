@@ -11,9 +11,11 @@ use parking_lot::Mutex;
 use sandbox_core::plan::InsidePath;
 use sandboxd_init::messages::Role;
 use sandboxd_init::placeholders::{self, Changes, Errors};
-use sandboxd_policy::{StrayFiles, worktrees};
-use sandboxd_protocol::text;
+use sandboxd_policy::worktrees::{self, Worktrees};
+use sandboxd_policy::{StrayFiles, View};
+use sandboxd_protocol::{Result, text};
 use tokio::sync::{Notify, watch};
+use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use super::current_paths::CurrentPaths;
@@ -33,7 +35,12 @@ pub struct Placeholders {
     progress: watch::Sender<Progress>,
     /// Ends a rest.
     wanted: Notify,
+    /// Until [`Self::maintain`] takes it.
+    known: Mutex<Known>,
 }
+
+/// A search that is under way, with the count of changes from before it. It also tells whether all is watched.
+type Search = (u64, JoinHandle<Result<(Worktrees, bool)>>);
 
 #[derive(Clone, Copy)]
 enum Progress {
@@ -52,6 +59,7 @@ struct Known {
     placed: BTreeSet<InsidePath>,
     covered: BTreeSet<PathBuf>,
     is_incomplete: bool,
+    first_search: Option<Search>,
 }
 
 /// The running sandbox that they are in.
@@ -66,8 +74,26 @@ pub struct Target<'a> {
 
 impl Placeholders {
     pub(super) fn new(inotify: &Arc<Inotify>) -> Self {
-        let subscription = Arc::new(inotify.subscribe(&worktrees::FILES));
-        Self { subscription, progress: watch::Sender::new(Progress::Done(0)), wanted: Notify::new() }
+        let (subscription, (wanted, known)) = (Arc::new(inotify.subscribe()), Default::default());
+        Self { subscription, progress: watch::Sender::new(Progress::Done(0)), wanted, known }
+    }
+
+    /// Starts the first search now, so that it runs beside the launcher.
+    pub(super) fn search_early(&self, view: Arc<View>) {
+        self.known.lock().first_search = Some(self.search(view, None));
+    }
+
+    /// For a sandbox that has the placeholders `placed` already. `found` is an earlier search, if there was one.
+    pub(super) fn start_with(&self, placed: BTreeSet<InsidePath>, found: Option<&Worktrees>) {
+        let known = &mut *self.known.lock();
+        (known.placed, known.locked) = (placed, found.map(|found| found.locked.clone()));
+    }
+
+    fn search(&self, view: Arc<View>, locked: Option<BTreeSet<PathBuf>>) -> Search {
+        let subscription = self.subscription.clone();
+        let search =
+            move || subscription.watching(&worktrees::FILES, |add| worktrees::search(&view, locked.as_ref(), add));
+        (self.subscription.count(), tokio::spawn(blocking::WORKTREES.run(search)))
     }
 
     /// Returns once [`Self::maintain`] has caught up with all that the host has done so far.
@@ -94,10 +120,14 @@ impl Placeholders {
 
     /// Never returns.
     pub(super) async fn maintain(&self, target: Target<'_>) {
-        let mut known = Known::default();
+        let mut known = std::mem::take(&mut *self.known.lock());
         loop {
-            let (count, started) = (self.subscription.count(), Instant::now());
-            let mut update = std::pin::pin!(self.update(&target, &mut known));
+            let (started, first) = (Instant::now(), known.first_search.take());
+            let (count, search) = first.unwrap_or_else(|| self.search(target.paths.view(), known.locked.clone()));
+            let mut update = std::pin::pin!(async {
+                let Ok(Ok((found, is_watched))) = search.await else { return false };
+                self.update(&target, &mut known, found).await && is_watched
+            });
             let is_watched = match deadline::within(limits::LOOK_DEADLINE, &mut update).await {
                 Some(is_watched) => is_watched,
                 None => {
@@ -116,11 +146,9 @@ impl Placeholders {
         }
     }
 
-    /// Returns whether nothing is left to do until a change is counted.
-    async fn update(&self, target: &Target<'_>, known: &mut Known) -> bool {
-        let (subscription, view, locked) = (self.subscription.clone(), target.paths.view(), known.locked.clone());
-        let search = move || subscription.watching(|watch| worktrees::search(&view, locked.as_ref(), watch));
-        let Ok((mut found, mut is_watched)) = blocking::WORKTREES.run(search).await else { return false };
+    /// Returns whether every placeholder could be made.
+    async fn update(&self, target: &Target<'_>, known: &mut Known, mut found: Worktrees) -> bool {
+        let mut is_complete = true;
         if found.is_incomplete && !std::mem::replace(&mut known.is_incomplete, true) {
             target
                 .warnings
@@ -144,25 +172,34 @@ impl Placeholders {
         (known.locked, known.placed, known.covered) = (Some(found.locked), found.unseen, found.covered);
         changes.add.iter().for_each(|path| target.strays.lock().expect(path.as_path()));
         if !changes.add.is_empty() || !changes.remove.is_empty() {
-            for (path, errno) in change(target, changes).await {
+            for (path, errno) in change(target.init, target.root, changes).await {
                 let cause = std::io::Error::from_raw_os_error(errno);
                 target.warnings.add(exposed_at(path.as_path(), &format!("cannot be shown to exist ({cause})")));
                 // The next command tries again, and is warned again.
                 known.placed.remove(&path);
-                is_watched = false;
+                is_complete = false;
             }
         }
-        is_watched
+        is_complete
     }
+}
+
+/// Makes placeholders in a sandbox that has none, and returns those that it has then.
+pub(super) async fn place(init: &Init, root: &Arc<OwnedFd>, mut paths: BTreeSet<InsidePath>) -> BTreeSet<InsidePath> {
+    if !paths.is_empty() {
+        let changes = Changes { add: paths.iter().cloned().collect(), remove: Vec::new() };
+        change(init, root, changes).await.iter().for_each(|(failed, _)| _ = paths.remove(failed));
+    }
+    paths
 }
 
 /// Returns the placeholders that could not be made, each with its errno.
 ///
 /// Commands can write in the private directories, so there a process with only their rights does the work. The rest of
 /// the root is read-only to them, and is the worker's to write.
-async fn change(target: &Target<'_>, changes: Changes) -> Vec<(InsidePath, i32)> {
+async fn change(init: &Init, root: &Arc<OwnedFd>, changes: Changes) -> Vec<(InsidePath, i32)> {
     let inside = async {
-        let child = target.init.start::<Changes, Errors>(Role::Placeholders).await.ok()?;
+        let child = init.start::<Changes, Errors>(Role::Placeholders).await.ok()?;
         child.channel.send(&changes, &[]).await.ok()?;
         child.channel.receive().await.ok()?.map(|(errors, _)| errors)
     };
@@ -171,7 +208,7 @@ async fn change(target: &Target<'_>, changes: Changes) -> Vec<(InsidePath, i32)>
     let (on_root, mut failed): (Vec<_>, _) =
         failures(changes.add, errors).partition(|(_, errno)| *errno == libc::EROFS);
     let (root, changes) =
-        (target.root.clone(), Changes { add: on_root.into_iter().map(|(path, _)| path).collect(), ..changes });
+        (root.clone(), Changes { add: on_root.into_iter().map(|(path, _)| path).collect(), ..changes });
     let outside = move || {
         let errors = placeholders::change(root.as_fd(), &changes);
         Ok(failures(changes.add, errors).collect::<Vec<_>>())

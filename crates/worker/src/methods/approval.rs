@@ -21,8 +21,8 @@ pub async fn check_command(scope: &Scope, gate: &Gate, request: CheckCommand) ->
     };
     match Scope::spec_alone(sandbox_id.as_deref(), sandbox)? {
         Some(spec) => {
-            let prepared = resolve(&scope.sandboxes.context, spec).await?;
-            check(&prepared.record, prepared.rule_scope())
+            let (record, _) = resolve(&scope.sandboxes.context, spec).await?;
+            check(&record, record.fresh_rule_scope())
         }
         None => {
             let sandbox = scope.sandbox_or_default(sandbox_id.as_deref()).await?;

@@ -106,9 +106,9 @@ pub async fn explain(scope: &Scope, request: Explain) -> Result<Explanation> {
     }
     let (view, caller_env, rules) = match Scope::spec_alone(sandbox_id.as_deref(), sandbox)? {
         Some(spec) => {
-            let policy = resolve(&scope.sandboxes.context, spec).await?.policy;
+            let (_, policy) = resolve(&scope.sandboxes.context, spec).await?;
             let rules = Arc::new(network_rules(&policy)?);
-            (Arc::new(policy.view), policy.caller_env, rules)
+            (policy.view, policy.caller_env, rules)
         }
         None => {
             let instance = scope.enter(sandbox_id.as_deref()).await?.instance;
@@ -135,5 +135,5 @@ pub async fn list_profiles(scope: &Scope, request: ListProfiles) -> Result<Profi
 }
 
 pub async fn show_profile(scope: &Scope, request: ShowProfile) -> Result<ShownProfile> {
-    Ok(ShownProfile { profile: resolve(&scope.sandboxes.context, request.sandbox).await?.policy.profile.merged() })
+    Ok(ShownProfile { profile: resolve(&scope.sandboxes.context, request.sandbox).await?.1.profile.merged() })
 }

@@ -8,13 +8,14 @@ use sandboxd_protocol::Result;
 use sandboxd_protocol::storage::{DiskUsage, Prune, Pruned, RemoveHome, StoredItem, StoredKind, Usage};
 use sandboxd_storage::{Item, Kind, caches, homes};
 
-use crate::blocking;
 use crate::sandbox::Scope;
+use crate::{blocking, cache_users};
 
 /// The end of the year 9999, which is the last time that RFC 3339 can write.
 const LATEST: Duration = Duration::from_secs(253_402_300_799);
 
 pub async fn disk_usage(scope: &Scope, _: DiskUsage) -> Result<Usage> {
+    let _alone = cache_users::exclude_background().await;
     let mut items = blocking::run(|| sandboxd_storage::usage(Path::new(STATE))).await?;
     // This worker also holds the copies of its stopped sandboxes.
     for copy in items.iter_mut().filter(|item| item.kind == Kind::Copy) {
@@ -24,6 +25,7 @@ pub async fn disk_usage(scope: &Scope, _: DiskUsage) -> Result<Usage> {
 }
 
 pub async fn prune(_: Prune) -> Result<Pruned> {
+    let _alone = cache_users::exclude_background().await;
     let items = blocking::run(|| caches::prune(Path::new(STATE))).await?;
     let (in_use, removed) = items.into_iter().map(describe).partition(|item| item.in_use);
     Ok(Pruned { removed, in_use })

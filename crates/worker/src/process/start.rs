@@ -80,7 +80,7 @@ pub(super) async fn admit(
             }
             command.mask(&sandbox.secrets.lock())
         }
-        Place::Fresh(prepared) => command.mask(&prepared.policy.secrets.values),
+        Place::Fresh(prepared) => command.mask(&prepared.start.policy.secrets.values),
     };
     let command = &*command;
     let call = Call {
@@ -103,7 +103,7 @@ pub(super) async fn admit(
             // A call that is repeated with an approval makes another sandbox, so it is bound to the spec and not the id.
             let sandbox_id = Some(record.id.as_str()).filter(|_| record.approval.is_off());
             binding.extend(if sandbox_id.is_none() { prepared.binding() } else { Vec::new() });
-            let call = Call { sandbox_id, workspace: &prepared.rule_scope(), binding: &binding, ..call };
+            let call = Call { sandbox_id, workspace: &record.fresh_rule_scope(), binding: &binding, ..call };
             let audited = audit::admit(gate, &record.approval, &call, approval_id).await?;
             (audited, sandboxes.create(*prepared).await.map(|lease| (lease.sandbox.clone(), Some(lease))))
         }

@@ -6,10 +6,10 @@ use std::time::Duration;
 use sandbox_core::plan::Failure;
 use sandboxd_approval::Gate;
 use sandboxd_egress::Port;
-use sandboxd_policy::{Context, Mapping, Policy};
+use sandboxd_policy::{Context, Mapping};
 use sandboxd_protocol::connection::Event;
 use sandboxd_protocol::sandboxes::CreateSandbox;
-use sandboxd_protocol::spec::{Need, NetworkMode};
+use sandboxd_protocol::spec::Need;
 use sandboxd_protocol::{Error, Result};
 
 use super::entry::{InUse, Sandbox, User};
@@ -19,7 +19,7 @@ use super::record::Record;
 use super::state::State;
 use super::table::Table;
 use crate::events::Events;
-use crate::instance::{Instance, Launcher};
+use crate::instance::{Instance, Launcher, Renewal, Start};
 
 /// How long a sandbox that had ended runs on, after it was started again for a command.
 const REVIVED_IDLE: Duration = Duration::from_secs(600);
@@ -39,6 +39,7 @@ pub struct Sandboxes {
 pub struct Lease {
     pub sandbox: Arc<Sandbox>,
     sandboxes: Option<Arc<Sandboxes>>,
+    renewal: Renewal,
 }
 
 /// What is left of a sandbox that has ended.
@@ -49,30 +50,33 @@ pub struct Ended {
 }
 
 impl Sandboxes {
-    pub fn new(context: Context, launcher: Launcher, overlays: Overlays, gate: Arc<Gate>, events: Events) -> Arc<Self> {
-        let (context, overlays, (table, restoring)) = (Arc::new(context), Arc::new(overlays), Default::default());
+    pub fn new(
+        context: Arc<Context>,
+        launcher: Launcher,
+        overlays: Overlays,
+        gate: Arc<Gate>,
+        events: Events,
+    ) -> Arc<Self> {
+        let (overlays, (table, restoring)) = (Arc::new(overlays), Default::default());
         Arc::new(Self { table, overlays, context, launcher, gate, events, restoring })
     }
 
-    /// As [`Prepared::new`], for a sandbox that is about to be created. A launcher gets ready meanwhile.
+    /// As [`Prepared::new`], for a sandbox that is about to be created.
     pub async fn prepare(&self, request: CreateSandbox) -> Result<Prepared> {
         request.name.iter().try_for_each(|name| self.table.check_name(name))?;
-        if request.network.mode != Some(NetworkMode::Host) {
-            self.launcher.prepare();
-        }
-        let prepared = Prepared::new(&self.context, request).await?;
-        prepared.policy.secrets.require(None)?;
-        match &prepared.policy.ssh_agent {
+        let prepared = Prepared::new(&self.launcher, request).await?;
+        prepared.start.policy.secrets.require(None)?;
+        match &prepared.start.policy.ssh_agent {
             Some(Err(error)) => Err(error.clone()),
             _ => Ok(prepared),
         }
     }
 
     /// Starts a new sandbox. It lasts until the lease is dropped, unless that is released.
-    pub async fn create(self: &Arc<Self>, Prepared { mut record, policy }: Prepared) -> Result<Lease> {
-        let overlay = match policy.plan.has_copy() {
+    pub async fn create(self: &Arc<Self>, Prepared { mut record, start, renewal }: Prepared) -> Result<Lease> {
+        let overlay = match start.policy.plan.has_copy() {
             true => {
-                let (metadata, protect) = record.store(&policy)?;
+                let (metadata, protect) = record.store(&start.policy)?;
                 Some(self.overlays.create(metadata, protect).await?)
             }
             false => None,
@@ -86,11 +90,17 @@ impl Sandboxes {
             }
             return Err(error);
         }
-        let lease = Lease { sandbox: sandbox.clone(), sandboxes: Some(self.clone()) };
-        let started = self.start(&sandbox, policy).await;
+        let mut lease = Lease { sandbox: sandbox.clone(), sandboxes: Some(self.clone()), renewal };
+        let started = self.start(&sandbox, start).await;
         drop(transition);
         match started {
-            Ok(_) if !sandbox.has_ended() => Ok(lease),
+            Ok(instance) if !sandbox.has_ended() => {
+                if instance.enforced.uid == 0 {
+                    lease.renewal.only_a_launcher();
+                }
+                lease.renewal.begin();
+                Ok(lease)
+            }
             other => {
                 lease.end().await;
                 Err(other.err().unwrap_or_else(|| Error::not_found("the sandbox was destroyed as it started")))
@@ -252,11 +262,12 @@ impl Sandboxes {
         }
         let policy = prepared::resolve_again(&self.context, sandbox, Mapping::Try).await?;
         policy.secrets.require(Some(&sandbox.record.id))?;
-        self.start(sandbox, policy).await
+        self.start(sandbox, policy.into()).await
     }
 
     /// The caller holds `transition`.
-    async fn start(self: &Arc<Self>, sandbox: &Arc<Sandbox>, policy: Policy) -> Result<Arc<Instance>> {
+    async fn start(self: &Arc<Self>, sandbox: &Arc<Sandbox>, start: Start) -> Result<Arc<Instance>> {
+        let policy = &start.policy;
         *sandbox.secrets.lock() = policy.secrets.values.clone();
         let to_restore = sandbox.state.lock().ports_to_restore();
         let (mut ports, mut lost) = (Vec::new(), Vec::new());
@@ -268,7 +279,7 @@ impl Sandboxes {
             }
         }
         let left_out = policy.left_out.clone();
-        let instance = Arc::new(self.launch(sandbox, policy).await?);
+        let instance = Arc::new(self.launch(sandbox, start).await?);
         left_out.into_iter().for_each(|warning| instance.warnings.add(warning));
         for error in lost {
             instance.warnings.add(format!("a published port was lost while the sandbox was stopped: {error}"));
@@ -284,15 +295,15 @@ impl Sandboxes {
         Ok(instance)
     }
 
-    /// `policy` is what the sandbox's spec gives if root's grants can be ID-mapped.
-    async fn launch(&self, sandbox: &Sandbox, policy: Policy) -> Result<Instance> {
+    /// `start` is what the sandbox's spec gives if root's grants can be ID-mapped.
+    async fn launch(&self, sandbox: &Sandbox, start: Start) -> Result<Instance> {
         let layers = match &sandbox.overlay {
             Some(overlay) => Some(overlay.layers().await?),
             None => None,
         };
-        let (rule_scope, need) = (sandbox.record.rule_scope(), policy.profile.get(|file| file.layers.id_mapping));
+        let (rule_scope, need) = (sandbox.record.rule_scope(), start.policy.profile.get(|file| file.layers.id_mapping));
         let names = (sandbox.record.id.as_str(), rule_scope.as_str());
-        let cause = match self.launcher.launch(names, policy, layers.as_ref()).await {
+        let cause = match self.launcher.launch(names, start, layers.as_ref()).await {
             Ok(instance) => return Ok(instance),
             Err(Failure::Other(error)) => return Err(error),
             Err(Failure::Unmappable(cause)) => cause,
@@ -304,7 +315,7 @@ impl Sandboxes {
             )));
         }
         let policy = prepared::resolve_again(&self.context, sandbox, Mapping::Impossible).await?;
-        let launched = self.launcher.launch(names, policy, layers.as_ref()).await;
+        let launched = self.launcher.launch(names, policy.into(), layers.as_ref()).await;
         let mut instance = launched.map_err(|(Failure::Unmappable(error) | Failure::Other(error))| error)?;
         instance.launch_warnings.push(format!(
             "commands run as uid 0 without capabilities, as root's files cannot be ID-mapped here ({cause}); \

@@ -60,16 +60,25 @@ pub fn is_id(word: &str) -> bool {
 }
 
 impl Record {
-    pub fn new(name: Option<String>, idle_timeout: Option<Duration>, mut spec: Spec, policy: &Policy) -> Result<Self> {
-        spec.secret_values.clear();
-        spec.caller_env.iter_mut().for_each(|variables| policy.secrets.remove_from(variables));
+    pub fn new(
+        name: Option<String>,
+        idle_timeout: Option<Duration>,
+        mut spec: Arc<Spec>,
+        policy: &Policy,
+    ) -> Result<Self> {
+        // The policy has refused any value that is not of one of these.
+        if !policy.secrets.declared.is_empty() {
+            let spec = Arc::make_mut(&mut spec);
+            spec.secret_values.clear();
+            spec.caller_env.iter_mut().for_each(|variables| policy.secrets.remove_from(variables));
+        }
         Ok(Self {
             id: uuid::Uuid::new_v4().simple().to_string()[..ID_DIGITS].to_owned(),
             name,
             created_at: SystemTime::now(),
             workspace: policy.view.workspace.to_string_lossy().into_owned(),
             profile: policy.profile.name.clone(),
-            spec: Arc::new(spec),
+            spec,
             approval: sandboxd_approval::Policy::new(&policy.profile.approval())?,
             idle_timeout,
             problem: None,
@@ -85,6 +94,11 @@ impl Record {
     /// What remembered answers belong to. Private workspaces all have one path, and are not one workspace.
     pub fn rule_scope(&self) -> String {
         if self.spec.workspace.is_some() { self.workspace.clone() } else { format!("sandbox:{}", self.id) }
+    }
+
+    /// The same for a sandbox that is made for one call. Its private workspace is as empty as the last one.
+    pub fn fresh_rule_scope(&self) -> String {
+        if self.spec.workspace.is_some() { self.rule_scope() } else { "sandbox:fresh".to_owned() }
     }
 
     /// What to store for a new copy, and the paths in it whose change is sensitive.

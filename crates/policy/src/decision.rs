@@ -1,0 +1,113 @@
+//! A policy that was resolved once, for each later sandbox of its spec until one of its [`inputs`] changes.
+//!
+//! It holds no descriptor, so it keeps no disk busy, and no secret's value.
+
+use std::collections::BTreeSet;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustix::fs::OFlags;
+use sandbox_core::plan::MountKind;
+use sandbox_core::sys;
+use sandboxd_protocol::Result;
+use sandboxd_protocol::spec::Spec;
+use sandboxd_storage::caches::{self, Caches};
+
+use crate::context::Context;
+use crate::inputs::{self, Watcher};
+use crate::mount_fingerprint::MountFingerprint;
+use crate::policy::{Mapping, Policy};
+use crate::secrets::{SecretValues, Secrets};
+use crate::stored::STATE;
+use crate::worktrees::{self, Worktrees};
+use crate::{host_mounts, paths};
+
+#[derive(Debug)]
+pub struct Decision {
+    policy: Policy,
+    /// What a search finds.
+    pub worktrees: Worktrees,
+    has_caches: bool,
+    machine: Machine,
+}
+
+/// The inputs that are no files.
+#[derive(Debug, PartialEq)]
+struct Machine {
+    mount_changes: Option<u64>,
+    memory: u64,
+}
+
+impl Decision {
+    /// Resolves a policy, and has `watcher` watch its inputs. There is no decision if some cannot be watched, or if
+    /// such a sandbox is never made ahead. This blocks.
+    pub fn resolve(spec: &Spec, context: &Context, watcher: Watcher) -> Result<(Policy, Option<Self>)> {
+        let machine = Machine::now();
+        let (resolved, is_watched) = inputs::record(watcher, || {
+            let policy = Policy::new(spec, BTreeSet::new(), context, Mapping::Try)?;
+            let is_wanted = inputs::is_recording() && policy.fingerprint.is_some();
+            Result::Ok((is_wanted.then(|| worktrees::search(&policy.view, None, &mut |_| {})), policy))
+        });
+        let (worktrees, policy) = resolved?;
+        let worktrees = worktrees.filter(|_| is_watched && machine.mount_changes.is_some());
+        let decision = worktrees.map(|worktrees| {
+            let secrets = Secrets { values: SecretValues::default(), ..policy.secrets.clone() };
+            let bare = Policy { sources: Vec::new(), caches: None, secrets, ..policy.clone() };
+            Self { policy: bare, worktrees, has_caches: policy.caches.is_some(), machine }
+        });
+        Ok((policy, decision))
+    }
+
+    /// The policy without its descriptors and its secrets' values.
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    /// Whether the mounts and the memory are as they were. The watcher knows about the rest.
+    pub fn fits_the_machine(&self) -> bool {
+        self.machine == Machine::now()
+    }
+
+    /// The policy for one more sandbox, but for its `sources`. `spec` equals the one that this was resolved for.
+    ///
+    /// It does not block. Whether the inputs are unchanged must be asked afterwards, when the caches are held.
+    pub fn apply(&self, spec: &Spec, context: &Context) -> Option<Policy> {
+        let mut policy = self.policy.clone();
+        if self.has_caches {
+            policy.caches = Some(Arc::new(Caches::hold(Path::new(STATE), policy.cache_owner.as_ref()?)?));
+        }
+        if !policy.secrets.declared.is_empty() {
+            let caller = policy.caller_env.with_variables(spec, context);
+            policy.secrets = Secrets::find(&policy.profile, &spec.secret_values, &caller, &policy.view).ok()?;
+        }
+        Some(policy)
+    }
+
+    /// The plan's descriptors, unless a path no longer leads to the file that it did. This blocks.
+    pub fn open_sources(&self) -> Option<Vec<Arc<OwnedFd>>> {
+        let Policy { plan, cache_owner, fingerprint, .. } = &self.policy;
+        let mut sources = Vec::new();
+        for mount in &plan.mounts {
+            let (at, (has_kept, has_host)) = match mount.kind {
+                MountKind::Host { .. } => (mount.at.as_path(), (false, true)),
+                MountKind::Cache { has_kept, has_host } => (mount.at.as_path(), (has_kept, has_host)),
+                _ => continue,
+            };
+            if has_kept {
+                sources.push(caches::kept_for(Path::new(STATE), cache_owner.as_ref()?, at)?);
+            }
+            if has_host {
+                sources.push(paths::open_without_links(at, OFlags::PATH).ok()?);
+            }
+        }
+        (MountFingerprint::of(&plan.mounts, &sources, cache_owner.as_ref()) == *fingerprint)
+            .then(|| sources.into_iter().map(Arc::new).collect())
+    }
+}
+
+impl Machine {
+    fn now() -> Self {
+        Self { mount_changes: host_mounts::changes(), memory: sys::total_memory() }
+    }
+}

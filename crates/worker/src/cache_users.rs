@@ -1,0 +1,18 @@
+//! Keeps the resolving of a policy in the background, which holds its workspace's caches for a moment, from passing for
+//! a sandbox that uses them.
+
+use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use crate::{deadline, limits};
+
+static TURN: RwLock<()> = RwLock::const_new(());
+
+/// For work that asks whether caches are in use. It does not wait long for a filesystem that is hung.
+pub async fn exclude_background() -> Option<RwLockReadGuard<'static, ()>> {
+    deadline::within(limits::LOOK_DEADLINE, TURN.read()).await
+}
+
+/// For the background. `None` if it is not its turn soon.
+pub async fn enter_background() -> Option<RwLockWriteGuard<'static, ()>> {
+    deadline::within(limits::READY_DELAY, TURN.write()).await
+}

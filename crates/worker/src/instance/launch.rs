@@ -1,0 +1,166 @@
+//! Makes a running instance from a policy, with a ready sandbox or a new one.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sandbox_core::control::Settings;
+use sandbox_core::plan::{Failure, Privilege};
+use sandboxd_approval::Gate;
+use sandboxd_egress::Port;
+use sandboxd_policy::Policy;
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::sandboxes::Enforced;
+use sandboxd_protocol::spec::Spec;
+use sandboxd_protocol::{Error, Result};
+
+use super::current_paths::CurrentPaths;
+use super::decided::Decided;
+use super::enforced::enforced;
+use super::inotify::Inotify;
+use super::launched::{Launched, STEP};
+use super::launchers::Launchers;
+use super::network::{self, Network};
+use super::network_log::NetworkLog;
+use super::path_checks::PathChecks;
+use super::proxy::Backend;
+use super::ready::{Pool, Renewal, Start};
+use super::repository::Repository;
+use super::running::Instance;
+use super::signing::Signing;
+use super::stored::Stored;
+use super::warnings::Warnings;
+use super::worktrees::Placeholders;
+use crate::budget::Budget;
+use crate::events::Events;
+use crate::supervisor::Supervisor;
+use crate::{blocking, deadline, limits};
+
+/// Makes instances, and holds what they all share.
+pub struct Launcher {
+    supervisor: Arc<Supervisor>,
+    launchers: Arc<Launchers>,
+    ready: Arc<Pool>,
+    inotify: Arc<Inotify>,
+    gate: Arc<Gate>,
+    events: Events,
+    privilege: Privilege,
+    state_dir: PathBuf,
+}
+
+impl Launcher {
+    pub fn new(
+        settings: &Settings,
+        context: Arc<sandboxd_policy::Context>,
+        supervisor: Arc<Supervisor>,
+        gate: Arc<Gate>,
+        events: Events,
+    ) -> Self {
+        let (launchers, inotify) = (Arc::new(Launchers::new(supervisor.clone())), Arc::<Inotify>::default());
+        let ready = Pool::new(settings, launchers.clone(), inotify.clone(), context);
+        let (privilege, state_dir) = (settings.privilege, settings.state_dir.clone());
+        Self { supervisor, launchers, ready, inotify, gate, events, privilege, state_dir }
+    }
+
+    /// What a new sandbox of this spec starts from.
+    pub async fn prepare(&self, spec: &Arc<Spec>) -> Result<(Start, Renewal)> {
+        Renewal::take(&self.ready, spec).await
+    }
+
+    /// Binds a port on the host. One that is in use may be that of a sandbox which is just ending.
+    pub async fn bind_port(&self, bind: impl Fn() -> Result<Port>) -> Result<Port> {
+        if let Some(port) = Some(bind()).filter(|port| !port.as_ref().is_err_and(|error| error.is_errno("EADDRINUSE")))
+        {
+            return port;
+        }
+        deadline::within(limits::ANSWER_DEADLINE, self.supervisor.killed_are_gone()).await;
+        bind()
+    }
+
+    /// `names` are the sandbox's id, and what its remembered answers belong to. `layers` holds a copy's changes.
+    pub async fn launch(
+        &self,
+        names: (&str, &str),
+        start: Start,
+        layers: Option<&OwnedFd>,
+    ) -> Result<Instance, Failure> {
+        let late = |_| Error::busy("the sandbox did not start in time; a granted filesystem may be hung");
+        tokio::time::timeout(limits::START_DEADLINE, self.start(names, start, layers)).await.map_err(late)?
+    }
+
+    async fn start(
+        &self,
+        (sandbox_id, rule_scope): (&str, &str),
+        Start { mut policy, decided, launched }: Start,
+        layers: Option<&OwnedFd>,
+    ) -> Result<Instance, Failure> {
+        let layers = layers.map(OwnedFd::try_clone).transpose().step(STEP)?.map(Arc::new);
+        let rules = (policy.network_rules.clone(), network::rules(&policy)?);
+        let log = NetworkLog::new(sandbox_id.to_owned(), self.gate.clone(), self.events.clone());
+        let backend = Backend::new(log, &mut policy, rule_scope)?;
+        let authority = backend.authority.as_ref().map(|authority| authority.certificate.clone());
+        let paths = CurrentPaths::new(&policy);
+        let stored = Stored::open(&mut policy).await?;
+        let signing = Signing::new(policy.commit_log, policy.view.workspace.clone(), layers.clone()).await;
+        let Policy { view, plan, mut sources, env, caller_env, mut guards, granted, mut strays, .. } = policy;
+        sources.extend(layers);
+
+        let placeholders = Placeholders::new(&self.inotify);
+        let decided = decided.filter(|decided| has_all_worktrees(decided, launched.as_ref()));
+        if decided.is_none() {
+            placeholders.search_early(view.clone());
+        }
+        let Launched { init, report, root, shared_dir, handles, counters, placed } = match launched {
+            Some(launched) => launched,
+            None => self.launchers.launch(&plan, sources).await?,
+        };
+        placed.iter().for_each(|path| strays.expect(path.as_path()));
+        placeholders.start_with(placed, decided.as_ref().map(|decided| &decided.decision.worktrees));
+        if let Some(home) = policy.named_home {
+            guards.extend(blocking::run(move || Ok(home.guards())).await?);
+        }
+        let secrets = policy.secrets.values.0.into_keys().collect();
+        let enforced = Enforced { secrets, ..enforced(&plan, &report, self.privilege) };
+        let (supervisor, warnings) = (self.supervisor.clone(), Arc::<Warnings>::default());
+        let network = Network::start(rules, supervisor.clone(), init.clone(), backend, warnings.clone()).await?;
+        if let Some((store, authority)) = policy.trust_store.zip(authority) {
+            store.install(&authority, shared_dir.as_fd()).step("install the sandbox's certificate authority")?;
+        }
+        Ok(Instance {
+            init,
+            network,
+            path_checks: PathChecks::new(view.workspace.clone(), granted, guards),
+            paths,
+            env,
+            caller_env,
+            output_budget: Budget::new(enforced.memory, limits::OUTPUT_SHARE, limits::SANDBOX_OUTPUT_BYTES),
+            screen_budget: Budget::new(enforced.memory, limits::SCREEN_SHARE, limits::SANDBOX_SCREEN_BYTES),
+            enforced,
+            launch_warnings: policy.warnings,
+            shared_dir,
+            counters,
+            supervisor,
+            state_dir: self.state_dir.clone(),
+            terminal_helper: Default::default(),
+            root,
+            placeholders,
+            handles,
+            stored,
+            strays: Mutex::new(strays),
+            repository: policy.repository.map(|watch| Repository::new(watch, &self.inotify)),
+            signing,
+            last_warnings: Default::default(),
+            warnings,
+            decided: Mutex::new(decided.as_ref().map(Arc::downgrade).unwrap_or_default()),
+            needs_upkeep: Default::default(),
+        })
+    }
+}
+
+/// Whether the sandbox has all that the decision's search for git worktrees calls for, and nothing is to be said of it.
+fn has_all_worktrees(decided: &Decided, launched: Option<&Launched>) -> bool {
+    let found = &decided.decision.worktrees;
+    let is_placed = launched.map_or(found.unseen.is_empty(), |launched| launched.placed == found.unseen);
+    is_placed && found.covered.is_empty() && !found.is_incomplete
+}

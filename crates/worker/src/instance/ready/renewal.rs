@@ -1,0 +1,131 @@
+//! Decides when the next sandbox of a spec is made: at once while starts follow each other closely, and otherwise when
+//! that slows nobody.
+
+use std::sync::Arc;
+
+use sandboxd_policy::host_mounts;
+use sandboxd_protocol::spec::Spec;
+use sandboxd_protocol::{Error, Result};
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use super::entries::{Key, Known};
+use super::pool::{Pool, Recipe, Start};
+use crate::{cache_users, deadline, limits};
+
+/// Goes with one start. Dropping it says that its command has ended, or that it has none.
+pub struct Renewal {
+    order: Order,
+    /// Set if the next start of this spec is likely to come at once.
+    recipe: Option<Recipe>,
+    /// Whether the next start of any spec is.
+    is_spare_urgent: bool,
+    _running: Option<oneshot::Sender<()>>,
+}
+
+#[derive(Clone)]
+struct Order {
+    pool: Arc<Pool>,
+    spec: Arc<Spec>,
+    /// `None` if such a sandbox is never made ahead.
+    key: Option<Key>,
+}
+
+impl Renewal {
+    /// What a sandbox of this spec starts from.
+    pub async fn take(pool: &Arc<Pool>, spec: &Arc<Spec>) -> Result<(Start, Self)> {
+        let key = Key::of(spec).ok_or_else(|| Error::invalid("the spec cannot be written as JSON"))?;
+        let is_recent = |at: Instant| at.elapsed() < limits::READY_DELAY;
+        let is_urgent = pool.entries.lock().get(key).is_some_and(|it| is_recent(it.used_at) || it.sandbox.is_none());
+        let (order, is_spare_urgent) =
+            (Order { pool: pool.clone(), spec: spec.clone(), key: None }, pool.note_use().is_some_and(is_recent));
+        let mut renewal = Self { order, recipe: None, is_spare_urgent, _running: None };
+        let start = pool.start(key, spec).await?;
+        renewal.order.key = start.policy.fingerprint.is_some().then_some(key);
+        renewal.recipe = is_urgent.then(|| Recipe::new(&start.policy, start.decided.clone())).flatten();
+        Ok((start, renewal))
+    }
+
+    /// For a sandbox that could not be launched as its policy said, and so neither could the next.
+    pub fn only_a_launcher(&mut self) {
+        self.order.key = None;
+    }
+
+    /// For a sandbox that has been launched.
+    pub fn begin(&mut self) {
+        let (order, recipe, is_spare_urgent) = (self.order.clone(), self.recipe.take(), self.is_spare_urgent);
+        if order.pool.size == 0 {
+            return;
+        }
+        let (running, mut ended) = oneshot::channel();
+        self._running = Some(running);
+        order.note_use();
+        tokio::spawn(async move {
+            match order.key.zip(recipe) {
+                Some((key, recipe)) => order.pool.make_sandbox(key, recipe),
+                None if is_spare_urgent => order.pool.launchers.order_spare(),
+                None => {}
+            }
+            if deadline::within(limits::LONG_READY_DELAY, &mut ended).await.is_none() {
+                order.fill().await;
+                let _ = ended.await;
+            }
+            // The command may have changed what the policy depends on, as by adding to a cache.
+            order.note_use();
+            let mounts = host_mounts::changes();
+            tokio::time::sleep(limits::READY_DELAY).await;
+            // A path that was just unmounted must not be looked up, which could mount it again.
+            if mounts == host_mounts::changes() {
+                order.fill().await;
+            }
+        });
+    }
+}
+
+impl Drop for Renewal {
+    fn drop(&mut self) {
+        if self.order.pool.size == 0 {
+            self.order.pool.launchers.drop_spare();
+        }
+    }
+}
+
+impl Order {
+    fn note_use(&self) {
+        self.pool.note_use();
+        self.key.into_iter().for_each(|key| self.pool.entries.lock().note_use(key, self.pool.size));
+    }
+
+    /// Sees that there is a spare launcher, and that the spec's entry has a policy and a sandbox.
+    async fn fill(&self) {
+        self.pool.note_use();
+        self.pool.launchers.order_spare();
+        if let Some(key) = self.key
+            && let Some(recipe) = self.recipe(key).await
+        {
+            self.pool.make_sandbox(key, recipe);
+        }
+    }
+
+    /// `None` if nothing is to be made.
+    async fn recipe(&self, key: Key) -> Option<Recipe> {
+        let look = || self.pool.entries.lock().get(key).map(|entry| (entry.policy.clone(), entry.sandbox.is_some()));
+        let is_due = |found: &(Known, bool)| matches!(found, (Known::Nothing, _) | (Known::Unwatchable, false));
+        self.pool.entries.lock().drop_stale(None);
+        match look()? {
+            found if is_due(&found) => {}
+            (Known::Decided(decided), false) => return Recipe::new(decided.decision.policy(), Some(decided.clone())),
+            _ => return None,
+        }
+        let _turn = cache_users::enter_background().await?;
+        // Another may have had its turn for the same spec.
+        let (known, _) = look().filter(is_due)?;
+        match self.pool.resolve(key, self.spec.clone(), known).await {
+            Ok((policy, decided)) => Recipe::new(&policy, decided),
+            Err(_) => {
+                self.pool.entries.lock().remove(key);
+                None
+            }
+        }
+    }
+}
