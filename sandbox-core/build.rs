@@ -134,28 +134,40 @@ fn number(call: ScmpSyscall, arch: ScmpArch) -> Result<Option<u32>> {
     Ok(u32::try_from(i32::from(ScmpSyscall::from_name_by_arch(&call.get_name()?, arch)?)).ok())
 }
 
-/// A program that returns each number's verdict, and `ENOSYS` for any other. The kernel takes over a microsecond to
-/// load an instruction, so it has one for each run of numbers, where libseccomp would have one for each number.
+/// A program that returns each number's verdict, and `ENOSYS` for any other.
+///
+/// The kernel takes over a microsecond to load an instruction, so it has one for each run of numbers, where libseccomp
+/// would have one for each number. The kernel also runs it for every number as it loads it, so it is a binary search.
 fn table(verdicts: &BTreeMap<u32, u32>) -> Result<Vec<[u8; 8]>> {
-    let unknown = ERRNO | Errno::Enosys as u32;
-    let verdict = |number| verdicts.get(&number).copied().unwrap_or(unknown);
+    let verdict = |number| verdicts.get(&number).copied().unwrap_or(ERRNO | Errno::Enosys as u32);
     let last = *verdicts.keys().max().ok_or("no call is allowed")?;
-    let ends: Vec<u32> = (0..=last).filter(|number| verdict(*number) != verdict(number + 1)).collect();
-    // A number past the last run falls through to the first of these.
-    let returns: Vec<u32> = [unknown].into_iter().chain(BTreeSet::from_iter(verdicts.values().copied())).collect();
-    let mut program = vec![instruction(LOAD, 0, 0)];
-    for (index, end) in ends.iter().enumerate() {
-        let place = returns.iter().position(|known| *known == verdict(*end)).ok_or("a verdict is missing")?;
-        program.push(instruction(JUMP_IF_ABOVE, u8::try_from(ends.len() - 1 - index + place)?, *end));
-    }
-    program.extend(returns.into_iter().map(|verdict| instruction(RETURN, 0, verdict)));
+    let ends = (0..=last).filter(|number| verdict(*number) != verdict(number + 1)).chain([u32::MAX]);
+    let runs = Vec::from_iter(ends.map(|end| (end, verdict(end))));
+    let returns = Vec::from_iter(BTreeSet::from_iter(runs.iter().map(|(_, verdict)| *verdict)));
+    let mut program = vec![instruction(LOAD, [0, 0], 0)];
+    search(&runs, 0, &returns, &mut program)?;
+    program.extend(returns.into_iter().map(|verdict| instruction(RETURN, [0, 0], verdict)));
     Ok(program)
 }
 
+/// Adds one comparison for each of `runs` but the last. A run is its last number and its verdict. After these
+/// instructions come `later` others, and then one for each of `returns`.
+fn search(runs: &[(u32, u32)], later: usize, returns: &[u32], program: &mut Vec<[u8; 8]>) -> Result<()> {
+    let (low, high) = runs.split_at(runs.len() / 2);
+    let Some((end, _)) = low.last() else { return Ok(()) };
+    let distance = |half: &[(u32, u32)], to_its_search: usize| {
+        let to_return = |verdict| runs.len() - 2 + later + returns.partition_point(|known| known < verdict);
+        u8::try_from(if let [(_, verdict)] = half { to_return(verdict) } else { to_its_search })
+    };
+    program.push(instruction(JUMP_IF_ABOVE, [distance(high, low.len() - 1)?, distance(low, 0)?], *end));
+    search(low, high.len() - 1 + later, returns, program)?;
+    search(high, later, returns, program)
+}
+
 /// A 16-bit opcode, how far to jump if true and if false, and a 32-bit operand, little-endian.
-fn instruction(opcode: u8, if_false: u8, operand: u32) -> [u8; 8] {
+fn instruction(opcode: u8, [if_true, if_false]: [u8; 2], operand: u32) -> [u8; 8] {
     let [a, b, c, d] = operand.to_le_bytes();
-    [opcode, 0, 0, if_false, a, b, c, d]
+    [opcode, 0, if_true, if_false, a, b, c, d]
 }
 
 fn filter(default: ScmpAction, arch: ScmpArch) -> Result<ScmpFilterContext> {
@@ -218,15 +230,15 @@ fn export(filter: &ScmpFilterContext, scratch: &Path) -> Result<Vec<u8>> {
 
 fn jump_to_end_instead_of_allowing(program: &mut [u8]) {
     for (after, step) in program.chunks_exact_mut(8).rev().enumerate() {
-        if step == instruction(RETURN, 0, ALLOW) {
-            step.copy_from_slice(&instruction(JUMP, 0, after as u32));
+        if step == instruction(RETURN, [0, 0], ALLOW) {
+            step.copy_from_slice(&instruction(JUMP, [0, 0], after as u32));
         }
     }
 }
 
 /// libseccomp would take this verdict only if the kernel of the machine that builds has it.
 fn notify_instead_of_refusing(program: &[u8]) -> Vec<u8> {
-    let refusals = [Errno::Eperm, Errno::Enosys].map(|errno| instruction(RETURN, 0, ERRNO | errno as u32));
-    let (steps, notify) = (program.as_chunks().0.iter(), instruction(RETURN, 0, NOTIFY));
+    let refusals = [Errno::Eperm, Errno::Enosys].map(|errno| instruction(RETURN, [0, 0], ERRNO | errno as u32));
+    let (steps, notify) = (program.as_chunks().0.iter(), instruction(RETURN, [0, 0], NOTIFY));
     steps.flat_map(|step| if refusals.contains(step) { notify } else { *step }).collect()
 }

@@ -29,6 +29,7 @@ mod sys;
 mod terminal;
 mod workspace;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
@@ -106,8 +107,25 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
+impl Cli {
+    /// Reads `run -- CMD…` and `exec SANDBOX -- CMD…` without clap, which takes a good part of a start to set up.
+    fn plain(args: &[OsString]) -> Option<Self> {
+        let (before, words) = args.split_at(args.iter().position(|arg| arg == "--")?);
+        let words = words.get(1..).filter(|words| !words.is_empty())?;
+        let command = match before {
+            [_, verb] if verb == "run" => Command::Run(run::Run::plain(words)),
+            [_, verb, name] if verb == "exec" => {
+                Command::Exec(run::Exec::plain(name.to_str().filter(|name| !name.starts_with('-'))?, words))
+            }
+            _ => return None,
+        };
+        Some(Self { daemon: Daemon::plain()?, json: false, command })
+    }
+}
+
 fn main() -> ExitCode {
-    let Cli { daemon, json, command } = match Cli::try_parse() {
+    let args = Vec::from_iter(std::env::args_os());
+    let Cli { daemon, json, command } = match Cli::plain(&args).map_or_else(|| Cli::try_parse_from(args), Ok) {
         Ok(cli) => cli,
         Err(error) => {
             let _ = error.print();
@@ -158,6 +176,23 @@ mod released_flags;
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_plain_command_line_reads_as_it_does_with_clap() {
+        let args = |line: &str| Vec::from_iter(line.split(' ').map(OsString::from));
+        for line in ["sbx run -- ls", "sbx run -- ls --json -- -d", "sbx run -- -- ls", "sbx exec box -- -t --help"] {
+            let (plain, full) = (Cli::plain(&args(line)).unwrap(), Cli::try_parse_from(args(line)).unwrap());
+            assert_eq!(plain.json, full.json, "{line}");
+            match (plain.command, full.command) {
+                (Command::Run(plain), Command::Run(full)) => assert!(plain == full, "{line}"),
+                (Command::Exec(plain), Command::Exec(full)) => assert!(plain == full, "{line}"),
+                _ => panic!("{line}"),
+            }
+        }
+        for line in ["sbx run --", "sbx run ls", "sbx run -d -- ls", "sbx exec -d -- ls", "sbx exec -- ls", "sbx ps -- x"] {
+            assert!(Cli::plain(&args(line)).is_none(), "{line}");
+        }
+    }
 
     /// Flags are built late, and a doc comment on their struct would then replace the subcommand's own.
     #[test]

@@ -23,7 +23,7 @@ use crate::spec::{self, PlaceArgs, SpecArgs};
 use crate::terminal::{self, Role, TerminalArgs};
 use crate::{approval, output, run_result};
 
-#[derive(clap::Args)]
+#[derive(PartialEq, clap::Args)]
 pub struct Run {
     #[command(flatten)]
     command: CommandArgs,
@@ -31,7 +31,7 @@ pub struct Run {
     spec: SpecArgs,
 }
 
-#[derive(clap::Args)]
+#[derive(PartialEq, clap::Args)]
 pub struct Exec {
     /// An id or a name
     sandbox: String,
@@ -41,7 +41,7 @@ pub struct Exec {
     place: PlaceArgs,
 }
 
-#[derive(clap::Args)]
+#[derive(Default, PartialEq, clap::Args)]
 struct CommandArgs {
     /// Leave it running in the background, and print its pid, or with -t its session
     #[arg(short, long)]
@@ -69,6 +69,11 @@ struct CommandArgs {
 }
 
 impl Run {
+    /// With no flag.
+    pub fn plain(words: &[OsString]) -> Self {
+        Self { command: CommandArgs { words: words.to_vec(), ..CommandArgs::default() }, spec: SpecArgs::default() }
+    }
+
     pub fn run(self, context: &Context) -> Result<u8> {
         let spec = self.spec.to_spec()?;
         let cwd = self.spec.place.directory(spec.workspace.as_deref())?;
@@ -78,6 +83,11 @@ impl Run {
 }
 
 impl Exec {
+    /// With no flag.
+    pub fn plain(sandbox: &str, words: &[OsString]) -> Self {
+        Self { sandbox: sandbox.to_owned(), command: Run::plain(words).command, place: PlaceArgs::default() }
+    }
+
     pub fn run(self, context: &Context) -> Result<u8> {
         let mut client = context.daemon.connect()?;
         let sandbox = client.call(&UseSandbox { sandbox_id: self.sandbox, restrict: false })?;

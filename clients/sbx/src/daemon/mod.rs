@@ -16,6 +16,8 @@ use sandboxd_client::{Client, Result};
 use self::bridge::Caller;
 use self::host::Host;
 
+const HOST_VARIABLE: &str = "SBX_HOST";
+
 /// The machine that the command line named. It decides what every path in this run means.
 static REMOTE: OnceLock<Remote> = OnceLock::new();
 
@@ -48,6 +50,11 @@ pub fn remote() -> Option<&'static Remote> {
 }
 
 impl Daemon {
+    /// The one that no flag names, unless that is another machine's.
+    pub fn plain() -> Option<Self> {
+        std::env::var_os(HOST_VARIABLE).is_none().then_some(Self { socket: None })
+    }
+
     pub fn connect(&self) -> Result<Client> {
         match remote() {
             Some(remote) => remote.connect(),
@@ -80,8 +87,8 @@ impl Remote {
 impl FromArgMatches for Daemon {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let Flags { socket, host } = Flags::from_arg_matches(matches)?;
-        let source = if host.is_some() { "--host" } else { "SBX_HOST" };
-        let url = host.or_else(|| Some(std::env::var_os("SBX_HOST")?.to_string_lossy().into_owned()));
+        let source = if host.is_some() { "--host" } else { HOST_VARIABLE };
+        let url = host.or_else(|| Some(std::env::var_os(HOST_VARIABLE)?.to_string_lossy().into_owned()));
         if let Some(url) = url.filter(|url| !url.is_empty()) {
             let host = Host::parse(&url).map_err(|fault| {
                 let url = sandboxd_protocol::text::escape(&url);

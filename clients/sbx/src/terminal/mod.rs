@@ -72,7 +72,7 @@ pub struct Shells {
 }
 
 // The flags of all that opens a terminal.
-#[derive(clap::Args)]
+#[derive(Default, PartialEq, clap::Args)]
 pub struct TerminalArgs {
     /// Record the terminal's output in this file, as asciicast v2
     #[arg(long, value_name = "FILE")]
@@ -81,7 +81,7 @@ pub struct TerminalArgs {
     key: KeyArgs,
 }
 
-#[derive(Default, clap::Args)]
+#[derive(Default, PartialEq, clap::Args)]
 struct KeyArgs {
     /// Leaves the terminal running: such as ctrl-a, ctrl-p,ctrl-q or none [default: SBX_DETACH_KEY, else ctrl-]; for
     /// run and exec, else none]
