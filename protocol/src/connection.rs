@@ -163,6 +163,9 @@ pub struct Attached {
     /// Present when the sandbox holds connections for a person's answer, under `network.ask`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub asks: bool,
+    /// Present when the client may ask for pipes, which carry bulk input and output faster than frames do.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub pipes: bool,
     /// What a person should know before the output starts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,

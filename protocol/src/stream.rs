@@ -24,6 +24,12 @@ pub const DESCRIPTOR_NUMBERS: std::ops::RangeInclusive<u16> = 3..=511;
 /// The most bytes that a descriptor frame carries, which is what a pipe holds.
 pub const DESCRIPTOR_BYTES: usize = 64 << 10;
 
+/// What a pipe from [`Down::Pipe`] holds, if the user's allowance of pipe memory stretches to it.
+pub const PIPE_BYTES: usize = 256 << 10;
+
+/// The most output that [`Down::PipeEnd`] repeats.
+pub const REPEATED_BYTES: usize = 4 << 10;
+
 /// A pipe that an attached command has beside its standard streams.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -61,6 +67,14 @@ pub enum Down {
     /// Type 8, only for a [`Descriptor`] that the client asked for: its number in 16 bits, then bytes. Of an output,
     /// they are what the command wrote, and none is its end. Of an input there are none: its last frame is written.
     Descriptor(u16, Vec<u8>),
+    /// Type 9, the answer to [`Up::AskPipe`], with the same byte. The client's end of the pipe comes with it as
+    /// `SCM_RIGHTS`, unless something on the way passes no descriptors.
+    Pipe(Direction),
+    /// Type 10, empty, the answer to [`Up::UsePipe`] for output: standard output goes on in the pipe.
+    PipeStart,
+    /// Type 11: standard output goes on in frames, after what the pipe still holds. The bytes repeat the last of the
+    /// output so far, for a client that spliced it unseen.
+    PipeEnd(Vec<u8>),
 }
 
 /// From the client to the daemon.
@@ -81,6 +95,11 @@ pub enum Up {
     /// Type 7: a [`Descriptor`]'s number in 16 bits, then bytes for an input, whose next frame must wait for the
     /// daemon's answer. A frame with no bytes closes the pipe, in either direction.
     Descriptor(u16, Vec<u8>),
+    /// Type 8, only if `attach` answered with `pipes`: one byte, 0 for standard input or 1 for standard output. Asks
+    /// for a pipe to carry that stream in place of frames. A daemon that has no room for one does not answer.
+    AskPipe(Direction),
+    /// Type 9, with the same byte: the pipe has come, and is to be used. Input then goes on in it until it is closed.
+    UsePipe(Direction),
 }
 
 /// One direction's frames.
@@ -118,6 +137,9 @@ impl Frame for Down {
             Self::Failed(error) => (6, serde_json::to_vec(&error).unwrap_or_default()),
             Self::Suspend => (7, Vec::new()),
             Self::Descriptor(number, bytes) => (8, [&number.to_be_bytes(), &bytes[..]].concat()),
+            Self::Pipe(direction) => (9, vec![direction as u8]),
+            Self::PipeStart => (10, Vec::new()),
+            Self::PipeEnd(bytes) => (11, bytes),
         }
     }
 
@@ -131,6 +153,9 @@ impl Frame for Down {
             8 => payload
                 .split_first_chunk()
                 .map(|(number, bytes)| Self::Descriptor(u16::from_be_bytes(*number), bytes.into())),
+            9 => direction(&payload).map(Self::Pipe),
+            10 => Some(Self::PipeStart),
+            11 => Some(Self::PipeEnd(payload)),
             _ => Some(Self::Output(stream(kind)?, payload)),
         }
     }
@@ -146,6 +171,8 @@ impl Frame for Up {
             Self::CloseOutput(stream) => (5, vec![descriptor(stream)]),
             Self::Detach => (6, Vec::new()),
             Self::Descriptor(number, bytes) => (7, [&number.to_be_bytes(), &bytes[..]].concat()),
+            Self::AskPipe(direction) => (8, vec![direction as u8]),
+            Self::UsePipe(direction) => (9, vec![direction as u8]),
         }
     }
 
@@ -160,6 +187,8 @@ impl Frame for Up {
             (6, []) => Some(Self::Detach),
             (7, [a, b, bytes @ ..]) => Some(Self::Descriptor(u16::from_be_bytes([*a, *b]), bytes.into())),
             (5, &[number]) => stream(number).map(Self::CloseOutput),
+            (8, payload) => direction(payload).map(Self::AskPipe),
+            (9, payload) => direction(payload).map(Self::UsePipe),
             _ => None,
         }
     }
@@ -170,6 +199,10 @@ fn descriptor(stream: Stream) -> u8 {
         Stream::Stdout => 1,
         Stream::Stderr => 2,
     }
+}
+
+fn direction(payload: &[u8]) -> Option<Direction> {
+    [Direction::Input, Direction::Output].into_iter().find(|direction| payload == [*direction as u8])
 }
 
 fn stream(number: u8) -> Option<Stream> {

@@ -15,6 +15,7 @@ use serde::Serialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use crate::frames::Socket;
 use crate::{Error, FrameReader, FrameWriter, Result, secrets};
 
 /// Notifications kept for `next_event`. Older ones give way to newer.
@@ -23,7 +24,7 @@ const KEPT_EVENTS: usize = 4096;
 /// A connection. Its default sandbox and its ephemeral ones end when it is dropped.
 #[derive(Debug)]
 pub struct Client {
-    stream: BufReader<UnixStream>,
+    stream: BufReader<Socket>,
     /// What has come of a line when a read timed out.
     line: Vec<u8>,
     last_id: u64,
@@ -36,13 +37,13 @@ pub struct Client {
 impl Client {
     /// Speaks over a stream that already leads to a daemon.
     pub fn over(stream: UnixStream) -> Self {
-        let (stream, line) = (BufReader::new(stream), Vec::new());
+        let (stream, line) = (BufReader::new(Socket { stream, descriptor: None }), Vec::new());
         Self { stream, line, last_id: 0, answers: HashMap::new(), events: VecDeque::new(), is_trusted: false }
     }
 
     /// The stream, to set timeouts on.
     pub fn stream(&self) -> &UnixStream {
-        self.stream.get_ref()
+        &self.stream.get_ref().stream
     }
 
     /// If the daemon needs a secret from this process's variables or from a `from_command`, this provides it, unless
@@ -95,7 +96,7 @@ impl Client {
     /// meanwhile.
     fn wait_for_room(&mut self) -> Result<()> {
         let timeout = self.stream().write_timeout().ok().flatten().and_then(|timeout| Timespec::try_from(timeout).ok());
-        let mut socket = [PollFd::new(self.stream.get_ref(), PollFlags::IN | PollFlags::OUT)];
+        let mut socket = [PollFd::new(self.stream(), PollFlags::IN | PollFlags::OUT)];
         match rustix::io::retry_on_intr(|| rustix::event::poll(&mut socket, timeout.as_ref())) {
             // Half a request cannot be taken back.
             Ok(0) | Err(_) => Err(Error::Lost),

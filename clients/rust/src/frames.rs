@@ -1,37 +1,61 @@
 //! The two directions of an attached connection. Each can have a thread of its own.
 
-use std::io::{BufReader, ErrorKind, IoSlice, Read, Write};
+use std::io::{self, BufReader, ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use sandboxd_protocol::stream::{self, Down, Frame, Up};
 
 use crate::{Error, Result};
 
 #[derive(Debug)]
-pub struct FrameReader(pub(crate) BufReader<UnixStream>);
+pub struct FrameReader(pub(crate) BufReader<Socket>);
 
 #[derive(Debug)]
 pub struct FrameWriter(pub(crate) UnixStream);
 
+/// A socket that keeps the last descriptor to come with its bytes.
+#[derive(Debug)]
+pub(crate) struct Socket {
+    pub stream: UnixStream,
+    pub descriptor: Option<OwnedFd>,
+}
+
 impl FrameReader {
     /// The socket to wait on, or `None` if part of a frame has been read from it already.
     pub fn idle_socket(&self) -> Option<&UnixStream> {
-        self.0.buffer().is_empty().then(|| self.0.get_ref())
+        self.0.buffer().is_empty().then(|| &self.0.get_ref().stream)
+    }
+
+    /// The pipe of the [`Down::Pipe`] that was just received. `None` if it was lost on the way, as it is through `ssh`.
+    pub fn take_pipe(&mut self) -> Option<OwnedFd> {
+        self.0.get_mut().descriptor.take()
     }
 
     /// The next frame. [`Down::Failed`] comes as an error.
     pub fn receive(&mut self) -> Result<Down> {
         let mut header = [0; stream::HEADER_BYTES];
         self.0.read_exact(&mut header).map_err(|_| Error::Lost)?;
-        let length = stream::payload_length(header)?;
-        let mut payload = Vec::with_capacity(length);
-        if (&mut self.0).take(length as u64).read_to_end(&mut payload).ok() != Some(length) {
-            return Err(Error::Lost);
-        }
+        let mut payload = vec![0; stream::payload_length(header)?];
+        self.0.read_exact(&mut payload).map_err(|_| Error::Lost)?;
         match Down::decode(header, payload)? {
             Down::Failed(error) => Err(error.into()),
             frame => Ok(frame),
         }
+    }
+}
+
+impl Read for Socket {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let (mut control, parts) = (RecvAncillaryBuffer::new(&mut space), &mut [IoSliceMut::new(buffer)]);
+        let received = rustix::net::recvmsg(&self.stream, parts, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+        if let Some(RecvAncillaryMessage::ScmRights(descriptors)) = control.drain().next() {
+            self.descriptor = descriptors.last();
+        }
+        Ok(received.bytes)
     }
 }
 

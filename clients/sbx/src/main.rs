@@ -3,6 +3,7 @@
 mod agent;
 mod allow;
 mod approval;
+mod bulk;
 mod call;
 mod console;
 mod context;

@@ -1,7 +1,7 @@
 //! Joins this process's streams and signals to an attached command.
 
 use std::io::{self, IsTerminal};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,13 +15,15 @@ use rustix::io::Errno;
 use sandboxd_client::{Client, FrameReader, FrameWriter};
 use sandboxd_output::HeadTail;
 use sandboxd_protocol::Signal;
+use sandboxd_protocol::connection::Attached;
 use sandboxd_protocol::processes::{Outcome, Stream};
-use sandboxd_protocol::stream::{Down, INPUT_WINDOW, Up};
+use sandboxd_protocol::stream::{Direction, Down, INPUT_WINDOW, Up};
 
 use crate::approval::held::{self, Questions};
+use crate::bulk::{self, Countdown, OutputPipe};
 use crate::inherit::{Inherited, job};
 use crate::interrupt::{self, Watch};
-use crate::output;
+use crate::{daemon, output};
 
 const READ_BYTES: usize = 128 << 10;
 
@@ -45,18 +47,23 @@ struct Link {
     /// Bytes of input that were sent and that the daemon has not acknowledged yet.
     in_window: Mutex<usize>,
     room: Condvar,
+    /// The daemon's pipe for input, on its way to the thread that asked for it.
+    input_pipe: Mutex<Option<OwnedFd>>,
 }
 
 /// Relays input, output and signals until the command ends. Returns how it did, and the code to exit with.
 pub fn drive(
     client: Client,
+    attached: &Attached,
     questions: Questions,
     sink: &mut Sink,
     inherited: &mut Inherited,
 ) -> Result<(Outcome, u8)> {
     let (mut reader, writer) = client.into_frames()?;
     let (writer, job_control) = (Arc::new(Mutex::new(writer)), inherited.job_control);
-    let link = Arc::new(Link { writer, job_control, in_window: 0.into(), room: Condvar::new() });
+    let link =
+        Arc::new(Link { writer, job_control, in_window: 0.into(), room: Condvar::new(), input_pipe: None.into() });
+    let has_pipes = attached.pipes && daemon::remote().is_none();
     let forwarded: SigSet = interrupt::SIGNALS.into_iter().chain(OTHER_FORWARDED).collect();
     // With SIGTTIN blocked, reading the terminal from the background fails and does not stop the job.
     (forwarded | Raw::SIGTTIN).thread_block()?;
@@ -72,19 +79,39 @@ pub fn drive(
     if !matches!(first, Some(Down::Exit(_))) {
         let (for_signals, for_input) = (link.clone(), link.clone());
         std::thread::Builder::new().spawn(move || for_signals.forward_signals(&signals))?;
-        has_input.then(|| std::thread::Builder::new().spawn(move || for_input.forward_input())).transpose()?;
+        let forward_input = move || for_input.forward_input(Countdown::new(has_pipes));
+        has_input.then(|| std::thread::Builder::new().spawn(forward_input)).transpose()?;
     }
 
-    let mut failure = None;
+    let mut countdown = Countdown::new(has_pipes && matches!(sink, Sink::Streams));
+    let (mut offered, mut pipe, mut failure) = (None, None::<OutputPipe>, None);
     loop {
+        if let Some(ready) = pipe.as_ref().map(|pipe| pipe.wait(&reader)).transpose()? {
+            if ready.pipe {
+                link.pass_on(&mut pipe, &mut failure);
+            }
+            if !ready.frame {
+                continue;
+            }
+        }
         match first.take().map_or_else(|| reader.receive(), Ok)? {
             Down::Output(stream, bytes) => {
                 inherited.complaints.hear(stream, &bytes);
-                let _turn = held::turn_to_write();
-                if let Err(cause) = interrupt::writing(|| sink.take(stream, &bytes)) {
-                    link.send(Up::CloseOutput(stream));
-                    failure = failure.or(Some(cause).filter(|cause| cause.kind() != io::ErrorKind::BrokenPipe));
+                if stream == Stream::Stdout && countdown.runs_out(bytes.len(), io::stdout()) {
+                    link.send(Up::AskPipe(Direction::Output));
                 }
+                link.write(stream, &mut failure, || sink.take(stream, &bytes));
+            }
+            Down::Pipe(Direction::Input) => *link.input_pipe.lock() = reader.take_pipe(),
+            Down::Pipe(Direction::Output) => {
+                offered = reader.take_pipe().inspect(|_| link.send(Up::UsePipe(Direction::Output)));
+            }
+            Down::PipeStart => pipe = offered.take().map(OutputPipe::new),
+            Down::PipeEnd(last) => {
+                while pipe.is_some() {
+                    link.pass_on(&mut pipe, &mut failure);
+                }
+                inherited.complaints.hear(Stream::Stdout, &last);
             }
             Down::Taken(count) => {
                 *link.in_window.lock() -= count as usize;
@@ -130,6 +157,27 @@ impl Link {
         let _ = self.writer.lock().send(frame);
     }
 
+    /// Runs a write of the command's output. If that fails, the stream is closed, and `failure` is the first cause that
+    /// the caller must be told.
+    fn write<T>(
+        &self,
+        stream: Stream,
+        failure: &mut Option<io::Error>,
+        write: impl FnOnce() -> io::Result<T>,
+    ) -> Option<T> {
+        let _turn = held::turn_to_write();
+        let fail = |cause: io::Error| {
+            self.send(Up::CloseOutput(stream));
+            *failure = failure.take().or(Some(cause).filter(|cause| cause.kind() != io::ErrorKind::BrokenPipe));
+        };
+        interrupt::writing(write).map_err(fail).ok()
+    }
+
+    /// Writes some of what `pipe` holds, and closes it at its end or after a failure.
+    fn pass_on(&self, pipe: &mut Option<OutputPipe>, failure: &mut Option<io::Error>) {
+        pipe.take_if(|pipe| self.write(Stream::Stdout, failure, || pipe.pass_on()).unwrap_or(0) == 0);
+    }
+
     fn forward_signals(&self, signals: &SignalFd) {
         let mut watch = Watch::default();
         loop {
@@ -152,12 +200,14 @@ impl Link {
         }
     }
 
-    fn forward_input(&self) {
+    fn forward_input(&self, mut countdown: Countdown) {
         let stdin = io::stdin();
         let is_terminal = stdin.is_terminal();
+        let (mut chunk, mut pipe) = (Vec::new(), None);
         loop {
             self.room.wait_while(&mut self.in_window.lock(), |sent| *sent + READ_BYTES > INPUT_WINDOW);
-            let mut chunk = Vec::with_capacity(READ_BYTES);
+            chunk.clear();
+            chunk.reserve_exact(READ_BYTES);
             // A read that waited for a line would take the answer to a question.
             let turn = is_terminal.then(held::turn_to_read);
             let read = match turn {
@@ -176,8 +226,23 @@ impl Link {
                 }
                 Ok(0) | Err(_) => return self.send(Up::EndOfInput),
                 Ok(count) => {
-                    *self.in_window.lock() += count;
-                    self.send(Up::Input(chunk));
+                    if let Some(offered) = self.input_pipe.lock().take() {
+                        self.send(Up::UsePipe(Direction::Input));
+                        bulk::enlarge(&stdin);
+                        pipe = Some(offered);
+                    }
+                    match &pipe {
+                        Some(pipe) if output::write_all(pipe.as_fd(), &chunk).is_ok() => {}
+                        // The command takes no more.
+                        Some(_) => return,
+                        None => {
+                            *self.in_window.lock() += count;
+                            self.send(Up::Input(std::mem::take(&mut chunk)));
+                        }
+                    }
+                    if countdown.runs_out(count, io::stdin()) {
+                        self.send(Up::AskPipe(Direction::Input));
+                    }
                 }
             }
         }

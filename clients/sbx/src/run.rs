@@ -180,7 +180,8 @@ fn foreground(context: &Context, mut client: Client, request: RunCommand, mut in
     output::warn(&attached.warnings);
 
     let mut sink = if context.json { Sink::buffers() } else { Sink::Streams };
-    let (outcome, code) = relay::drive(client, Questions::of(context, &attached)?, &mut sink, &mut inherited)?;
+    let questions = Questions::of(context, &attached)?;
+    let (outcome, code) = relay::drive(client, &attached, questions, &mut sink, &mut inherited)?;
     inherited.complaints.explain(&outcome);
     run_result::report(context, attached, outcome, sink).map(|()| code)
 }

@@ -43,6 +43,9 @@ limits! {
     SANDBOX_OUTPUT_BYTES = 256 << 20;
     /// The same for the screens of its terminals.
     SANDBOX_SCREEN_BYTES = 512 << 20;
+    /// Pipes that carry attached clients' bulk streams. Each takes a thread, and up to 1.25 MiB of the user's allowance
+    /// of pipe memory, which is 64 MiB by default. Further streams stay in frames.
+    CLIENT_PIPES = 8;
     /// A command's arguments and variables, as in `execve`.
     COMMAND_BYTES = 2 << 20;
     /// How much of a command line the registry remembers.
@@ -122,6 +125,9 @@ pub const SIGNATURE_DEADLINE: Duration = Duration::from_secs(120);
 
 /// How long one file operation may take.
 pub const FILE_DEADLINE: Duration = Duration::from_secs(60);
+
+/// How long output that went through a client's pipe may wait before it is in the transcript.
+pub const BACKLOG_DELAY: Duration = Duration::from_millis(20);
 
 /// How long a write waits for a command that is not reading.
 pub const WRITE_DEADLINE: Duration = Duration::from_secs(5);

@@ -7,6 +7,7 @@ mod abandoned;
 mod ahead;
 mod bad_input;
 mod budgets;
+mod bulk;
 mod callers;
 mod cgroups;
 mod cli;

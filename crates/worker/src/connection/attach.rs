@@ -8,7 +8,7 @@ use sandboxd_approval::Gate;
 use sandboxd_init::messages::Grouping;
 use sandboxd_protocol::connection::{Attach, Attached};
 use sandboxd_protocol::processes::{Outcome, Stream};
-use sandboxd_protocol::stream::{self, Down, Frame, Up};
+use sandboxd_protocol::stream::{self, Direction, Down, Frame, Up};
 use sandboxd_protocol::terminals::ShellSignal;
 use sandboxd_protocol::{Error, Result, Signal};
 use sandboxd_terminal::Size;
@@ -17,10 +17,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::mpsc;
 
+use super::offers::Offers;
 use super::reader::hang_up;
 use crate::limits;
 use crate::process::{
-    self, Command, Descriptors, Inherited, KillOnDrop, Owner, Pipes, Process, Registry, Started, Streams,
+    self, ClientPipe, Command, Descriptors, Inherited, KillOnDrop, Owner, Pipes, Process, Registry, Started, Streams,
 };
 use crate::sandbox::Scope;
 
@@ -53,6 +54,15 @@ struct Relay {
     window: AtomicUsize,
     job_control: bool,
     descriptors: Descriptors,
+    offers: Offers,
+}
+
+/// What a client sends to the process, in order.
+enum Input {
+    Bytes(Vec<u8>),
+    /// All that comes through it.
+    Pipe(ClientPipe),
+    End,
 }
 
 /// How the client's side ended.
@@ -108,10 +118,12 @@ pub async fn begin(
         session_id: person.as_ref().map(|_| process::session_id(process.pid)),
         enforced,
         asks: scope.sandbox(&process.sandbox_id).ok().and_then(|it| it.running()).is_some_and(|it| it.enforced.ask),
+        pipes: is_new && person.is_none(),
         warnings: if is_new { process.take_warnings() } else { Vec::new() },
     };
     let (owner, offset) = (is_new.then(|| KillOnDrop::new(process.clone())), (!is_new).then(|| offset.unwrap_or(0)));
-    let relay = Relay { process, person, offset, read_only, frames, window: 0.into(), job_control, descriptors };
+    let (window, offers) = Default::default();
+    let relay = Relay { process, person, offset, read_only, frames, window, job_control, descriptors, offers };
     Ok((attached, Attachment { relay, queued, owner }))
 }
 
@@ -153,9 +165,14 @@ impl Attachment {
         let write = async {
             while let Some(frame) = queued.recv().await {
                 let is_last = matches!(frame, Down::Exit(_) | Down::Failed(_));
+                let offered = if let Down::Pipe(direction) = frame { Some(direction) } else { None };
                 let (header, payload) = frame.encode();
+                let sent = match offered {
+                    Some(direction) => relay.offers.send(direction, &header, writer.as_ref()).await,
+                    None => 0,
+                };
                 // A client that has gone may have sent `Detach` first, so it is the reader that ends the relay.
-                let _ = writer.write_all_buf(&mut bytes::Buf::chain(header.as_slice(), payload.as_slice())).await;
+                let _ = writer.write_all_buf(&mut bytes::Buf::chain(&header[sent..], payload.as_slice())).await;
                 if is_last {
                     return;
                 }
@@ -177,6 +194,12 @@ async fn keep_running(process: Arc<Process>) {
             _ = process.job.wait() => return,
             () = process.job.stopped() => tokio::time::sleep(STOP_DELAY).await,
         }
+    }
+}
+
+async fn feed_from(pipe: ClientPipe, process: Arc<Process>, frames: mpsc::Sender<Down>) {
+    if let Streams::Pipes(pipes) = &process.streams {
+        pipes.write_from(pipe, &frames).await;
     }
 }
 
@@ -229,10 +252,18 @@ impl Relay {
         }
     }
 
-    /// Writes the client's input, of which `None` is the end. What cannot be written is never taken, so that
-    /// the client stops reading its own.
-    async fn feed(&self, mut typed: mpsc::UnboundedReceiver<Option<Vec<u8>>>) {
+    /// Writes the client's input. What cannot be written is never taken, so that the client stops reading its own.
+    async fn feed(&self, mut typed: mpsc::UnboundedReceiver<Input>) {
         while let Some(input) = typed.recv().await {
+            let input = match input {
+                Input::Bytes(bytes) => Some(bytes),
+                Input::End => None,
+                Input::Pipe(pipe) => {
+                    // It borrows the command's input, and must give that back even if this connection ends.
+                    let _ = tokio::spawn(feed_from(pipe, self.process.clone(), self.frames.clone())).await;
+                    continue;
+                }
+            };
             let written = match (&self.person, &self.process.streams, &input) {
                 (Some(person), _, Some(bytes)) => {
                     if self.offset.is_none() && !self.job_control && person.asks_to_suspend(bytes).await {
@@ -258,7 +289,7 @@ impl Relay {
     async fn hear(
         &self,
         reader: &mut BufReader<OwnedReadHalf>,
-        input: mpsc::UnboundedSender<Option<Vec<u8>>>,
+        input: mpsc::UnboundedSender<Input>,
     ) -> Result<Parting> {
         let (mut header, mut has_ended) = ([0; stream::HEADER_BYTES], false);
         while reader.read_exact(&mut header).await.is_ok() {
@@ -278,11 +309,21 @@ impl Relay {
                             stream::INPUT_WINDOW
                         )));
                     }
-                    _ = input.send(Some(bytes));
+                    _ = input.send(Input::Bytes(bytes));
                 }
                 (Up::EndOfInput, _) if std::mem::replace(&mut has_ended, true) => {}
-                (Up::EndOfInput, _) => _ = input.send(None),
+                (Up::EndOfInput, _) => _ = input.send(Input::End),
                 (Up::Descriptor(number, bytes), _) => self.descriptors.take(number, bytes)?,
+                (Up::AskPipe(direction), Streams::Pipes(_)) if self.offset.is_none() => {
+                    self.offers.ask(direction, &self.frames)?;
+                }
+                (Up::UsePipe(direction), Streams::Pipes(pipes)) => match (direction, self.offers.take(direction)?) {
+                    (Direction::Input, pipe) => _ = input.send(Input::Pipe(pipe)),
+                    (Direction::Output, pipe) => pipes.output(Stream::Stdout).divert(pipe),
+                },
+                (Up::AskPipe(_) | Up::UsePipe(_), _) => {
+                    return Err(Error::invalid("pipes are for `attach` with `run`"));
+                }
                 (Up::Signal(signal), Streams::Pipes(_)) => self.process.job.signal(signal).await,
                 // These two fail once the program has ended, which the client is about to hear, or if the sandbox has
                 // no room for a larger screen.

@@ -1,6 +1,8 @@
 //! Commands and terminals: the way from a request to a running process, its output, and its outcome.
 
 mod attachment;
+mod backlog;
+mod client_pipe;
 mod command;
 mod descriptors;
 mod finish;
@@ -17,6 +19,7 @@ mod terminal;
 mod transcript;
 
 pub use self::attachment::Attachment;
+pub use self::client_pipe::ClientPipe;
 pub use self::command::{Command, Inherited};
 pub use self::descriptors::Descriptors;
 pub use self::open_terminal::{Owner, open_terminal};

@@ -7,22 +7,29 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use rustix::fs::Mode;
+use rustix::io::Errno;
+use rustix::pipe::SpliceFlags;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::processes::Stream;
+use sandboxd_protocol::stream::{Down, PIPE_BYTES};
 use sandboxd_protocol::{Error, Result};
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
+use tokio::sync::{Mutex, MutexGuard, Notify, mpsc};
 
+use super::client_pipe::{self, ClientPipe, PipeEnd, Waited};
 use super::command::Command;
-use super::transcript::{self, Transcript};
+use super::transcript::Transcript;
 use crate::budget::Budget;
 use crate::instance::Job;
 
 const USUAL_PIPE_BYTES: usize = 64 << 10;
 
 pub struct Pipes {
-    stdin: tokio::sync::Mutex<Option<pipe::Sender>>,
-    input_bytes: AtomicU64,
+    stdin: Mutex<Option<pipe::Sender>>,
+    /// Makes [`Self::write_from`] give up `stdin` for a turn.
+    stdin_wanted: Notify,
+    input_bytes: Arc<AtomicU64>,
     stdout: Arc<Transcript>,
     stderr: Arc<Transcript>,
     job: Job,
@@ -39,7 +46,7 @@ impl Pipes {
     /// `output_bytes` is the most to keep of each stream.
     pub(super) fn new(stdin: Option<pipe::Sender>, job: Job, output_bytes: usize, budget: &Arc<Budget>) -> Self {
         let [stdout, stderr] = [(); 2].map(|()| Arc::new(Transcript::new(output_bytes, budget.reserve())));
-        Self { stdin: stdin.into(), input_bytes: 0.into(), stdout, stderr, job }
+        Self { stdin: stdin.into(), stdin_wanted: Notify::new(), input_bytes: Arc::default(), stdout, stderr, job }
     }
 
     pub(super) fn input_bytes(&self) -> u64 {
@@ -61,12 +68,12 @@ impl Pipes {
     pub async fn write(&self, bytes: &[u8], patience: Option<Duration>) -> Result<usize> {
         let mut rest = bytes;
         let write = async {
-            let mut stdin = self.stdin.lock().await;
+            let mut stdin = self.lock_stdin().await;
             let closed =
                 || Error::conflict("its input is closed; start a background command with `open_stdin` to write to it");
             let pipe = stdin.as_mut().ok_or_else(closed)?;
             if bytes.len() >= USUAL_PIPE_BYTES {
-                transcript::enlarge(&*pipe);
+                client_pipe::enlarge(&*pipe);
             }
             tokio::select! {
                 biased;
@@ -83,9 +90,48 @@ impl Pipes {
         }
     }
 
-    pub async fn close_input(&self) {
-        self.stdin.lock().await.take();
+    /// Writes what comes through a client's pipe, until that or the command's input is closed, or nobody takes
+    /// the client's `frames` any more.
+    pub async fn write_from(&self, client: ClientPipe, frames: &mpsc::Sender<Down>) -> Option<()> {
+        let mut is_gone = false;
+        while !is_gone {
+            let mut stdin = self.stdin.lock().await;
+            // While the runtime watches the pipe, each of the command's reads would wake it.
+            let (pipe, counter) = (stdin.take()?.into_nonblocking_fd().ok()?, self.input_bytes.clone());
+            let until = async {
+                tokio::select! {
+                    () = self.stdin_wanted.notified() => {}
+                    () = frames.closed() => is_gone = true,
+                }
+            };
+            let (has_ended, pipe) = client.run(move |end| (splice_input(end, &pipe, &counter), pipe), until).await?;
+            *stdin = pipe::Sender::from_owned_fd_unchecked(pipe).ok();
+            is_gone |= has_ended;
+        }
+        Some(())
     }
+
+    pub async fn close_input(&self) {
+        self.lock_stdin().await.take();
+    }
+
+    async fn lock_stdin(&self) -> MutexGuard<'_, Option<pipe::Sender>> {
+        self.stdin_wanted.notify_one();
+        self.stdin.lock().await
+    }
+}
+
+/// Returns whether one of the two pipes has been closed. If not, it was told to stop.
+fn splice_input(client: &PipeEnd, stdin: &OwnedFd, counter: &AtomicU64) -> bool {
+    client_pipe::enlarge(stdin);
+    while client.wait(client, stdin, None) != Waited::Stopped {
+        match rustix::pipe::splice(client, None, stdin, None, PIPE_BYTES, SpliceFlags::NONBLOCK) {
+            Ok(count @ 1..) => _ = counter.fetch_add(count as u64, Ordering::Relaxed),
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Ok(0) | Err(_) => return true,
+        }
+    }
+    false
 }
 
 impl Ends {

@@ -4,7 +4,7 @@
 use std::io::{BufRead, BufReader, Write};
 
 use sandboxd_protocol::processes::Stream;
-use sandboxd_protocol::stream::{Down, Frame, Up};
+use sandboxd_protocol::stream::{Direction, Down, Frame, Up};
 use sandboxd_protocol::{Encoding, Signal};
 use sandboxd_tests::{Mode, USER, World, finish};
 use serde_json::{Value, json};
@@ -82,11 +82,16 @@ fn frames_keep_their_bytes() {
     check(Up::Resize { rows: 24, cols: 258 }, 4, &[0, 24, 1, 2]);
     check(Up::CloseOutput(Stream::Stderr), 5, &[2]);
     check(Up::Detach, 6, b"");
+    check(Up::AskPipe(Direction::Input), 8, &[0]);
+    check(Up::UsePipe(Direction::Output), 9, &[1]);
     check(Down::Output(Stream::Stdout, b"out".to_vec()), 1, b"out");
     check(Down::Output(Stream::Stderr, b"err".to_vec()), 2, b"err");
     check(Down::Taken(258), 4, &[0, 0, 0, 0, 0, 0, 1, 2]);
     check(Down::Dropped(258), 5, &[0, 0, 0, 0, 0, 0, 1, 2]);
     check(Down::Suspend, 7, b"");
+    check(Down::Pipe(Direction::Output), 9, &[1]);
+    check(Down::PipeStart, 10, b"");
+    check(Down::PipeEnd(b"last".to_vec()), 11, b"last");
     let exit = br#"{"status":"exited","exit_code":3,"timed_out":false,"duration_ms":1,"denials":[]}"#;
     assert!(matches!(Down::from_parts(3, exit.to_vec()), Some(Down::Exit(outcome)) if outcome.exit_code == Some(3)));
     let failed = br#"{"kind":"busy","message":"why"}"#;
