@@ -25,7 +25,7 @@ pub const DESCRIPTOR_NUMBERS: std::ops::RangeInclusive<u16> = 3..=511;
 pub const DESCRIPTOR_BYTES: usize = 64 << 10;
 
 /// What a pipe from [`Down::Pipe`] holds, if the user's allowance of pipe memory stretches to it.
-pub const PIPE_BYTES: usize = 256 << 10;
+pub const PIPE_BYTES: usize = 512 << 10;
 
 /// The most output that [`Down::PipeEnd`] repeats.
 pub const REPEATED_BYTES: usize = 4 << 10;

@@ -12,7 +12,7 @@ use rustix::pipe::SpliceFlags;
 use sandboxd_client::FrameReader;
 use sandboxd_protocol::stream::PIPE_BYTES;
 
-use crate::output;
+use crate::{output, sys};
 
 /// A stream is bulk after this much. Most commands never get there, and so cost no pipe and no thread.
 const BULK_BYTES: usize = 1 << 20;
@@ -48,7 +48,7 @@ impl Countdown {
 
 impl OutputPipe {
     pub fn new(pipe: OwnedFd) -> Self {
-        let is_pipe = enlarge(io::stdout());
+        let is_pipe = prepare(io::stdout());
         Self { pipe, buffer: (!is_pipe).then(|| Vec::with_capacity(PIPE_BYTES)) }
     }
 
@@ -85,8 +85,10 @@ impl OutputPipe {
     }
 }
 
-/// Makes the caller's pipe as large as the daemon's, if the user's allowance has room. Says whether it is a pipe.
-pub fn enlarge(stream: impl AsFd) -> bool {
+/// Has this thread move `stream` in few, large steps: if it is a pipe, that becomes as large as the daemon's, should the
+/// user's allowance have room. Says whether it is one.
+pub fn prepare(stream: impl AsFd) -> bool {
+    sys::schedule_as_batch();
     let size = rustix::pipe::fcntl_getpipe_size(&stream);
     if size.is_ok_and(|size| size < PIPE_BYTES) {
         let _ = rustix::pipe::fcntl_setpipe_size(&stream, PIPE_BYTES);

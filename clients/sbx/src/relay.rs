@@ -17,7 +17,7 @@ use sandboxd_output::HeadTail;
 use sandboxd_protocol::Signal;
 use sandboxd_protocol::connection::Attached;
 use sandboxd_protocol::processes::{Outcome, Stream};
-use sandboxd_protocol::stream::{Direction, Down, INPUT_WINDOW, Up};
+use sandboxd_protocol::stream::{Direction, Down, INPUT_WINDOW, PIPE_BYTES, Up};
 
 use crate::approval::held::{self, Questions};
 use crate::bulk::{self, Countdown, OutputPipe};
@@ -26,6 +26,9 @@ use crate::interrupt::{self, Watch};
 use crate::{daemon, output};
 
 const READ_BYTES: usize = 128 << 10;
+
+/// Half of the daemon's pipe, so that it is filled and emptied at the same time.
+const PIPED_READ_BYTES: usize = PIPE_BYTES / 2;
 
 /// What `--json` keeps of each stream, as `run_command` does.
 const KEPT_BYTES: usize = 1 << 20;
@@ -207,7 +210,7 @@ impl Link {
         loop {
             self.room.wait_while(&mut self.in_window.lock(), |sent| *sent + READ_BYTES > INPUT_WINDOW);
             chunk.clear();
-            chunk.reserve_exact(READ_BYTES);
+            chunk.reserve_exact(if pipe.is_some() { PIPED_READ_BYTES } else { READ_BYTES });
             // A read that waited for a line would take the answer to a question.
             let turn = is_terminal.then(held::turn_to_read);
             let read = match turn {
@@ -226,10 +229,11 @@ impl Link {
                 }
                 Ok(0) | Err(_) => return self.send(Up::EndOfInput),
                 Ok(count) => {
-                    if let Some(offered) = self.input_pipe.lock().take() {
+                    let offered = self.input_pipe.lock().take();
+                    if offered.is_some() {
                         self.send(Up::UsePipe(Direction::Input));
-                        bulk::enlarge(&stdin);
-                        pipe = Some(offered);
+                        bulk::prepare(&stdin);
+                        pipe = offered;
                     }
                     match &pipe {
                         Some(pipe) if output::write_all(pipe.as_fd(), &chunk).is_ok() => {}

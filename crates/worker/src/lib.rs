@@ -19,5 +19,7 @@ mod process;
 mod sandbox;
 mod startup;
 mod supervisor;
+#[allow(unsafe_code)]
+mod sys;
 
 pub use self::startup::run;

@@ -43,8 +43,8 @@ limits! {
     SANDBOX_OUTPUT_BYTES = 256 << 20;
     /// The same for the screens of its terminals.
     SANDBOX_SCREEN_BYTES = 512 << 20;
-    /// Pipes that carry attached clients' bulk streams. Each takes a thread, and up to 1.25 MiB of the user's allowance
-    /// of pipe memory, which is 64 MiB by default. Further streams stay in frames.
+    /// Pipes that carry attached clients' bulk streams. Each takes a thread, and with the pipes around it up to 2.5 MiB
+    /// of the user's allowance of pipe memory, which is 64 MiB by default. Further streams stay in frames.
     CLIENT_PIPES = 8;
     /// A command's arguments and variables, as in `execve`.
     COMMAND_BYTES = 2 << 20;

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use sandboxd_protocol::stream::{Direction, PIPE_BYTES};
 use tokio::sync::{Semaphore, oneshot};
 
-use crate::limits;
+use crate::{limits, sys};
 
 static PERMITS: Semaphore = Semaphore::const_new(limits::CLIENT_PIPES);
 
@@ -44,7 +44,7 @@ impl ClientPipe {
     pub fn open(direction: Direction) -> Option<(Self, OwnedFd)> {
         let permit = PERMITS.try_acquire().ok()?;
         let (reader, writer) = io::pipe().ok()?;
-        enlarge(&reader);
+        enlarge(&reader, PIPE_BYTES);
         let (fd, for_client) = match direction {
             Direction::Input => (reader.into(), writer.into()),
             Direction::Output => (writer.into(), reader.into()),
@@ -52,6 +52,7 @@ impl ClientPipe {
         let stop = Arc::new(rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).ok()?);
         let (end, (tasks, queued)) = (PipeEnd { fd, stop: stop.clone() }, mpsc::channel::<Task>());
         let serve = move || {
+            sys::schedule_as_batch();
             queued.into_iter().for_each(|task| task(&end));
             drop((end, permit));
         };
@@ -111,6 +112,6 @@ impl AsFd for PipeEnd {
 }
 
 /// For fewer, larger reads and writes. The user's allowance of pipe memory may not stretch to it.
-pub(super) fn enlarge(pipe: impl AsFd) {
-    let _ = rustix::pipe::fcntl_setpipe_size(pipe, PIPE_BYTES);
+pub(super) fn enlarge(pipe: impl AsFd, bytes: usize) {
+    let _ = rustix::pipe::fcntl_setpipe_size(pipe, bytes);
 }

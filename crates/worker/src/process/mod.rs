@@ -1,7 +1,6 @@
 //! Commands and terminals: the way from a request to a running process, its output, and its outcome.
 
 mod attachment;
-mod backlog;
 mod client_pipe;
 mod command;
 mod descriptors;

@@ -19,7 +19,7 @@ use tokio::sync::{Mutex, MutexGuard, Notify, mpsc};
 
 use super::client_pipe::{self, ClientPipe, PipeEnd, Waited};
 use super::command::Command;
-use super::transcript::Transcript;
+use super::transcript::{LARGEST_READ_BYTES, Transcript};
 use crate::budget::Budget;
 use crate::instance::Job;
 
@@ -73,7 +73,7 @@ impl Pipes {
                 || Error::conflict("its input is closed; start a background command with `open_stdin` to write to it");
             let pipe = stdin.as_mut().ok_or_else(closed)?;
             if bytes.len() >= USUAL_PIPE_BYTES {
-                client_pipe::enlarge(&*pipe);
+                client_pipe::enlarge(&*pipe, LARGEST_READ_BYTES);
             }
             tokio::select! {
                 biased;
@@ -123,7 +123,7 @@ impl Pipes {
 
 /// Returns whether one of the two pipes has been closed. If not, it was told to stop.
 fn splice_input(client: &PipeEnd, stdin: &OwnedFd, counter: &AtomicU64) -> bool {
-    client_pipe::enlarge(stdin);
+    client_pipe::enlarge(stdin, PIPE_BYTES);
     while client.wait(client, stdin, None) != Waited::Stopped {
         match rustix::pipe::splice(client, None, stdin, None, PIPE_BYTES, SpliceFlags::NONBLOCK) {
             Ok(count @ 1..) => _ = counter.fetch_add(count as u64, Ordering::Relaxed),

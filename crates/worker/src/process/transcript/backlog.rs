@@ -23,6 +23,9 @@ pub(super) struct Backlog {
 }
 
 impl Backlog {
+    /// The most that should come at once.
+    pub const STEP_BYTES: usize = 384 << 10;
+
     pub fn open() -> io::Result<Self> {
         let ((reader, writer), null) = (io::pipe()?, File::options().write(true).open("/dev/null")?);
         let _ = rustix::pipe::fcntl_setpipe_size(&reader, BACKLOG_BYTES);
