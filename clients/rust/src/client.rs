@@ -37,7 +37,7 @@ pub struct Client {
 impl Client {
     /// Speaks over a stream that already leads to a daemon.
     pub fn over(stream: UnixStream) -> Self {
-        let (stream, line) = (BufReader::new(Socket { stream, descriptor: None }), Vec::new());
+        let (stream, line) = (BufReader::new(Socket { stream, pipes: [None, None] }), Vec::new());
         Self { stream, line, last_id: 0, answers: HashMap::new(), events: VecDeque::new(), is_trusted: false }
     }
 

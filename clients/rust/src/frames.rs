@@ -5,8 +5,9 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
+use rustix::fs::OFlags;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
-use sandboxd_protocol::stream::{self, Down, Frame, Up};
+use sandboxd_protocol::stream::{self, Direction, Down, Frame, Up};
 
 use crate::{Error, Result};
 
@@ -16,11 +17,12 @@ pub struct FrameReader(pub(crate) BufReader<Socket>);
 #[derive(Debug)]
 pub struct FrameWriter(pub(crate) UnixStream);
 
-/// A socket that keeps the last descriptor to come with its bytes.
+/// A socket that keeps the pipes that come with its bytes.
 #[derive(Debug)]
 pub(crate) struct Socket {
     pub stream: UnixStream,
-    pub descriptor: Option<OwnedFd>,
+    /// One for each [`Direction`]. The second can come before the frame of the first has been read to its end.
+    pub pipes: [Option<OwnedFd>; 2],
 }
 
 impl FrameReader {
@@ -30,8 +32,8 @@ impl FrameReader {
     }
 
     /// The pipe of the [`Down::Pipe`] that was just received. `None` if it was lost on the way, as it is through `ssh`.
-    pub fn take_pipe(&mut self) -> Option<OwnedFd> {
-        self.0.get_mut().descriptor.take()
+    pub fn take_pipe(&mut self, direction: Direction) -> Option<OwnedFd> {
+        self.0.get_mut().pipes[direction as usize].take()
     }
 
     /// The next frame. [`Down::Failed`] comes as an error.
@@ -53,7 +55,10 @@ impl Read for Socket {
         let (mut control, parts) = (RecvAncillaryBuffer::new(&mut space), &mut [IoSliceMut::new(buffer)]);
         let received = rustix::net::recvmsg(&self.stream, parts, &mut control, RecvFlags::CMSG_CLOEXEC)?;
         if let Some(RecvAncillaryMessage::ScmRights(descriptors)) = control.drain().next() {
-            self.descriptor = descriptors.last();
+            for pipe in descriptors {
+                let is_writable = rustix::fs::fcntl_getfl(&pipe)?.contains(OFlags::WRONLY);
+                self.pipes[if is_writable { Direction::Input } else { Direction::Output } as usize] = Some(pipe);
+            }
         }
         Ok(received.bytes)
     }

@@ -105,9 +105,9 @@ pub fn drive(
                 }
                 link.write(stream, &mut failure, || sink.take(stream, &bytes));
             }
-            Down::Pipe(Direction::Input) => *link.input_pipe.lock() = reader.take_pipe(),
+            Down::Pipe(Direction::Input) => *link.input_pipe.lock() = reader.take_pipe(Direction::Input),
             Down::Pipe(Direction::Output) => {
-                offered = reader.take_pipe().inspect(|_| link.send(Up::UsePipe(Direction::Output)));
+                offered = reader.take_pipe(Direction::Output).inspect(|_| link.send(Up::UsePipe(Direction::Output)));
             }
             Down::PipeStart => pipe = offered.take().map(OutputPipe::new),
             Down::PipeEnd(last) => {

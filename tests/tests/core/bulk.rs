@@ -70,7 +70,7 @@ impl Attached {
     fn ask(&mut self, direction: Direction) -> File {
         self.writer.send(Up::AskPipe(direction)).unwrap();
         assert_eq!(self.reader.receive().unwrap(), Down::Pipe(direction));
-        self.reader.take_pipe().unwrap().into()
+        self.reader.take_pipe(direction).unwrap().into()
     }
 
     fn switch(&mut self, direction: Direction) -> File {
@@ -260,6 +260,22 @@ fn closing_a_pipe_goes_back_to_frames_and_a_detached_command_runs_on() {
     });
     wire.call("write_process_input", json!({ "pid": owner.pid, "data": "7\n" }));
     assert_eq!(wire.wait(&owner.pid)["exit_code"], 7);
+}
+
+#[test]
+fn two_pipes_that_come_at_once_are_told_apart() {
+    let world = World::new(Mode::User);
+    let (mut owner, both) = (Attached::running(&world, "cat"), [Direction::Input, Direction::Output]);
+    both.into_iter().for_each(|direction| owner.writer.send(Up::AskPipe(direction)).unwrap());
+    let waiting = || rustix::io::ioctl_fionread(owner.reader.idle_socket().unwrap()).unwrap() as usize;
+    eventually("both frames have come", || waiting() == 2 * (stream::HEADER_BYTES + 1));
+    let [mut input, mut output] = both.map(|direction| {
+        assert_eq!(owner.reader.receive().unwrap(), Down::Pipe(direction));
+        owner.writer.send(Up::UsePipe(direction)).unwrap();
+        File::from(owner.reader.take_pipe(direction).unwrap())
+    });
+    assert_eq!(owner.reader.receive().unwrap(), Down::PipeStart);
+    input.write_all(b"x").and(output.read_exact(&mut [0])).unwrap();
 }
 
 #[test]
