@@ -292,8 +292,18 @@ pub fn too_many_mounts() -> Error {
 
 /// Whether a path belongs to the part of a sandbox that no plan can change.
 pub fn is_reserved(path: &Path) -> bool {
-    let kernel = ["/proc", "/sys", "/dev", SHARED_DIR, GRANTED_DIR].iter().any(|own| path.starts_with(own));
+    let kernel = ["/proc", "/sys", "/dev", SHARED_DIR, GRANTED_DIR].iter().any(|own| is_within(path, own));
     path == Path::new("/") || (kernel && !path.starts_with("/dev/shm"))
+}
+
+/// As [`Path::starts_with`], which a policy would spend a third of its time in. Most pairs differ in a name's bytes
+/// before either has a `.`, a doubled slash or its end, and those need no parsing.
+pub fn is_within(path: &Path, dir: impl AsRef<Path>) -> bool {
+    let (one, other) = (path.as_os_str().as_bytes(), dir.as_ref().as_os_str().as_bytes());
+    let common = one.iter().zip(other).take_while(|(one, other)| one == other).count();
+    let starts_a_name = |rest: &[u8]| !matches!(rest, [] | [b'/', ..] | [b'.'] | [b'.', b'/', ..]);
+    let differ = starts_a_name(&one[common..]) && starts_a_name(&other[common..]);
+    !differ && path.starts_with(dir)
 }
 
 /// Whether a device of the host's can be shown at a path.
@@ -348,6 +358,17 @@ impl std::fmt::Display for InsidePath {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn is_within_agrees_with_the_standard_library() {
+        let longer = |paths: &Vec<String>| {
+            Some(paths.iter().flat_map(|path| ["/", ".", "a", "b"].map(|last| format!("{path}{last}"))).collect())
+        };
+        let paths = Vec::from_iter(std::iter::successors(Some(vec![String::new()]), longer).take(5).flatten());
+        for (path, dir) in paths.iter().flat_map(|path| paths.iter().map(move |dir| (Path::new(path), dir))) {
+            assert_eq!(is_within(path, dir), path.starts_with(dir), "{path:?} in {dir:?}");
+        }
+    }
 
     fn plan(identity: Identity, at: &str) -> Plan {
         let at = InsidePath::new(Path::new(at)).unwrap();

@@ -13,6 +13,7 @@ mod files;
 mod inherit;
 mod interrupt;
 mod mcp;
+mod name_service;
 mod output;
 mod policy;
 mod ports;
@@ -190,7 +191,9 @@ mod tests {
                 _ => panic!("{line}"),
             }
         }
-        for line in ["sbx run --", "sbx run ls", "sbx run -d -- ls", "sbx exec -d -- ls", "sbx exec -- ls", "sbx ps -- x"] {
+        for line in
+            ["sbx run --", "sbx run ls", "sbx run -d -- ls", "sbx exec -d -- ls", "sbx exec -- ls", "sbx ps -- x"]
+        {
             assert!(Cli::plain(&args(line)).is_none(), "{line}");
         }
     }

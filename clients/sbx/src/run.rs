@@ -16,6 +16,7 @@ use sandboxd_protocol::{Encoding, Seconds};
 
 use crate::approval::held::Questions;
 use crate::context::Context;
+use crate::daemon::remote;
 use crate::inherit::missing::Complaints;
 use crate::inherit::{Inherited, make, resources};
 use crate::relay::{self, Sink};
@@ -75,10 +76,12 @@ impl Run {
     }
 
     pub fn run(self, context: &Context) -> Result<u8> {
+        // The daemon takes the connection in meanwhile.
+        let client = context.daemon.connect();
         let spec = self.spec.to_spec()?;
         let cwd = self.spec.place.directory(spec.workspace.as_deref())?;
         let request = RunCommand { cwd, sandbox: Some(spec), ..RunCommand::default() };
-        self.command.run(context, context.daemon.connect()?, request)
+        self.command.run(context, client?, request, None)
     }
 }
 
@@ -90,15 +93,35 @@ impl Exec {
 
     pub fn run(self, context: &Context) -> Result<u8> {
         let mut client = context.daemon.connect()?;
-        let sandbox = client.call(&UseSandbox { sandbox_id: self.sandbox, restrict: false })?;
-        let cwd = self.place.directory(Some(&sandbox.workspace))?;
-        let (env, sandbox_id) = (Some(self.place.variables()), Some(sandbox.sandbox_id));
-        self.command.run(context, client, RunCommand { cwd, env, sandbox_id, ..RunCommand::default() })
+        let is_attached = !self.command.detach && !self.command.wants_terminal(context);
+        let here = (is_attached && !self.place.has_directory() && remote().is_none()).then(std::env::current_dir);
+        // With that, the daemon chooses the directory, which saves asking it for the workspace.
+        let caller_dir = here.and_then(|here| here.ok()?.into_os_string().into_string().ok());
+        let (sandbox_id, cwd) = if caller_dir.is_some() {
+            (self.sandbox, None)
+        } else {
+            let sandbox = client.call(&UseSandbox { sandbox_id: self.sandbox, restrict: false })?;
+            (sandbox.sandbox_id, self.place.directory(Some(&sandbox.workspace))?)
+        };
+        let (env, sandbox_id) = (Some(self.place.variables()), Some(sandbox_id));
+        self.command.run(context, client, RunCommand { cwd, env, sandbox_id, ..RunCommand::default() }, caller_dir)
     }
 }
 
 impl CommandArgs {
-    fn run(self, context: &Context, client: Client, mut request: RunCommand) -> Result<u8> {
+    fn asks_for_terminal(&self) -> bool {
+        self.tty || self.terminal.record.is_some()
+    }
+
+    fn wants_terminal(&self, context: &Context) -> bool {
+        let is_text = self.words.iter().all(|word| word.to_str().is_some());
+        self.asks_for_terminal()
+            || (is_text && !self.no_tty && !self.detach && !context.json && terminal::is_expected())
+    }
+
+    /// `caller_dir` is for a command on pipes that is waited for.
+    fn run(self, context: &Context, client: Client, mut request: RunCommand, caller_dir: Option<String>) -> Result<u8> {
+        let (is_asked, wants_terminal) = (self.asks_for_terminal(), self.wants_terminal(context));
         let env = request.sandbox.as_mut().map(|spec| &mut spec.env.set).or(request.env.as_mut());
         env.into_iter().for_each(|env| make::pass_flags(env, &self.words));
         let (program, args) = self.words.split_first().ok_or_else(|| anyhow!("name a command after `--`"))?;
@@ -114,7 +137,6 @@ impl CommandArgs {
             ..request
         };
         let limit = self.timeout.map(Seconds);
-        let is_asked = self.tty || self.terminal.record.is_some();
         let is_text = encoding == Encoding::Utf8;
         ensure!(is_text || !is_asked, "on a terminal, arguments must be UTF-8; run it with -T");
         let inherited = if self.detach {
@@ -122,7 +144,7 @@ impl CommandArgs {
         } else {
             Inherited::for_command(&self.words, &self.fd)?
         };
-        if is_asked || (is_text && !self.no_tty && !self.detach && !context.json && terminal::is_expected()) {
+        if wants_terminal {
             let RunCommand { command, args, cwd, env, agent, sandbox, sandbox_id, .. } = request;
             // A terminal's own defaults would win over the sandbox's variables.
             let env = env.or_else(|| Some(sandbox.as_ref()?.env.set.clone())).unwrap_or_default();
@@ -145,6 +167,7 @@ impl CommandArgs {
                 context,
                 client,
                 RunCommand { timeout_secs: limit, resources: resources::own(), ..request },
+                caller_dir,
                 inherited,
             )
         }
@@ -162,7 +185,13 @@ fn detach(context: &Context, mut client: Client, request: &RunCommand) -> Result
     Ok(output::exit_code(&ran.outcome))
 }
 
-fn foreground(context: &Context, mut client: Client, request: RunCommand, mut inherited: Inherited) -> Result<u8> {
+fn foreground(
+    context: &Context,
+    mut client: Client,
+    request: RunCommand,
+    caller_dir: Option<String>,
+    mut inherited: Inherited,
+) -> Result<u8> {
     // Through one pipe, the two streams keep the order in which they were written.
     let file = |fd| rustix::fs::fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
     let merge_stderr = Some(!context.json && file(io::stdout().as_fd()) == file(io::stderr().as_fd()));
@@ -172,6 +201,7 @@ fn foreground(context: &Context, mut client: Client, request: RunCommand, mut in
         run: Some(Box::new(RunCommand { merge_stderr, ..request })),
         job_control,
         descriptors,
+        caller_dir,
         ..Attach::default()
     };
     let set_id =

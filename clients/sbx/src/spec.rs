@@ -12,7 +12,7 @@ use sandboxd_protocol::values::Size;
 
 use crate::daemon::bridge::Caller;
 use crate::daemon::remote;
-use crate::{output, secrets, workspace};
+use crate::{name_service, output, secrets, workspace};
 
 #[derive(Clone, Default, PartialEq, clap::Args)]
 #[command(next_help_heading = "Sandbox")]
@@ -286,6 +286,6 @@ fn user_id(text: &str) -> Result<u32> {
         return Ok(id);
     }
     ensure!(remote().is_none(), "with --host, `--user` takes a number: `{text}` may be someone else there");
-    let user = nix::unistd::User::from_name(text).ok().flatten();
-    user.map(|user| user.uid.as_raw()).ok_or_else(|| anyhow!("--user: there is no such user as `{text}`; give a uid"))
+    let user = name_service::user_by_name(text);
+    user.map(|user| user.uid).ok_or_else(|| anyhow!("--user: there is no such user as `{text}`; give a uid"))
 }

@@ -4,10 +4,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use nix::unistd::{Uid, User};
+use nix::unistd::Uid;
 
 use crate::daemon::remote;
-use crate::output;
+use crate::{name_service, output};
 
 const STICKY: u32 = 0o1000;
 
@@ -49,5 +49,5 @@ fn is_too_wide(dir: &Path, home: Option<&Path>) -> bool {
 }
 
 fn listed_home(uid: Uid) -> Option<PathBuf> {
-    Some(User::from_uid(uid).ok()??.dir)
+    Some(name_service::user_by_id(uid.as_raw())?.home)
 }

@@ -2,6 +2,7 @@
 //!
 //! A message arrives whole or not at all, so neither side ever holds half of one.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Write};
 use std::marker::PhantomData;
@@ -32,6 +33,11 @@ const PADDED_ABOVE: usize = 256 << 10;
 const INLINE: u8 = 0;
 const SPILLED: u8 = 1;
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(253));
+
+thread_local! {
+    /// Clearing a new one for each message would touch four pages, where most messages need part of one.
+    static DATAGRAM: RefCell<Vec<u8>> = RefCell::new(vec![0; DATAGRAM_BYTES]);
+}
 
 impl<S: Serialize, R: DeserializeOwned> Channel<S, R> {
     /// Sends a message with copies of `fds`. It blocks unless the socket is non-blocking.
@@ -72,11 +78,18 @@ impl<S: Serialize, R: DeserializeOwned> Channel<S, R> {
     /// As [`Self::receive`], but `discard` gets the descriptors of a message that is refused. Closing a stranger's
     /// descriptor can block, as for a socket that is set to linger.
     pub fn receive_with(&self, discard: impl FnOnce(Vec<OwnedFd>)) -> io::Result<Option<(R, Vec<OwnedFd>)>> {
-        let mut datagram = vec![0; DATAGRAM_BYTES];
+        DATAGRAM.with_borrow_mut(|datagram| self.receive_into(datagram, discard))
+    }
+
+    fn receive_into(
+        &self,
+        datagram: &mut [u8],
+        discard: impl FnOnce(Vec<OwnedFd>),
+    ) -> io::Result<Option<(R, Vec<OwnedFd>)>> {
         let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let received = loop {
-            let mut parts = [IoSliceMut::new(&mut datagram)];
+            let mut parts = [IoSliceMut::new(datagram)];
             match rustix::net::recvmsg(&self.socket, &mut parts, &mut control, RecvFlags::CMSG_CLOEXEC) {
                 // A peer that closes with messages unread causes one reset. What it sent is still queued.
                 Err(rustix::io::Errno::INTR | rustix::io::Errno::CONNRESET) => {}
@@ -100,6 +113,8 @@ impl<S: Serialize, R: DeserializeOwned> Channel<S, R> {
             }
             _ => Err(malformed()),
         };
+        // It may be a secret, and this process may fork.
+        datagram[..received.bytes].fill(0);
         if !(fds.is_empty() || has_all_fds && matches!(message, Ok(Some(_)))) {
             discard(std::mem::take(&mut fds));
         }

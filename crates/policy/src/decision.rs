@@ -29,32 +29,26 @@ pub struct Decision {
     /// What a search finds.
     pub worktrees: Worktrees,
     has_caches: bool,
-    machine: Machine,
-}
-
-/// The inputs that are no files.
-#[derive(Debug, PartialEq)]
-struct Machine {
-    mount_changes: Option<u64>,
-    memory: u64,
+    /// The two inputs that are no files, from before it was resolved.
+    mount_changes: u64,
+    total_memory: u64,
 }
 
 impl Decision {
     /// Resolves a policy, and has `watcher` watch its inputs. There is no decision if some cannot be watched, or if
     /// such a sandbox is never made ahead. This blocks.
     pub fn resolve(spec: &Spec, context: &Context, watcher: Watcher) -> Result<(Policy, Option<Self>)> {
-        let machine = Machine::now();
+        let (mount_changes, total_memory) = (host_mounts::changes(), sys::total_memory());
         let (resolved, is_watched) = inputs::record(watcher, || {
             let policy = Policy::new(spec, BTreeSet::new(), context, Mapping::Try)?;
             let is_wanted = inputs::is_recording() && policy.fingerprint.is_some();
             Result::Ok((is_wanted.then(|| worktrees::search(&policy.view, None, &mut |_| {})), policy))
         });
         let (worktrees, policy) = resolved?;
-        let worktrees = worktrees.filter(|_| is_watched && machine.mount_changes.is_some());
-        let decision = worktrees.map(|worktrees| {
+        let decision = worktrees.filter(|_| is_watched).zip(mount_changes).map(|(worktrees, mount_changes)| {
             let secrets = Secrets { values: SecretValues::default(), ..policy.secrets.clone() };
             let bare = Policy { sources: Vec::new(), caches: None, secrets, ..policy.clone() };
-            Self { policy: bare, worktrees, has_caches: policy.caches.is_some(), machine }
+            Self { policy: bare, worktrees, has_caches: policy.caches.is_some(), mount_changes, total_memory }
         });
         Ok((policy, decision))
     }
@@ -64,16 +58,16 @@ impl Decision {
         &self.policy
     }
 
-    /// Whether the mounts and the memory are as they were. The watcher knows about the rest.
-    pub fn fits_the_machine(&self) -> bool {
-        self.machine == Machine::now()
+    /// Whether nothing has been mounted or unmounted since. The watcher knows about the files.
+    pub fn fits_the_mount_table(&self) -> bool {
+        host_mounts::changes() == Some(self.mount_changes)
     }
 
     /// The policy for one more sandbox, but for its `sources`. `spec` equals the one that this was resolved for.
     ///
     /// It does not block. Whether the inputs are unchanged must be asked afterwards, when the caches are held.
     pub fn apply(&self, spec: &Spec, context: &Context) -> Option<Policy> {
-        let mut policy = self.policy.clone();
+        let mut policy = (sys::total_memory() == self.total_memory).then(|| self.policy.clone())?;
         if self.has_caches {
             policy.caches = Some(Arc::new(Caches::hold(Path::new(STATE), policy.cache_owner.as_ref()?)?));
         }
@@ -103,11 +97,5 @@ impl Decision {
         }
         (MountFingerprint::of(&plan.mounts, &sources, cache_owner.as_ref()) == *fingerprint)
             .then(|| sources.into_iter().map(Arc::new).collect())
-    }
-}
-
-impl Machine {
-    fn now() -> Self {
-        Self { mount_changes: host_mounts::changes(), memory: sys::total_memory() }
     }
 }

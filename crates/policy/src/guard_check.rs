@@ -55,7 +55,12 @@ pub(crate) fn list(view: &View, repository: &Repository, profile: &Profile, call
     absent.extend(of_worktree.filter(|_| !view.git_dirs.is_empty()));
     let absent = absent.into_iter().map(|path| Guard::new(path, Kind::Absent));
     let unprotected = reported(view, profile, caller).into_iter().map(|path| Guard::new(path, Kind::Unprotected));
-    covered.chain(pinned).chain(absent.chain(unprotected).filter(|it| it.file.is_none())).collect()
+    let mut guards = Vec::new();
+    for guard in covered.chain(pinned).chain(absent.chain(unprotected).filter(|it| it.file.is_none())) {
+        // A path can be covered for two reasons, and each guard is checked before and after each command.
+        guards.extend((!guards.contains(&guard)).then_some(guard));
+    }
+    guards
 }
 
 /// The `protect` entries whose appearance is reported. Other profiles have none, since ordinary commands make such

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use sandbox_core::plan::{Access, InsidePath, Mount, MountKind, Owners, is_reserved};
+use sandbox_core::plan::{Access, InsidePath, Mount, MountKind, Owners, is_reserved, is_within};
 use sandboxd_protocol::{Error, Result};
 
 use crate::paths::Link;
@@ -48,7 +48,7 @@ pub fn mounts(
 
     // A link or a generated file is created only on the sandbox's own tmpfs, and only where no grant needs the path.
     let is_free = |path: &Path| {
-        !view.is_from_host(path) && !is_reserved(path) && !view.grants.iter().any(|grant| grant.path.starts_with(path))
+        !view.is_from_host(path) && !is_reserved(path) && !view.grants.iter().any(|grant| is_within(&grant.path, path))
     };
     let links: BTreeSet<&Link> = links.iter().collect();
     let own_links = links.iter().filter(|link| is_free(&link.at));
@@ -76,7 +76,7 @@ fn guards<'a>(view: &'a View, links: &BTreeSet<&'a Link>) -> Vec<(&'a Path, Moun
         if view.is_from_host(path) {
             protected.insert(path);
         } else {
-            let inside = view.grants.iter().filter(|grant| grant.kind.is_writable() && grant.path.starts_with(path));
+            let inside = view.grants.iter().filter(|grant| grant.kind.is_writable() && is_within(&grant.path, path));
             protected.extend(inside.map(|grant| grant.path.as_path()));
         }
     }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::fs::{Dir, OFlags};
-use sandbox_core::plan::{MountKind, Plan, UPPER};
+use sandbox_core::plan::{MountKind, Plan, UPPER, is_within};
 
 use crate::explain::flag;
 use crate::view::{TEMPORARY, View};
@@ -30,7 +30,7 @@ pub struct StrayFiles {
 
 /// Where on the tmpfs the writes to a directory go, if they do.
 pub(crate) fn place(plan: &Plan, dir: &Path) -> Option<PathBuf> {
-    let around = plan.mounts.iter().enumerate().filter(|(_, mount)| dir.starts_with(mount.at.as_path()));
+    let around = plan.mounts.iter().enumerate().filter(|(_, mount)| is_within(dir, mount.at.as_path()));
     let (index, mount) = around.max_by_key(|(_, mount)| mount.at.as_path().as_os_str().len())?;
     let top = match mount.kind {
         MountKind::Private => PathBuf::from(index.to_string()),

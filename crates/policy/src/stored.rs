@@ -4,7 +4,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::OFlags;
-use sandbox_core::plan::{MountKind, Plan};
+use sandbox_core::plan::{MountKind, Plan, is_within};
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 use sandboxd_storage::caches::{self, Workspace, Written};
@@ -56,7 +56,7 @@ impl CacheWrites {
         let others = hidden.chain(plan.mounts.iter().map(|mount| mount.at.as_path().to_owned())).collect::<Vec<_>>();
         let caches = view.grants.iter().filter(|grant| grant.kind.is_cache());
         let written = caches.filter_map(|grant| {
-            let skipped = others.iter().filter(|path| path.starts_with(&grant.path) && **path != grant.path).cloned();
+            let skipped = others.iter().filter(|path| is_within(path, &grant.path) && **path != grant.path).cloned();
             Some(Written {
                 at: grant.path.clone(),
                 upper: scratch::place(plan, &grant.path)?,

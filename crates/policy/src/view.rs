@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use sandbox_core::plan::is_within;
+
 /// Directories of the home in which programs keep keys and tokens that no profile lists.
 pub const SECRETS_IN_HOME: [&str; 4] = [".config", ".local/share", ".local/state", ".cache"];
 
@@ -136,7 +138,7 @@ impl CoverKind {
 impl View {
     /// The deepest grant at or above `path`.
     pub fn grant(&self, path: &Path) -> Option<&Grant> {
-        self.grants.iter().rev().find(|grant| path.starts_with(&grant.path))
+        self.grants.iter().rev().find(|grant| is_within(path, &grant.path))
     }
 
     /// Whether what is at `path` comes from the host.
@@ -151,7 +153,7 @@ impl View {
 
     /// Hide beats protect, which beats every grant.
     pub fn rule(&self, path: &Path) -> Rule<'_> {
-        let covers = || self.covers.iter().filter(|cover| path.starts_with(&cover.path));
+        let covers = || self.covers.iter().filter(|cover| is_within(path, &cover.path));
         let grant = self.grant(path);
         // A hidden directory that is not shown at all can still have a grant inside it.
         let applies = |cover: &&Cover| grant.is_none_or(|grant| cover.path.starts_with(&grant.path));

@@ -17,7 +17,9 @@ use super::mount_points::MountPoints;
 use super::overlay::Mounter;
 use super::rootfs::Rootfs;
 use crate::confine::landlock::Rights;
-use crate::plan::{Access, Mount, MountKind, Plan, Privilege, READ_DIR, RUN_SOURCE, SHARED_DIR, UPPER, WRITE_DIR};
+use crate::plan::{
+    Access, Mount, MountKind, Plan, Privilege, READ_DIR, RUN_SOURCE, SHARED_DIR, UPPER, WRITE_DIR, is_within,
+};
 
 const OVERLAY_ADVICE: &str = "copy-on-write needs overlayfs, and a state directory on a local filesystem such as ext4, \
     XFS or tmpfs that is not inside the workspace; for any user but root, the workspace must have no mounts in it";
@@ -168,7 +170,7 @@ impl<'a> Builder<'a> {
     /// Adds a Landlock rule. A path inherits the rights of its parents, so a rule that adds none is left out.
     fn allow(&mut self, at: &'a Path, top: OwnedFd, rights: Rights) {
         let adds_none =
-            |(above, _, held): &(&Path, _, Rights)| held.includes(rights) && at.starts_with(above) && at != *above;
+            |(above, _, held): &(&Path, _, Rights)| held.includes(rights) && is_within(at, above) && at != *above;
         if !self.rules.iter().any(adds_none) {
             self.rules.push((at, top, rights));
         }

@@ -4,7 +4,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use sandbox_core::plan::Identity;
+use sandbox_core::plan::{Identity, is_within};
 use sandboxd_protocol::{Error, Result};
 
 use super::{Resolver, is_absent, refuse_reserved};
@@ -104,7 +104,7 @@ impl<'a> Resolver<'a> {
         let kind =
             if kind == CoverKind::DefaultProtect && is_start_up && is_unasked { CoverKind::DefaultHide } else { kind };
         let at = view.grants.iter().find(|grant| grant.path == found.path).map(|grant| grant.kind);
-        let inside = |grant: &Grant| grant.path.starts_with(&found.path);
+        let inside = |grant: &Grant| is_within(&grant.path, &found.path);
         let writable = view.grant(&found.path).into_iter().chain(view.grants.iter().filter(|grant| inside(grant)));
         match (kind, at) {
             (CoverKind::DefaultProtect, Some(GrantKind::Write)) => return Ok(()),

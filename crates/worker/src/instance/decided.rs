@@ -29,7 +29,7 @@ impl Decided {
 
     /// Whether resolving it now would give the same. This never waits for a filesystem.
     pub fn holds(&self) -> bool {
-        self.inputs.count() == Subscription::FIRST_COUNT && self.decision.fits_the_machine()
+        self.inputs.count() == Subscription::FIRST_COUNT && self.decision.fits_the_mount_table()
     }
 
     /// Returns soon after one of its files has changed, or when it is dropped.

@@ -173,13 +173,19 @@ impl Instance {
         let close = async || {
             let mut warnings = self.check_for_warnings().await;
             warnings.extend(self.stored.close(&self.init, &self.handles).await.err().map(|error| error.message));
-            // A rootless sandbox's mount namespace keeps its overlay mounted, and an apply needs that to be gone.
-            if let Some(released) = self.handles.release().filter(|_| self.enforced.copy_on_write) {
-                let _ = released.await;
-            }
             warnings
         };
         self.last_warnings.get_or_init(close).await.clone()
+    }
+
+    /// As [`Self::close`], and lets its private files go.
+    pub async fn release(&self) -> Vec<String> {
+        let warnings = self.close().await;
+        // A rootless sandbox's mount namespace keeps its overlay mounted, and an apply needs that to be gone.
+        if let Some(released) = self.handles.release().filter(|_| self.enforced.copy_on_write) {
+            let _ = released.await;
+        }
+        warnings
     }
 
     async fn with_repository<'a, F: Future<Output: Default>>(

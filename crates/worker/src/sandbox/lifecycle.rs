@@ -207,7 +207,7 @@ impl Sandboxes {
                 let warnings = match was.instance() {
                     Some(instance) => {
                         instance.init.process.end().await;
-                        instance.close().await
+                        instance.release().await
                     }
                     None => Vec::new(),
                 };
@@ -350,7 +350,7 @@ async fn stop(sandbox: &Sandbox) -> Vec<String> {
     let Some(instance) = sandbox.state.lock().stop(|instance| instance.network.ports()) else { return Vec::new() };
     instance.stop();
     instance.init.process.gone().await;
-    instance.close().await
+    instance.release().await
 }
 
 impl Lease {

@@ -11,10 +11,12 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 use ureq::http::{HeaderMap, Response};
 use ureq::tls::{Certificate, TlsConfig};
+use ureq::unversioned::transport::DefaultConnector;
 use ureq::{Agent, Body, Error, Proxy, Timeout};
 
 use super::endpoint::Endpoint;
 use super::reply::Failure;
+use super::resolver::SystemResolver;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long the server may be silent. A local model can take minutes over a long prompt.
@@ -65,7 +67,10 @@ impl Http {
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(IDLE_TIMEOUT))
             .timeout_per_write(Some(IDLE_TIMEOUT));
-        Ok(Self { agent: config.build().new_agent(), endpoint: Arc::new(endpoint.clone()) })
+        Ok(Self {
+            agent: Agent::with_parts(config.build(), DefaultConnector::new(), SystemResolver),
+            endpoint: Arc::new(endpoint.clone()),
+        })
     }
 
     pub fn post(&self, body: String) -> Events {

@@ -6,6 +6,7 @@ mod http;
 mod json;
 mod openai;
 mod reply;
+mod resolver;
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;

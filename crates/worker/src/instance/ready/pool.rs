@@ -172,6 +172,13 @@ impl Pool {
         });
     }
 
+    /// Orders a spare launcher, unless the sweep that would drop it has ended.
+    pub(super) fn order_spare(&self) {
+        if self.last_use.lock().is_some() {
+            self.launchers.order_spare();
+        }
+    }
+
     /// Notes that a sandbox starts or ends, and returns when one last did.
     pub(super) fn note_use(self: &Arc<Self>) -> Option<Instant> {
         let last = self.last_use.lock().replace(Instant::now());
