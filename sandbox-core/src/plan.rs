@@ -296,14 +296,18 @@ pub fn is_reserved(path: &Path) -> bool {
     path == Path::new("/") || (kernel && !path.starts_with("/dev/shm"))
 }
 
-/// As [`Path::starts_with`], which a policy would spend a third of its time in. Most pairs differ in a name's bytes
-/// before either has a `.`, a doubled slash or its end, and those need no parsing.
+/// As [`Path::starts_with`], which a policy would spend a third of its time in. Where the two part ways
+/// there is seldom a `.` or a doubled slash, and then their bytes tell.
 pub fn is_within(path: &Path, dir: impl AsRef<Path>) -> bool {
     let (one, other) = (path.as_os_str().as_bytes(), dir.as_ref().as_os_str().as_bytes());
     let common = one.iter().zip(other).take_while(|(one, other)| one == other).count();
     let starts_a_name = |rest: &[u8]| !matches!(rest, [] | [b'/', ..] | [b'.'] | [b'.', b'/', ..]);
-    let differ = starts_a_name(&one[common..]) && starts_a_name(&other[common..]);
-    !differ && path.starts_with(dir)
+    match (&one[common..], &other[common..]) {
+        ([] | [b'/', ..], []) => true,
+        ([], [b'/', name @ ..]) if starts_a_name(name) && common > 0 => false,
+        (one, other) if starts_a_name(one) && starts_a_name(other) => false,
+        _ => path.starts_with(dir),
+    }
 }
 
 /// Whether a device of the host's can be shown at a path.

@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
 
-use rustix::fs::OFlags;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use sandbox_core::plan::MountKind;
 use sandbox_core::sys;
 use sandboxd_protocol::Result;
@@ -15,13 +15,12 @@ use sandboxd_protocol::spec::Spec;
 use sandboxd_storage::caches::{self, Caches};
 
 use crate::context::Context;
+use crate::host_mounts;
 use crate::inputs::{self, Watcher};
-use crate::mount_fingerprint::MountFingerprint;
 use crate::policy::{Mapping, Policy};
 use crate::secrets::{SecretValues, Secrets};
 use crate::stored::STATE;
 use crate::worktrees::{self, Worktrees};
-use crate::{host_mounts, paths};
 
 #[derive(Debug)]
 pub struct Decision {
@@ -78,9 +77,12 @@ impl Decision {
         Some(policy)
     }
 
-    /// The plan's descriptors, unless a path no longer leads to the file that it did. This blocks.
+    /// The plan's descriptors, unless a path no longer leads to the file that it did.
+    ///
+    /// It waits for no filesystem but the state directory's, and so also fails if a path has left the kernel's caches.
     pub fn open_sources(&self) -> Option<Vec<Arc<OwnedFd>>> {
         let Policy { plan, cache_owner, fingerprint, .. } = &self.policy;
+        let (flags, how) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS | ResolveFlags::CACHED);
         let mut sources = Vec::new();
         for mount in &plan.mounts {
             let (at, (has_kept, has_host)) = match mount.kind {
@@ -92,10 +94,9 @@ impl Decision {
                 sources.push(caches::kept_for(Path::new(STATE), cache_owner.as_ref()?, at)?);
             }
             if has_host {
-                sources.push(paths::open_without_links(at, OFlags::PATH).ok()?);
+                sources.push(rustix::fs::openat2(CWD, at, flags, Mode::empty(), how).ok()?);
             }
         }
-        (MountFingerprint::of(&plan.mounts, &sources, cache_owner.as_ref()) == *fingerprint)
-            .then(|| sources.into_iter().map(Arc::new).collect())
+        fingerprint.as_ref()?.has_sources(&sources).then(|| sources.into_iter().map(Arc::new).collect())
     }
 }

@@ -12,11 +12,14 @@ use sandboxd_storage::caches::Workspace;
 use crate::stored::STATE;
 use crate::{host_files, host_mounts};
 
+/// The inode, its time of birth, and its owner, group and mode.
+type Identity = (u64, (i64, u32), [u32; 3]);
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct MountFingerprint {
     mount_changes: u64,
-    /// The inode, its time of birth, and its owner, group and mode.
-    files: Vec<(u64, (i64, u32), [u32; 3])>,
+    /// Those that are mounted, and then those that are mounted over.
+    files: Vec<Identity>,
     /// When the workspace's caches last changed. An overlay need not show a change to its lower layer.
     caches_changed: Option<(i64, i64)>,
 }
@@ -32,22 +35,28 @@ impl MountFingerprint {
         };
         let covered = mounts.iter().filter(is_cover).map(|mount| (CWD, mount.at.as_path()));
         let on_host = host_fds.iter().map(|source| (source.as_fd(), Path::new(""))).chain(covered);
-        let identify = |(dir, path): (BorrowedFd<'_>, &Path)| {
-            let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
-            let file = rustix::fs::statx(dir, path, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME).ok()?;
-            // A new file can reuse the inode number of the one that it replaced. The birth time tells them apart, or
-            // the change time where the filesystem records no birth.
-            let has_birth = StatxFlags::from_bits_retain(file.stx_mask).contains(StatxFlags::BTIME);
-            let time = if has_birth { file.stx_btime } else { file.stx_ctime };
-            Some((file.stx_ino, (time.tv_sec, time.tv_nsec), [file.stx_uid, file.stx_gid, file.stx_mode.into()]))
-        };
         let slot = caches.and_then(|caches| host_files::symlink_metadata(&caches.slot(Path::new(STATE))).ok());
         let caches_changed = slot.map(|slot| (slot.ctime(), slot.ctime_nsec()));
         Some(Self { mount_changes, caches_changed, files: on_host.map(identify).collect::<Option<_>>()? })
+    }
+
+    /// Whether descriptors that were opened again are of the files that it was made with.
+    pub(crate) fn has_sources(&self, host_fds: &[OwnedFd]) -> bool {
+        host_fds.iter().zip(&self.files).all(|(fd, known)| identify((fd.as_fd(), Path::new(""))) == Some(*known))
     }
 
     /// Whether nothing has been mounted or unmounted on the host since. It touches no filesystem.
     pub fn fits_the_mount_table(&self) -> bool {
         host_mounts::changes() == Some(self.mount_changes)
     }
+}
+
+fn identify((dir, path): (BorrowedFd<'_>, &Path)) -> Option<Identity> {
+    let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
+    let file = rustix::fs::statx(dir, path, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME).ok()?;
+    // A new file can reuse the inode number of the one that it replaced. The birth time tells them apart, or
+    // the change time where the filesystem records no birth.
+    let has_birth = StatxFlags::from_bits_retain(file.stx_mask).contains(StatxFlags::BTIME);
+    let time = if has_birth { file.stx_btime } else { file.stx_ctime };
+    Some((file.stx_ino, (time.tv_sec, time.tv_nsec), [file.stx_uid, file.stx_gid, file.stx_mode.into()]))
 }

@@ -94,7 +94,10 @@ pub const HELPER_DEADLINE: Duration = Duration::from_secs(120);
 /// get in the way of what the caller does next, such as an unmount. Starts that are closer than this are not lone.
 pub const READY_DELAY: Duration = Duration::from_millis(100);
 
-/// How long after its start, if it has not ended by then.
+/// How many are kept for a spec whose starts are closer than that. With one, a processor would often be idle.
+pub const READY_IN_A_BURST: usize = 2;
+
+/// How long after a lone sandbox has started the next one is made, if it has not ended by then.
 pub const LONG_READY_DELAY: Duration = Duration::from_secs(1);
 
 /// How long a sandbox whose policy is known to be current does without watching its repository itself. A short command

@@ -1,5 +1,6 @@
 //! What is kept for each spec, in the order of their last use.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,7 +28,8 @@ pub struct Entry {
     /// When its last sandbox started or ended.
     pub used_at: Instant,
     pub policy: Known,
-    pub sandbox: Option<Ready>,
+    /// The oldest comes first. All have the same intent.
+    pub sandboxes: VecDeque<Ready>,
 }
 
 #[derive(Clone)]
@@ -71,7 +73,7 @@ impl Entries {
     /// Adds an entry or moves it to the end, and keeps only the last `most`.
     pub fn note_use(&mut self, key: Key, most: usize) {
         let (known, used_at) = (self.0.extract_if(.., |entry| entry.key == key).next(), Instant::now());
-        let entry = known.unwrap_or(Entry { key, used_at, policy: Known::Nothing, sandbox: None });
+        let entry = known.unwrap_or(Entry { key, used_at, policy: Known::Nothing, sandboxes: VecDeque::new() });
         self.0.push(Entry { used_at, ..entry });
         self.0.drain(..self.0.len().saturating_sub(most));
     }
@@ -82,21 +84,27 @@ impl Entries {
 
     /// It may have been made for another spec, such as one that differs only in a variable that no policy reads.
     pub fn take_sandbox(&mut self, plan: &Arc<Plan>, fingerprint: &MountFingerprint) -> Option<Ready> {
-        self.0.iter_mut().rev().find_map(|entry| entry.sandbox.take_if(|ready| ready.intent.is(plan, fingerprint)))
+        self.0
+            .iter_mut()
+            .rev()
+            .find_map(|entry| entry.sandboxes.pop_front_if(|ready| ready.intent.is(plan, fingerprint)))
     }
 
-    /// Drops each policy that is `stale` or no longer holds, with its sandbox.
+    /// Drops each policy that is `stale` or no longer holds, with its sandboxes.
     pub fn drop_stale(&mut self, stale: Option<&Arc<Decided>>) {
         let has_lapsed =
             |decided: &Arc<Decided>| stale.is_some_and(|stale| Arc::ptr_eq(decided, stale)) || !decided.holds();
         let is_stale = |entry: &&mut Entry| matches!(&entry.policy, Known::Decided(decided) if has_lapsed(decided));
-        self.0.iter_mut().filter(is_stale).for_each(|entry| (entry.policy, entry.sandbox) = (Known::Nothing, None));
+        self.0
+            .iter_mut()
+            .filter(is_stale)
+            .for_each(|entry| (entry.policy, entry.sandboxes) = (Known::Nothing, VecDeque::new()));
     }
 
     /// Drops the sandboxes from before the last change to the host's mounts.
     pub fn drop_unmounted(&mut self) {
         for entry in &mut self.0 {
-            entry.sandbox.take_if(|ready| !ready.intent.fingerprint.fits_the_mount_table());
+            entry.sandboxes.retain(|ready| ready.intent.fingerprint.fits_the_mount_table());
         }
     }
 

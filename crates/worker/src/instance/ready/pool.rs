@@ -101,7 +101,7 @@ impl Pool {
         let mut policy = decided.decision.apply(spec, &self.context).filter(|_| decided.holds())?;
         let launched = self.take_sandbox(&policy).await;
         if launched.is_none() {
-            policy.sources = open_sources(decided.clone()).await?;
+            policy.sources = decided.decision.open_sources()?;
         }
         Some(Start { policy, decided: Some(decided.clone()), launched })
     }
@@ -140,36 +140,41 @@ impl Pool {
         Ok((policy, decided))
     }
 
-    /// Begins a ready sandbox for an entry, unless it has such a one.
-    pub(super) fn make_sandbox(&self, key: Key, Recipe { intent, decided, sources }: Recipe) {
-        let (mut sender, made) = oneshot::channel();
-        let has_it = |ready: &Ready| ready.intent.is(&intent.plan, &intent.fingerprint);
-        match self.entries.lock().get(key) {
-            // The sweep may have seen a change of mounts while the policy was being resolved.
-            Some(entry) if !entry.sandbox.as_ref().is_some_and(has_it) && intent.fingerprint.fits_the_mount_table() => {
-                entry.sandbox = Some(Ready { intent: intent.clone(), made })
-            }
-            _ => return,
-        }
-        let launchers = self.launchers.clone();
-        let make = async move {
-            let worktrees = decided.as_ref().map(|it| it.decision.worktrees.unseen.clone()).unwrap_or_default();
-            let sources = match (sources, decided) {
-                (Some(sources), _) => sources,
-                (None, decided) => open_sources(decided?).await?,
+    /// Begins as many sandboxes as it takes for an entry to have `count`.
+    pub(super) fn make_sandboxes(&self, key: Key, recipe: Recipe, count: usize) -> Option<()> {
+        let Recipe { intent, decided, sources } = recipe;
+        let entries = &mut *self.entries.lock();
+        let sandboxes = &mut entries.get(key)?.sandboxes;
+        sandboxes.retain(|ready| ready.intent.is(&intent.plan, &intent.fingerprint));
+        // The sweep may have seen a change of mounts while the policy was being resolved.
+        (sandboxes.len() < count && intent.fingerprint.fits_the_mount_table()).then_some(())?;
+        let sources = sources.or_else(|| decided.as_ref()?.decision.open_sources())?;
+        let worktrees = decided.map(|it| it.decision.worktrees.unseen.clone()).unwrap_or_default();
+        sandboxes.resize_with(count, || {
+            let (launchers, plan, (mut sender, made)) =
+                (self.launchers.clone(), intent.plan.clone(), oneshot::channel());
+            let (sources, worktrees) = (sources.clone(), worktrees.clone());
+            let make = async move {
+                let (launching, claim) = launchers.launch_ahead(&plan, sources).await?;
+                let mut launched = launching.finish().await.ok()?;
+                launched.placed = worktrees::place(&launched.init, &launched.root, worktrees).await;
+                Some((launched, claim))
             };
-            let (launching, claim) = launchers.launch_ahead(&intent.plan, sources).await?;
-            let mut launched = launching.finish().await.ok()?;
-            launched.placed = worktrees::place(&launched.init, &launched.root, worktrees).await;
-            Some((launched, claim))
-        };
-        tokio::spawn(async move {
-            let made = tokio::select! {
-                made = make => made,
-                () = sender.closed() => None,
-            };
-            made.map(|made| sender.send(made));
+            tokio::spawn(async move {
+                let made = tokio::select! {
+                    made = make => made,
+                    () = sender.closed() => None,
+                };
+                made.map(|made| sender.send(made));
+            });
+            Ready { intent: intent.clone(), made }
         });
+        Some(())
+    }
+
+    /// When a sandbox last started or ended.
+    pub(super) fn last_use(&self) -> Option<Instant> {
+        *self.last_use.lock()
     }
 
     /// Orders a spare launcher, unless the sweep that would drop it has ended.
@@ -213,8 +218,4 @@ impl Pool {
         }
         oldest.or(*last_use).map(|at| at + self.life)
     }
-}
-
-async fn open_sources(decided: Arc<Decided>) -> Option<Vec<Arc<OwnedFd>>> {
-    blocking::PATH_CHECKS.run_within(limits::LOOK_DEADLINE, move || decided.decision.open_sources()).await?
 }

@@ -16,9 +16,9 @@ use crate::{cache_users, deadline, limits};
 /// Goes with one start. Dropping it says that its command has ended, or that it has none.
 pub struct Renewal {
     order: Order,
-    /// Set if the next start of this spec is likely to come at once.
-    recipe: Option<Recipe>,
-    /// Whether the next start of any spec is.
+    /// Set if the next start of this spec is likely to come soon, with how many sandboxes to have for it.
+    recipe: Option<(Recipe, usize)>,
+    /// Whether the next start of any spec is likely to come at once.
     is_spare_urgent: bool,
     _running: Option<oneshot::Sender<()>>,
 }
@@ -36,13 +36,16 @@ impl Renewal {
     pub async fn take(pool: &Arc<Pool>, spec: &Arc<Spec>) -> Result<(Start, Self)> {
         let key = Key::of(spec).ok_or_else(|| Error::invalid("the spec cannot be written as JSON"))?;
         let is_recent = |at: Instant| at.elapsed() < limits::READY_DELAY;
-        let is_urgent = pool.entries.lock().get(key).is_some_and(|it| is_recent(it.used_at) || it.sandbox.is_none());
+        let count = pool.entries.lock().get(key).and_then(|entry| match is_recent(entry.used_at) {
+            true => Some(limits::READY_IN_A_BURST),
+            false => entry.sandboxes.is_empty().then_some(1),
+        });
         let (order, is_spare_urgent) =
             (Order { pool: pool.clone(), spec: spec.clone(), key: None }, pool.note_use().is_some_and(is_recent));
         let mut renewal = Self { order, recipe: None, is_spare_urgent, _running: None };
         let start = pool.start(key, spec).await?;
         renewal.order.key = start.policy.fingerprint.is_some().then_some(key);
-        renewal.recipe = is_urgent.then(|| Recipe::new(&start.policy, start.decided.clone())).flatten();
+        renewal.recipe = count.and_then(|count| Some((Recipe::new(&start.policy, start.decided.clone())?, count)));
         Ok((start, renewal))
     }
 
@@ -62,7 +65,7 @@ impl Renewal {
         order.note_use();
         tokio::spawn(async move {
             match order.key.zip(recipe) {
-                Some((key, recipe)) => order.pool.make_sandbox(key, recipe),
+                Some((key, (recipe, count))) => _ = order.pool.make_sandboxes(key, recipe, count.min(order.pool.size)),
                 None if is_spare_urgent => order.pool.order_spare(),
                 None => {}
             }
@@ -71,13 +74,7 @@ impl Renewal {
                 let _ = ended.await;
             }
             // The command may have changed what the policy depends on, as by adding to a cache.
-            order.note_use();
-            let mounts = host_mounts::changes();
-            tokio::time::sleep(limits::READY_DELAY).await;
-            // A path that was just unmounted must not be looked up, which could mount it again.
-            if mounts == host_mounts::changes() {
-                order.fill().await;
-            }
+            order.fill_when_quiet().await;
         });
     }
 }
@@ -96,19 +93,42 @@ impl Order {
         self.key.into_iter().for_each(|key| self.pool.entries.lock().note_use(key, self.pool.size));
     }
 
+    /// For a sandbox that has ended. While others come and go, each with a spec of its own, one that is made ahead would
+    /// only slow them down, and would be pushed out unused.
+    async fn fill_when_quiet(&self) {
+        self.note_use();
+        let used_at = || self.pool.entries.lock().get(self.key?).map(|entry| entry.used_at);
+        let (mounts, ended_at) = (host_mounts::changes(), used_at());
+        while let Some(last) = self.pool.last_use().filter(|last| last.elapsed() < limits::READY_DELAY) {
+            tokio::time::sleep_until(last + limits::READY_DELAY).await;
+            // A later sandbox of this spec sees to it, or the entry has gone.
+            if used_at() != ended_at || (self.key.is_none() && self.pool.last_use() != Some(last)) {
+                return;
+            }
+        }
+        if let Some(key) = self.key {
+            self.pool.entries.lock().get(key).into_iter().for_each(|entry| entry.sandboxes.truncate(1));
+        }
+        // A path that was just unmounted must not be looked up, which could mount it again.
+        if mounts == host_mounts::changes() {
+            self.fill().await;
+        }
+    }
+
     /// Sees that there is a spare launcher, and that the spec's entry has a policy and a sandbox.
     async fn fill(&self) {
         self.pool.order_spare();
         if let Some(key) = self.key
             && let Some(recipe) = self.recipe(key).await
         {
-            self.pool.make_sandbox(key, recipe);
+            self.pool.make_sandboxes(key, recipe, 1);
         }
     }
 
     /// `None` if nothing is to be made.
     async fn recipe(&self, key: Key) -> Option<Recipe> {
-        let look = || self.pool.entries.lock().get(key).map(|entry| (entry.policy.clone(), entry.sandbox.is_some()));
+        let look =
+            || self.pool.entries.lock().get(key).map(|entry| (entry.policy.clone(), !entry.sandboxes.is_empty()));
         let is_due = |found: &(Known, bool)| matches!(found, (Known::Nothing, _) | (Known::Unwatchable, false));
         self.pool.entries.lock().drop_stale(None);
         match look()? {
