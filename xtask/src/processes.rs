@@ -8,10 +8,10 @@ use anyhow::{Context, Result};
 pub struct Process {
     pub pid: u32,
     pub name: String,
-    parent: u32,
+    pub parent: u32,
 }
 
-/// The children of `ancestor`, their children and so on, without zombies.
+/// The children of `ancestor`, their children and so on, without zombies. A parent comes before its children.
 pub fn descendants(ancestor: u32) -> Result<Vec<Process>> {
     let mut children: HashMap<u32, Vec<Process>> = HashMap::new();
     for entry in std::fs::read_dir("/proc").context("list /proc")?.flatten() {

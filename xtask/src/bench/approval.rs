@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::report::{Row, Target};
-use super::sampling::{interleave, time};
+use super::sampling::{in_blocks, time};
 use super::setting::Setting;
 
 /// Quick to run, so that the decision's share is as large as it gets.
@@ -16,13 +16,13 @@ pub fn run(setting: &Setting) -> Result<Vec<Row>> {
         anyhow::Ok(move || time(|| wire.run(params.clone())))
     };
     let line = json!({ "command": LINE });
-    let [auto, off] = interleave(setting.bursts(), [&mut running("auto", line.clone())?, &mut running("off", line)?])?;
+    let [auto, off] = in_blocks(setting.bursts(), [&mut running("auto", line.clone())?, &mut running("off", line)?])?;
 
     // The shell exits at once either way. Only a classifier would read the script in the first and not the second.
     let script = format!("{LINE}\n").repeat(100);
     let code = json!({ "command": "sh", "args": ["-c", format!("exit\n{script}")] });
     let data = json!({ "command": "sh", "args": ["-c", "exit", script] });
-    let [code, data] = interleave(setting.bursts(), [&mut running("off", code)?, &mut running("off", data)?])?;
+    let [code, data] = in_blocks(setting.bursts(), [&mut running("off", code)?, &mut running("off", data)?])?;
     Ok(vec![
         Row::new("`run_command` in approval mode `auto`", "ms", auto)
             .beside("mode `off`", off)

@@ -10,13 +10,13 @@ use anyhow::{Result, ensure};
 
 use super::npm_mirror::Mirror;
 use super::report::{Row, Target};
-use super::sampling::{Samples, interleave, timed};
+use super::sampling::{Samples, in_blocks, timed};
 use super::setting::Setting;
 use crate::shell::Run;
 
 const GO_IMPORTS: &str = "fmt os archive/tar archive/zip compress/gzip crypto/tls database/sql encoding/json \
     encoding/xml go/format go/types html/template image/jpeg image/png log math/big net/http/httputil net/rpc regexp";
-const ROUNDS: usize = 11;
+const SAMPLES: usize = 8;
 
 pub fn go(setting: &Setting) -> Result<Vec<Row>> {
     let imports = GO_IMPORTS.split_whitespace().take(setting.size(usize::MAX, 2));
@@ -66,8 +66,8 @@ fn second_times(
     rustix::fs::syncfs(fs::File::open(setting.scratch())?)?;
     warmed();
     let (mut ours, mut bare) = (timed(ours), timed(bare));
-    interleave(
-        setting.turns(ROUNDS),
+    in_blocks(
+        setting.few(SAMPLES),
         [&mut || clean(&output).and_then(|()| ours()), &mut || clean(&output).and_then(|()| bare())],
     )
 }

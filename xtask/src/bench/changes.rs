@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::report::{Row, Target};
-use super::sampling::{interleave, time, timed};
+use super::sampling::{in_blocks, time, timed};
 use super::setting::{self, Setting};
 use crate::shell::Run;
 
@@ -15,8 +15,8 @@ const FEW: usize = 100;
 pub fn run(setting: &Setting) -> Result<Vec<Row>> {
     let many = setting.size(100_000, 1000);
     let (large, small) = (spec(setting, many)?, spec(setting, FEW)?);
-    let starts = interleave(setting.bursts(), [&mut start(setting, &large)?, &mut start(setting, &small)?])?;
-    let diffs = interleave(setting.bursts(), [&mut diff(setting, &large)?, &mut diff(setting, &small)?])?;
+    let starts = in_blocks(setting.bursts(), [&mut start(setting, &large)?, &mut start(setting, &small)?])?;
+    let diffs = in_blocks(setting.bursts(), [&mut diff(setting, &large)?, &mut diff(setting, &small)?])?;
     let row = |(work, [large, small]): (&str, [_; 2])| {
         let row = Row::new(format!("{work}, {many} files"), "ms", large);
         row.beside(format!("{FEW} files"), small).target(Target::AtMost(1.5))

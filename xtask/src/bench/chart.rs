@@ -1,4 +1,4 @@
-//! One SVG chart: a bar for each ratio that has a target, and a tick at the target.
+//! One SVG chart: a bar for each ratio that has a target, a tick at the target, and a ring at the goal.
 
 use super::report::{Row, Target};
 
@@ -19,8 +19,8 @@ pub fn draw(rows: &[Row]) -> String {
     format!(
         "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {WIDTH} {height}' font-family='sans-serif' \
         font-size='12'>\n<rect width='100%' height='100%' fill='white'/>\n\
-        <text x='10' y='16' font-weight='bold'>Our median over theirs. The tick is the target; blue meets it and \
-        orange does not. Shorter is better, except at ↑.</text>\n\
+        <text x='10' y='16' font-weight='bold'>Our median over theirs. Blue meets the target (tick), orange \
+        does not. A ring is the goal. Shorter is better, except at ↑.</text>\n\
         <path d='M{} {LINE}V{height}' stroke='#bbb' stroke-dasharray='2'/>\n{bars}</svg>\n",
         LEFT + UNIT
     )
@@ -36,13 +36,16 @@ fn bar(row: &Row) -> Option<String> {
     let label = format!("{} / {}{arrow}", row.work, row.beside.as_ref()?.0);
     let label = label.replace('`', "").replace('&', "&amp;").replace('<', "&lt;");
     let (length, tick) = (ratio.min(LONGEST) * UNIT, bound * UNIT);
+    let goal = row.goal.map(|goal| goal * UNIT);
+    let ring = goal.map(|goal| format!("<circle cx='{:.0}' cy='-4' r='3' fill='white' stroke='black'/>", LEFT + goal));
     Some(format!(
         "<text x='{}' text-anchor='end'>{label}</text>\
         <rect x='{LEFT}' y='-11' width='{length:.0}' height='14' fill='{}'/>\
-        <path d='M{:.0} -13v18' stroke='black' stroke-width='2'/><text x='{:.0}'>{ratio:.2}</text>",
+        <path d='M{:.0} -13v18' stroke='black' stroke-width='2'/>{}<text x='{:.0}'>{ratio:.2}</text>",
         LEFT - 8.0,
         if row.is_met()? { "#4c8dc9" } else { "#e8933a" },
         LEFT + tick,
-        LEFT + length.max(tick) + 6.0,
+        ring.unwrap_or_default(),
+        LEFT + length.max(tick).max(goal.unwrap_or_default()) + 6.0,
     ))
 }

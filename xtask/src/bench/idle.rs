@@ -1,19 +1,21 @@
-//! What idle terminals and a waiting expect cost: in CPU time, and in the delay of another terminal.
+//! What idle terminals, a waiting expect and ready sandboxes cost: in CPU time, and in the delay of another terminal.
 
-use std::fs;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::json;
 
+use super::activity::{cpu_time, wait_for_rest};
+use super::project;
 use super::report::{Row, Target};
-use super::sampling::{Samples, interleave, time};
+use super::sampling::{Samples, in_blocks, time};
 use super::setting::Setting;
 use super::wire::{PATIENCE_SECS, Wire};
 use crate::processes;
+use crate::shell::Run;
 
-/// Longer than anything that the daemon does after a start.
-const SETTLE: Duration = Duration::from_secs(2);
+/// As many as the daemon keeps a ready sandbox for.
+const WORKSPACES: usize = 8;
 
 pub fn run(setting: &Setting) -> Result<Vec<Row>> {
     let (count, span) = setting.size((200, Duration::from_secs(10)), (5, Duration::from_secs(1)));
@@ -23,17 +25,23 @@ pub fn run(setting: &Setting) -> Result<Vec<Row>> {
     let mut waiter = setting.connect()?;
     let waiting = json!({ "session_id": sessions[0], "pattern": "at last", "timeout_secs": PATIENCE_SECS });
     waiter.send("shell_expect", waiting)?;
+    for workspace in project::copies(setting, "recent", WORKSPACES)? {
+        setting.sbx(&["run", "--", "/bin/true"])?.current_dir(workspace).run()?;
+    }
 
-    std::thread::sleep(SETTLE);
-    let before = cpu_time(setting.daemon.pid())?;
+    wait_for_rest(&setting.daemon)?;
+    let before = cpu_time(&setting.daemon)?;
     std::thread::sleep(span);
-    let percent = cpu_time(setting.daemon.pid())?.saturating_sub(before).div_duration_f64(span) * 100.0;
+    let percent = cpu_time(&setting.daemon)?.saturating_sub(before).div_duration_f64(span) * 100.0;
+    let inits = processes::descendants(setting.daemon.pid())?.into_iter().filter(|process| process.name == "sbx-init");
+    // One is that of the terminals' sandbox.
+    let ready = inits.skip(1).count();
 
     let other = setting.second_daemon()?;
     let mut quiet = Wire::connect(&other)?;
     let id = quiet.create(setting.spec(json!({})))?;
     let only = quiet.open_shell(&id)?;
-    let [ours, alone] = interleave(
+    let [ours, alone] = in_blocks(
         setting.bursts(),
         [&mut || time(|| busy.echo_hi(&sessions[1])), &mut || time(|| quiet.echo_hi(&only))],
     )?;
@@ -41,23 +49,14 @@ pub fn run(setting: &Setting) -> Result<Vec<Row>> {
     busy.call("shell_write", json!({ "session_id": sessions[0], "input": "echo at' 'last\n" }))?;
     ensure!(waiter.answer()?["matched"] == true, "the expect did not wait through the measurement");
     Ok(vec![
-        Row::new(format!("CPU of {count} idle terminals and a waiting expect"), "%", Samples::one(percent))
-            .target(Target::Under(0.1)),
+        Row::new(
+            format!("CPU of {count} idle terminals, a waiting expect and {ready} ready sandboxes"),
+            "%",
+            Samples::one(percent),
+        )
+        .target(Target::Under(0.1)),
         Row::new("`shell_exec` while another terminal's expect waits", "ms", ours)
             .beside("a lone terminal", alone)
             .target(Target::AtMost(1.1)),
     ])
-}
-
-/// Of every thread of the daemon and of all that runs beneath it.
-fn cpu_time(daemon: u32) -> Result<Duration> {
-    let mut nanoseconds = 0;
-    for pid in processes::descendants(daemon)?.iter().map(|process| process.pid).chain([daemon]) {
-        for thread in fs::read_dir(format!("/proc/{pid}/task"))? {
-            let stat = fs::read_to_string(thread?.path().join("schedstat")).context("read a thread's schedstat")?;
-            nanoseconds += stat.split(' ').next().unwrap_or_default().parse::<u64>()?;
-        }
-    }
-    ensure!(nanoseconds > 0, "this kernel keeps no scheduler statistics");
-    Ok(Duration::from_nanos(nanoseconds))
 }

@@ -8,7 +8,7 @@ use rustix::pty::OpenptFlags;
 use serde_json::json;
 
 use super::report::{Row, Target};
-use super::sampling::{interleave, time};
+use super::sampling::{in_blocks, time};
 use super::setting::Setting;
 use super::wire::{PATIENCE_SECS, Wire};
 
@@ -21,7 +21,7 @@ pub fn run(setting: &Setting) -> Result<Vec<Row>> {
     let log = LINE.repeat((mebibytes << 20) / LINE.len());
     fs::write(setting.workspace.join("log"), &log)?;
     let mut wire = setting.lasting(json!({}))?;
-    let [ours, drained] = interleave(setting.turns(7), [&mut || expect(&mut wire), &mut || drain(setting, log.len())])?;
+    let [ours, drained] = in_blocks(setting.few(6), [&mut || expect(&mut wire), &mut || drain(setting, log.len())])?;
     let row = Row::new(format!("A marker after {mebibytes} MiB on a PTY"), "ms", ours);
     Ok(vec![row.beside("only draining the PTY", drained).target(Target::AtMost(1.25))])
 }

@@ -1,5 +1,6 @@
-//! `cargo xtask bench`: ours and its peers, taking turns in one run. It reports; a missed target is no failure.
+//! `cargo xtask bench`: ours and its peers, in one run. It reports; a missed target is no failure.
 
+mod activity;
 mod approval;
 mod beside;
 mod caches;
@@ -16,55 +17,69 @@ mod network;
 mod npm_mirror;
 mod peers;
 mod pipe;
+mod project;
 mod report;
 mod sampling;
 mod scale;
 mod secrets;
 mod setting;
+mod setup;
 mod start;
 mod terminal;
 mod wire;
 mod workloads;
 
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
+use self::project::{furnish, furnish_and_trust};
 use self::report::Row;
 use self::setting::{Setting, Size};
 use crate::{compile, packages};
 
-type Group = fn(&Setting) -> Result<Vec<Row>>;
+/// A name, what prepares its setting, and what measures.
+type Group = (&'static str, fn(Setting) -> Result<Setting>, fn(&Setting) -> Result<Vec<Row>>);
 
-const GROUPS: [(&str, Group); 17] = [
-    ("start", start::run),
-    ("git", git::run),
-    ("command", command::run),
-    ("churn", churn::run),
-    ("terminal", terminal::run),
-    ("marker", marker::run),
-    ("idle", idle::run),
-    ("pipe", pipe::run),
-    ("workloads", workloads::run),
-    ("go", caches::go),
-    ("npm", caches::npm),
-    ("scale", scale::run),
-    ("isolation", isolation::run),
-    ("network", network::run),
-    ("secrets", secrets::run),
-    ("changes", changes::run),
-    ("approval", approval::run),
+/// `setup` is last, since it takes as long as all the others.
+const GROUPS: [Group; 22] = [
+    ("pause", furnish_and_trust, start::after_a_pause),
+    ("start", furnish_and_trust, start::back_to_back),
+    ("first", furnish_and_trust, start::first),
+    ("exec", furnish_and_trust, command::exec),
+    ("churn", furnish_and_trust, churn::run),
+    ("pipe", Ok, pipe::run),
+    ("terminal", Ok, terminal::run),
+    ("peers", furnish_and_trust, start::other_peers),
+    ("git", Ok, git::run),
+    ("command", Ok, command::run),
+    ("marker", Ok, marker::run),
+    ("idle", furnish_and_trust, idle::run),
+    ("workloads", Ok, workloads::run),
+    ("go", Ok, caches::go),
+    ("npm", Ok, caches::npm),
+    ("scale", Ok, scale::run),
+    ("isolation", Ok, isolation::run),
+    ("network", Ok, network::run),
+    ("secrets", Ok, secrets::run),
+    ("changes", Ok, changes::run),
+    ("approval", Ok, approval::run),
+    ("setup", Ok, setup::run),
 ];
 
 #[derive(clap::Args)]
 pub struct Options {
     /// The groups to run [default: all]
-    #[arg(value_name = "NAME", value_parser = GROUPS.map(|(name, _)| name))]
+    #[arg(value_name = "NAME", value_parser = GROUPS.map(|(name, ..)| name))]
     names: Vec<String>,
+    /// Leave this group out, such as `setup`, which makes two release builds
+    #[arg(long, value_name = "NAME", value_parser = GROUPS.map(|(name, ..)| name), hide_possible_values = true)]
+    skip: Vec<String>,
     /// Instead of the groups, compare the hot paths with those of the `sandboxd` and `sbx` in this directory
-    #[arg(long, value_name = "DIR", conflicts_with = "names")]
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["names", "skip"])]
     beside: Option<PathBuf>,
-    /// Few rounds on small inputs, only to see that each benchmark runs
+    /// Few samples on small inputs, only to see that each benchmark runs
     #[arg(long)]
     quick: bool,
     /// Use the debug build
@@ -83,8 +98,12 @@ pub fn run(options: &Options) -> Result<()> {
     let machine = report::machine(&Setting::new(&programs, size)?)?;
 
     let (rows, failed) = match &other {
-        Some(other) => (beside::run(&Setting::new(&programs, size)?, &Setting::new(other, size)?)?, Vec::new()),
-        None => run_groups(&options.names, &programs, size),
+        Some(other) => {
+            // No `sbx.toml`, which an earlier release cannot trust.
+            let setting = |programs| Setting::new(programs, size).and_then(furnish);
+            (beside::run(&setting(&programs)?, &setting(other)?)?, Vec::new())
+        }
+        None => run_groups(options, &programs, size),
     };
 
     println!("{}\n{machine}", report::table(&rows));
@@ -106,19 +125,25 @@ fn other_build(dir: &Path) -> Result<PathBuf> {
     Ok(std::path::absolute(dir)?)
 }
 
-/// Runs the groups in `names`, or all if it is empty. Returns their rows, and the names of those that failed.
-fn run_groups(names: &[String], programs: &Path, size: Size) -> (Vec<Row>, Vec<&'static str>) {
+/// Runs the chosen groups. Returns their rows, those with a goal first, and the names of the groups that failed.
+fn run_groups(options: &Options, programs: &Path, size: Size) -> (Vec<Row>, Vec<&'static str>) {
     let (mut rows, mut failed) = (Vec::new(), Vec::new());
-    let is_chosen = |name: &str| names.is_empty() || names.iter().any(|chosen| chosen == name);
-    for (name, group) in GROUPS.into_iter().filter(|(name, _)| is_chosen(name)) {
+    let has = |names: &[String], name: &str| names.iter().any(|listed| listed == name);
+    let is_chosen = |name| (options.names.is_empty() || has(&options.names, name)) && !has(&options.skip, name);
+    for (name, prepare, measure) in GROUPS.into_iter().filter(|(name, ..)| is_chosen(name)) {
         eprintln!("xtask: measuring {name}");
-        match Setting::new(programs, size).and_then(|setting| group(&setting)) {
-            Ok(more) => rows.extend(more),
+        let start = Instant::now();
+        match Setting::new(programs, size).and_then(prepare).and_then(|setting| measure(&setting)) {
+            Ok(more) => {
+                eprintln!("{}xtask: {name} took {} s", report::lines(&more), start.elapsed().as_secs());
+                rows.extend(more);
+            }
             Err(error) => {
                 eprintln!("xtask: {name}: {error:#}");
                 failed.push(name);
             }
         }
     }
+    rows.sort_by_key(|row| row.goal.is_none());
     (rows, failed)
 }

@@ -7,14 +7,14 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::report::{Row, Target};
-use super::sampling::{interleave, timed};
+use super::sampling::{in_blocks, timed};
 use super::setting::Setting;
 use super::wire::PATIENCE_SECS;
 use crate::shell::Run;
 
 const CURL: [&str; 6] = ["--disable", "-fsS", "-o", "/dev/null", "--write-out", "%{size_download} %{time_total}"];
 
-pub const ROUNDS: usize = 7;
+pub const SAMPLES: usize = 6;
 
 pub fn run(setting: &Setting) -> Result<Vec<Row>> {
     let server = Server::start(setting)?;
@@ -22,15 +22,15 @@ pub fn run(setting: &Setting) -> Result<Vec<Row>> {
     let mut outside = setting.command("curl")?;
     outside.args(CURL).arg(format!("http://127.0.0.1:{}/", server.port));
     let speed = |milliseconds: f64| server.mebibytes as f64 * 1000.0 / milliseconds;
-    let [through, direct] = interleave(
-        setting.turns(ROUNDS),
+    let [through, direct] = in_blocks(
+        setting.few(SAMPLES),
         [&mut || inside().map(speed), &mut || server.milliseconds(&outside.read()?).map(speed)],
     )?;
 
     let (allowed, pinned) = (server.authority(), "bench.test:127.0.0.1");
     let mut with = timed(setting.sbx(&["run", "--allow", &allowed, "--add-host", pinned, "--", "/bin/true"])?);
     let mut without = timed(setting.sbx(&["run", "--", "/bin/true"])?);
-    let [with, without] = interleave(setting.bursts(), [&mut with, &mut without])?;
+    let [with, without] = in_blocks(setting.bursts(), [&mut with, &mut without])?;
     Ok(vec![
         Row::new(server.work(), "MiB/s", through).beside("direct loopback", direct).target(Target::AtLeast(0.5)),
         Row::new("`sbx run --allow HOST -- /bin/true`", "ms", with)

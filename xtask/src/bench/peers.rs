@@ -1,6 +1,7 @@
-//! bubblewrap and runc, each with a root like the default profile's: the system read-only, the workspace writable.
+//! bubblewrap, runc and sandlock, each with grants like the default profile's: the system read-only, the workspace writable.
 //!
-//! Neither gets a seccomp filter, Landlock or the user's toolchains, so they do less work than we do.
+//! All do less work than we do. None gets the user's toolchains or settings. bubblewrap and runc have no seccomp filter
+//! or Landlock, and sandlock has no namespaces or cgroups.
 
 use std::fs;
 use std::path::Path;
@@ -11,12 +12,18 @@ use serde_json::{Value, json};
 
 use super::setting::Setting;
 use crate::shell::{self, Run};
+use crate::workspace;
 
 pub const BWRAP: &str = "`bwrap --unshare-all`";
+pub const SANDLOCK_VERSION: &str = "0.9.0";
 
 const SYSTEM: [&str; 7] = ["/usr", "/etc", "/opt", "/bin", "/sbin", "/lib", "/lib64"];
 
 pub fn bwrap(setting: &Setting, program: &[&str]) -> Result<Command> {
+    bwrap_in(setting, &setting.workspace, program)
+}
+
+pub fn bwrap_in(setting: &Setting, workspace: &Path, program: &[&str]) -> Result<Command> {
     let mut command = setting.command("bwrap")?;
     command.args(["--unshare-all", "--die-with-parent", "--new-session"]);
     for dir in system() {
@@ -25,8 +32,8 @@ pub fn bwrap(setting: &Setting, program: &[&str]) -> Result<Command> {
             Err(_) => command.args(["--ro-bind", dir, dir]),
         };
     }
-    command.args(["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--bind"]).args([&setting.workspace; 2]);
-    command.arg("--").args(program);
+    command.args(["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--bind"]).args([workspace; 2]);
+    command.arg("--").args(program).current_dir(workspace);
     Ok(command)
 }
 
@@ -54,6 +61,21 @@ pub fn runc(setting: &Setting, program: &[&str]) -> Result<Command> {
     let mut command = setting.command(runc)?;
     command.arg("--root").arg(setting.scratch().join("runc")).current_dir(bundle);
     command.args(["run", &format!("sbx-bench-{}", std::process::id())]);
+    Ok(command)
+}
+
+/// The first call builds its makers' crate, without the features that a plain start does not use.
+pub fn sandlock(setting: &Setting, program: &[&str]) -> Result<Command> {
+    // A quick run's figures mean nothing, so it takes the build that is quicker to make.
+    let (name, profile) = setting.size(("sandlock", "--profile=release"), ("sandlock-debug", "--profile=dev"));
+    let root = workspace::target_dir()?.join("tools").join(name);
+    let mut install = workspace::cargo();
+    install.args(["install", "--quiet", "--locked", "--no-default-features", profile, "--root"]).arg(&root);
+    install.arg(format!("sandlock-cli@{SANDLOCK_VERSION}")).run()?;
+
+    let mut command = setting.command(root.join("bin/sandlock"))?;
+    command.arg("run").args(system().flat_map(|dir| ["-r", dir])).arg("-w").arg(&setting.workspace);
+    command.arg("--").args(program);
     Ok(command)
 }
 

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 
 use super::report::{Row, Target};
-use super::sampling::interleave;
+use super::sampling::in_blocks;
 use super::setting::Setting;
 
 const CHUNK_BYTES: usize = 128 << 10;
@@ -15,12 +15,10 @@ const CHUNK_BYTES: usize = 128 << 10;
 pub fn run(setting: &Setting) -> Result<Vec<Row>> {
     let mebibytes = setting.size(1024, 16);
     let (mut sbx, mut cat) = (setting.sbx(&["run", "--", "cat"])?, setting.command("cat")?);
-    let [ours, bare] = interleave(
-        setting.turns(7),
-        [&mut || throughput(&mut sbx, mebibytes), &mut || throughput(&mut cat, mebibytes)],
-    )?;
+    let [ours, bare] =
+        in_blocks(setting.few(8), [&mut || throughput(&mut sbx, mebibytes), &mut || throughput(&mut cat, mebibytes)])?;
     let row = Row::new(format!("{mebibytes} MiB through `sbx run -- cat`"), "MiB/s", ours);
-    Ok(vec![row.beside("a bare pipe", bare).target(Target::AtLeast(0.8))])
+    Ok(vec![row.beside("a bare pipe", bare).target(Target::AtLeast(0.8)).goal(0.95)])
 }
 
 fn throughput(command: &mut Command, mebibytes: usize) -> Result<f64> {

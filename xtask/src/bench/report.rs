@@ -6,6 +6,7 @@ use std::process::Command;
 use anyhow::Result;
 use serde_json::json;
 
+use super::peers;
 use super::sampling::Samples;
 use super::setting::Setting;
 use crate::shell::Run;
@@ -16,6 +17,8 @@ pub struct Row {
     ours: Samples,
     pub beside: Option<(String, Samples)>,
     pub target: Option<Target>,
+    /// A ratio beyond the target. The rows that have one lead the report.
+    pub goal: Option<f64>,
 }
 
 #[derive(Clone, Copy)]
@@ -31,7 +34,7 @@ pub enum Target {
 
 impl Row {
     pub fn new(work: impl Into<String>, unit: &'static str, ours: Samples) -> Self {
-        Self { work: work.into(), unit, ours, beside: None, target: None }
+        Self { work: work.into(), unit, ours, beside: None, target: None, goal: None }
     }
 
     pub fn beside(self, name: impl Into<String>, theirs: Samples) -> Self {
@@ -40,6 +43,10 @@ impl Row {
 
     pub fn target(self, target: Target) -> Self {
         Self { target: Some(target), ..self }
+    }
+
+    pub fn goal(self, ratio: f64) -> Self {
+        Self { goal: Some(ratio), ..self }
     }
 
     pub fn ratio(&self) -> Option<f64> {
@@ -55,7 +62,7 @@ impl Row {
         })
     }
 
-    fn cells(&self) -> [String; 10] {
+    fn cells(&self) -> [String; 11] {
         let median = |samples: &Samples| format!("{} {}", figure(samples.median()), self.unit);
         let p99 = |samples: &Samples| samples.p99().map(figure).unwrap_or_default();
         let theirs = self.beside.as_ref().map(|(name, samples)| [name.clone(), median(samples), p99(samples)]);
@@ -66,6 +73,7 @@ impl Row {
             Target::Under(bound) => format!("< {bound} {}", self.unit),
             Target::Within(bound) => format!("≤ +{bound} {}", self.unit),
         });
+        let sign = if matches!(self.target, Some(Target::AtLeast(_))) { '≥' } else { '≤' };
         [
             self.work.clone(),
             median(&self.ours),
@@ -76,17 +84,23 @@ impl Row {
             self.ours.count().to_string(),
             self.ratio().map(|ratio| format!("{ratio:.2}×")).unwrap_or_default(),
             target.unwrap_or_default(),
+            self.goal.map(|goal| format!("{sign} {goal}×")).unwrap_or_default(),
             self.is_met().map_or("", |is_met| if is_met { "yes" } else { "**no**" }).to_owned(),
         ]
     }
 }
 
 pub fn table(rows: &[Row]) -> String {
-    let rows: String = rows.iter().map(|row| format!("| {} |\n", row.cells().join(" | "))).collect();
+    let rows = lines(rows);
     format!(
-        "| Work | Our median | p99 | Beside | Median | p99 | Samples | Ratio | Target | Met |\n\
-        |---|--:|--:|---|--:|--:|--:|--:|---|---|\n{rows}"
+        "| Work | Our median | p99 | Beside | Median | p99 | Samples | Ratio | Target | Goal | Met |\n\
+        |---|--:|--:|---|--:|--:|--:|--:|---|---|---|\n{rows}"
     )
+}
+
+/// The table without its head.
+pub fn lines(rows: &[Row]) -> String {
+    rows.iter().map(|row| format!("| {} |\n", row.cells().join(" | "))).collect()
 }
 
 /// The hardware, the peers' versions, and what the daemon says holds in a default sandbox.
@@ -101,10 +115,10 @@ pub fn machine(setting: &Setting) -> Result<String> {
     let enforced = wire.call("create_sandbox", setting.spec(json!({})))?["enforced"].take();
     let mut versions = Command::new("dpkg-query");
     versions.args(["--show", "--showformat=${Package} ${source:Upstream-Version}, "]);
-    let peers = versions.args(["bubblewrap", "runc", "python3-pexpect", "tmux"]).read();
+    let debian = versions.args(["bubblewrap", "runc", "python3-pexpect", "tmux"]).read();
     Ok(format!(
         "Machine: {} cores of {}, {:.0} GiB, {}, Linux {}, cgroup {}; load {} at the start.\n\
-        Daemon: {mode}, Landlock ABI {}, {}.\nPeers: {}.",
+        Daemon: {mode}, Landlock ABI {}, {}.\nPeers: {}, sandlock {}.",
         std::thread::available_parallelism()?,
         fact("/proc/cpuinfo", "model name").unwrap_or_else(|| std::env::consts::ARCH.to_owned()),
         kibibytes.unwrap_or_default() / f64::from(1 << 20),
@@ -114,7 +128,8 @@ pub fn machine(setting: &Setting) -> Result<String> {
         fs::read_to_string("/proc/loadavg")?.split(' ').next().unwrap_or_default(),
         enforced["landlock"],
         if enforced["memory"].is_null() { "without cgroup limits" } else { "with cgroup limits" },
-        peers.as_deref().map_or("not Debian's", |list| list.trim_end_matches(',')),
+        debian.as_deref().map_or("not Debian's", |list| list.trim_end_matches(',')),
+        peers::SANDLOCK_VERSION,
     ))
 }
 
@@ -131,9 +146,10 @@ mod tests {
     #[test]
     fn a_row_says_whether_its_target_is_met() {
         let row = |target| Row::new("work", "ms", Samples::one(3.0)).beside("peer", Samples::one(12.0)).target(target);
-        let rows = [Target::AtMost(0.5), Target::AtLeast(0.5), Target::Under(3.0)].map(row);
+        let rows = [row(Target::AtMost(0.5)).goal(0.2), row(Target::AtLeast(0.5)).goal(1.0), row(Target::Under(3.0))];
         let start = "| work | 3.00 ms |  | peer | 12.0 ms |  | 1 | 0.25× |";
-        let expected = ["≤ 0.5× | yes", "≥ 0.5× | **no**", "< 3 ms | **no**"].map(|end| format!("{start} {end} |"));
+        let expected = ["≤ 0.5× | ≤ 0.2× | yes", "≥ 0.5× | ≥ 1× | **no**", "< 3 ms |  | **no**"]
+            .map(|end| format!("{start} {end} |"));
         assert_eq!(table(&rows).lines().skip(2).collect::<Vec<_>>(), expected);
     }
 }

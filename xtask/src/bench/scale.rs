@@ -1,5 +1,6 @@
 //! A thousand idle sandboxes, each with a terminal: what they take of our memory, and how they slow a call.
 
+use std::collections::HashSet;
 use std::io::Read;
 
 use anyhow::{Result, ensure};
@@ -8,7 +9,7 @@ use serde_json::json;
 use super::memory;
 use super::peers::{self, BWRAP};
 use super::report::{Row, Target};
-use super::sampling::{Samples, interleave, time};
+use super::sampling::{Samples, in_blocks, time};
 use super::setting::Setting;
 use super::wire::Wire;
 use crate::daemon::Daemon;
@@ -27,9 +28,7 @@ pub fn run(setting: &Setting) -> Result<Vec<Row>> {
     let (many, few) = setting.size((1000, 10), (20, 2));
     let bwrap = bwrap_memory(setting, many)?;
     let mut large = crowd(setting, &setting.daemon, many)?;
-    // The shells are the user's programs. All else beneath the daemon is ours.
-    let beneath = processes::descendants(setting.daemon.pid())?.into_iter().filter(|process| process.name != "bash");
-    let ours = memory::pss(beneath.map(|process| process.pid).chain([setting.daemon.pid()]))? / many as f64;
+    let ours = own_memory(&setting.daemon)? / many as f64;
     let memory = Row::new(format!("Our PSS per idle sandbox with a terminal, at {many}"), "MiB", Samples::one(ours));
     let mut rows = vec![memory.beside(format!("{BWRAP}, no terminal"), Samples::one(bwrap)).target(Target::Under(1.0))];
 
@@ -48,7 +47,7 @@ pub fn run(setting: &Setting) -> Result<Vec<Row>> {
     ];
     for (name, call) in calls {
         let [large, small] =
-            interleave(setting.bursts(), [&mut || time(|| call(&mut large)), &mut || time(|| call(&mut small))])?;
+            in_blocks(setting.bursts(), [&mut || time(|| call(&mut large)), &mut || time(|| call(&mut small))])?;
         let row = Row::new(format!("{name}, with {many} sandboxes alive"), "ms", large);
         rows.push(row.beside(format!("with {few}"), small).target(Target::AtMost(1.2)));
     }
@@ -62,6 +61,26 @@ fn crowd(setting: &Setting, daemon: &Daemon, count: usize) -> Result<Crowd> {
         crowd.session = crowd.wire.open_shell(&crowd.sandbox_id)?;
     }
     Ok(crowd)
+}
+
+/// Of all beneath the daemon but the shells, which are the user's, and the ready sandboxes, which have no shell.
+fn own_memory(daemon: &Daemon) -> Result<f64> {
+    let beneath = processes::descendants(daemon.pid())?;
+    // A parent is listed before its children.
+    let mut above_a_shell = HashSet::new();
+    for process in beneath.iter().rev() {
+        if process.name == "bash" || above_a_shell.contains(&process.pid) {
+            above_a_shell.insert(process.parent);
+        }
+    }
+    let mut ready = HashSet::new();
+    for process in &beneath {
+        if (process.name == "sbx-init" && !above_a_shell.contains(&process.pid)) || ready.contains(&process.parent) {
+            ready.insert(process.pid);
+        }
+    }
+    let ours = beneath.iter().filter(|process| process.name != "bash" && !ready.contains(&process.pid));
+    memory::pss(ours.map(|process| process.pid).chain([daemon.pid()]))
 }
 
 fn bwrap_memory(setting: &Setting, count: usize) -> Result<f64> {

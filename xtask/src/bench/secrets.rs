@@ -9,13 +9,13 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::report::{Row, Target};
-use super::sampling::{interleave, timed};
+use super::sampling::{in_blocks, timed};
 use super::setting::Setting;
 use super::wire::{PATIENCE_SECS, Wire};
 use crate::shell::Run;
 
 const KEY: &str = "sk-dummy-0123456789abcdefghijklmnopqrstuvwxyz";
-const ROUNDS: usize = 15;
+const SAMPLES: usize = 8;
 const PREPARE: &str = r#"CGO_ENABLED=0 go build -o peer peer.go
 openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=bench -keyout server.key -out server.pem \
     -addext subjectAltName=DNS:bench.test 2>/dev/null"#;
@@ -52,7 +52,7 @@ fn measure(setting: &Setting, hosts @ [older, newer]: [&str; 2]) -> Result<Vec<R
             let params = json!({ "command": "./peer", "args": args, "timeout_secs": PATIENCE_SECS });
             let median = |wire: &mut Wire| Ok(wire.run(params.clone())?.trim().parse()?);
             let [ours, theirs] =
-                interleave(setting.turns(ROUNDS), [&mut || median(&mut with), &mut || median(&mut plain)])?;
+                in_blocks(setting.few(SAMPLES), [&mut || median(&mut with), &mut || median(&mut plain)])?;
             let row = Row::new(format!("{title}, with a secret, {name}"), "ms", ours);
             rows.push(row.beside("allow-list alone", theirs).target(target));
         }
@@ -61,7 +61,7 @@ fn measure(setting: &Setting, hosts @ [older, newer]: [&str; 2]) -> Result<Vec<R
     let mut with = setting.sbx(&["run", "--secret", "KEY@bench.test", "--", "/bin/true"])?;
     with.env("KEY", KEY);
     let without = setting.sbx(&["run", "--", "/bin/true"])?;
-    let [with, without] = interleave(setting.bursts(), [&mut timed(with), &mut timed(without)])?;
+    let [with, without] = in_blocks(setting.bursts(), [&mut timed(with), &mut timed(without)])?;
     let start = Row::new("`sbx run --secret KEY@HOST -- /bin/true`", "ms", with).beside("no network", without);
     rows.push(start.target(Target::AtMost(1.25)));
     Ok(rows)

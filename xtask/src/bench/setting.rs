@@ -1,8 +1,11 @@
 //! What each group of benchmarks starts with: a daemon and a workspace that no other group has used.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
@@ -16,9 +19,12 @@ use crate::shell;
 /// All that either side inherits. Cargo's `LD_LIBRARY_PATH`, for one, would slow every `exec` outside the sandbox.
 const VARIABLES: [&str; 6] = ["PATH", "HOME", "LANG", "CARGO_HOME", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN"];
 
+/// Long enough for the processors to go idle and their caches cold.
+const PAUSE: Duration = Duration::from_millis(1500);
+
 const FILES_PER_DIRECTORY: usize = 100;
 
-/// How many rounds the benchmarks take, and how large their inputs are.
+/// How many samples the benchmarks take, and how large their inputs are.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Size {
     Full,
@@ -28,6 +34,8 @@ pub enum Size {
 pub struct Setting {
     pub daemon: Daemon,
     pub workspace: PathBuf,
+    /// The environment of every command.
+    pub variables: BTreeMap<&'static str, OsString>,
     programs: PathBuf,
     size: Size,
     scratch: TempDir,
@@ -39,7 +47,8 @@ impl Setting {
         let workspace = scratch.path().join("workspace");
         fs::create_dir(&workspace)?;
         let daemon = Daemon::start(programs)?;
-        Ok(Self { daemon, workspace, programs: programs.to_owned(), size, scratch })
+        let variables = VARIABLES.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))).collect();
+        Ok(Self { daemon, workspace, variables, programs: programs.to_owned(), size, scratch })
     }
 
     /// A directory beside the workspace.
@@ -62,14 +71,19 @@ impl Setting {
         if self.size == Size::Quick { quick } else { full }
     }
 
-    /// For work that takes milliseconds or less: 500 samples.
+    /// For work that takes milliseconds or less: 300 samples, back to back.
     pub fn bursts(&self) -> Pace {
-        self.size(Pace::bursts(10, 50), Pace::bursts(2, 3))
+        self.size(Pace::new(6, 50), Pace::new(2, 3)).warmed()
     }
 
-    /// For work that takes a good part of a second or more.
-    pub fn turns(&self, rounds: usize) -> Pace {
-        Pace::turns(self.size(rounds, 1))
+    /// For work that takes a good part of a second or more: `samples` in all, in two blocks.
+    pub fn few(&self, samples: usize) -> Pace {
+        self.size(Pace::new(2, samples / 2), Pace::new(1, 1))
+    }
+
+    /// As [`Self::few`], with a pause before each sample, as a person or an agent makes between commands.
+    pub fn paused(&self, samples: usize) -> Pace {
+        self.few(samples).warmed().pausing(self.size(PAUSE, PAUSE / 10))
     }
 
     /// A program in the workspace. It is looked up now, so that the search is not timed.
@@ -77,7 +91,7 @@ impl Setting {
         let program = program.as_ref();
         let path = shell::find(program).with_context(|| format!("{} is not installed", program.display()))?;
         let mut command = Command::new(path);
-        command.env_clear().envs(VARIABLES.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+        command.env_clear().envs(&self.variables);
         command.current_dir(&self.workspace).stdin(Stdio::null());
         Ok(command)
     }

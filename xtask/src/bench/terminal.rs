@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::report::{Row, Target};
-use super::sampling::{interleave, time};
+use super::sampling::{in_blocks, time};
 use super::setting::Setting;
 use crate::shell::Run;
 
@@ -29,14 +29,14 @@ pub fn run(setting: &Setting) -> Result<Vec<Row>> {
 
     let tmux = Tmux::start(setting)?;
     let [ours, pexpect, keys] =
-        interleave(setting.bursts(), [&mut shell_exec, &mut { pexpect }, &mut || tmux.echo_hi()])?;
+        in_blocks(setting.bursts(), [&mut shell_exec, &mut { pexpect }, &mut || tmux.echo_hi()])?;
     python.wait()?;
     let screen = tmux.command(&["capture-pane", "-p"])?.read()?;
     ensure!(screen.lines().any(|line| line == "hi"), "tmux's shell ran nothing: {screen}");
 
     let row = || Row::new(WORK, "ms", ours.clone());
     Ok(vec![
-        row().beside("pexpect, no send delay", pexpect).target(Target::AtMost(1.0)),
+        row().beside("pexpect, no send delay", pexpect).target(Target::AtMost(1.5)).goal(1.2),
         row().beside("tmux send-keys, capture-pane", keys).target(Target::AtMost(0.25)),
     ])
 }

@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::Result;
 
 use super::report::{Row, Target};
-use super::sampling::{interleave, timed};
+use super::sampling::{in_blocks, timed};
 use super::setting::{self, Setting};
 use crate::shell::Run;
 use crate::workspace;
@@ -18,20 +18,20 @@ pub fn run(setting: &Setting) -> Result<Vec<Row>> {
     let find = ["find", "tree", "tree", "tree", "-size", "+1"];
     let script = format!("for ((i = 0; i < {forks}; i++)); do /bin/true; done");
     let build = ["cargo", "build", "--quiet", "--offline", "--manifest-path=project/Cargo.toml", "--package", package];
-    let compare = |work: String, rounds, words: &[&str]| {
+    let compare = |work: String, samples, words: &[&str]| {
         let mut bare = setting.command(words[0])?;
         bare.args(&words[1..]);
         let (mut ours, mut bare) = (timed(setting.sbx(&[&["run", "--"], words].concat())?), timed(bare));
-        let [ours, bare] = interleave(
-            setting.turns(rounds),
+        let [ours, bare] = in_blocks(
+            setting.few(samples),
             [&mut || clean(setting).and_then(|()| ours()), &mut || clean(setting).and_then(|()| bare())],
         )?;
         Ok(Row::new(work, "ms", ours).beside("no sandbox", bare).target(Target::AtMost(1.03)))
     };
     [
-        compare(format!("`find`, three times over {files} files"), 11, &find),
-        compare(format!("A script that starts {forks} programs"), 11, &["bash", "-c", &script]),
-        compare(format!("`cargo build` of {package}, from clean"), 4, &build),
+        compare(format!("`find`, three times over {files} files"), 8, &find),
+        compare(format!("A script that starts {forks} programs"), 8, &["bash", "-c", &script]),
+        compare(format!("`cargo build` of {package}, from clean"), 2, &build),
     ]
     .into_iter()
     .collect()
