@@ -4,7 +4,6 @@
 //! runs in a mount namespace in which the dummy covers that path.
 
 mod abandoned;
-mod ahead;
 mod bad_input;
 mod budgets;
 mod bulk;
@@ -30,6 +29,8 @@ mod load;
 mod nested;
 mod on_demand;
 mod processes;
+mod ready;
+mod ready_or_fresh;
 mod removed;
 mod sandboxes;
 mod support;
