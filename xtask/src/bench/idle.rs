@@ -1,5 +1,6 @@
 //! What idle terminals, a waiting expect and ready sandboxes cost: in CPU time, and in the delay of another terminal.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -33,9 +34,9 @@ pub fn run(setting: &Setting) -> Result<Vec<Row>> {
     let before = cpu_time(&setting.daemon)?;
     std::thread::sleep(span);
     let percent = cpu_time(&setting.daemon)?.saturating_sub(before).div_duration_f64(span) * 100.0;
-    let inits = processes::descendants(setting.daemon.pid())?.into_iter().filter(|process| process.name == "sbx-init");
-    // One is that of the terminals' sandbox.
-    let ready = inits.skip(1).count();
+    // A spare launcher has no reaper yet, and one of the sandboxes is that of the terminals.
+    let reapers = processes::descendants(setting.daemon.pid())?.into_iter().filter(|it| it.name == "sbx-keeper");
+    let ready = reapers.map(|reaper| reaper.parent).collect::<HashSet<_>>().len().saturating_sub(1);
 
     let other = setting.second_daemon()?;
     let mut quiet = Wire::connect(&other)?;
