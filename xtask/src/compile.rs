@@ -10,9 +10,12 @@ use crate::workspace::{cargo, target_dir};
 
 /// Builds `sandboxd` and `sbx` for release, and returns their directory.
 pub fn release() -> Result<PathBuf> {
-    packages::install(&[packages::BUILD])?;
-    cargo().args(["build", "--release", "--package=sandboxd", "--package=sbx"]).run()?;
-    Ok(target_dir()?.join("release"))
+    programs("release")
+}
+
+/// As `release`, with link-time optimization, for packages.
+pub fn lto() -> Result<PathBuf> {
+    programs("lto")
 }
 
 /// Builds the programs, tests and examples, and returns the programs' directory.
@@ -22,4 +25,10 @@ pub fn debug() -> Result<PathBuf> {
     packages::install(&[packages::BUILD])?;
     cargo().args(["build", "--workspace", "--all-targets"]).run()?;
     Ok(target_dir()?.join("debug"))
+}
+
+fn programs(profile: &str) -> Result<PathBuf> {
+    packages::install(&[packages::BUILD])?;
+    cargo().args(["build", "--profile", profile, "--package=sandboxd", "--package=sbx"]).run()?;
+    Ok(target_dir()?.join(profile))
 }

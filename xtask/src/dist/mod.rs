@@ -29,7 +29,7 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     packages::install(&[packages::BUILD, packages::DIST])?;
-    let programs = if options.debug { compile::debug()? } else { compile::release()? };
+    let programs = if options.debug { compile::debug()? } else { compile::lto()? };
     let out = workspace::target_dir()?.join("dist");
     if out.exists() {
         fs::remove_dir_all(&out).with_context(|| format!("empty {}", out.display()))?;
