@@ -4,12 +4,11 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
-use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
-use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
 
+use crate::dns_message::{Query, Question, Refusal};
 use crate::gateway::Gateway;
 use crate::host::{self, Host};
 use crate::limits::{HEAD_TIME, MAX_DNS_CONNECTIONS};
@@ -17,8 +16,6 @@ use crate::namespace;
 
 /// One question and its options fit in far less.
 const MAX_QUERY: usize = 1232;
-/// Short, because a lookup is also what keeps a name's listeners from making room for others.
-const TTL_SECONDS: u32 = 30;
 
 pub async fn serve(gateway: Arc<Gateway>, udp: UdpSocket, tcp: TcpListener) {
     tokio::join!(serve_udp(&gateway, udp), serve_tcp(&gateway, tcp));
@@ -64,55 +61,34 @@ async fn exchange(gateway: &Arc<Gateway>, client: &mut TcpStream) -> io::Result<
 
 /// `None` for anything that is not a query.
 async fn answer(gateway: &Arc<Gateway>, query: &[u8]) -> Option<Vec<u8>> {
-    let mut reply = begin_reply(query)?;
-    if let Some(question) = reply.queries.first().cloned() {
-        match look_up(gateway, &question).await {
-            Ok(data) => _ = reply.add_answers(data.map(|data| Record::from_rdata(question.name, TTL_SECONDS, data))),
-            Err(code) => reply.metadata.response_code = code,
-        }
-    }
-    reply.to_vec().ok()
-}
-
-/// A reply that has the one question to be answered, or else an error code.
-pub fn begin_reply(query: &[u8]) -> Option<Message> {
-    let query = Message::from_vec(query).ok().filter(|query| query.metadata.message_type == MessageType::Query)?;
-    let mut reply = Message::response(query.metadata.id, query.metadata.op_code);
-    reply.metadata.recursion_desired = query.metadata.recursion_desired;
-    reply.metadata.recursion_available = true;
-    reply.metadata.authoritative = true;
-    match (query.metadata.op_code, query.queries.as_slice()) {
-        (OpCode::Query, [question]) => _ = reply.add_query(question.clone()),
-        (OpCode::Query, _) => reply.metadata.response_code = ResponseCode::FormErr,
-        _ => reply.metadata.response_code = ResponseCode::NotImp,
-    }
-    Some(reply)
+    let query = Query::parse(query)?;
+    Some(query.reply(match &query.question {
+        Ok(question) => look_up(gateway, question).await,
+        Err(refusal) => Err(*refusal),
+    }))
 }
 
 /// The host that a question is about, if it is one that a rule could allow.
-pub fn host_asked(question: &Query) -> Option<Host> {
-    let Ok(Host::Name(name)) = Host::parse(&question.name.to_ascii()) else { return None };
-    let wants_address = matches!(question.query_type, RecordType::A | RecordType::AAAA);
+pub fn host_asked(question: &Question) -> Option<Host> {
+    let Ok(Host::Name(name)) = Host::parse(&question.name()?) else { return None };
+    let wants_address = question.wants_ipv4() || question.wants_ipv6();
     // Programs try reverse and service lookups by themselves, and go on without. Allowing those would not help.
     let is_incidental = !wants_address && (host::is_below(&name, "arpa") || name.starts_with('_'));
-    (question.query_class == DNSClass::IN && !is_incidental).then_some(Host::Name(name))
+    (question.is_about_internet() && !is_incidental).then_some(Host::Name(name))
 }
 
 /// An allowed name has one IPv4 address and no other record.
-async fn look_up(gateway: &Arc<Gateway>, question: &Query) -> Result<Option<RData>, ResponseCode> {
-    let host = host_asked(question).ok_or(ResponseCode::NXDomain)?;
+async fn look_up(gateway: &Arc<Gateway>, question: &Question<'_>) -> Result<Option<IpAddr>, Refusal> {
+    let host = host_asked(question).ok_or(Refusal::NoSuchName)?;
     if host.is_loopback() {
-        return Ok((question.query_type == RecordType::A).then(|| RData::A(Ipv4Addr::LOCALHOST.into())));
+        return Ok(question.wants_ipv4().then_some(Ipv4Addr::LOCALHOST.into()));
     }
     let ports = gateway.shared.rules().ports(&host).map_err(|refusal| {
         gateway.shared.reporter.deny(refusal);
-        ResponseCode::NXDomain
+        Refusal::NoSuchName
     })?;
-    if question.query_type != RecordType::A {
+    if !question.wants_ipv4() {
         return Ok(None);
     }
-    Ok(Some(match gateway.open(&host, ports).await {
-        IpAddr::V4(address) => RData::A(address.into()),
-        IpAddr::V6(address) => RData::AAAA(address.into()),
-    }))
+    Ok(Some(gateway.open(&host, ports).await))
 }

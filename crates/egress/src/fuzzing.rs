@@ -3,15 +3,15 @@
 use sandboxd_protocol::text;
 
 use crate::dns;
+use crate::dns_message::Query;
 use crate::host::Host;
 use crate::inspect::{Inspector, Step};
 
 pub fn dns(query: &[u8]) {
-    let Some(reply) = dns::begin_reply(query) else { return };
-    if let Ok(bytes) = reply.to_vec() {
-        assert!(bytes[..2] == query[..2] && bytes.len() <= 512, "the reply is not one to this query");
-    }
-    reply.queries.iter().filter_map(dns::host_asked).for_each(|host| check_host(&host));
+    let Some(parsed) = Query::parse(query) else { return };
+    let reply = parsed.reply(parsed.question.as_ref().map(|_| Some([0; 16].into())).map_err(|refusal| *refusal));
+    assert!(reply[..2] == query[..2] && reply.len() <= 512, "the reply is not one to this query");
+    parsed.question.iter().filter_map(dns::host_asked).for_each(|host| check_host(&host));
 }
 
 /// However a client cuts its stream into packets, it cannot pass a host unseen.

@@ -13,6 +13,7 @@ mod attempts;
 mod certificates;
 mod dial;
 mod dns;
+mod dns_message;
 mod entry;
 mod fetch;
 #[doc(hidden)]

@@ -2,5 +2,6 @@
 
 mod approvals;
 mod calls;
+mod messages;
 mod official;
 mod session;

@@ -43,7 +43,11 @@ impl Session {
 
     pub fn send(&mut self, mut message: Value) {
         message["jsonrpc"] = json!("2.0");
-        self.stream.get_ref().write_all(format!("{message}\n").as_bytes()).unwrap();
+        self.send_line(&message.to_string());
+    }
+
+    pub fn send_line(&mut self, line: &str) {
+        self.stream.get_ref().write_all(format!("{line}\n").as_bytes()).unwrap();
     }
 
     pub fn request(&mut self, method: &str, params: Value) -> u64 {
@@ -110,8 +114,12 @@ impl Session {
     }
 
     /// Closes the server's input, as a client does when it is done.
-    pub fn end(self) -> Finished {
+    pub fn close_input(&self) {
         self.stream.get_ref().shutdown(Shutdown::Write).unwrap();
+    }
+
+    pub fn end(self) -> Finished {
+        self.close_input();
         self.server.wait_with_output().unwrap().into()
     }
 }

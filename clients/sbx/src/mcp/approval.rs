@@ -4,17 +4,14 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rmcp::model::{
-    CallToolRequestParams, ClientResult, ElicitRequest, ElicitResult, ElicitationAction, InputRequest,
-    InputRequiredResult, ProgressNotificationParam, ServerRequest,
-};
-use rmcp::service::{PeerRequestOptions, RequestContext};
-use rmcp::{Peer, RoleServer};
 use sandboxd_client::Result;
 use sandboxd_protocol::approval::{Answer, CONNECT_METHOD, PendingApproval};
 use sandboxd_protocol::{Error, ErrorKind};
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::call::{Call, Params};
+use super::input;
+use super::peer::Peer;
 use super::toolbox::{self, Limits, Toolbox};
 use crate::output;
 
@@ -34,16 +31,10 @@ impl Approvals {
 
     /// Returns `None` once the approval is answered. Since protocol 2026-07-28 a server sends no requests, so there it
     /// first returns a question, which the client repeats the call to answer.
-    pub async fn obtain(
-        &self,
-        approval: &PendingApproval,
-        request: &CallToolRequestParams,
-        context: &RequestContext<RoleServer>,
-        limits: &Limits,
-    ) -> Result<Option<InputRequiredResult>> {
+    pub async fn obtain(&self, approval: &PendingApproval, call: &Call, limits: &Limits) -> Result<Option<Value>> {
         let id = &approval.approval_id;
-        if let Some(question) = self.put(approval, context).await?
-            && !self.take_answer(id, request).await?
+        if let Some(question) = self.put(approval, call).await
+            && !self.take_answer(id, &call.params).await?
         {
             return Ok(Some(question));
         }
@@ -60,73 +51,70 @@ impl Approvals {
     }
 
     /// Puts the question, or returns it if the client takes one only as the result of a call.
-    pub async fn put(
-        &self,
-        approval: &PendingApproval,
-        context: &RequestContext<RoleServer>,
-    ) -> Result<Option<InputRequiredResult>> {
-        let elicitation = context.client_capabilities().and_then(|capabilities| capabilities.elicitation);
-        if !elicitation.is_some_and(|elicitation| elicitation.supports_form()) {
-            announce(approval, context).await;
-        } else if context.protocol_version().is_none_or(|version| version.has_initialize()) {
-            self.show(approval, context.peer.clone())?;
+    pub async fn put(&self, approval: &PendingApproval, call: &Call) -> Option<Value> {
+        if !call.terms.shows_forms {
+            announce(approval, call).await;
+        } else if call.terms.has_initialize() {
+            self.show(approval, call.peer.clone());
         } else {
-            let questions = [(QUESTION.to_owned(), InputRequest::Elicitation(form(approval)?))];
-            return Ok(Some(InputRequiredResult::new(Some(questions.into()), Some(approval.approval_id.clone()))));
+            return Some(json!({
+                "resultType": "input_required",
+                "inputRequests": { QUESTION: form(approval) },
+                "requestState": approval.approval_id,
+            }));
         }
-        Ok(None)
+        None
     }
 
     /// Passes on the answer that a repeated call brings to the question `id`. False if it brings none.
-    pub async fn take_answer(&self, id: &str, request: &CallToolRequestParams) -> Result<bool> {
-        let response = request.input_responses.as_ref().and_then(|responses| responses.get(QUESTION));
+    pub async fn take_answer(&self, id: &str, request: &Params) -> Result<bool> {
+        let response = request.input_responses.get(QUESTION);
         let Some(response) = response.filter(|_| request.request_state.as_deref() == Some(id)) else {
             return Ok(false);
         };
-        let answer = serde_json::from_value(response.clone()).map_or(Answer::Deny, |filled| decision(&filled));
+        let answer = decision(response).unwrap_or(Answer::Deny);
         self.toolbox.answer(id, answer).await.map(|()| true)
     }
 
     /// Opens a form that stays until the approval is settled, even if the call has had to return by then.
-    fn show(&self, approval: &PendingApproval, peer: Peer<RoleServer>) -> Result<()> {
-        let (form, id) = (ServerRequest::ElicitRequest(form(approval)?), approval.approval_id.clone());
+    fn show(&self, approval: &PendingApproval, peer: Arc<Peer>) {
+        let (form, id) = (form(approval), approval.approval_id.clone());
         if !self.shown.lock().insert(id.clone()) {
-            return Ok(());
+            return;
         }
         let (toolbox, shown) = (self.toolbox.clone(), self.shown.clone());
         tokio::spawn(async move {
-            if let Ok(mut sent) = peer.send_cancellable_request(form, PeerRequestOptions::no_options()).await {
-                tokio::select! {
-                    response = &mut sent.rx => match response {
-                        Ok(Ok(ClientResult::ElicitResult(filled))) => {
-                            if let Err(error) = toolbox.answer(&id, decision(&filled)).await {
-                                output::note(format!("answer the approval {id}: {error}"));
-                            }
+            let mut sent = peer.request(form).await;
+            tokio::select! {
+                filled = &mut sent.result => match filled.ok().as_ref().and_then(decision) {
+                    Some(answer) => {
+                        if let Err(error) = toolbox.answer(&id, answer).await {
+                            output::note(format!("answer the approval {id}: {error}"));
                         }
-                        _ => output::note(format!("the client showed no form; answer with `sbx approve {id}`")),
-                    },
-                    _ = toolbox.settled(&id) => drop(sent.cancel(Some("it was settled elsewhere".to_owned())).await),
-                }
+                    }
+                    None => output::note(format!("the client showed no form; answer with `sbx approve {id}`")),
+                },
+                _ = toolbox.settled(&id) => peer.cancel(sent, "it was settled elsewhere").await,
             }
             shown.lock().remove(&id);
         });
-        Ok(())
     }
 }
 
 /// Says how to answer, in the two places that a client without forms may show.
-async fn announce(approval: &PendingApproval, context: &RequestContext<RoleServer>) {
+async fn announce(approval: &PendingApproval, call: &Call) {
     let PendingApproval { approval_id: id, command, .. } = approval;
     let message = format!("waiting for `sbx approve {id}` or `sbx deny {id}`: {command}");
     output::note(&message);
-    if let Some(token) = context.meta.get_progress_token() {
-        // A client that has gone cancels the call too.
-        let _ = context.peer.notify_progress(ProgressNotificationParam::new(token, 0.0).with_message(message)).await;
+    let token = &call.params.meta["progressToken"];
+    if input::is_id(token) && !call.cancel.is_cancelled() {
+        let progress = json!({ "progressToken": token, "progress": 0.0, "message": message });
+        call.peer.notify("notifications/progress", progress).await;
     }
 }
 
 /// The daemon has escaped the approval's text, so nothing in it can pass for a line of ours.
-fn form(approval: &PendingApproval) -> serde_json::Result<ElicitRequest> {
+fn form(approval: &PendingApproval) -> Value {
     let what = if approval.method == CONNECT_METHOD { "a connection to this host from" } else { "this in" };
     let mut lines = vec![format!("Allow {what} the sandbox on {}?", approval.workspace), approval.command.clone()];
     lines.extend(approval.cwd.iter().map(|cwd| format!("Directory: {cwd}")));
@@ -144,14 +132,15 @@ fn form(approval: &PendingApproval) -> serde_json::Result<ElicitRequest> {
     let decision = json!({ "type": "string", "title": "Decision", "description": meaning, "enum": choices });
     let schema = json!({ "type": "object", "properties": { "decision": decision } });
     let params = json!({ "mode": "form", "message": lines.join("\n"), "requestedSchema": schema });
-    serde_json::from_value(params).map(ElicitRequest::new)
+    json!({ "method": "elicitation/create", "params": params })
 }
 
-/// Accepting the form allows the call unless its field says otherwise. All else is a no.
-fn decision(filled: &ElicitResult) -> Answer {
-    match (&filled.action, filled.content.as_ref().and_then(|content| content.get("decision"))) {
-        (ElicitationAction::Accept, None) => Answer::Allow,
-        (ElicitationAction::Accept, Some(chosen)) => serde_json::from_value(chosen.clone()).unwrap_or(Answer::Deny),
-        _ => Answer::Deny,
-    }
+/// Accepting the form allows the call unless its field says otherwise. `None` if this is not the result of a form.
+fn decision(filled: &Value) -> Option<Answer> {
+    Some(match (filled["action"].as_str()?, filled["content"].get("decision")) {
+        ("accept", None) => Answer::Allow,
+        ("accept", Some(chosen)) => serde_json::from_value(chosen.clone()).unwrap_or(Answer::Deny),
+        ("decline" | "cancel", _) => Answer::Deny,
+        _ => return None,
+    })
 }

@@ -1,15 +1,19 @@
 //! `sbx mcp`: serves one sandbox's tools over the Model Context Protocol, on standard input and output.
 
 mod approval;
+mod call;
+mod errors;
+mod handshake;
+mod input;
+mod peer;
 mod server;
+mod session;
 pub mod toolbox;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
-use rmcp::ServiceExt;
-use rmcp::service::ServerInitializeError;
 use sandboxd_protocol::approval::Mode;
 
 use self::server::Server;
@@ -50,12 +54,7 @@ impl Mcp {
             "`--max-wait` must be above 0 and at most 24h"
         );
         let toolbox = Arc::new(Toolbox::open(context, &self.toolbox, self.toolbox.spec.to_spec()?, Mode::Auto)?);
-        let served = match Server::new(toolbox.clone(), self.max_wait)?.serve(rmcp::transport::stdio()).await {
-            Ok(service) => service.waiting().await.map(drop).context("serve MCP"),
-            // A client may leave after `server/discover`, or before it.
-            Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
-            Err(cause) => Err(cause).context("the client did not open an MCP session"),
-        };
+        let served = session::serve(Server::new(toolbox.clone(), self.max_wait), toolbox.briefing()).await;
         toolbox.close().await;
         served.map(|()| 0)
     }

@@ -1,24 +1,18 @@
-//! The MCP requests: lists the tools and runs their calls.
+//! Runs a client's calls of tools, with the questions that they raise.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
-    PaginatedRequestParams, ServerCapabilities, ServerConfig, Tool,
-};
-use rmcp::service::RequestContext;
-use rmcp::{ErrorData, RoleServer, ServerHandler};
 use sandboxd_client::Result;
-use sandboxd_protocol::tools::{self, Format, ListTools};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::approval::Approvals;
+use super::call::{Call, Params};
 use super::toolbox::{self, Limits, Progress, Toolbox};
 
 /// As many as the daemon lets one sandbox ask at once.
@@ -27,7 +21,6 @@ const INTERRUPTED_CALLS: usize = 32;
 pub struct Server {
     toolbox: Arc<Toolbox>,
     approvals: Approvals,
-    tools: Vec<Tool>,
     max_wait: Duration,
     /// Calls that go on while the client asks its user about a held connection, by the ids of those approvals.
     interrupted: Mutex<VecDeque<(String, Running)>>,
@@ -40,18 +33,22 @@ struct Running {
 }
 
 impl Server {
-    pub fn new(toolbox: Arc<Toolbox>, max_wait: Duration) -> serde_json::Result<Self> {
-        let tools = serde_json::from_value(tools::list(&ListTools { format: Format::Mcp }).tools.into())?;
-        Ok(Self { approvals: Approvals::new(toolbox.clone()), toolbox, tools, max_wait, interrupted: Mutex::default() })
+    pub fn new(toolbox: Arc<Toolbox>, max_wait: Duration) -> Self {
+        Self { approvals: Approvals::new(toolbox.clone()), toolbox, max_wait, interrupted: Mutex::default() }
     }
 
-    async fn call(
-        &self,
-        request: &CallToolRequestParams,
-        context: &RequestContext<RoleServer>,
-    ) -> Result<CallToolResponse> {
-        let limits = Limits { cancel: context.ct.clone(), deadline: Some(Instant::now() + self.max_wait) };
-        let arguments = Value::Object(request.arguments.clone().unwrap_or_default());
+    /// Every failure is a result, so that the model reads it. It has no structured content, which some clients would
+    /// hold against the tool's output schema.
+    pub async fn answer(&self, call: &Call) -> Value {
+        self.run(call).await.unwrap_or_else(|error| {
+            call.terms.complete(json!({ "content": content(&toolbox::explain(&error)), "isError": true }))
+        })
+    }
+
+    async fn run(&self, call: &Call) -> Result<Value> {
+        let request = &call.params;
+        let limits = Limits { cancel: call.cancel.clone(), deadline: Some(Instant::now() + self.max_wait) };
+        let arguments = Value::Object(request.arguments.clone());
         let mut resumed = self.resume(request).await?;
         loop {
             let mut running = resumed.take().unwrap_or_else(|| self.start(&request.name, arguments.clone(), &limits));
@@ -62,11 +59,11 @@ impl Server {
                     progress = &mut running.task => break progress.map_err(|_| toolbox::cancelled())??,
                     held = self.toolbox.next_held() => {
                         let held = held?;
-                        if let Some(question) = self.approvals.put(&held, context).await? {
+                        if let Some(question) = self.approvals.put(&held, call).await {
                             let mut interrupted = self.interrupted.lock();
                             interrupted.truncate(INTERRUPTED_CALLS - 1);
                             interrupted.push_front((held.approval_id, running));
-                            return Ok(question.into());
+                            return Ok(question);
                         }
                     }
                 }
@@ -80,11 +77,13 @@ impl Server {
                         );
                         toolbox::add_note(&mut result, &note);
                     }
-                    return Ok(CallToolResult::structured(result).into());
+                    let mut answer = json!({ "content": content(&result.to_string()), "isError": false });
+                    answer["structuredContent"] = result;
+                    return Ok(call.terms.complete(answer));
                 }
                 Progress::NeedsApproval(approval) => {
-                    if let Some(question) = self.approvals.obtain(&approval, request, context, &limits).await? {
-                        return Ok(question.into());
+                    if let Some(question) = self.approvals.obtain(&approval, call, &limits).await? {
+                        return Ok(question);
                     }
                 }
             }
@@ -98,7 +97,7 @@ impl Server {
     }
 
     /// The call that `request` repeats with an answer, so that its command does not run twice.
-    async fn resume(&self, request: &CallToolRequestParams) -> Result<Option<Running>> {
+    async fn resume(&self, request: &Params) -> Result<Option<Running>> {
         let found = {
             let mut interrupted = self.interrupted.lock();
             let index = interrupted.iter().position(|(id, _)| request.request_state.as_ref() == Some(id));
@@ -112,29 +111,6 @@ impl Server {
     }
 }
 
-impl ServerHandler for Server {
-    fn get_info(&self) -> ServerConfig {
-        ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
-            .with_server_info(Implementation::new("sandboxd", env!("CARGO_PKG_VERSION")))
-            .with_instructions(self.toolbox.briefing())
-    }
-
-    async fn list_tools(
-        &self,
-        _: Option<PaginatedRequestParams>,
-        _: RequestContext<RoleServer>,
-    ) -> Result<ListToolsResult, ErrorData> {
-        Ok(ListToolsResult::with_all_items(self.tools.clone()))
-    }
-
-    /// Every failure is a result, so that the model reads it. It has no structured content, which some clients would
-    /// hold against the tool's output schema.
-    async fn call_tool(
-        &self,
-        request: CallToolRequestParams,
-        context: RequestContext<RoleServer>,
-    ) -> Result<CallToolResponse, ErrorData> {
-        let failure = |error| CallToolResult::error(vec![ContentBlock::text(toolbox::explain(&error))]).into();
-        Ok(self.call(&request, &context).await.unwrap_or_else(failure))
-    }
+fn content(text: &str) -> Value {
+    json!([{ "type": "text", "text": text }])
 }
