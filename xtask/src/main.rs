@@ -16,7 +16,6 @@ mod metadata;
 mod packages;
 mod processes;
 mod python;
-mod setup;
 mod shell;
 mod source;
 mod test;
@@ -26,6 +25,8 @@ mod workspace;
 use std::process::ExitCode;
 
 use clap::Parser;
+
+use self::shell::Run;
 
 /// Development tasks. Each installs the Debian packages that it needs, through sudo when not root.
 #[derive(Parser)]
@@ -63,7 +64,7 @@ enum Task {
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
-        Task::Setup => setup::run(),
+        Task::Setup => workspace::command(workspace::root().join("xtask/setup")).run(),
         Task::Test(options) => test::run(&options),
         Task::Lint(options) => lint::run(&options),
         Task::Lines => lines::run(),

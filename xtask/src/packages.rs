@@ -8,7 +8,7 @@ use anyhow::Result;
 use crate::shell::{self, Run};
 use crate::workspace;
 
-/// libseccomp compiles the filter at build time. The programs do not link to it.
+/// libseccomp compiles the filter at build time. The programs do not link to it. `xtask/setup` has this list too.
 pub const BUILD: &[&str] = &["gcc", "libc6-dev", "libseccomp-dev", "pkg-config"];
 
 /// The real programs that the tests run, in sandboxes and beside them.
