@@ -10,6 +10,11 @@ use serde_json::Value;
 use crate::shell::Run;
 use crate::workspace;
 
+const C_LIBRARY: &str = "
+sbx also holds parts of the GNU C Library, which is under LGPL-2.1-or-later. Its source and its licence are at
+https://sourceware.org/glibc/. To link sbx with another version of it, build sbx from sandboxd's source.
+";
+
 pub fn all() -> Result<String> {
     let tree = ["tree", "--package=sandboxd", "--package=sbx", "--edges=normal,no-proc-macro", "--prefix=none"];
     let linked = workspace::cargo().args(tree).read()?;
@@ -33,6 +38,7 @@ pub fn all() -> Result<String> {
             }
         }
     }
+    list += C_LIBRARY;
     Ok(users.iter().fold(list, |all, (text, names)| format!("{all}\n======== {}\n\n{text}\n", names.join(", "))))
 }
 
