@@ -1,5 +1,8 @@
 //! `sbx`: the command line of sandboxd. It reaches the daemon only through the client library.
 
+// Only glibc tells the standard library the arguments when there is no `main` of its own.
+#![cfg_attr(all(not(test), target_env = "gnu"), no_main)]
+
 mod agent;
 mod allow;
 mod approval;
@@ -32,7 +35,6 @@ mod terminal;
 mod workspace;
 
 use std::ffi::OsString;
-use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
@@ -125,13 +127,21 @@ impl Cli {
     }
 }
 
-fn main() -> ExitCode {
+#[cfg(target_env = "gnu")]
+sys::entry_point!(run);
+
+#[cfg(not(target_env = "gnu"))]
+fn main() -> std::process::ExitCode {
+    run().into()
+}
+
+fn run() -> u8 {
     let args = Vec::from_iter(std::env::args_os());
     let Cli { daemon, json, command } = match Cli::plain(&args).map_or_else(|| Cli::try_parse_from(args), Ok) {
         Ok(cli) => cli,
         Err(error) => {
             let _ = error.print();
-            return ExitCode::from(if error.use_stderr() { OWN_FAILURE } else { 0 });
+            return if error.use_stderr() { OWN_FAILURE } else { 0 };
         }
     };
     let context = &Context { daemon, json };
@@ -168,7 +178,7 @@ fn main() -> ExitCode {
     };
     let code = result.unwrap_or_else(|error| output::fail(&error));
     interrupt::die_as_the_command_did();
-    ExitCode::from(code)
+    code
 }
 
 #[cfg(test)]

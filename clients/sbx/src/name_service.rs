@@ -4,6 +4,7 @@
 //! system's version of it.
 
 use std::ffi::OsStr;
+use std::io;
 use std::net::IpAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -26,11 +27,11 @@ pub fn user_by_name(name: &str) -> Option<User> {
 }
 
 /// In the order in which they are to be tried.
-pub fn addresses(host: &str) -> Vec<IpAddr> {
-    let table = String::from_utf8(getent("ahosts", host)).unwrap_or_default();
+pub fn addresses(host: &str) -> io::Result<Vec<IpAddr>> {
+    let table = String::from_utf8(getent("ahosts", host)?).unwrap_or_default();
     let mut found = Vec::from_iter(table.lines().filter_map(|line| line.split_whitespace().next()?.parse().ok()));
     found.dedup();
-    found
+    Ok(found)
 }
 
 /// A start under `sudo` looks the workspace's owner up, so it starts no program for a user of this machine.
@@ -40,13 +41,14 @@ fn user(column: usize, key: &str) -> Option<User> {
         let row = rows.find(|row| row.get(column) == Some(&key.as_bytes()))?;
         Some(User { uid: str::from_utf8(row.get(2)?).ok()?.parse().ok()?, home: OsStr::from_bytes(row.get(5)?).into() })
     };
-    find(std::fs::read("/etc/passwd").unwrap_or_default()).or_else(|| find(getent("passwd", key)))
+    find(std::fs::read("/etc/passwd").unwrap_or_default()).or_else(|| find(getent("passwd", key).ok()?))
 }
 
-fn getent(database: &str, key: &str) -> Vec<u8> {
+fn getent(database: &str, key: &str) -> io::Result<Vec<u8>> {
     let mut command = Command::new("getent");
     command.env("PATH", SYSTEM_PATH).args(["--", database, key]).stderr(Stdio::null());
-    command.output().map(|output| output.stdout).unwrap_or_default()
+    let failed = |cause| io::Error::other(format!("run getent from {SYSTEM_PATH} to look {key} up: {cause}"));
+    command.output().map(|output| output.stdout).map_err(failed)
 }
 
 #[cfg(test)]
@@ -59,9 +61,9 @@ mod tests {
         let root = nix::unistd::User::from_uid(0.into()).unwrap().unwrap();
         assert_eq!(user_by_id(0).unwrap().home, root.dir);
         assert_eq!(user_by_name(&root.name).unwrap().uid, 0);
-        assert!(getent("passwd", "0").starts_with(root.name.as_bytes()));
+        assert!(getent("passwd", "0").unwrap().starts_with(root.name.as_bytes()));
         assert!(user_by_name("--help").is_none());
-        let local = addresses("localhost");
+        let local = addresses("localhost").unwrap();
         assert!(!local.is_empty() && local.iter().all(IpAddr::is_loopback), "{local:?}");
     }
 }

@@ -4,6 +4,38 @@ use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
 use nix::libc;
 
+/// Makes `$run`, which returns the exit code, the program's `main`.
+///
+/// Rust's own start-up reads `/proc/self/maps` to be able to name a stack overflow, which takes a twentieth of an
+/// `sbx exec`. This does the rest of it.
+macro_rules! entry_point {
+    ($run:path) => {
+        #[allow(unsafe_code)]
+        #[cfg_attr(not(test), unsafe(export_name = "main"))]
+        #[cfg_attr(test, allow(dead_code))]
+        extern "C" fn entry_point() -> std::ffi::c_int {
+            sys::start_up();
+            // Unlike a return, this flushes standard output.
+            std::process::exit(std::panic::catch_unwind($run).map_or(101, i32::from))
+        }
+    };
+}
+pub(crate) use entry_point;
+
+/// Ignores `SIGPIPE`, and opens `/dev/null` for each standard stream that is closed, so that no other file becomes one.
+pub fn start_up() {
+    // SAFETY: it installs no handler.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+    for number in 0..3 {
+        // SAFETY: it touches no memory, and fails for a number that is not open.
+        if unsafe { libc::fcntl(number, libc::F_GETFD) } == -1 {
+            // It gets the lowest number that is free.
+            let null = rustix::fs::open("/dev/null", rustix::fs::OFlags::RDWR, rustix::fs::Mode::empty());
+            std::mem::forget(null.unwrap_or_else(|_| std::process::abort()));
+        }
+    }
+}
+
 /// Whether `number` is open, above the standard streams, and came from this process's parent. All that `sbx` opens
 /// itself is close-on-exec.
 pub fn is_inherited(number: RawFd) -> bool {

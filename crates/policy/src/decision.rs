@@ -1,8 +1,9 @@
 //! A policy that was resolved once, for each later sandbox of its spec until one of its [`inputs`] changes.
 //!
-//! It holds no descriptor, so it keeps no disk busy, and no secret's value.
+//! It holds no descriptor, so it keeps no disk busy, no secret's value, and of the caller's variables only those that
+//! commands get.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
@@ -15,12 +16,12 @@ use sandboxd_protocol::spec::Spec;
 use sandboxd_storage::caches::{self, Caches};
 
 use crate::context::Context;
-use crate::host_mounts;
 use crate::inputs::{self, Watcher};
 use crate::policy::{Mapping, Policy};
 use crate::secrets::{SecretValues, Secrets};
 use crate::stored::STATE;
 use crate::worktrees::{self, Worktrees};
+use crate::{environment, host_mounts};
 
 #[derive(Debug)]
 pub struct Decision {
@@ -46,13 +47,14 @@ impl Decision {
         let (worktrees, policy) = resolved?;
         let decision = worktrees.filter(|_| is_watched).zip(mount_changes).map(|(worktrees, mount_changes)| {
             let secrets = Secrets { values: SecretValues::default(), ..policy.secrets.clone() };
-            let bare = Policy { sources: Vec::new(), caches: None, secrets, ..policy.clone() };
+            let caller_env = policy.caller_env.with_variables(BTreeMap::new()).into();
+            let bare = Policy { sources: Vec::new(), caches: None, secrets, caller_env, ..policy.clone() };
             Self { policy: bare, worktrees, has_caches: policy.caches.is_some(), mount_changes, total_memory }
         });
         Ok((policy, decision))
     }
 
-    /// The policy without its descriptors and its secrets' values.
+    /// The policy without its descriptors, its secrets' values and the caller's variables.
     pub fn policy(&self) -> &Policy {
         &self.policy
     }
@@ -70,10 +72,12 @@ impl Decision {
         if self.has_caches {
             policy.caches = Some(Arc::new(Caches::hold(Path::new(STATE), policy.cache_owner.as_ref()?)?));
         }
+        let mut caller = policy.caller_env.with_variables(environment::variables(spec, context));
         if !policy.secrets.declared.is_empty() {
-            let caller = policy.caller_env.with_variables(spec, context);
             policy.secrets = Secrets::find(&policy.profile, &spec.secret_values, &caller, &policy.view).ok()?;
+            policy.secrets.remove_from(&mut caller.variables);
         }
+        policy.caller_env = caller.into();
         Some(policy)
     }
 

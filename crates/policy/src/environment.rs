@@ -37,9 +37,8 @@ impl CallerEnv {
         Self { variables, home, from_client: spec.caller_env.is_some() }
     }
 
-    /// With all of the variables again, which `spec` had when this was made from it.
-    pub(crate) fn with_variables(&self, spec: &Spec, context: &Context) -> Self {
-        Self { variables: variables(spec, context), home: self.home.clone(), from_client: self.from_client }
+    pub(crate) fn with_variables(&self, variables: BTreeMap<String, String>) -> Self {
+        Self { variables, home: self.home.clone(), from_client: self.from_client }
     }
 
     pub fn config_dir(&self) -> PathBuf {
@@ -64,7 +63,7 @@ impl CallerEnv {
     }
 }
 
-fn variables(spec: &Spec, context: &Context) -> BTreeMap<String, String> {
+pub(crate) fn variables(spec: &Spec, context: &Context) -> BTreeMap<String, String> {
     spec.caller_env.as_ref().unwrap_or(&context.default_env).clone()
 }
 

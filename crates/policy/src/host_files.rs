@@ -6,12 +6,12 @@ use std::fs::{DirEntry, Metadata};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::inputs::{self, Interest};
+use crate::inputs::{self, Interest, checked};
 use crate::paths;
 
 pub fn metadata(path: &Path) -> io::Result<Metadata> {
     note_through_links(path, Interest::Attributes);
-    path.metadata()
+    checked(path.metadata())
 }
 
 pub fn exists(path: &Path) -> bool {
@@ -24,17 +24,17 @@ pub fn is_dir(path: &Path) -> bool {
 
 pub fn symlink_metadata(path: &Path) -> io::Result<Metadata> {
     note_through_links(path, Interest::Attributes);
-    path.symlink_metadata()
+    checked(path.symlink_metadata())
 }
 
 pub fn canonicalize(path: &Path) -> io::Result<PathBuf> {
     note_through_links(path, Interest::Attributes);
-    path.canonicalize()
+    checked(path.canonicalize())
 }
 
 pub fn read_dir(dir: &Path) -> io::Result<impl Iterator<Item = DirEntry> + use<>> {
     note_through_links(dir, Interest::Entries);
-    Ok(dir.read_dir()?.flatten())
+    Ok(checked(dir.read_dir())?.flat_map(checked))
 }
 
 /// What a directory has, or nothing if it cannot be read.
@@ -44,13 +44,13 @@ pub fn entries(dir: &Path) -> impl Iterator<Item = DirEntry> + use<> {
 
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     note_through_links(path, Interest::Content);
-    std::fs::read(path)
+    checked(std::fs::read(path))
 }
 
 /// As [`sandbox_core::text_file::read_text`].
 pub fn read_text(path: &Path) -> io::Result<String> {
     note_through_links(path, Interest::Content);
-    sandbox_core::text_file::read_text(path)
+    checked(sandbox_core::text_file::read_text(path))
 }
 
 fn note_through_links(path: &Path, interest: Interest<'_>) {

@@ -85,6 +85,21 @@ pub(crate) fn give_up() {
     RECORDER.take();
 }
 
+/// Call this with the result of a look. A failure that can pass with no event, as for want of descriptors, must not
+/// last in a policy that is kept.
+pub(crate) fn checked<T>(result: io::Result<T>) -> io::Result<T> {
+    result.inspect_err(|cause| Errno::from_io_error(cause).iter().for_each(check_errno))
+}
+
+/// As [`checked`].
+pub(crate) fn check_errno(cause: &Errno) {
+    // `readlink` gives `EINVAL` for what is no link.
+    if !matches!(*cause, Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::ACCESS | Errno::INVAL | Errno::NAMETOOLONG)
+    {
+        give_up();
+    }
+}
+
 /// Call this before looking at `path` through no link. A relative one is in the state directory.
 pub(crate) fn note(path: &Path, interest: Interest<'_>) {
     RECORDER.with_borrow_mut(|slot| _ = slot.take_if(|recorder| recorder.note(path, interest).is_err()));

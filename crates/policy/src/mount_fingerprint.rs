@@ -12,7 +12,7 @@ use sandboxd_storage::caches::Workspace;
 use crate::stored::STATE;
 use crate::{host_files, host_mounts};
 
-/// The inode, its time of birth, and its owner, group and mode.
+/// The inode, its time of birth or of change, and its owner, group and mode.
 type Identity = (u64, (i64, u32), [u32; 3]);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -57,6 +57,8 @@ fn identify((dir, path): (BorrowedFd<'_>, &Path)) -> Option<Identity> {
     // A new file can reuse the inode number of the one that it replaced. The birth time tells them apart, or
     // the change time where the filesystem records no birth.
     let has_birth = StatxFlags::from_bits_retain(file.stx_mask).contains(StatxFlags::BTIME);
-    let time = if has_birth { file.stx_btime } else { file.stx_ctime };
+    // Unlinking a name takes its cover off, and another hard link can then put the same file back.
+    let is_covered_file = !path.as_os_str().is_empty() && u32::from(file.stx_mode) & libc::S_IFMT != libc::S_IFDIR;
+    let time = if has_birth && !is_covered_file { file.stx_btime } else { file.stx_ctime };
     Some((file.stx_ino, (time.tv_sec, time.tv_nsec), [file.stx_uid, file.stx_gid, file.stx_mode.into()]))
 }

@@ -14,7 +14,7 @@ use sandbox_core::plan::{READ_DIR, WRITE_DIR};
 use sandbox_core::sys;
 use sandboxd_protocol::{Error, Result};
 
-use crate::inputs::{self, Interest};
+use crate::inputs::{self, Interest, check_errno, checked};
 use crate::limits;
 use crate::view::View;
 
@@ -44,7 +44,7 @@ impl Opened {
     #[allow(clippy::disallowed_methods)]
     pub fn read_text(&self) -> io::Result<String> {
         inputs::note(&self.path, Interest::Content);
-        sandbox_core::text_file::read_text(Path::new(&sys::fd_path(self.fd.as_fd())))
+        checked(sandbox_core::text_file::read_text(Path::new(&sys::fd_path(self.fd.as_fd()))))
     }
 }
 
@@ -95,6 +95,7 @@ fn has_dot_dot(path: &Path) -> bool {
 pub fn open_without_links(path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
     inputs::note(path, Interest::Attributes);
     rustix::fs::openat2(CWD, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+        .inspect_err(check_errno)
 }
 
 /// As [`open_without_links`], and never leaves `dir`.
@@ -115,7 +116,8 @@ pub fn open_dir(dir: &Path) -> rustix::io::Result<OwnedFd> {
 
 pub fn file_id(path: &Path, how: ResolveFlags) -> rustix::io::Result<FileId> {
     inputs::note(path, Interest::Attributes);
-    let file = rustix::fs::openat2(CWD, path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty(), how)?;
+    let file = rustix::fs::openat2(CWD, path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty(), how)
+        .inspect_err(check_errno)?;
     let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
     let found = rustix::fs::statx(file, "", flags, StatxFlags::INO | StatxFlags::BTIME)?;
     Ok((found.stx_ino, found.stx_btime.tv_sec, found.stx_btime.tv_nsec))
@@ -127,7 +129,7 @@ pub fn reopen_to_read(place: OwnedFd) -> io::Result<File> {
     if !place.metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(sys::fd_path(place.as_fd()))
+    checked(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(sys::fd_path(place.as_fd())))
 }
 
 /// Reads no more than the file's size: reading one of the kernel's, whose size is 0, can have effects.
@@ -138,7 +140,7 @@ pub fn read(place: OwnedFd, limit: usize) -> io::Result<Vec<u8>> {
         return Err(io::Error::other(format!("it is larger than {} KiB", limit >> 10)));
     }
     let mut content = Vec::with_capacity(size as usize);
-    file.take(size).read_to_end(&mut content)?;
+    checked(file.take(size).read_to_end(&mut content))?;
     Ok(content)
 }
 
@@ -163,7 +165,8 @@ pub fn kind(path: &Path) -> rustix::io::Result<FileType> {
 /// Links are left out.
 pub fn subdirectories(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     inputs::note(dir, Interest::Subdirectories);
-    let entries = open_dir(dir).and_then(Dir::new).into_iter().flatten().map_while(Result::ok);
+    let entries =
+        open_dir(dir).and_then(Dir::new).into_iter().flatten().map_while(|entry| entry.inspect_err(check_errno).ok());
     let dir = dir.to_owned();
     entries.take(limits::WORKTREE_DIRECTORIES).filter_map(move |entry| {
         let name =
@@ -242,7 +245,7 @@ fn follow(path: &Path, is_trusted: impl Fn(&Path) -> bool, links: &mut Vec<Link>
 #[allow(clippy::disallowed_methods)]
 pub fn read_link(path: &Path) -> io::Result<PathBuf> {
     inputs::note(path, Interest::Attributes);
-    path.read_link()
+    checked(path.read_link())
 }
 
 /// The path that a command in `cwd` means by `written`, with the host's links resolved as far as it exists.

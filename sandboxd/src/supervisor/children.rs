@@ -26,6 +26,9 @@ pub type Owner = (Pid, ChildId);
 /// A cgroup empties a moment after its last process is reaped. One that takes longer is left for the next start.
 const REMOVAL_DEADLINE: Duration = Duration::from_secs(5);
 
+/// How many killed spares a user may have beyond the ceiling. One that waits for a hung filesystem cannot die.
+const MOST_EVICTED: usize = 32;
+
 pub struct Children {
     own_cgroup: Cgroup,
     /// Starts the name of each of this daemon's cgroups, and of no other daemon's.
@@ -100,10 +103,10 @@ impl Children {
     ) -> Result<Vec<OwnedFd>, StartFailure> {
         let (owner, caller, own_map) = ((worker.pid, id), &worker.caller, worker.own_map.as_ref());
         let (most, ceilings) = config.ceilings(caller.uid);
-        let counts = |sandbox: &&Sandbox| sandbox.uid == caller.uid && !matches!(sandbox.standing, Standing::Evicted);
-        if self.sandboxes.values().filter(counts).count() >= most
-            && !(purpose == Purpose::Now && self.evict_one(|sandbox| sandbox.uid == caller.uid))
-        {
+        let own = || self.sandboxes.values().filter(|sandbox| sandbox.uid == caller.uid);
+        let evicted = own().filter(|sandbox| matches!(sandbox.standing, Standing::Evicted)).count();
+        let may_evict = purpose == Purpose::Now && evicted < MOST_EVICTED;
+        if own().count() - evicted >= most && !(may_evict && self.evict_one(|sandbox| sandbox.uid == caller.uid)) {
             return Err(StartFailure::AtCeiling(Error::limit(format!(
                 "you have {most} sandboxes, which is this daemon's ceiling; remove one with `sbx rm`"
             ))));

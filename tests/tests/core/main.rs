@@ -31,6 +31,7 @@ mod on_demand;
 mod processes;
 mod ready;
 mod ready_or_fresh;
+mod ready_staleness;
 mod removed;
 mod sandboxes;
 mod support;

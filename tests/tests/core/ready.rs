@@ -111,18 +111,18 @@ pub fn own_mounts() {
 }
 
 /// No mount of the machine's can drop this world's ready sandboxes.
-fn world(mode: Mode, config: &str) -> World {
+pub fn world(mode: Mode, config: &str) -> World {
     own_mounts();
     World::with(mode, |command, top| configure(command, top, config))
 }
 
-fn run(world: &World, flags: &[&str], script: &str) -> Started {
+pub fn run(world: &World, flags: &[&str], script: &str) -> Started {
     start(world.sbx(&[&["run"], flags].concat()), script)
 }
 
 /// The ready sandbox for these flags, once starts have settled into using them.
 #[track_caller]
-fn ready_for(world: &World, flags: &[&str]) -> Ready {
+pub fn ready_for(world: &World, flags: &[&str]) -> Ready {
     let (mut last, mut was_used) = (None::<Ready>, false);
     eventually("a start uses a ready sandbox", || {
         last = Some(Ready::after(world, || {

@@ -24,8 +24,13 @@ impl Resolver<'_> {
         {
             let workspace = self.resolved.cache_owner.insert(Workspace::new(path, id));
             // Each change to what is kept makes or replaces a name in there.
-            inputs::note(&workspace.slot(Path::new(STATE)), Interest::Entries);
+            let slot = workspace.slot(Path::new(STATE));
+            inputs::note(&slot, Interest::Entries);
             self.resolved.caches = Caches::open(Path::new(STATE), workspace);
+            // They may open the next time.
+            if self.resolved.caches.is_none() && inputs::is_recording() && host_files::exists(&slot) {
+                inputs::give_up();
+            }
         }
     }
 

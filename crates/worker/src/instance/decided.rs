@@ -6,7 +6,7 @@ use sandboxd_policy::{Context, Decision, Policy};
 use sandboxd_protocol::Result;
 use sandboxd_protocol::spec::Spec;
 
-use super::inotify::{Inotify, Subscription};
+use super::inotify::{Inotify, Subscription, Urgency};
 
 pub struct Decided {
     pub decision: Decision,
@@ -20,7 +20,7 @@ impl Decided {
         context: &Context,
         inotify: &Arc<Inotify>,
     ) -> Result<(Policy, Option<Arc<Self>>)> {
-        let inputs = Arc::new(inotify.subscribe());
+        let inputs = Arc::new(inotify.subscribe(Urgency::Idle));
         let watcher = inputs.clone();
         let (policy, decision) =
             Decision::resolve(spec, context, Box::new(move |path, interest| watcher.watch(path, interest)))?;

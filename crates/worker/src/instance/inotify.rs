@@ -2,7 +2,7 @@
 //! user may have only 128.
 
 use std::collections::{HashMap, HashSet};
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
@@ -18,13 +18,16 @@ use sandboxd_policy::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
 
-use crate::limits;
+use crate::{deadline, limits};
 
 /// The most events that are read at a time: the default length of the kernel's queue.
 const EVENTS: usize = 16384;
 
 /// The rest between two reads in the background, so that a sandbox cannot wake the worker for each file that it makes.
 const REST: Duration = Duration::from_millis(10);
+
+/// The rest while no running sandbox watches anything. Files of no concern then cost the worker next to nothing.
+const IDLE_REST: Duration = Duration::from_secs(1);
 
 /// How often a watch is added again because another was removed meanwhile, before the directory is polled instead.
 const RETRIES: usize = 8;
@@ -37,7 +40,18 @@ const NAMING: ReadFlags =
 type WatchId = i32;
 
 #[derive(Default)]
-pub struct Inotify(Mutex<State>);
+pub struct Inotify {
+    state: Mutex<State>,
+    /// How many subscriptions are [`Urgency::Prompt`].
+    prompt: watch::Sender<usize>,
+}
+
+/// How soon a subscription must hear of a change that nobody asks about.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Urgency {
+    Prompt,
+    Idle,
+}
 
 #[derive(Default)]
 struct State {
@@ -55,21 +69,23 @@ struct Subscriber {
     own: ReadFlags,
     entries: ReadFlags,
     subdirectories: ReadFlags,
-    names: HashMap<OsString, ReadFlags>,
+    names: HashMap<Vec<u8>, ReadFlags>,
 }
 
 /// A set of watched files and directories, with a count that rises when one of them changes.
 pub struct Subscription {
     inotify: Arc<Inotify>,
+    urgency: Urgency,
     changes: watch::Sender<u64>,
     watches: Mutex<HashSet<WatchId>>,
 }
 
 impl Inotify {
     /// Its count starts at [`Subscription::FIRST_COUNT`].
-    pub fn subscribe(self: &Arc<Self>) -> Subscription {
+    pub fn subscribe(self: &Arc<Self>, urgency: Urgency) -> Subscription {
+        self.prompt.send_modify(|count| *count += usize::from(urgency == Urgency::Prompt));
         let changes = watch::Sender::new(Subscription::FIRST_COUNT);
-        Subscription { inotify: self.clone(), changes, watches: Mutex::default() }
+        Subscription { inotify: self.clone(), urgency, changes, watches: Mutex::default() }
     }
 
     fn queue(self: &Arc<Self>, state: &mut State) -> io::Result<Arc<AsyncFd<OwnedFd>>> {
@@ -86,6 +102,7 @@ impl Inotify {
                     ready.clear_ready();
                 }
                 tokio::time::sleep(REST).await;
+                deadline::within(IDLE_REST, inotify.prompt.subscribe().wait_for(|count| *count > 0)).await;
             }
         });
         Ok(queue)
@@ -93,7 +110,7 @@ impl Inotify {
 
     /// Returns whether the queue is empty.
     fn read_events(&self) -> bool {
-        let state = self.0.lock();
+        let state = self.state.lock();
         let Some(queue) = &state.queue else { return true };
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut events = inotify::Reader::new(queue.get_ref(), &mut buffer);
@@ -122,18 +139,25 @@ impl Subscriber {
 
     fn wants(&self, name: Option<&OsStr>, events: ReadFlags) -> bool {
         let Some(name) = name else { return events.intersects(self.own) };
-        events.intersects(self.entries)
+        let is_wanted = |wanted: &ReadFlags| events.intersects(*wanted);
+        is_wanted(&self.entries)
             || (events.contains(ReadFlags::ISDIR) && events.intersects(self.subdirectories))
-            || self.names.get(name).is_some_and(|wanted| events.intersects(*wanted))
+            || folded(name)
+                .map_or_else(|| self.names.values().any(is_wanted), |name| self.names.get(&name).is_some_and(is_wanted))
     }
 
     fn want(&mut self, name: &OsStr, events: ReadFlags) {
-        *self.names.entry(name.to_owned()).or_insert(events) |= events;
+        *folded(name).map_or(&mut self.entries, |name| self.names.entry(name).or_insert(events)) |= events;
     }
 
     fn count_change(&self) {
         self.changes.send_modify(|count| *count += 1);
     }
+}
+
+/// A directory may ignore case. `None` for a name beyond ASCII, which may then equal any other.
+fn folded(name: &OsStr) -> Option<Vec<u8>> {
+    name.is_ascii().then(|| name.as_bytes().to_ascii_lowercase())
 }
 
 impl Subscription {
@@ -199,7 +223,10 @@ impl Subscription {
 
     /// The count, with all that has happened up to this moment in it.
     pub fn count(&self) -> u64 {
-        self.inotify.read_events();
+        // One of those that are left may be ours.
+        if !self.inotify.read_events() {
+            self.count_change();
+        }
         *self.changes.borrow()
     }
 
@@ -224,12 +251,12 @@ impl Subscription {
     ) -> io::Result<WatchId> {
         for _ in 0..RETRIES {
             let (queue, removals) = {
-                let state = &mut *self.inotify.0.lock();
+                let state = &mut *self.inotify.state.lock();
                 (self.inotify.queue(state)?, state.removals)
             };
             // This can block on the directory's filesystem, so it must not hold the lock that the runtime takes.
             let id = inotify::add_watch(queue.get_ref(), path, flags | WatchFlags::MASK_ADD)?;
-            let state = &mut *self.inotify.0.lock();
+            let state = &mut *self.inotify.state.lock();
             let is_new = !state.subscribers.contains_key(&id);
             if is_new && state.removals != removals {
                 // The watch that was removed may be this one.
@@ -251,7 +278,7 @@ impl Subscription {
     }
 
     fn keep_only(&self, wanted: &HashSet<WatchId>) {
-        let State { queue, subscribers, removals } = &mut *self.inotify.0.lock();
+        let State { queue, subscribers, removals } = &mut *self.inotify.state.lock();
         for id in self.watches.lock().extract_if(|id| !wanted.contains(id)) {
             let others = subscribers.entry(id).or_default();
             others.retain(|other| !other.changes.same_channel(&self.changes));
@@ -268,5 +295,22 @@ impl Subscription {
 impl Drop for Subscription {
     fn drop(&mut self) {
         self.keep_only(&HashSet::new());
+        self.inotify.prompt.send_modify(|count| *count -= usize::from(self.urgency == Urgency::Prompt));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_counts_in_any_spelling_that_a_directory_may_take_for_it() {
+        let wants = |wanted: &str, seen: &str| {
+            let mut subscriber = Subscriber::new(watch::Sender::new(0));
+            subscriber.want(wanted.as_ref(), NAMING);
+            subscriber.wants(Some(seen.as_ref()), ReadFlags::CREATE)
+        };
+        assert!(wants("hooks", "HOOKS") && wants("hooks", "hoo\u{212a}s") && wants("hoo\u{212a}s", "hooks"));
+        assert!(!wants("hooks", "index"));
     }
 }

@@ -25,7 +25,7 @@ use super::network::{self, Network};
 use super::network_log::NetworkLog;
 use super::path_checks::PathChecks;
 use super::proxy::Backend;
-use super::ready::{Pool, Renewal, Start};
+use super::ready::{Launch, Pool, Renewal, Start};
 use super::repository::Repository;
 use super::running::Instance;
 use super::signing::Signing;
@@ -64,8 +64,8 @@ impl Launcher {
     }
 
     /// What a new sandbox of this spec starts from.
-    pub async fn prepare(&self, spec: &Arc<Spec>) -> Result<(Start, Renewal)> {
-        Renewal::take(&self.ready, spec).await
+    pub async fn prepare(&self, spec: &Arc<Spec>, launch: Launch) -> Result<(Start, Renewal)> {
+        Renewal::take(&self.ready, spec, launch).await
     }
 
     /// Binds a port on the host. One that is in use may be that of a sandbox which is just ending.

@@ -36,6 +36,6 @@ pub use self::helper::helper_died;
 pub use self::job::{Job, UnlistedJob};
 pub use self::launch::Launcher;
 pub use self::network::rules as network_rules;
-pub use self::ready::{Renewal, Start};
+pub use self::ready::{Launch, Renewal, Start};
 pub use self::running::Instance;
 pub use self::terminal_helper::{Listener, TerminalHelper};

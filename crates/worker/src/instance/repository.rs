@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::current_paths::CurrentPaths;
 use super::handles::Handles;
 use super::init::Init;
-use super::inotify::{Inotify, Subscription};
+use super::inotify::{Inotify, Subscription, Urgency};
 use super::remounter;
 use super::warnings::Warnings;
 use crate::supervisor::Supervisor;
@@ -54,7 +54,7 @@ pub struct Target<'a> {
 impl Repository {
     pub fn new(watch: Watch, inotify: &Arc<Inotify>) -> Self {
         let state = Arc::new(Mutex::new(State { watch, merged: 0, is_watched: true }));
-        Self { subscription: Arc::new(inotify.subscribe()), state, is_new: AtomicBool::new(true) }
+        Self { subscription: Arc::new(inotify.subscribe(Urgency::Prompt)), state, is_new: AtomicBool::new(true) }
     }
 
     /// Takes in the host's changes before a command or a file call.

@@ -149,8 +149,8 @@ impl Instance {
         self.warnings.take()
     }
 
-    /// As [`Self::take_warnings`], after a check of the guarded paths, the repository and the files that will be lost.
-    pub async fn check_for_warnings(&self) -> Vec<String> {
+    /// As [`Self::take_warnings`], after a check of the guarded paths and the repository.
+    pub async fn check_the_host(&self) -> Vec<String> {
         let (mut warnings, is_as_decided) = (Vec::new(), self.is_as_decided());
         if !is_as_decided {
             warnings = self.path_checks.check_guards().await;
@@ -163,6 +163,12 @@ impl Instance {
         if !is_as_decided {
             warnings.extend(self.signing.check().await);
         }
+        warnings
+    }
+
+    /// As [`Self::check_the_host`], and of the files that commands have written and that will be lost.
+    pub async fn check_for_warnings(&self) -> Vec<String> {
+        let mut warnings = self.check_the_host().await;
         warnings.extend(self.handles.get().and_then(|it| self.strays.lock().check(it.scratch.as_fd())));
         warnings
     }

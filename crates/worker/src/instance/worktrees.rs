@@ -20,7 +20,7 @@ use tokio::time::Instant;
 
 use super::current_paths::CurrentPaths;
 use super::init::Init;
-use super::inotify::{Inotify, Subscription};
+use super::inotify::{Inotify, Subscription, Urgency};
 use super::warnings::Warnings;
 use crate::{blocking, deadline, limits};
 
@@ -74,7 +74,7 @@ pub struct Target<'a> {
 
 impl Placeholders {
     pub(super) fn new(inotify: &Arc<Inotify>) -> Self {
-        let (subscription, (wanted, known)) = (Arc::new(inotify.subscribe()), Default::default());
+        let (subscription, (wanted, known)) = (Arc::new(inotify.subscribe(Urgency::Prompt)), Default::default());
         Self { subscription, progress: watch::Sender::new(Progress::Done(0)), wanted, known }
     }
 

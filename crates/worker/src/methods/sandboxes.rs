@@ -16,13 +16,13 @@ use sandboxd_protocol::spec::Spec;
 use sandboxd_protocol::{Empty, Error, Result};
 
 use crate::blocking;
-use crate::instance::network_rules;
+use crate::instance::{Launch, network_rules};
 use crate::process::Registry;
 use crate::sandbox::{Sandbox, Scope, resolve};
 
 pub async fn create_sandbox(scope: &Scope, request: CreateSandbox) -> Result<CreatedSandbox> {
     let (sandboxes, is_ephemeral) = (&scope.sandboxes, request.ephemeral);
-    let lease = sandboxes.create(sandboxes.prepare(request).await?).await?;
+    let lease = sandboxes.create(sandboxes.prepare(request, Launch::AtOnce).await?).await?;
     let instance = sandboxes.enter(&lease.sandbox).await?.instance;
     let mut created = lease.sandbox.describe(&instance);
     created.warnings.extend(instance.take_warnings());

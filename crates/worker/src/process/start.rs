@@ -17,7 +17,7 @@ use super::record::Process;
 use super::registry::{Registry, Slot};
 use super::{hints, observed, resources};
 use crate::audit::{self, AuditedCall};
-use crate::instance::{Counts, Instance, Job, UnlistedJob};
+use crate::instance::{Counts, Instance, Job, Launch, UnlistedJob};
 use crate::limits;
 use crate::sandbox::{InUse, Lease, Prepared, Sandbox, Scope};
 
@@ -68,9 +68,11 @@ pub(super) async fn admit(
 ) -> Result<Admitted> {
     let (slot, sandboxes) = (registry.reserve().await?, &scope.sandboxes);
     let spec = Scope::spec_alone(command.sandbox_id.as_deref(), command.spec.take())?;
+    // Only a call that is repeated with an approval waits at the gate.
+    let launch = if command.approval_id.is_some() { Launch::Later } else { Launch::AtOnce };
     let place = match spec {
         None => Place::Existing(scope.sandbox_or_default(command.sandbox_id.as_deref()).await?),
-        Some(spec) => Place::Fresh(sandboxes.prepare(CreateSandbox::from_spec(spec)).await?.into()),
+        Some(spec) => Place::Fresh(sandboxes.prepare(CreateSandbox::from_spec(spec), launch).await?.into()),
     };
     let masked = match &place {
         Place::Existing(sandbox) => {
@@ -116,7 +118,7 @@ pub(super) async fn admit(
     let instance = &in_use.instance;
     let (mut warnings, counts) = match lease {
         Some(_) => ([instance.launch_warnings.clone(), instance.take_warnings()].concat(), Counts::default()),
-        None => (instance.check_for_warnings().await, instance.counts().await),
+        None => (instance.check_the_host().await, instance.counts().await),
     };
     warnings.extend(command.warning.map(str::to_owned).into_iter().chain(masked));
     let started = (SystemTime::now(), Instant::now());

@@ -19,7 +19,7 @@ use super::record::Record;
 use super::state::State;
 use super::table::Table;
 use crate::events::Events;
-use crate::instance::{Instance, Launcher, Renewal, Start};
+use crate::instance::{Instance, Launch, Launcher, Renewal, Start};
 
 /// How long a sandbox that had ended runs on, after it was started again for a command.
 const REVIVED_IDLE: Duration = Duration::from_secs(600);
@@ -62,9 +62,9 @@ impl Sandboxes {
     }
 
     /// As [`Prepared::new`], for a sandbox that is about to be created.
-    pub async fn prepare(&self, request: CreateSandbox) -> Result<Prepared> {
+    pub async fn prepare(&self, request: CreateSandbox, launch: Launch) -> Result<Prepared> {
         request.name.iter().try_for_each(|name| self.table.check_name(name))?;
-        let prepared = Prepared::new(&self.launcher, request).await?;
+        let prepared = Prepared::new(&self.launcher, request, launch).await?;
         prepared.start.policy.secrets.require(None)?;
         match &prepared.start.policy.ssh_agent {
             Some(Err(error)) => Err(error.clone()),

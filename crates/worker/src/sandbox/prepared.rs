@@ -13,7 +13,7 @@ use sandboxd_protocol::{Error, Result};
 use super::entry::Sandbox;
 use super::record::Record;
 use crate::blocking;
-use crate::instance::{Launcher, Renewal, Start, network_rules};
+use crate::instance::{Launch, Launcher, Renewal, Start, network_rules};
 
 /// A sandbox that is decided and not yet started.
 pub struct Prepared {
@@ -23,7 +23,7 @@ pub struct Prepared {
 }
 
 impl Prepared {
-    pub(super) async fn new(launcher: &Launcher, mut request: CreateSandbox) -> Result<Self> {
+    pub(super) async fn new(launcher: &Launcher, mut request: CreateSandbox, launch: Launch) -> Result<Self> {
         let (name, idle_timeout) = (request.name.take(), request.idle_timeout_secs.map(|timeout| timeout.0));
         if idle_timeout == Some(Duration::ZERO) {
             return Err(Error::invalid(
@@ -31,7 +31,7 @@ impl Prepared {
             ));
         }
         let spec = Arc::new(request.into_spec());
-        let (start, renewal) = launcher.prepare(&spec).await?;
+        let (start, renewal) = launcher.prepare(&spec, launch).await?;
         network_rules(&start.policy)?;
         Ok(Self { record: Record::new(name, idle_timeout, spec, &start.policy)?, start, renewal })
     }

@@ -12,6 +12,7 @@ use sandboxd_protocol::{Error, Result};
 use super::entry::{InUse, Sandbox};
 use super::lifecycle::{Lease, Sandboxes};
 use super::record;
+use crate::instance::Launch;
 
 pub struct Scope {
     pub sandboxes: Arc<Sandboxes>,
@@ -107,7 +108,8 @@ impl Scope {
         if let Some(default) = &self.choices.lock().default {
             return Ok(default.clone());
         }
-        let lease = self.sandboxes.create(self.sandboxes.prepare(CreateSandbox::default()).await?).await?;
+        let prepared = self.sandboxes.prepare(CreateSandbox::default(), Launch::AtOnce).await?;
+        let lease = self.sandboxes.create(prepared).await?;
         let mut choices = self.choices.lock();
         // `use_sandbox` may have come meanwhile, and its choice stands.
         let default = choices.default.get_or_insert_with(|| lease.sandbox.clone()).clone();

@@ -22,7 +22,8 @@ impl Resolver for SystemResolver {
             uri.scheme().zip(uri.authority()).and_then(|(scheme, it)| DefaultResolver::host_and_port(scheme, it));
         let (host, port) = place.as_deref().and_then(|place| place.rsplit_once(':')).ok_or(Error::HostNotFound)?;
         let (host, port) = (host.trim_matches(['[', ']']), port.parse().map_err(|_| Error::HostNotFound)?);
-        let addresses = host.parse::<IpAddr>().map_or_else(|_| name_service::addresses(host), |address| vec![address]);
+        let addresses =
+            host.parse::<IpAddr>().map_or_else(|_| name_service::addresses(host), |address| Ok(vec![address]))?;
         let mut found = self.empty();
         addresses.into_iter().take(ADDRESSES).for_each(|address| found.push(SocketAddr::new(address, port)));
         if found.is_empty() { Err(Error::HostNotFound) } else { Ok(found) }

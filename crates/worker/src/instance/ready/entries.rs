@@ -10,6 +10,7 @@ use sandboxd_policy::MountFingerprint;
 use sandboxd_protocol::spec::Spec;
 use sha2::{Digest, Sha256};
 use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use crate::instance::decided::Decided;
@@ -44,6 +45,7 @@ pub enum Known {
 pub struct Ready {
     pub intent: Intent,
     pub made: oneshot::Receiver<(Launched, Claim)>,
+    pub maker: JoinHandle<()>,
 }
 
 /// All that tells one unused sandbox from another.
@@ -99,6 +101,13 @@ impl Entries {
             .iter_mut()
             .filter(is_stale)
             .for_each(|entry| (entry.policy, entry.sandboxes) = (Known::Nothing, VecDeque::new()));
+    }
+
+    /// Drops the sandboxes that could not be made, as at the ceiling.
+    pub fn drop_failed(&mut self) {
+        for entry in &mut self.0 {
+            entry.sandboxes.retain(|ready| !(ready.maker.is_finished() && ready.made.is_empty()));
+        }
     }
 
     /// Drops the sandboxes from before the last change to the host's mounts.

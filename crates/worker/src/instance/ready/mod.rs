@@ -7,5 +7,5 @@ mod entries;
 mod pool;
 mod renewal;
 
-pub use self::pool::{Pool, Start};
+pub use self::pool::{Launch, Pool, Start};
 pub use self::renewal::Renewal;

@@ -34,6 +34,14 @@ pub struct Pool {
     last_use: Mutex<Option<Instant>>,
 }
 
+/// When a sandbox is launched, from the moment that its policy is known.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Launch {
+    AtOnce,
+    /// As after a person's answer. What is ready now may be stale by then.
+    Later,
+}
+
 /// What a new sandbox starts from.
 pub struct Start {
     /// It may lack its `sources` if the sandbox is `launched`.
@@ -78,7 +86,10 @@ impl Pool {
     }
 
     /// The policy that a spec has now, and a ready sandbox with that policy if there is one.
-    pub(super) async fn start(self: &Arc<Self>, key: Key, spec: &Arc<Spec>) -> Result<Start> {
+    pub(super) async fn start(self: &Arc<Self>, key: Key, spec: &Arc<Spec>, launch: Launch) -> Result<Start> {
+        if launch == Launch::Later {
+            return Ok(self.resolve(key, spec.clone(), Known::Unwatchable).await?.0.into());
+        }
         let known = self.entries.lock().get(key).map(|entry| entry.policy.clone());
         let decided = if let Some(Known::Decided(decided)) = &known { Some(decided) } else { None };
         if let Some(decided) = decided
@@ -160,14 +171,14 @@ impl Pool {
                 launched.placed = worktrees::place(&launched.init, &launched.root, worktrees).await;
                 Some((launched, claim))
             };
-            tokio::spawn(async move {
+            let maker = tokio::spawn(async move {
                 let made = tokio::select! {
                     made = make => made,
                     () = sender.closed() => None,
                 };
                 made.map(|made| sender.send(made));
             });
-            Ready { intent: intent.clone(), made }
+            Ready { intent: intent.clone(), made, maker }
         });
         Some(())
     }

@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::entries::{Key, Known};
-use super::pool::{Pool, Recipe, Start};
+use super::pool::{Launch, Pool, Recipe, Start};
 use crate::{cache_users, deadline, limits};
 
 /// Goes with one start. Dropping it says that its command has ended, or that it has none.
@@ -33,7 +33,7 @@ struct Order {
 
 impl Renewal {
     /// What a sandbox of this spec starts from.
-    pub async fn take(pool: &Arc<Pool>, spec: &Arc<Spec>) -> Result<(Start, Self)> {
+    pub async fn take(pool: &Arc<Pool>, spec: &Arc<Spec>, launch: Launch) -> Result<(Start, Self)> {
         let key = Key::of(spec).ok_or_else(|| Error::invalid("the spec cannot be written as JSON"))?;
         let is_recent = |at: Instant| at.elapsed() < limits::READY_DELAY;
         let count = pool.entries.lock().get(key).and_then(|entry| match is_recent(entry.used_at) {
@@ -43,9 +43,11 @@ impl Renewal {
         let (order, is_spare_urgent) =
             (Order { pool: pool.clone(), spec: spec.clone(), key: None }, pool.note_use().is_some_and(is_recent));
         let mut renewal = Self { order, recipe: None, is_spare_urgent, _running: None };
-        let start = pool.start(key, spec).await?;
+        let start = pool.start(key, spec, launch).await?;
         renewal.order.key = start.policy.fingerprint.is_some().then_some(key);
-        renewal.recipe = count.and_then(|count| Some((Recipe::new(&start.policy, start.decided.clone())?, count)));
+        renewal.recipe = count
+            .filter(|_| launch == Launch::AtOnce)
+            .and_then(|count| Some((Recipe::new(&start.policy, start.decided.clone())?, count)));
         Ok((start, renewal))
     }
 
@@ -99,11 +101,16 @@ impl Order {
         self.note_use();
         let used_at = || self.pool.entries.lock().get(self.key?).map(|entry| entry.used_at);
         let (mounts, ended_at) = (host_mounts::changes(), used_at());
+        let give_up_at = Instant::now() + limits::LONG_READY_DELAY;
         while let Some(last) = self.pool.last_use().filter(|last| last.elapsed() < limits::READY_DELAY) {
             tokio::time::sleep_until(last + limits::READY_DELAY).await;
-            // A later sandbox of this spec sees to it, or the entry has gone.
+            // A later sandbox sees to it, or the entry has gone.
             if used_at() != ended_at || (self.key.is_none() && self.pool.last_use() != Some(last)) {
                 return;
+            }
+            // The spec may hold secrets, and its entry has lasted.
+            if Instant::now() > give_up_at {
+                break;
             }
         }
         if let Some(key) = self.key {
@@ -131,6 +138,7 @@ impl Order {
             || self.pool.entries.lock().get(key).map(|entry| (entry.policy.clone(), !entry.sandboxes.is_empty()));
         let is_due = |found: &(Known, bool)| matches!(found, (Known::Nothing, _) | (Known::Unwatchable, false));
         self.pool.entries.lock().drop_stale(None);
+        self.pool.entries.lock().drop_failed();
         match look()? {
             found if is_due(&found) => {}
             (Known::Decided(decided), false) => return Recipe::new(decided.decision.policy(), Some(decided.clone())),
@@ -138,8 +146,9 @@ impl Order {
         }
         let _turn = cache_users::enter_background().await?;
         // Another may have had its turn for the same spec.
-        let (known, _) = look().filter(is_due)?;
-        match self.pool.resolve(key, self.spec.clone(), known).await {
+        look().filter(is_due)?;
+        // What could not be watched before may be now.
+        match self.pool.resolve(key, self.spec.clone(), Known::Nothing).await {
             Ok((policy, decided)) => Recipe::new(&policy, decided),
             Err(_) => {
                 self.pool.entries.lock().remove(key);
