@@ -142,10 +142,9 @@ fn the_log_and_the_counts_are_those_of_frames(mode: Mode) {
         assert!(text(&head["data"]).as_bytes() == &data[..KEPT]);
         assert!(text(&tail["data"]).as_bytes() == &data[data.len() - KEPT..]);
         has(&tail, json!({ "dropped_bytes": data.len() - 2 * KEPT, "eof": true }));
-        let log = sbx(&world, &["audit", "--json"]).success();
-        for field in ["input_bytes", "output_bytes"] {
-            contains(log.lines().last().unwrap(), &format!("\"{field}\":{}", data.len()));
-        }
+        let log: Value = sbx(&world, &["audit", "--json"]).success().parse().unwrap();
+        let exit = log["entries"].as_array().unwrap().last().unwrap();
+        has(exit, json!({ "pid": pid, "input_bytes": data.len(), "output_bytes": data.len() }));
     }
     let ran: Value = world.on_host("sbx run --json -- cat <data").parse().unwrap();
     assert!(text(&ran["stdout"]).ends_with("\n2000000\n") && ran["truncated"] == true);
