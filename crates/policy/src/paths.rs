@@ -165,8 +165,12 @@ pub fn kind(path: &Path) -> rustix::io::Result<FileType> {
 /// Links are left out.
 pub fn subdirectories(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     inputs::note(dir, Interest::Subdirectories);
-    let entries =
-        open_dir(dir).and_then(Dir::new).into_iter().flatten().map_while(|entry| entry.inspect_err(check_errno).ok());
+    let entries = open_dir(dir)
+        .and_then(Dir::new)
+        .inspect_err(check_errno)
+        .into_iter()
+        .flatten()
+        .map_while(|entry| entry.inspect_err(check_errno).ok());
     let dir = dir.to_owned();
     entries.take(limits::WORKTREE_DIRECTORIES).filter_map(move |entry| {
         let name =

@@ -7,6 +7,8 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{self, Mode, OFlags, ResolveFlags};
 use sandboxd_layers::remove_all;
@@ -54,6 +56,7 @@ impl Workspace {
 pub struct Caches {
     slot: Slot,
     watched: WatchedCaches,
+    has_failed: AtomicBool,
 }
 
 /// By the path of each of the host's caches. One that is missing has yet to be compared with what is kept.
@@ -77,13 +80,13 @@ impl Caches {
             return None;
         };
         slot.touch();
-        Some(Self { slot, watched })
+        Some(Self { slot, watched, has_failed: false.into() })
     }
 
     /// Only keeps them from being pruned, for a caller that knows of any change to them. It waits for no lock.
     pub fn hold(state: &Path, workspace: &Workspace) -> Option<Self> {
         let slot = Slot::open(workspace.slot(state)).ok()??;
-        slot.try_to_use().ok()?.then(|| Self { slot, watched: WatchedCaches::new() })
+        slot.try_to_use().ok()?.then(|| Self { slot, watched: WatchedCaches::new(), has_failed: false.into() })
     }
 
     /// The files and directories in the host's cache `at` whose change times [`Self::dir_over`] looks at.
@@ -93,7 +96,14 @@ impl Caches {
 
     /// The directory that holds what is kept for the sandbox's path `at`, if anything is. An `O_PATH` descriptor.
     pub fn dir(&self, at: &Path) -> Option<OwnedFd> {
-        kept_dir(&self.slot, at)
+        let is_absent =
+            |cause: &io::Error| matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory);
+        open_kept(&self.slot, at)?.inspect_err(|cause| _ = self.has_failed.fetch_or(!is_absent(cause), Relaxed)).ok()
+    }
+
+    /// Whether a call has done without something that the next attempt may get.
+    pub fn has_failed(&self) -> bool {
+        self.has_failed.load(Relaxed)
     }
 
     /// As [`Self::dir`], for a layer over the host's directory `host`. First removes the files that would hide newer
@@ -103,7 +113,7 @@ impl Caches {
         if !self.watched.get(&*at.to_string_lossy()).is_some_and(|watched| watched.is_unchanged(host)) {
             let inner = Vec::from_iter(caches.iter().filter_map(|path| path.strip_prefix(at).ok()));
             // A failure, as on a full disk, must not stop the start. The next one compares again.
-            let _ = self.drop_stale(at, kept.as_fd(), host, &inner);
+            self.has_failed.fetch_or(self.drop_stale(at, kept.as_fd(), host, &inner).is_err(), Relaxed);
         }
         Some(kept)
     }
@@ -202,8 +212,12 @@ pub(crate) fn list(state: &Path) -> Result<Vec<Item>> {
 }
 
 fn kept_dir(slot: &Slot, at: &Path) -> Option<OwnedFd> {
+    open_kept(slot, at)?.ok()
+}
+
+fn open_kept(slot: &Slot, at: &Path) -> Option<io::Result<OwnedFd>> {
     let path: PathBuf = [FILES.as_ref()].into_iter().chain(beneath::split(at)?).collect();
-    beneath::open(slot, path, OFlags::PATH | OFlags::DIRECTORY).ok()
+    Some(beneath::open(slot, path, OFlags::PATH | OFlags::DIRECTORY).map_err(Into::into))
 }
 
 /// `at` was free of links when the sandbox started.

@@ -150,6 +150,20 @@ fn the_log_and_the_counts_are_those_of_frames(mode: Mode) {
     assert!(text(&ran["stdout"]).ends_with("\n2000000\n") && ran["truncated"] == true);
 }
 
+/// `oflag=direct` puts the pipe in packet mode, in which a read gives one write's worth.
+#[test]
+fn output_that_is_written_in_packets_arrives_whole() {
+    let world = World::new(Mode::User);
+    let (data, mut wire) = (data(&world), world.connect());
+    let dd = "dd if=data bs=4096 oflag=direct status=none";
+    world.on_host(&format!("sbx run -- {dd} count=12 >few; head -c 48K data | cmp - few"));
+    world.on_host(&format!("sbx run -- {dd} >all; cmp all data"));
+    let listed = wire.call("list_processes", json!({ "all": true }));
+    let pid = &listed["processes"].as_array().unwrap().last().unwrap()["pid"];
+    let tail = wire.call("read_process_output", json!({ "pid": pid, "offset": KEPT }));
+    assert!(text(&tail["data"]).as_bytes() == &data[data.len() - KEPT..]);
+}
+
 #[test]
 fn hints_come_from_the_end_of_spliced_output() {
     let world = World::new(Mode::User);

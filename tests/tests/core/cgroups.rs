@@ -51,7 +51,7 @@ impl Delegated {
             }
         }
         let mut command = world.command(world.top.join("bin/sandboxd"));
-        command.args(["--no-config", "--socket-mode", "666"]);
+        command.args(["--socket-mode", "666", "--config"]).arg(world.top.join("config.toml"));
         let command = after(&join(&self.cgroups), daemon_uid(world.mode), &command);
         world.daemon = Daemon::start_in(command, &world.top.join("daemon")).unwrap();
     }

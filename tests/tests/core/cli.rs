@@ -26,6 +26,7 @@ fn create_exec_ls_and_rm(mode: Mode) {
     world.on_host("mkdir sub; sbx exec dev -- sh -c 'echo kept >/tmp/file'");
     let script = "cd sub; echo in | sbx exec dev -e B=2 -- sh -c 'cat - /tmp/file; echo $A$B ${PWD##*/}'";
     assert_eq!(world.on_host(script), "in\nkept\n12 sub");
+    assert_eq!(world.on_host("cd /usr; sbx exec dev -- pwd"), utf8(&world.workspace));
     assert_eq!(sbx(&world, &["exec", &id, "-w", "/usr", "--", "pwd"]).success(), "/usr");
     assert_eq!(sbx(&world, &["exec", "dev", "--", "sh", "-c", "exit 9"]).code, Some(9));
 

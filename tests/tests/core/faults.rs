@@ -22,7 +22,9 @@ use serde_json::{Value, json};
 
 use crate::cgroups::Delegated;
 use crate::host;
-use crate::support::{Calls, OTHER, RESERVED, contains, sbx, text, world_after};
+use crate::support::{
+    BRIEFLY_READY, Calls, OTHER, RESERVED, after, configure, contains, daemon_uid, sbx, text, world_after, world_with,
+};
 
 in_every_mode!(
     kills_at_random_moments_leave_nothing_and_lose_nothing,
@@ -111,7 +113,7 @@ fn kill_under_load(world: &World, victim: Victim, random: &mut TestRng) {
 }
 
 fn kills_at_random_moments_leave_nothing_and_lose_nothing(mode: Mode) {
-    let Some(mut daemon) = Delegated::new(mode, "") else { return };
+    let Some(mut daemon) = Delegated::new(mode, BRIEFLY_READY) else { return };
     let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
     store_data(&daemon.world);
     let mounts = host::mounts_beneath(&daemon.world.top);
@@ -168,7 +170,10 @@ fn a_full_state_disk_is_an_error_and_loses_nothing(mode: Mode) {
 fn a_shortage_of_descriptors_is_an_error_and_passes(mode: Mode) {
     // Each limit makes another step the one that fails.
     for limit in (200..).take(sized(3, 24)) {
-        let world = world_after(mode, &format!("ulimit -n {limit}"));
+        let world = World::with(mode, |command, top| {
+            configure(command, top, BRIEFLY_READY);
+            *command = after(&format!("ulimit -n {limit}"), daemon_uid(mode), command);
+        });
         let (mut wire, _) = world.sandbox(json!({}));
         let at_rest = || host::descriptors(host::named(&world, host::WORKER)[0]);
         wire.output("true");
@@ -228,7 +233,7 @@ fn descriptors_that_a_command_leaves_in_flight_stop_no_other_sandbox() {
 }
 
 fn clients_that_stall_or_vanish_hold_up_nobody(mode: Mode) {
-    let world = World::new(mode);
+    let world = world_with(mode, BRIEFLY_READY);
     let mut wire = world.connect();
     wire.output("true");
     let worker = host::named(&world, host::WORKER)[0];

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::cgroups::Delegated;
 use crate::host::{self, PROXY, TERMINAL};
-use crate::support::{Calls, command_uid, contains, has, text};
+use crate::support::{BRIEFLY_READY, Calls, command_uid, contains, has, text, world_with};
 
 in_every_mode!(
     whatever_holds_a_terminal_or_a_proxied_socket_is_confined,
@@ -249,7 +249,7 @@ fn a_stalled_helper_holds_up_only_its_own_terminals(mode: Mode) {
 }
 
 fn an_ended_terminal_is_searched_after_its_sandbox_and_helper_have_gone(mode: Mode) {
-    let world = World::new(mode);
+    let world = world_with(mode, BRIEFLY_READY);
     let mut wire = world.connect();
     let opened = wire
         .call("open_shell", json!({ "shell": "printf", "args": [r"one\n\033[1mtwo\033[0m\nthree"], "sandbox": {} }));
@@ -343,7 +343,7 @@ fn a_proxy_that_crashes_is_gone(mode: Mode) {
 
 /// The pause point: the worker asks for the helper while the supervisor is stopped, and is then stopped in turn.
 fn a_helper_that_has_no_sandbox_has_a_cgroup_of_its_own(mode: Mode) {
-    let Some(daemon) = Delegated::new(mode, "") else { return };
+    let Some(daemon) = Delegated::new(mode, BRIEFLY_READY) else { return };
     let (world, mut wire) = (&daemon.world, daemon.world.connect());
     let opened = wire.call("open_shell", json!({ "shell": "true", "sandbox": {} }));
     wire.wait(&opened["pid"]);

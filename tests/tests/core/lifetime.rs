@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::cgroups::Delegated;
 use crate::host;
-use crate::support::{Calls, sbx, spawn_until_ready, world_after};
+use crate::support::{BRIEFLY_READY, Calls, sbx, spawn_until_ready, world_after};
 
 in_every_mode!(
     a_killed_client_leaves_nothing,
@@ -34,7 +34,7 @@ fn all_end(processes: &[u32]) {
 }
 
 fn a_killed_client_leaves_nothing(mode: Mode) {
-    let Some(daemon) = Delegated::new(mode, "") else { return };
+    let Some(daemon) = Delegated::new(mode, BRIEFLY_READY) else { return };
     let world = &daemon.world;
     let files = || world.on_host("find .. -path ../daemon/state -prune -o -print | sort");
     let before = files();

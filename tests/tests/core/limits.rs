@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::cgroups::Delegated;
 use crate::host;
-use crate::support::{Calls, contains, failed, has, probing, sbx, text};
+use crate::support::{Calls, NEVER_READY, contains, failed, has, probing, sbx, text};
 
 in_every_mode!(
     a_command_over_the_memory_limit_is_killed_and_the_sandbox_lives,
@@ -63,7 +63,7 @@ fn the_cpu_limit_throttles(mode: Mode) {
 }
 
 fn cgroups_are_beneath_the_daemons_own_whose_limits_hold(mode: Mode) {
-    let Some(daemon) = Delegated::new(mode, "") else { return };
+    let Some(daemon) = Delegated::new(mode, NEVER_READY) else { return };
     let own_limit = daemon.cgroups.iter().map(|cgroup| cgroup.path().join("pids.max")).find(|path| path.exists());
     let own_limit = own_limit.unwrap();
     fs::write(&own_limit, "40").unwrap();
@@ -74,8 +74,10 @@ fn cgroups_are_beneath_the_daemons_own_whose_limits_hold(mode: Mode) {
         cgroups.len() == 2 * daemon.cgroups.len()
     });
     for cgroup in cgroups {
-        let member = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap().trim().parse().unwrap();
-        assert_eq!(host::status(member, "Name").unwrap(), host::INIT);
+        let members = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap();
+        let is_init =
+            |member: &&str| host::status(member.parse().unwrap(), "PPid") == Some(daemon.world.daemon.id().to_string());
+        assert_eq!(members.lines().filter(is_init).count(), 1, "{members}");
     }
     wires[0].probe(&[("threads 60", "EAGAIN"), ("threads 4", "ok")]);
     assert_eq!(fs::read_to_string(&own_limit).unwrap(), "40\n");
@@ -187,7 +189,7 @@ fn a_limit_above_the_sandbox_is_not_blamed_on_its_flags(mode: Mode) {
 /// Rootless, since no limit on processes holds for root.
 #[test]
 fn only_a_launch_at_the_ceiling_of_sandboxes_is_tried_again() {
-    let Some(daemon) = Delegated::new(Mode::Rootless, "") else { return };
+    let Some(daemon) = Delegated::new(Mode::Rootless, NEVER_READY) else { return };
     let (world, mut wire) = (&daemon.world, daemon.world.connect());
     // A cgroup's name ends in the number of its launch.
     let launches = || {

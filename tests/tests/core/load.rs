@@ -7,13 +7,13 @@ use serde_json::{Value, json};
 
 use crate::cgroups::Delegated;
 use crate::host;
-use crate::support::{Calls, has, probing};
+use crate::support::{BRIEFLY_READY, Calls, has, probing, world_with};
 
 in_every_mode!(runaways_stop_at_their_own_sandboxs_limits);
 
 #[test]
 fn many_sandboxes_with_terminals_live_at_once() {
-    let (world, count, started) = (World::new(Mode::Root), sized(50, 1000), Instant::now());
+    let (world, count, started) = (world_with(Mode::Root, BRIEFLY_READY), sized(50, 1000), Instant::now());
     let mut wire = world.connect();
     let mut open = |index| {
         let spec =
@@ -34,7 +34,7 @@ fn many_sandboxes_with_terminals_live_at_once() {
 
 #[test]
 fn memory_and_descriptors_stay_flat_over_many_commands() {
-    let (world, count, started) = (World::new(Mode::Root), sized(1000, 100_000), Instant::now());
+    let (world, count, started) = (world_with(Mode::Root, BRIEFLY_READY), sized(1000, 100_000), Instant::now());
     let (mut wire, _) = world.sandbox(json!({}));
     let mut run = |count: usize| {
         for index in 0..count {

@@ -13,7 +13,7 @@ use sandboxd_tests::{Finished, Mode, World, eventually, finish, in_every_mode, u
 use serde_json::json;
 
 use crate::host;
-use crate::support::{Calls, configure, sbx, text};
+use crate::support::{Calls, sbx, text, world_with};
 
 in_every_mode!(
     a_ready_sandbox_is_unused_and_only_for_its_own_request,
@@ -113,7 +113,7 @@ pub fn own_mounts() {
 /// No mount of the machine's can drop this world's ready sandboxes.
 pub fn world(mode: Mode, config: &str) -> World {
     own_mounts();
-    World::with(mode, |command, top| configure(command, top, config))
+    world_with(mode, config)
 }
 
 pub fn run(world: &World, flags: &[&str], script: &str) -> Started {

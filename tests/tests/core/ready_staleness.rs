@@ -11,7 +11,7 @@ use crate::support::{spawn_until_ready, text};
 
 in_every_mode!(
     a_file_that_could_not_be_read_for_a_while_is_read_again,
-    a_call_that_waits_for_approval_holds_no_ready_sandbox,
+    a_call_that_waited_for_approval_gets_the_host_as_it_is_then,
     a_cover_that_came_off_is_noticed_without_a_watch,
 );
 
@@ -27,12 +27,12 @@ fn a_file_that_could_not_be_read_for_a_while_is_read_again(mode: Mode) {
     assert_eq!(run(&world, &[], "touch second || echo protected").finished.success(), "protected");
 }
 
-fn a_call_that_waits_for_approval_holds_no_ready_sandbox(mode: Mode) {
+fn a_call_that_waited_for_approval_gets_the_host_as_it_is_then(mode: Mode) {
     let world = world(mode, "");
     world.write("workspace/.envrc", "");
     let approval = json!({ "mode": "ask", "allow": ["touch /tmp/used"] });
     let request = |line| json!({ "command": line, "sandbox": { "workspace": world.workspace, "approval": approval } });
-    let (mut wire, mut asked) = (world.connect(), request("touch .envrc || echo protected"));
+    let (mut wire, mut asked) = (world.connect(), request("touch .envrc || touch .mcp.json || echo protected"));
     let refusal = wire.refusal("run_command", asked.clone());
     assert_eq!(refusal.kind, ErrorKind::ApprovalRequired);
     asked["approval_id"] = json!(refusal.approval_id);
@@ -41,7 +41,7 @@ fn a_call_that_waits_for_approval_holds_no_ready_sandbox(mode: Mode) {
     let id = wire.0.send("run_command", &asked).unwrap();
     // Requests begin in order.
     wire.call("list_approvals", json!({}));
-    world.on_host("touch new; mv new .envrc");
+    world.on_host("touch new .mcp.json; mv new .envrc");
     wire.call("resolve_approval", json!({ "approval_id": asked["approval_id"], "decision": "allow" }));
     let ran: Value = serde_json::from_str(wire.0.answer(id).unwrap().get()).unwrap();
     assert_eq!(text(&ran["stdout"]), "protected\n");

@@ -9,7 +9,6 @@ use sandboxd_protocol::ErrorKind;
 use sandboxd_tests::{Mode, Wire, World, eventually, finish, in_every_mode};
 use serde_json::json;
 
-use crate::host;
 use crate::support::{Calls, OTHER, after, configure, contains, daemon_uid, failed, sbx, text};
 
 in_every_mode!(
@@ -72,7 +71,6 @@ fn a_removed_state_directory_comes_back_or_the_error_names_the_step(mode: Mode) 
         let step = format!("`kill {}`", world.daemon.id());
         failed(&sbx(&world, &["exec", &id, "--", "true"]), 125, &["state directory", "`sbx rm`", &step]);
         sbx(&world, &["rm", "--discard", &id]).success();
-        eventually("no launcher is left", || host::named(&world, host::INIT).is_empty());
         assert_eq!(world.run(&[], "echo again").success(), "again");
         contains(sbx(&world, &["audit"]).success(), "echo again");
     }
@@ -141,7 +139,6 @@ fn no_state_is_kept_where_a_running_sandbox_has_no_cover_or_could_have_planted_i
     assert!(!state.exists());
 
     wire.call("destroy_sandbox", json!({ "sandbox_id": id }));
-    eventually("no launcher is left", || host::descendants(&world).len() == 1);
     fs::create_dir_all(state.join("users")).unwrap();
     another_user().refuses("hello", json!({}), ErrorKind::Io, &step);
     fs::remove_dir(state.join("users")).unwrap();

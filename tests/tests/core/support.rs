@@ -50,6 +50,16 @@ pub fn world_with_disk(mode: Mode) -> World {
     world_after(mode, &format!("install -d -o {uid} -g {uid} $TOP/disk; mount --bind $TOP/disk /mnt"))
 }
 
+/// A configuration for tests that wait until nothing of a sandbox is left, and so also for what was made ahead.
+pub const BRIEFLY_READY: &str = "ready_for = '300ms'";
+
+/// For tests that count launchers or cgroups.
+pub const NEVER_READY: &str = "ready_sandboxes = 0";
+
+pub fn world_with(mode: Mode, config: &str) -> World {
+    World::with(mode, |command, top| configure(command, top, config))
+}
+
 pub fn configure(command: &mut Command, top: &Path, config: &str) {
     std::fs::write(top.join("config.toml"), config).unwrap();
     command.arg("--config").arg(top.join("config.toml"));

@@ -43,7 +43,8 @@ fn calls_outside_the_list_are_refused(mode: Mode) {
     for request in [TIOCSTI, TIOCLINUX, TIOCSETD, TIOCSTI | 1 << 32] {
         cases.push((format!("call {SYS_ioctl} fd:. {request} zeros"), "EPERM"));
     }
-    cases.push((format!("call {SYS_fcntl} -1 {F_SETLEASE} {F_WRLCK}"), "EACCES"));
+    // The second is `F_SETDELEG`.
+    cases.extend([F_SETLEASE, 1040].map(|command| (format!("call {SYS_fcntl} -1 {command}"), "EACCES")));
 
     let mut wire = probing(&world, json!({}));
     for (action, answer) in &cases {

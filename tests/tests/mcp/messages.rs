@@ -85,3 +85,10 @@ fn a_request_is_answered_after_the_input_has_ended() {
     session.close_input();
     assert_eq!(session.result(id), json!({}));
 }
+
+#[test]
+fn the_last_request_needs_no_newline() {
+    let world = World::new(Mode::User);
+    let answer = world.on_host(r#"printf '{"jsonrpc":"2.0","id":7,"method":"ping"}' | sbx mcp"#);
+    assert_eq!(answer.parse::<Value>().unwrap()["id"], 7);
+}

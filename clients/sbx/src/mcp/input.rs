@@ -41,8 +41,9 @@ impl Input {
     pub async fn next(&mut self) -> Option<Message> {
         loop {
             let line = self.piece().await?;
+            let is_cut = line.len() as u64 == MAX_LINE && !line.ends_with(b"\n");
             let line = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&line);
-            if !line.ends_with(b"\n") {
+            if is_cut {
                 while !self.piece().await?.ends_with(b"\n") {}
                 if let Some(message) = too_long(line) {
                     return Some(message);

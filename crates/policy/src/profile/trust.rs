@@ -101,7 +101,9 @@ impl Store {
         if !is_full() {
             return Ok(());
         }
-        let is_gone = |stored: Stored| matches!(stored.workspace.try_exists(), Ok(false));
+        let is_gone = |stored: Stored| {
+            host_files::metadata(&stored.workspace).is_err_and(|it| it.kind() == io::ErrorKind::NotFound)
+        };
         for path in paths().filter(|path| read(path).ok().flatten().is_some_and(is_gone)) {
             // What cannot be removed still counts.
             let _ = fs::remove_file(path);

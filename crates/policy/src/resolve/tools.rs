@@ -78,6 +78,9 @@ impl Resolver<'_> {
             };
             self.resolved.sources.kept.extend(kept.map(|dir| (path.to_owned(), dir)));
         }
+        if caches.has_failed() {
+            inputs::give_up();
+        }
     }
 
     /// Shows a path read-only, unless it is shown already or has the home in it.

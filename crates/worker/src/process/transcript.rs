@@ -5,6 +5,7 @@
 mod backlog;
 mod diverted;
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -101,9 +102,7 @@ impl Transcript {
             self.record(stream, chunk, tap).await;
         }
         // Only what is there now counts, or a child that keeps printing would keep the call from returning.
-        let mut last = vec![0; rustix::io::ioctl_fionread(&pipe).unwrap_or(0) as usize];
-        let count = rustix::io::read(&pipe, last.as_mut_slice()).unwrap_or(0);
-        last.truncate(count);
+        let last = read_up_to(&pipe, rustix::io::ioctl_fionread(&pipe).unwrap_or(0) as usize);
         self.record(stream, last, tap).await;
 
         if !job.wait().await.left_nothing {
@@ -220,6 +219,15 @@ impl Transcript {
         self.progress
             .send_modify(|progress| (progress.total, progress.bytes_held) = (buffer.end(), buffer.bytes_held()));
     }
+}
+
+/// Reads bytes that are known to be in a pipe. If its writer has set `O_DIRECT`, each read gives only one write's worth.
+fn read_up_to(pipe: impl AsFd, wanted: usize) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(wanted);
+    while bytes.len() < wanted && matches!(rustix::io::read(&pipe, rustix::buffer::spare_capacity(&mut bytes)), Ok(1..))
+    {
+    }
+    bytes
 }
 
 /// Safe to cancel. Returns 0 at the end. It gives other tasks a turn, however fast the writer is.

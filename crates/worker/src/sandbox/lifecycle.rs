@@ -64,16 +64,15 @@ impl Sandboxes {
     /// As [`Prepared::new`], for a sandbox that is about to be created.
     pub async fn prepare(&self, request: CreateSandbox, launch: Launch) -> Result<Prepared> {
         request.name.iter().try_for_each(|name| self.table.check_name(name))?;
-        let prepared = Prepared::new(&self.launcher, request, launch).await?;
-        prepared.start.policy.secrets.require(None)?;
-        match &prepared.start.policy.ssh_agent {
-            Some(Err(error)) => Err(error.clone()),
-            _ => Ok(prepared),
-        }
+        Prepared::new(&self.launcher, request, launch).await?.if_complete()
     }
 
     /// Starts a new sandbox. It lasts until the lease is dropped, unless that is released.
-    pub async fn create(self: &Arc<Self>, Prepared { mut record, start, renewal }: Prepared) -> Result<Lease> {
+    pub async fn create(self: &Arc<Self>, prepared: Prepared) -> Result<Lease> {
+        let Prepared { mut record, start, renewal, .. } = match prepared.launch {
+            Launch::AtOnce => prepared,
+            Launch::Later => prepared.refresh(&self.launcher).await?.if_complete()?,
+        };
         let overlay = match start.policy.plan.has_copy() {
             true => {
                 let (metadata, protect) = record.store(&start.policy)?;

@@ -20,6 +20,7 @@ pub struct Prepared {
     pub record: Record,
     pub start: Start,
     pub(super) renewal: Renewal,
+    pub(super) launch: Launch,
 }
 
 impl Prepared {
@@ -33,7 +34,27 @@ impl Prepared {
         let spec = Arc::new(request.into_spec());
         let (start, renewal) = launcher.prepare(&spec, launch).await?;
         network_rules(&start.policy)?;
-        Ok(Self { record: Record::new(name, idle_timeout, spec, &start.policy)?, start, renewal })
+        Ok(Self { record: Record::new(name, idle_timeout, spec, &start.policy)?, start, renewal, launch })
+    }
+
+    /// Fails if a secret has no value, or the SSH agent cannot be reached.
+    pub(super) fn if_complete(self) -> Result<Self> {
+        self.start.policy.secrets.require(None)?;
+        match &self.start.policy.ssh_agent {
+            Some(Err(error)) => Err(error.clone()),
+            _ => Ok(self),
+        }
+    }
+
+    /// For a start that has waited for a person: the same sandbox, with the host's files as they are now.
+    pub(super) async fn refresh(self, launcher: &Launcher) -> Result<Self> {
+        let approved = self.binding();
+        let (start, renewal) = launcher.prepare(self.renewal.spec(), Launch::AtOnce).await?;
+        let now = Self { record: self.record, start, renewal, launch: Launch::AtOnce };
+        if now.binding() != approved || now.start.policy.view.workspace != Path::new(&now.record.workspace) {
+            return Err(Error::conflict("the profile or the workspace changed while the call waited; make it again"));
+        }
+        Ok(now)
     }
 
     /// The spec, as bytes that an approval can be bound to.

@@ -176,7 +176,9 @@ impl Pool {
                     made = make => made,
                     () = sender.closed() => None,
                 };
-                made.map(|made| sender.send(made));
+                if let Some(made) = made {
+                    drop(sender.send(made));
+                }
             });
             Ready { intent: intent.clone(), made, maker }
         });

@@ -51,6 +51,11 @@ impl Renewal {
         Ok((start, renewal))
     }
 
+    /// With the values of its secrets.
+    pub fn spec(&self) -> &Arc<Spec> {
+        &self.order.spec
+    }
+
     /// For a sandbox that could not be launched as its policy said, and so neither could the next.
     pub fn only_a_launcher(&mut self) {
         self.order.key = None;

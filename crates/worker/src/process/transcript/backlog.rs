@@ -56,8 +56,8 @@ impl Backlog {
     /// Empties it. Returns how many bytes were let go, and those that followed them.
     pub fn drain(&mut self) -> (u64, Vec<u8>) {
         let (skipped, held) = (std::mem::take(&mut self.skipped), std::mem::take(&mut self.held));
-        let mut bytes = Vec::with_capacity(held);
-        if held > 0 && rustix::io::read(&self.reader, rustix::buffer::spare_capacity(&mut bytes)) != Ok(held) {
+        let bytes = super::read_up_to(&self.reader, held);
+        if bytes.len() != held {
             // The command spliced a page of a file that can no longer be read. It would block the pipe for good.
             let _ = Self::open().map(|fresh| *self = fresh);
             return (skipped + held as u64, Vec::new());
