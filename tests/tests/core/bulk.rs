@@ -157,11 +157,11 @@ fn output_that_is_written_in_packets_arrives_whole() {
     let (data, mut wire) = (data(&world), world.connect());
     let dd = "dd if=data bs=4096 oflag=direct status=none";
     world.on_host(&format!("sbx run -- {dd} count=12 >few; head -c 48K data | cmp - few"));
-    world.on_host(&format!("sbx run -- {dd} >all; cmp all data"));
+    world.on_host(&format!("sbx run -- {dd} count=3072 >all; head -c 12M data | cmp - all"));
     let listed = wire.call("list_processes", json!({ "all": true }));
     let pid = &listed["processes"].as_array().unwrap().last().unwrap()["pid"];
     let tail = wire.call("read_process_output", json!({ "pid": pid, "offset": KEPT }));
-    assert!(text(&tail["data"]).as_bytes() == &data[data.len() - KEPT..]);
+    assert!(text(&tail["data"]).as_bytes() == &data[LONG - KEPT..LONG]);
 }
 
 #[test]

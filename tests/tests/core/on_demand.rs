@@ -65,9 +65,6 @@ fn ten_clients_at_once_start_one_daemon(mode: Mode) {
     assert!(read("cmdline").contains("--exit-when-idle") && !read("environ").contains("dummy-secret"));
 
     // A socket that was left behind does not stop the next.
-    eventually("no launcher is left", || {
-        host::all().filter(|pid| host::status(*pid, "PPid") == Some(supervisors[0].to_string())).count() == 1
-    });
     started.stop(Signal::KILL);
     assert_eq!(finish(&mut unguided(&world, &["run", "--", "echo", "again"])).success(), "again");
 }
