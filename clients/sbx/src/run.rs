@@ -76,12 +76,12 @@ impl Run {
     }
 
     pub fn run(self, context: &Context) -> Result<u8> {
-        // The daemon takes the connection in meanwhile.
-        let client = context.daemon.connect();
+        // This machine's daemon takes the connection in meanwhile. A wrong flag must not cost a login to another.
+        let client = remote().is_none().then(|| context.daemon.connect());
         let spec = self.spec.to_spec()?;
         let cwd = self.spec.place.directory(spec.workspace.as_deref())?;
         let request = RunCommand { cwd, sandbox: Some(spec), ..RunCommand::default() };
-        self.command.run(context, client?, request, None)
+        self.command.run(context, client.unwrap_or_else(|| context.daemon.connect())?, request, None)
     }
 }
 

@@ -37,6 +37,8 @@ pub struct Ready {
     init: u32,
     /// Its PID namespace. While that is open, no other can get its number.
     namespace: File,
+    /// Its mount points, which tell the request that it is for.
+    mounts: Vec<String>,
 }
 
 /// How a command ended, and the number of its PID namespace if it ran.
@@ -52,7 +54,9 @@ impl Ready {
             let init = host::status(keeper, "PPid")?.parse().ok()?;
             // A process that is exiting has no root, and so no mark either.
             let has = |path: &str| Path::new(&format!("/proc/{keeper}/root{path}")).exists();
-            (!has("/tmp/used") && has("/tmp")).then_some(Self { init, namespace })
+            let table = fs::read_to_string(format!("/proc/{keeper}/mountinfo")).ok()?;
+            let mounts = table.lines().map(|line| String::from_iter(line.split(' ').skip(4).take(2))).collect();
+            (!has("/tmp/used") && has("/tmp")).then_some(Self { init, namespace, mounts })
         };
         // This is polled, so it reads less than `host::named` does.
         let is_keeper = |pid: &u32| fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"sbx-keeper\n");
@@ -68,10 +72,23 @@ impl Ready {
         eventually("a sandbox is ready", || {
             let earlier = Self::all(world);
             start();
-            found = Self::besides(world, &earlier);
+            found = Self::besides(world, &earlier).and_then(|ready| ready.settled(world));
             found.is_some()
         });
         found.unwrap()
+    }
+
+    /// Waits until the second one that a burst of starts leaves has gone, and returns the one that stays.
+    fn settled(self, world: &World) -> Option<Self> {
+        let mut alike = Vec::new();
+        eventually("one sandbox is ready for the request", || {
+            let (inits, all) = (host::named(world, host::INIT).len(), Self::all(world));
+            // One more is the spare launcher. Any other is still being made, or is ending.
+            let is_quiet = inits <= all.len() + 1;
+            alike = all.into_iter().filter(|other| other.mounts == self.mounts).collect();
+            is_quiet && alike.len() <= 1
+        });
+        alike.pop()
     }
 
     /// Looks a bounded number of times for one that is not among the `earlier`.

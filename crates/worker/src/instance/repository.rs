@@ -33,6 +33,8 @@ pub struct Repository {
     state: Arc<Mutex<State>>,
     /// Until the first command, the copies are as new as the sandbox.
     is_new: AtomicBool,
+    /// Set before the last check, after which nothing may touch the host's repository.
+    is_closing: AtomicBool,
 }
 
 struct State {
@@ -54,7 +56,12 @@ pub struct Target<'a> {
 impl Repository {
     pub fn new(watch: Watch, inotify: &Arc<Inotify>) -> Self {
         let state = Arc::new(Mutex::new(State { watch, merged: 0, is_watched: true }));
-        Self { subscription: Arc::new(inotify.subscribe(Urgency::Prompt)), state, is_new: AtomicBool::new(true) }
+        Self {
+            subscription: Arc::new(inotify.subscribe(Urgency::Prompt)),
+            state,
+            is_new: true.into(),
+            is_closing: false.into(),
+        }
     }
 
     /// Takes in the host's changes before a command or a file call.
@@ -82,11 +89,21 @@ impl Repository {
         }
     }
 
+    /// Ends the merging in the background.
+    pub fn close(&self) {
+        self.is_closing.store(true, Ordering::Relaxed);
+    }
+
     /// Never returns.
     pub async fn maintain(&self, target: Target<'_>) {
         loop {
             let (count, started) = (self.subscription.count(), Instant::now());
-            let is_watched = self.update(&target).await.is_some_and(|state| state.is_watched);
+            let state = self.state.clone().lock_owned().await;
+            if self.is_closing.load(Ordering::Relaxed) {
+                drop(state);
+                return std::future::pending().await;
+            }
+            let is_watched = self.update_locked(&target, state).await.is_some_and(|state| state.is_watched);
             let rest_until = Instant::now() + started.elapsed().min(POLL) * REST_FACTOR;
             tokio::select! {
                 () = self.subscription.changed_since(count) => {}
@@ -98,7 +115,14 @@ impl Repository {
 
     /// `None` if the worker is stopping. Safe to cancel.
     async fn update(&self, target: &Target<'_>) -> Option<OwnedMutexGuard<State>> {
-        let mut state = self.state.clone().lock_owned().await;
+        self.update_locked(target, self.state.clone().lock_owned().await).await
+    }
+
+    async fn update_locked(
+        &self,
+        target: &Target<'_>,
+        mut state: OwnedMutexGuard<State>,
+    ) -> Option<OwnedMutexGuard<State>> {
         let Some(mounts) = target.handles.get() else { return Some(state) };
         if state.merged == self.subscription.count() && state.is_watched && !state.watch.needs_polling() {
             return Some(state);

@@ -177,6 +177,7 @@ impl Instance {
     /// its own end both ask for them, in either order.
     pub async fn close(&self) -> Vec<String> {
         let close = async || {
+            self.repository.iter().for_each(Repository::close);
             let mut warnings = self.check_for_warnings().await;
             warnings.extend(self.stored.close(&self.init, &self.handles).await.err().map(|error| error.message));
             warnings
