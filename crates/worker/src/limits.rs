@@ -101,8 +101,8 @@ pub const READY_IN_A_BURST: usize = 2;
 pub const LONG_READY_DELAY: Duration = Duration::from_secs(1);
 
 /// How long a sandbox whose policy is known to be current does without watching its repository itself. A short command
-/// is over by then. It is as long as the rest between two reads of inotify's queue.
-pub const UPKEEP_DELAY: Duration = Duration::from_millis(10);
+/// is over by then, also on a busy machine. A change on the host ends the wait at once.
+pub const UPKEEP_DELAY: Duration = Duration::from_millis(250);
 
 /// How long a launch or the start of a command may take. Only a hung filesystem takes this long.
 pub const START_DEADLINE: Duration = Duration::from_secs(30);
