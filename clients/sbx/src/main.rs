@@ -112,14 +112,22 @@ enum Command {
 }
 
 impl Cli {
-    /// Reads `run -- CMD…` and `exec SANDBOX -- CMD…` without clap, which takes a good part of a start to set up.
+    /// Reads a `run` or an `exec` that has no flag. Setting clap up takes a fifth of such a call.
     fn plain(args: &[OsString]) -> Option<Self> {
-        let (before, words) = args.split_at(args.iter().position(|arg| arg == "--")?);
-        let words = words.get(1..).filter(|words| !words.is_empty())?;
-        let command = match before {
-            [_, verb] if verb == "run" => Command::Run(run::Run::plain(words)),
-            [_, verb, name] if verb == "exec" => {
-                Command::Exec(run::Exec::plain(name.to_str().filter(|name| !name.starts_with('-'))?, words))
+        fn is_flag(word: &OsString) -> bool {
+            word.as_encoded_bytes().starts_with(b"-")
+        }
+        fn words(rest: &[OsString]) -> Option<&[OsString]> {
+            match rest {
+                [dashes, _, ..] if dashes == "--" => rest.get(1..),
+                [program, ..] if !is_flag(program) => Some(rest),
+                _ => None,
+            }
+        }
+        let command = match args {
+            [_, verb, rest @ ..] if verb == "run" => Command::Run(run::Run::plain(words(rest)?)),
+            [_, verb, name, rest @ ..] if verb == "exec" && !is_flag(name) => {
+                Command::Exec(run::Exec::plain(name.to_str()?, words(rest)?))
             }
             _ => return None,
         };
@@ -192,7 +200,11 @@ mod tests {
     #[test]
     fn a_plain_command_line_reads_as_it_does_with_clap() {
         let args = |line: &str| Vec::from_iter(line.split(' ').map(OsString::from));
-        for line in ["sbx run -- ls", "sbx run -- ls --json -- -d", "sbx run -- -- ls", "sbx exec box -- -t --help"] {
+        let rests =
+            ["-- ls", "-- ls --json -- -d", "-- -- ls", "-- -t --help", "ls", "ls --json -d --help", "ls -- a", "help"];
+        for line in
+            &Vec::from_iter(rests.iter().flat_map(|rest| ["run", "exec box"].map(|verb| format!("sbx {verb} {rest}"))))
+        {
             let (plain, full) = (Cli::plain(&args(line)).unwrap(), Cli::try_parse_from(args(line)).unwrap());
             assert_eq!(plain.json, full.json, "{line}");
             match (plain.command, full.command) {
@@ -201,9 +213,15 @@ mod tests {
                 _ => panic!("{line}"),
             }
         }
-        for line in
-            ["sbx run --", "sbx run ls", "sbx run -d -- ls", "sbx exec -d -- ls", "sbx exec -- ls", "sbx ps -- x"]
-        {
+        for line in [
+            "sbx run --",
+            "sbx exec box",
+            "sbx exec box -d ls",
+            "sbx run -d -- ls",
+            "sbx exec -d -- ls",
+            "sbx exec -- ls",
+            "sbx ps -- x",
+        ] {
             assert!(Cli::plain(&args(line)).is_none(), "{line}");
         }
     }

@@ -148,7 +148,7 @@ impl Launcher {
             handles,
             stored,
             strays: Mutex::new(strays),
-            repository: policy.repository.map(|watch| Repository::new(watch, &self.inotify)),
+            repository: policy.repository.map(|watch| Repository::new(watch, &self.inotify, decided.as_deref())),
             signing,
             last_warnings: Default::default(),
             warnings,

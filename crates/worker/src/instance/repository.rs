@@ -11,6 +11,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio::time::Instant;
 
 use super::current_paths::CurrentPaths;
+use super::decided::Decided;
 use super::handles::Handles;
 use super::init::Init;
 use super::inotify::{Inotify, Subscription, Urgency};
@@ -31,7 +32,7 @@ const REMOUNTS: usize = 8;
 pub struct Repository {
     subscription: Arc<Subscription>,
     state: Arc<Mutex<State>>,
-    /// Until the first command, the copies are as new as the sandbox.
+    /// Until the first command, the copies are as new as the sandbox, if its policy was resolved for it.
     is_new: AtomicBool,
     /// Set before the last check, after which nothing may touch the host's repository.
     is_closing: AtomicBool,
@@ -54,12 +55,12 @@ pub struct Target<'a> {
 }
 
 impl Repository {
-    pub fn new(watch: Watch, inotify: &Arc<Inotify>) -> Self {
+    pub fn new(watch: Watch, inotify: &Arc<Inotify>, decided: Option<&Decided>) -> Self {
         let state = Arc::new(Mutex::new(State { watch, merged: 0, is_watched: true }));
         Self {
             subscription: Arc::new(inotify.subscribe(Urgency::Prompt)),
             state,
-            is_new: true.into(),
+            is_new: decided.is_none().into(),
             is_closing: false.into(),
         }
     }

@@ -120,13 +120,14 @@ impl Instance {
 
     /// Catches up with the host before a command or a file call. It fails if the workspace is no longer at its path.
     pub async fn catch_up(&self) -> Result<()> {
-        if !self.is_as_decided() {
-            self.path_checks.check_grants(&self.warnings).await?;
-            tokio::select! {
-                biased;
-                () = self.placeholders.current() => {}
-                () = self.init.died() => {}
-            }
+        if self.is_as_decided() {
+            return Ok(());
+        }
+        self.path_checks.check_grants(&self.warnings).await?;
+        tokio::select! {
+            biased;
+            () = self.placeholders.current() => {}
+            () = self.init.died() => {}
         }
         self.with_repository(Repository::catch_up).await;
         Ok(())
