@@ -97,19 +97,23 @@ fn a_failed_copy_leaves_the_old_file(mode: Mode) {
 /// The path that the bytes take is the same in every mode.
 #[test]
 fn a_hundred_mib_move_in_bounded_memory() {
-    const BOUND_KIB: u64 = 48 << 10;
+    const CLIENT_DATA_KIB: u64 = 48 << 10;
+    // Growth and not size, since most of a worker's size is the pages of its program.
+    const WORKER_GROWTH_KIB: u64 = 16 << 10;
     let world = World::new(Mode::User);
     let _sandbox = world.sandbox(json!({ "name": "box" }));
     // A period that no chunk's size is a multiple of.
     let period: Vec<u8> = (0..=250).collect();
     let large = period.repeat((100 << 20) / period.len() + 1);
     world.write("home/large", &large);
-    world.on_host(&format!("ulimit -d {BOUND_KIB}; sbx cp ~/large box:; sbx cp box:large ~/back"));
-    assert!(fs::read(world.home.join("back")).unwrap() == large);
     let peak = |pid| {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
         status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<u64>().ok()
     };
-    let highest = daemon_children(&world).into_iter().filter_map(peak).max().unwrap();
-    assert!(highest < BOUND_KIB, "the worker grew to {highest} KiB");
+    let highest = || daemon_children(&world).into_iter().filter_map(peak).max().unwrap();
+    let before = highest();
+    world.on_host(&format!("ulimit -d {CLIENT_DATA_KIB}; sbx cp ~/large box:; sbx cp box:large ~/back"));
+    assert!(fs::read(world.home.join("back")).unwrap() == large);
+    let after = highest();
+    assert!(after < before + WORKER_GROWTH_KIB, "the worker grew from {before} KiB to {after} KiB");
 }
