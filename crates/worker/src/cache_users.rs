@@ -1,5 +1,5 @@
-//! Keeps the resolving of a policy in the background, which holds its workspace's caches for a moment, from passing for
-//! a sandbox that uses them.
+//! Resolving a policy in the background holds its workspace's caches for a moment. Work that asks whether a sandbox
+//! uses those caches takes turns with it here, so as not to mistake it for one.
 
 use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 

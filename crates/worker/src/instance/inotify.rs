@@ -271,7 +271,9 @@ impl Subscription {
             if self.watches.lock().insert(id) {
                 subscribers.push(Subscriber::new(self.changes.clone()));
             }
-            subscribers.iter_mut().rev().find(|it| it.changes.same_channel(&self.changes)).map(choose);
+            if let Some(ours) = subscribers.iter_mut().rev().find(|it| it.changes.same_channel(&self.changes)) {
+                choose(ours);
+            }
             return Ok(id);
         }
         Err(Errno::NOSPC.into())

@@ -70,9 +70,9 @@ impl Launcher {
 
     /// Binds a port on the host. One that is in use may be that of a sandbox which is just ending.
     pub async fn bind_port(&self, bind: impl Fn() -> Result<Port>) -> Result<Port> {
-        if let Some(port) = Some(bind()).filter(|port| !port.as_ref().is_err_and(|error| error.is_errno("EADDRINUSE")))
-        {
-            return port;
+        match bind() {
+            Err(error) if error.is_errno("EADDRINUSE") => {}
+            bound => return bound,
         }
         deadline::within(limits::ANSWER_DEADLINE, self.supervisor.killed_are_gone()).await;
         bind()
