@@ -32,8 +32,8 @@ pub enum Echoer {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Echoes {
-    /// A line that has not been ended yet, and the offset at which it was begun.
-    typing: Option<(Vec<u8>, u64)>,
+    /// A line that has not been ended yet.
+    typing: Option<Sent>,
     pending: VecDeque<Sent>,
     /// Where echoes are, each without its line end.
     known: VecDeque<Range<u64>>,
@@ -46,6 +46,8 @@ pub struct Echoes {
 #[derive(Serialize, Deserialize)]
 struct Sent {
     text: Vec<u8>,
+    /// Whether `text` is all that was typed: nothing was erased, cut off or left out.
+    is_verbatim: bool,
     from: u64,
     echoer: Echoer,
 }
@@ -55,25 +57,29 @@ impl Echoes {
     pub fn sent(&mut self, input: &[u8], mut echoer: Echoer, offset: u64) {
         self.failures = 0;
         for &byte in input {
-            let (text, _) = self.typing.get_or_insert_with(|| (Vec::new(), offset));
+            let line =
+                self.typing.get_or_insert_with(|| Sent { text: Vec::new(), is_verbatim: true, from: offset, echoer });
             match byte {
                 b'\n' | b'\r' => {
-                    if let Some((text, from)) = self.typing.take().filter(|(text, _)| !text.is_empty()) {
+                    if let Some(line) = self.typing.take().filter(|line| !line.text.is_empty()) {
                         if self.pending.len() == PENDING_ECHOES {
                             self.pending.pop_front();
                         }
-                        self.pending.push_back(Sent { text, from, echoer });
+                        self.pending.push_back(Sent { echoer, ..line });
                     }
                     // That line may start an editor, which would read the next.
                     if echoer == Echoer::Kernel {
                         echoer = Echoer::KernelThenEditor;
                     }
                 }
-                0x08 | 0x7f => _ = text.pop(),
-                b'\t' => {}
+                0x08 | 0x7f => {
+                    line.text.pop();
+                    line.is_verbatim = false;
+                }
+                b'\t' => line.is_verbatim = false,
                 ..0x20 => self.typing = None,
-                _ if text.len() < LINE_BYTES / 8 => text.push(byte),
-                _ => {}
+                _ if line.text.len() < LINE_BYTES / 8 => line.text.push(byte),
+                _ => line.is_verbatim = false,
             }
         }
     }
@@ -125,7 +131,7 @@ impl Echoes {
             }
             return;
         };
-        let end = self.line_start + self.line.len() as u64;
+        let end = self.line_start + self.end_of(&self.pending[index], start) as u64;
         if self.known.len() == KNOWN_ECHOES {
             self.known.pop_front();
         }
@@ -145,6 +151,14 @@ impl Echoes {
     fn start_of(&self, sent: &Sent) -> Option<usize> {
         let head = &sent.text[..sent.text.len().min(HEAD_BYTES)];
         memmem::find_iter(&self.line, head).find(|&start| self.may_start(sent, start))
+    }
+
+    /// An editor's echo takes the rest of the line. The kernel adds nothing to what was typed, and holds back the line
+    /// end while its input queue is full, so what follows is the program's.
+    fn end_of(&self, sent: &Sent, start: usize) -> usize {
+        let is_kernels = matches!(sent.echoer, Echoer::Kernel | Echoer::KernelThenEditor);
+        let is_exact = is_kernels && sent.is_verbatim && self.line[start..].starts_with(&sent.text);
+        if is_exact { start + sent.text.len() } else { self.line.len() }
     }
 
     fn may_start(&self, sent: &Sent, start: usize) -> bool {
@@ -200,6 +214,14 @@ mod tests {
     fn a_line_typed_at_a_busy_editor_is_repeated_once_or_twice() {
         check_after("", "6 * 7\n", Echoer::EditorOrBoth, "6 * 7\n>>> 6 * 7\n42\n", "\n>>> \n42\n");
         check("word\n", Echoer::EditorOrBoth, "\n$ word\n> word\n", "\n$ \n> word\n");
+    }
+
+    #[test]
+    fn output_on_the_line_of_the_kernels_echo_is_no_echo() {
+        check("1234567\n", Echoer::Kernel, "1234567poked\n\n", "poked\n\n");
+        check("1234567\n", Echoer::KernelThenEditor, "1234567poked\n\n$ 1234567\n", "poked\n\n$ \n");
+        check("words\x7f\n", Echoer::Kernel, "words \n", "\n");
+        check("word\t\n", Echoer::Kernel, "word\t\n", "\n");
     }
 
     #[test]
