@@ -95,7 +95,13 @@ async fn serve(settings: Settings, channel: Channel<ToSupervisor, ToWorker>) -> 
             socket = supervisor.next_connection() => {
                 let Some(socket) = socket? else { break };
                 (connections, last_busy) = (connections + 1, Instant::now());
-                socket.map(|socket| open.spawn(connection::serve(services.clone(), socket, open.len())));
+                let (supervisor, services, others) = (supervisor.clone(), services.clone(), open.len());
+                // In the task, since the supervisor hears only a worker that goes on listening.
+                open.spawn(async move {
+                    if let (Ok(()), Some(socket)) = (supervisor.say_taken(connections).await, socket) {
+                        connection::serve(services, socket, others).await;
+                    }
+                });
             }
         }
     }

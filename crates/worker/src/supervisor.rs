@@ -102,6 +102,11 @@ impl Supervisor {
         }
     }
 
+    /// Must succeed before anything is read from the `count`th connection.
+    pub async fn say_taken(&self, count: u64) -> std::io::Result<()> {
+        self.channel.send(&ToSupervisor::Taken(count), &[]).await
+    }
+
     fn started(&self, id: ChildId, result: Result<(), StartFailure>, fds: Vec<OwnedFd>) {
         if result.is_err() {
             self.advance(id, Phase::Gone);

@@ -1,6 +1,7 @@
 //! The supervisor's loop: it waits for clients, workers and signals, and acts on each in turn.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, Signal};
@@ -90,7 +91,7 @@ impl Supervisor {
             if (ready[0] && self.is_told_to_stop()) || ready[2] {
                 return Ok(());
             }
-            self.reap();
+            self.reap().into_iter().for_each(|client| self.admit(client));
             let client = match until_leaving {
                 _ if ready[1] => self.listener.accept(),
                 Some(Duration::ZERO) => match self.listener.close_unless_called() {
@@ -101,7 +102,7 @@ impl Supervisor {
             };
             if let Some(client) = client {
                 leave_at = leave_at.map(|_| Instant::now());
-                self.admit(Untrusted::new(self.host.alone, client));
+                self.admit(Rc::new(Untrusted::new(self.host.alone, client)));
             }
         }
     }
@@ -155,7 +156,7 @@ impl Supervisor {
         self.state.restore().map(|()| self.state.link_to(&self.listener.path))
     }
 
-    fn admit(&mut self, client: Untrusted) {
+    fn admit(&mut self, client: Rc<Untrusted>) {
         match self.worker_for(&client) {
             Ok(index) => self.workers[index].hand_over(client),
             Err(error) => {
@@ -216,12 +217,14 @@ impl Supervisor {
                     fds.pop().and_then(|channel| xattr_reader::start(&self.host, &worker.caller, channel.as_fd()).ok());
             }
             Some((ToSupervisor::Idle(connections), _)) => worker.let_go_after(connections),
-            None => {}
+            Some((ToSupervisor::Taken(_), _)) | None => {}
         }
     }
 
-    /// Reaps children, and tells workers which of their sandboxes are gone.
-    fn reap(&mut self) {
+    /// Reaps children, and tells workers which of their sandboxes are gone. Returns the clients that a dead worker
+    /// had yet to take.
+    fn reap(&mut self) -> Vec<Rc<Untrusted>> {
+        let mut untaken = Vec::new();
         while let Ok(Some(child)) = sys::reap() {
             if libc::WIFSTOPPED(child.status) {
                 continue;
@@ -233,6 +236,7 @@ impl Supervisor {
                 }
                 worker.xattr_reader.into_iter().for_each(xattr_reader::stop);
                 self.children.kill(|(owner, _)| owner == child.pid);
+                untaken.extend(worker.into_untaken());
             } else {
                 self.workers.iter_mut().for_each(|worker| _ = worker.xattr_reader.take_if(|pid| *pid == child.pid));
                 if let Some((worker, news)) = self.children.reaped(child.pid) {
@@ -243,6 +247,7 @@ impl Supervisor {
         for (worker, id) in self.children.remove_cgroups() {
             self.tell(worker, ToWorker::Gone(id));
         }
+        untaken
     }
 
     fn tell(&mut self, worker: Pid, news: ToWorker) {

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::rc::Rc;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal};
@@ -20,8 +21,8 @@ use super::socket::Listener;
 use super::state::State;
 use crate::config::Config;
 
-/// Messages that may wait for one worker before its user's connections are refused. Each holds a descriptor.
-const BACKLOG: usize = 256;
+/// Connections that may wait for one worker before its user's further ones are refused. Each holds a descriptor.
+const BACKLOG: usize = 1024;
 
 pub struct Worker {
     pub caller: Caller,
@@ -37,7 +38,10 @@ pub struct Worker {
     _last_to_close: Untrusted,
     alone: SingleThreaded,
     unsent: VecDeque<(ToWorker, Vec<Box<dyn AsFd>>)>,
+    /// How many connections it has been handed.
     connections: u64,
+    /// The last of those, which it has not read from.
+    untaken: VecDeque<Rc<Untrusted>>,
     is_serving: bool,
 }
 
@@ -82,6 +86,7 @@ impl Worker {
             alone: host.alone,
             unsent: VecDeque::new(),
             connections: 0,
+            untaken: VecDeque::new(),
             is_serving: true,
         };
         worker.send(ToWorker::Settings(settings), fds);
@@ -101,13 +106,38 @@ impl Worker {
     }
 
     pub fn check_room(&self) -> Result<()> {
-        if self.unsent.len() < BACKLOG { Ok(()) } else { Err(Error::busy("your worker is not answering; try again")) }
+        if self.untaken.len() < BACKLOG { Ok(()) } else { Err(Error::busy("your worker is not answering; try again")) }
     }
 
-    pub fn hand_over(&mut self, client: Untrusted) {
+    pub fn hand_over(&mut self, client: Rc<Untrusted>) {
         self.connections += 1;
+        self.untaken.push_back(client.clone());
         self.unsent.push_back((ToWorker::Connection, vec![Box::new(client)]));
         self.flush();
+    }
+
+    /// Closes our copies of the first `count` connections. Returns whether there were any.
+    fn note_taken(&mut self, count: u64) -> bool {
+        let newly_taken = (self.untaken.len() as u64).saturating_sub(self.connections.saturating_sub(count));
+        self.untaken.drain(..newly_taken as usize).count() > 0
+    }
+
+    /// The connections that a worker which has ended never read from. Its clients can learn of its death before we do,
+    /// and connect again.
+    ///
+    /// One that it did read from must never be among them: the next worker would not know that it is restricted.
+    pub fn into_untaken(mut self) -> VecDeque<Rc<Untrusted>> {
+        // Nothing can be added now, whoever holds the other end.
+        let _ = rustix::net::shutdown(&self.channel, rustix::net::Shutdown::Read);
+        loop {
+            match self.next_message() {
+                Ok(Some((ToSupervisor::Taken(count), _))) => _ = self.note_taken(count),
+                Ok(Some(_)) => {}
+                // If it took none, its successor might die as well, and so on for ever.
+                Ok(None) if self.connections > self.untaken.len() as u64 => return self.untaken,
+                Ok(None) | Err(_) => return VecDeque::new(),
+            }
+        }
     }
 
     /// A worker is heard only while it takes what it is sent, so it cannot make its queue grow.
@@ -121,13 +151,22 @@ impl Worker {
             self.flush();
             return None;
         }
-        let wrap = |fds: Vec<OwnedFd>| Vec::from_iter(fds.into_iter().map(|fd| Untrusted::new(self.alone, fd)));
-        match self.channel.receive_with(|fds| drop(wrap(fds))) {
-            Ok(Some((message, fds))) => return Some((message, wrap(fds))),
-            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
-            Ok(None) | Err(_) => self.kill(),
+        loop {
+            match self.next_message() {
+                // At one a turn, these would never catch up with a burst of connections.
+                Ok(Some((ToSupervisor::Taken(count), _))) if self.note_taken(count) => continue,
+                Ok(Some(received)) => return Some(received),
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
+                Ok(None) | Err(_) => self.kill(),
+            }
+            return None;
         }
-        None
+    }
+
+    fn next_message(&self) -> io::Result<Option<(ToSupervisor, Vec<Untrusted>)>> {
+        let wrap = |fds: Vec<OwnedFd>| Vec::from_iter(fds.into_iter().map(|fd| Untrusted::new(self.alone, fd)));
+        let received = self.channel.receive_with(|fds| drop(wrap(fds)))?;
+        Ok(received.map(|(message, fds)| (message, wrap(fds))))
     }
 
     pub fn send(&mut self, message: ToWorker, fds: Vec<OwnedFd>) {

@@ -77,6 +77,15 @@ pub fn sockets(pid: u32) -> usize {
         .len()
 }
 
+/// Whether descriptors have been sent to a process that it has not received.
+pub fn has_descriptors_queued(pid: u32) -> bool {
+    let queued = |entry: fs::DirEntry| {
+        let info = fs::read_to_string(entry.path()).ok()?;
+        info.lines().find_map(|line| line.strip_prefix("scm_fds:")?.trim().parse::<usize>().ok())
+    };
+    fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap().flatten().filter_map(queued).any(|count| count > 0)
+}
+
 pub fn stop(pid: u32) {
     signal(pid, Signal::STOP);
     eventually("it has stopped", || status(pid, "State").unwrap().starts_with('T'));

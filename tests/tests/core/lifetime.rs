@@ -14,6 +14,7 @@ use crate::support::{BRIEFLY_READY, Calls, sbx, spawn_until_ready, world_after};
 in_every_mode!(
     a_killed_client_leaves_nothing,
     a_killed_worker_takes_its_sandboxes_with_it,
+    a_dead_workers_successor_gets_only_the_connections_that_it_never_read,
     a_killed_supervisor_takes_everything_and_the_next_tidies_up,
     a_stopped_daemon_leaves_no_socket_process_or_cgroup,
     the_harness_removes_the_cgroups_of_a_daemon_that_was_killed,
@@ -57,6 +58,39 @@ fn a_killed_worker_takes_its_sandboxes_with_it(mode: Mode) {
     all_end(&processes);
     eventually("the cgroups have gone", || daemon.sandbox_cgroups().is_empty());
     assert_eq!(world.run(&[], "echo again").success(), "again");
+}
+
+fn a_dead_workers_successor_gets_only_the_connections_that_it_never_read(mode: Mode) {
+    let world = World::new(mode);
+    world.connect().call("list_sandboxes", json!({}));
+    let (supervisor, worker) = (world.daemon.id(), host::named(&world, host::WORKER)[0]);
+    let hand_over = |worker| {
+        host::stop(worker);
+        let wire = world.connect();
+        eventually("the connection waits for the worker", || host::has_descriptors_queued(worker));
+        wire
+    };
+
+    // With more to hand over than its channel holds, the supervisor reaps the worker before it has heard it out.
+    let (mut taken, crowd) = (hand_over(worker), 600);
+    (0..crowd).for_each(|_| drop(world.connect()));
+    eventually("the supervisor holds them", || host::descriptors(supervisor) > crowd);
+    host::stop(supervisor);
+    host::signal(worker, Signal::CONT);
+    taken.call("list_sandboxes", json!({}));
+    host::signal(worker, Signal::KILL);
+    eventually("the worker has died", || !host::is_alive(worker));
+    eventually("its threads have too", || host::status(worker, "Threads").unwrap() == "1");
+    host::signal(supervisor, Signal::CONT);
+    let lost = taken.try_call("list_sandboxes", json!({})).unwrap_err();
+    assert!(lost.to_string().contains("connection to the daemon was lost"), "{lost:?}");
+
+    world.connect().call("list_sandboxes", json!({}));
+    let worker = host::named(&world, host::WORKER)[0];
+    let mut untaken = hand_over(worker);
+    let id = untaken.0.send("list_sandboxes", &json!({})).unwrap();
+    host::signal(worker, Signal::KILL);
+    untaken.0.answer(id).unwrap();
 }
 
 fn a_killed_supervisor_takes_everything_and_the_next_tidies_up(mode: Mode) {
