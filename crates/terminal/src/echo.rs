@@ -35,12 +35,19 @@ pub struct Echoes {
     /// A line that has not been ended yet.
     typing: Option<Sent>,
     pending: VecDeque<Sent>,
-    /// Where echoes are, each without its line end.
-    known: VecDeque<Range<u64>>,
+    known: VecDeque<Echo>,
     /// The last line of output so far, and its offset.
     line: Vec<u8>,
     line_start: u64,
     failures: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Echo {
+    /// Where it is, without a line end.
+    pub text: Range<u64>,
+    /// Whether a line end comes right after it.
+    pub ends_line: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -102,8 +109,8 @@ impl Echoes {
     }
 
     /// The echoes that end after `offset`.
-    pub fn after(&self, offset: u64) -> impl Iterator<Item = Range<u64>> {
-        self.known.range(self.known.partition_point(|echo| echo.end <= offset)..).cloned()
+    pub fn after(&self, offset: u64) -> impl Iterator<Item = &Echo> {
+        self.known.range(self.known.partition_point(|echo| echo.text.end <= offset)..)
     }
 
     /// Where text starts that may turn out to be an echo once its line is complete.
@@ -131,11 +138,12 @@ impl Echoes {
             }
             return;
         };
-        let end = self.line_start + self.end_of(&self.pending[index], start) as u64;
+        let length = self.end_of(&self.pending[index], start);
+        let end = self.line_start + length as u64;
         if self.known.len() == KNOWN_ECHOES {
             self.known.pop_front();
         }
-        self.known.push_back(self.line_start + start as u64..end);
+        self.known.push_back(Echo { text: self.line_start + start as u64..end, ends_line: length == self.line.len() });
         let may_be_kernels = match self.pending[index].echoer {
             Echoer::KernelThenEditor => true,
             Echoer::EditorOrBoth => !self.follows_prompt(start),
@@ -157,8 +165,10 @@ impl Echoes {
     /// end while its input queue is full, so what follows is the program's.
     fn end_of(&self, sent: &Sent, start: usize) -> usize {
         let is_kernels = matches!(sent.echoer, Echoer::Kernel | Echoer::KernelThenEditor);
-        let is_exact = is_kernels && sent.is_verbatim && self.line[start..].starts_with(&sent.text);
-        if is_exact { start + sent.text.len() } else { self.line.len() }
+        let rest = self.line[start..].strip_prefix(&sent.text[..]).filter(|_| is_kernels && sent.is_verbatim);
+        // An editor may have turned the echo off just in time, and be redrawing.
+        let output = rest.filter(|rest| memmem::find(rest, &sent.text).is_none());
+        self.line.len() - output.map_or(0, <[u8]>::len)
     }
 
     fn may_start(&self, sent: &Sent, start: usize) -> bool {
@@ -201,7 +211,7 @@ mod tests {
         echoes.output(prompt.as_bytes());
         echoes.sent(input.as_bytes(), echoer, start);
         output.bytes().for_each(|byte| echoes.output(&[byte]));
-        let kept = (start..).zip(output.chars()).filter(|(at, _)| !echoes.after(0).any(|echo| echo.contains(at)));
+        let kept = (start..).zip(output.chars()).filter(|(at, _)| !echoes.after(0).any(|echo| echo.text.contains(at)));
         assert_eq!(kept.map(|(_, character)| character).collect::<String>(), left);
     }
 
@@ -221,6 +231,7 @@ mod tests {
         check("1234567\n", Echoer::Kernel, "1234567poked\n\n", "poked\n\n");
         check("1234567\n", Echoer::KernelThenEditor, "1234567poked\n\n$ 1234567\n", "poked\n\n$ \n");
         check("words\x7f\n", Echoer::Kernel, "words \n", "\n");
+        check("word\n", Echoer::KernelThenEditor, "word\r$ word\n", "\n");
         check("word\t\n", Echoer::Kernel, "word\t\n", "\n");
     }
 

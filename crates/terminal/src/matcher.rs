@@ -10,7 +10,7 @@ use regex::bytes::{Captures, Regex, RegexBuilder};
 use regex_syntax::hir::{Class, Hir, HirKind};
 use sandboxd_protocol::{Error, Result, text};
 
-use crate::echo::Echoes;
+use crate::echo::{Echo, Echoes};
 use crate::limits::{COMPILED_PATTERN_BYTES, GROUPS, PATTERN_BYTES, TRANSCRIPT_BYTES};
 use crate::transcript::{Transcript, View, end_redrawn_lines};
 
@@ -83,16 +83,14 @@ impl Window {
 
     /// Takes the transcript's new text up to `end`, without the echoes.
     pub fn extend(&mut self, transcript: &Transcript, echoes: Option<&Echoes>, end: u64) {
-        let in_view = |offset| transcript.convert(View::Clean, offset, self.view);
-        let from = transcript.convert(self.view, self.taken, View::Clean);
-        let echoes = echoes.into_iter().flat_map(|echoes| echoes.after(from));
-        let echoes: Vec<_> =
-            echoes.map(|echo| (in_view(echo.start)..in_view(echo.end), in_view(echo.end + 1))).collect();
-        for (echo, next_line) in echoes {
-            self.take(transcript, echo.start);
+        let view = self.view;
+        let in_view = |offset| transcript.convert(View::Clean, offset, view);
+        let from = transcript.convert(view, self.taken, View::Clean);
+        for Echo { text, ends_line } in echoes.into_iter().flat_map(|echoes| echoes.after(from)) {
+            self.take(transcript, in_view(text.start));
             // An echo that has a line to itself takes the line's end with it.
-            let alone = self.text.last().is_none_or(|&byte| byte == b'\n');
-            self.skip_to(if alone { next_line } else { echo.end });
+            let alone = *ends_line && self.text.last().is_none_or(|&byte| byte == b'\n');
+            self.skip_to(in_view(text.end + u64::from(alone)));
         }
         self.take(transcript, end);
     }

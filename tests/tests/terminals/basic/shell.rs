@@ -195,6 +195,22 @@ fn a_program_that_does_not_read_blocks_nothing(mode: Mode) {
 }
 
 #[test]
+fn output_is_matched_on_a_line_whose_echo_stops_short() {
+    let lab = Lab::new(Mode::User);
+    let mut session = lab.script("echo ready; until [ -e go ]; do sleep 0.01; done; echo poked; sleep 600");
+    session.expect("ready\n");
+    // The kernel queues 4,095 bytes, and echoes no more until the program reads.
+    session.send(&"1234567\n".repeat(512));
+    let echo = json!({ "pattern": "(?:1234567\n){511}", "match_echo": true });
+    session.check("expect", echo, json!({ "matched": true }));
+    sandboxd_tests::eventually("the last line shows", || {
+        session.check("screen", json!({}), json!({}))["cursor"]["col"] == 7
+    });
+    lab.world.write("workspace/go", "");
+    assert_eq!(session.expect("poked").output, "1234567poked");
+}
+
+#[test]
 fn what_is_left_at_the_prompt_does_not_spoil_the_next_command() {
     let lab = Lab::new(Mode::User);
     for shell in SHELLS {
