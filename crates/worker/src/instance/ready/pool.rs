@@ -88,7 +88,7 @@ impl Pool {
     /// The policy that a spec has now, and a ready sandbox with that policy if there is one.
     pub(super) async fn start(self: &Arc<Self>, key: Key, spec: &Arc<Spec>, launch: Launch) -> Result<Start> {
         if launch == Launch::Later {
-            return Ok(self.resolve(key, spec.clone(), Known::Unwatchable).await?.0.into());
+            return Ok(self.resolve(spec.clone()).await?.into());
         }
         let known = self.entries.lock().get(key).map(|entry| entry.policy.clone());
         let decided = if let Some(Known::Decided(decided)) = &known { Some(decided) } else { None };
@@ -102,8 +102,11 @@ impl Pool {
             // It gets ready meanwhile.
             self.launchers.order_spare();
         }
-        // Watching takes time, which a spec that may never come again does not repay.
-        let (policy, decided) = self.resolve(key, spec.clone(), known.unwrap_or(Known::Unwatchable)).await?;
+        let (policy, decided) = match known {
+            // Watching takes time, which a spec that may never come again does not repay.
+            None | Some(Known::Unwatchable) => (self.resolve(spec.clone()).await?, None),
+            Some(Known::Nothing | Known::Decided(_)) => self.resolve_and_watch(key, spec.clone()).await?,
+        };
         Ok(Start { launched: self.take_sandbox(&policy).await, policy, decided })
     }
 
@@ -124,18 +127,18 @@ impl Pool {
         (claim.win() && !launched.init.is_ending()).then_some(launched)
     }
 
-    /// Resolves a policy. Unless it is `known` to be unwatchable, its inputs are watched and its entry keeps it.
-    pub(super) async fn resolve(
+    async fn resolve(&self, spec: Arc<Spec>) -> Result<Policy> {
+        let context = self.context.clone();
+        blocking::open_paths(move || Policy::new(&spec, BTreeSet::new(), &context, Mapping::Try)).await
+    }
+
+    /// The entry keeps the policy, if all its inputs can be watched.
+    pub(super) async fn resolve_and_watch(
         self: &Arc<Self>,
         key: Key,
         spec: Arc<Spec>,
-        known: Known,
     ) -> Result<(Policy, Option<Arc<Decided>>)> {
         let (context, inotify) = (self.context.clone(), self.inotify.clone());
-        if matches!(known, Known::Unwatchable) {
-            let policy = blocking::open_paths(move || Policy::new(&spec, BTreeSet::new(), &context, Mapping::Try));
-            return Ok((policy.await?, None));
-        }
         let (policy, decided) = blocking::open_paths(move || Decided::resolve(&spec, &context, &inotify)).await?;
         if let Some(entry) = self.entries.lock().get(key) {
             entry.policy = decided.clone().map_or(Known::Unwatchable, Known::Decided);

@@ -153,7 +153,7 @@ impl Order {
         // Another may have had its turn for the same spec.
         look().filter(is_due)?;
         // What could not be watched before may be now.
-        match self.pool.resolve(key, self.spec.clone(), Known::Nothing).await {
+        match self.pool.resolve_and_watch(key, self.spec.clone()).await {
             Ok((policy, decided)) => Recipe::new(&policy, decided),
             Err(_) => {
                 self.pool.entries.lock().remove(key);
