@@ -131,8 +131,16 @@ impl World {
     /// Writes a file of the caller's, with its directories, from [`Self::top`].
     pub fn write(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> PathBuf {
         let path = self.top.join(path);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(&path, content).unwrap();
+        let content = content.as_ref();
+        // With the caller's ids and root's rights, so that a command that waits for the file never finds it root's.
+        let write = || {
+            rustix::thread::set_thread_res_gid(None, Gid::from_raw(self.mode.uid()), None).unwrap();
+            let rights = rustix::thread::capabilities(None).unwrap();
+            rustix::thread::set_thread_res_uid(None, Uid::from_raw(self.mode.uid()), None).unwrap();
+            rustix::thread::set_capabilities(None, rights).unwrap();
+            fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(&path, content))
+        };
+        std::thread::scope(|scope| scope.spawn(write).join().unwrap()).unwrap();
         let owner = Some(self.mode.uid());
         path.ancestors().take_while(|part| *part != self.top).for_each(|part| lchown(part, owner, owner).unwrap());
         path
