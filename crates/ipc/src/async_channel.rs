@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -10,6 +11,8 @@ use tokio::io::unix::AsyncFd;
 
 use crate::channel::Channel;
 use crate::sys;
+
+const RETRY: Duration = Duration::from_millis(10);
 
 pub struct AsyncChannel<S, R>(AsyncFd<Channel<S, R>>);
 
@@ -22,7 +25,7 @@ impl<S: Serialize, R: DeserializeOwned> AsyncChannel<S, R> {
     pub async fn send(&self, message: &S, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
         loop {
             match self.try_send(message, fds) {
-                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => self.writable().await?,
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => self.writable().await,
                 other => return other,
             }
         }
@@ -44,8 +47,14 @@ impl<S: Serialize, R: DeserializeOwned> AsyncChannel<S, R> {
     }
 
     /// There is nearly always room. Watching for it all the time would wake us whenever the other side reads.
-    pub(crate) async fn writable(&self) -> io::Result<()> {
-        sys::watch(self.0.as_fd().try_clone_to_owned()?, Interest::WRITABLE)?.writable().await.map(drop)
+    ///
+    /// With no descriptor left to watch with, it returns after a pause, and the caller tries again.
+    pub(crate) async fn writable(&self) {
+        let watch =
+            async { sys::watch(self.0.as_fd().try_clone_to_owned()?, Interest::WRITABLE)?.writable().await.map(drop) };
+        if watch.await.is_err() {
+            tokio::time::sleep(RETRY).await;
+        }
     }
 
     /// Makes both sides read the end of the channel.

@@ -298,9 +298,7 @@ impl<S: Serialize + Send + 'static, R: DeserializeOwned + 'static> Link<S, R> {
             let link = self.clone();
             tokio::spawn(async move {
                 while !link.flush(&mut link.state.lock()) {
-                    if link.channel.writable().await.is_err() {
-                        return link.close();
-                    }
+                    link.channel.writable().await;
                 }
             });
         }

@@ -166,8 +166,10 @@ impl Echoes {
     fn end_of(&self, sent: &Sent, start: usize) -> usize {
         let is_kernels = matches!(sent.echoer, Echoer::Kernel | Echoer::KernelThenEditor);
         let rest = self.line[start..].strip_prefix(&sent.text[..]).filter(|_| is_kernels && sent.is_verbatim);
-        // An editor may have turned the echo off just in time, and be redrawing.
-        let output = rest.filter(|rest| memmem::find(rest, &sent.text).is_none());
+        // An editor may have turned the echo off just in time, and be redrawing. In raw mode the kernel shows a line
+        // end as `^M` or `^J`, and the next line after it.
+        let is_echo = |rest: &[u8]| memmem::find(rest, &sent.text).is_some() || matches!(rest, [b'^', b'M' | b'J', ..]);
+        let output = rest.filter(|rest| !is_echo(rest));
         self.line.len() - output.map_or(0, <[u8]>::len)
     }
 
@@ -232,6 +234,7 @@ mod tests {
         check("1234567\n", Echoer::KernelThenEditor, "1234567poked\n\n$ 1234567\n", "poked\n\n$ \n");
         check("words\x7f\n", Echoer::Kernel, "words \n", "\n");
         check("word\n", Echoer::KernelThenEditor, "word\r$ word\n", "\n");
+        check("first\rsecond\r", Echoer::Kernel, "first^Msecond^M\n", "\n");
         check("word\t\n", Echoer::Kernel, "word\t\n", "\n");
     }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::net::SendFlags;
 use rustix::process::Pid;
 use sandbox_core::control::{Child, ToSupervisor, ToWorker};
 use sandbox_core::launcher::Host;
@@ -161,8 +162,9 @@ impl Supervisor {
             Ok(index) => self.workers[index].hand_over(client),
             Err(error) => {
                 tracing::warn!("refused a connection: {error}");
-                // The socket is new and the line is short, so this does not block.
-                let _ = rustix::io::write(&client, &rpc::error_line(&serde_json::Value::Null, None, &error));
+                // A worker that had the socket may have filled it.
+                let line = rpc::error_line(&serde_json::Value::Null, None, &error);
+                let _ = rustix::net::send(&client, &line, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
             }
         }
     }

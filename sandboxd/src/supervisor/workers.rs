@@ -21,8 +21,12 @@ use super::socket::Listener;
 use super::state::State;
 use crate::config::Config;
 
-/// Connections that may wait for one worker before its user's further ones are refused. Each holds a descriptor.
-const BACKLOG: usize = 1024;
+/// Messages that may wait for room in a worker's channel before its user's connections are refused.
+const BACKLOG: usize = 256;
+
+/// The same for connections that it has not said it took, each of which holds a descriptor. Those in the backlog, in
+/// the channel, and whose `Taken` is on its way back come to about 800.
+const UNTAKEN: usize = 1024;
 
 pub struct Worker {
     pub caller: Caller,
@@ -106,7 +110,8 @@ impl Worker {
     }
 
     pub fn check_room(&self) -> Result<()> {
-        if self.untaken.len() < BACKLOG { Ok(()) } else { Err(Error::busy("your worker is not answering; try again")) }
+        let has_room = self.unsent.len() < BACKLOG && self.untaken.len() < UNTAKEN;
+        if has_room { Ok(()) } else { Err(Error::busy("your worker is not answering; try again")) }
     }
 
     pub fn hand_over(&mut self, client: Rc<Untrusted>) {
@@ -131,6 +136,8 @@ impl Worker {
         let _ = rustix::net::shutdown(&self.channel, rustix::net::Shutdown::Read);
         loop {
             match self.next_message() {
+                // Each can take a while to close. The rest go with the channel, under one timer.
+                Ok(Some((_, fds))) if !fds.is_empty() => return VecDeque::new(),
                 Ok(Some((ToSupervisor::Taken(count), _))) => _ = self.note_taken(count),
                 Ok(Some(_)) => {}
                 // If it took none, its successor might die as well, and so on for ever.
@@ -154,7 +161,7 @@ impl Worker {
         loop {
             match self.next_message() {
                 // At one a turn, these would never catch up with a burst of connections.
-                Ok(Some((ToSupervisor::Taken(count), _))) if self.note_taken(count) => continue,
+                Ok(Some((ToSupervisor::Taken(count), fds))) if fds.is_empty() && self.note_taken(count) => continue,
                 Ok(Some(received)) => return Some(received),
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
                 Ok(None) | Err(_) => self.kill(),

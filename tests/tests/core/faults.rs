@@ -168,6 +168,7 @@ fn a_full_state_disk_is_an_error_and_loses_nothing(mode: Mode) {
 }
 
 fn a_shortage_of_descriptors_is_an_error_and_passes(mode: Mode) {
+    let _turn = crate::support::descriptors_in_flight();
     // Each limit makes another step the one that fails.
     for limit in (200..).take(sized(3, 24)) {
         let world = World::with(mode, |command, top| {

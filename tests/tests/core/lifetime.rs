@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::cgroups::Delegated;
 use crate::host;
-use crate::support::{BRIEFLY_READY, Calls, sbx, spawn_until_ready, world_after};
+use crate::support::{BRIEFLY_READY, Calls, descriptors_in_flight, sbx, spawn_until_ready, world_after};
 
 in_every_mode!(
     a_killed_client_leaves_nothing,
@@ -61,6 +61,7 @@ fn a_killed_worker_takes_its_sandboxes_with_it(mode: Mode) {
 }
 
 fn a_dead_workers_successor_gets_only_the_connections_that_it_never_read(mode: Mode) {
+    let _turn = descriptors_in_flight();
     let world = World::new(mode);
     world.connect().call("list_sandboxes", json!({}));
     let (supervisor, worker) = (world.daemon.id(), host::named(&world, host::WORKER)[0]);
@@ -72,7 +73,7 @@ fn a_dead_workers_successor_gets_only_the_connections_that_it_never_read(mode: M
     };
 
     // With more to hand over than its channel holds, the supervisor reaps the worker before it has heard it out.
-    let (mut taken, crowd) = (hand_over(worker), 600);
+    let (mut taken, crowd) = (hand_over(worker), 400);
     (0..crowd).for_each(|_| drop(world.connect()));
     eventually("the supervisor holds them", || host::descriptors(supervisor) > crowd);
     host::stop(supervisor);

@@ -4,6 +4,7 @@ use std::fmt::Debug;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use sandboxd_protocol::ErrorKind;
 use sandboxd_tests::{Finished, Mode, PATIENCE, USER, Wire, World, finish};
@@ -14,6 +15,13 @@ pub const RESERVED: u32 = 65530;
 
 /// A second ordinary user.
 pub const OTHER: u32 = 61002;
+
+/// Held by a test that parks many descriptors in a socket, or that lowers the limit on them. The kernel refuses to send
+/// one once its user has more in flight, in all of the machine, than the sender's limit.
+pub fn descriptors_in_flight() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// A prelude that makes `$TOP/system`, which anyone may write to, the system directory `/usr/src`.
 pub const DUMMY_SYSTEM_DIR: &str = "mkdir -m 777 $TOP/system; mount --bind $TOP/system /usr/src";
