@@ -9,7 +9,7 @@ use sandboxd_tests::{Mode, Wire, World, eventually, in_every_mode, sized};
 use serde_json::{Value, json};
 
 use crate::host;
-use crate::support::Calls;
+use crate::support::{Calls, NEVER_READY, world_with};
 
 in_every_mode!(
     a_call_that_is_given_up_just_as_its_command_starts_leaves_nothing_unlisted,
@@ -44,7 +44,7 @@ fn a_call_that_is_given_up_just_as_its_command_starts_leaves_nothing_unlisted(mo
         ("attach", json!({ "run": run })),
     ];
     for ((method, params), is_cancelled) in calls.iter().flat_map(|call| [(call, true), (call, false)]) {
-        let world = World::new(mode);
+        let world = world_with(mode, NEVER_READY);
         let (mut observer, sandbox_id) = world.sandbox(json!({}));
         let init = occupy(&world, &mut observer);
         let mut wire = world.connect();
@@ -87,7 +87,7 @@ fn nor_does_one_that_is_cancelled_at_any_other_moment(mode: Mode) {
 }
 
 fn file_calls_in_a_sandbox_that_is_destroyed_say_that_it_has_ended(mode: Mode) {
-    let world = World::new(mode);
+    let world = world_with(mode, NEVER_READY);
     let (mut wire, sandbox_id) = world.sandbox(json!({}));
     let (worker, init) = (host::named(&world, host::WORKER)[0], occupy(&world, &mut wire));
     host::stop(init);
@@ -104,14 +104,14 @@ fn file_calls_in_a_sandbox_that_is_destroyed_say_that_it_has_ended(mode: Mode) {
 
 #[test]
 fn the_cap_on_commands_counts_those_that_are_starting() {
-    let world = World::new(Mode::User);
+    let world = world_with(Mode::User, NEVER_READY);
     world.run(&["--cow"], "touch change").success();
     let mut wires = [(); 5].map(|()| world.connect());
     let limits = wires[0].call("hello", json!({}))["limits"].take();
     let [cap, at_once] = ["running_processes", "requests_in_flight"].map(|name| limits[name].as_u64().unwrap());
     let sandbox_id = wires[0].call("list_sandboxes", json!({}))["sandboxes"][0]["sandbox_id"].take();
     wires.iter_mut().for_each(|wire| drop(wire.call("hello", json!({}))));
-    eventually("no launcher is ready", || host::named(&world, host::INIT).is_empty());
+    eventually("the sandbox has stopped", || host::named(&world, host::INIT).is_empty());
 
     // Each waits for the stopped sandbox to start, which takes the supervisor.
     host::stop(world.daemon.id());
@@ -127,5 +127,6 @@ fn the_cap_on_commands_counts_those_that_are_starting() {
     let refused = last.try_call("run_command", request);
     others.iter().for_each(|wire| wire.0.stream().shutdown(std::net::Shutdown::Both).unwrap());
     host::signal(world.daemon.id(), Signal::CONT);
-    assert!(refused.is_err_and(|error| error.to_string().contains("commands are running or starting")));
+    let refusal = refused.unwrap_err();
+    assert!(refusal.to_string().contains("commands are running or starting"), "{refusal:?}");
 }

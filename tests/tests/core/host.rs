@@ -1,7 +1,7 @@
 //! A daemon's processes, as the host sees them.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::process::{Pid, Signal};
 use sandboxd_tests::{World, eventually};
@@ -65,13 +65,18 @@ pub fn anonymous_kib(pid: u32) -> usize {
     status(pid, "RssAnon").unwrap().trim_end_matches(" kB").parse().unwrap()
 }
 
+/// Not counting one inotify instance, which a worker opens when it first needs it, and keeps.
 pub fn descriptors(pid: u32) -> usize {
-    fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
+    let targets = descriptor_targets(pid);
+    targets.len() - usize::from(targets.iter().any(|target| target == Path::new("anon_inode:inotify")))
+}
+
+fn descriptor_targets(pid: u32) -> Vec<PathBuf> {
+    fs::read_dir(format!("/proc/{pid}/fd")).unwrap().filter_map(|entry| entry.ok()?.path().read_link().ok()).collect()
 }
 
 pub fn sockets(pid: u32) -> usize {
-    let targets =
-        fs::read_dir(format!("/proc/{pid}/fd")).unwrap().filter_map(|entry| entry.ok()?.path().read_link().ok());
+    let targets = descriptor_targets(pid).into_iter();
     // Copies of one descriptor count once.
     std::collections::HashSet::<_>::from_iter(targets.filter(|target| target.to_string_lossy().starts_with("socket:")))
         .len()
