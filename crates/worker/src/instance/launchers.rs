@@ -22,8 +22,14 @@ const RETRIES_AT_THE_CEILING: usize = 3;
 
 pub struct Launchers {
     supervisor: Arc<Supervisor>,
-    /// For a sandbox with its own network.
-    spare: Mutex<Option<Ordered>>,
+    spare: Mutex<Spare>,
+}
+
+/// The launcher that is kept for a sandbox with its own network.
+enum Spare {
+    /// Nothing would drop one that was ordered now, as by a task that was begun earlier and has only now had its turn.
+    Unwanted,
+    Wanted(Option<Ordered>),
 }
 
 /// A launcher that the supervisor has been asked for.
@@ -41,16 +47,25 @@ pub struct Launching {
 
 impl Launchers {
     pub fn new(supervisor: Arc<Supervisor>) -> Self {
-        Self { supervisor, spare: Mutex::default() }
+        Self { supervisor, spare: Mutex::new(Spare::Unwanted) }
     }
 
-    /// Orders a spare, unless there is one.
+    /// Lets spares be ordered until [`Self::drop_spare`], which the caller must see to.
+    pub fn want_spare(&self) {
+        if let spare @ Spare::Unwanted = &mut *self.spare.lock() {
+            *spare = Spare::Wanted(None);
+        }
+    }
+
+    /// Orders a spare, if one is wanted and there is none.
     pub fn order_spare(&self) {
-        self.spare.lock().get_or_insert_with(|| self.order(Child::Spare(NetworkKind::Own)));
+        if let Spare::Wanted(spare @ None) = &mut *self.spare.lock() {
+            *spare = Some(self.order(Child::Spare(NetworkKind::Own)));
+        }
     }
 
     pub fn drop_spare(&self) {
-        self.spare.lock().take();
+        *self.spare.lock() = Spare::Unwanted;
     }
 
     /// Launches a sandbox that is needed now. `sources` are the plan's descriptors.
@@ -99,7 +114,10 @@ impl Launchers {
     }
 
     fn take_spare(&self, network: NetworkKind) -> Option<Ordered> {
-        self.spare.lock().take_if(|_| network == NetworkKind::Own)
+        match (&mut *self.spare.lock(), network) {
+            (Spare::Wanted(spare), NetworkKind::Own) => spare.take(),
+            _ => None,
+        }
     }
 
     fn order(&self, child: Child) -> Ordered {
@@ -125,5 +143,26 @@ impl Launching {
 
     pub async fn finish(self) -> Result<Launched, Failure> {
         Launched::hear(self.process, self.channel, self.reaper).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sandboxd_ipc::AsyncChannel;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn no_spare_is_ordered_once_the_last_was_dropped() {
+        let (channel, _supervisor) = Channel::pair().unwrap();
+        let launchers = Launchers::new(Supervisor::new(AsyncChannel::new(channel).unwrap()));
+        let gets_spare = || {
+            launchers.order_spare();
+            launchers.take_spare(NetworkKind::Own).is_some()
+        };
+        launchers.want_spare();
+        assert!(gets_spare());
+        launchers.drop_spare();
+        assert!(!gets_spare());
     }
 }

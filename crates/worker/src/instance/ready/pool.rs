@@ -193,19 +193,13 @@ impl Pool {
         *self.last_use.lock()
     }
 
-    /// Orders a spare launcher, unless the sweep that would drop it has ended.
-    pub(super) fn order_spare(&self) {
-        if self.last_use.lock().is_some() {
-            self.launchers.order_spare();
-        }
-    }
-
     /// Notes that a sandbox starts or ends, and returns when one last did.
     pub(super) fn note_use(self: &Arc<Self>) -> Option<Instant> {
         let last = self.last_use.lock().replace(Instant::now());
         if last.is_none() {
             tokio::spawn(self.clone().sweep());
         }
+        self.launchers.want_spare();
         last
     }
 

@@ -73,7 +73,7 @@ impl Renewal {
         tokio::spawn(async move {
             match order.key.zip(recipe) {
                 Some((key, (recipe, count))) => _ = order.pool.make_sandboxes(key, recipe, count.min(order.pool.size)),
-                None if is_spare_urgent => order.pool.order_spare(),
+                None if is_spare_urgent => order.pool.launchers.order_spare(),
                 None => {}
             }
             if deadline::within(limits::LONG_READY_DELAY, &mut ended).await.is_none() {
@@ -129,7 +129,7 @@ impl Order {
 
     /// Sees that there is a spare launcher, and that the spec's entry has a policy and a sandbox.
     async fn fill(&self) {
-        self.pool.order_spare();
+        self.pool.launchers.order_spare();
         if let Some(key) = self.key
             && let Some(recipe) = self.recipe(key).await
         {
