@@ -8,7 +8,7 @@ use std::process::Command;
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use rustix::mount::UnmountFlags;
-use sandboxd_tests::{Mode, World, finish, in_every_mode};
+use sandboxd_tests::{Mode, World, eventually, finish, in_every_mode};
 use serde::Deserialize;
 
 use crate::ready::{Ready, Started, own_mounts, start};
@@ -57,18 +57,19 @@ fn check(mode: Mode, scripts: &Scripts, seed: u64, is_chosen: impl Fn(usize) -> 
     let pair = Pair::new(mode);
     pair.change(By::Caller, &format!("{}\n{}", scripts.functions, scripts.set_up));
     let steps = sequence(scripts, seed, is_chosen);
-    let (mut refused, mut served) = (0, 0);
-    let make_ready = || Ready::after(&pair.ready, || _ = pair.start(&pair.ready, "").finished.success());
-    let mut ready = Some(make_ready());
-    for (number, (by, change)) in steps.iter().enumerate() {
-        pair.change(*by, &format!("N={number}\n{}\ncd $APP\n{change}", scripts.functions));
+    let mut refused = 0;
+    let make_ready = || _ = Ready::after(&pair.ready, || _ = pair.start(&pair.ready, "").finished.success());
+    make_ready();
+    // Returns whether the start used a sandbox from before the change, unless both daemons refused it.
+    let step = |number: usize, by: By, change: &str| {
+        let earlier = Ready::all(&pair.ready);
+        pair.change(by, &format!("N={number}\n{}\ncd $APP\n{change}", scripts.functions));
         let (ours, fresh) = std::thread::scope(|scope| {
             let fresh = scope.spawn(|| pair.start(&pair.fresh, &scripts.observe));
             (pair.start(&pair.ready, &scripts.observe), fresh.join().unwrap())
         });
 
-        let earlier = ready.take();
-        let was_ready = earlier.as_ref().is_some_and(|ready| ready.served(&ours));
+        let was_ready = earlier.iter().any(|ready| ready.served(&ours));
         let (ours_saw, fresh_saw) = (pair.observation(&ours), pair.observation(&fresh));
         let only =
             |one: &[String], other: &[String]| Vec::from_iter(one.iter().filter(|line| !other.contains(line)).cloned());
@@ -79,16 +80,25 @@ fn check(mode: Mode, scripts: &Scripts, seed: u64, is_chosen: impl Fn(usize) -> 
             only(&ours_saw, &fresh_saw),
             only(&fresh_saw, &ours_saw),
         );
-        served += usize::from(was_ready);
-        if fresh.finished.code == Some(0) {
-            ready = Some(Ready::besides(&pair.ready, earlier.as_slice()).unwrap_or_else(make_ready));
-        } else {
-            refused += 1;
-        }
+        (fresh.finished.code == Some(0)).then(|| {
+            if Ready::besides(&pair.ready, &earlier).is_none() {
+                make_ready();
+            }
+            was_ready
+        })
+    };
+    for (number, (by, change)) in steps.into_iter().enumerate() {
+        // A daemon that never used a ready sandbox would pass the comparison. The last step can still make one stale,
+        // so a harmless step is repeated until it gets one.
+        let is_harmless = scripts.harmless.iter().any(|harmless| harmless == change);
+        eventually(&format!("a ready sandbox serves step {number} of seed {seed}: {change}"), || {
+            let was_ready = step(number, by, change);
+            refused += usize::from(was_ready.is_none());
+            !is_harmless || was_ready != Some(false)
+        });
     }
     // Only a broken profile refuses a start, for its own step and a harmless one.
     assert!(refused <= 2, "seed {seed}: {refused} starts failed on both daemons");
-    assert!(served * 5 >= steps.len(), "seed {seed}: only {served} of {} starts used a ready sandbox", steps.len());
 }
 
 /// The chosen lists of changes, in a random order, with a harmless change after half of the steps on average.
