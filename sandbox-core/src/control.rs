@@ -24,8 +24,8 @@ pub enum ToSupervisor {
     Kill(ChildId),
     /// Start a reader of overlay attributes on the channel that comes with this, in place of any earlier one.
     ReadXattrs,
-    /// The worker has this many connections. It says so before it reads from one, as the rest go to its successor if
-    /// it dies.
+    /// The worker has received this many connections in all. It sends this before it reads from one, because any that
+    /// it has not counted here go to a new worker if it dies.
     Taken(u64),
     /// The worker has nothing to do after this many connections, and may be let go unless another is on its way.
     Idle(u64),

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -10,9 +9,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::channel::Channel;
-use crate::sys;
-
-const RETRY: Duration = Duration::from_millis(10);
+use crate::{limits, sys};
 
 pub struct AsyncChannel<S, R>(AsyncFd<Channel<S, R>>);
 
@@ -53,7 +50,7 @@ impl<S: Serialize, R: DeserializeOwned> AsyncChannel<S, R> {
         let watch =
             async { sys::watch(self.0.as_fd().try_clone_to_owned()?, Interest::WRITABLE)?.writable().await.map(drop) };
         if watch.await.is_err() {
-            tokio::time::sleep(RETRY).await;
+            tokio::time::sleep(limits::SEND_RETRY).await;
         }
     }
 

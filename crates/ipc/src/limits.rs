@@ -19,3 +19,7 @@ pub const DESCRIPTOR_BYTES: usize = 32 << 10;
 /// What a link receives before it lets the thread's other tasks run.
 #[cfg(feature = "runtime")]
 pub const TURN_BYTES: usize = 256 << 10;
+
+/// How soon to try a full channel again, when there is no descriptor left to watch it with.
+#[cfg(feature = "runtime")]
+pub const SEND_RETRY: std::time::Duration = std::time::Duration::from_millis(10);

@@ -96,7 +96,8 @@ async fn serve(settings: Settings, channel: Channel<ToSupervisor, ToWorker>) -> 
                 let Some(socket) = socket? else { break };
                 (connections, last_busy) = (connections + 1, Instant::now());
                 let (supervisor, services, others) = (supervisor.clone(), services.clone(), open.len());
-                // In the task, since the supervisor hears only a worker that goes on listening.
+                // Not in this loop: the send can wait for the supervisor, which reads nothing from us while it has
+                // messages that we have no room for.
                 open.spawn(async move {
                     if let (Ok(()), Some(socket)) = (supervisor.say_taken(connections).await, socket) {
                         connection::serve(services, socket, others).await;

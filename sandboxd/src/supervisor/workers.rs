@@ -24,8 +24,8 @@ use crate::config::Config;
 /// Messages that may wait for room in a worker's channel before its user's connections are refused.
 const BACKLOG: usize = 256;
 
-/// The same for connections that it has not said it took, each of which holds a descriptor. Those in the backlog, in
-/// the channel, and whose `Taken` is on its way back come to about 800.
+/// Connections that may wait for a worker's `Taken` before further ones are refused. We hold a descriptor for each. An
+/// honest worker owes at most about 800: those in the backlog, those in its channel, and those whose `Taken` is unread.
 const UNTAKEN: usize = 1024;
 
 pub struct Worker {
@@ -44,7 +44,7 @@ pub struct Worker {
     unsent: VecDeque<(ToWorker, Vec<Box<dyn AsFd>>)>,
     /// How many connections it has been handed.
     connections: u64,
-    /// The last of those, which it has not read from.
+    /// Our copies of those for which we have had no `Taken`, oldest first.
     untaken: VecDeque<Rc<Untrusted>>,
     is_serving: bool,
 }
@@ -136,7 +136,8 @@ impl Worker {
         let _ = rustix::net::shutdown(&self.channel, rustix::net::Shutdown::Read);
         loop {
             match self.next_message() {
-                // Each can take a while to close. The rest go with the channel, under one timer.
+                // A worker's descriptors can each be slow to close, so stop reading. Without every `Taken`, no
+                // connection is known to be unread.
                 Ok(Some((_, fds))) if !fds.is_empty() => return VecDeque::new(),
                 Ok(Some((ToSupervisor::Taken(count), _))) => _ = self.note_taken(count),
                 Ok(Some(_)) => {}
@@ -160,7 +161,7 @@ impl Worker {
         }
         loop {
             match self.next_message() {
-                // At one a turn, these would never catch up with a burst of connections.
+                // The event loop accepts one connection a turn, so reading one `Taken` a turn would never catch up.
                 Ok(Some((ToSupervisor::Taken(count), fds))) if fds.is_empty() && self.note_taken(count) => continue,
                 Ok(Some(received)) => return Some(received),
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}

@@ -88,8 +88,8 @@ fn check(mode: Mode, scripts: &Scripts, seed: u64, is_chosen: impl Fn(usize) -> 
         })
     };
     for (number, (by, change)) in steps.into_iter().enumerate() {
-        // A daemon that never used a ready sandbox would pass the comparison. The last step can still make one stale,
-        // so a harmless step is repeated until it gets one.
+        // A daemon that never used a ready sandbox would pass the comparison. A late effect of the step before can
+        // make the ready one stale, so a harmless step is repeated until it gets one.
         let is_harmless = scripts.harmless.iter().any(|harmless| harmless == change);
         eventually(&format!("a ready sandbox serves step {number} of seed {seed}: {change}"), || {
             let was_ready = step(number, by, change);

@@ -27,7 +27,7 @@ pub struct Launchers {
 
 /// The launcher that is kept for a sandbox with its own network.
 enum Spare {
-    /// Nothing would drop one that was ordered now, as by a task that was begun earlier and has only now had its turn.
+    /// Orders are ignored. A background task can run after the pool has expired, and nothing would drop its spare.
     Unwanted,
     Wanted(Option<Ordered>),
 }
@@ -50,7 +50,7 @@ impl Launchers {
         Self { supervisor, spare: Mutex::new(Spare::Unwanted) }
     }
 
-    /// Lets spares be ordered until [`Self::drop_spare`], which the caller must see to.
+    /// Lets spares be ordered until [`Self::drop_spare`]. The caller must make sure that that is called.
     pub fn want_spare(&self) {
         if let spare @ Spare::Unwanted = &mut *self.spare.lock() {
             *spare = Spare::Wanted(None);
