@@ -46,6 +46,8 @@ struct Rule {
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
 enum Errno {
+    /// The call succeeds, and does nothing.
+    None = 0,
     Eperm = 1,
     Eacces = 13,
     Ebusy = 16,
@@ -77,7 +79,16 @@ fn main() -> Result<()> {
     }
     // Each build shows that the profiles compile for both. The target's is written last, and so is the one that stays.
     known.sort_by_key(|(name, _)| *name == target);
-    let names = ["seccomp", "seccomp-nested", "seccomp-reaper", "seccomp-reader", "seccomp-terminal", "seccomp-proxy"];
+    let names = [
+        "seccomp",
+        "seccomp-nested",
+        "seccomp-reaper",
+        "seccomp-reader",
+        "seccomp-terminal",
+        "seccomp-proxy",
+        "seccomp-store",
+        "seccomp-one-id",
+    ];
     known.iter().try_for_each(|(_, arch)| names.iter().try_for_each(|name| build(name, *arch, &out)))?;
     let notifying = notify_instead_of_refusing(&fs::read(out.join("seccomp-reaper.bpf"))?);
     Ok(fs::write(out.join("seccomp-reaper-notified.bpf"), notifying)?)

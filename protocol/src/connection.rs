@@ -147,9 +147,6 @@ keys! {
         pub job_control: bool,
         /// With `run` or `shell`: more pipes for it, which `descriptor` frames carry.
         pub descriptors: Vec<crate::stream::Descriptor>,
-        /// With a `run` that has a `sandbox_id` and no `cwd`: the client's own directory, free of links. The command
-        /// starts there if that is in the workspace.
-        pub caller_dir: Option<String>,
     }
 }
 

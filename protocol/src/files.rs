@@ -55,6 +55,9 @@ pub struct ReadFile {
     /// The sandbox: an id or a name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sandbox_id: Option<String>,
+    /// As in `run_command`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub as_user: Option<String>,
     /// Only false is accepted: no file is reached outside a sandbox.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub run_on_host: Option<bool>,
@@ -103,6 +106,9 @@ pub struct WriteFile {
     /// The sandbox: an id or a name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sandbox_id: Option<String>,
+    /// As in `run_command`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub as_user: Option<String>,
     /// The id from an `approval_required` error, when repeating that call.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub approval_id: Option<String>,
@@ -141,6 +147,9 @@ pub struct ListDir {
     /// The sandbox: an id or a name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sandbox_id: Option<String>,
+    /// As in `run_command`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub as_user: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -168,6 +177,9 @@ pub struct StatPath {
     /// The sandbox: an id or a name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sandbox_id: Option<String>,
+    /// As in `run_command`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub as_user: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -207,6 +219,9 @@ pub struct MakeDir {
     /// The sandbox: an id or a name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sandbox_id: Option<String>,
+    /// As in `run_command`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub as_user: Option<String>,
     /// The id from an `approval_required` error, when repeating that call.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub approval_id: Option<String>,
@@ -227,6 +242,9 @@ pub struct RemovePath {
     /// The sandbox: an id or a name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sandbox_id: Option<String>,
+    /// As in `run_command`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub as_user: Option<String>,
     /// The id from an `approval_required` error, when repeating that call.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub approval_id: Option<String>,
@@ -249,6 +267,9 @@ pub struct MovePath {
     /// The sandbox: an id or a name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sandbox_id: Option<String>,
+    /// As in `run_command`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub as_user: Option<String>,
     /// The id from an `approval_required` error, when repeating that call.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub approval_id: Option<String>,
@@ -268,6 +289,9 @@ pub struct MakeLink {
     /// The sandbox: an id or a name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sandbox_id: Option<String>,
+    /// As in `run_command`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub as_user: Option<String>,
     /// The id from an `approval_required` error, when repeating that call.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub approval_id: Option<String>,
@@ -287,6 +311,9 @@ pub struct SetMode {
     /// The sandbox: an id or a name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sandbox_id: Option<String>,
+    /// As in `run_command`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub as_user: Option<String>,
     /// The id from an `approval_required` error, when repeating that call.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub approval_id: Option<String>,

@@ -9,6 +9,7 @@ pub mod changes;
 pub mod connection;
 pub mod error;
 pub mod files;
+pub mod images;
 mod keys;
 pub mod method;
 pub mod network;
@@ -46,6 +47,7 @@ pub const FAMILIES: &[(&str, &[method::Description])] = &[
     ("Secrets", secrets::METHODS),
     ("Files", files::METHODS),
     ("Changes", changes::METHODS),
+    ("Images", images::METHODS),
     ("Storage", storage::METHODS),
     ("Approval", approval::METHODS),
     ("Tools", tools::METHODS),
@@ -68,6 +70,7 @@ pub fn visit(visitor: &mut impl method::Visitor) {
     secrets::visit(visitor);
     files::visit(visitor);
     changes::visit(visitor);
+    images::visit(visitor);
     storage::visit(visitor);
     approval::visit(visitor);
     tools::visit(visitor);

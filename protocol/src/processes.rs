@@ -34,6 +34,12 @@ pub struct RunCommand {
     /// The directory to start in, from the workspace. Also accepted as `working_directory`.
     #[serde(default, alias = "working_directory", skip_serializing_if = "Option::is_none")]
     pub cwd: Option<String>,
+    /// The client's own directory on the host, free of links. If it is in the workspace, `cwd` is from there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub caller_dir: Option<String>,
+    /// A user of a sandbox that has an image or `system.root`, as NAME, UID or USER:GROUP.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub as_user: Option<String>,
     /// Variables to add for this command.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub env: Option<BTreeMap<String, String>>,

@@ -12,6 +12,7 @@ methods! {
     "create_sandbox": CreateSandbox => CreatedSandbox, for Unrestricted("create another");
     "use_sandbox": UseSandbox => CreatedSandbox, for All;
     "list_sandboxes": ListSandboxes => Sandboxes, for All;
+    "stop_sandbox": StopSandbox => Destroyed, for Unrestricted("stop it");
     "destroy_sandbox": DestroySandbox => Destroyed, for Unrestricted("destroy it");
     "explain": Explain => Explanation, for All, or |call| Callers::unless_given(&call.sandbox);
     "list_profiles": ListProfiles => Profiles, for Unrestricted("list profiles");
@@ -33,7 +34,7 @@ with_spec! {
 /// Moves a spec's keys from one struct to another.
 macro_rules! move_spec {
     ($from:expr => $to:ident { $($rest:tt)* }) => {
-        move_spec!($from => $to [profile find_profile workspace user umask caller_env secret_values filesystem network secrets system env limits layers approval] $($rest)*)
+        move_spec!($from => $to [profile find_profile workspace pull user umask caller_env secret_values filesystem network secrets system env limits layers approval] $($rest)*)
     };
     ($from:expr => $to:ident [$($key:ident)*] $($rest:tt)*) => {
         $to { $($key: $from.$key,)* $($rest)* }
@@ -104,9 +105,28 @@ pub struct Enforced {
     /// Present when commands may make namespaces and mounts.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub nested: bool,
-    /// What `nested` gives up of the usual confinement.
+    /// The id of the image that is its root filesystem.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    /// Present when it has a root user, who is `uid` on the host.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub root: Option<RootInside>,
+    /// Room on disk, in bytes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub disk: Option<u64>,
+    /// What `nested` or a root user gives up of the usual confinement.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub given_up: Vec<String>,
+}
+
+/// Which users a sandbox has beside its root.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RootInside {
+    /// Those from 1 to 65535.
+    Range,
+    /// None. A change of user or owner succeeds, and does nothing.
+    Emulated,
 }
 
 /// Sets this connection's default sandbox.
@@ -160,8 +180,16 @@ pub struct SandboxInfo {
 pub enum SandboxState {
     /// It takes commands.
     Running,
-    /// It is kept for its unapplied changes, and starts again when it is given a command.
+    /// It has files and no processes, and starts again when it is given a command.
     Stopped,
+}
+
+/// Ends a sandbox's processes and keeps its files. The next command starts it.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct StopSandbox {
+    /// An id or a name.
+    pub sandbox_id: String,
 }
 
 /// Ends a sandbox. Returns when all its processes are gone.

@@ -52,6 +52,8 @@ macro_rules! with_spec {
                 pub find_profile: bool,
                 /// An absolute host directory. Default: a private empty one at `/workspace`.
                 pub workspace: Option<String>,
+                /// Whether to pull a `system.image` that is not stored, with no login. Default: true.
+                pub pull: Option<bool>,
                 /// For root alone: run as this uid, with no ID mapping.
                 pub user: Option<u32>,
                 /// The commands' umask, as a number. Default: 18, which is octal 022.
@@ -100,6 +102,10 @@ keys! {
         pub read_if_present: Vec<String>,
         /// As `write`, but a path that is missing is left out.
         pub write_if_present: Vec<String>,
+        /// Host paths that are shown at other paths.
+        pub mounts: Vec<Mount>,
+        /// Where the workspace is shown. Default: at its host path.
+        pub workspace_at: Option<String>,
         /// Character devices that commands can use, or directories of them, such as `/dev/kvm` or `/dev/dri`.
         pub devices: Vec<String>,
         /// Read-only inside a writable grant, where they exist.
@@ -125,6 +131,18 @@ keys! {
         /// Commands change a copy of the workspace, and the host's changes only by `apply_changes`.
         pub copy_on_write: Option<bool>,
     }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Mount {
+    /// The host's file or directory. It must exist.
+    pub from: String,
+    /// An absolute path in the sandbox.
+    pub to: String,
+    /// Default: `write`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub access: Option<WorkspaceAccess>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -168,6 +186,11 @@ keys! {
 
 keys! {
     pub struct System {
+        /// The root filesystem: a stored image's name or id. Commands change a private copy of it. Default: the host's
+        /// system directories.
+        pub image: Option<String>,
+        /// Commands are root inside, and the system is a private, writable copy.
+        pub root: Option<bool>,
         /// Commands may make namespaces and mounts of their own, as bubblewrap and Chromium do.
         pub nested: Option<bool>,
     }
@@ -208,6 +231,8 @@ keys! {
         pub tmp: Option<Size>,
         /// Room on disk for the caches that are kept for this workspace. With 0, nothing is kept.
         pub caches: Option<Size>,
+        /// Room for all that the sandbox stores in the state directory.
+        pub disk: Option<Size>,
     }
 }
 

@@ -54,6 +54,10 @@ keys! {
         pub args: Vec<String>,
         /// The directory to start in, from the workspace.
         pub cwd: Option<String>,
+        /// The client's own directory on the host, free of links. If it is in the workspace, `cwd` is from there.
+        pub caller_dir: Option<String>,
+        /// A user of a sandbox that has an image or `system.root`, as NAME, UID or USER:GROUP.
+        pub as_user: Option<String>,
         /// Variables to add.
         pub env: BTreeMap<String, String>,
         /// Default: 24.

@@ -63,8 +63,17 @@ pub fn check_call(name: &str, arguments: Value) -> Result<Map<String, Value>> {
 }
 
 /// Parameters that are the person's to give. They are not offered, and a model that sends one is refused.
-const WITHHELD: [&str; 7] =
-    ["sandbox", "sandbox_id", "approval_id", "record", "resources", "run_on_host", "target_host"];
+const WITHHELD: [&str; 9] = [
+    "sandbox",
+    "sandbox_id",
+    "as_user",
+    "caller_dir",
+    "approval_id",
+    "record",
+    "resources",
+    "run_on_host",
+    "target_host",
+];
 
 /// Harmless parameters that a model has no use for. They are accepted, and left out of the schemas to save tokens.
 const UNLISTED: [&str; 8] =

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::overlay_xattrs::OverlayXattrs;
 use crate::plan::{Caller, NetworkKind, Privilege};
+use crate::system::InsideIds;
 
 /// The first argument with which the supervisor runs this program again as a worker.
 pub const WORKER_ARGUMENT: &str = "--worker";
@@ -46,6 +47,8 @@ pub enum Child {
 pub enum HelperKind {
     Terminal,
     Proxy,
+    /// A [store helper](crate::system::store_helper), whose handshake is its own.
+    Store,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -91,6 +94,8 @@ pub struct Settings {
     pub caller: Caller,
     pub privilege: Privilege,
     pub reserved_id: u32,
+    /// Those of its own systems, or why it can have none.
+    pub ids: Result<InsideIds>,
     /// No sandbox sees these two.
     pub socket: PathBuf,
     pub state_dir: PathBuf,

@@ -23,6 +23,7 @@ use crate::confine::{detach, privileges};
 use crate::control::HelperKind;
 use crate::launcher::{Host, mount_api};
 use crate::plan::{Caller, Limit, Limits, Privilege};
+use crate::system::{InsideIds, store_helper};
 use crate::{limits, sys};
 
 /// The worker's end of a new helper's channel. It sends `()` with the directory that the helper may write to, if there
@@ -33,6 +34,7 @@ pub type Handshake = Channel<(), Result<()>>;
 pub struct Helper<'a> {
     pub host: &'a Host,
     pub caller: &'a Caller,
+    pub ids: &'a Result<InsideIds>,
     pub kind: HelperKind,
     pub cgroup: &'a Cgroup,
     pub charge: Charge,
@@ -72,6 +74,7 @@ impl Helper<'_> {
         let title = match self.kind {
             HelperKind::Terminal => c"sbx-terminal",
             HelperKind::Proxy => c"sbx-proxy",
+            HelperKind::Store => c"sbx-store",
         };
         detach::from_the_daemon(self.host.alone, title)?;
         sys::wipe_environment(self.host.alone);
@@ -82,14 +85,21 @@ impl Helper<'_> {
         if self.charge == Charge::Itself {
             set_own_limits(self.cgroup)?;
         }
+        match self.kind {
+            HelperKind::Store => store_helper::enter_namespace(self.host, &self.ids.clone()?)?,
+            _ => self.become_user()?,
+        }
+        privileges::die_with(self.host.supervisor.as_fd())?;
+        sys::close_all_but(&[channel]).step("close the supervisor's descriptors")
+    }
+
+    fn become_user(&self) -> Result<()> {
         enter_empty_root().step("give a helper an empty root")?;
         privileges::empty_bounding_set()?;
         if self.host.privilege == Privilege::Privileged {
             privileges::become_user(&self.host.helper_user(self.caller))?;
         }
-        privileges::drop_capabilities(CapabilitySet::empty())?;
-        privileges::die_with(self.host.supervisor.as_fd())?;
-        sys::close_all_but(&[channel]).step("close the supervisor's descriptors")
+        privileges::drop_capabilities(CapabilitySet::empty())
     }
 }
 
@@ -97,12 +107,13 @@ impl Unconfined<'_> {
     /// Applies Landlock and seccomp, which hold for threads only if they start afterwards, and tells the worker.
     /// Returns the channel's socket, and the directory that the helper may write to.
     pub fn confine(self) -> io::Result<(OwnedFd, Option<OwnedFd>)> {
-        let ((), mut fds) = self.channel.receive()?.ok_or(io::ErrorKind::UnexpectedEof)?;
-        let (socket, directory) = (self.channel.as_fd().try_clone_to_owned()?, fds.pop());
         let filter = match self.kind {
             HelperKind::Terminal => Filter::Terminal,
             HelperKind::Proxy => Filter::Proxy,
+            HelperKind::Store => return Ok((store_helper::confine(self.channel.as_fd())?, None)),
         };
+        let ((), mut fds) = self.channel.receive()?.ok_or(io::ErrorKind::UnexpectedEof)?;
+        let (socket, directory) = (self.channel.as_fd().try_clone_to_owned()?, fds.pop());
         let confine = || {
             // On a kernel without Landlock, a sandbox runs only if its profile allows that.
             if let Some(abi) = landlock::usable_abi(Need::Optional)? {

@@ -10,9 +10,11 @@ pub mod control;
 pub mod helper;
 pub mod launcher;
 pub mod limits;
+pub mod mount_table;
 pub mod oom_score;
 pub mod overlay_xattrs;
 pub mod plan;
 #[allow(unsafe_code)]
 pub mod sys;
+pub mod system;
 pub mod text_file;

@@ -24,6 +24,15 @@ pub const GRANTS: usize = 248;
 /// Mounts, links and files in one plan.
 pub const MOUNTS: usize = 2048;
 
+/// Layers of one overlay. Their numbers must fit the one page of options that `mount` takes.
+pub const LAYERS: usize = 256;
+
+/// Entries of a system's `/run` that are looked at, to make its directories in the sandbox's.
+pub const RUN_DIRECTORIES: usize = 512;
+
+/// Free loop devices that are tried, while other processes take them first.
+pub const LOOP_DEVICE_TRIES: usize = 256;
+
 /// Numbered backups of what a command left in the way of one mount point.
 pub const BACKUPS: usize = 100;
 

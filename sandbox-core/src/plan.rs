@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::limits;
+use crate::system::System;
 
 /// The name that a sandbox's machine has.
 pub const HOSTNAME: &str = "sandbox";
@@ -85,6 +86,7 @@ pub struct Plan {
     pub identity: Identity,
     /// Applied in order.
     pub mounts: Vec<Mount>,
+    /// Where relative paths start.
     pub workspace: InsidePath,
     pub network: NetworkMode,
     /// A connection to one of the [`STAND_INS`] waits for a listener, and is not refused.
@@ -96,6 +98,8 @@ pub struct Plan {
     pub umask: u32,
     /// Commands may make namespaces and mounts of their own.
     pub nested: bool,
+    /// Its root filesystem, if that is not an empty one.
+    pub system: Option<System>,
 }
 
 /// Whom the commands run as. All but `Caller` are for root alone, and root cannot have `Caller`.
@@ -148,7 +152,7 @@ pub enum MountKind {
 }
 
 impl MountKind {
-    /// How many descriptors come with it, not counting the last one of a plan that has a copy.
+    /// How many descriptors come with it, not counting that of a copy's changes.
     pub fn descriptors(&self) -> usize {
         match *self {
             Self::Host { .. } | Self::NamedHome | Self::Device => 1,
@@ -162,7 +166,7 @@ impl MountKind {
 pub enum Access {
     Read,
     Write,
-    /// Writable, with the changes kept in the plan's last descriptor: a directory that holds `upper` and `work`.
+    /// Writable, with the changes kept in the descriptor after the mounts': a directory that holds `upper` and `work`.
     CopyOnWrite,
 }
 
@@ -207,6 +211,7 @@ pub struct Launched {
     pub landlock: Option<u32>,
     pub limits: Applied,
     pub tmp: u64,
+    pub no_new_privs: bool,
     pub handles: Vec<Handle>,
 }
 
@@ -248,7 +253,12 @@ impl Plan {
 
     /// How many descriptors come with it.
     pub fn descriptors(&self) -> usize {
-        self.mounts.iter().map(|mount| mount.kind.descriptors()).sum::<usize>() + usize::from(self.has_copy())
+        self.mounts.iter().map(|mount| mount.kind.descriptors()).sum::<usize>() + self.further_descriptors()
+    }
+
+    /// How many come after those of its mounts: one for a copy's changes, and then its system's.
+    pub fn further_descriptors(&self) -> usize {
+        usize::from(self.has_copy()) + self.system.as_ref().map_or(0, System::descriptors)
     }
 
     /// Refuses what `caller` may not ask for. `sources` is how many descriptors came with the plan.
@@ -268,7 +278,9 @@ impl Plan {
                 UID` or from that user's account",
             ));
         }
-        if self.descriptors() > limits::GRANTS + usize::from(self.has_copy()) || self.mounts.len() > limits::MOUNTS {
+        self.system.iter().try_for_each(|_| self.check_system())?;
+        let paths = self.system.as_ref().map_or(0, System::paths).max(self.mounts.len());
+        if self.descriptors() > limits::GRANTS + self.further_descriptors() || paths > limits::MOUNTS {
             return Err(too_many_mounts());
         }
         if self.descriptors() != sources {
@@ -282,6 +294,20 @@ impl Plan {
             Some(mount) => Err(Error::denied(format!("{} is the sandbox's own and cannot be replaced", mount.at))),
             None => Ok(()),
         }
+    }
+
+    fn check_system(&self) -> Result<()> {
+        let problem = match self.identity {
+            // Root of a nested user namespace may set file capabilities, and Landlock's file rules would be gone.
+            _ if self.nested => "`nested` cannot be had together with an image or `root`; leave one of them out",
+            Identity::User { .. } => "`user` is a user of the host's; in an image or with `root`, name one with `--as`",
+            Identity::Root => {
+                "root's files cannot be ID-mapped here, so root inside would be the host's root; use a workspace on \
+                another filesystem, or none, or an ordinary user's account"
+            }
+            Identity::Caller | Identity::Reserved => return Ok(()),
+        };
+        Err(Error::unsupported(problem))
     }
 }
 
@@ -387,6 +413,7 @@ mod tests {
             landlock: Need::Required,
             umask: 0o22,
             nested: false,
+            system: None,
         }
     }
 

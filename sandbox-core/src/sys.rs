@@ -136,6 +136,24 @@ fn bpf_header(program: &[u8]) -> io::Result<libc::sock_fprog> {
     Ok(libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() })
 }
 
+/// The number of a loop device that is free now.
+pub fn free_loop_device(control: BorrowedFd<'_>) -> io::Result<libc::c_long> {
+    const LOOP_CTL_GET_FREE: libc::Ioctl = 0x4C82;
+    // SAFETY: this request takes no argument.
+    check(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE) }.into())
+}
+
+/// Puts a file behind a loop device, until nothing has that open or mounted.
+pub fn bind_loop_device(device: BorrowedFd<'_>, file: BorrowedFd<'_>) -> io::Result<()> {
+    const LOOP_CONFIGURE: libc::Ioctl = 0x4C0A;
+    const LO_FLAGS_AUTOCLEAR: u32 = 4;
+    // `struct loop_config`: the descriptor is its first word, and `info.lo_flags` its sixteenth.
+    let mut config = [0u32; 76];
+    (config[0], config[15]) = (file.as_raw_fd().cast_unsigned(), LO_FLAGS_AUTOCLEAR);
+    // SAFETY: the kernel only reads one `loop_config`, whose 304 bytes `config` has.
+    check(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE, config.as_ptr()) }.into()).map(drop)
+}
+
 /// The newest Landlock ABI that the kernel speaks.
 pub fn landlock_abi() -> io::Result<u32> {
     const VERSION: u32 = 1;

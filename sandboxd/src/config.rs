@@ -12,11 +12,17 @@ use sandboxd_protocol::values::Size;
 use sandboxd_protocol::{Error, Result, places};
 use serde::Deserialize;
 
+use crate::supervisor::END_OF_RANGE_IDS;
+
 const SYSTEM_CONFIG: &str = "/etc/sandboxd/config.toml";
 
 /// In a range that neither Debian nor systemd hands out.
 const RESERVED_ID: u32 = 65530;
 const NOBODY: u32 = 65534;
+
+/// Above what SSSD, systemd and `/etc/subuid` hand out by default. There is room for the ranges of 2,245 users.
+const FIRST_RANGE_ID: u32 = 2_000_224_256;
+
 const SANDBOXES_PER_USER: usize = 2048;
 
 /// A ready sandbox takes under a MiB. Most people use fewer workspaces and profiles than this within that time.
@@ -68,6 +74,7 @@ struct File {
     socket_group: Option<String>,
     state_dir: Option<PathBuf>,
     reserved_id: Option<u32>,
+    first_range_id: Option<u32>,
     allow_other_pid_namespaces: bool,
     ready_sandboxes: Option<usize>,
     ready_for: Option<String>,
@@ -83,6 +90,7 @@ struct Allowance {
     cpus: Option<f64>,
     pids: Option<u32>,
     nested: Option<bool>,
+    root: Option<bool>,
 }
 
 pub struct Config {
@@ -91,6 +99,7 @@ pub struct Config {
     pub socket_group: Option<u32>,
     pub state_dir: PathBuf,
     pub reserved_id: u32,
+    pub first_range_id: u32,
     pub allow_other_pid_namespaces: bool,
     pub exit_when_idle: bool,
     pub exit_with_stdin: bool,
@@ -121,6 +130,7 @@ impl Config {
             socket_group: options.socket_group.or(file.socket_group).map(|name| group_id(&name)).transpose()?,
             state_dir: absolute(options.state_dir.or(file.state_dir).unwrap_or(state_dir))?,
             reserved_id: reserved_id(file.reserved_id.unwrap_or(RESERVED_ID))?,
+            first_range_id: first_range_id(file.first_range_id.unwrap_or(FIRST_RANGE_ID), file.reserved_id)?,
             allow_other_pid_namespaces: file.allow_other_pid_namespaces,
             exit_when_idle: options.exit_when_idle.is_some(),
             exit_with_stdin: options.exit_with_stdin,
@@ -143,6 +153,11 @@ impl Config {
     /// Whether a user's sandboxes may be `nested`.
     pub fn may_nest(&self, uid: u32) -> bool {
         self.users.get(&uid).and_then(|own| own.nested).or(self.everyone.nested).unwrap_or(true)
+    }
+
+    /// Whether a user may have images, and sandboxes with `root`.
+    pub fn may_be_root_inside(&self, uid: u32) -> bool {
+        self.users.get(&uid).and_then(|own| own.root).or(self.everyone.root).unwrap_or(true)
     }
 }
 
@@ -174,6 +189,15 @@ fn reserved_id(id: u32) -> Result<u32> {
         None => return Ok(id),
     };
     Err(Error::invalid(format!("the id {id} {problem}; set `reserved_id` in the configuration to an unused one")))
+}
+
+fn first_range_id(id: u32, reserved: Option<u32>) -> Result<u32> {
+    let least = reserved.unwrap_or(0).max(NOBODY + 1).saturating_add(1);
+    Some(id).filter(|id| (least..END_OF_RANGE_IDS).contains(id)).ok_or_else(|| {
+        Error::invalid(format!(
+            "`first_range_id` of {id} is not from {least} to {END_OF_RANGE_IDS}; it is above `reserved_id` and all users' ids"
+        ))
+    })
 }
 
 fn user_id(name: &str) -> Result<u32> {

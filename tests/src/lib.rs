@@ -82,6 +82,14 @@ impl World {
         Self::with(mode, |_, _| {})
     }
 
+    /// As [`Self::new`], but a rootless daemon has a range of ids too, as a privileged one always has.
+    pub fn with_range(mode: Mode) -> Self {
+        if mode == Mode::Rootless {
+            give_user_a_range();
+        }
+        Self::new(mode)
+    }
+
     /// `adjust` gets the daemon's command and [`Self::top`].
     pub fn with(mode: Mode, adjust: impl FnOnce(&mut Command, &Path)) -> Self {
         assert!(rustix::process::geteuid().is_root(), "these tests need root; run `cargo xtask test`");
@@ -263,6 +271,25 @@ pub fn ahead_of_timer<T>(attempt: impl FnMut(f64) -> Option<T>) -> T {
 pub fn unshare_mounts() {
     nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).unwrap();
     rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
+}
+
+/// The first uid and gid that [`give_user_a_range`] gives.
+pub const RANGE: u32 = 700_000_000;
+
+/// Gives this thread and its children account files of their own, in which [`USER`] has a name and a range of ids. A
+/// rootless daemon that starts afterwards has that range.
+pub fn give_user_a_range() {
+    unshare_mounts();
+    let (dir, range) = (tempfile::tempdir().unwrap(), format!("{USER}:{RANGE}:65536\n"));
+    let accounts =
+        fs::read_to_string("/etc/passwd").unwrap() + &format!("tester:x:{USER}:{USER}::/nonexistent:/bin/sh\n");
+    // The files keep their names on this tmpfs, since nothing can be mounted on a mount of a removed file.
+    rustix::mount::mount("tmpfs", dir.path(), "tmpfs", MountFlags::empty(), None).unwrap();
+    for (name, content) in [("passwd", &accounts), ("subuid", &range), ("subgid", &range)] {
+        fs::write(dir.path().join(name), content).unwrap();
+        rustix::mount::mount_bind(dir.path().join(name), Path::new("/etc").join(name)).unwrap();
+    }
+    rustix::mount::unmount(dir.path(), UnmountFlags::DETACH).unwrap();
 }
 
 /// Runs a test in a world where `dir`, from [`World::top`], is a disk with room for 256 KiB.

@@ -13,12 +13,16 @@ pub const BUILD: &[&str] = &["gcc", "libc6-dev", "libseccomp-dev", "pkg-config"]
 
 /// The real programs that the tests run, in sandboxes and beside them.
 pub const TEST: &[&str] = &[
+    "apache2-utils",
     "bsdutils",
     "bubblewrap",
+    "busybox-static",
     "chromium",
     "curl",
     "dash",
     "default-jdk-headless",
+    "docker-registry",
+    "e2fsprogs",
     "gdb",
     "git",
     "golang-go",
@@ -27,6 +31,7 @@ pub const TEST: &[&str] = &[
     "iproute2",
     "less",
     "make",
+    "mmdebstrap",
     "mount",
     "nodejs",
     "npm",
@@ -42,12 +47,16 @@ pub const TEST: &[&str] = &[
     "python3-requests",
     "python3-venv",
     "rsync",
+    "skopeo",
     "sqlite3",
     "strace",
     "tmux",
+    "uidmap",
+    "umoci",
     "util-linux",
     "valgrind",
     "vim",
+    "zstd",
 ];
 
 /// The peers, and what the benchmarks run.

@@ -70,6 +70,8 @@ enum Command {
     Allow(allow::Allow),
     /// List sandboxes
     Ls(sandboxes::Ls),
+    /// End a sandbox's processes and keep its files; the next command starts it
+    Stop(sandboxes::Stop),
     /// End sandboxes and all that runs in them
     Rm(sandboxes::Rm),
     /// List commands
@@ -159,6 +161,7 @@ fn run() -> u8 {
         Command::Exec(command) => command.run(context),
         Command::Allow(command) => command.run(context),
         Command::Ls(command) => command.run(context),
+        Command::Stop(command) => command.run(context),
         Command::Rm(command) => command.run(context),
         Command::Ps(command) => command.run(context),
         Command::Logs(command) => command.run(context),

@@ -10,7 +10,6 @@ use anyhow::{Result, anyhow, ensure};
 use sandboxd_client::Client;
 use sandboxd_protocol::connection::Attach;
 use sandboxd_protocol::processes::RunCommand;
-use sandboxd_protocol::sandboxes::UseSandbox;
 use sandboxd_protocol::terminals::OpenShell;
 use sandboxd_protocol::{Encoding, Seconds};
 
@@ -79,9 +78,9 @@ impl Run {
         // This machine's daemon takes the connection in meanwhile. A wrong flag must not cost a login to another.
         let client = remote().is_none().then(|| context.daemon.connect());
         let spec = self.spec.to_spec()?;
-        let cwd = self.spec.place.directory(spec.workspace.as_deref())?;
-        let request = RunCommand { cwd, sandbox: Some(spec), ..RunCommand::default() };
-        self.command.run(context, client.unwrap_or_else(|| context.daemon.connect())?, request, None)
+        let ((caller_dir, cwd), as_user) = (self.spec.place.directories()?, self.spec.place.as_user);
+        let request = RunCommand { cwd, caller_dir, as_user, sandbox: Some(spec), ..RunCommand::default() };
+        self.command.run(context, client.unwrap_or_else(|| context.daemon.connect())?, request)
     }
 }
 
@@ -92,19 +91,10 @@ impl Exec {
     }
 
     pub fn run(self, context: &Context) -> Result<u8> {
-        let mut client = context.daemon.connect()?;
-        let is_attached = !self.command.detach && !self.command.wants_terminal(context);
-        let here = (is_attached && !self.place.has_directory() && remote().is_none()).then(std::env::current_dir);
-        // With that, the daemon chooses the directory, which saves asking it for the workspace.
-        let caller_dir = here.and_then(|here| here.ok()?.into_os_string().into_string().ok());
-        let (sandbox_id, cwd) = if caller_dir.is_some() {
-            (self.sandbox, None)
-        } else {
-            let sandbox = client.call(&UseSandbox { sandbox_id: self.sandbox, restrict: false })?;
-            (sandbox.sandbox_id, self.place.directory(Some(&sandbox.workspace))?)
-        };
-        let (env, sandbox_id) = (Some(self.place.variables()), Some(sandbox_id));
-        self.command.run(context, client, RunCommand { cwd, env, sandbox_id, ..RunCommand::default() }, caller_dir)
+        let ((caller_dir, cwd), env) = (self.place.directories()?, Some(self.place.variables()));
+        let (as_user, sandbox_id) = (self.place.as_user, Some(self.sandbox));
+        let request = RunCommand { cwd, caller_dir, as_user, env, sandbox_id, ..RunCommand::default() };
+        self.command.run(context, context.daemon.connect()?, request)
     }
 }
 
@@ -119,8 +109,7 @@ impl CommandArgs {
             || (is_text && !self.no_tty && !self.detach && !context.json && terminal::is_expected())
     }
 
-    /// `caller_dir` is for a command on pipes that is waited for.
-    fn run(self, context: &Context, client: Client, mut request: RunCommand, caller_dir: Option<String>) -> Result<u8> {
+    fn run(self, context: &Context, client: Client, mut request: RunCommand) -> Result<u8> {
         let (is_asked, wants_terminal) = (self.asks_for_terminal(), self.wants_terminal(context));
         let env = request.sandbox.as_mut().map(|spec| &mut spec.env.set).or(request.env.as_mut());
         env.into_iter().for_each(|env| make::pass_flags(env, &self.words));
@@ -145,11 +134,22 @@ impl CommandArgs {
             Inherited::for_command(&self.words, &self.fd)?
         };
         if wants_terminal {
-            let RunCommand { command, args, cwd, env, agent, sandbox, sandbox_id, .. } = request;
+            let RunCommand { command, args, cwd, caller_dir, as_user, env, agent, sandbox, sandbox_id, .. } = request;
             // A terminal's own defaults would win over the sandbox's variables.
             let env = env.or_else(|| Some(sandbox.as_ref()?.env.set.clone())).unwrap_or_default();
             let (shell, args) = (Some(command), args.unwrap_or_default());
-            let request = OpenShell { shell, args, cwd, env, agent, sandbox, ..OpenShell::default() };
+            let request = OpenShell {
+                shell,
+                args,
+                cwd,
+                caller_dir,
+                as_user,
+                env,
+                agent,
+                sandbox,
+                sandbox_id: sandbox_id.clone(),
+                ..OpenShell::default()
+            };
             let opened = if self.detach {
                 self.terminal.open_detached(context, client, request, limit)
             } else {
@@ -167,7 +167,6 @@ impl CommandArgs {
                 context,
                 client,
                 RunCommand { timeout_secs: limit, resources: resources::own(), ..request },
-                caller_dir,
                 inherited,
             )
         }
@@ -185,13 +184,7 @@ fn detach(context: &Context, mut client: Client, request: &RunCommand) -> Result
     Ok(output::exit_code(&ran.outcome))
 }
 
-fn foreground(
-    context: &Context,
-    mut client: Client,
-    request: RunCommand,
-    caller_dir: Option<String>,
-    mut inherited: Inherited,
-) -> Result<u8> {
+fn foreground(context: &Context, mut client: Client, request: RunCommand, mut inherited: Inherited) -> Result<u8> {
     // Through one pipe, the two streams keep the order in which they were written.
     let file = |fd| rustix::fs::fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
     let merge_stderr = Some(!context.json && file(io::stdout().as_fd()) == file(io::stderr().as_fd()));
@@ -201,7 +194,6 @@ fn foreground(
         run: Some(Box::new(RunCommand { merge_stderr, ..request })),
         job_control,
         descriptors,
-        caller_dir,
         ..Attach::default()
     };
     let set_id =

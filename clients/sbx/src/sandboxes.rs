@@ -1,11 +1,11 @@
-//! `sbx create`, `ls` and `rm`, and the lookup of a sandbox's id by its name.
+//! `sbx create`, `ls`, `stop` and `rm`, and the lookup of a sandbox's id by its name.
 
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use sandboxd_client::Client;
-use sandboxd_protocol::Seconds;
-use sandboxd_protocol::sandboxes::{CreateSandbox, DestroySandbox, ListSandboxes};
+use sandboxd_protocol::sandboxes::{CreateSandbox, DestroySandbox, Destroyed, ListSandboxes, StopSandbox};
+use sandboxd_protocol::{Method, Seconds};
 
 use crate::context::Context;
 use crate::output;
@@ -31,6 +31,13 @@ pub struct Ls {
 }
 
 #[derive(clap::Args)]
+pub struct Stop {
+    /// Ids or names
+    #[arg(required = true, value_name = "SANDBOX")]
+    sandboxes: Vec<String>,
+}
+
+#[derive(clap::Args)]
 pub struct Rm {
     /// Ids or names
     #[arg(required = true, value_name = "SANDBOX")]
@@ -43,6 +50,7 @@ pub struct Rm {
 impl Create {
     pub fn run(self, context: &Context) -> Result<u8> {
         ensure!(!self.spec.place.has_directory(), "`-w` is for a command; give it to `sbx exec`");
+        ensure!(self.spec.place.as_user.is_none(), "`--as` is for a command; give it to `sbx exec`");
         let (name, idle_timeout_secs) = (self.name, self.idle_timeout.map(Seconds));
         let request = CreateSandbox { name, idle_timeout_secs, ..CreateSandbox::from_spec(self.spec.to_spec()?) };
         let created = context.daemon.connect()?.call(&request)?;
@@ -75,21 +83,31 @@ impl Ls {
     }
 }
 
+impl Stop {
+    pub fn run(self, context: &Context) -> Result<u8> {
+        call_each(context, self.sandboxes.into_iter().map(|sandbox_id| StopSandbox { sandbox_id }))
+    }
+}
+
 impl Rm {
     pub fn run(self, context: &Context) -> Result<u8> {
-        let mut client = context.daemon.connect()?;
-        let mut code = 0;
-        for sandbox_id in self.sandboxes {
-            match client.call(&DestroySandbox { sandbox_id, discard: self.discard }) {
-                Ok(destroyed) if context.json => output::json(&destroyed)?,
-                Ok(destroyed) => {
-                    destroyed.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")))
-                }
-                Err(error) => code = output::fail(&error.into()),
-            }
-        }
-        Ok(code)
+        let discard = self.discard;
+        call_each(context, self.sandboxes.into_iter().map(|sandbox_id| DestroySandbox { sandbox_id, discard }))
     }
+}
+
+/// A failure is reported, and does not stop the rest.
+fn call_each(context: &Context, requests: impl Iterator<Item = impl Method<Output = Destroyed>>) -> Result<u8> {
+    let mut client = context.daemon.connect()?;
+    let mut code = 0;
+    for request in requests {
+        match client.call(&request) {
+            Ok(ended) if context.json => output::json(&ended)?,
+            Ok(ended) => ended.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}"))),
+            Err(error) => code = output::fail(&error.into()),
+        }
+    }
+    Ok(code)
 }
 
 /// The id of a sandbox that may be given by name. Anything else may be the id of one that has ended.

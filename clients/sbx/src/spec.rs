@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use sandboxd_protocol::approval;
 use sandboxd_protocol::project::PROFILE_VARIABLE;
-use sandboxd_protocol::spec::{Env, Filesystem, Limits, Network, NetworkMode, Spec, System};
+use sandboxd_protocol::spec::{Env, Filesystem, Limits, Mount, Network, NetworkMode, Spec, System, WorkspaceAccess};
 use sandboxd_protocol::values::Size;
 
 use crate::daemon::bridge::Caller;
@@ -24,6 +24,21 @@ pub struct SpecArgs {
     /// The writable directory [default: the git work tree around here, else the current directory]
     #[arg(long, value_name = "DIR")]
     pub workspace: Option<PathBuf>,
+    /// Show the workspace at this path [default: at its own]
+    #[arg(long, value_name = "PATH")]
+    workspace_at: Option<String>,
+    /// Give it an empty workspace of its own, and none of the host's
+    #[arg(long, conflicts_with_all = ["workspace", "cow"])]
+    no_workspace: bool,
+    /// Use a private copy of this image as the root filesystem, and pull it if it is missing
+    #[arg(long, value_name = "NAME")]
+    image: Option<String>,
+    /// Be root inside, on a private copy of the system
+    #[arg(long)]
+    root: bool,
+    /// Show a path at another one, writable unless `:ro` follows
+    #[arg(long, value_name = "SRC:DST[:ro]", value_parser = mount)]
+    mount: Vec<Mount>,
     /// Show a path read-only
     #[arg(long, value_name = "PATH")]
     ro: Vec<PathBuf>,
@@ -51,6 +66,9 @@ pub struct SpecArgs {
     /// Room in /tmp and the home directory [default: half of the memory limit]
     #[arg(long, value_name = "SIZE")]
     tmp_size: Option<Size>,
+    /// Limit what it stores on disk, such as 10G
+    #[arg(long, value_name = "SIZE")]
+    disk: Option<Size>,
     /// For root: run as this user
     #[arg(long, value_name = "UID")]
     user: Option<String>,
@@ -100,6 +118,9 @@ pub struct PlaceArgs {
     /// Set a variable, or pass on your own
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<String>,
+    /// Run as this user of an image, or of a sandbox with --root
+    #[arg(long = "as", value_name = "USER[:GROUP]")]
+    pub as_user: Option<String>,
 }
 
 impl SpecArgs {
@@ -108,7 +129,8 @@ impl SpecArgs {
         let paths = |paths: &[PathBuf]| paths.iter().map(|path| absolute(path)).collect::<Result<Vec<_>>>();
         let profile = self.profile.as_deref().map(|name| profile("--profile", name)).transpose()?;
         let user = self.user.as_deref().map(user_id).transpose()?;
-        let workspace = workspace(self.workspace.as_deref())?;
+        let workspace = if self.no_workspace { None } else { workspace(self.workspace.as_deref())? };
+        let mounts = self.mount.iter().map(|it| Ok(Mount { from: absolute(Path::new(&it.from))?, ..it.clone() }));
         let is_missing = |path: &&PathBuf| {
             path.is_relative() && !path.starts_with("~") && remote().is_none() && path.symlink_metadata().is_err()
         };
@@ -131,6 +153,8 @@ impl SpecArgs {
                 read: paths(&self.ro)?,
                 write: paths(&self.rw)?,
                 hide: paths(&self.hide)?,
+                mounts: mounts.collect::<Result<_>>()?,
+                workspace_at: self.workspace_at.clone(),
                 devices: paths(&self.device)?,
                 named_home: self.home.clone(),
                 copy_on_write: self.cow.then_some(true),
@@ -149,10 +173,21 @@ impl SpecArgs {
             },
             secret_values: secrets::own_values(&secrets),
             secrets,
-            system: System { nested: self.nested.then_some(true) },
+            system: System {
+                image: self.image.clone(),
+                root: self.root.then_some(true),
+                nested: self.nested.then_some(true),
+            },
             approval: approval::Approval { mode: self.approval, ..Default::default() },
             env: Env { set: self.place.variables(), ..Env::default() },
-            limits: Limits { memory: self.memory, cpus: self.cpus, pids: self.pids, tmp: self.tmp_size, caches: None },
+            limits: Limits {
+                memory: self.memory,
+                cpus: self.cpus,
+                pids: self.pids,
+                tmp: self.tmp_size,
+                caches: None,
+                disk: self.disk,
+            },
             ..Spec::default()
         })
     }
@@ -176,7 +211,16 @@ impl PlaceArgs {
         variables
     }
 
-    /// Where a command starts. A relative `-w` is from where it would have started.
+    /// The `caller_dir` and the `cwd` of a request, from which the daemon chooses where a command starts.
+    pub fn directories(&self) -> Result<(Option<String>, Option<String>)> {
+        let here = std::env::current_dir().ok().filter(|_| remote().is_none());
+        Ok((
+            here.and_then(|here| here.into_os_string().into_string().ok()),
+            self.cwd.as_deref().map(unicode).transpose()?,
+        ))
+    }
+
+    /// Where a command starts if the workspace is shown at its own path. A relative `-w` is from where it would have started.
     pub fn directory(&self, workspace: Option<&str>) -> Result<Option<String>> {
         let local = workspace.filter(|_| remote().is_none());
         let workspace = local.and_then(|workspace| Path::new(workspace).canonicalize().ok());
@@ -279,6 +323,20 @@ pub fn word<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, String> {
 pub fn pin(text: &str) -> Result<(String, String), String> {
     let (name, address) = text.split_once([':', '=']).ok_or("write it like db.test:127.0.0.1")?;
     Ok((name.to_owned(), address.to_owned()))
+}
+
+fn mount(text: &str) -> Result<Mount, String> {
+    let (paths, access) = match text.rsplit_once(':') {
+        Some((paths, "ro")) => (paths, Some(WorkspaceAccess::Read)),
+        Some((paths, "rw")) => (paths, None),
+        _ => (text, None),
+    };
+    match paths.rsplit_once(':') {
+        Some((from, to)) if !from.is_empty() && to.starts_with('/') => {
+            Ok(Mount { from: from.into(), to: to.into(), access })
+        }
+        _ => Err("write it like ./data:/data or ./data:/data:ro, with an absolute path after the colon".to_owned()),
+    }
 }
 
 fn user_id(text: &str) -> Result<u32> {

@@ -147,6 +147,7 @@ impl Policy {
             landlock: profile.get(|file| file.layers.landlock).unwrap_or(Need::Required),
             umask,
             nested: profile.get(|file| file.system.nested) == Some(true),
+            system: None,
         };
         plan.check(&context.caller, sources.len() + usize::from(plan.has_copy()) + usize::from(named_home.is_some()))?;
         let can_be_reused = !plan.has_copy() && named_home.is_none();

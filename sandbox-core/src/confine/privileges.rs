@@ -42,25 +42,47 @@ pub fn raise_only(wanted: CapabilitySet) -> Result<()> {
     rustix::thread::set_capabilities(None, sets).step("set capabilities")
 }
 
+/// Runs `body` with these effective too, as far as they are permitted.
+pub fn with_raised<T>(more: CapabilitySet, body: impl FnOnce() -> std::io::Result<T>) -> std::io::Result<T> {
+    let before = rustix::thread::capabilities(None)?;
+    let effective = before.effective | (more & before.permitted);
+    rustix::thread::set_capabilities(None, CapabilitySets { effective, ..before })?;
+    let result = body();
+    rustix::thread::set_capabilities(None, before)?;
+    result
+}
+
 /// Empties the bounding set, so that no program can bring a capability back. It needs `CAP_SETPCAP`.
 pub fn empty_bounding_set() -> Result<()> {
+    limit_bounding_set(CapabilitySet::empty())
+}
+
+/// As [`empty_bounding_set`], but for `keep`.
+pub fn limit_bounding_set(keep: CapabilitySet) -> Result<()> {
     // By number, up to the first that the kernel does not know, so that none newer than this code is missed.
-    for capability in (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
+    for capability in
+        (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit)).filter(|it| !keep.contains(*it))
+    {
         match rustix::thread::remove_capability_from_bounding_set(capability) {
             Err(rustix::io::Errno::INVAL) => break,
             other => other.step("empty the capability bounding set")?,
         }
     }
-    verify(CapSet::Bounding, CapabilitySet::empty())
+    verify(CapSet::Bounding, keep)
 }
 
 /// Gives up every capability outside `keep`, for good, and sets `no_new_privs`.
 pub fn drop_capabilities(keep: CapabilitySet) -> Result<()> {
+    rustix::thread::set_no_new_privs(true).step("set no_new_privs")?;
+    keep_only(keep)
+}
+
+/// Gives up every capability outside `keep`. A set-uid program can bring back those of the bounding set.
+pub fn keep_only(keep: CapabilitySet) -> Result<()> {
     let keep = keep & rustix::thread::capabilities(None).step("read capabilities")?.permitted;
     // An empty inheritable set empties the ambient one.
     let sets = CapabilitySets { effective: keep, permitted: keep, inheritable: CapabilitySet::empty() };
     rustix::thread::set_capabilities(None, sets).step("drop capabilities")?;
-    rustix::thread::set_no_new_privs(true).step("set no_new_privs")?;
     verify(CapSet::Permitted, keep)?;
     verify(CapSet::Effective, keep)?;
     verify(CapSet::Inheritable, CapabilitySet::empty())

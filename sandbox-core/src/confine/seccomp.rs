@@ -19,6 +19,10 @@ pub enum Filter {
     Terminal,
     /// For the proxy helper: `seccomp-proxy.toml`.
     Proxy,
+    /// For the store helper: `seccomp-store.toml`.
+    Store,
+    /// Added for a system that has no user but its root: `seccomp-one-id.toml`.
+    OneId,
 }
 
 impl Filter {
@@ -32,6 +36,8 @@ impl Filter {
             Self::Reader => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-reader.bpf")),
             Self::Terminal => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-terminal.bpf")),
             Self::Proxy => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-proxy.bpf")),
+            Self::Store => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-store.bpf")),
+            Self::OneId => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-one-id.bpf")),
         }
     }
 }

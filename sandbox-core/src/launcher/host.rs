@@ -15,6 +15,8 @@ pub struct Host {
     pub privilege: Privilege,
     /// The uid and gid of root's commands.
     pub reserved_id: u32,
+    /// For a rootless daemon, [`crate::system::InsideIds::range`].
+    pub own_range: Option<(u32, u32)>,
     /// Maps root's files to the reserved id. Other owners' maps are made when needed.
     pub root_map: Option<IdMap>,
     /// The mount namespace that each launcher copies, from [`super::mount_template::make`].

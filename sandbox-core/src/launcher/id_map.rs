@@ -1,15 +1,17 @@
-//! User namespaces that serve only as ID maps for mounts.
+//! User namespaces, which serve as ID maps for mounts and as the homes of sandboxes' own systems.
 
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 
 use nix::sched::CloneFlags;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
-use rustix::process::WaitOptions;
+use rustix::process::{DumpableBehavior, WaitOptions};
 
 use crate::plan::Caller;
 use crate::sys::{self, SingleThreaded};
+use crate::system::InsideIds;
 
 /// A uid and a gid.
 type Ids = (u32, u32);
@@ -33,6 +35,12 @@ impl IdMap {
         Ok(Self { namespace, mapping: (owner, user) })
     }
 
+    /// The namespace of a system's users. As a map, it shows each file as that of the user with its owner's number.
+    pub fn inside(alone: SingleThreaded, proc: BorrowedFd<'_>, ids: &InsideIds) -> io::Result<Self> {
+        let [uids, gids] = ids.maps();
+        Ok(Self { namespace: make_namespace(alone, proc, vec![uids], vec![gids])?, mapping: ((0, 0), ids.root) })
+    }
+
     /// Leaves the caller's own ids as they are, and maps no other.
     pub fn only(alone: SingleThreaded, proc: BorrowedFd<'_>, caller: &Caller) -> io::Result<Self> {
         let line = |id: &u32| format!("{id} {id} 1\n");
@@ -50,10 +58,18 @@ fn make_namespace(
     uid_maps: Vec<String>,
     gid_maps: Vec<String>,
 ) -> io::Result<OwnedFd> {
-    // Only a process can make a namespace. This one lives until its pipe closes.
-    let (reader, writer) = io::pipe()?;
-    let child = sys::Child { namespaces: CloneFlags::CLONE_NEWUSER, cgroup: None, keep: &[reader.as_fd()] };
-    let pid = sys::fork(alone, &child, || (&reader).read(&mut [0]).map_or(1, |_| 0))?;
+    // Only a process can make a namespace. This one lives until its socket closes.
+    let ((near, far), is_root) = (UnixStream::pair()?, rustix::process::geteuid().is_root());
+    let child = sys::Child { namespaces: CloneFlags::CLONE_NEWUSER, cgroup: None, keep: &[far.as_fd()] };
+    let hold = || {
+        // Its files in `/proc` would be the host's root's. It has no right that the user of a rootless daemon lacks.
+        (!is_root).then(|| rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)).transpose()?;
+        (&far).write_all(&[0]).and_then(|()| (&far).read(&mut [0]))
+    };
+    let pid = sys::fork(alone, &child, || hold().map_or(1, |_| 0))?;
+    drop(far);
+    // If it has died, the steps below fail.
+    let _ = (&near).read(&mut [0]);
     let open = |name: &str, access: OFlags| {
         rustix::fs::openat(proc, format!("{}/{name}", pid.as_raw_nonzero()), access | OFlags::CLOEXEC, Mode::empty())
     };
@@ -66,7 +82,7 @@ fn make_namespace(
         result
     };
     let namespace = write("uid_map", uid_maps).and(write("gid_map", gid_maps)).and(open("ns/user", OFlags::RDONLY));
-    drop(writer);
+    drop(near);
     rustix::process::waitpid(Some(pid), WaitOptions::empty())?;
     Ok(namespace?)
 }

@@ -6,8 +6,10 @@
 mod detached;
 mod devices;
 pub mod diagnose;
+mod disk;
 pub mod executable;
 mod host;
+mod host_copy;
 mod id_map;
 pub(crate) mod mount_api;
 mod mount_points;
@@ -16,6 +18,7 @@ mod mounts;
 mod nesting;
 mod network;
 mod overlay;
+mod own_system;
 mod remount;
 mod rootfs;
 mod subtrees;
@@ -43,6 +46,7 @@ use crate::confine::{detach, landlock, privileges, seccomp};
 use crate::oom_score::OomScore;
 use crate::plan::{Answer, Caller, Failure, Handle, Launched, NetworkKind, Plan, Privilege};
 use crate::sys::{self, SingleThreaded};
+use crate::system::{INIT_CAPABILITIES, InsideIds, ROOT_CAPABILITIES};
 
 /// One launcher's orders from the supervisor.
 pub struct Launcher<'a> {
@@ -53,6 +57,10 @@ pub struct Launcher<'a> {
     pub ceilings: &'a Ceilings,
     /// Whether the configuration lets this caller have [`Plan::nested`].
     pub may_nest: bool,
+    /// Those of the caller's own systems, or why it can have none.
+    pub ids: &'a Result<InsideIds>,
+    /// The device of the daemon's state directory.
+    pub state_device: u64,
     pub network: NetworkKind,
     pub cgroup: &'a Cgroup,
     /// What the launcher runs once it is confined.
@@ -141,7 +149,7 @@ impl Launcher<'_> {
         &self,
         rootfs: Rootfs,
         plan: &Plan,
-        sources: Vec<OwnedFd>,
+        mut sources: Vec<OwnedFd>,
         handles: Vec<Handle>,
         network_sockets: &mut Vec<OwnedFd>,
     ) -> Result<Launched, Failure> {
@@ -158,6 +166,11 @@ impl Launcher<'_> {
             .map_err(|cause| diagnose::namespaces("make a cgroup namespace", cause.into()))?;
         let tmp = rootfs.size_scratch(plan.limits.tmp, limits.memory)?;
         let (host, identity, own_map) = (self.host, plan.identity, self.own_map);
+        let system = plan.system.as_ref().map(|system| {
+            let (ids, fds) = (&self.ids.clone()?, sources.split_off(sources.len() - system.descriptors()));
+            own_system::Builder { host, rootfs: &rootfs, ids, state_device: self.state_device }.build(system, fds)
+        });
+        let system = system.transpose()?;
         let trees = MountCloner { host, rootfs: &rootfs, identity, user: &user, own_map, made: Vec::new() }
             .copy(plan, sources)?;
         rootfs.hand_to(&user)?;
@@ -174,13 +187,24 @@ impl Launcher<'_> {
             privileges::become_user(&user)?;
         }
         privileges::raise_only(CapabilitySet::SYS_ADMIN)?;
+        let rootfs = match &system {
+            Some(system) => system.root.try_clone().and_then(|root| rootfs.move_into(root)).step("enter the system")?,
+            None => rootfs,
+        };
         let rules = mounts::attach(rootfs, plan, trees, self.host.privilege)?;
         if plan.nested {
             nesting::enter_copy_of_root()?;
         }
-        rustix::process::chdir(plan.workspace.as_path()).step_with(|| format!("enter {}", plan.workspace))?;
+        // Landlock and seccomp need `no_new_privs`, or else the `SYS_ADMIN` that init keeps in a system's user namespace.
+        if let Some(system) = system {
+            system.enter(plan.workspace.as_path())?;
+            privileges::limit_bounding_set(ROOT_CAPABILITIES)?;
+            privileges::keep_only(INIT_CAPABILITIES)?;
+        } else {
+            rustix::process::chdir(plan.workspace.as_path()).step_with(|| format!("enter {}", plan.workspace))?;
+            privileges::drop_capabilities(CapabilitySet::empty())?;
+        }
         rustix::process::umask(Mode::from(plan.umask & 0o777));
-        privileges::drop_capabilities(CapabilitySet::empty())?; // Sets no_new_privs, which the next two need.
         match abi {
             Some(abi) if plan.nested => landlock::restrict_scopes(abi)?,
             Some(abi) => landlock::restrict(abi, rules)?,
@@ -188,11 +212,16 @@ impl Launcher<'_> {
         }
         // Last, so that it need not allow the above.
         seccomp::load(if plan.nested { seccomp::Filter::Nested } else { seccomp::Filter::Sandbox })?;
+        if plan.system.is_some() && self.ids.as_ref().is_ok_and(|ids| ids.range.is_none()) {
+            seccomp::load(seccomp::Filter::OneId)?;
+        }
         privileges::die_with(self.host.supervisor.as_fd())?;
         // Only now: Landlock can refuse a connection to a socket that was made outside its domain.
-        network_sockets.extend(plan.ssh_agent.then(network::listen_as_ssh_agent).transpose()?);
+        let mode = if plan.system.is_some() { 0o666 } else { 0o600 };
+        network_sockets.extend(plan.ssh_agent.then(|| network::listen_as_ssh_agent(mode)).transpose()?);
 
-        Ok(Launched { uid: user.uid, landlock: abi, limits, tmp, handles })
+        let no_new_privs = rustix::thread::no_new_privs().step("read no_new_privs")?;
+        Ok(Launched { uid: user.uid, landlock: abi, limits, tmp, no_new_privs, handles })
     }
 
     fn check_nesting(&self) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Short forms of the mount and file calls that a sandbox's tree is built with.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -16,7 +17,9 @@ pub const READ_ONLY: MountAttrFlags = INERT.union(MountAttrFlags::MOUNT_ATTR_RDO
 /// A new filesystem, attached nowhere yet. An option with an empty value is a flag.
 pub fn new_mount(kind: &str, options: &[(&str, &str)], attributes: MountAttrFlags) -> io::Result<OwnedFd> {
     let settings = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-    rustix::mount::fsconfig_set_string(&settings, "source", kind)?;
+    if options.iter().all(|(key, _)| *key != "source") {
+        rustix::mount::fsconfig_set_string(&settings, "source", kind)?;
+    }
     for &(key, value) in options {
         match value {
             "" => rustix::mount::fsconfig_set_flag(&settings, key)?,
@@ -86,6 +89,22 @@ pub fn make_dirs(dir: BorrowedFd<'_>, path: &str) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// Makes the directories of an absolute path beneath `top`, through no link, and returns the last.
+pub fn make_path(top: BorrowedFd<'_>, path: &Path) -> io::Result<OwnedFd> {
+    path.iter().skip(1).try_fold(top.try_clone_to_owned()?, |dir, name| {
+        match rustix::fs::mkdirat(&dir, name, Mode::from(0o755)) {
+            Ok(()) | Err(rustix::io::Errno::EXIST) => open_path(dir.as_fd(), name),
+            Err(cause) => Err(cause.into()),
+        }
+    })
+}
+
+/// As [`make_path`] for all but the last name, which it returns too.
+pub fn make_parents<'p>(top: BorrowedFd<'_>, path: &'p Path) -> io::Result<(OwnedFd, &'p OsStr)> {
+    let (parent, name) = path.parent().zip(path.file_name()).ok_or(rustix::io::Errno::INVAL)?;
+    Ok((make_path(top, parent)?, name))
 }
 
 /// Attaches `mount` on a directory that is made for it.

@@ -3,6 +3,8 @@
 //! It makes things only in the sandbox's own directories. Some of those last, so a command may have put something else
 //! at the path. That is renamed, so that it neither stops the sandbox nor is lost. A directory on the way that a command
 //! has closed to its owner is opened again.
+//!
+//! Nothing is renamed in a [system](crate::system), where a link such as `/lib` is needed as it is.
 
 use std::ffi::OsStr;
 use std::io;
@@ -12,8 +14,10 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, Mode, RenameFlags};
 use rustix::io::Errno;
+use rustix::thread::CapabilitySet;
 
 use super::mount_api::{self, is_dir};
+use crate::confine::privileges;
 use crate::limits;
 use crate::sys::fd_path;
 
@@ -21,6 +25,8 @@ pub struct MountPoints<'a> {
     root: BorrowedFd<'a>,
     /// The ids of the mounts in which things may be made.
     own: Vec<u64>,
+    /// The id of the root's mount, if that is a system.
+    system: Option<u64>,
     /// The path and mount id of the named home, in which another sandbox can rename a mount point at any moment.
     named_home: Option<(&'a Path, u64)>,
     /// The outermost mounts in it. A path in one is opened from here, so that what hides or protects cannot miss it.
@@ -29,7 +35,23 @@ pub struct MountPoints<'a> {
 
 impl<'a> MountPoints<'a> {
     pub fn new(root: BorrowedFd<'a>) -> io::Result<Self> {
-        Ok(Self { root, own: vec![mount_api::mount_id(root)?], named_home: None, tops: Vec::new() })
+        Ok(Self { root, own: vec![mount_api::mount_id(root)?], system: None, named_home: None, tops: Vec::new() })
+    }
+
+    pub fn in_system(root: BorrowedFd<'a>) -> io::Result<Self> {
+        Ok(Self { system: Some(mount_api::mount_id(root)?), ..Self::new(root)? })
+    }
+
+    fn is_in_system(&self, file: BorrowedFd<'_>) -> io::Result<bool> {
+        Ok(self.system.is_some() && self.system == Some(mount_api::mount_id(file)?))
+    }
+
+    /// Runs `body`, which looks up or makes one name in `dir`, as the sandbox's user could.
+    ///
+    /// The root of a system may do so in any of its directories. The overlay itself works with no more than that user's
+    /// rights, so the capability reaches nothing else.
+    fn inside<T>(&self, dir: BorrowedFd<'_>, body: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        if self.is_in_system(dir)? { privileges::with_raised(CapabilitySet::DAC_OVERRIDE, body) } else { body() }
     }
 
     /// To be called for each mount that is attached and can have others in it.
@@ -72,8 +94,25 @@ impl<'a> MountPoints<'a> {
         match self.tops.iter().find_map(|(top, mount)| Some((path.strip_prefix(top).ok()?, mount))) {
             Some((rest, mount)) if rest.as_os_str().is_empty() => mount.try_clone(),
             Some((rest, mount)) => mount_api::open_without_links(mount.as_fd(), rest),
+            None if self.system.is_some() => self.open_through_system(path),
             None => mount_api::open_without_links(self.root, path),
         }
+    }
+
+    fn open_through_system(&self, path: &Path) -> io::Result<OwnedFd> {
+        path.iter().skip(1).try_fold(self.root.try_clone_to_owned()?, |dir, name| {
+            self.inside(dir.as_fd(), || mount_api::open_path(dir.as_fd(), name))
+        })
+    }
+
+    /// Whether a system has a file of its own at or above `path`, which a link or a seed is not to replace.
+    fn is_taken(&self, path: &Path) -> io::Result<bool> {
+        let Some((nearest, found)) =
+            self.system.and_then(|_| path.ancestors().find_map(|it| Some((it, self.open(it).ok()?))))
+        else {
+            return Ok(false);
+        };
+        Ok(self.is_in_system(found.as_fd())? && (nearest == path || !is_dir(found.as_fd())?))
     }
 
     pub fn dir(&self, path: &Path) -> io::Result<OwnedFd> {
@@ -88,6 +127,9 @@ impl<'a> MountPoints<'a> {
     }
 
     pub fn link(&self, path: &Path, target: &[u8]) -> io::Result<()> {
+        if self.is_taken(path)? {
+            return Ok(());
+        }
         let leads_there = |found: BorrowedFd<'_>| {
             Ok(rustix::fs::readlinkat(found, "", Vec::new()).is_ok_and(|known| known.as_bytes() == target))
         };
@@ -96,8 +138,11 @@ impl<'a> MountPoints<'a> {
     }
 
     pub fn seed(&self, path: &Path, content: &[u8]) -> io::Result<()> {
+        if self.is_taken(path)? {
+            return Ok(());
+        }
         let (dir, name) = self.own_parent(path)?.ok_or(Errno::NOENT)?;
-        match mount_api::create_file(dir.as_fd(), name, 0o644, content) {
+        match self.inside(dir.as_fd(), || mount_api::create_file(dir.as_fd(), name, 0o644, content)) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 move_aside(dir.as_fd(), name)?;
                 mount_api::create_file(dir.as_fd(), name, 0o644, content)
@@ -124,13 +169,17 @@ impl<'a> MountPoints<'a> {
         // Another sandbox with the same named home may be doing the same.
         let (dir, name) = self.own_parent(path)?.ok_or(missing)?;
         for _ in 0..2 {
-            match make(dir.as_fd(), name) {
+            match self.inside(dir.as_fd(), || make(dir.as_fd(), name)) {
                 Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
                 _ => {}
             }
-            let found = mount_api::open_path(dir.as_fd(), name)?;
+            let found = self.inside(dir.as_fd(), || mount_api::open_path(dir.as_fd(), name))?;
             if fits(found.as_fd())? {
                 return Ok(found);
+            }
+            if self.is_in_system(dir.as_fd())? {
+                let advice = "in the sandbox's system is a link or of another type; choose a path with no link in it";
+                return Err(io::Error::other(format!("{} {advice}", path.display())));
             }
             move_aside(dir.as_fd(), name)?;
         }
@@ -145,7 +194,7 @@ impl<'a> MountPoints<'a> {
             return Ok(None);
         }
         let mode = Mode::from_raw_mode(rustix::fs::fstat(&dir)?.st_mode);
-        if !mode.contains(Mode::WUSR | Mode::XUSR) {
+        if !mode.contains(Mode::WUSR | Mode::XUSR) && !self.is_in_system(dir.as_fd())? {
             // The first way needs the right to search it. The second needs `/proc/self`, which a remounter lacks.
             rustix::fs::chmodat(&dir, ".", mode | Mode::RWXU, AtFlags::empty())
                 .or_else(|cause| rustix::fs::chmod(fd_path(dir.as_fd()), mode | Mode::RWXU).map_err(|_| cause))?;

@@ -98,10 +98,10 @@ pub fn hold_connections() -> Result<()> {
         .map_err(|error| error.advise("`--ask` needs a kernel with CONFIG_IP_MULTIPLE_TABLES; use `--allow`"))
 }
 
-pub fn listen_as_ssh_agent() -> Result<OwnedFd> {
+pub fn listen_as_ssh_agent(mode: u32) -> Result<OwnedFd> {
     let listen = || {
         let listener = UnixListener::bind(SSH_AGENT)?;
-        std::fs::set_permissions(SSH_AGENT, Permissions::from_mode(0o600))?;
+        std::fs::set_permissions(SSH_AGENT, Permissions::from_mode(mode))?;
         listener.set_nonblocking(true).map(|()| listener.into())
     };
     listen().step("open the sandbox's SSH agent")

@@ -13,6 +13,7 @@ use rustix::thread::CapabilitySet;
 use super::mount_api::{self, INERT};
 use super::rootfs::Rootfs;
 use crate::confine::privileges;
+use crate::mount_table;
 use crate::plan::{Identity, Privilege, UPPER};
 use crate::sys::fd_path;
 
@@ -62,7 +63,8 @@ impl Mounter<'_> {
     /// An overlay ignores submounts of a lower layer, and so exposes the files that they hide. The kernel refuses that
     /// by itself only in a user namespace.
     pub fn would_uncover(&self, lower: BorrowedFd<'_>) -> io::Result<bool> {
-        Ok((self.privilege, self.identity) == (Privilege::Privileged, Identity::Caller) && has_submounts(lower)?)
+        Ok((self.privilege, self.identity) == (Privilege::Privileged, Identity::Caller)
+            && !mount_table::submounts(lower)?.is_empty())
     }
 
     /// The outer error is fatal. The inner one is the kernel's refusal of this overlay.
@@ -87,11 +89,4 @@ impl Mounter<'_> {
         overlay.iter().try_for_each(|overlay| mount_api::attach(overlay.as_fd(), lowers[0], ""))?;
         Ok(overlay)
     }
-}
-
-fn has_submounts(mount: BorrowedFd<'_>) -> io::Result<bool> {
-    let id = mount_api::mount_id(mount)?.to_string();
-    let mounts = std::fs::read("/proc/self/mountinfo")?;
-    // The second field is the parent's id.
-    Ok(mounts.split(|byte| *byte == b'\n').any(|line| line.split(|byte| *byte == b' ').nth(1) == Some(id.as_bytes())))
 }

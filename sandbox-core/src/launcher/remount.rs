@@ -26,6 +26,7 @@ use crate::cgroup::Cgroup;
 use crate::confine::{detach, privileges};
 use crate::plan::{Caller, InsidePath, Privilege, is_reserved};
 use crate::sys;
+use crate::system::INIT_CAPABILITIES;
 
 /// What a worker asks of a remounter. In a rootless daemon, [`crate::plan::Handle::MountNamespace`] comes with it as
 /// the last descriptor.
@@ -109,11 +110,15 @@ impl Remounter<'_> {
     }
 }
 
-/// A launcher passes through the daemon's mount namespace and the template's. It gives its capabilities up only in its
-/// own, which it then cannot leave.
+/// A launcher passes through the daemon's mount namespace and the template's. Entering a mount namespace takes
+/// `CAP_SYS_CHROOT`, which it gives up only in its own.
 fn check_confined(init: Pid) -> Result<()> {
     let capabilities = rustix::thread::capabilities(Some(init)).step("find the sandbox")?;
-    if capabilities.permitted.is_empty() { Ok(()) } else { Err(Error::denied("the sandbox has not been launched")) }
+    if INIT_CAPABILITIES.contains(capabilities.permitted) {
+        Ok(())
+    } else {
+        Err(Error::denied("the sandbox has not been launched"))
+    }
 }
 
 fn new_link(target: &InsidePath) -> io::Result<OwnedFd> {

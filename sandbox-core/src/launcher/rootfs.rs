@@ -6,8 +6,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use nix::sched::CloneFlags;
-use rustix::fs::{CWD, Gid, Mode, OFlags, Uid};
+use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, Uid};
 use rustix::mount::{FsPickFlags, MountAttrFlags, OpenTreeFlags};
+use rustix::thread::CapabilitySet;
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 
@@ -19,6 +20,7 @@ use super::mount_api::{
 use super::mount_template::{self, LOOPBACK_DIR};
 use crate::cgroup::Cgroup;
 use crate::confine::landlock::Rights;
+use crate::confine::privileges;
 use crate::plan::{Caller, NetworkKind, SHARED_SOURCE};
 use crate::{limits, sys};
 
@@ -51,6 +53,8 @@ pub struct Rootfs {
     pub scratch: OwnedFd,
     host_namespace: File,
     pub own_namespace: File,
+    /// Whether `root` is a [system](crate::system) that commands can change.
+    pub is_system: bool,
 }
 
 impl Rootfs {
@@ -74,7 +78,7 @@ impl Rootfs {
             .step("make the sandbox's root")?;
         let (stage, scratch) = build_stage(root.as_fd()).step("make the private directories")?;
         let proc = new_mount("proc", &[], INERT | MountAttrFlags::MOUNT_ATTR_NOEXEC).map_err(diagnose::proc)?;
-        let rootfs = Self { root, proc, stage, scratch, host_namespace, own_namespace };
+        let rootfs = Self { root, proc, stage, scratch, host_namespace, own_namespace, is_system: false };
         rootfs.build_proc(network).step("mask /proc")?;
         rootfs.build_dev().step("make /dev")?;
         rootfs.build_sys(cgroups, sysfs.ok(), network).step("make /sys")?;
@@ -195,6 +199,27 @@ impl Rootfs {
         rustix::mount::open_tree(&self.root, "", flags).step("share the sandbox's root")
     }
 
+    /// Moves all that is mounted in this root into `system`, and enters that. This process is its root user.
+    pub fn move_into(self, system: OwnedFd) -> io::Result<Self> {
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
+        let stage = rustix::mount::open_tree(&self.stage, "", flags)?;
+        let [dev, sys] = ["dev", "sys"].map(|name| open_path(self.root.as_fd(), name));
+        attach(system.as_fd(), CWD, "/")?;
+        // The overlay itself works with no more than the rights of the system's root.
+        privileges::with_raised(CapabilitySet::DAC_OVERRIDE, || {
+            for (name, mount) in [("proc", &self.proc), ("dev", &dev?), ("sys", &sys?), ("run", &stage)] {
+                // It fails for a directory. An image can have a link there.
+                let _ = rustix::fs::unlinkat(&system, name, AtFlags::empty());
+                attach_on_new_dir(mount.as_fd(), system.as_fd(), name)?;
+            }
+            // Programs count on it, and an image need not have it.
+            let _ = rustix::fs::mkdirat(&system, "tmp", Mode::from(0o1777));
+            attach(self.scratch.as_fd(), stage.as_fd(), "")?;
+            mount_api::enter(system.as_fd())
+        })?;
+        Ok(Self { root: system, stage, is_system: true, ..self })
+    }
+
     /// A mount of something on the stage.
     pub fn staged(&self, name: &str, attributes: MountAttrFlags) -> io::Result<OwnedFd> {
         copy_mount(self.stage.as_fd(), name, attributes)
@@ -217,14 +242,15 @@ impl Rootfs {
         attach(self.staged(cover, READ_ONLY)?.as_fd(), target, "")
     }
 
-    /// Makes the root read-only, and returns the Landlock rules for the rootfs.
+    /// Makes the root read-only unless it is a system, and returns the Landlock rules for the rootfs.
     pub fn seal(self) -> io::Result<Vec<(OwnedFd, Rights)>> {
-        sys::make_read_only(self.root.as_fd())?;
+        let rights = if self.is_system { Rights::Private } else { Rights::List };
+        (!self.is_system).then(|| sys::make_read_only(self.root.as_fd())).transpose()?;
         let open = |path| open_path(self.root.as_fd(), path);
         let (dev, queues, sys) = (open("dev")?, open("dev/mqueue")?, open("sys")?);
         // Programs write to /proc/self to name their threads and set their OOM score.
         let used = [(self.proc, Rights::Use), (dev, Rights::Use), (queues, Rights::Data)];
-        Ok([(self.root, Rights::List), (sys, Rights::Read)].into_iter().chain(used).collect())
+        Ok([(self.root, rights), (sys, Rights::Read)].into_iter().chain(used).collect())
     }
 }
 
@@ -238,7 +264,7 @@ fn build_stage(root: BorrowedFd<'_>) -> io::Result<(OwnedFd, OwnedFd)> {
     Ok((stage, scratch))
 }
 
-pub fn give(dir: BorrowedFd<'_>, path: &str, user: &Caller) -> io::Result<()> {
+pub fn give(dir: BorrowedFd<'_>, path: impl AsRef<Path>, user: &Caller) -> io::Result<()> {
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
-    Ok(rustix::fs::chownat(dir, path, Some(uid), Some(gid), rustix::fs::AtFlags::empty())?)
+    Ok(rustix::fs::chownat(dir, path.as_ref(), Some(uid), Some(gid), AtFlags::empty())?)
 }

@@ -13,13 +13,15 @@ use self::bpf::{Call, Instruction};
 use self::profile::{NATIVE_ARCH, Profile, X32_BIT};
 use self::reference::Reference;
 
-const FILTERS: [(Filter, &str); 6] = [
+const FILTERS: [(Filter, &str); 8] = [
     (Filter::Sandbox, "seccomp"),
     (Filter::Nested, "seccomp-nested"),
     (Filter::ReaperRefused, "seccomp-reaper"),
     (Filter::Reader, "seccomp-reader"),
     (Filter::Terminal, "seccomp-terminal"),
     (Filter::Proxy, "seccomp-proxy"),
+    (Filter::Store, "seccomp-store"),
+    (Filter::OneId, "seccomp-one-id"),
 ];
 
 /// The kernel's `AUDIT_ARCH_I386` and `AUDIT_ARCH_ARM`.

@@ -108,6 +108,7 @@ fn errno(name: &str) -> i32 {
         "EAFNOSUPPORT" => libc::EAFNOSUPPORT,
         "EBUSY" => libc::EBUSY,
         "ENOSYS" => libc::ENOSYS,
+        "NONE" => 0,
         "EPERM" => libc::EPERM,
         "EROFS" => libc::EROFS,
         _ => panic!("unknown errno {name}; add it here"),

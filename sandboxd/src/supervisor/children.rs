@@ -116,7 +116,21 @@ impl Children {
         let name = self.new_cgroup_name();
         let started = self.own_cgroup.create(&name).and_then(|cgroup| {
             let (ceilings, may_nest, cgroup) = (&ceilings, config.may_nest(caller.uid), &cgroup);
-            Launcher { host, caller, own_map, ceilings, may_nest, network, cgroup, init: sandboxd_init::run }.start()
+            let (ids, state_device) =
+                (&worker.ids, rustix::fs::fstat(&worker.state_dir).step("find the state")?.st_dev);
+            Launcher {
+                host,
+                caller,
+                own_map,
+                ceilings,
+                may_nest,
+                ids,
+                state_device,
+                network,
+                cgroup,
+                init: sandboxd_init::run,
+            }
+            .start()
         });
         let (pid, channel) = started.inspect_err(|_| self.leftovers.push(Leftover::new(None, name.clone())))?;
         let standing = own_claim.map_or(Standing::InUse, Standing::Spare);
@@ -143,9 +157,11 @@ impl Children {
         let run = match kind {
             HelperKind::Terminal => sandboxd_terminal::run,
             HelperKind::Proxy => sandboxd_egress::run,
+            HelperKind::Store => sandboxd_images::run,
         };
-        let start =
-            |cgroup: &Cgroup, charge| Helper { host, caller: &worker.caller, kind, cgroup, charge, run }.start();
+        let start = |cgroup: &Cgroup, charge| {
+            Helper { host, caller: &worker.caller, ids: &worker.ids, kind, cgroup, charge, run }.start()
+        };
         let (name, (pid, channel)) = if let Some(name) = shared {
             let started = self.start_in_sandbox(&name, |cgroup| start(cgroup, Charge::Sandbox))?;
             (name, started)

@@ -5,6 +5,7 @@
 
 mod children;
 mod event_loop;
+mod id_ranges;
 mod limits;
 mod own_paths;
 mod peer;
@@ -15,3 +16,4 @@ mod workers;
 mod xattr_reader;
 
 pub use self::event_loop::run;
+pub use self::id_ranges::END as END_OF_RANGE_IDS;

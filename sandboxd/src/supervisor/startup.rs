@@ -17,6 +17,7 @@ use sandbox_core::sys::{self, SingleThreaded};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
 
+use super::id_ranges;
 use crate::config::Config;
 
 /// Readies this process to start launchers. Without `CAP_SYS_ADMIN` it first moves into a user namespace.
@@ -29,7 +30,11 @@ pub fn take_charge(config: &Config, read_only_executable: Result<()>) -> Result<
     let descriptor_limit = raise_descriptor_limit()?;
 
     let is_root = rustix::process::geteuid().is_root() && privileges::holds(CapabilitySet::SYS_ADMIN);
-    let privilege = if is_root { Privilege::Privileged } else { enter_user_namespace(config)? };
+    let (privilege, own_range) = if is_root {
+        (Privilege::Privileged, None)
+    } else {
+        (Privilege::Rootless, enter_user_namespace(alone, config)?)
+    };
     diagnose::detect_container();
     let template = mount_template::make(alone);
     privileges::forbid_tracing()?;
@@ -46,6 +51,7 @@ pub fn take_charge(config: &Config, read_only_executable: Result<()>) -> Result<
         alone,
         privilege,
         reserved_id: config.reserved_id,
+        own_range,
         root_map,
         template,
         supervisor,
@@ -78,7 +84,8 @@ fn raise_descriptor_limit() -> Result<Rlimit> {
 }
 
 /// The worker shares both namespaces, because a descriptor can be mounted from only where it was opened.
-fn enter_user_namespace(config: &Config) -> Result<Privilege> {
+/// Returns the user's range of ids, if the namespace has one.
+fn enter_user_namespace(alone: SingleThreaded, config: &Config) -> Result<Option<(u32, u32)>> {
     let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
     // In the namespace, every other user appears as the overflow uid.
     let overflow = fs::read_to_string("/proc/sys/kernel/overflowuid").unwrap_or_default();
@@ -86,12 +93,19 @@ fn enter_user_namespace(config: &Config) -> Result<Privilege> {
         return Err(Error::denied("a daemon run by `nobody` cannot tell its user from others; use --socket-mode 600"));
     }
     let enter = || {
-        nix::sched::unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS)?;
-        fs::write("/proc/self/setgroups", "deny")?;
-        fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))?;
-        fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))?;
+        let unshare = || Ok(nix::sched::unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS)?);
+        let range = id_ranges::unshare_with_range(alone, (uid, gid), unshare)?;
+        if range.is_none() {
+            fs::write("/proc/self/setgroups", "deny")?;
+            // `newuidmap` may have succeeded before `newgidmap` failed.
+            if fs::read("/proc/self/uid_map")?.is_empty() {
+                fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))?;
+            }
+            fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))?;
+        }
         // Disks that the host mounts later still appear. AppArmor's restriction shows itself here.
-        Ok(rustix::mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)
+        rustix::mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+        Ok(range)
     };
-    enter().map(|()| Privilege::Rootless).map_err(|cause| diagnose::namespaces("enter a user namespace", cause))
+    enter().map_err(|cause| diagnose::namespaces("enter a user namespace", cause))
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -13,6 +13,7 @@ use sandbox_core::plan::Caller;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result, places};
 
+use super::id_ranges;
 use super::own_paths::{is_at, open_dir, remake_dir};
 
 /// How long to wait for a daemon that is just leaving.
@@ -101,6 +102,11 @@ impl State {
             rustix::io::Result::Ok(dir)
         };
         open().step_with(|| format!("make the state directory of uid {}", caller.uid))
+    }
+
+    /// The first id of a user's range, as [`id_ranges::allot`] gives it.
+    pub fn id_range(&self, uid: u32, pool: u32) -> Result<Option<u32>> {
+        id_ranges::allot(self.users.as_fd(), uid, pool).step_with(|| format!("allot a range of ids to uid {uid}"))
     }
 
     /// Whether `dir`, from [`Self::user_dir`], is still in its place.

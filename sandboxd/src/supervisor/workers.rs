@@ -13,6 +13,7 @@ use sandbox_core::control::{Settings, ToSupervisor, ToWorker};
 use sandbox_core::launcher::{Host, IdMap};
 use sandbox_core::plan::{Caller, Privilege};
 use sandbox_core::sys::{SingleThreaded, Untrusted};
+use sandbox_core::system::InsideIds;
 use sandboxd_ipc::Channel;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
@@ -35,6 +36,8 @@ pub struct Worker {
     pub xattr_reader: Option<Pid>,
     /// What its launchers get as `Launcher::own_map`.
     pub own_map: Option<io::Result<IdMap>>,
+    /// Those of its own systems, or why it can have none.
+    pub ids: Result<InsideIds>,
     /// The directory that it runs in.
     pub state_dir: OwnedFd,
     channel: Channel<ToWorker, ToSupervisor>,
@@ -68,7 +71,9 @@ impl Worker {
             command.env_clear();
         }
         let pid = Pid::from_child(&command.spawn().step(step)?);
+        let ids = inside_ids(&caller, config, host, state);
         let settings = Settings {
+            ids: ids.clone(),
             caller: caller.clone(),
             privilege: host.privilege,
             reserved_id: config.reserved_id,
@@ -84,6 +89,7 @@ impl Worker {
             pid,
             xattr_reader: None,
             own_map: None,
+            ids,
             state_dir,
             channel,
             _last_to_close,
@@ -212,4 +218,24 @@ impl Worker {
         // It is not reaped yet, so the pid is still its own.
         let _ = rustix::process::kill_process(self.pid, Signal::KILL);
     }
+}
+
+fn inside_ids(caller: &Caller, config: &Config, host: &Host, state: &State) -> Result<InsideIds> {
+    let Caller { uid, gid, .. } = host.helper_user(caller);
+    if !config.may_be_root_inside(caller.uid) {
+        return Err(Error::denied(
+            "this daemon's configuration forbids images and `root`; ask the administrator to set `root = true` for you",
+        ));
+    }
+    if uid == 0 || gid == 0 {
+        return Err(Error::unsupported(
+            "root inside would have the host's uid or gid 0; use another group or account, or as root a daemon that has \
+            CAP_SYS_ADMIN",
+        ));
+    }
+    let range = match host.privilege {
+        Privilege::Privileged => state.id_range(caller.uid, config.first_range_id)?.map(|first| (first, first)),
+        Privilege::Rootless => host.own_range,
+    };
+    Ok(InsideIds { root: (uid, gid), range })
 }

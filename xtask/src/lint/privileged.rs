@@ -13,7 +13,8 @@ const IPC: &str = "sandboxd-ipc";
 const RUNTIME: &str = "runtime";
 
 /// Unprivileged crates that share the supervisor's executable. It may name only their `run`.
-const ENTRY_POINT_CRATES: [&str; 4] = ["sandboxd-egress", "sandboxd-init", "sandboxd-terminal", "sandboxd-worker"];
+const ENTRY_POINT_CRATES: [&str; 5] =
+    ["sandboxd-egress", "sandboxd-images", "sandboxd-init", "sandboxd-terminal", "sandboxd-worker"];
 
 /// A dependency, and why the crate needs it.
 type Allowed = (&'static str, &'static str);
@@ -65,6 +66,7 @@ const PRIVILEGED: [Privileged; 3] = [
             ("rustix", "most system calls"),
             ("sandbox-core", "the launcher, cgroups and confinement"),
             ("sandboxd-egress", "entry point only"),
+            ("sandboxd-images", "entry point only"),
             ("sandboxd-init", "entry point only"),
             ("sandboxd-ipc", "channels to the workers"),
             ("sandboxd-protocol", "errors and value types"),

@@ -49,7 +49,7 @@ impl Remote {
 
     pub fn stat(&mut self, path: &[u8], link: Link) -> Result<FileInfo, Error> {
         let ([path], path_encoding) = encode([path]);
-        self.client.call(&StatPath { path, path_encoding, follow: Some(link == Link::Follow), sandbox_id: None })
+        self.client.call(&StatPath { path, path_encoding, follow: Some(link == Link::Follow), ..StatPath::default() })
     }
 
     /// As [`Self::stat`], but `None` if nothing is there.

@@ -140,26 +140,25 @@ pub fn is_expected() -> bool {
 impl Shell {
     fn run(self, context: &Context) -> Result<u8> {
         let place = &self.spec.place;
-        let request = OpenShell { shell: self.shell, ..OpenShell::default() };
+        let ((caller_dir, cwd), as_user) = (place.directories()?, place.as_user.clone());
+        let request = OpenShell { shell: self.shell, cwd, caller_dir, as_user, ..OpenShell::default() };
         let (client, request) = match self.sandbox {
             Some(sandbox_id) => {
                 let mut only_place = SpecArgs::default();
                 only_place.place = place.clone();
                 ensure!(
                     self.spec == only_place,
-                    "a sandbox's rules are set when it is made; leave out the sandbox's name, or all flags but -w and -e"
+                    "a sandbox's rules are set when it is made; leave out the sandbox's name, or all flags but -w, -e and --as"
                 );
                 let mut client = context.daemon.connect()?;
                 let sandbox = client.call(&UseSandbox { sandbox_id, restrict: false })?;
-                let cwd = place.directory(Some(&sandbox.workspace))?;
-                (client, OpenShell { cwd, env: place.variables(), sandbox_id: Some(sandbox.sandbox_id), ..request })
+                (client, OpenShell { env: place.variables(), sandbox_id: Some(sandbox.sandbox_id), ..request })
             }
             None => {
                 let spec = self.spec.to_spec()?;
-                let cwd = place.directory(spec.workspace.as_deref())?;
                 // A terminal's own defaults would win over the sandbox's variables.
                 let env = spec.env.set.clone();
-                (context.daemon.connect()?, OpenShell { cwd, env, sandbox: Some(spec), ..request })
+                (context.daemon.connect()?, OpenShell { env, sandbox: Some(spec), ..request })
             }
         };
         let sandbox_id = request.sandbox_id.clone();

@@ -236,13 +236,13 @@ pub fn merge(mut base: ProfileFile, over: ProfileFile) -> ProfileFile {
         };
     }
     let ProfileFile { extends: _, filesystem, network, secrets, system, env, limits, layers, approval } = over;
-    section!(system: System { add: [], replace: [nested] });
+    section!(system: System { add: [], replace: [image, root, nested] });
     section!(filesystem: Filesystem {
         add: [
-            read, write, read_if_present, write_if_present, devices, protect, hide, system, toolchains, caches,
+            read, write, read_if_present, write_if_present, mounts, devices, protect, hide, system, toolchains, caches,
             private_caches, settings
         ],
-        replace: [home, named_home, workspace_access, copy_on_write]
+        replace: [home, named_home, workspace_at, workspace_access, copy_on_write]
     });
     section!(network: Network { add: [allow, deny, hosts, publish], replace: [mode, learn, ask, ask_timeout_secs, ssh_agent] });
     for (name, secret) in secrets {
@@ -257,7 +257,7 @@ pub fn merge(mut base: ProfileFile, over: ProfileFile) -> ProfileFile {
         base.secrets.insert(name, merged);
     }
     section!(env: Env { add: [inherit, set, path], replace: [] });
-    section!(limits: Limits { add: [], replace: [memory, cpus, pids, tmp, caches] });
+    section!(limits: Limits { add: [], replace: [memory, cpus, pids, tmp, caches, disk] });
     section!(layers: Layers { add: [], replace: [landlock, cgroup, id_mapping] });
     section!(approval: Approval { add: [allow, deny], replace: [mode] });
     ProfileFile { extends: None, ..base }

@@ -33,7 +33,7 @@ fn lists(file: &ProfileFile, top: &Path, workspace: &Path, variable: &impl Fn(&s
     let Filesystem {
         read, read_if_present, protect, hide,
         write: _, write_if_present: _, devices: _, system: _, toolchains: _, caches: _, private_caches: _,
-        settings: _, home: _, named_home: _, workspace_access: _, copy_on_write: _,
+        settings: _, home: _, named_home: _, workspace_access: _, copy_on_write: _, mounts: _, workspace_at: _,
     } = filesystem;
     #[rustfmt::skip]
     let Network {
@@ -105,6 +105,7 @@ fn limits(chains: &[Chain; 2]) -> Limits {
         pids: least(chains, |limits| limits.pids),
         tmp: size(|limits| limits.tmp).map(|tmp| Size::Bytes(halves.fold(tmp, u64::min))),
         caches: size(|limits| limits.caches).map(Size::Bytes),
+        disk: size(|limits| limits.disk).map(Size::Bytes),
     }
 }
 

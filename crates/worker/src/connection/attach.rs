@@ -1,6 +1,5 @@
 //! A connection that has become a stream of frames to one process.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -8,7 +7,7 @@ use std::time::Duration;
 use sandboxd_approval::Gate;
 use sandboxd_init::messages::Grouping;
 use sandboxd_protocol::connection::{Attach, Attached};
-use sandboxd_protocol::processes::{Outcome, RunCommand, Stream};
+use sandboxd_protocol::processes::{Outcome, Stream};
 use sandboxd_protocol::stream::{self, Direction, Down, Frame, Up};
 use sandboxd_protocol::terminals::ShellSignal;
 use sandboxd_protocol::{Error, Result, Signal};
@@ -78,19 +77,8 @@ pub async fn begin(
     gate: &Arc<Gate>,
     request: Attach,
 ) -> Result<(Attached, Attachment)> {
-    let Attach {
-        pid,
-        mut run,
-        session_id,
-        shell,
-        timeout_secs,
-        on_terminal,
-        offset,
-        read_only,
-        job_control,
-        descriptors,
-        caller_dir,
-    } = request;
+    let Attach { pid, run, session_id, shell, timeout_secs, on_terminal, offset, read_only, job_control, descriptors } =
+        request;
     let (frames, queued) = mpsc::channel(QUEUED_FRAMES);
     let is_new = run.is_some() || shell.is_some();
     if (is_new && offset.is_some()) || (shell.is_none() && timeout_secs.is_some()) {
@@ -98,13 +86,6 @@ pub async fn begin(
     }
     if !is_new && (job_control || !descriptors.is_empty()) {
         return Err(Error::invalid("`job_control` and `descriptors` are for `run` and `shell`"));
-    }
-    if let Some(dir) = caller_dir {
-        let Some(RunCommand { sandbox_id: Some(name), cwd: cwd @ None, .. }) = run.as_deref_mut() else {
-            return Err(Error::invalid("`caller_dir` is for a `run` that has a `sandbox_id` and no `cwd`"));
-        };
-        let sandbox = scope.sandbox_or_stored(name).await?;
-        *cwd = Path::new(&dir).starts_with(&sandbox.record.workspace).then_some(dir);
     }
     let (descriptors, for_command) = Descriptors::open(&descriptors)?;
     let grouping = if job_control { Grouping::Job } else { Grouping::Session };

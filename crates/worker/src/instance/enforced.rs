@@ -27,6 +27,9 @@ pub fn enforced(plan: &Plan, launched: &Launched, privilege: Privilege) -> Enfor
         ask: plan.holds_connections,
         ssh_agent: plan.ssh_agent,
         nested: plan.nested,
+        image: None,
+        root: None,
+        disk: None,
         given_up: if plan.nested { given_up(launched) } else { Vec::new() },
     }
 }

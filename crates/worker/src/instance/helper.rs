@@ -29,6 +29,9 @@ pub fn helper_died(kind: HelperKind) -> Error {
             "the sandbox's terminal helper has died, and its terminals with it; \
             it may have run out of memory, which `--memory` raises; start another with open_shell",
         ),
+        HelperKind::Store => {
+            Error::limit("a helper that works on stored files has died; it may have run out of memory")
+        }
         HelperKind::Proxy => Error::busy("the sandbox's network proxy has died, and is being started again; try again"),
     }
 }

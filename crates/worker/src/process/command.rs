@@ -30,6 +30,9 @@ pub struct Command {
     pub text: String,
     pub args: Option<Vec<Vec<u8>>>,
     pub cwd: Option<String>,
+    /// The client's directory on the host, until `cwd` has been joined to it.
+    pub caller_dir: Option<String>,
+    pub as_user: Option<String>,
     pub env: BTreeMap<String, String>,
     pub agent: Option<String>,
     pub stdin: Vec<u8>,
@@ -110,6 +113,8 @@ impl Command {
             text: request.command,
             args: request.args.map(|args| args.into_iter().map(decode).collect()).transpose()?,
             cwd: request.cwd,
+            caller_dir: request.caller_dir,
+            as_user: request.as_user,
             env: request.env.unwrap_or_default(),
             agent: request.agent,
             stdin: request.encoding.unwrap_or_default().decode("`stdin`", request.stdin.unwrap_or_default())?,
@@ -139,7 +144,7 @@ impl Command {
                 .iter()
                 .flatten()
                 .map(Vec::as_slice)
-                .chain(self.cwd.iter().chain([&self.text]).map(String::as_bytes))
+                .chain(self.cwd.iter().chain(&self.caller_dir).chain([&self.text]).map(String::as_bytes))
         };
         refuse(words().any(|word| word.contains(&0)), "a command, argument or directory cannot hold a NUL character")?;
         resources::check(&self.resources)?;

@@ -84,6 +84,11 @@ pub(super) async fn admit(
         }
         Place::Fresh(prepared) => command.mask(&prepared.start.policy.secrets.values),
     };
+    let record = match &place {
+        Place::Existing(sandbox) => &sandbox.record,
+        Place::Fresh(prepared) => &prepared.record,
+    };
+    command.cwd = record.directory(command.caller_dir.take(), command.cwd.take());
     let command = &*command;
     let call = Call {
         cwd: command.cwd.as_deref(),

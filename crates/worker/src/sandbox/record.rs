@@ -91,6 +91,18 @@ impl Record {
         self.name.as_ref().unwrap_or(&self.id)
     }
 
+    /// The `cwd` of a command whose client is in `caller_dir`.
+    pub fn directory(&self, caller_dir: Option<String>, cwd: Option<String>) -> Option<String> {
+        let here =
+            caller_dir.filter(|dir| self.spec.workspace.is_some() && Path::new(dir).starts_with(&self.workspace));
+        match (here, cwd) {
+            (Some(here), Some(cwd)) if !Path::new(&cwd).starts_with("~") => {
+                Some(Path::new(&here).join(cwd).to_string_lossy().into_owned())
+            }
+            (here, cwd) => cwd.or(here),
+        }
+    }
+
     /// What remembered answers belong to. Private workspaces all have one path, and are not one workspace.
     pub fn rule_scope(&self) -> String {
         if self.spec.workspace.is_some() { self.workspace.clone() } else { format!("sandbox:{}", self.id) }

@@ -1,0 +1,64 @@
+//! Which of the host's ids the users of a caller's own systems are, and becoming their root.
+
+use std::io;
+use std::os::fd::AsFd;
+
+use nix::sched::CloneFlags;
+use rustix::process::{Gid, Uid};
+use rustix::thread::CapabilitySet;
+use sandboxd_protocol::Result;
+use sandboxd_protocol::error::Context;
+use serde::{Deserialize, Serialize};
+
+use crate::confine::privileges;
+use crate::launcher::IdMap;
+
+/// The ids from 1 to 65535.
+pub const IDS_IN_A_RANGE: u32 = 65535;
+
+/// All that a sandbox's root has: what package managers, `su` and `sudo` need. They count only for its own ids.
+///
+/// `SETFCAP` must never be among them. Through root's ID-mapped grants, a file capability would be valid on the host.
+pub const ROOT_CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETUID);
+
+/// What init has, and no command. Without `no_new_privs` a reaper needs the first to load its filter, and it needs the
+/// second to read the calls of commands that run as other users.
+pub const INIT_CAPABILITIES: CapabilitySet =
+    ROOT_CAPABILITIES.union(CapabilitySet::SYS_ADMIN).union(CapabilitySet::SYS_PTRACE);
+
+/// The supervisor settles these for each worker. None of them is 0.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct InsideIds {
+    /// The uid and the gid that are 0 inside.
+    pub root: (u32, u32),
+    /// The uid and the gid that are 1 inside, each the first of [`IDS_IN_A_RANGE`].
+    pub range: Option<(u32, u32)>,
+}
+
+impl InsideIds {
+    /// The text of `uid_map` and of `gid_map`.
+    pub(crate) fn maps(&self) -> [String; 2] {
+        let map = |root, first: Option<u32>| {
+            let rest = first.map(|first| format!("1 {first} {IDS_IN_A_RANGE}\n"));
+            format!("0 {root} 1\n{}", rest.unwrap_or_default())
+        };
+        [map(self.root.0, self.range.map(|range| range.0)), map(self.root.1, self.range.map(|range| range.1))]
+    }
+}
+
+/// Moves this process into `namespace`, as its root with every capability there and none outside.
+pub(crate) fn become_root(namespace: &IdMap) -> Result<()> {
+    let enter = || -> io::Result<()> {
+        nix::sched::setns(namespace.as_fd(), CloneFlags::CLONE_NEWUSER)?;
+        rustix::thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)?;
+        Ok(rustix::thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?)
+    };
+    enter().step("become root inside")?;
+    privileges::forbid_tracing()
+}

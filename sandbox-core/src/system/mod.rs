@@ -1,0 +1,85 @@
+//! A sandbox's own system: a writable overlay as its root filesystem, and a user namespace in which commands are root.
+//!
+//! That overlay is mounted from inside the user namespace. So whatever directories a worker names as its layers, the
+//! kernel reaches them with no right that the sandbox's root lacks.
+
+mod generated;
+mod ids;
+pub(crate) mod overlay;
+pub mod store_helper;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+pub(crate) use self::generated::write_layers;
+pub(crate) use self::ids::become_root;
+pub use self::ids::{IDS_IN_A_RANGE, INIT_CAPABILITIES, InsideIds, ROOT_CAPABILITIES};
+use crate::plan::InsidePath;
+
+/// The part of a plan that describes it. Its descriptors come last: for an image the directory that the layers are
+/// beneath, and then a directory of the sandbox's root user, for the changes.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct System {
+    pub base: Base,
+    /// They take the place of the base's, and commands can change them.
+    pub generated: Vec<Generated>,
+    /// What is left out of the base.
+    pub hidden: Vec<InsidePath>,
+    /// Keep the changes on a filesystem of this many bytes. It takes a privileged daemon.
+    pub disk: Option<u64>,
+    pub durability: Durability,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Base {
+    /// The relative path of each layer, the top one first.
+    Image(Vec<String>),
+    /// These directories of the host's root filesystem, with only what anyone may read.
+    Host(Vec<InsidePath>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Durability {
+    /// The changes are synced as on any filesystem.
+    Synced,
+    /// They are never synced, so they are of no use after a crash of the machine.
+    Volatile,
+}
+
+/// A file of the sandbox's root user. Directories above it are made with mode 755.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Generated {
+    pub at: InsidePath,
+    pub kind: GeneratedKind,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum GeneratedKind {
+    /// It is merged with the base's, unless that is hidden.
+    Directory {
+        mode: u32,
+    },
+    File {
+        mode: u32,
+        content: ByteBuf,
+    },
+    Link {
+        target: ByteBuf,
+    },
+}
+
+impl System {
+    /// How many descriptors come with it.
+    pub fn descriptors(&self) -> usize {
+        1 + usize::from(matches!(self.base, Base::Image(_)))
+    }
+
+    /// How many paths it names.
+    pub(crate) fn paths(&self) -> usize {
+        let base = match &self.base {
+            Base::Image(layers) => layers.len(),
+            Base::Host(shown) => shown.len(),
+        };
+        base + self.generated.len() + self.hidden.len()
+    }
+}

@@ -1,0 +1,52 @@
+//! Mounts the writable overlay of a system. The process is root of a user namespace, with mounts of its own.
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+use rustix::mount::MountFlags;
+
+use super::Durability;
+use crate::launcher::mount_api::make_dirs;
+use crate::limits;
+use crate::plan::UPPER;
+use crate::sys::fd_path;
+
+const WORK: &str = "work";
+
+/// Opens a directory beneath another, through no link and no mount.
+pub fn open_layer(dir: BorrowedFd<'_>, path: &str) -> io::Result<OwnedFd> {
+    let how = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    Ok(rustix::fs::openat2(dir, Path::new(path), flags, Mode::empty(), how)?)
+}
+
+/// Mounts it on `changes`, in which it makes [`UPPER`] and its work directory if they are missing. The first of `lowers`
+/// is on top. This changes the current directory.
+pub fn mount(lowers: &[OwnedFd], changes: BorrowedFd<'_>, durability: Durability) -> io::Result<()> {
+    if lowers.len() > limits::LAYERS {
+        return Err(Errno::TOOBIG.into());
+    }
+    let make = |name| make_dirs(changes, name).and_then(|()| open_layer(changes, name));
+    let (upper, work) = (make(UPPER)?, make(WORK)?);
+    // Before Linux 6.8 only `mount` takes a long list of layers, and that takes one page. So each is a bare number.
+    rustix::process::chdir("/proc/self/fd")?;
+    let number = |fd: &OwnedFd| fd.as_raw_fd().to_string();
+    let mut options = format!(
+        "userxattr,index=off,metacopy=off,xino=off,lowerdir={},upperdir={},workdir={}",
+        Vec::from_iter(lowers.iter().map(number)).join(":"),
+        number(&upper),
+        number(&work)
+    );
+    if durability == Durability::Volatile {
+        // The kernel leaves a mark here that refuses the next mount, in case the machine has crashed between the two.
+        match std::fs::remove_dir_all(Path::new(&fd_path(work.as_fd())).join(WORK)) {
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => return Err(cause),
+            _ => options.push_str(",volatile"),
+        }
+    }
+    Ok(rustix::mount::mount("overlay", fd_path(changes), "overlay", MountFlags::NODEV, &*CString::new(options)?)?)
+}

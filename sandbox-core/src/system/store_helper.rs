@@ -1,0 +1,90 @@
+//! Confines a store helper: a child of the supervisor that works on one directory of layers or changes for a worker,
+//! which cannot touch files that belong to the other users of a system.
+//!
+//! It is root of a user namespace with the caller's [ids](super::InsideIds), and that directory is its `/`. So no link
+//! and no `..` leads out of it.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use nix::sched::CloneFlags;
+use rustix::fs::CWD;
+use rustix::thread::CapabilitySet;
+use sandboxd_ipc::Channel;
+use sandboxd_protocol::Result;
+use sandboxd_protocol::error::Context;
+use sandboxd_protocol::spec::Need;
+use serde::{Deserialize, Serialize};
+
+use super::overlay::{self, open_layer};
+use super::{Durability, InsideIds, become_root};
+use crate::confine::landlock::{self, Rights};
+use crate::confine::privileges;
+use crate::confine::seccomp::{self, Filter};
+use crate::launcher::mount_api::open_path;
+use crate::launcher::{Host, IdMap};
+use crate::plan::{Caller, Privilege};
+use crate::sys;
+
+/// The worker's end of a new store helper's channel. It sends the root with a directory, and hears whether the helper is
+/// confined. The socket then carries the helper's own messages.
+pub type Handshake = Channel<Root, Result<()>>;
+
+/// What becomes the helper's `/`. Its root user must be able to search the directory that comes with this.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Root {
+    /// That directory.
+    Directory,
+    /// An overlay of directories beneath it, as a system's is. The first of `lowers` is on top, and there is at least
+    /// one. `changes` belongs to the helper's root user, and gets `upper` and `work`. Nothing is synced.
+    Overlay { lowers: Vec<String>, changes: String },
+}
+
+/// What it takes to set any owner and mode, and to read and delete whatever has them.
+const CAPABILITIES: CapabilitySet =
+    CapabilitySet::CHOWN.union(CapabilitySet::DAC_OVERRIDE).union(CapabilitySet::FOWNER).union(CapabilitySet::FSETID);
+
+/// The first half, before anything is read from the worker. This process is then root inside, and nothing outside.
+pub(crate) fn enter_namespace(host: &Host, ids: &InsideIds) -> Result<()> {
+    let namespace = open_path(CWD, "/proc").and_then(|proc| IdMap::inside(host.alone, proc.as_fd(), ids));
+    let namespace = namespace.step("make a user namespace")?;
+    if host.privilege == Privilege::Privileged {
+        privileges::become_user(&Caller { uid: ids.root.0, gid: ids.root.1, groups: Vec::new() })?;
+        privileges::raise_only(CapabilitySet::SYS_ADMIN)?;
+    }
+    become_root(&namespace)
+}
+
+/// The second half. Returns the channel's socket.
+pub(crate) fn confine(socket: BorrowedFd<'_>) -> io::Result<OwnedFd> {
+    let channel = Channel::<Result<()>, Root>::from(socket.try_clone_to_owned()?);
+    let (root, mut fds) = channel.receive()?.ok_or(io::ErrorKind::UnexpectedEof)?;
+    let confine = || {
+        enter(&root, fds.pop()).step("enter the store")?;
+        drop(fds);
+        privileges::empty_bounding_set()?;
+        privileges::drop_capabilities(CAPABILITIES)?;
+        // On a kernel without Landlock, a sandbox runs only if its profile allows that.
+        if let Some(abi) = landlock::usable_abi(Need::Optional)? {
+            landlock::restrict(abi, [(open_path(CWD, "/").step("open the store")?, Rights::Data)])?;
+        }
+        seccomp::load(Filter::Store)
+    };
+    let result = confine();
+    channel.send(&result, &[])?;
+    result.map(|()| channel.into()).map_err(io::Error::other)
+}
+
+/// No descriptor of a directory outside is left afterwards.
+fn enter(root: &Root, dir: Option<OwnedFd>) -> io::Result<()> {
+    rustix::process::fchdir(dir.ok_or(rustix::io::Errno::BADF)?)?;
+    if let Root::Overlay { lowers, changes } = root {
+        // The current directory moves along, and no mount propagates out of a user namespace.
+        nix::sched::unshare(CloneFlags::CLONE_NEWNS)?;
+        let top = open_path(CWD, ".")?;
+        let lowers = lowers.iter().map(|path| open_layer(top.as_fd(), path)).collect::<io::Result<Vec<_>>>()?;
+        overlay::mount(&lowers, open_layer(top.as_fd(), changes)?.as_fd(), Durability::Volatile)?;
+        rustix::process::chdir(format!("{}/{changes}", sys::fd_path(top.as_fd())))?;
+    }
+    Ok(rustix::process::chroot(".")?)
+}

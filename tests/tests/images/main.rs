@@ -1,0 +1,1 @@
+//! Pulling, importing, listing and removing images.
