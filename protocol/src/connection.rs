@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::approval::{Answer, PendingApproval};
+use crate::images::ImageProgress;
 use crate::keys::keys;
 use crate::method::{Callers, methods};
 use crate::processes::{Denial, Outcome, RunCommand};
@@ -100,6 +101,8 @@ pub enum Event {
     },
     /// A sandbox has ended.
     SandboxEnded { sandbox_id: String, warnings: Vec<String> },
+    /// A pull has come further. At most ten come in a second for each, and none to a restricted connection.
+    ImageProgress(ImageProgress),
     /// This connection read too slowly, and missed some notifications.
     EventsDropped { count: u64 },
 }
@@ -115,7 +118,7 @@ impl Event {
             Self::ApprovalRequired(PendingApproval { sandbox_id, .. }) | Self::ApprovalResolved { sandbox_id, .. } => {
                 sandbox_id.as_deref()
             }
-            Self::EventsDropped { .. } => None,
+            Self::ImageProgress(_) | Self::EventsDropped { .. } => None,
         }
     }
 }

@@ -7,6 +7,8 @@ use nix::errno::Errno;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::text;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failed call. The message names the cause and the way out.
@@ -21,6 +23,8 @@ pub struct Error {
     pub approval_id: Option<String>,
     /// With `secret_required`, the values to provide.
     pub secrets: Option<Box<WantedSecrets>>,
+    /// With `not_found`, the name of an image that is not stored and could be pulled.
+    pub image: Option<Box<str>>,
 }
 
 /// What a client branches on: `data.kind` of a JSON-RPC error.
@@ -71,7 +75,7 @@ pub enum Source {
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), errno: None, approval_id: None, secrets: None }
+        Self { kind, message: message.into(), errno: None, approval_id: None, secrets: None, image: None }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -80,6 +84,12 @@ impl Error {
 
     pub fn not_found(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::NotFound, message)
+    }
+
+    /// The image `name` is not stored. Whoever may pull it does so, and tries again.
+    pub fn image_missing(name: &str) -> Self {
+        let advice = format!("get it with `sbx image pull {}`", text::quote(name));
+        Self { image: Some(name.into()), ..Self::not_found(format!("the image {name} is not stored")).advise(advice) }
     }
 
     pub fn limit(message: impl Into<String>) -> Self {

@@ -1,8 +1,11 @@
 //! Images: root filesystems that the caller has stored, for `system.image`.
 
+mod reference;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::reference::{DEFAULT_REGISTRY, Reference};
 use crate::Seconds;
 use crate::keys::keys;
 use crate::method::methods;
@@ -89,4 +92,15 @@ pub struct ImageInfo {
     /// What a person should know, such as owners that could not be kept.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
+}
+
+/// How far a pull has come. The counts leave out layers that were stored already.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct ImageProgress {
+    /// The image's name in full, such as `docker.io/library/debian:12`.
+    pub name: String,
+    pub downloaded_bytes: u64,
+    pub total_bytes: u64,
+    pub unpacked_layers: u64,
+    pub total_layers: u64,
 }

@@ -94,8 +94,8 @@ impl Incoming {
         }
         let Envelope { id, result, error } = serde_json::from_slice(line)?;
         Ok(match (result, error) {
-            (_, Some(WireError { message, data: Data { kind, errno, approval_id, secrets }, .. })) => {
-                Self::Response(id, Err(Error { kind, message, errno, approval_id, secrets }))
+            (_, Some(WireError { message, data: Data { kind, errno, approval_id, secrets, image }, .. })) => {
+                Self::Response(id, Err(Error { kind, message, errno, approval_id, secrets, image }))
             }
             (Some(result), None) => Self::Response(id, Ok(result)),
             (None, None) => serde_json::from_slice(line).map_or(Self::Unknown, Self::Event),
@@ -119,6 +119,8 @@ struct Data {
     approval_id: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     secrets: Option<Box<WantedSecrets>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    image: Option<Box<str>>,
 }
 
 pub fn request_line(id: u64, method: &str, params: &impl Serialize) -> Vec<u8> {
@@ -153,9 +155,9 @@ pub fn error_line(id: &Value, code: Option<i32>, error: &Error) -> Vec<u8> {
         id: &'a Value,
         error: WireError,
     }
-    let Error { kind, message, errno, approval_id, secrets } = error.clone();
+    let Error { kind, message, errno, approval_id, secrets, image } = error.clone();
     let code = code.unwrap_or(if kind == ErrorKind::InvalidParams { INVALID_PARAMS } else { SERVER_ERROR });
-    line(&Body { id, error: WireError { code, message, data: Data { kind, errno, approval_id, secrets } } })
+    line(&Body { id, error: WireError { code, message, data: Data { kind, errno, approval_id, secrets, image } } })
 }
 
 pub fn event_line(event: &Event) -> Vec<u8> {
