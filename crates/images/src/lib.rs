@@ -1,6 +1,12 @@
 //! A user's images: the store, and the confined helper that unpacks layers into it.
+//!
+//! Everything here blocks. Only `helper` parses what comes from an image, and the worker hears of it through [`messages`].
 
-/// Runs as a store helper.
-pub fn run(helper: sandbox_core::helper::Unconfined<'_>) -> std::io::Result<()> {
-    helper.confine().map(drop)
-}
+mod digest;
+mod helper;
+pub mod limits;
+pub mod messages;
+pub mod store;
+
+pub use self::digest::Digest;
+pub use self::helper::run;

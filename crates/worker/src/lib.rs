@@ -12,6 +12,8 @@ mod cache_users;
 mod connection;
 mod deadline;
 mod events;
+#[allow(dead_code, unused_imports)]
+mod images;
 mod instance;
 mod limits;
 mod methods;

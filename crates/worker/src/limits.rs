@@ -134,3 +134,13 @@ pub const BACKLOG_DELAY: Duration = Duration::from_millis(20);
 
 /// How long a write waits for a command that is not reading.
 pub const WRITE_DEADLINE: Duration = Duration::from_secs(5);
+
+/// Store helpers that read blobs at once, and as many for other work. The supervisor allows a worker eight helpers
+/// outside sandboxes, and ended terminals need some.
+pub const STORE_HELPERS: usize = 3;
+
+/// How often a pull or import looks whether another of the same image has ended.
+pub const ADDITION_RETRY: Duration = Duration::from_millis(20);
+
+/// How long the cleanup after a pull or import waits for killed helpers to be gone.
+pub const KILLED_HELPER_PATIENCE: Duration = Duration::from_secs(5);

@@ -23,6 +23,7 @@ use tokio::time::Instant;
 
 use crate::connection;
 use crate::events::Events;
+use crate::images::ImageStore;
 use crate::instance::Launcher;
 use crate::methods::Services;
 use crate::process::Registry;
@@ -78,6 +79,8 @@ async fn serve(settings: Settings, channel: Channel<ToSupervisor, ToWorker>) -> 
         tracing::warn!("stored sandbox {id}: {}", text::escape(error.message));
     }
     tokio::task::spawn_blocking(|| sandboxd_storage::caches::expire(Path::new(STATE)));
+    let image_store = services.image_store.clone();
+    tokio::spawn(async move { image_store.sweep().await });
     let is_busy = |open: &JoinSet<()>| !open.is_empty() || services.sandboxes.table.any_running();
     let (mut open, mut connections, mut last_busy) = (JoinSet::new(), 0, Instant::now());
     let mut checks = tokio::time::interval((idle / 8).max(Duration::from_millis(1)));
@@ -137,5 +140,6 @@ fn services(settings: Settings, supervisor: &Arc<Supervisor>) -> Services {
     let launcher = Launcher::new(&settings, context.clone(), supervisor.clone(), gate.clone(), events.clone());
     let overlays = Overlays::new(settings.privilege, supervisor.clone());
     let sandboxes = Sandboxes::new(context, launcher, overlays, gate.clone(), events.clone());
-    Services { settings, sandboxes, registry: Registry::new(events.clone()), gate, events }
+    let image_store = ImageStore { supervisor: supervisor.clone(), ids: settings.ids.clone() };
+    Services { settings, sandboxes, registry: Registry::new(events.clone()), gate, events, image_store }
 }

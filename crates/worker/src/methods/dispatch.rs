@@ -9,8 +9,11 @@ use sandboxd_protocol::sandboxes::DestroySandbox;
 use sandboxd_protocol::{Error, Method, Result};
 
 use super::answer::Answer;
-use super::{approval, changes, files, general, network, processes, project, sandboxes, storage, terminals, widen};
+use super::{
+    approval, changes, files, general, images, network, processes, project, sandboxes, storage, terminals, widen,
+};
 use crate::events::Events;
+use crate::images::ImageStore;
 use crate::process::Registry;
 use crate::sandbox::{Sandboxes, Scope};
 
@@ -21,6 +24,7 @@ pub struct Services {
     pub registry: Arc<Registry>,
     pub gate: Arc<Gate>,
     pub events: Events,
+    pub image_store: ImageStore,
 }
 
 /// Parses a call's parameters, and refuses it unless its type lets this connection make it. Every call passes here.
@@ -32,7 +36,7 @@ pub fn authorized<M: Method>(scope: &Scope, params: &str) -> Result<M> {
 
 /// Runs the method named `method`. Dropping the future cancels it.
 pub async fn call(services: &Services, scope: &Scope, method: &str, params: String) -> Result<Answer> {
-    let Services { settings, registry, gate, .. } = services;
+    let Services { settings, registry, gate, image_store, .. } = services;
     if method == DestroySandbox::NAME && scope.own_sandbox().is_some() {
         // To a restricted connection another sandbox does not exist, so that is the refusal that it gets.
         scope.sandbox(&parse_params::<DestroySandbox>(&params)?.sandbox_id)?;
@@ -94,6 +98,8 @@ pub async fn call(services: &Services, scope: &Scope, method: &str, params: Stri
         changes::diff_changes(scope),
         changes::apply_changes(scope, gate),
         changes::discard_changes(scope, gate),
+        images::list_images(),
+        images::remove_image(image_store),
         storage::disk_usage(scope),
         storage::prune(),
         storage::remove_home(),

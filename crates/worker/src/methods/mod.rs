@@ -6,6 +6,7 @@ mod changes;
 mod dispatch;
 mod files;
 mod general;
+mod images;
 mod network;
 mod processes;
 mod project;

@@ -1,0 +1,52 @@
+//! The size of everything that an image can make the store or its helper hold.
+
+/// A configuration, a manifest or an index. Registries need accept only 4 MiB.
+pub const JSON_BYTES: u64 = 8 << 20;
+
+/// A configuration's variables, user and working directory together. Every start from the image reads them.
+pub const SETTINGS_BYTES: usize = 256 << 10;
+
+/// Layers of one image. A sandbox puts two of its own on top.
+pub const LAYERS: usize = sandbox_core::limits::LAYERS - 2;
+
+/// Indexes that lead to one manifest. `docker save` writes two.
+pub const NESTED_INDEXES: usize = 4;
+
+/// Files in an image's archive: a few for each layer of each platform.
+pub const ARCHIVE_MEMBERS: usize = 16 << 10;
+
+/// An image's layers together, once they are decompressed, and so also any one file. The largest public ones have 50 GiB.
+pub const IMAGE_BYTES: u64 = 128 << 30;
+
+/// A blob may decompress to this much, and to [`EXPANSION`] times its own size more. It leaves room for files of zeros.
+pub const FREE_BYTES: u64 = 256 << 20;
+
+/// Real layers reach about 10, gzip 1,032 and zstd over 30,000.
+pub const EXPANSION: u64 = 200;
+
+/// Entries of one layer, with the directories that they imply. The helper keeps a hash of each.
+pub const ENTRIES: u64 = 4 << 20;
+
+/// A layer may have this many entries, and one more for each [`BLOB_BYTES_PER_ENTRY`].
+pub const FREE_ENTRIES: u64 = 20_000;
+
+/// Empty files with numbered names compress to a little more than this.
+pub const BLOB_BYTES_PER_ENTRY: u64 = 2;
+
+/// Components of a path, once its links are followed.
+pub const PATH_DEPTH: usize = 256;
+
+/// A path or a link's target, as in the kernel.
+pub const PATH_BYTES: usize = 4095;
+
+/// Links that one path leads through, as in the kernel.
+pub const LINKS_IN_A_PATH: usize = 40;
+
+/// A pax header, a GNU long name or the map of a sparse file, as in Go's tar reader.
+pub const HEADER_BYTES: u64 = 1 << 20;
+
+/// What a zstd frame may have its decoder keep, as in the `zstd` program.
+pub const ZSTD_WINDOW_BYTES: u64 = 128 << 20;
+
+/// The text of a helper's error.
+pub const MESSAGE_CHARACTERS: usize = 1000;

@@ -1,0 +1,51 @@
+//! What is stored about one layer, and what it is stored under.
+
+use sandbox_core::system::InsideIds;
+use serde::{Deserialize, Serialize};
+
+use crate::Digest;
+use crate::messages::Losses;
+
+pub const DESCRIPTION: &str = "layer.json";
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Layer {
+    pub key: String,
+    /// On disk.
+    pub bytes: u64,
+    pub losses: Losses,
+}
+
+/// The key of each layer. It covers the layers below, since a layer is unpacked over them, and the ids that own it.
+pub fn layer_keys(diff_ids: &[Digest], ids: &InsideIds) -> Vec<String> {
+    let ((uid, gid), (first_uid, first_gid)) = (ids.root, ids.range.unwrap_or_default());
+    let mut below = None;
+    let key = |diff_id: &Digest| {
+        let chain_id = *below.insert(below.map_or(*diff_id, |below| Digest::of(format!("{below} {diff_id}"))));
+        format!("{}-{uid}.{gid}-{first_uid}.{first_gid}", chain_id.hex())
+    };
+    diff_ids.iter().map(key).collect()
+}
+
+pub fn warnings(layers: &[Layer]) -> impl Iterator<Item = String> {
+    let warning = |count: fn(&Losses) -> u32, before, after| {
+        let count: u64 = layers.iter().map(|layer| u64::from(count(&layer.losses))).sum();
+        (count > 0).then(|| format!("{before} {count} file{} {after}", if count == 1 { "" } else { "s" }))
+    };
+    let warnings = [
+        warning(
+            |lost| lost.capabilities,
+            "the file capabilities of",
+            "were dropped, since they could hold on the host",
+        ),
+        warning(|lost| lost.attributes, "extended attributes of", "were dropped; only plain `user.*` ones are kept"),
+        warning(|lost| lost.high_owners, "the owner or group of", "is above 65535, and became 65534"),
+        warning(
+            |lost| lost.owners,
+            "the owner or group of",
+            "became root, since you have no range of ids; get one in /etc/subuid and /etc/subgid, install the uidmap \
+            package, restart the daemon, and pull or import the image again",
+        ),
+    ];
+    warnings.into_iter().flatten()
+}

@@ -1,0 +1,14 @@
+//! The caller's images, and the store helpers that unpack them and that work on files of a system's users.
+//!
+//! The worker parses nothing of an image. It hashes documents, passes on descriptors, and checks the helpers' answers.
+
+mod add;
+mod staging;
+mod store;
+mod store_helper;
+mod trees;
+
+pub use self::add::{Blob, Pending, Progress};
+pub use self::staging::Staging;
+pub use self::store::ImageStore;
+pub use self::trees::{measure_tree, remove_tree};
