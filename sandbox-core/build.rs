@@ -87,6 +87,7 @@ fn main() -> Result<()> {
         "seccomp-terminal",
         "seccomp-proxy",
         "seccomp-store",
+        "seccomp-system",
         "seccomp-one-id",
     ];
     known.iter().try_for_each(|(_, arch)| names.iter().try_for_each(|name| build(name, *arch, &out)))?;

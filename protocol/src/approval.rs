@@ -145,6 +145,9 @@ pub struct PendingApproval {
     /// The line, the program with its arguments quoted, or the method with its paths.
     pub command: String,
     pub cwd: Option<String>,
+    /// The user of the sandbox's own system that the call names.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub as_user: Option<String>,
     /// The variables that the call adds, as `NAME=value`.
     pub env: Vec<String>,
     /// The command's input, or the content to write.
@@ -314,6 +317,8 @@ audit_entry! {
     command: Option<String>,
     args: Option<Vec<String>>,
     cwd: Option<String>,
+    /// The user of the sandbox's own system that the call named.
+    as_user: Option<String>,
     /// The names of the variables that the call added.
     env_names: Vec<String>,
     /// The files written, removed or applied.

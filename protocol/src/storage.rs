@@ -43,6 +43,8 @@ pub enum StoredKind {
     Home,
     /// The changes of a copy-on-write sandbox.
     Copy,
+    /// The changes to a lasting sandbox's own system.
+    System,
 }
 
 keys! {

@@ -19,7 +19,7 @@ pub fn submounts(file: BorrowedFd<'_>) -> io::Result<Vec<PathBuf>> {
 }
 
 /// The kernel writes a space, a tab, a line break and a backslash as a backslash and three octal digits.
-fn unescape(field: &[u8]) -> PathBuf {
+pub fn unescape(field: &[u8]) -> PathBuf {
     let mut parts = field.split(|byte| *byte == b'\\');
     let mut path = parts.next().unwrap_or_default().to_vec();
     for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {

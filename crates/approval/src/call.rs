@@ -26,13 +26,15 @@ pub struct Call<'a> {
     pub binding: &'a [u8],
     /// The call's label, for the log.
     pub agent: Option<&'a str>,
+    /// The user of the sandbox's own system that the call names.
+    pub user: Option<&'a str>,
     pub action: Action<'a>,
 }
 
 impl<'a> Call<'a> {
     /// A call with no directory, variables, input or label.
     pub fn new(sandbox_id: Option<&'a str>, workspace: &'a str, action: Action<'a>) -> Self {
-        Self { sandbox_id, workspace, cwd: None, env: None, input: None, binding: &[], agent: None, action }
+        Self { sandbox_id, workspace, cwd: None, env: None, input: None, binding: &[], agent: None, user: None, action }
     }
 
     /// The directory that a shell is likely to be in after this call.
@@ -137,6 +139,7 @@ impl<'a> Call<'a> {
         };
         add(&mut [self.method().as_bytes(), self.workspace.as_bytes(), self.binding].into_iter());
         add(&mut self.sandbox_id.into_iter().map(str::as_bytes));
+        add(&mut self.user.into_iter().map(str::as_bytes));
         add(&mut self.cwd.into_iter().map(str::as_bytes));
         add(&mut self.variables().flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()]));
         add(&mut self.input.into_iter());
@@ -164,6 +167,7 @@ impl<'a> Call<'a> {
             workspace: Some(self.workspace.into()),
             method: Some(self.method().into()),
             agent: self.agent.map(Into::into),
+            as_user: self.user.map(Into::into),
             cwd: self.cwd.map(Into::into),
             env_names: self.variables().map(|(name, _)| name.clone()).collect(),
             input_bytes: self.input.map(|input| input.len() as u64),

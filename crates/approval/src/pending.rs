@@ -176,6 +176,7 @@ fn show(call: &Call, verdict: &Verdict, lifetime: Duration) -> PendingApproval {
         workspace: whole(call.workspace.as_bytes()),
         method: call.method().into(),
         command: whole(call.command_text().as_bytes()),
+        as_user: call.user.map(|user| whole(user.as_bytes())),
         cwd: call.cwd.map(|cwd| whole(cwd.as_bytes())),
         env,
         input: call.input.map(whole),

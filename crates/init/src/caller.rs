@@ -58,6 +58,14 @@ impl Caller {
         Ok(self.walk(&root, start?, &path, last, MagicLinks::Follow)?.file)
     }
 
+    /// The directory that a path's last name is in, and that name.
+    pub fn open_parent(self, directory: i32, path_address: u64) -> Result<(OwnedFd, Vec<u8>)> {
+        let (mut path, root) = (self.read_string(path_address)?.into_bytes(), self.entry("root", OFlags::PATH)?);
+        let name = path.split_off(path.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1));
+        let start = if path.starts_with(b"/") { duplicate(&root) } else { self.directory(directory) };
+        Ok((self.walk(&root, start?, &path, OFlags::empty(), MagicLinks::Follow)?.file, name))
+    }
+
     /// A descriptor, or `AT_FDCWD`.
     pub fn directory(self, number: i32) -> Result<OwnedFd> {
         if number == libc::AT_FDCWD { self.entry("cwd", OFlags::PATH) } else { self.descriptor(number) }

@@ -1,6 +1,6 @@
 //! Our processes inside a sandbox: PID 1, and the children that it starts for the worker.
 //!
-//! They are confined as the commands are, and have no privilege. The worker trusts nothing that they send.
+//! They are confined as the commands are, and have no privilege on the host. The worker trusts nothing that they send.
 
 mod caller;
 mod child_events;
@@ -24,5 +24,6 @@ mod setter;
 mod spawn;
 #[allow(unsafe_code)]
 mod sys;
+pub mod users;
 
 pub use self::pid1::run;

@@ -11,3 +11,9 @@ pub const STATUS_BYTES: u64 = 1 << 20;
 
 /// The stack of a command until its `execve`. It makes a few system calls there, and nothing recurses.
 pub const SPAWN_STACK_BYTES: usize = 32 << 10;
+
+/// What is read of `/etc/passwd` or `/etc/group`. It has room for every id of a system.
+pub const ACCOUNT_FILE_BYTES: u64 = 8 << 20;
+
+/// The groups of one user, as in the kernel.
+pub const GROUPS: usize = 65536;

@@ -1,6 +1,6 @@
 //! A reaper's seccomp listener, which gets the calls whose safety a filter cannot judge.
 //!
-//! Those are a `chmod` with a set-id bit and, in a nested sandbox, `openat2` and the `mount` of a new filesystem. The
+//! Those are a `chmod` with a set-id bit, in a system of its own an `open` with one, and, in a nested sandbox, `openat2` and the `mount` of a new filesystem. The
 //! listener has to be the reaper, since Yama lets only an ancestor read a process's memory. Being under the filter
 //! itself, the reaper has a [setter](crate::setter) make the change.
 //!
@@ -11,7 +11,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::Errno;
 use sandbox_core::confine::seccomp::{self, Filter};
 
+use crate::caller::Caller;
 use crate::nested::{new_mount, open_in_root};
+use crate::set_id::create::Create;
+use crate::set_id::rights::Rights;
 use crate::setter::{Change, Setter, SetterRequests};
 use crate::{set_id, sys};
 
@@ -19,15 +22,17 @@ use crate::{set_id, sys};
 pub struct Listener<'a> {
     calls: OwnedFd,
     setter: Setter<'a>,
+    /// Whether the sandbox has a system of its own, and so other users.
+    is_root: bool,
 }
 
 /// Puts this process and its children under the filter.
 ///
 /// A chain of filters can have one listener. If the daemon runs under one, there is none here, and every such call is
 /// refused.
-pub fn restrict(init: &SetterRequests) -> sandboxd_protocol::Result<Option<Listener<'_>>> {
+pub fn restrict(init: &SetterRequests, is_root: bool) -> sandboxd_protocol::Result<Option<Listener<'_>>> {
     match sandbox_core::sys::load_seccomp_with_listener(Filter::ReaperNotified.program()) {
-        Ok(calls) => Ok(Some(Listener { calls, setter: Setter::new(init) })),
+        Ok(calls) => Ok(Some(Listener { calls, setter: Setter::new(init), is_root })),
         Err(_) => seccomp::load(Filter::ReaperRefused).map(|()| None),
     }
 }
@@ -41,12 +46,18 @@ impl Listener<'_> {
             libc::SYS_openat2 => return open_in_root::answer(calls, &call),
             libc::SYS_setns => Err(Errno::PERM),
             libc::SYS_mount => new_mount::read(&call).map(|(mount, fds)| (Change::Mount(mount), fds)),
-            _ => set_id::target::open(&call).map(|(file, mode)| (Change::Mode(mode), vec![file])),
+            _ => match Create::read(&call) {
+                Some(create) => create.map(|(create, parent)| (Change::Create(create), vec![parent])),
+                None => set_id::target::open(&call).map(|(file, mode)| (Change::Mode(mode), vec![file])),
+            },
         };
         let result = change.and_then(|(change, fds)| {
+            let rights = self.is_root.then(|| Rights::of(Caller::of(&call)?)).transpose()?;
             // If the caller has died, its pid may have been another process's when those were opened.
             sys::check_call_waits(calls, call.id).map_err(|_| Errno::SRCH)?;
-            self.setter.make(&change, &fds)
+            let flags = if let Change::Create(create) = &change { create.descriptor_flags() } else { 0 };
+            let opened = self.setter.make(&(change, rights), &fds)?;
+            opened.map_or(Ok(0), |file| sys::add_descriptor(calls, call.id, file.as_fd(), flags))
         });
         // It fails only if the caller has died.
         let _ = sys::answer_call(calls, call.id, result);

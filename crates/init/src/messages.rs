@@ -16,6 +16,8 @@ pub enum Order {
     Start(Key, Role),
     /// Kill `child` and all below it. Answered with `Report::Ended`.
     End { key: Key, child: Key },
+    /// Kill every process but init. Answered with `Report::Ended`.
+    EndAll(Key),
     /// Measure the tree below `child`. Answered with `Report::Measured`.
     Measure { key: Key, child: Key },
     /// Make a TCP socket in the sandbox's network. Answered with `Report::Socket`.
@@ -81,7 +83,10 @@ pub struct Spawn {
     pub args: Vec<CString>,
     /// As `NAME=value`.
     pub env: Vec<CString>,
+    /// With a `user`, it can start with `~`.
     pub cwd: CString,
+    /// In a system of its own: whom it runs as, as NAME, UID or USER:GROUP. It gets the login variables that `env` lacks.
+    pub user: Option<String>,
     pub streams: Streams,
     /// The numbers of its descriptors above 2.
     pub descriptors: Vec<u16>,
@@ -159,6 +164,7 @@ impl Failed {
 pub enum Step {
     /// Making the reaper, the streams or the terminal.
     Prepare,
+    BecomeUser,
     EnterDirectory,
     Execute,
 }

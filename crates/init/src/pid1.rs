@@ -15,9 +15,12 @@ use nix::sys::signal::SigSet;
 use rustix::event::Timespec;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::process::{Pid, Resource, Rlimit};
+use rustix::thread::CapabilitySet;
+use sandbox_core::confine::privileges;
 use sandbox_core::launcher::Confined;
 use sandbox_core::oom_score::OomScore;
 use sandbox_core::sys::{self, SingleThreaded};
+use sandbox_core::system::ROOT_CAPABILITIES;
 use sandboxd_ipc::Channel;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -36,7 +39,7 @@ const NO_KEY: Key = Key::MAX;
 
 /// Serves the worker on `channel` until it closes. Returning ends every process in the sandbox.
 pub fn run(confined: Confined<'_>) -> io::Result<()> {
-    let Confined { alone, channel, oom_score, network_sockets, descriptor_limit } = confined;
+    let Confined { alone, channel, oom_score, network_sockets, descriptor_limit, is_root } = confined;
     let network: Vec<BorrowedFd<'_>> = network_sockets.iter().map(AsFd::as_fd).collect();
     let mut watches_network = true;
     let channel = Channel::<Report, Order>::from(channel.try_clone_to_owned()?);
@@ -46,6 +49,7 @@ pub fn run(confined: Confined<'_>) -> io::Result<()> {
         alone,
         oom_score,
         descriptor_limit,
+        is_root,
         setter_requests,
         children: HashMap::new(),
         ending: Vec::new(),
@@ -65,6 +69,7 @@ pub fn run(confined: Confined<'_>) -> io::Result<()> {
                     fds.pop().into_iter().for_each(|fd| init.start(key, role, fd))
                 }
                 Some((Order::End { key, child }, _)) => init.end(key, child),
+                Some((Order::EndAll(key), _)) => init.end_all(key),
                 Some((Order::Measure { key, child }, _)) => {
                     channel.send(&Report::Measured(key, init.usage(child)), &[])?
                 }
@@ -96,6 +101,7 @@ struct Init {
     alone: SingleThreaded,
     oom_score: OomScore,
     descriptor_limit: Rlimit,
+    is_root: bool,
     /// The end that reapers get.
     setter_requests: SetterRequests,
     children: HashMap<Pid, Key>,
@@ -110,14 +116,14 @@ impl Init {
         let channel = Channel::<Event, Request>::from(socket);
         // If this cannot be sent either, the worker sees the channel close.
         let report = |error: io::Error| drop(channel.send(&Event::Failed(Failed::new(Step::Prepare, &error)), &[]));
-        let body = || match rustix::process::setrlimit(Resource::Nofile, self.descriptor_limit).map(|()| role)? {
-            Role::Reaper => match listener::restrict(&self.setter_requests) {
-                Ok(listener) => reaper::run(self.alone, &channel, Confinement::Applied(listener)),
-                Err(_) => {
-                    report(rustix::io::Errno::PERM.into());
-                    Ok(())
-                }
-            },
+        let confine = || {
+            rustix::process::setrlimit(Resource::Nofile, self.descriptor_limit)?;
+            let listener = (role == Role::Reaper).then(|| listener::restrict(&self.setter_requests, self.is_root));
+            let listener = listener.transpose().map_err(io::Error::other)?.flatten();
+            self.drop_capabilities(role).map(|()| listener)
+        };
+        let serve = |listener| match role {
+            Role::Reaper => reaper::run(self.alone, &channel, Confinement::Applied(listener)),
             Role::ReadOnlyReaper => reaper::run(self.alone, &channel, Confinement::ReadOnlyDue),
             Role::Setter => setter::run(self.alone, channel.as_fd()),
             Role::Files => answer_once(channel.as_fd(), files::perform),
@@ -125,6 +131,13 @@ impl Init {
                 let root = File::open("/")?;
                 answer_once(channel.as_fd(), |changes| placeholders::change(root.as_fd(), changes))
             }
+        };
+        let body = || match confine() {
+            Err(_) if role == Role::Reaper => {
+                report(rustix::io::Errno::PERM.into());
+                Ok(())
+            }
+            listener => serve(listener?),
         };
         let keep = Vec::from_iter(
             [channel.as_fd()].into_iter().chain((role == Role::Reaper).then(|| self.setter_requests.as_fd())),
@@ -149,6 +162,23 @@ impl Init {
         self.ending.push((order, self.usage(child).unwrap_or_default()));
         self.children.retain(|_, known| *known != child);
         self.has_strays = true;
+    }
+
+    fn end_all(&mut self, order: Key) {
+        self.ending.push((order, Usage::default()));
+        self.children.clear();
+        self.has_strays = true;
+    }
+
+    /// In a system of its own, leaves a new child only the capabilities that its role needs.
+    fn drop_capabilities(&self, role: Role) -> io::Result<()> {
+        let dropped = match role {
+            _ if !self.is_root => Ok(()),
+            Role::Reaper => privileges::keep_only(ROOT_CAPABILITIES | CapabilitySet::SYS_PTRACE),
+            Role::ReadOnlyReaper => privileges::drop_capabilities(ROOT_CAPABILITIES | CapabilitySet::SYS_PTRACE),
+            Role::Files | Role::Placeholders | Role::Setter => privileges::drop_capabilities(ROOT_CAPABILITIES),
+        };
+        dropped.map_err(io::Error::other)
     }
 
     fn reap(&mut self) {

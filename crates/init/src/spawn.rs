@@ -1,5 +1,7 @@
 //! Starts one command: in a process group of its own, with default signal handling and only its own descriptors.
 
+use std::borrow::Cow;
+use std::cell::Cell;
 use std::ffi::{CStr, CString};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
@@ -14,6 +16,7 @@ use sandbox_core::sys::SingleThreaded;
 use crate::messages::{Failed, Grouping, Spawn, Step, Streams};
 use crate::resources::Granted;
 use crate::sys;
+use crate::users::User;
 
 /// What a command is to have open.
 pub struct Descriptors {
@@ -59,20 +62,33 @@ pub fn start(
     descriptors: &Descriptors,
     granted: &Granted,
 ) -> Result<Pid, Failed> {
-    rustix::process::chdir(&command.cwd).map_err(|cause| Failed::new(Step::EnterDirectory, &cause.into()))?;
+    let failed = |step| move |cause: Errno| Failed::new(step, &cause.into());
+    let user = command.user.as_deref().map(User::find).transpose().map_err(failed(Step::BecomeUser))?;
+    let (mut env, mut cwd) = (Cow::from(&command.env), Cow::from(&command.cwd));
+    if let Some(user) = &user {
+        user.complete(env.to_mut());
+        if let Some(rest) = command.cwd.as_bytes().strip_prefix(b"~") {
+            cwd = CString::new([user.home.as_bytes(), rest].concat()).unwrap_or_default().into();
+        }
+        // Programs open their terminal again by its name. An id that the system lacks is reported below.
+        descriptors.terminal().into_iter().for_each(|slave| _ = rustix::fs::fchown(slave, Some(user.uid), None));
+    }
+    rustix::process::chdir(&*cwd).map_err(failed(Step::EnterDirectory))?;
+    let step = Cell::new(Step::Execute);
     // This runs in the child, where every signal is still blocked.
     let prepare = || {
         enter_group(command.grouping, descriptors.terminal())?;
         descriptors.numbered.iter().try_for_each(|(fd, number)| sys::place_descriptor(fd.as_fd(), *number))?;
-        granted.apply()
+        granted.apply()?;
+        user.iter().try_for_each(User::assume).inspect_err(|_| step.set(Step::BecomeUser))
     };
     let spawn = |path: &CStr, first: &[&CStr]| {
         let args: Vec<&CStr> = first.iter().copied().chain(command.args.iter().map(CString::as_c_str)).collect();
-        sys::spawn(alone, path, &args, &command.env, &prepare)
+        sys::spawn(alone, path, &args, &env, &prepare)
     };
     let mut result = Err(Errno::NOENT.into());
     for name in &command.programs {
-        result = find(name, &command.env).and_then(|path| match spawn(&path, &[name]) {
+        result = find(name, &env).and_then(|path| match spawn(&path, &[name]) {
             // Shells and `execvp` take a text file without `#!` for a shell script.
             Err(Errno::NOEXEC) if is_text(&path) => Ok(spawn(c"/bin/sh", &[c"sh", &path])?),
             other => Ok(other?),
@@ -81,7 +97,7 @@ pub fn start(
             break;
         }
     }
-    result.map_err(|error| Failed::new(Step::Execute, &error))
+    result.map_err(|error| Failed::new(step.get(), &error))
 }
 
 const TERMINAL_FLAGS: OpenptFlags = OpenptFlags::RDWR.union(OpenptFlags::NOCTTY).union(OpenptFlags::CLOEXEC);

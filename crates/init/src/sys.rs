@@ -88,10 +88,19 @@ pub fn check_call_waits(listener: BorrowedFd<'_>, id: u64) -> Result<(), Errno> 
     check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &raw const id) })
 }
 
+/// Gives the process that made the call a descriptor, and returns its number there. `flags` is 0 or `O_CLOEXEC`.
+pub fn add_descriptor(listener: BorrowedFd<'_>, id: u64, file: BorrowedFd<'_>, flags: u32) -> Result<RawFd, Errno> {
+    let request =
+        libc::seccomp_notif_addfd { id, flags: 0, srcfd: file.as_raw_fd() as u32, newfd: 0, newfd_flags: flags };
+    // SAFETY: the kernel only reads `request`.
+    let number = unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &raw const request) };
+    check(number).map(|()| number)
+}
+
 /// Ends the call with `result`. The kernel does not perform it.
-pub fn answer_call(listener: BorrowedFd<'_>, id: u64, result: Result<(), Errno>) -> Result<(), Errno> {
+pub fn answer_call(listener: BorrowedFd<'_>, id: u64, result: Result<i32, Errno>) -> Result<(), Errno> {
     let error = result.err().map_or(0, |cause| -cause.raw_os_error());
-    let answer = libc::seccomp_notif_resp { id, val: 0, error, flags: 0 };
+    let answer = libc::seccomp_notif_resp { id, val: result.unwrap_or(0).into(), error, flags: 0 };
     // SAFETY: the kernel only reads `answer`.
     check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer) })
 }

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use nix::unistd::{Gid, Group, Uid, User};
 use sandbox_core::plan::{Caller, Privilege};
+use sandbox_core::system::InsideIds;
+use sandboxd_protocol::Result;
 
 #[derive(Debug, Clone)]
 pub struct Context {
@@ -12,6 +14,8 @@ pub struct Context {
     pub account: Account,
     pub privilege: Privilege,
     pub reserved_id: u32,
+    /// Those of the caller's own systems, or why it can have none.
+    pub ids: Result<InsideIds>,
     /// The daemon's socket and state directory.
     pub daemon_paths: Vec<PathBuf>,
     /// The environment that is assumed for a client that sends none.
@@ -44,6 +48,11 @@ impl Account {
             name: user.map_or(unlisted.name, |user| user.name),
             ..unlisted
         }
+    }
+
+    /// That of a sandbox's own system.
+    pub(crate) fn root() -> Self {
+        Self { uid: 0, gid: 0, name: "root".to_owned(), group: "root".to_owned(), home: None }
     }
 
     pub(crate) fn unlisted(uid: u32, gid: u32) -> Self {

@@ -20,6 +20,7 @@ use crate::inputs::{self, Watcher};
 use crate::policy::{Mapping, Policy};
 use crate::secrets::{SecretValues, Secrets};
 use crate::stored::STATE;
+use crate::system::{self, OwnSystem};
 use crate::worktrees::{self, Worktrees};
 use crate::{environment, host_mounts};
 
@@ -48,7 +49,8 @@ impl Decision {
         let decision = worktrees.filter(|_| is_watched).zip(mount_changes).map(|(worktrees, mount_changes)| {
             let secrets = Secrets { values: SecretValues::default(), ..policy.secrets.clone() };
             let caller_env = policy.caller_env.with_variables(BTreeMap::new()).into();
-            let bare = Policy { sources: Vec::new(), caches: None, secrets, caller_env, ..policy.clone() };
+            let system = policy.system.clone().map(|system| OwnSystem { image: None, ..system });
+            let bare = Policy { sources: Vec::new(), caches: None, secrets, caller_env, system, ..policy.clone() };
             Self { policy: bare, worktrees, has_caches: policy.caches.is_some(), mount_changes, total_memory }
         });
         Ok((policy, decision))
@@ -72,6 +74,11 @@ impl Decision {
         if self.has_caches {
             policy.caches = Some(Arc::new(Caches::hold(Path::new(STATE), policy.cache_owner.as_ref()?)?));
         }
+        if let Some(name) = policy.profile.get(|file| file.system.image.clone()) {
+            let image = system::open_image(&name, context).ok()?;
+            policy.fingerprint.as_ref()?.has_image(image.stamp).then_some(())?;
+            policy.system.as_mut()?.image = Some(image);
+        }
         let mut caller = policy.caller_env.with_variables(environment::variables(spec, context));
         if !policy.secrets.declared.is_empty() {
             policy.secrets = Secrets::find(&policy.profile, &spec.secret_values, &caller, &policy.view).ok()?;
@@ -85,13 +92,13 @@ impl Decision {
     ///
     /// It waits for no filesystem but the state directory's, and so also fails if a path has left the kernel's caches.
     pub fn open_sources(&self) -> Option<Vec<Arc<OwnedFd>>> {
-        let Policy { plan, cache_owner, fingerprint, .. } = &self.policy;
+        let Policy { plan, origins, cache_owner, fingerprint, .. } = &self.policy;
         let (flags, how) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS | ResolveFlags::CACHED);
         let mut sources = Vec::new();
-        for mount in &plan.mounts {
+        for (mount, origin) in plan.mounts.iter().zip(origins.iter()) {
             let (at, (has_kept, has_host)) = match mount.kind {
-                MountKind::Host { .. } => (mount.at.as_path(), (false, true)),
-                MountKind::Cache { has_kept, has_host } => (mount.at.as_path(), (has_kept, has_host)),
+                MountKind::Host { .. } => (origin.as_path(), (false, true)),
+                MountKind::Cache { has_kept, has_host } => (origin.as_path(), (has_kept, has_host)),
                 _ => continue,
             };
             if has_kept {

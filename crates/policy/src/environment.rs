@@ -10,8 +10,12 @@ use crate::context::{Account, Context, UNLISTED};
 use crate::host_files;
 use crate::paths;
 use crate::profile::Profile;
+use crate::system::OwnSystem;
 
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// Of the variables that a built-in profile inherits, those that mean the same in an image.
+const PORTABLE: [&str; 5] = ["TZ", "TERM", "COLORTERM", "NO_COLOR", "CI"];
 
 /// The caller's variables and home directory, which a profile's paths are read against.
 #[derive(Debug, Clone)]
@@ -85,15 +89,24 @@ pub fn for_commands(
     caller: &CallerEnv,
     account: &Account,
     settings: &BTreeMap<String, String>,
+    system: Option<&OwnSystem>,
 ) -> Result<BTreeMap<String, String>> {
     let shell = if host_files::exists(Path::new("/bin/bash")) { "/bin/bash" } else { "/bin/sh" };
     let home = caller.home.to_string_lossy();
     let basics = [("HOME", &*home), ("USER", &account.name), ("LOGNAME", &account.name), ("SHELL", shell)];
-    let basics = basics.into_iter().chain([("PATH", SYSTEM_PATH), ("LANG", "C.UTF-8")]);
+    // In an image they come from its own `/etc/passwd`, as each command starts.
+    let is_image = system.is_some_and(|system| system.image.is_some());
+    let has_named_home = profile.get(|file| file.filesystem.named_home.clone()).is_some();
+    let basics = basics
+        .into_iter()
+        .filter(|(name, _)| !is_image || (*name == "HOME" && has_named_home))
+        .chain([("PATH", SYSTEM_PATH), ("LANG", "C.UTF-8")]);
     let mut env: BTreeMap<String, String> = basics.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
-    env.extend(settings.clone());
+    let of_system = system.into_iter().flat_map(OwnSystem::variables);
+    env.extend(of_system.filter(|(name, _)| name != "HOME" || !has_named_home).chain(settings.clone()));
 
-    for pattern in profile.list(|file| &file.env.inherit) {
+    let built_in = profile.built_in.env.inherit.iter().filter(|name| !is_image || PORTABLE.contains(&name.as_str()));
+    for pattern in built_in.chain(&profile.own.env.inherit) {
         check_variable(pattern, "").map_err(|error| profile.blame(pattern, error))?;
         let prefix = pattern.strip_suffix('*');
         let candidates = caller.variables.range(prefix.unwrap_or(pattern).to_owned()..);
@@ -101,12 +114,18 @@ pub fn for_commands(
             candidates.take_while(|(name, _)| prefix.map_or(*name == pattern, |prefix| name.starts_with(prefix)));
         env.extend(matches.map(|(name, value)| (name.clone(), value.clone())));
     }
-    if !caller.from_client && profile.get(|file| file.filesystem.home) != Some(Home::Empty) {
+    if !caller.from_client && !is_image && profile.get(|file| file.filesystem.home) != Some(Home::Empty) {
         let path = env.entry("PATH".to_owned()).or_default();
         let dirs = profile.list(|file| &file.env.path).filter_map(|dir| caller.expand(dir, Path::new("/")));
         let missing =
             dirs.filter(|dir| !std::env::split_paths(path).any(|known| known == *dir) && host_files::is_dir(dir));
         *path = missing.map(|dir| format!("{}:", dir.display())).chain([path.clone()]).collect();
+    }
+    if system.is_some() && !is_image {
+        // An ordinary user's has no `sbin`, where dpkg and `useradd` look for their programs.
+        let path = env.entry("PATH".to_owned()).or_default();
+        let missing = Vec::from_iter(SYSTEM_PATH.split(':').filter(|dir| path.split(':').all(|known| known != *dir)));
+        *path = [path.as_str()].into_iter().chain(missing).collect::<Vec<_>>().join(":");
     }
     env.extend(profile.built_in.env.set.clone().into_iter().chain(profile.own.env.set.clone()));
     env.iter().try_for_each(|(name, value)| check_variable(name, value).map_err(|error| profile.blame(name, error)))?;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use sandboxd_protocol::sandboxes::{Access, Explanation};
 use sandboxd_protocol::text;
 
-use crate::view::{Cover, CoverKind, Grant, GrantKind, Rule, SECRETS_IN_HOME, SettingsCopy, View};
+use crate::view::{Cover, CoverKind, Grant, GrantKind, Moved, Rule, SECRETS_IN_HOME, SettingsCopy, View};
 
 /// Directories with secrets at any depth.
 const SECRETS: [&str; 3] = ["/run/secrets", "/etc/ssh", "/etc/ssl/private"];
@@ -51,6 +51,29 @@ impl View {
             _ => [None, None],
         };
         candidates.into_iter().flatten().find(|path| *path == self.workspace || self.can_offer(path))
+    }
+
+    /// As [`Self::explain`], for a path of the sandbox's. `locate` follows the links in one of the host's.
+    pub fn explain_inside(&self, path: &Path, locate: impl Fn(&Path) -> PathBuf) -> Explanation {
+        let target = path.to_string_lossy().into_owned();
+        let (access, rule, hint) = match (self.on_host(path), self.mount_at(path), &self.moved_workspace) {
+            (Some(on_host), _, None) => return self.explain(&locate(&on_host)),
+            (Some(on_host), ..) => return Explanation { target, ..self.explain(&locate(&on_host)) },
+            (None, Some(Moved { from, to, is_writable }), _) => (
+                if *is_writable { Access::Write } else { Access::Read },
+                format!(
+                    "filesystem.mounts or --mount shows {} at {}, less what is hidden or protected in it",
+                    from.display(),
+                    to.display()
+                ),
+                (!is_writable).then(|| "leave out its `:ro` to let commands change it".to_owned()),
+            ),
+            (None, _, Some(Moved { from, to, .. })) if path.starts_with(from) && self.is_from_host(from) => {
+                (Access::None, format!("the workspace is shown at {}", to.display()), None)
+            }
+            (None, ..) => (Access::Private, "the sandbox has its own copy of its image".to_owned(), None),
+        };
+        Explanation { target, access, rule, hint }
     }
 
     pub fn explain(&self, path: &Path) -> Explanation {
@@ -112,6 +135,9 @@ impl View {
                 let at = top.display();
                 let read_only = |key: &str| (Access::Read, format!("{key} shows {at} read-only"), lift());
                 match kind {
+                    GrantKind::SystemCopy => {
+                        (Access::Private, format!("the sandbox has a copy of what anyone may read in {at}"), None)
+                    }
                     GrantKind::System => read_only("filesystem.system"),
                     GrantKind::Toolchain => read_only("filesystem.toolchains, PATH or a tool's setting"),
                     GrantKind::Read => read_only("filesystem.read or --ro"),

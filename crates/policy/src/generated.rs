@@ -15,21 +15,14 @@ const SSH_CONFIG: &str = "/etc/ssh/ssh_config.d";
 
 /// Each file with its path. If the host has a link there, the link itself is covered, wherever it leads.
 pub fn files(view: &View, account: &Account, network: NetworkMode, privilege: Privilege) -> Vec<(PathBuf, MountKind)> {
-    let host = |path: &str| read_text(Path::new(path)).unwrap_or_default();
     let Account { uid, gid, name, group, .. } = account;
     let home = view.home.to_string_lossy().replace([':', '\n'], "_");
-    let own_names = format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {HOSTNAME}\n");
-    let (resolver, hosts) = match network {
-        // The host's is often a link into /run, which the sandbox does not share.
-        NetworkMode::Host => (host("/etc/resolv.conf"), format!("{}\n{own_names}", host("/etc/hosts"))),
-        // `search .` keeps a failed lookup from being tried again with a suffix.
-        _ => (format!("nameserver {NAMESERVER}\nsearch .\n"), own_names),
-    };
+    let [resolver, hosts] = network_files(network).map(|(path, text)| (path, Some(text)));
     let system = [
         ("/etc/passwd", with_entry(host("/etc/passwd"), *uid, format!("{name}:x:{uid}:{gid}::{home}:/bin/sh"))),
         ("/etc/group", with_entry(host("/etc/group"), *gid, format!("{group}:x:{gid}:"))),
-        ("/etc/resolv.conf", Some(resolver)),
-        ("/etc/hosts", Some(hosts)),
+        resolver,
+        hosts,
         ("/etc/nsswitch.conf", (network != NetworkMode::None).then(|| with_dns(&host("/etc/nsswitch.conf"))).flatten()),
     ];
     let system = system.into_iter().filter_map(|(path, content)| Some((PathBuf::from(path), content?)));
@@ -41,6 +34,22 @@ pub fn files(view: &View, account: &Account, network: NetworkMode, privilege: Pr
         (is_there && view.is_from_host(&path)).then(|| (path, MountKind::Replace(content.into_bytes().into())))
     };
     system.chain(for_ssh).filter_map(place).collect()
+}
+
+/// The resolver's configuration and the table of hosts, each with its path.
+pub fn network_files(network: NetworkMode) -> [(&'static str, String); 2] {
+    let own_names = format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {HOSTNAME}\n");
+    let (resolver, hosts) = match network {
+        // The host's is often a link into /run, which the sandbox does not share.
+        NetworkMode::Host => (host("/etc/resolv.conf"), format!("{}\n{own_names}", host("/etc/hosts"))),
+        // `search .` keeps a failed lookup from being tried again with a suffix.
+        _ => (format!("nameserver {NAMESERVER}\nsearch .\n"), own_names),
+    };
+    [("/etc/resolv.conf", resolver), ("/etc/hosts", hosts)]
+}
+
+fn host(path: &str) -> String {
+    read_text(Path::new(path)).unwrap_or_default()
 }
 
 /// `table` with `line` added, or `None` if it names that id already.

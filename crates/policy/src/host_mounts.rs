@@ -2,13 +2,12 @@
 
 #![allow(clippy::disallowed_methods)]
 
-use std::ffi::OsString;
 use std::fs::File;
-use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::sync::{LazyLock, Mutex, PoisonError};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
+use sandbox_core::mount_table::unescape;
 
 /// Polling it for priority data tells of a change.
 pub const TABLE: &str = "/proc/self/mountinfo";
@@ -44,17 +43,6 @@ fn remote_in(table: &[u8]) -> Vec<PathBuf> {
     };
     let mounts = table.split(|byte| *byte == b'\n').filter_map(mount);
     mounts.filter(|point| !point.starts_with("/proc") && !point.starts_with("/sys")).collect()
-}
-
-/// The table has white space and backslashes as a backslash and three octal digits.
-fn unescape(field: &[u8]) -> PathBuf {
-    let mut parts = field.split(|byte| *byte == b'\\');
-    let mut path = parts.next().unwrap_or_default().to_vec();
-    for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
-        path.extend(str::from_utf8(digits).ok().and_then(|digits| u8::from_str_radix(digits, 8).ok()));
-        path.extend(rest);
-    }
-    OsString::from_vec(path).into()
 }
 
 #[cfg(test)]

@@ -85,3 +85,6 @@ pub const SOCKET_ABI: u32 = 9;
 
 /// The paths, present or not, that one policy may depend on and still be kept. A usual one has about 300.
 pub const WATCHED_PATHS: usize = 4096;
+
+/// The least `limits.disk`. A smaller ext4 filesystem would have no room beside its journal.
+pub const LEAST_DISK: u64 = 16 << 20;

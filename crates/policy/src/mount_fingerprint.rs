@@ -3,10 +3,11 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 use sandbox_core::plan::{Mount, MountKind};
+use sandboxd_images::store::Stamp;
 use sandboxd_storage::caches::Workspace;
 
 use crate::stored::STATE;
@@ -22,27 +23,37 @@ pub struct MountFingerprint {
     files: Vec<Identity>,
     /// When the workspace's caches last changed. An overlay need not show a change to its lower layer.
     caches_changed: Option<(i64, i64)>,
+    image: Option<Stamp>,
 }
 
 impl MountFingerprint {
     /// `None` if a file or the mount table cannot be inspected. `host_fds` are the descriptors of the mounts that come
-    /// from the host.
-    pub(crate) fn of(mounts: &[Mount], host_fds: &[OwnedFd], caches: Option<&Workspace>) -> Option<Self> {
+    /// from the host, and `origins` has the host path of each mount.
+    pub(crate) fn of(
+        (mounts, origins): (&[Mount], &[PathBuf]),
+        host_fds: &[OwnedFd],
+        caches: Option<&Workspace>,
+        image: Option<Stamp>,
+    ) -> Option<Self> {
         let mount_changes = host_mounts::changes()?;
-        let is_cover = |mount: &&Mount| {
+        let is_cover = |(mount, _): &(&Mount, _)| {
             use MountKind::{Hide, Pin, Protect, Redirect, Replace};
             matches!(mount.kind, Replace(_) | Redirect(_) | Pin | Protect | Hide)
         };
-        let covered = mounts.iter().filter(is_cover).map(|mount| (CWD, mount.at.as_path()));
+        let covered = mounts.iter().zip(origins).filter(is_cover).map(|(_, origin)| (CWD, origin.as_path()));
         let on_host = host_fds.iter().map(|source| (source.as_fd(), Path::new(""))).chain(covered);
         let slot = caches.and_then(|caches| host_files::symlink_metadata(&caches.slot(Path::new(STATE))).ok());
         let caches_changed = slot.map(|slot| (slot.ctime(), slot.ctime_nsec()));
-        Some(Self { mount_changes, caches_changed, files: on_host.map(identify).collect::<Option<_>>()? })
+        Some(Self { mount_changes, caches_changed, image, files: on_host.map(identify).collect::<Option<_>>()? })
     }
 
     /// Whether descriptors that were opened again are of the files that it was made with.
     pub(crate) fn has_sources(&self, host_fds: &[OwnedFd]) -> bool {
         host_fds.iter().zip(&self.files).all(|(fd, known)| identify((fd.as_fd(), Path::new(""))) == Some(*known))
+    }
+
+    pub(crate) fn has_image(&self, image: Stamp) -> bool {
+        self.image == Some(image)
     }
 
     /// Whether nothing has been mounted or unmounted on the host since. It touches no filesystem.

@@ -82,9 +82,7 @@ pub fn open_trusted(view: &View, path: &Path) -> io::Result<Opened> {
 /// The first of `links` that a command, now or in an earlier sandbox, could have made.
 pub fn untrusted_link<'l>(view: &View, links: &'l [Link]) -> Option<&'l Link> {
     let is_system = |link: &Link| view.grant(&link.at).is_some_and(|grant| grant.is_system);
-    links
-        .iter()
-        .find(|link| link.at.starts_with(&view.workspace) || (view.has_writable_parent(&link.at) && !is_system(link)))
+    links.iter().find(|link| link.at.starts_with(&view.workspace) || (view.can_make(&link.at) && !is_system(link)))
 }
 
 fn has_dot_dot(path: &Path) -> bool {
@@ -263,7 +261,7 @@ pub fn locate(written: &Path, cwd: &Path) -> PathBuf {
 pub fn open_for_output(view: &View, path: &Path) -> Result<File> {
     let failed = |cause: std::io::Error| Error::io(format!("create {}", path.display()), cause);
     let (resolved, links) = walk(path).map_err(failed)?;
-    if let Some(link) = links.iter().find(|link| view.has_writable_parent(&link.at)) {
+    if let Some(link) = links.iter().find(|link| view.can_make(&link.at)) {
         return Err(Error::denied(format!(
             "{} is a link that a command could have made; name the real path",
             link.at.display()

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use sandbox_core::plan::{Identity, InsidePath, Limit, Limits, Plan, SSH_AGENT};
+use sandbox_core::plan::{Identity, InsidePath, Limit, Limits, Plan, Privilege, SSH_AGENT};
 use sandboxd_protocol::spec::{Need, Network, NetworkMode, ProfileFile, Spec};
 use sandboxd_protocol::values::Size;
 use sandboxd_protocol::{Error, Result};
@@ -12,7 +13,7 @@ use sandboxd_storage::caches::{Caches, Workspace};
 
 use crate::context::{Account, Context};
 use crate::environment::{self, CallerEnv};
-use crate::git::{CommitLog, Watch};
+use crate::git::{CommitLog, Repository, Watch};
 use crate::granted::{self, GrantedFile};
 use crate::guard_check::{self, Guard};
 use crate::mount_fingerprint::MountFingerprint;
@@ -23,10 +24,11 @@ use crate::secret_sources::Source;
 use crate::secrets::Secrets;
 use crate::settled::{NamedGrant, Settled};
 use crate::stored::{CacheWrites, NamedHome};
+use crate::system::{Files, OwnSystem};
 use crate::trust_store::TrustStore;
-use crate::view::View;
+use crate::view::{SystemKind, View};
 use crate::widen::Paths;
-use crate::{generated, inputs, layout, limits, resolve, ssh_agent};
+use crate::{generated, inputs, layout, limits, placed, resolve, ssh_agent};
 
 /// Whether root's grants are to be ID-mapped.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -44,9 +46,15 @@ pub struct Policy {
     /// For widening.
     pub paths: Arc<Paths>,
     pub plan: Arc<Plan>,
+    /// The host path of each of the plan's mounts.
+    pub(crate) origins: Arc<[PathBuf]>,
+    /// If the plan has one.
+    pub system: Option<OwnSystem>,
+    /// `limits.disk`, in bytes.
+    pub disk: Option<u64>,
     /// From [`Profile::network`].
     pub network_rules: Network,
-    /// The plan's descriptors, but for those of a named home and of a copy's changes.
+    /// The plan's descriptors, but for those of a named home and [the further ones](Plan::further_descriptors).
     pub sources: Vec<Arc<OwnedFd>>,
     /// Identifies the mounted host files, to tell whether a sandbox that was made ahead fits. A sandbox with a copy
     /// or a named home has none, since it is never made ahead.
@@ -90,6 +98,9 @@ impl Policy {
         let profile = Profile::load(spec, &caller_env.config_dir(), workspace.as_ref().map(|found| &*found.path))?;
         let limits = limits(&profile)?;
         let (identity, account) = identity(spec, context, mapping)?;
+        let (disk, mut system_warnings) = (disk(&profile)?, Vec::new());
+        let system = OwnSystem::choose(&profile, context, &mut system_warnings)?;
+        let account = if system.is_some() { Account::root() } else { account };
         let network_rules = profile.network()?;
         let network = network_rules.mode.unwrap_or(NetworkMode::None);
         let umask = spec.umask.unwrap_or(0o022);
@@ -113,7 +124,9 @@ impl Policy {
             drops_signing,
             mut settled,
             left_out,
-        } = resolve::resolve(&profile, &added, workspace, &caller_env, context, identity)?;
+            mounted,
+            system_paths: _,
+        } = resolve::resolve(&profile, &added, workspace, &caller_env, context, (identity, system.as_ref()))?;
         settled.grants.extend(added.grants);
         let secret_sources = Source::list(&profile, &caller_env, &view);
         files.extend(generated::files(&view, &account, network, context.privilege));
@@ -121,7 +134,7 @@ impl Policy {
         secrets.remove_from(&mut variables);
         warnings.extend(secrets.values.keep_out_of_settings(&mut files, &config_copies, shown_files, &mut view));
         view.secret_paths.extend(secret_sources.iter().filter_map(Source::hidden));
-        let mut env = environment::for_commands(&profile, &caller_env, &account, &variables)?;
+        let mut env = environment::for_commands(&profile, &caller_env, &account, &variables, system.as_ref())?;
         secrets.put_placeholders(&mut env, &profile)?;
         secrets.remove_from(&mut caller_env.variables);
         let is_stored = |(name, value): &(&String, &String)| env.get(*name) == Some(*value);
@@ -129,17 +142,32 @@ impl Policy {
         let inherited = Arc::new(inherited.collect());
         let has_secrets = !secrets.values.0.is_empty();
         let trust_store = has_secrets.then(|| TrustStore::new(&view, &mut env, &mut files)).transpose()?;
+        let mut system_files = Files::default();
+        if has_secrets && view.system == Some(SystemKind::Image) {
+            TrustStore::add_to_image(&mut env, &mut system_files);
+        }
         let ssh_agent = profile.has_ssh_agent().then(|| ssh_agent::open(&caller_env, &view).map(Arc::new));
         // A policy that is kept holds no descriptor.
         ssh_agent.iter().for_each(|_| inputs::give_up());
         env.extend(ssh_agent.iter().map(|_| (ssh_agent::VARIABLE.to_owned(), SSH_AGENT.to_owned())));
         let named_home = NamedHome::of(&profile, &view, &mut files);
-        let granted = granted::list(&view, &sources.host);
-        let (mounts, sources) = layout::mounts(&view, sources, &links, files)?;
+        let mut granted = granted::list(&view, &sources.host);
+        let mut guards = guard_check::list(&view, &repository, &profile, &caller_env);
+        for (own, sources) in &mounted {
+            granted.extend(granted::list(own, &sources.host));
+            guards.extend(guard_check::list(own, &Repository::default(), &profile, &caller_env));
+        }
+        let mut placed = placed::in_place(layout::mounts(&view, sources, &links, files)?);
+        placed::move_trees(&mut placed, &view, mounted)?;
+        let loop_disk = disk.filter(|_| context.privilege == Privilege::Privileged);
+        let system_plan = system.as_ref().map(|it| it.plan(&view, &mut placed, system_files, network, loop_disk));
+        let (mounts, origins, sources) = placed::finish(placed)?;
+        let of_image = system.as_ref().and_then(OwnSystem::working_dir).filter(|_| !view.is_workspace_placed);
+        system_warnings.extend(system.as_ref().and_then(|system| system.check_user(&view)));
         let plan = Plan {
             identity,
             mounts,
-            workspace: InsidePath::new(&view.workspace)?,
+            workspace: InsidePath::new(&of_image.unwrap_or_else(|| view.inside(&view.workspace)))?,
             network,
             holds_connections: network_rules.ask == Some(true),
             ssh_agent: ssh_agent.is_some(),
@@ -147,11 +175,11 @@ impl Policy {
             landlock: profile.get(|file| file.layers.landlock).unwrap_or(Need::Required),
             umask,
             nested: profile.get(|file| file.system.nested) == Some(true),
-            system: None,
+            system: system_plan.transpose()?,
         };
-        plan.check(&context.caller, sources.len() + usize::from(plan.has_copy()) + usize::from(named_home.is_some()))?;
+        plan.check(&context.caller, sources.len() + plan.further_descriptors() + usize::from(named_home.is_some()))?;
         let can_be_reused = !plan.has_copy() && named_home.is_none();
-        let view = Arc::new(view);
+        let (view, image) = (Arc::new(view), system.as_ref().and_then(|it| Some(it.image.as_ref()?.stamp)));
         let cache_writes = cache_owner.clone().and_then(|it| CacheWrites::of(it, &profile, &caller_env, &view, &plan));
         Ok(Self {
             paths: Arc::new(Paths::new(view.clone(), &plan, &profile, settled, secret_sources)),
@@ -161,11 +189,14 @@ impl Policy {
             ssh_agent,
             settings_env: variables.into(),
             fingerprint: can_be_reused
-                .then(|| MountFingerprint::of(&plan.mounts, &sources, cache_owner.as_ref()))
+                .then(|| MountFingerprint::of((&plan.mounts, &origins), &sources, cache_owner.as_ref(), image))
                 .flatten(),
-            guards: guard_check::list(&view, &repository, &profile, &caller_env),
+            guards,
+            origins: origins.into(),
+            system,
+            disk,
             granted,
-            warnings: [profile.warnings.clone(), warnings, secrets.warnings().collect()].concat(),
+            warnings: [profile.warnings.clone(), warnings, system_warnings, secrets.warnings().collect()].concat(),
             secrets,
             caches: caches.map(Arc::new),
             cache_owner,
@@ -260,6 +291,19 @@ fn limits(profile: &Profile) -> Result<Limits> {
         pids: limit(profile, |file| file.limits.pids),
         tmp: size("tmp", profile.get(|file| file.limits.tmp), Size::Bytes(1 << 20))?,
     })
+}
+
+fn disk(profile: &Profile) -> Result<Option<u64>> {
+    match profile.get(|file| file.limits.disk) {
+        None => Ok(None),
+        Some(Size::Bytes(bytes)) if bytes >= limits::LEAST_DISK => Ok(Some(bytes)),
+        Some(size) => {
+            let least = Size::Bytes(limits::LEAST_DISK);
+            let problem =
+                format!("limits.disk of {size} is not a size from {least} up, such as 10G; a bare number is in bytes");
+            Err(profile.blame("disk", Error::invalid(problem)))
+        }
+    }
 }
 
 fn limit<T>(profile: &Profile, key: impl Fn(&ProfileFile) -> Option<T>) -> Option<Limit<T>> {

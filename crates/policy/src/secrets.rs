@@ -292,10 +292,11 @@ fn checked_command(name: &str, command: Vec<String>, view: &View) -> Result<Vec<
 
 /// Whether no command can change what is at a path, which the client is to run on the host.
 fn is_out_of_reach(path: &Path, view: &View) -> bool {
-    let is_writable = |path: &Path| view.grant(path).is_some_and(|grant| grant.kind.is_writable());
     path.is_absolute()
         && paths::walk(path).is_ok_and(|(real, links)| {
-            paths::untrusted_link(view, &links).is_none() && !real.starts_with(&view.workspace) && !is_writable(&real)
+            paths::untrusted_link(view, &links).is_none()
+                && !real.starts_with(&view.workspace)
+                && !view.can_write(&real)
         })
 }
 

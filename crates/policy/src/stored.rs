@@ -7,6 +7,7 @@ use rustix::fs::OFlags;
 use sandbox_core::plan::{MountKind, Plan, is_within};
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
+use sandboxd_protocol::values::Size;
 use sandboxd_storage::caches::{self, Workspace, Written};
 use sandboxd_storage::homes::{self, Home};
 
@@ -38,7 +39,9 @@ pub struct NamedHome {
 }
 
 pub(crate) fn cache_room(profile: &Profile) -> u64 {
-    profile.get(|file| file.limits.caches).map_or(0, |size| size.bytes(sandbox_core::sys::total_memory()))
+    let bytes = |size: Size| size.bytes(sandbox_core::sys::total_memory());
+    let room = profile.get(|file| file.limits.caches).map_or(0, bytes);
+    profile.get(|file| file.limits.disk).map_or(room, |disk| bytes(disk).min(room))
 }
 
 impl CacheWrites {

@@ -23,6 +23,7 @@ use self::java::JavaStore;
 use crate::host_files::{self, read_text};
 use crate::inputs::{self, Interest};
 use crate::paths;
+use crate::system::Files;
 use crate::view::{Rule, View};
 
 /// All certificates; those that the system lacks; and all again, for Java.
@@ -112,6 +113,14 @@ impl TrustStore {
         let known = last().clone().filter(|last| last.sources == sources);
         let store = known.map_or_else(|| Self::read(sources).map(Arc::new), Ok)?;
         Ok(last().insert(store).clone())
+    }
+
+    /// An image's own bundle cannot be read here, so it gets the host's. `update-ca-certificates` finds the second link.
+    pub(crate) fn add_to_image(env: &mut BTreeMap<String, String>, files: &mut Files) {
+        let shared = |name| Path::new(SHARED_DIR).join(name);
+        files.link(SYSTEM_BUNDLES[0], shared(BUNDLE));
+        files.link("/usr/local/share/ca-certificates/sandboxd.crt", shared(EXTRA));
+        env.insert("GIT_SSL_CAINFO".to_owned(), format!("{SHARED_DIR}/{BUNDLE}"));
     }
 
     /// Writes the files into a new sandbox's shared directory. `authority` is DER.

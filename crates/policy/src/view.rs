@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use sandbox_core::plan::is_within;
+use sandbox_core::plan::{is_reserved, is_within};
 
 /// Directories of the home in which programs keep keys and tokens that no profile lists.
 pub const SECRETS_IN_HOME: [&str; 4] = [".config", ".local/share", ".local/state", ".cache"];
@@ -27,6 +27,40 @@ pub struct View {
     pub git_dirs: Vec<PathBuf>,
     /// The files in them, or that their configurations name, which steer git. Some may not exist.
     pub git_files: Vec<PathBuf>,
+    /// The sandbox has the workspace's grants and covers there, and not at the paths that they have here.
+    pub moved_workspace: Option<Moved>,
+    /// Whether the caller has said where the workspace is shown.
+    pub is_workspace_placed: bool,
+    /// Those of `filesystem.mounts`. They are not among the grants.
+    pub mounts: Vec<Moved>,
+    /// If the root filesystem is the sandbox's own to change.
+    pub system: Option<SystemKind>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum SystemKind {
+    Image,
+    HostCopy,
+}
+
+/// A tree of the host's that the sandbox sees at another path.
+#[derive(Debug, Clone)]
+pub struct Moved {
+    pub from: PathBuf,
+    pub to: PathBuf,
+    pub is_writable: bool,
+}
+
+impl Moved {
+    /// Where the sandbox has a path of the host's, if that is in this tree.
+    pub fn inside(&self, path: &Path) -> Option<PathBuf> {
+        path.strip_prefix(&self.from).ok().map(|rest| self.to.join(rest).components().collect())
+    }
+
+    /// The reverse.
+    pub fn on_host(&self, path: &Path) -> Option<PathBuf> {
+        path.strip_prefix(&self.to).ok().map(|rest| self.from.join(rest).components().collect())
+    }
 }
 
 /// A file of the user's settings, of which the sandbox has a copy.
@@ -50,6 +84,8 @@ pub struct Grant {
 /// At one path, a later kind wins over an earlier one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum GrantKind {
+    /// Part of a copy of the host's system.
+    SystemCopy,
     System,
     Toolchain,
     /// A cache that shows nothing of the host's.
@@ -125,7 +161,7 @@ impl GrantKind {
 
     /// Whether commands can write there, to no effect on the host's files.
     pub fn is_own(self) -> bool {
-        self == Self::Cache || !self.is_from_host()
+        matches!(self, Self::Cache | Self::SystemCopy) || !self.is_from_host()
     }
 }
 
@@ -146,7 +182,57 @@ impl View {
         self.grant(path).is_some_and(|grant| grant.kind.is_from_host())
     }
 
-    /// Whether `path` is in a directory that commands can change on the host.
+    /// Whether the sandbox has the host's file at its own path.
+    pub fn is_in_place(&self, path: &Path) -> bool {
+        self.is_from_host(path) && self.moved_workspace.as_ref().is_none_or(|moved| !is_within(path, &moved.from))
+    }
+
+    /// Whether no path can be added while the sandbox runs.
+    pub fn is_fixed(&self) -> bool {
+        self.system.is_some() || self.moved_workspace.is_some() || !self.mounts.is_empty()
+    }
+
+    /// Where the sandbox has a grant or a cover.
+    pub fn inside(&self, path: &Path) -> PathBuf {
+        self.moved_workspace.as_ref().and_then(|moved| moved.inside(path)).unwrap_or_else(|| path.to_owned())
+    }
+
+    /// The innermost of `mounts` that has a path of the sandbox's.
+    pub fn mount_at(&self, path: &Path) -> Option<&Moved> {
+        let around = self.mounts.iter().chain(&self.moved_workspace).filter(|moved| is_within(path, &moved.to));
+        let innermost = around.max_by_key(|moved| moved.to.as_os_str().len())?;
+        self.mounts.iter().find(|moved| moved.to == innermost.to)
+    }
+
+    /// The path that the grants and covers know a path of the sandbox's by. `None` if they say nothing of it.
+    pub fn on_host(&self, path: &Path) -> Option<PathBuf> {
+        let moved = self.moved_workspace.as_ref().filter(|moved| self.is_from_host(&moved.from));
+        match moved.and_then(|moved| moved.on_host(path)) {
+            _ if self.mount_at(path).is_some() => None,
+            Some(path) => Some(path),
+            None if moved.is_some_and(|moved| is_within(path, &moved.from)) => None,
+            None if self.system == Some(SystemKind::Image) && !self.is_from_host(path) && !is_reserved(path) => None,
+            None => Some(path.to_owned()),
+        }
+    }
+
+    /// Whether commands can change what the host has at `path`, through a grant or a mount.
+    pub fn can_write(&self, path: &Path) -> bool {
+        self.grant(path).is_some_and(|grant| grant.kind.is_writable())
+            || self.writable_mounts().any(|top| is_within(path, top))
+    }
+
+    /// The sources of the `mounts` that commands can change.
+    pub fn writable_mounts(&self) -> impl Iterator<Item = &PathBuf> {
+        self.mounts.iter().filter(|moved| moved.is_writable).map(|moved| &moved.from)
+    }
+
+    /// Whether a command could have made a link at `path`.
+    pub fn can_make(&self, path: &Path) -> bool {
+        path.parent().is_some_and(|parent| self.can_write(parent))
+    }
+
+    /// Whether `path` is in a directory that a grant lets commands change on the host.
     pub fn has_writable_parent(&self, path: &Path) -> bool {
         path.parent().and_then(|parent| self.grant(parent)).is_some_and(|grant| grant.kind.is_writable())
     }
@@ -159,7 +245,7 @@ impl View {
         let applies = |cover: &&Cover| grant.is_none_or(|grant| cover.path.starts_with(&grant.path));
         let hidden = covers().filter(|cover| cover.kind.hides()).find(applies);
         match (hidden.or_else(|| covers().find(|cover| !cover.kind.hides())), grant) {
-            _ if path != Path::new("/") && sandbox_core::plan::is_reserved(path) => Rule::Kernel,
+            _ if path != Path::new("/") && is_reserved(path) => Rule::Kernel,
             (Some(cover), _) => Rule::Cover(cover),
             (None, Some(grant)) => Rule::Grant(grant),
             (None, None) => Rule::Nothing,

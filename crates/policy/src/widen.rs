@@ -121,6 +121,12 @@ impl Paths {
                 "an earlier call added only some of its paths, so this sandbox can get no more; create one with them",
             ));
         }
+        if self.view.is_fixed() && read.len() + write.len() > 0 {
+            return Err(Error::unsupported(
+                "a sandbox with an image, `root`, `mounts` or `workspace_at` can get more hosts, but no more paths; copy \
+                files in with `sbx cp`, or create a sandbox with them",
+            ));
+        }
         let abi = abi.filter(|_| !self.plan.nested);
         let named = write.iter().map(|it| (it, GrantKind::Write)).chain(read.iter().map(|it| (it, GrantKind::Read)));
         let (mut profile, mut asked) = (self.profile.clone(), Vec::new());
@@ -187,7 +193,7 @@ impl Paths {
         let top = &self.view.workspace;
         let workspace = self.view.is_from_host(top).then(|| resolve::open_workspace(&top.to_string_lossy()));
         let (workspace, identity) = (workspace.transpose()?, self.plan.identity);
-        let resolved = resolve::resolve(profile, &self.settled, workspace, caller, context, identity)?;
+        let resolved = resolve::resolve(profile, &self.settled, workspace, caller, context, (identity, None))?;
         if resolved.view.workspace != *top {
             return Err(Error::conflict(format!("the workspace {} now leads elsewhere; put it back", top.display())));
         }

@@ -51,6 +51,7 @@ pub fn search(
     for grant in view.grants.iter().filter(|grant| grant.kind.is_writable() && !grant.is_system) {
         search.grant(&grant.path);
     }
+    view.writable_mounts().for_each(|top| search.grant(top));
     search.found
 }
 
@@ -124,7 +125,7 @@ impl Search<'_> {
         if is_locked {
             self.found.locked.insert(entry);
         } else {
-            let is_trusted = |at: &Path| !self.view.has_writable_parent(at) && !is_reserved(at);
+            let is_trusted = |at: &Path| !self.view.can_make(at) && !is_reserved(at);
             let Ok((resolved, _)) = paths::walk_trusting(written, is_trusted) else { return };
             let pointer = resolved.join(".git");
             // The sandbox must not learn whether there is a worktree behind a link that it could have made, or in the
@@ -145,7 +146,7 @@ impl Search<'_> {
         }
         for path in candidates {
             let pointer = path.join(".git");
-            let is_shown = self.view.is_from_host(&pointer);
+            let is_shown = self.view.is_in_place(&pointer);
             let is_hidden = matches!(self.view.rule(&pointer), Rule::Cover(cover) if cover.kind.hides());
             match InsidePath::new(&path) {
                 Ok(path) if !is_shown && !is_reserved(&pointer) => _ = self.found.unseen.insert(path),

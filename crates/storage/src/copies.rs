@@ -11,10 +11,10 @@ use crate::item::{Item, Kind};
 use crate::measure;
 use crate::slot::Slot;
 
+pub const CHANGES: &str = "changes";
+
 pub fn list(state: &Path) -> Result<Vec<Item>> {
-    Slot::all(state.join("changes"))
-        .and_then(|copies| copies.map(|copy| item(&copy?)).collect())
-        .step("list the copies")
+    Slot::all(state.join(CHANGES)).and_then(|copies| copies.map(|copy| item(&copy?)).collect()).step("list the copies")
 }
 
 fn item(copy: &Slot) -> io::Result<Item> {

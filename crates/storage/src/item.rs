@@ -20,4 +20,6 @@ pub enum Kind {
     Home,
     /// The changes of a copy-on-write sandbox.
     Copy,
+    /// The changes to a lasting sandbox's own system.
+    System,
 }

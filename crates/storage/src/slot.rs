@@ -1,4 +1,4 @@
-//! The directory of one workspace's caches or of one named home: its locks, its record and its removal.
+//! The directory of one workspace's caches, one named home or one sandbox's system: its locks, its record and its removal.
 //!
 //! | Name | Content |
 //! |---|---|
@@ -105,6 +105,10 @@ impl Slot {
         Ok(flock(self, FlockOperation::NonBlockingLockShared)? && self.is_in_place()?)
     }
 
+    pub fn stop_using(&self) -> io::Result<()> {
+        flock(self, FlockOperation::Unlock).map(drop)
+    }
+
     /// Runs `work`, which must be quick, while nobody can start to use the slot. `None` if somebody does already.
     pub fn if_unused<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<Option<T>> {
         let lock = beneath::directory(self, ".")?;
@@ -141,6 +145,11 @@ impl Slot {
     pub fn save(&self, writer: &Writer, data: &impl Serialize) -> io::Result<()> {
         let draft = self.draft(writer, &serde_json::to_vec(&Versioned { version: VERSION, data })?)?;
         Ok(fs::renameat(self, draft, self, META)?)
+    }
+
+    /// Deletes the record.
+    pub fn forget(&self, _writer: &Writer) -> io::Result<()> {
+        remove_all(self, META)
     }
 
     /// Writes a file to disk, out of commands' reach, to be renamed into place. Returns its name in the slot.

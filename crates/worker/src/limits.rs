@@ -144,3 +144,9 @@ pub const ADDITION_RETRY: Duration = Duration::from_millis(20);
 
 /// How long the cleanup after a pull or import waits for killed helpers to be gone.
 pub const KILLED_HELPER_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The least time between two measurements of what a sandbox stores, where no filesystem limits that.
+pub const DISK_INTERVAL: Duration = Duration::from_millis(250);
+
+/// A sandbox chooses how long a measurement takes, so each is followed by a rest this many times as long.
+pub const DISK_REST_FACTOR: u32 = 10;

@@ -27,7 +27,7 @@ use crate::images::ImageStore;
 use crate::instance::Launcher;
 use crate::methods::Services;
 use crate::process::Registry;
-use crate::sandbox::{Overlays, Sandboxes};
+use crate::sandbox::{Overlays, Sandboxes, Systems};
 use crate::supervisor::Supervisor;
 
 /// What root's worker keeps: root's access to files, which is what opening and applying to its paths needs.
@@ -75,7 +75,7 @@ async fn serve(settings: Settings, channel: Channel<ToSupervisor, ToWorker>) -> 
     let supervisor = Supervisor::new(AsyncChannel::new(channel).step("watch the supervisor's channel")?);
     let (idle, services) = (settings.idle, Arc::new(services(settings, &supervisor)));
     services.sandboxes.restore().await;
-    for (id, error) in services.sandboxes.overlays.unreadable() {
+    for (id, error) in services.sandboxes.unreadable() {
         tracing::warn!("stored sandbox {id}: {}", text::escape(error.message));
     }
     tokio::task::spawn_blocking(|| sandboxd_storage::caches::expire(Path::new(STATE)));
@@ -123,6 +123,7 @@ fn services(settings: Settings, supervisor: &Arc<Supervisor>) -> Services {
         caller: settings.caller.clone(),
         privilege: settings.privilege,
         reserved_id: settings.reserved_id,
+        ids: settings.ids.clone(),
         daemon_paths: vec![settings.socket.clone(), settings.state_dir.clone()],
         default_env: variables.filter_map(|(name, value)| name.ok().zip(value.ok())).collect(),
     });
@@ -139,7 +140,8 @@ fn services(settings: Settings, supervisor: &Arc<Supervisor>) -> Services {
     let gate = Arc::new(Gate::new(Path::new("."), settings.caller.uid, notify));
     let launcher = Launcher::new(&settings, context.clone(), supervisor.clone(), gate.clone(), events.clone());
     let overlays = Overlays::new(settings.privilege, supervisor.clone());
-    let sandboxes = Sandboxes::new(context, launcher, overlays, gate.clone(), events.clone());
+    let sandboxes =
+        Sandboxes::new(context, launcher, (overlays, Systems::new(supervisor.clone())), gate.clone(), events.clone());
     let image_store = ImageStore { supervisor: supervisor.clone(), ids: settings.ids.clone() };
     Services { settings, sandboxes, registry: Registry::new(events.clone()), gate, events, image_store }
 }

@@ -9,6 +9,8 @@ pub enum Filter {
     Sandbox,
     /// In its place where commands may make namespaces and mounts: `seccomp-nested.toml`.
     Nested,
+    /// In its place for a sandbox with a system of its own: `seccomp-system.toml`.
+    System,
     /// Added for a command that may write: `seccomp-reaper.toml`, with a listener in the place of its refusals.
     ReaperNotified,
     /// The same where there can be no listener.
@@ -36,6 +38,7 @@ impl Filter {
             Self::Reader => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-reader.bpf")),
             Self::Terminal => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-terminal.bpf")),
             Self::Proxy => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-proxy.bpf")),
+            Self::System => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-system.bpf")),
             Self::Store => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-store.bpf")),
             Self::OneId => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-one-id.bpf")),
         }

@@ -79,6 +79,8 @@ pub struct Confined<'a> {
     pub network_sockets: Vec<OwnedFd>,
     /// The descriptor limit of commands.
     pub descriptor_limit: Rlimit,
+    /// Whether it is root of a system of its own, with [`INIT_CAPABILITIES`].
+    pub is_root: bool,
 }
 
 /// What a launcher has made before it knows its plan.
@@ -121,7 +123,14 @@ impl Launcher<'_> {
         let kept = network_sockets.iter().map(AsFd::as_fd).chain([channel.as_fd(), oom_score.as_fd()]);
         sys::close_all_but(&Vec::from_iter(kept))?;
         let (alone, descriptor_limit) = (self.host.alone, self.host.descriptor_limit);
-        (self.init)(Confined { alone, channel: channel.as_fd(), oom_score, network_sockets, descriptor_limit })
+        (self.init)(Confined {
+            alone,
+            channel: channel.as_fd(),
+            oom_score,
+            network_sockets,
+            descriptor_limit,
+            is_root: plan.system.is_some(),
+        })
     }
 
     fn prepare(&self) -> Result<Prepared> {
@@ -211,7 +220,11 @@ impl Launcher<'_> {
             None => {}
         }
         // Last, so that it need not allow the above.
-        seccomp::load(if plan.nested { seccomp::Filter::Nested } else { seccomp::Filter::Sandbox })?;
+        seccomp::load(match (plan.nested, &plan.system) {
+            (true, _) => seccomp::Filter::Nested,
+            (false, Some(_)) => seccomp::Filter::System,
+            (false, None) => seccomp::Filter::Sandbox,
+        })?;
         if plan.system.is_some() && self.ids.as_ref().is_ok_and(|ids| ids.range.is_none()) {
             seccomp::load(seccomp::Filter::OneId)?;
         }

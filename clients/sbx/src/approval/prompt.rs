@@ -132,6 +132,7 @@ pub fn describe(approval: &PendingApproval) -> String {
     fields.extend(approval.sandbox_id.clone().map(|id| ("sandbox", id)));
     fields.push(("workspace", approval.workspace.clone()));
     fields.extend(approval.cwd.clone().filter(|cwd| *cwd != approval.workspace).map(|cwd| ("directory", cwd)));
+    fields.extend(approval.as_user.clone().map(|user| ("user", user)));
     fields.push((if approval.method == CONNECT_METHOD { "host" } else { "command" }, approval.command.clone()));
     fields.push((if approval.class == Class::Dangerous { "DANGEROUS" } else { "why" }, approval.detail.clone()));
     fields.extend(approval.remembers.iter().map(|rule| ("always", format!("would allow `{rule}` in this workspace"))));

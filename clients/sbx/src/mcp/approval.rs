@@ -118,6 +118,7 @@ fn form(approval: &PendingApproval) -> Value {
     let what = if approval.method == CONNECT_METHOD { "a connection to this host from" } else { "this in" };
     let mut lines = vec![format!("Allow {what} the sandbox on {}?", approval.workspace), approval.command.clone()];
     lines.extend(approval.cwd.iter().map(|cwd| format!("Directory: {cwd}")));
+    lines.extend(approval.as_user.iter().map(|user| format!("User: {user}")));
     lines.extend(approval.env.iter().map(|variable| format!("Variable: {variable}")));
     lines.extend(approval.input.iter().map(|input| format!("Input: {input}")));
     lines.extend(approval.truncated.then(|| "It is too long to be shown whole.".to_owned()));

@@ -14,6 +14,8 @@ const MAX_PATH_BYTES: usize = 4095;
 pub struct Request {
     pub path: ByteBuf,
     pub action: Action,
+    /// As in [`crate::messages::Spawn`]. The worker fills it in.
+    pub user: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,7 +76,7 @@ impl Request {
     }
 
     fn new(path: String, encoding: Option<Encoding>, action: Action) -> Result<Self> {
-        Ok(Self { path: decode_path("path", path, encoding)?, action })
+        Ok(Self { path: decode_path("path", path, encoding)?, action, user: None })
     }
 }
 

@@ -5,14 +5,20 @@
 
 mod messages;
 mod operations;
-mod resolve;
+pub(crate) mod resolve;
 
 use sandboxd_protocol::{Error, Result, text};
 
 pub use self::messages::{Action, Info, Output, Reply, Request, Write};
+use crate::users::{self, User};
 
-/// Blocks until it is done.
+/// Blocks until it is done. This process is the request's user afterwards.
 pub fn perform(request: &Request) -> Result<Reply> {
+    if let Some(named) = &request.user {
+        User::find(named)
+            .and_then(|user| user.assume())
+            .map_err(|cause| users::explain(named, cause.raw_os_error()))?;
+    }
     let path = &request.path[..];
     let done = |()| Reply::Done;
     let (verb, result) = match &request.action {

@@ -188,7 +188,7 @@ fn chmod(place: &Place, mode: Mode) -> Result<()> {
     if found.is_symlink() {
         return Err(Errno::LOOP.into());
     }
-    crate::set_id::set_mode(file.as_fd(), mode.bits()).map_err(|errno| match refuse_set_id(mode) {
+    crate::set_id::set_mode(file.as_fd(), mode.bits(), None).map_err(|errno| match refuse_set_id(mode) {
         Err(refusal) if !found.is_dir() => Failure::new(errno, refusal.message),
         _ => errno.into(),
     })

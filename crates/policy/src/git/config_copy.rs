@@ -282,9 +282,8 @@ fn is_safe_repository(view: &View, path: &Path) -> bool {
     let path: &Path = &path.components().collect::<std::path::PathBuf>();
     let writable = || view.grants.iter().filter(|grant| grant.kind.is_writable());
     let is_granted = writable().any(|grant| grant.kind == GrantKind::Write && grant.path == path);
-    let is_apart = writable().all(|grant| {
-        !path.starts_with(&grant.path)
-            && !grant.path.as_os_str().as_encoded_bytes().starts_with(path.as_os_str().as_encoded_bytes())
+    let is_apart = writable().map(|grant| &grant.path).chain(view.writable_mounts()).all(|top| {
+        !path.starts_with(top) && !top.as_os_str().as_encoded_bytes().starts_with(path.as_os_str().as_encoded_bytes())
     });
     (is_granted || is_apart) && view.is_from_host(path) && paths::normalise(path) == path && paths::is_dir(path)
 }

@@ -4,15 +4,16 @@ use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::FileType;
 use sandbox_core::{limits, plan};
 use sandboxd_protocol::spec::{Need, ProfileFile, WorkspaceAccess};
 use sandboxd_protocol::{Error, Result};
 
 use super::{PRIVATE_WORKSPACE, Resolved, Resolver, is_absent, refuse_reserved};
-use crate::host_files;
 use crate::paths::{self, Link, Opened};
 use crate::settled::NamedGrant;
-use crate::view::{GrantKind, TEMPORARY};
+use crate::view::{GrantKind, SystemKind, TEMPORARY};
+use crate::{host_files, system};
 
 /// System directories that no profile shows by default.
 const OTHER_SYSTEM: [&str; 2] = ["/var", "/boot"];
@@ -102,7 +103,7 @@ impl Resolver<'_> {
         Ok(())
     }
 
-    fn open_named(&self, written: &str, need: Need) -> Result<Option<Opened>> {
+    pub(super) fn open_named(&self, written: &str, need: Need) -> Result<Option<Opened>> {
         match self.expand(written)?.map(|path| (paths::open(&path), path)) {
             Some((Ok(found), _)) => Ok(Some(found)),
             Some((Err(cause), _)) if need == Need::Optional && is_absent(&cause) => Ok(None),
@@ -135,19 +136,47 @@ impl Resolver<'_> {
     }
 
     pub(super) fn grant_system(&mut self) -> Result<()> {
-        for written in self.profile.list(|file| &file.filesystem.system) {
+        let system = self.resolved.view.system;
+        let is_copy = system == Some(SystemKind::HostCopy);
+        let other_mounts = if is_copy { system::host::other_mounts()? } else { Vec::new() };
+        let more = system::host::PACKAGE_STATE.into_iter().filter(|_| is_copy);
+        for written in self.profile.list(|file| &file.filesystem.system).chain(more) {
             let Some(path) = self.expand(written)? else { continue };
             let Some(found) = self.open_optional(&path)? else { continue };
             let path = found.path.clone();
-            if self.resolved.view.is_from_host(&path) {
-                self.resolved.links.extend(found.links);
-            } else {
-                self.grant(found, GrantKind::System);
+            let can_be_copied =
+                || found.kind() == Some(FileType::Directory) && !other_mounts.iter().any(|it| path.starts_with(it));
+            match system {
+                Some(SystemKind::Image) => {}
+                _ if self.resolved.view.is_from_host(&path) => self.resolved.links.extend(found.links),
+                Some(SystemKind::HostCopy) if can_be_copied() => self.grant(found, GrantKind::SystemCopy),
+                Some(SystemKind::HostCopy) if ["/usr", "/etc"].contains(&written) => {
+                    return Err(Error::unsupported(format!(
+                        "`--root` cannot copy this system, since {written} is not on its root filesystem; use `--image NAME`"
+                    )));
+                }
+                _ => self.grant(found, GrantKind::System),
             }
             self.mark_system(&path);
         }
+        self.grant_beside_copy(&other_mounts)?;
         OTHER_SYSTEM.iter().for_each(|path| self.mark_system(Path::new(path)));
-        self.resolved.links.push(Link { at: "/var/run".into(), target: "../run".into() });
+        if system != Some(SystemKind::Image) {
+            self.resolved.links.push(Link { at: "/var/run".into(), target: "../run".into() });
+        }
+        Ok(())
+    }
+
+    /// What the host has mounted in a copied directory is shown read-only, unless the copy has a generated file there.
+    fn grant_beside_copy(&mut self, other_mounts: &[PathBuf]) -> Result<()> {
+        let generated = ["/etc/hosts", "/etc/hostname", "/etc/resolv.conf"].map(Path::new);
+        for point in other_mounts.iter().filter(|point| !generated.contains(&point.as_path())) {
+            let is_in_copy = self.resolved.view.grant(point).is_some_and(|grant| grant.kind == GrantKind::SystemCopy);
+            if is_in_copy && let Some(found) = self.open_optional(point)? {
+                self.grant(found, GrantKind::System);
+                self.mark_system(point);
+            }
+        }
         Ok(())
     }
 

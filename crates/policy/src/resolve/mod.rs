@@ -4,6 +4,7 @@
 mod covers;
 mod devices;
 mod grants;
+mod mounts;
 mod repository;
 mod search_path;
 mod settings;
@@ -28,7 +29,8 @@ use crate::host_files;
 use crate::paths::{self, Link, Opened};
 use crate::profile::Profile;
 use crate::settled::Settled;
-use crate::view::{Grant, GrantKind, View};
+use crate::system::OwnSystem;
+use crate::view::{Grant, GrantKind, SystemKind, View};
 
 #[derive(Default)]
 pub struct Resolved {
@@ -54,6 +56,10 @@ pub struct Resolved {
     pub settled: Settled,
     /// Warnings about settled grants.
     pub left_out: Vec<String>,
+    /// One for each of the view's `mounts`, with its source as the only grant.
+    pub mounted: Vec<(View, Sources)>,
+    /// The operating system's directories, whether or not they are shown.
+    pub system_paths: Vec<PathBuf>,
 }
 
 /// The descriptors that the mounts are made from, by their paths.
@@ -86,10 +92,11 @@ pub fn resolve(
     workspace: Option<Opened>,
     caller: &CallerEnv,
     context: &Context,
-    identity: Identity,
+    (identity, system): (Identity, Option<&OwnSystem>),
 ) -> Result<Resolved> {
     let top = workspace.as_ref().map_or_else(|| PRIVATE_WORKSPACE.into(), |found| found.path.clone());
-    let view = View { workspace: top, home: caller.home.clone(), ..View::default() };
+    let view =
+        View { workspace: top, home: caller.home.clone(), system: system.map(OwnSystem::kind), ..View::default() };
     let repository = workspace.as_ref().map(|found| Repository::of(&found.path)).unwrap_or_default();
     let has_workspace = workspace.is_some();
     let resolved = Resolved { view, repository, ..Resolved::default() };
@@ -97,13 +104,16 @@ pub fn resolve(
 
     resolver.check_optional_tools()?;
     resolver.grant_workspace(workspace)?;
+    let mounts = resolver.open_mounts(system.and_then(OwnSystem::working_dir).filter(|_| !has_workspace))?;
     resolver.grant_named()?;
     resolver.grant_devices()?;
     resolver.grant_system()?;
     resolver.grant_private()?;
     let covers = resolver.wanted_covers(context)?;
     let mut copies = Vec::new();
-    if profile.get(|file| file.filesystem.home) != Some(Home::Empty) {
+    if profile.get(|file| file.filesystem.home) != Some(Home::Empty)
+        && resolver.resolved.view.system != Some(SystemKind::Image)
+    {
         if has_workspace {
             resolver.open_kept_caches();
         }
@@ -117,6 +127,7 @@ pub fn resolve(
     resolver.place_settings(copies);
     resolver.check_opencode();
     resolver.drop_needless_file_grants();
+    resolver.resolve_mounts(mounts, &covers, identity)?;
     // Laying mounts out takes time that grows with the square of their number.
     let view = &resolver.resolved.view;
     let mounted = view.covers.iter().filter(|cover| view.is_from_host(&cover.path));
@@ -198,6 +209,7 @@ impl Resolver<'_> {
     }
 
     fn mark_system(&mut self, path: &Path) {
+        self.resolved.system_paths.push(path.to_owned());
         self.resolved
             .view
             .grants

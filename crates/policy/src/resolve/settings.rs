@@ -95,7 +95,7 @@ impl Resolver<'_> {
         if hidden.iter().any(|hidden| found.path.starts_with(hidden)) {
             return Err(io::ErrorKind::NotFound.into());
         }
-        let is_writable = view.grant(&found.path).is_some_and(|grant| grant.kind.is_writable());
+        let is_writable = view.can_write(&found.path);
         let text = found.read_text()?;
         Ok(Source { text, is_trusted: !is_writable && !found.path.starts_with(&view.workspace) })
     }

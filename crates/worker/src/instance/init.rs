@@ -106,8 +106,18 @@ impl Init {
     ///
     /// If they do not go, the whole sandbox is killed: a timeout must not leave its command running.
     pub async fn end(&self, child: Key) -> Usage {
+        self.order_end(|key| Order::End { key, child }).await
+    }
+
+    /// As [`Self::end`], for every process but init.
+    pub async fn end_all(&self) {
+        self.idle.lock().clear();
+        self.order_end(Order::EndAll).await;
+    }
+
+    async fn order_end(&self, order: impl FnOnce(Key) -> Order) -> Usage {
         let key = self.next_key();
-        match deadline::within(limits::ANSWER_DEADLINE, self.ask(key, Order::End { key, child })).await {
+        match deadline::within(limits::ANSWER_DEADLINE, self.ask(key, order(key))).await {
             Some(Some((Report::Ended(_, usage), _))) => usage,
             _ => {
                 self.process.kill();

@@ -17,6 +17,7 @@ use sandboxd_protocol::{Error, Result};
 
 use super::current_paths::CurrentPaths;
 use super::decided::Decided;
+use super::disk::Meter;
 use super::enforced::enforced;
 use super::inotify::Inotify;
 use super::launched::{Launched, STEP};
@@ -30,12 +31,16 @@ use super::repository::Repository;
 use super::running::Instance;
 use super::signing::Signing;
 use super::stored::Stored;
+use super::system_dir::SystemDir;
 use super::warnings::Warnings;
 use super::worktrees::Placeholders;
 use crate::budget::Budget;
 use crate::events::Events;
 use crate::supervisor::Supervisor;
 use crate::{blocking, deadline, limits};
+
+const NO_NEW_PRIVS: &str = "the daemon runs with no_new_privs, so in this sandbox `su` and `sudo` work for root alone; \
+    start it without, as by taking NoNewPrivileges= out of its unit";
 
 /// Makes instances, and holds what they all share.
 pub struct Launcher {
@@ -78,15 +83,16 @@ impl Launcher {
         bind()
     }
 
-    /// `names` are the sandbox's id, and what its remembered answers belong to. `layers` holds a copy's changes.
+    /// `names` are the sandbox's id, and what its remembered answers belong to. `layers` holds a copy's changes, and
+    /// `system` those of its own system.
     pub async fn launch(
         &self,
         names: (&str, &str),
         start: Start,
-        layers: Option<&OwnedFd>,
+        (layers, system): (Option<&OwnedFd>, Option<&SystemDir>),
     ) -> Result<Instance, Failure> {
         let late = |_| Error::busy("the sandbox did not start in time; a granted filesystem may be hung");
-        tokio::time::timeout(limits::START_DEADLINE, self.start(names, start, layers)).await.map_err(late)?
+        tokio::time::timeout(limits::START_DEADLINE, self.start(names, start, layers, system)).await.map_err(late)?
     }
 
     async fn start(
@@ -94,13 +100,14 @@ impl Launcher {
         (sandbox_id, rule_scope): (&str, &str),
         Start { mut policy, decided, launched }: Start,
         layers: Option<&OwnedFd>,
+        system: Option<&SystemDir>,
     ) -> Result<Instance, Failure> {
         let layers = layers.map(OwnedFd::try_clone).transpose().step(STEP)?.map(Arc::new);
         let rules = (policy.network_rules.clone(), network::rules(&policy)?);
         let log = NetworkLog::new(sandbox_id.to_owned(), self.gate.clone(), self.events.clone());
         let backend = Backend::new(log, &mut policy, rule_scope)?;
         let authority = backend.authority.as_ref().map(|authority| authority.certificate.clone());
-        let paths = CurrentPaths::new(&policy);
+        let (paths, disk) = (CurrentPaths::new(&policy), Meter::of(&policy));
         let stored = Stored::open(&mut policy).await?;
         let signing = Signing::new(policy.commit_log, policy.view.workspace.clone(), layers.clone()).await;
         let Policy { view, plan, mut sources, env, caller_env, mut guards, granted, mut strays, .. } = policy;
@@ -111,9 +118,12 @@ impl Launcher {
         if decided.is_none() {
             placeholders.search_early(view.clone());
         }
-        let Launched { init, report, root, shared_dir, handles, counters, placed } = match launched {
+        let Launched { init, report, root, shared_dir, handles, counters, placed, system_dir: _ } = match launched {
             Some(launched) => launched,
-            None => self.launchers.launch(&plan, sources).await?,
+            None => {
+                sources.extend(system.map(|dir| dir.sources(&plan)).transpose()?.into_iter().flatten());
+                self.launchers.launch(&plan, sources).await?
+            }
         };
         placed.iter().for_each(|path| strays.expect(path.as_path()));
         placeholders.start_with(placed, decided.as_ref().map(|decided| &decided.decision.worktrees));
@@ -121,7 +131,11 @@ impl Launcher {
             guards.extend(blocking::run(move || Ok(home.guards())).await?);
         }
         let secrets = policy.secrets.values.0.into_keys().collect();
-        let enforced = Enforced { secrets, ..enforced(&plan, &report, self.privilege) };
+        let enforced =
+            Enforced { secrets, disk: policy.disk, ..enforced(&plan, policy.system.as_ref(), &report, self.privilege) };
+        if plan.system.is_some() && report.no_new_privs {
+            policy.warnings.push(NO_NEW_PRIVS.to_owned());
+        }
         let (supervisor, warnings) = (self.supervisor.clone(), Arc::<Warnings>::default());
         let network = Network::start(rules, supervisor.clone(), init.clone(), backend, warnings.clone()).await?;
         if let Some((store, authority)) = policy.trust_store.zip(authority) {
@@ -132,6 +146,9 @@ impl Launcher {
             network,
             path_checks: PathChecks::new(view.workspace.clone(), granted, guards),
             paths,
+            start_dir: plan.workspace.as_path().to_owned(),
+            user: policy.system.map(|system| system.user),
+            disk,
             env,
             caller_env,
             output_budget: Budget::new(enforced.memory, limits::OUTPUT_SHARE, limits::SANDBOX_OUTPUT_BYTES),

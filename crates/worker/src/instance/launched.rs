@@ -15,6 +15,7 @@ use sandboxd_protocol::error::Context;
 use super::counters::Counters;
 use super::handles::{Handles, Mounts};
 use super::init::{FIRST_REAPER, Init, Reaper};
+use super::system_dir::SystemDir;
 use crate::supervisor::ChildProcess;
 
 pub const STEP: &str = "launch the sandbox";
@@ -31,6 +32,8 @@ pub struct Launched {
     pub(super) counters: Counters,
     /// The git worktrees that it has placeholders for.
     pub(super) placed: BTreeSet<InsidePath>,
+    /// That of a ready sandbox with a system of its own.
+    pub(super) system_dir: Option<Arc<SystemDir>>,
 }
 
 impl Launched {
@@ -62,6 +65,15 @@ impl Launched {
         let shared_dir = rustix::fs::openat(&root, SHARED_SOURCE, flags, Mode::empty()).step(STEP)?.into();
         let handles = Handles::new(Mounts { scratch, namespace: take(Handle::MountNamespace) });
         let counters = Counters::new(take);
-        Ok(Self { init, report, root: root.into(), shared_dir, handles, counters, placed: BTreeSet::new() })
+        Ok(Self {
+            init,
+            report,
+            root: root.into(),
+            shared_dir,
+            handles,
+            counters,
+            placed: BTreeSet::new(),
+            system_dir: None,
+        })
     }
 }

@@ -21,7 +21,7 @@ use crate::supervisor::{ChildProcess, Started, Supervisor};
 const RETRIES_AT_THE_CEILING: usize = 3;
 
 pub struct Launchers {
-    supervisor: Arc<Supervisor>,
+    pub supervisor: Arc<Supervisor>,
     spare: Mutex<Spare>,
 }
 

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use sandbox_core::launcher::{Remount, Unfinished};
+use sandbox_core::launcher::{Redirect, Remount, Unfinished};
+use sandbox_core::plan::InsidePath;
 use sandboxd_policy::git::{Uncovered, WATCHED_FILES, Watch};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio::time::Instant;
@@ -150,8 +151,11 @@ impl Repository {
                 break;
             }
             for (index, file) in uncovered {
-                let request = Remount::Redirect(file.redirect.clone());
-                let remount = remounter::ask(target.supervisor, target.init, &mounts, &request, &[]);
+                let remount = async {
+                    let at = InsidePath::new(&target.paths.view().inside(file.redirect.at.as_path()))?;
+                    let request = Remount::Redirect(Redirect { at, ..file.redirect.clone() });
+                    remounter::ask(target.supervisor, target.init, &mounts, &request, &[]).await
+                };
                 if let Err(cause) = remount.await.map_err(Unfinished::into_error)
                     && !target.init.process.is_ending()
                 {

@@ -8,12 +8,13 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use sandboxd_policy::{CallerEnv, StrayFiles, View};
 use sandboxd_protocol::sandboxes::Enforced;
-use sandboxd_protocol::{Result, text};
+use sandboxd_protocol::{Error, Result, text};
 use tokio::sync::Notify;
 
 use super::counters::{Counters, Counts};
 use super::current_paths::CurrentPaths;
 use super::decided::Decided;
+use super::disk::Meter;
 use super::handles::Handles;
 use super::init::Init;
 use super::network::Network;
@@ -32,6 +33,11 @@ pub struct Instance {
     pub init: Arc<Init>,
     pub network: Arc<Network>,
     pub(super) paths: CurrentPaths,
+    /// Where relative paths start.
+    pub start_dir: PathBuf,
+    /// In a system of its own, whom commands run as unless they name a user.
+    pub(super) user: Option<String>,
+    pub disk: Option<Meter>,
     /// What commands start with.
     pub env: Arc<BTreeMap<String, String>>,
     pub caller_env: Arc<CallerEnv>,
@@ -69,6 +75,22 @@ impl Instance {
     /// What it sees of the host's files now.
     pub fn view(&self) -> Arc<View> {
         self.paths.view()
+    }
+
+    /// Whom a command or a file call runs as, if the sandbox has users.
+    pub fn user(&self, named: Option<&str>) -> Result<Option<String>> {
+        match (named, &self.user) {
+            (Some(_), None) => Err(Error::invalid(
+                "this sandbox has one user, so it takes no `--as` or `as_user`; create one with `--image` or `--root`",
+            )),
+            (Some(named), _) if named.len() > limits::NAME_BYTES => Err(Error::invalid("`as_user` is too long")),
+            _ => Ok(named.map(str::to_owned).or_else(|| self.user.clone())),
+        }
+    }
+
+    /// Whether it has been measured to store more than its limit.
+    pub fn is_over_disk_limit(&self) -> bool {
+        self.disk.as_ref().is_some_and(Meter::is_over)
     }
 
     /// Does what a running sandbox needs done in the background. Never returns.
@@ -189,8 +211,8 @@ impl Instance {
     /// As [`Self::close`], and lets its private files go.
     pub async fn release(&self) -> Vec<String> {
         let warnings = self.close().await;
-        // A rootless sandbox's mount namespace keeps its overlay mounted, and an apply needs that to be gone.
-        if let Some(released) = self.handles.release().filter(|_| self.enforced.copy_on_write) {
+        // A rootless sandbox's mount namespace keeps its overlays mounted, and an apply or a restart needs those gone.
+        if let Some(released) = self.handles.release().filter(|_| self.enforced.copy_on_write || self.user.is_some()) {
             let _ = released.await;
         }
         warnings

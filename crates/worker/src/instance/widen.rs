@@ -25,9 +25,12 @@ impl Instance {
     /// Refuses hosts that [`super::network::Network::widen`] would, or that could not be stored.
     pub fn check_hosts(&self, allow: &[String], hosts: &BTreeMap<String, String>) -> Result<()> {
         self.network.widened(allow, hosts)?;
-        if self.enforced.copy_on_write && !allow.is_empty() && self.paths.get().lacks_built_in_hosts() {
+        if (self.enforced.copy_on_write || self.user.is_some())
+            && !allow.is_empty()
+            && self.paths.get().lacks_built_in_hosts()
+        {
             return Err(Error::unsupported(
-                "this copy has network.mode `none` under a profile that lists hosts, and with an allow-list it would \
+                "this sandbox has network.mode `none` under a profile that lists hosts, and with an allow-list it would \
                 reach those too when it starts again; create a sandbox with `--allow`",
             ));
         }

@@ -163,8 +163,8 @@ impl Placeholders {
         }
         // Where a grant has come since, the directory is the host's.
         let view = target.paths.view();
-        known.placed.retain(|path| !view.is_from_host(path.as_path()));
-        found.unseen.retain(|path| !view.is_from_host(path.as_path()));
+        known.placed.retain(|path| !view.is_in_place(path.as_path()));
+        found.unseen.retain(|path| !view.is_in_place(path.as_path()));
         let changes = Changes {
             add: found.unseen.difference(&known.placed).cloned().collect(),
             remove: known.placed.difference(&found.unseen).cloned().collect(),

@@ -60,6 +60,7 @@ pub async fn call(services: &Services, scope: &Scope, method: &str, params: Stri
         processes::kill_process(scope, registry),
         sandboxes::create_sandbox(scope),
         sandboxes::list_sandboxes(scope, registry),
+        sandboxes::stop_sandbox(scope),
         sandboxes::destroy_sandbox(scope),
         sandboxes::provide_secrets(scope),
         sandboxes::explain(scope),

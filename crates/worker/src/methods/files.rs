@@ -4,25 +4,23 @@ use std::sync::Arc;
 
 use sandboxd_approval::{Action, Call, FileChange, Gate};
 use sandboxd_init::files::{Action as FileAction, Output, Reply, Request};
-use sandboxd_init::messages::Role;
-use sandboxd_protocol::error::Context;
 use sandboxd_protocol::files::{
     FileContent, FileInfo, FileWritten, ListDir, Listing, MakeDir, MakeLink, Mode, MovePath, ReadFile, RemovePath,
     SetMode, StatPath, WriteFile,
 };
 use sandboxd_protocol::{Empty, Error, Method, Result};
 
-use crate::instance::Instance;
 use crate::process::hints;
-use crate::sandbox::Scope;
-use crate::{audit, blocking, limits};
+use crate::sandbox::{Scope, disk_meter};
+use crate::{audit, blocking};
 
 /// Declares each handler, with the field that holds its `approval_id` if it writes.
 macro_rules! handlers {
     ($($name:ident: $params:ty => $kind:ident($output:ty) $(, $approval_id:ident)?;)*) => {
         $(pub async fn $name(scope: &Scope, gate: &Arc<Gate>, mut params: $params) -> Result<$output> {
             let (sandbox_id, approval_id) = (params.sandbox_id.take(), None $(.or(params.$approval_id.take()))?);
-            match serve(scope, gate, <$params>::NAME, sandbox_id, approval_id, params.try_into()?).await? {
+            let request = Request { user: params.as_user.take(), ..params.try_into()? };
+            match serve(scope, gate, <$params>::NAME, sandbox_id, approval_id, request).await? {
                 Output::$kind(output) => Ok(output),
                 _ => Err(Error::io("read the sandbox's answer", rustix::io::Errno::PROTO)),
             }
@@ -48,7 +46,7 @@ async fn serve(
     method: &str,
     sandbox_id: Option<String>,
     approval_id: Option<String>,
-    request: Request,
+    mut request: Request,
 ) -> Result<Output> {
     let sandbox = scope.sandbox_or_default(sandbox_id.as_deref()).await?;
     let admitted = if request.writes() {
@@ -63,9 +61,14 @@ async fn serve(
         let (rule_scope, binding) = (sandbox.record.rule_scope(), [&request.path[..], path, target].join(&0));
         let (path, from) = (String::from_utf8_lossy(path), from.map(|from| String::from_utf8_lossy(from)));
         let options = &options(&request.action);
-        let change = FileChange { method, top: &sandbox.record.workspace, path: &path, from: from.as_deref(), options };
-        let call =
-            Call { input, binding: &binding, ..Call::new(Some(&sandbox.record.id), &rule_scope, Action::File(change)) };
+        let change =
+            FileChange { method, top: sandbox.record.start_dir(), path: &path, from: from.as_deref(), options };
+        let call = Call {
+            input,
+            user: request.user.as_deref(),
+            binding: &binding,
+            ..Call::new(Some(&sandbox.record.id), &rule_scope, Action::File(change))
+        };
         Some(audit::admit(gate, &sandbox.record.approval, &call, approval_id.as_deref()).await?)
     } else {
         None
@@ -74,7 +77,16 @@ async fn serve(
     let carry_out = async move {
         let result = async {
             let in_use = sandboxes.enter(&sandbox).await?;
-            let error = match perform(&in_use.instance, &request).await {
+            request.user = in_use.instance.user(request.user.as_deref())?;
+            if matches!(request.action, FileAction::Write(_)) {
+                disk_meter::check(&sandbox, &in_use.instance).await;
+                if in_use.instance.is_over_disk_limit() {
+                    return Err(Error::limit(
+                        "the sandbox stores more than its limit; remove files, or raise `--disk`",
+                    ));
+                }
+            }
+            let error = match in_use.instance.perform(&request).await {
                 Ok(reply @ Reply::Content { size, .. }) => {
                     return blocking::if_large(size as usize, || reply.into()).await;
                 }
@@ -111,24 +123,4 @@ fn options(action: &FileAction) -> Vec<String> {
         FileAction::Read { .. } | FileAction::List { .. } | FileAction::Stat { .. } => Vec::new(),
     };
     options.into_iter().flatten().collect()
-}
-
-async fn perform(instance: &Instance, request: &Request) -> Result<Reply> {
-    let step = "reach the sandbox";
-    let child = instance.init.start::<Request, Result<Reply>>(Role::Files).await.step(step)?;
-    let exchange = async {
-        child.channel.send(request, &[]).await.ok()?;
-        child.channel.receive().await.ok()?
-    };
-    match tokio::time::timeout(limits::FILE_DEADLINE, exchange).await {
-        Ok(Some((reply, _))) => reply,
-        Ok(None) => {
-            Err(Error::limit("the operation was cut short; the sandbox may be at its limit of memory or processes"))
-        }
-        Err(_) => {
-            instance.init.end(child.key).await;
-            Err(Error::io("finish the file operation", rustix::io::Errno::TIMEDOUT)
-                .advise("its filesystem may be hung"))
-        }
-    }
 }

@@ -9,7 +9,7 @@ use sandboxd_policy::{self as policy, CallerEnv, View};
 use sandboxd_protocol::processes::Status;
 use sandboxd_protocol::sandboxes::{
     CreateSandbox, CreatedSandbox, DestroySandbox, Destroyed, Explain, Explanation, ListProfiles, ListSandboxes,
-    Profiles, SandboxInfo, SandboxState, Sandboxes, ShowProfile, ShownProfile, UseSandbox,
+    Profiles, SandboxInfo, SandboxState, Sandboxes, ShowProfile, ShownProfile, StopSandbox, UseSandbox,
 };
 use sandboxd_protocol::secrets::ProvideSecrets;
 use sandboxd_protocol::spec::Spec;
@@ -18,11 +18,12 @@ use sandboxd_protocol::{Empty, Error, Result};
 use crate::blocking;
 use crate::instance::{Launch, network_rules};
 use crate::process::Registry;
-use crate::sandbox::{Sandbox, Scope, resolve};
+use crate::sandbox::{Lifetime, Sandbox, Scope, resolve};
 
 pub async fn create_sandbox(scope: &Scope, request: CreateSandbox) -> Result<CreatedSandbox> {
     let (sandboxes, is_ephemeral) = (&scope.sandboxes, request.ephemeral);
-    let lease = sandboxes.create(sandboxes.prepare(request, Launch::AtOnce).await?).await?;
+    let lifetime = if is_ephemeral { Lifetime::Lease } else { Lifetime::Lasting };
+    let lease = sandboxes.create(sandboxes.prepare(request, Launch::AtOnce).await?, lifetime).await?;
     let instance = sandboxes.enter(&lease.sandbox).await?.instance;
     let mut created = lease.sandbox.describe(&instance);
     created.warnings.extend(instance.take_warnings());
@@ -58,19 +59,25 @@ pub async fn list_sandboxes(scope: &Scope, registry: &Registry, _: ListSandboxes
         let described = sandbox.running().map(|instance| sandbox.describe(&instance));
         let unapplied_changes = sandbox.overlay.as_ref().is_some_and(|overlay| overlay.had_changes());
         // One that is neither running nor kept is just starting or ending.
-        (scope.can_see(&sandbox.record.id) && (described.is_some() || unapplied_changes)).then(|| SandboxInfo {
-            sandbox_id: sandbox.record.id.clone(),
-            name: sandbox.record.name.clone(),
-            state: if described.is_some() { SandboxState::Running } else { SandboxState::Stopped },
-            workspace: sandbox.record.workspace.clone(),
-            profile: sandbox.record.profile.clone(),
-            processes: running.get(&sandbox.record.id).copied().unwrap_or(0),
-            created_at: humantime::format_rfc3339_seconds(sandbox.record.created_at).to_string(),
-            ports: described.iter().flat_map(|described| described.ports.clone()).collect(),
-            enforced: described.map(|described| described.enforced),
-            unapplied_changes,
-            problem: sandbox.record.problem.clone(),
-        })
+        (scope.can_see(&sandbox.record.id) && (described.is_some() || unapplied_changes || sandbox.is_stopped())).then(
+            || SandboxInfo {
+                sandbox_id: sandbox.record.id.clone(),
+                name: sandbox.record.name.clone(),
+                state: if described.is_some() && !sandbox.is_stopped() {
+                    SandboxState::Running
+                } else {
+                    SandboxState::Stopped
+                },
+                workspace: sandbox.record.workspace.clone(),
+                profile: sandbox.record.profile.clone(),
+                processes: running.get(&sandbox.record.id).copied().unwrap_or(0),
+                created_at: humantime::format_rfc3339_seconds(sandbox.record.created_at).to_string(),
+                ports: described.iter().flat_map(|described| described.ports.clone()).collect(),
+                enforced: described.map(|described| described.enforced).filter(|_| !sandbox.is_stopped()),
+                unapplied_changes,
+                problem: sandbox.record.problem.clone(),
+            },
+        )
     };
     let unreadable = scope.unreadable().into_iter().map(|(sandbox_id, cause)| SandboxInfo {
         sandbox_id,
@@ -88,11 +95,16 @@ pub async fn list_sandboxes(scope: &Scope, registry: &Registry, _: ListSandboxes
     Ok(Sandboxes { sandboxes: unreadable.chain(scope.sandboxes.table.all().iter().filter_map(describe)).collect() })
 }
 
+pub async fn stop_sandbox(scope: &Scope, request: StopSandbox) -> Result<Destroyed> {
+    let (sandbox, sandboxes) = (scope.sandbox_or_stored(&request.sandbox_id).await?, scope.sandboxes.clone());
+    blocking::uncancelled(async move { Ok(Destroyed { warnings: sandboxes.stop(&sandbox).await }) }).await
+}
+
 pub async fn destroy_sandbox(scope: &Scope, request: DestroySandbox) -> Result<Destroyed> {
     let DestroySandbox { sandbox_id, discard } = request;
     let (found, sandboxes) = (scope.sandbox_or_stored(&sandbox_id).await, scope.sandboxes.clone());
     if found.is_err() && discard && scope.unreadable().contains_key(&sandbox_id) {
-        return sandboxes.overlays.remove_unreadable(sandbox_id).await.map(|()| Destroyed::default());
+        return sandboxes.remove_unreadable(sandbox_id).await.map(|()| Destroyed::default());
     }
     let sandbox = found?;
     // A cancelled request must not leave it half destroyed.
@@ -122,8 +134,8 @@ pub async fn explain(scope: &Scope, request: Explain) -> Result<Explanation> {
 }
 
 fn explain_path(view: &View, caller_env: &CallerEnv, target: &str) -> Explanation {
-    let path = caller_env.expand(target, &view.workspace).unwrap_or_default();
-    view.explain(&policy::locate(&path, Path::new("/")))
+    let path = caller_env.expand(target, &view.inside(&view.workspace)).unwrap_or_default();
+    view.explain_inside(&path, |path| policy::locate(path, Path::new("/")))
 }
 
 pub async fn list_profiles(scope: &Scope, request: ListProfiles) -> Result<Profiles> {

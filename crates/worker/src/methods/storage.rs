@@ -47,6 +47,7 @@ fn describe(Item { kind, name, bytes, last_used, is_in_use }: Item) -> StoredIte
         Kind::Cache => StoredKind::Cache,
         Kind::Home => StoredKind::Home,
         Kind::Copy => StoredKind::Copy,
+        Kind::System => StoredKind::System,
     };
     // A command can give the top of its copy any time.
     let last_used = last_used.clamp(SystemTime::UNIX_EPOCH, SystemTime::UNIX_EPOCH + LATEST);

@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use sandboxd_init::messages::{Grouping, Role, Spawn, Streams};
+use sandboxd_policy::system::is_root;
 use sandboxd_policy::{SecretValues, check_variable};
-use sandboxd_protocol::processes::{Resources, RunCommand};
+use sandboxd_protocol::processes::{Resource, ResourceLimit, Resources, RunCommand};
 use sandboxd_protocol::spec::Spec;
 use sandboxd_protocol::stream::Down;
 use sandboxd_protocol::{Error, Result, text};
@@ -158,6 +159,7 @@ impl Command {
                 limits::COMMAND_BYTES
             )));
         }
+        refuse(self.as_user.as_ref().is_some_and(|user| user.len() > limits::NAME_BYTES), "`as_user` is too long")?;
         refuse(
             self.agent.as_ref().is_some_and(|label| label.len() > limits::NAME_BYTES),
             "the `agent` label is too long",
@@ -167,9 +169,8 @@ impl Command {
     /// Where it starts, as a path in the sandbox.
     pub fn directory(&self, instance: &Instance) -> PathBuf {
         let cwd = Path::new(self.cwd.as_deref().unwrap_or(""));
-        let path = cwd
-            .strip_prefix("~")
-            .map_or_else(|_| instance.view().workspace.join(cwd), |rest| instance.view().home.join(rest));
+        let path =
+            cwd.strip_prefix("~").map_or_else(|_| instance.start_dir.join(cwd), |rest| instance.view().home.join(rest));
         path.components().collect()
     }
 
@@ -184,7 +185,19 @@ impl Command {
         let cwd = self.directory(instance);
         let pwd = cwd.to_string_lossy();
         let mut env: BTreeMap<&str, &str> = BTreeMap::from([("PWD", &*pwd)]);
-        env.extend(instance.env.iter().chain(&self.env).map(|(name, value)| (name.as_str(), value.as_str())));
+        env.extend(instance.env.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+        let user = instance.user(self.as_user.as_deref())?;
+        if user != instance.user(None)? && !user.as_deref().is_some_and(is_root) {
+            env.retain(|name, _| !["HOME", "USER", "LOGNAME"].contains(name));
+        }
+        // Only the reaper knows the home of a system's user.
+        let from_home = self.cwd.as_deref().filter(|cwd| Path::new(cwd).starts_with("~") && !env.contains_key("HOME"));
+        from_home.iter().for_each(|_| _ = env.remove("PWD"));
+        env.extend(self.env.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+        let mut resources = resources::for_reaper(&self.resources);
+        if instance.is_over_disk_limit() {
+            resources.limits.push(ResourceLimit { resource: Resource::Fsize, soft: Some(0), hard: Some(0) });
+        }
         if role == Role::ReadOnlyReaper {
             env.insert("TMPDIR", sandboxd_init::read_only::SCRATCH_DIR);
         }
@@ -193,10 +206,11 @@ impl Command {
             programs,
             args,
             env,
-            cwd: word(cwd.as_os_str().as_bytes())?,
+            cwd: word(from_home.map_or(cwd.as_os_str().as_bytes(), str::as_bytes))?,
+            user,
             streams,
             descriptors: self.inherited.descriptors.keys().copied().collect(),
-            resources: resources::for_reaper(&self.resources),
+            resources,
             grouping: self.inherited.grouping,
         })
     }

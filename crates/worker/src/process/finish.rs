@@ -20,6 +20,7 @@ use super::start::{Admitted, Started};
 use super::{hints, observed};
 use crate::instance::UnlistedJob;
 use crate::limits;
+use crate::sandbox::disk_meter;
 
 pub(super) struct Run {
     admitted: Admitted,
@@ -117,6 +118,7 @@ impl Run {
         }
         outcome.warnings = process.take_warnings();
         let instance = in_use.instance.clone();
+        disk_meter::check(&sandbox, &instance).await;
         drop(in_use);
         // Those of the network were published as they happened.
         for denial in outcome.denials.iter().filter(|denial| denial.kind != DenialKind::Network) {

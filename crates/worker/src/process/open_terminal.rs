@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandboxd_approval::{Action, Gate};
+use sandboxd_init::files;
 use sandboxd_init::messages::Streams as Wiring;
 use sandboxd_protocol::terminals::OpenShell;
 use sandboxd_protocol::{Error, ErrorKind, Result, text};
@@ -35,11 +36,13 @@ pub async fn open_terminal(
     scope: &Scope,
     registry: &Arc<Registry>,
     gate: &Arc<Gate>,
-    request: OpenShell,
+    mut request: OpenShell,
     owner: Option<Owner>,
 ) -> Result<(Started, Option<Attachment>)> {
     let default_shell = blocking::run(|| Ok(if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" }));
-    let launch = sandboxd_terminal::plan(&request, default_shell.await?, uuid::Uuid::new_v4())?;
+    let spec = request.sandbox.take();
+    let mut launch = sandboxd_terminal::plan(&request, default_shell.await?, uuid::Uuid::new_v4())?;
+    let unplanned = request.shell.is_none().then(|| request.clone());
     let bytes = |args: Vec<String>| Some(args.into_iter().map(String::into_bytes).collect());
     // The gate and the registry see what was asked for, without the shell's hooks.
     let asked = &mut Command {
@@ -53,7 +56,7 @@ pub async fn open_terminal(
         time_limit: owner.as_ref().and_then(|owner| owner.time_limit),
         approval_id: request.approval_id,
         sandbox_id: request.sandbox_id,
-        spec: request.sandbox,
+        spec,
         resources: request.resources.unwrap_or_default(),
         ..Command::default()
     };
@@ -64,6 +67,10 @@ pub async fn open_terminal(
         if is_one_command { Action::ProgramOnTerminal { program, args } } else { Action::OpenShell { program, args } }
     });
     let mut admitted = admitted.await?;
+    if let Some(request) = unplanned.filter(|_| admitted.instance().enforced.image.is_some()) {
+        launch = sandboxd_terminal::plan(&request, shell_of_image(admitted.instance()).await, uuid::Uuid::new_v4())?;
+        asked.text.clone_from(&launch.program);
+    }
     let (answers_queries, inherited) = owner.map(|owner| (owner.answers_queries, owner.inherited)).unzip();
 
     let (instance, pid, size) = (admitted.instance(), admitted.slot.pid, launch.size);
@@ -119,6 +126,12 @@ pub async fn open_terminal(
     let (started, run) = Run::register(admitted, asked, job, Streams::Terminal(terminal.clone()));
     tokio::spawn(see_through(run, terminal, helper, startup));
     Ok((started, attachment))
+}
+
+async fn shell_of_image(instance: &Instance) -> &'static str {
+    let stat =
+        files::Request { path: b"/bin/bash".to_vec().into(), action: files::Action::Stat { follow: true }, user: None };
+    if instance.perform(&stat).await.is_ok() { "/bin/bash" } else { "/bin/sh" }
 }
 
 /// `path` is the host's: absolute, or from the workspace. Returns it in full, and the file.

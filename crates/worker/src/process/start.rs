@@ -19,7 +19,7 @@ use super::{hints, observed, resources};
 use crate::audit::{self, AuditedCall};
 use crate::instance::{Counts, Instance, Job, Launch, UnlistedJob};
 use crate::limits;
-use crate::sandbox::{InUse, Lease, Prepared, Sandbox, Scope};
+use crate::sandbox::{InUse, Lease, Lifetime, Prepared, Sandbox, Scope};
 
 pub struct Started {
     pub process: Arc<Process>,
@@ -95,6 +95,7 @@ pub(super) async fn admit(
         env: Some(&command.env),
         input: Some(command.stdin.as_slice()).filter(|input| !input.is_empty()),
         agent: command.agent.as_deref(),
+        user: command.as_user.as_deref(),
         ..Call::new(None, "", action(command))
     };
     let (approval_id, mut binding) = (command.approval_id.as_deref(), vec![u8::from(command.open_stdin)]);
@@ -112,7 +113,10 @@ pub(super) async fn admit(
             binding.extend(if sandbox_id.is_none() { prepared.binding() } else { Vec::new() });
             let call = Call { sandbox_id, workspace: &record.fresh_rule_scope(), binding: &binding, ..call };
             let audited = audit::admit(gate, &record.approval, &call, approval_id).await?;
-            (audited, sandboxes.create(*prepared).await.map(|lease| (lease.sandbox.clone(), Some(lease))))
+            (
+                audited,
+                sandboxes.create(*prepared, Lifetime::Lease).await.map(|lease| (lease.sandbox.clone(), Some(lease))),
+            )
         }
     };
     let enter = async {
@@ -188,10 +192,17 @@ async fn explain_failure(
             Err(Error::limit("the sandbox or the machine has no terminal left; close some, or raise kernel.pty.max"))
         }
         Step::Prepare => Err(Error::io("start the command", cause)),
+        Step::BecomeUser => Err(sandboxd_init::users::explain(
+            &instance.user(command.as_user.as_deref())?.unwrap_or_default(),
+            failed.errno,
+        )),
         Step::EnterDirectory => {
             let cwd = command.directory(instance);
             let error = Error::io(format!("enter the directory {}", cwd.display()), cause);
             Err(hints::for_directory(instance, lasting, cwd, error).await)
+        }
+        Step::Execute if command.args.is_none() && failed.errno == libc::ENOENT => {
+            Ok(Error::io("sh", cause).advise("the sandbox has no shell; give a program and its `args`"))
         }
         Step::Execute if command.args.is_none() => Ok(Error::io("bash", cause)),
         Step::Execute if failed.errno == libc::ENOENT && !command.text.contains('/') => {

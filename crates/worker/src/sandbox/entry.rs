@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use sandboxd_policy::SecretValues;
@@ -13,12 +14,17 @@ use tokio::sync::watch;
 use super::overlay::Overlay;
 use super::record::Record;
 use super::state::State;
+use super::system::System;
 use crate::instance::Instance;
 
 pub struct Sandbox {
     pub record: Record,
     /// The changes of a copy-on-write workspace.
     pub overlay: Option<Arc<Overlay>>,
+    /// Its own system, until it ends. A copy that is revived gets a new one.
+    pub(super) system: Mutex<Option<Arc<System>>>,
+    /// It was told to stop, and has only its init, which holds its private directories.
+    pub(super) is_paused: AtomicBool,
     /// Those that it starts with. They are forgotten when it ends.
     pub secrets: Mutex<SecretValues>,
     pub(super) state: Mutex<State<Arc<Instance>>>,
@@ -38,10 +44,17 @@ pub struct InUse {
 pub(super) struct User(Arc<Sandbox>);
 
 impl Sandbox {
-    pub(super) fn new(record: Record, overlay: Option<Arc<Overlay>>, state: State<Arc<Instance>>) -> Arc<Self> {
+    pub(super) fn new(
+        record: Record,
+        overlay: Option<Arc<Overlay>>,
+        system: Option<Arc<System>>,
+        state: State<Arc<Instance>>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             record,
             overlay,
+            system: Mutex::new(system),
+            is_paused: false.into(),
             secrets: Mutex::default(),
             state: Mutex::new(state),
             transition: Default::default(),
@@ -51,6 +64,16 @@ impl Sandbox {
 
     pub fn running(&self) -> Option<Arc<Instance>> {
         self.state.lock().instance().cloned()
+    }
+
+    pub(super) fn system(&self) -> Option<Arc<System>> {
+        self.system.lock().clone()
+    }
+
+    /// Whether it lasts with no process, until the next command.
+    pub fn is_stopped(&self) -> bool {
+        let is_unmounted = matches!(*self.state.lock(), State::Stopped { .. }) && self.system().is_some();
+        is_unmounted || self.is_paused.load(Ordering::Relaxed)
     }
 
     pub fn has_ended(&self) -> bool {
@@ -80,7 +103,7 @@ impl Sandbox {
     pub fn describe(&self, instance: &Instance) -> CreatedSandbox {
         CreatedSandbox {
             sandbox_id: self.record.id.clone(),
-            workspace: self.record.workspace.clone(),
+            workspace: self.record.shown_workspace().to_owned(),
             enforced: instance.enforced_now(),
             ports: instance.network.ports(),
             warnings: instance.launch_warnings.clone(),

@@ -1,6 +1,7 @@
 //! Creates, starts, stops and removes a worker's sandboxes.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use sandbox_core::plan::Failure;
@@ -12,11 +13,12 @@ use sandboxd_protocol::sandboxes::CreateSandbox;
 use sandboxd_protocol::spec::Need;
 use sandboxd_protocol::{Error, Result};
 
+use super::disk_meter;
 use super::entry::{InUse, Sandbox, User};
 use super::overlay::Overlays;
 use super::prepared::{self, Prepared};
-use super::record::Record;
 use super::state::State;
+use super::system::Systems;
 use super::table::Table;
 use crate::events::Events;
 use crate::instance::{Instance, Launch, Launcher, Renewal, Start};
@@ -27,12 +29,13 @@ const REVIVED_IDLE: Duration = Duration::from_secs(600);
 pub struct Sandboxes {
     pub table: Table,
     pub overlays: Arc<Overlays>,
+    pub systems: Systems,
     pub context: Arc<Context>,
     pub launcher: Launcher,
     gate: Arc<Gate>,
     events: Events,
     /// Held from loading stored sandboxes until they are in the table.
-    restoring: tokio::sync::Mutex<()>,
+    pub(super) restoring: tokio::sync::Mutex<()>,
 }
 
 /// Ends its sandbox when dropped.
@@ -40,6 +43,15 @@ pub struct Lease {
     pub sandbox: Arc<Sandbox>,
     sandboxes: Option<Arc<Sandboxes>>,
     renewal: Renewal,
+}
+
+/// How long a new sandbox is meant to last.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Lifetime {
+    /// As long as its lease.
+    Lease,
+    /// Its lease will be released. If it has a system of its own, it outlasts the daemon.
+    Lasting,
 }
 
 /// What is left of a sandbox that has ended.
@@ -53,12 +65,12 @@ impl Sandboxes {
     pub fn new(
         context: Arc<Context>,
         launcher: Launcher,
-        overlays: Overlays,
+        (overlays, systems): (Overlays, Systems),
         gate: Arc<Gate>,
         events: Events,
     ) -> Arc<Self> {
         let (overlays, (table, restoring)) = (Arc::new(overlays), Default::default());
-        Arc::new(Self { table, overlays, context, launcher, gate, events, restoring })
+        Arc::new(Self { table, overlays, systems, context, launcher, gate, events, restoring })
     }
 
     /// As [`Prepared::new`], for a sandbox that is about to be created.
@@ -68,11 +80,14 @@ impl Sandboxes {
     }
 
     /// Starts a new sandbox. It lasts until the lease is dropped, unless that is released.
-    pub async fn create(self: &Arc<Self>, prepared: Prepared) -> Result<Lease> {
-        let Prepared { mut record, start, renewal, .. } = match prepared.launch {
+    pub async fn create(self: &Arc<Self>, prepared: Prepared, lifetime: Lifetime) -> Result<Lease> {
+        let Prepared { mut record, mut start, mut renewal, .. } = match prepared.launch {
             Launch::AtOnce => prepared,
             Launch::Later => prepared.refresh(&self.launcher).await?.if_complete()?,
         };
+        if start.policy.plan.has_copy() || start.policy.system.is_some() {
+            record.pin(&start.policy);
+        }
         let overlay = match start.policy.plan.has_copy() {
             true => {
                 let (metadata, protect) = record.store(&start.policy)?;
@@ -80,7 +95,7 @@ impl Sandboxes {
             }
             false => None,
         };
-        let sandbox = Sandbox::new(record, overlay, State::Starting);
+        let sandbox = Sandbox::new(record, overlay, None, State::Starting);
         // Whoever finds it in the table meanwhile waits for this.
         let transition = sandbox.transition.lock().await;
         if let Err(error) = self.table.insert(&sandbox) {
@@ -89,8 +104,21 @@ impl Sandboxes {
             }
             return Err(error);
         }
+        let lasting = start.policy.system.clone().filter(|_| lifetime == Lifetime::Lasting);
+        // A ready sandbox's system is never synced.
+        lasting.iter().for_each(|_| renewal.only_a_launcher());
         let mut lease = Lease { sandbox: sandbox.clone(), sandboxes: Some(self.clone()), renewal };
-        let started = self.start(&sandbox, start).await;
+        let started = async {
+            if let Some(chosen) = lasting {
+                let secrets = start.policy.secrets.values.clone();
+                let (metadata, _) = sandbox.record.store(&start.policy)?;
+                *sandbox.system.lock() = Some(self.systems.create_lasting(&chosen, &sandbox.record, metadata).await?);
+                *sandbox.secrets.lock() = secrets;
+                start = prepared::resolve_again(&self.context, &sandbox, Mapping::Try).await?.into();
+            }
+            self.start(&sandbox, start).await
+        };
+        let started = started.await;
         drop(transition);
         match started {
             Ok(instance) if !sandbox.has_ended() => {
@@ -107,19 +135,6 @@ impl Sandboxes {
         }
     }
 
-    /// Takes up the stored sandboxes that have changes, after finishing or undoing any interrupted apply.
-    ///
-    /// Another worker of this user may let go of one at any time.
-    pub async fn restore(&self) {
-        let _restoring = self.restoring.lock().await;
-        for overlay in self.overlays.load_all().await {
-            let (mut record, protect) = Record::load(overlay.metadata());
-            record.name.take_if(|name| self.table.check_name(name).is_err());
-            // Only a name that is taken makes this fail, and that was left out above.
-            let _ = self.table.insert(&Sandbox::new(record, Some(Arc::new(overlay.protecting(protect))), State::Kept));
-        }
-    }
-
     /// Readies a sandbox for a command or a call. It is started first if it does not run.
     pub async fn enter(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<InUse> {
         let user = User::new(sandbox);
@@ -130,8 +145,26 @@ impl Sandboxes {
                 self.restart(sandbox).await?
             }
         };
+        sandbox.is_paused.store(false, Ordering::Relaxed);
         instance.catch_up().await?;
+        if let Some(system) = sandbox.system() {
+            system.check_packages().await.into_iter().for_each(|warning| instance.warnings.add(warning));
+        }
         Ok(InUse { instance, user })
+    }
+
+    /// Ends a sandbox's processes and keeps its files. Returns the last warnings.
+    pub async fn stop(&self, sandbox: &Sandbox) -> Vec<String> {
+        let _transition = sandbox.transition.lock().await;
+        match sandbox.running() {
+            // Its private directories are in memory, and would end with its init.
+            Some(instance) if sandbox.system().is_none() => {
+                instance.init.end_all().await;
+                sandbox.is_paused.store(true, Ordering::Relaxed);
+                instance.check_for_warnings().await
+            }
+            _ => stop(sandbox).await,
+        }
     }
 
     /// Ends a sandbox, and returns when all of it is gone. Unless `discard` is set, unapplied changes are a conflict.
@@ -146,7 +179,8 @@ impl Sandboxes {
             Some(_) if discard => {
                 sandbox.state.lock().end();
                 let _transition = sandbox.transition.lock().await;
-                let warnings = stop(sandbox).await;
+                let mut warnings = stop(sandbox).await;
+                warnings.extend(remove_system(sandbox).await);
                 self.remove_stored(sandbox, warnings.clone()).await.map(|()| warnings)
             }
             Some(overlay) if overlay.check().await => Err(refusal()),
@@ -203,18 +237,22 @@ impl Sandboxes {
                 if let Some(instance) = was.instance().filter(|instance| !instance.network.ports().is_empty()) {
                     instance.init.process.gone().await;
                 }
-                let warnings = match was.instance() {
+                let mut warnings = match was.instance() {
                     Some(instance) => {
                         instance.init.process.end().await;
                         instance.release().await
                     }
                     None => Vec::new(),
                 };
+                // A start that is under way makes the system first.
+                let _transition = sandbox.transition.lock().await;
+                warnings.extend(remove_system(&sandbox).await);
                 sandboxes.announce_end(&sandbox, warnings.clone());
                 return Ended { warnings, is_kept: false };
             };
             let _transition = sandbox.transition.lock().await;
-            let warnings = stop(&sandbox).await;
+            let mut warnings = stop(&sandbox).await;
+            warnings.extend(remove_system(&sandbox).await);
             let is_kept = !sandbox.is_removed() && overlay.check().await;
             if !is_kept {
                 // What cannot be removed now holds no changes, and the next worker tries again.
@@ -250,14 +288,14 @@ impl Sandboxes {
         if let Some(instance) = sandbox.running() {
             return Ok(instance);
         }
-        if sandbox.overlay.is_none() || sandbox.is_removed() {
+        if (sandbox.overlay.is_none() && sandbox.system().is_none()) || sandbox.is_removed() {
             return Err(sandbox.has_ended_error());
         }
         if let Some(problem) = &sandbox.record.problem {
-            return Err(Error::unsupported(format!(
-                "the sandbox {0} cannot start: {problem}; `sbx diff {0}`, `sbx apply {0}` and `sbx discard {0}` still work",
-                sandbox.record.label()
-            )));
+            let name = sandbox.record.label();
+            let review = format!("`sbx diff {name}`, `sbx apply {name}` and `sbx discard {name}` still work");
+            let error = Error::unsupported(format!("the sandbox {name} cannot start: {problem}"));
+            return Err(sandbox.overlay.as_ref().map(|_| review).into_iter().fold(error, Error::advise));
         }
         let policy = prepared::resolve_again(&self.context, sandbox, Mapping::Try).await?;
         policy.secrets.require(Some(&sandbox.record.id))?;
@@ -295,14 +333,20 @@ impl Sandboxes {
     }
 
     /// `start` is what the sandbox's spec gives if root's grants can be ID-mapped.
-    async fn launch(&self, sandbox: &Sandbox, start: Start) -> Result<Instance> {
+    async fn launch(&self, sandbox: &Sandbox, mut start: Start) -> Result<Instance> {
         let layers = match &sandbox.overlay {
             Some(overlay) => Some(overlay.layers().await?),
             None => None,
         };
+        if let Some(chosen) = start.policy.system.clone().filter(|_| sandbox.system().is_none()) {
+            *sandbox.system.lock() = Some(self.systems.create(&chosen, start.take_system_dir()).await?);
+        }
+        let system = sandbox.system();
+        system.iter().try_for_each(|system| system.adapt(&mut start.policy))?;
+        let stored = (layers.as_ref(), system.as_ref().map(|system| &*system.dir));
         let (rule_scope, need) = (sandbox.record.rule_scope(), start.policy.profile.get(|file| file.layers.id_mapping));
         let names = (sandbox.record.id.as_str(), rule_scope.as_str());
-        let cause = match self.launcher.launch(names, start, layers.as_ref()).await {
+        let cause = match self.launcher.launch(names, start, stored).await {
             Ok(instance) => return Ok(instance),
             Err(Failure::Other(error)) => return Err(error),
             Err(Failure::Unmappable(cause)) => cause,
@@ -314,7 +358,7 @@ impl Sandboxes {
             )));
         }
         let policy = prepared::resolve_again(&self.context, sandbox, Mapping::Impossible).await?;
-        let launched = self.launcher.launch(names, policy.into(), layers.as_ref()).await;
+        let launched = self.launcher.launch(names, policy.into(), stored).await;
         let mut instance = launched.map_err(|(Failure::Unmappable(error) | Failure::Other(error))| error)?;
         instance.launch_warnings.push(format!(
             "commands run as uid 0 without capabilities, as root's files cannot be ID-mapped here ({cause}); \
@@ -325,23 +369,51 @@ impl Sandboxes {
 
     /// Ends a sandbox whose init has died, or that has been idle for too long.
     async fn watch_over(self: Arc<Self>, sandbox: Arc<Sandbox>, instance: Arc<Instance>) {
-        let idle = async {
-            let timeout = sandbox.record.idle_timeout.or(sandbox.has_ended().then_some(REVIVED_IDLE));
-            let Some(timeout) = timeout else { return std::future::pending().await };
-            let mut users = sandbox.users.subscribe();
-            while users.wait_for(|count| *count == 0).await.is_ok()
-                && tokio::time::timeout(timeout, users.changed()).await.is_ok()
-            {}
+        let has_died = tokio::select! {
+            () = instance.init.died() => true,
+            () = idle(&sandbox) => false,
+            _ = async { tokio::join!(instance.maintain(), disk_meter::maintain(&sandbox, &instance)) } => false,
         };
-        tokio::select! {
-            () = instance.init.died() => {}
-            () = idle => {}
-            () = instance.maintain() => {}
-        }
-        if sandbox.running().is_some_and(|current| Arc::ptr_eq(&current, &instance)) {
+        let is_current = || sandbox.running().is_some_and(|current| Arc::ptr_eq(&current, &instance));
+        // That is also how the daemon stops, and a stored system outlasts it.
+        if has_died && sandbox.system().is_some_and(|system| system.is_lasting()) {
+            let transition = sandbox.transition.lock().await;
+            if is_current() {
+                stop(&sandbox).await;
+            }
+            drop((transition, instance));
+            self.expire_while_stopped(sandbox).await;
+        } else if is_current() {
             self.end(&sandbox).await;
         }
     }
+
+    /// Ends a stopped sandbox at its idle timeout. Once it runs again, [`Self::watch_over`] does that.
+    pub(super) async fn expire_while_stopped(self: Arc<Self>, sandbox: Arc<Sandbox>) {
+        let mut users = sandbox.users.subscribe();
+        while let Some(timeout) = sandbox.record.idle_timeout.filter(|_| sandbox.is_stopped()) {
+            if tokio::time::timeout(timeout, users.changed()).await.is_err() && *users.borrow() == 0 {
+                self.end(&sandbox).await;
+            }
+        }
+    }
+}
+
+/// Returns when nothing has used the sandbox for its idle timeout.
+async fn idle(sandbox: &Sandbox) {
+    let timeout = sandbox.record.idle_timeout.or(sandbox.has_ended().then_some(REVIVED_IDLE));
+    let Some(timeout) = timeout else { return std::future::pending().await };
+    let mut users = sandbox.users.subscribe();
+    while users.wait_for(|count| *count == 0).await.is_ok()
+        && tokio::time::timeout(timeout, users.changed()).await.is_ok()
+    {}
+}
+
+/// Deletes the system of a sandbox that has ended and stopped. Returns a warning if a stored one could not be.
+async fn remove_system(sandbox: &Sandbox) -> Option<String> {
+    // Any other is deleted in the background as it is dropped.
+    let system = sandbox.system.lock().take().filter(|system| system.is_lasting())?;
+    system.dir.remove().await.err().map(|error| format!("{error}; `sbx prune` tries again"))
 }
 
 /// Returns the last warnings, when nothing is left that uses its overlay or its ports. The caller holds `transition`.

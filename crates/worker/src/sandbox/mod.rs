@@ -3,19 +3,23 @@
 //! It can outlive its processes. Each run of it is an [`crate::instance::Instance`].
 
 mod added;
+pub mod disk_meter;
 mod entry;
 mod lifecycle;
 mod overlay;
 mod prepared;
 mod record;
+mod restore;
 mod scope;
 mod state;
+mod system;
 mod table;
 mod widen;
 
 pub use self::entry::{InUse, Sandbox};
-pub use self::lifecycle::{Lease, Sandboxes};
+pub use self::lifecycle::{Lease, Lifetime, Sandboxes};
 pub use self::overlay::{Overlay, Overlays};
 pub use self::prepared::{Prepared, resolve};
 pub use self::record::Record;
 pub use self::scope::Scope;
+pub use self::system::Systems;

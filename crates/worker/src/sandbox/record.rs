@@ -1,9 +1,10 @@
-//! What a sandbox is: its names and its rules. For a copy-on-write sandbox this is stored beside its changes.
+//! What a sandbox is: its names and its rules. This is stored beside the changes of a copy-on-write workspace, and
+//! those of a lasting sandbox's own system.
 //!
 //! Rules that cannot be read never give way to defaults. The sandbox is then there for review, and does not start.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -27,18 +28,28 @@ pub struct Record {
     pub id: String,
     pub name: Option<String>,
     pub created_at: SystemTime,
-    /// As the sandbox sees it.
+    /// Its host path, or the usual path of a private one.
     pub workspace: String,
+    places: Places,
     pub profile: String,
     /// Without the values of its secrets.
     pub spec: Arc<Spec>,
     pub approval: sandboxd_approval::Policy,
-    /// It is not stored: a sandbox that is taken up again has ended already.
+    /// A copy does not store it, since one that is taken up again has ended already.
     pub idle_timeout: Option<Duration>,
     /// Why its stored rules cannot be read. It then never starts.
     pub problem: Option<String>,
     /// What it has been given beyond `spec`.
     pub(super) added: Mutex<Added>,
+}
+
+/// Paths in the sandbox, where they are not the workspace's own.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Places {
+    workspace: Option<String>,
+    /// Where relative paths start, if that is not the workspace.
+    start: Option<String>,
 }
 
 /// The rules are here in full, so that the changes can be applied when the profile's file is gone.
@@ -52,6 +63,23 @@ struct Stored {
     protect: Vec<String>,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     added: BTreeSet<NamedGrant>,
+    #[serde(default, skip_serializing_if = "Places::is_usual")]
+    places: Places,
+}
+
+impl Places {
+    fn of(policy: &Policy) -> Self {
+        let (view, start) = (&policy.view, policy.plan.workspace.as_path());
+        let (shown, text) = (view.inside(&view.workspace), |path: &Path| path.to_string_lossy().into_owned());
+        Self {
+            workspace: (shown != view.workspace).then(|| text(&shown)),
+            start: (start != shown).then(|| text(start)),
+        }
+    }
+
+    fn is_usual(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 /// Whether `word` has the form of a sandbox's id.
@@ -77,6 +105,7 @@ impl Record {
             name,
             created_at: SystemTime::now(),
             workspace: policy.view.workspace.to_string_lossy().into_owned(),
+            places: Places::of(policy),
             profile: policy.profile.name.clone(),
             spec,
             approval: sandboxd_approval::Policy::new(&policy.profile.approval())?,
@@ -91,10 +120,22 @@ impl Record {
         self.name.as_ref().unwrap_or(&self.id)
     }
 
+    /// The workspace's path in the sandbox.
+    pub fn shown_workspace(&self) -> &str {
+        self.places.workspace.as_ref().unwrap_or(&self.workspace)
+    }
+
+    /// Where relative paths start in the sandbox.
+    pub fn start_dir(&self) -> &str {
+        self.places.start.as_deref().unwrap_or(self.shown_workspace())
+    }
+
     /// The `cwd` of a command whose client is in `caller_dir`.
     pub fn directory(&self, caller_dir: Option<String>, cwd: Option<String>) -> Option<String> {
-        let here =
-            caller_dir.filter(|dir| self.spec.workspace.is_some() && Path::new(dir).starts_with(&self.workspace));
+        let caller_dir = caller_dir.filter(|_| self.spec.workspace.is_some() && self.places.start.is_none());
+        let below = caller_dir.as_ref().and_then(|dir| Path::new(dir).strip_prefix(&self.workspace).ok());
+        let here = below.map(|below| Path::new(self.shown_workspace()).join(below).components().collect::<PathBuf>());
+        let here = here.map(|here| here.to_string_lossy().into_owned());
         match (here, cwd) {
             (Some(here), Some(cwd)) if !Path::new(&cwd).starts_with("~") => {
                 Some(Path::new(&here).join(cwd).to_string_lossy().into_owned())
@@ -113,16 +154,20 @@ impl Record {
         if self.spec.workspace.is_some() { self.rule_scope() } else { "sandbox:fresh".to_owned() }
     }
 
-    /// What to store for a new copy, and the paths in it whose change is sensitive.
-    ///
-    /// Of the caller's variables, only those that the sandbox uses go to the disk.
-    pub fn store(&mut self, policy: &Policy) -> Result<(Metadata, Vec<String>)> {
-        // It starts again after each apply, when its profile's files may have changed.
+    /// For a sandbox that can start again, by when its profile's files or its image's name may mean something else.
+    pub fn pin(&mut self, policy: &Policy) {
         let mut pinned = policy.profile.pin((*self.spec).clone());
+        pinned.system.image = policy.system.as_ref().and_then(|system| Some(system.image.as_ref()?.id.clone()));
         // An optional secret that it has now is asked for again.
         let had = policy.secrets.declared.iter().filter(|(name, _)| policy.secrets.values.0.contains_key(*name));
         pinned.secrets.extend(had.map(|(name, secret)| (name.clone(), Secret { optional: false, ..secret.clone() })));
         self.spec = Arc::new(pinned);
+    }
+
+    /// What to store for a sandbox that is pinned, and the paths in its workspace whose change is sensitive.
+    ///
+    /// Of the caller's variables, only those that the sandbox uses go to the disk.
+    pub fn store(&self, policy: &Policy) -> Result<(Metadata, Vec<String>)> {
         let merged = policy.profile.merged();
         let mut spec = (*self.spec).clone();
         spec.caller_env = spec.caller_env.map(|_| policy.variables_to_store());
@@ -135,7 +180,14 @@ impl Record {
         let protect =
             protected.iter().filter_map(|path| Some(path.strip_prefix(workspace).ok()?.to_str()?.to_owned())).collect();
         let profile = Some(self.profile.clone());
-        let stored = Stored { spec, profile, approval: merged.approval, protect, added: BTreeSet::new() };
+        let stored = Stored {
+            spec,
+            profile,
+            approval: merged.approval,
+            protect,
+            added: BTreeSet::new(),
+            places: self.places.clone(),
+        };
         let metadata = Metadata {
             id: self.id.clone(),
             name: self.name.clone(),
@@ -159,13 +211,35 @@ impl Record {
     /// The reverse of [`Self::store`].
     pub fn load(metadata: &Metadata) -> (Self, Vec<String>) {
         let Metadata { id, name, workspace, created_ms, spec } = metadata.clone();
-        let (Stored { mut spec, profile, protect, added: grants, .. }, approval, problem) = read(&spec);
-        spec.workspace.get_or_insert_with(|| workspace.clone());
-        spec.filesystem.copy_on_write = Some(true);
+        let (Stored { spec, profile, protect, added: grants, places, .. }, approval, problem) = read(&spec);
         let created_at = SystemTime::UNIX_EPOCH + Duration::from_millis(created_ms);
         let profile = profile.or_else(|| spec.profile.clone()).unwrap_or_else(|| "default".to_owned());
         let (spec, added) = (Arc::new(spec), Mutex::new(Added { grants, ..Added::default() }));
-        (Self { id, name, created_at, workspace, profile, spec, approval, idle_timeout: None, problem, added }, protect)
+        (
+            Self {
+                id,
+                name,
+                created_at,
+                workspace,
+                places,
+                profile,
+                spec,
+                approval,
+                idle_timeout: None,
+                problem,
+                added,
+            },
+            protect,
+        )
+    }
+
+    /// As [`Self::load`], for the record beside a copy's changes.
+    pub fn load_copy(metadata: &Metadata) -> (Self, Vec<String>) {
+        let (mut record, protect) = Self::load(metadata);
+        let spec = Arc::make_mut(&mut record.spec);
+        spec.workspace.get_or_insert_with(|| metadata.workspace.clone());
+        spec.filesystem.copy_on_write = Some(true);
+        (record, protect)
     }
 }
 
@@ -189,6 +263,7 @@ fn read(stored: &Value) -> (Stored, sandboxd_approval::Policy, Option<String>) {
         approval: Approval::default(),
         protect: protect.unwrap_or_default(),
         added: BTreeSet::new(),
+        places: Places::default(),
     };
     let problem = format!("its stored rules are damaged or from a newer sandboxd ({})", text::shorten(&cause, 200));
     (salvaged, approval.unwrap_or_else(|| sandboxd_approval::Policy::without_rules(Mode::Ask)), Some(problem))

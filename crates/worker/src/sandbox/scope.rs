@@ -10,7 +10,7 @@ use sandboxd_protocol::spec::Spec;
 use sandboxd_protocol::{Error, Result};
 
 use super::entry::{InUse, Sandbox};
-use super::lifecycle::{Lease, Sandboxes};
+use super::lifecycle::{Lease, Lifetime, Sandboxes};
 use super::record;
 use crate::instance::Launch;
 
@@ -90,7 +90,7 @@ impl Scope {
 
     /// The stored sandboxes of which nothing can be read, by id, each with the reason.
     pub fn unreadable(&self) -> BTreeMap<String, Error> {
-        if self.own_sandbox().is_some() { BTreeMap::new() } else { self.sandboxes.overlays.unreadable() }
+        if self.own_sandbox().is_some() { BTreeMap::new() } else { self.sandboxes.unreadable() }
     }
 
     pub async fn take_up_stored(&self) {
@@ -109,7 +109,7 @@ impl Scope {
             return Ok(default.clone());
         }
         let prepared = self.sandboxes.prepare(CreateSandbox::default(), Launch::AtOnce).await?;
-        let lease = self.sandboxes.create(prepared).await?;
+        let lease = self.sandboxes.create(prepared, Lifetime::Lease).await?;
         let mut choices = self.choices.lock();
         // `use_sandbox` may have come meanwhile, and its choice stands.
         let default = choices.default.get_or_insert_with(|| lease.sandbox.clone()).clone();

@@ -91,6 +91,9 @@ fn explain(unfinished: Unfinished) -> Error {
 }
 
 async fn store(sandbox: &Sandbox) -> Result<()> {
+    if let Some(system) = sandbox.system() {
+        system.store_added(&sandbox.record).await?;
+    }
     let Some(overlay) = &sandbox.overlay else { return Ok(()) };
     overlay.store_spec(sandbox.record.store_added(overlay.metadata())?).await
 }

@@ -56,11 +56,18 @@ pub struct Toolbox {
     result_bytes: usize,
     /// Where commands start unless the model says.
     cwd: Option<String>,
+    /// What a relative `cwd` is from.
+    caller_dir: Option<String>,
+    as_user: Option<String>,
     allowed_hosts: Vec<String>,
     asked: Mutex<VecDeque<Asked>>,
     /// The approvals of held connections that have been put to the person.
     held: Mutex<HashSet<String>>,
 }
+
+/// The tools that `--as` applies to.
+const AS_A_USER: [&str; 8] =
+    ["run_command", "open_shell", "read_file", "write_file", "list_dir", "stat_path", "make_dir", "remove_path"];
 
 /// How a model's call went, if it was not an error.
 pub enum Progress {
@@ -81,7 +88,8 @@ impl Toolbox {
     pub fn open(context: &Context, args: &ToolboxArgs, mut spec: Spec, mode: Mode) -> anyhow::Result<Self> {
         ensure!(args.result_bytes >= SMALLEST_RESULT, "`--result-bytes` must be at least {SMALLEST_RESULT}");
         let place = &args.spec.place;
-        let cwd = if place.has_directory() { place.directory(spec.workspace.as_deref())? } else { None };
+        let (caller_dir, cwd) = place.directories()?;
+        let (caller_dir, as_user) = (caller_dir.filter(|_| cwd.is_some()), place.as_user.clone());
         let mut for_person = context.daemon.connect()?;
         let ChosenProfile { profile, restrictions_only, .. } =
             for_person.call(&WhichProfile { sandbox: spec.clone() })?;
@@ -100,6 +108,8 @@ impl Toolbox {
             for_person: link(for_person)?,
             result_bytes: args.result_bytes,
             cwd,
+            caller_dir,
+            as_user,
             allowed_hosts: profile.secrets.into_values().flat_map(|it| it.hosts).chain(profile.network.allow).collect(),
             asked: Mutex::default(),
             held: Mutex::default(),
@@ -152,8 +162,13 @@ impl Toolbox {
             }
             if let ("run_command" | "open_shell", Some(cwd)) = (tool, &self.cwd)
                 && !params.contains_key("working_directory")
+                && !params.contains_key("cwd")
             {
-                params.entry("cwd").or_insert_with(|| cwd.as_str().into());
+                params.insert("cwd".to_owned(), cwd.as_str().into());
+                params.insert("caller_dir".to_owned(), self.caller_dir.clone().into());
+            }
+            if let Some(user) = self.as_user.as_ref().filter(|_| AS_A_USER.contains(&tool)) {
+                params.insert("as_user".to_owned(), user.as_str().into());
             }
             match Call::new(&self.for_model, tool, params, self.result_bytes, limits).run().await {
                 Err(Error::Refused(error)) if error.approval_id.is_some() => approval_id = error.approval_id,

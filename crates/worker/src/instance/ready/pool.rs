@@ -19,6 +19,7 @@ use crate::instance::decided::Decided;
 use crate::instance::inotify::Inotify;
 use crate::instance::launched::Launched;
 use crate::instance::launchers::Launchers;
+use crate::instance::system_dir::SystemDir;
 use crate::instance::worktrees;
 use crate::{blocking, deadline, limits};
 
@@ -62,6 +63,13 @@ pub(super) struct Recipe {
 impl From<Policy> for Start {
     fn from(policy: Policy) -> Self {
         Self { policy, decided: None, launched: None }
+    }
+}
+
+impl Start {
+    /// Takes the directory that a ready sandbox has for its system.
+    pub fn take_system_dir(&mut self) -> Option<Arc<SystemDir>> {
+        self.launched.as_mut()?.system_dir.take()
     }
 }
 
@@ -167,10 +175,15 @@ impl Pool {
         sandboxes.resize_with(count, || {
             let (launchers, plan, (mut sender, made)) =
                 (self.launchers.clone(), intent.plan.clone(), oneshot::channel());
-            let (sources, worktrees) = (sources.clone(), worktrees.clone());
+            let (mut sources, worktrees, ids) = (sources.clone(), worktrees.clone(), self.context.ids.clone());
             let make = async move {
+                let mut system_dir = None;
+                if plan.system.is_some() {
+                    let dir = system_dir.insert(SystemDir::create(&launchers.supervisor, ids.ok()?).await.ok()?);
+                    sources.extend(dir.sources(&plan).ok()?);
+                }
                 let (launching, claim) = launchers.launch_ahead(&plan, sources).await?;
-                let mut launched = launching.finish().await.ok()?;
+                let mut launched = Launched { system_dir, ..launching.finish().await.ok()? };
                 launched.placed = worktrees::place(&launched.init, &launched.root, worktrees).await;
                 Some((launched, claim))
             };

@@ -14,6 +14,10 @@ const LEAST_FREE_BYTES: u64 = 1 << 20;
 /// For a write beneath `grant` that found no room.
 pub fn no_space(rules: &Rules, grant: &Grant, target: &str) -> Option<Denial> {
     let hint = match grant.kind {
+        GrantKind::SystemCopy => return Some(system_full(rules, target)),
+        GrantKind::Private if rules.view.system.is_some() && grant.path != Path::new("/dev/shm") => {
+            return Some(system_full(rules, target));
+        }
         GrantKind::Private | GrantKind::PrivateCache | GrantKind::Cache => {
             return Some(private_directories_full(rules, target));
         }
@@ -46,6 +50,18 @@ pub fn full_disk(rules: &Rules, target: &str) -> Option<Denial> {
     };
     let is_on_disk = |grant: &&Grant| grant.kind.is_writable() || grant.kind == GrantKind::NamedHome;
     no_space(rules, rules.view.grants.iter().filter(is_on_disk).find(is_full)?, target)
+}
+
+pub fn system_full(rules: &Rules, target: &str) -> Denial {
+    let hint = match rules.enforced.disk {
+        Some(bytes) => format!("the sandbox's disk holds {}; `--disk` raises that", Size::Bytes(bytes)),
+        None => format!(
+            "the system's changes are kept in the daemon's state directory, {}, whose disk is full; make room there, as \
+            with `sbx prune`",
+            rules.state_dir.display()
+        ),
+    };
+    Denial { kind: DenialKind::File, target: target.to_owned(), hint }
 }
 
 pub fn private_directories_full(rules: &Rules, target: &str) -> Denial {

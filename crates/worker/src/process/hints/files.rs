@@ -9,6 +9,7 @@ use rustix::fs::Access;
 use sandboxd_policy::git::Repository;
 use sandboxd_policy::{self as policy, CoverKind, Grant, GrantKind, Rule, flag};
 use sandboxd_protocol::processes::{Denial, DenialKind};
+use sandboxd_protocol::sandboxes::Access as Rights;
 
 use super::complaints::Complaint;
 use super::disks;
@@ -22,15 +23,18 @@ const FIRST_LINE_BYTES: u64 = 256;
 
 pub fn about_file(rules: &Rules, cwd: &Path, word: &str, complaint: Complaint) -> Option<Denial> {
     if complaint == Complaint::NoProgram && !word.contains('/') {
+        rules.enforced.image.is_none().then_some(())?;
         let mut dirs = std::env::split_paths(rules.search_path.as_ref()?);
         let program =
             dirs.find_map(|dir| Some(dir.join(word)).filter(|program| program.is_absolute() && program.is_file()))?;
         return unseen(rules, &program).or_else(|| unseen_interpreter(rules, &program));
     }
+    let inside = cwd.join(word);
+    let Some(written) = rules.view.on_host(&inside) else { return off_the_host(rules, &inside, complaint) };
     if complaint == Complaint::Busy {
-        return pinned_link(rules, cwd, word.as_ref()).or_else(|| about_file(rules, cwd, word, Complaint::ReadOnly));
+        return pinned_link(rules, &written).or_else(|| about_file(rules, cwd, word, Complaint::ReadOnly));
     }
-    let path = policy::locate(Path::new(word), cwd);
+    let path = policy::locate(&written, cwd);
     // A bare word is a file only if there is one of that name.
     let found = path.symlink_metadata().ok();
     let parent = path.parent().filter(|_| word.contains('/') || complaint == Complaint::ReadOnly);
@@ -73,9 +77,21 @@ pub fn about_file(rules: &Rules, cwd: &Path, word: &str, complaint: Complaint) -
     }
 }
 
+/// For a path in an image or a mount, or where a workspace that has been moved would be.
+fn off_the_host(rules: &Rules, path: &Path, complaint: Complaint) -> Option<Denial> {
+    let why = rules.view.explain_inside(path, Path::to_owned);
+    match (complaint, why.access) {
+        (Complaint::NoSpace, Rights::Private) => Some(disks::system_full(rules, &why.target)),
+        (Complaint::ReadOnly, Rights::Read) | (Complaint::Missing, Rights::None) => {
+            Some(with_hint(path, [why.rule].into_iter().chain(why.hint).collect::<Vec<_>>().join("; ")))
+        }
+        _ => None,
+    }
+}
+
 /// For a pinned link that a command tried to remove or replace. No flag is offered, since no grant allows that.
-fn pinned_link(rules: &Rules, cwd: &Path, written: &Path) -> Option<Denial> {
-    let link = policy::locate(written.parent()?, cwd).join(written.file_name()?);
+fn pinned_link(rules: &Rules, written: &Path) -> Option<Denial> {
+    let link = policy::locate(written.parent()?, Path::new("/")).join(written.file_name()?);
     let hint = "filesystem.protect or filesystem.hide names a path through this link; change the link on the host";
     rules.view.pinned_links.contains(&link).then(|| with_hint(&link, hint.to_owned()))
 }

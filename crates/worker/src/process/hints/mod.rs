@@ -27,10 +27,18 @@ use crate::{blocking, limits};
 /// How much of the end of a command's error output is examined.
 pub const EXAMINED_BYTES: usize = 32 << 10;
 
-/// Words in a `NotPermitted` line, and what no sandbox may do.
+/// Words in a `NotPermitted` line, what it is about, and the hint.
 const ACTIONS: [(&[&str], &str, &str); 2] = [
-    (&["sudo", "su"], "becoming root", "install what it needs on the host"),
-    (&["chmod", "permissions", "mknod"], "making set-id files or devices", "leave out those bits, as in `chmod 00755`"),
+    (
+        &["sudo", "su"],
+        "becoming root",
+        "no command is root; with `--root` or `--image NAME`, commands are root of a private copy of the system",
+    ),
+    (
+        &["chmod", "permissions", "mknod"],
+        "making set-id files or devices",
+        "no sandbox allows that outside a system of its own, and no flag lifts it; leave out those bits, as in `chmod 00755`",
+    ),
 ];
 
 /// Words in a `NotPermitted` line about what only a nested sandbox may do.
@@ -65,13 +73,13 @@ pub async fn for_file(instance: &Instance, sandbox: &str, path: String, error: E
         Some("ENOSPC") => Complaint::NoSpace,
         _ => return error,
     };
-    advise(instance, Some(sandbox), error, move |rules| about_file(rules, &rules.view.workspace, &path, complaint))
-        .await
+    let start = instance.start_dir.clone();
+    advise(instance, Some(sandbox), error, move |rules| about_file(rules, &start, &path, complaint)).await
 }
 
 /// The same for a directory that a command could not start in. Only a sandbox that lives on is named.
 pub async fn for_directory(instance: &Instance, sandbox: Option<&str>, path: PathBuf, error: Error) -> Error {
-    advise(instance, sandbox, error, move |rules| unseen(rules, &path)).await
+    advise(instance, sandbox, error, move |rules| unseen(rules, &rules.view.on_host(&path)?)).await
 }
 
 async fn advise(
@@ -130,13 +138,15 @@ fn infer(rules: &Rules, cwd: &Path, errors: &[u8], ending: Ending, found: &dyn F
             // After a redirection, the program does not know the path.
             Complaint::NoSpace if is_redirected(&lower) => {
                 let target = "a redirected output";
-                disks::full_disk(rules, target).or_else(|| Some(disks::private_directories_full(rules, target)))
+                let own =
+                    if rules.view.system.is_some() { disks::system_full } else { disks::private_directories_full };
+                disks::full_disk(rules, target).or_else(|| Some(own(rules, target)))
             }
             Complaint::NoSpace => by_path().or_else(|| disks::full_disk(rules, "a write")),
             Complaint::NoRepository => files::unseen_repository(rules),
             Complaint::ForeignProgram => Some(observed::foreign_program()),
             Complaint::NoSigningKey => Some(no_signing_key()),
-            Complaint::SystemPackages => Some(system_packages()),
+            Complaint::SystemPackages => rules.view.system.is_none().then(system_packages),
             // `mount` words `EPERM` so.
             Complaint::Forbidden if lower.starts_with("mount: ") => Some(nesting(rules)),
             Complaint::Forbidden if !line.contains('/') => by_path().or_else(|| files::read_only_socket(rules)),
@@ -171,17 +181,16 @@ fn not_permitted(rules: &Rules, line: &str) -> Option<Denial> {
     let Some((_, action, advice)) = ACTIONS.iter().find(|(words, ..)| mentions(words)) else {
         return mentions(NESTING).then(|| nesting(rules));
     };
-    Some(Denial {
-        kind: DenialKind::Syscall,
-        target: (*action).to_owned(),
-        hint: format!("no sandbox allows that, and no flag lifts it; {advice}"),
-    })
+    let denial = Denial { kind: DenialKind::Syscall, target: (*action).to_owned(), hint: (*advice).to_owned() };
+    Some(denial).filter(|_| rules.view.system.is_none() || *action != ACTIONS[0].1)
 }
 
 fn nesting(rules: &Rules) -> Denial {
     let hint = if rules.enforced.nested {
         "a command can mount only in a user namespace of its own, as with `unshare -Urm`, and there only bind mounts, \
         tmpfs, proc, devpts and mqueue; it can enter no other namespace, and no flag lifts that"
+    } else if rules.view.system.is_some() {
+        "root inside cannot mount, `chroot` or make namespaces, and no flag lifts that"
     } else {
         "`--nested` allows that, and gives up some of the confinement; or turn off the program's own sandbox"
     };
@@ -196,6 +205,7 @@ fn no_signing_key() -> Denial {
 }
 
 fn system_packages() -> Denial {
-    let hint = "the system is read-only and no command is root, and no flag lifts that; install it on the host";
+    let hint = "the system is read-only and no command is root; with `--root` or `--image NAME`, commands are root of a \
+        private copy";
     Denial { kind: DenialKind::File, target: "changing the system's packages".to_owned(), hint: hint.to_owned() }
 }

@@ -14,7 +14,9 @@ pub fn offer_widening(denials: &mut [Denial], view: &View, sandbox: &str) {
     for Denial { kind, target, hint } in denials {
         let flags = match kind {
             // The rule that a hint quotes can name a flag too, and does so without backticks.
-            DenialKind::File if can_widen(view, Path::new(target)) => find_flags(hint, "`", PATH_FLAGS),
+            DenialKind::File if !view.is_fixed() && can_widen(view, Path::new(target)) => {
+                find_flags(hint, "`", PATH_FLAGS)
+            }
             DenialKind::Network => find_flags(hint, "", HOST_FLAGS),
             _ => None,
         };

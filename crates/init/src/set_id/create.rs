@@ -1,0 +1,66 @@
+//! Opens a file for another process whose `open` has a set-id mode, as `apk` and BusyBox's `tar` make such files.
+//!
+//! The mode counts only if the file is new. It is then made without those bits, and gets them as by `chmod`.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::fs::{FileType, Mode, OFlags};
+use rustix::io::{Errno, Result};
+use serde::{Deserialize, Serialize};
+
+use super::rights::Rights;
+use crate::caller::Caller;
+
+const SET_ID: u32 = libc::S_ISUID | libc::S_ISGID;
+
+/// A name in the directory that comes with this.
+#[derive(Serialize, Deserialize)]
+pub struct Create {
+    name: Vec<u8>,
+    flags: u32,
+    mode: u32,
+}
+
+impl Create {
+    /// `None` for a call that is no `open`.
+    pub fn read(call: &libc::seccomp_notif) -> Option<Result<(Self, OwnedFd)>> {
+        let [first, second, third, fourth, ..] = call.data.args;
+        let (directory, path, flags, mode) = match libc::c_long::from(call.data.nr) {
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_creat => (libc::AT_FDCWD, first, (libc::O_CREAT | libc::O_WRONLY | libc::O_TRUNC) as u64, second),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_open => (libc::AT_FDCWD, first, second, third),
+            libc::SYS_openat => (first as i32, second, third, fourth),
+            _ => return None,
+        };
+        let parent = Caller::of(call).and_then(|caller| caller.open_parent(directory, path));
+        Some(parent.map(|(parent, name)| (Self { name, flags: flags as u32, mode: mode as u32 }, parent)))
+    }
+
+    /// The flags of the caller's descriptor.
+    pub fn descriptor_flags(&self) -> u32 {
+        self.flags & libc::O_CLOEXEC as u32
+    }
+
+    /// It follows no link and opens only a regular file, since this process can reach more in `/proc` than the caller.
+    pub fn perform(&self, parent: BorrowedFd<'_>, rights: &Rights) -> Result<OwnedFd> {
+        let flags = OFlags::from_bits_retain(self.flags) | OFlags::NOFOLLOW | OFlags::NOCTTY | OFlags::CLOEXEC;
+        if !super::is_on_root_mount(parent)? || !flags.contains(OFlags::CREATE) {
+            return Err(Errno::PERM);
+        }
+        let open = |flags| rustix::fs::openat(parent, &self.name, flags, Mode::from(self.mode & 0o7777 & !SET_ID));
+        match open(flags | OFlags::EXCL) {
+            Err(Errno::EXIST) if !flags.contains(OFlags::EXCL) => {
+                // It could be a FIFO by now, and `O_NONBLOCK` means nothing to a regular file.
+                let file = open(flags | OFlags::NONBLOCK)?;
+                let is_regular = FileType::from_raw_mode(rustix::fs::fstat(&file)?.st_mode) == FileType::RegularFile;
+                if is_regular { Ok(file) } else { Err(Errno::PERM) }
+            }
+            made => {
+                let file = made?;
+                let mode = rustix::fs::fstat(&file)?.st_mode | self.mode & SET_ID;
+                super::set_mode(file.as_fd(), mode, Some(rights)).map(|()| file)
+            }
+        }
+    }
+}
