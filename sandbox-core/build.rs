@@ -86,6 +86,7 @@ fn main() -> Result<()> {
         "seccomp-reader",
         "seccomp-terminal",
         "seccomp-proxy",
+        "seccomp-registry",
         "seccomp-store",
         "seccomp-system",
         "seccomp-one-id",

@@ -47,6 +47,8 @@ pub enum Child {
 pub enum HelperKind {
     Terminal,
     Proxy,
+    /// Downloads one image.
+    Registry,
     /// A [store helper](crate::system::store_helper), whose handshake is its own.
     Store,
 }

@@ -74,6 +74,7 @@ impl Helper<'_> {
         let title = match self.kind {
             HelperKind::Terminal => c"sbx-terminal",
             HelperKind::Proxy => c"sbx-proxy",
+            HelperKind::Registry => c"sbx-registry",
             HelperKind::Store => c"sbx-store",
         };
         detach::from_the_daemon(self.host.alone, title)?;
@@ -110,6 +111,7 @@ impl Unconfined<'_> {
         let filter = match self.kind {
             HelperKind::Terminal => Filter::Terminal,
             HelperKind::Proxy => Filter::Proxy,
+            HelperKind::Registry => Filter::Registry,
             HelperKind::Store => return Ok((store_helper::confine(self.channel.as_fd())?, None)),
         };
         let ((), mut fds) = self.channel.receive()?.ok_or(io::ErrorKind::UnexpectedEof)?;

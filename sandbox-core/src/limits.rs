@@ -6,8 +6,11 @@ pub const WORKERS: usize = 512;
 /// Workers of one uid, who could otherwise take them all by changing group.
 pub const WORKERS_PER_USER: usize = 16;
 
-/// Helpers of one sandbox, with those that are still ending, and helpers of one worker that have no sandbox.
+/// Helpers of one sandbox, with those that are still ending.
 pub const HELPERS: usize = 8;
+
+/// Helpers of one worker that have no sandbox: those of pulls, of the store, and of terminals that have ended.
+pub const LONE_HELPERS: usize = 18;
 
 /// The memory of a helper that has no sandbox: room for the largest screen and the largest patterns.
 pub const LONE_HELPER_BYTES: u64 = 512 << 20;

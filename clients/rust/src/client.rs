@@ -46,6 +46,12 @@ impl Client {
         &self.stream.get_ref().stream
     }
 
+    /// Whether the daemon is on this machine, and is root's or this user's. Only such a one may choose which of this
+    /// process's secrets it gets.
+    pub fn is_local(&self) -> bool {
+        self.is_trusted && secrets::may_ask(self.stream())
+    }
+
     /// If the daemon needs a secret from this process's variables or from a `from_command`, this provides it, unless
     /// the client was made by [`Self::over`].
     pub fn call<M: Method>(&mut self, request: &M) -> Result<M::Output> {
@@ -60,8 +66,7 @@ impl Client {
     }
 
     fn repeat_with_secrets(&mut self, method: &str, mut params: Value, refusal: Refusal) -> Result<Box<RawValue>> {
-        let Some(wanted) = refusal.secrets.as_ref().filter(|_| self.is_trusted && secrets::may_ask(self.stream()))
-        else {
+        let Some(wanted) = refusal.secrets.as_ref().filter(|_| self.is_local()) else {
             return Err(refusal.advise("do that on the daemon's machine, since it gets no secret from here").into());
         };
         match (secrets::find(wanted)?, wanted.sandbox_id.clone()) {
@@ -116,6 +121,15 @@ impl Client {
             }
             self.receive()?;
         }
+    }
+
+    /// As [`Self::answer`], and gives `watch` each notification that comes meanwhile, in place of keeping it.
+    pub fn answer_watching(&mut self, id: u64, mut watch: impl FnMut(Event)) -> Result<Box<RawValue>> {
+        while !self.answers.contains_key(&id) {
+            self.receive()?;
+            self.events.drain(..).for_each(&mut watch);
+        }
+        self.answer(id)
     }
 
     /// Waits for a notification. There are none before `subscribe`.

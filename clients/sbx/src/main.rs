@@ -13,6 +13,7 @@ mod context;
 mod daemon;
 mod doctor;
 mod files;
+mod image;
 mod inherit;
 mod interrupt;
 mod mcp;
@@ -101,6 +102,9 @@ enum Command {
     Init(project::Init),
     /// Show what the workspace's sbx.toml grants, and accept that content
     Trust(project::Trust),
+    /// Pull, import, list and remove images
+    #[command(subcommand)]
+    Image(image::Command),
     /// Show the room that caches, named homes and copies take
     Df(storage::Df),
     /// Remove the caches that are not in use, and never unapplied changes or named homes
@@ -177,6 +181,7 @@ fn run() -> u8 {
         Command::Profile(command) => command.run(context),
         Command::Init(command) => command.run(context),
         Command::Trust(command) => command.run(context),
+        Command::Image(command) => command.run(context),
         Command::Df(command) => command.run(context),
         Command::Prune(command) => command.run(context),
         Command::Doctor(command) => command.run(context),

@@ -146,6 +146,8 @@ impl SpecArgs {
             find_profile: profile.is_none(),
             profile,
             workspace,
+            // `image::call` pulls it, with the user's login and a progress bar.
+            pull: Some(false),
             user,
             umask: Some(umask),
             caller_env: Some(env),
@@ -279,7 +281,7 @@ fn profile(flag: &str, name: &str) -> Result<String> {
 }
 
 /// This process's `SBX_PROFILE`, as the daemon takes it. Like the flag that it stands for, it also holds with `--host`.
-fn profile_variable() -> Result<Option<(String, String)>> {
+pub fn profile_variable() -> Result<Option<(String, String)>> {
     let Some(value) = std::env::var_os(PROFILE_VARIABLE) else { return Ok(None) };
     let name = unicode(Path::new(&value)).context(PROFILE_VARIABLE)?;
     Ok(Some((PROFILE_VARIABLE.to_owned(), profile(PROFILE_VARIABLE, &name)?)))
@@ -287,7 +289,7 @@ fn profile_variable() -> Result<Option<(String, String)>> {
 
 /// Makes absolute a path that the daemon cannot resolve against the workspace. With `--host` a relative one is refused,
 /// as there is no current directory on that machine.
-fn anchored(flag: &str, path: &Path) -> Result<String> {
+pub fn anchored(flag: &str, path: &Path) -> Result<String> {
     if let Ok(below) = path.strip_prefix("~") {
         let home = caller().env.remove("HOME");
         return unicode(

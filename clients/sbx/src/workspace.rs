@@ -20,9 +20,7 @@ pub fn choose() -> Result<Option<PathBuf>> {
         return Ok(None);
     }
     let here = std::env::current_dir().context("find the current directory")?;
-    let home = std::env::var_os("HOME").map(PathBuf::from).or_else(|| listed_home(Uid::effective()));
-    let home = home.and_then(|home| home.canonicalize().ok());
-    let workspace = work_tree(&here).into_iter().chain([here.as_path()]).find(|dir| !is_too_wide(dir, home.as_deref()));
+    let workspace = around(&here);
     if workspace.is_none() {
         output::note(format!(
             "{} is a home directory or above one, so the workspace is a private empty one; `--workspace DIR` names another",
@@ -30,6 +28,16 @@ pub fn choose() -> Result<Option<PathBuf>> {
         ));
     }
     Ok(workspace.map(Path::to_owned))
+}
+
+/// The workspace that a sandbox gets when it is started from the directory `here` of this machine.
+pub fn around(here: &Path) -> Option<&Path> {
+    let home = own_home().and_then(|home| home.canonicalize().ok());
+    work_tree(here).into_iter().chain([here]).find(|dir| !is_too_wide(dir, home.as_deref()))
+}
+
+pub fn own_home() -> Option<PathBuf> {
+    std::env::var_os("HOME").map(PathBuf::from).or_else(|| listed_home(Uid::effective()))
 }
 
 /// Anyone can make a `.git` in a shared directory such as /tmp, so that one is not believed. The search still ends

@@ -86,7 +86,7 @@ async fn resolve(shared: &Shared, host: &Host) -> Result<Resolved, Error> {
 }
 
 /// Races the addresses, with the families taking turns, so that a broken one costs a moment and not a timeout.
-async fn connect(addresses: Vec<IpAddr>, port: u16) -> io::Result<TcpStream> {
+pub async fn connect(addresses: Vec<IpAddr>, port: u16) -> io::Result<TcpStream> {
     let (preferred, others): (Vec<IpAddr>, Vec<IpAddr>) =
         addresses.iter().partition(|address| address.is_ipv4() == addresses[0].is_ipv4());
     let in_turns: Vec<IpAddr> =

@@ -29,6 +29,7 @@ pub mod limits;
 pub mod lookups;
 pub mod messages;
 mod namespace;
+pub mod outbound;
 mod ports;
 mod proxy;
 mod quota;

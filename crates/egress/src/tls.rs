@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
+use serde_bytes::ByteBuf;
 use tokio::net::TcpStream;
 use tokio::sync::OnceCell;
 use tokio_rustls::TlsConnector;
@@ -42,10 +43,18 @@ pub fn provider() -> Arc<CryptoProvider> {
 }
 
 impl Trust {
-    pub async fn connector(&self, worker: &Arc<WorkerLink>) -> Result<&TlsConnector> {
-        let load = async || {
+    pub(crate) async fn connector(&self, worker: &Arc<WorkerLink>) -> Result<&TlsConnector> {
+        self.connector_from(worker.call(FromProxy::Certificates)).await
+    }
+
+    /// `ask` gets the certificates from the worker. It is awaited only if they are not loaded yet.
+    pub async fn connector_from(
+        &self,
+        ask: impl Future<Output = io::Result<Result<Vec<ByteBuf>>>>,
+    ) -> Result<&TlsConnector> {
+        let load = async {
             let step = "load the trusted certificates";
-            let certificates = worker.call(FromProxy::Certificates).await.step(step)??;
+            let certificates = ask.await.step(step)??;
             if certificates.is_empty() {
                 let cause = io::Error::other("there are none; install ca-certificates, or set SSL_CERT_FILE");
                 return Err(Error::io(step, cause));
@@ -53,7 +62,7 @@ impl Trust {
             let trusted = certificates.into_iter().map(|der| der.into_vec().into()).collect();
             Ok(Arc::new(client_config(trusted).step(step)?).into())
         };
-        self.0.get_or_try_init(load).await
+        self.0.get_or_try_init(|| load).await
     }
 }
 
@@ -68,6 +77,11 @@ pub async fn connect(
         Host::Address(address) => (*address).into(),
     };
     connector.with_alpn(protocols.iter().map(|protocol| protocol.to_vec()).collect()).connect(name, stream).await
+}
+
+/// Whether a handshake failed because the server's certificate does not verify.
+pub fn is_bad_certificate(cause: &io::Error) -> bool {
+    matches!(cause.get_ref().and_then(|cause| cause.downcast_ref()), Some(rustls::Error::InvalidCertificate(_)))
 }
 
 fn client_config(trusted: Vec<CertificateDer<'static>>) -> io::Result<ClientConfig> {

@@ -62,7 +62,13 @@ impl From<Digest> for String {
 }
 
 #[derive(Clone)]
-pub(crate) struct Hasher(Context);
+pub struct Hasher(Context);
+
+impl Default for Hasher {
+    fn default() -> Self {
+        Self::new()
+    }
+}
 
 impl Hasher {
     pub fn new() -> Self {

@@ -8,5 +8,5 @@ pub mod limits;
 pub mod messages;
 pub mod store;
 
-pub use self::digest::Digest;
+pub use self::digest::{Digest, Hasher};
 pub use self::helper::run;

@@ -12,6 +12,7 @@ mod cache_users;
 mod connection;
 mod deadline;
 mod events;
+mod helper;
 #[allow(dead_code, unused_imports)]
 mod images;
 mod instance;

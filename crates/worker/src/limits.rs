@@ -135,9 +135,18 @@ pub const BACKLOG_DELAY: Duration = Duration::from_millis(20);
 /// How long a write waits for a command that is not reading.
 pub const WRITE_DEADLINE: Duration = Duration::from_secs(5);
 
-/// Store helpers that read blobs at once, and as many for other work. The supervisor allows a worker eight helpers
-/// outside sandboxes, and ended terminals need some.
+/// Store helpers that read blobs at once, and as many for other work. The supervisor allows a worker only so many
+/// helpers outside sandboxes, and pulls and ended terminals need some.
 pub const STORE_HELPERS: usize = 3;
+
+/// Pulls at once, each of which has a helper. Further ones wait.
+pub const PULLS: usize = 4;
+
+/// Layers that one pull downloads at once.
+pub const DOWNLOADS: usize = 4;
+
+/// The time between two reports of a pull's progress.
+pub const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 /// How often a pull or import looks whether another of the same image has ended.
 pub const ADDITION_RETRY: Duration = Duration::from_millis(20);

@@ -23,7 +23,7 @@ use tokio::time::Instant;
 
 use crate::connection;
 use crate::events::Events;
-use crate::images::ImageStore;
+use crate::images::{ImageStore, Puller};
 use crate::instance::Launcher;
 use crate::methods::Services;
 use crate::process::Registry;
@@ -140,8 +140,15 @@ fn services(settings: Settings, supervisor: &Arc<Supervisor>) -> Services {
     let gate = Arc::new(Gate::new(Path::new("."), settings.caller.uid, notify));
     let launcher = Launcher::new(&settings, context.clone(), supervisor.clone(), gate.clone(), events.clone());
     let overlays = Overlays::new(settings.privilege, supervisor.clone());
-    let sandboxes =
-        Sandboxes::new(context, launcher, (overlays, Systems::new(supervisor.clone())), gate.clone(), events.clone());
     let image_store = ImageStore { supervisor: supervisor.clone(), ids: settings.ids.clone() };
+    let puller = Puller::new(image_store.clone(), context.clone(), events.clone());
+    let sandboxes = Sandboxes::new(
+        context,
+        launcher,
+        puller,
+        (overlays, Systems::new(supervisor.clone())),
+        gate.clone(),
+        events.clone(),
+    );
     Services { settings, sandboxes, registry: Registry::new(events.clone()), gate, events, image_store }
 }

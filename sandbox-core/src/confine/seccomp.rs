@@ -21,6 +21,8 @@ pub enum Filter {
     Terminal,
     /// For the proxy helper: `seccomp-proxy.toml`.
     Proxy,
+    /// For the registry helper: `seccomp-registry.toml`.
+    Registry,
     /// For the store helper: `seccomp-store.toml`.
     Store,
     /// Added for a system that has no user but its root: `seccomp-one-id.toml`.
@@ -38,6 +40,7 @@ impl Filter {
             Self::Reader => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-reader.bpf")),
             Self::Terminal => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-terminal.bpf")),
             Self::Proxy => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-proxy.bpf")),
+            Self::Registry => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-registry.bpf")),
             Self::System => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-system.bpf")),
             Self::Store => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-store.bpf")),
             Self::OneId => include_bytes!(concat!(env!("OUT_DIR"), "/seccomp-one-id.bpf")),

@@ -13,13 +13,14 @@ use self::bpf::{Call, Instruction};
 use self::profile::{NATIVE_ARCH, Profile, X32_BIT};
 use self::reference::Reference;
 
-const FILTERS: [(Filter, &str); 9] = [
+const FILTERS: [(Filter, &str); 10] = [
     (Filter::Sandbox, "seccomp"),
     (Filter::Nested, "seccomp-nested"),
     (Filter::ReaperRefused, "seccomp-reaper"),
     (Filter::Reader, "seccomp-reader"),
     (Filter::Terminal, "seccomp-terminal"),
     (Filter::Proxy, "seccomp-proxy"),
+    (Filter::Registry, "seccomp-registry"),
     (Filter::System, "seccomp-system"),
     (Filter::Store, "seccomp-store"),
     (Filter::OneId, "seccomp-one-id"),

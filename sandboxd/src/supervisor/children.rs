@@ -157,6 +157,7 @@ impl Children {
         let run = match kind {
             HelperKind::Terminal => sandboxd_terminal::run,
             HelperKind::Proxy => sandboxd_egress::run,
+            HelperKind::Registry => sandboxd_registry::run,
             HelperKind::Store => sandboxd_images::run,
         };
         let start = |cgroup: &Cgroup, charge| {
@@ -192,7 +193,7 @@ impl Children {
         let is_sibling = |(_, process): &(_, &Process)| {
             process.is_helper && shared == self.sandboxes.get_key_value(&process.cgroup).map(|(name, _)| name)
         };
-        if own().filter(is_sibling).count() >= limits::HELPERS {
+        if own().filter(is_sibling).count() >= if shared.is_some() { limits::HELPERS } else { limits::LONE_HELPERS } {
             return Err(Error::limit("too many helper processes are still ending; try again"));
         }
         Ok(init.map(|(pid, init)| (*pid, init.cgroup.clone())))

@@ -13,8 +13,14 @@ const IPC: &str = "sandboxd-ipc";
 const RUNTIME: &str = "runtime";
 
 /// Unprivileged crates that share the supervisor's executable. It may name only their `run`.
-const ENTRY_POINT_CRATES: [&str; 5] =
-    ["sandboxd-egress", "sandboxd-images", "sandboxd-init", "sandboxd-terminal", "sandboxd-worker"];
+const ENTRY_POINT_CRATES: [&str; 6] = [
+    "sandboxd-egress",
+    "sandboxd-images",
+    "sandboxd-init",
+    "sandboxd-registry",
+    "sandboxd-terminal",
+    "sandboxd-worker",
+];
 
 /// A dependency, and why the crate needs it.
 type Allowed = (&'static str, &'static str);
@@ -70,6 +76,7 @@ const PRIVILEGED: [Privileged; 3] = [
             ("sandboxd-init", "entry point only"),
             ("sandboxd-ipc", "channels to the workers"),
             ("sandboxd-protocol", "errors and value types"),
+            ("sandboxd-registry", "entry point only"),
             ("sandboxd-terminal", "entry point only"),
             ("sandboxd-worker", "entry point only"),
             ("serde", "the configuration"),

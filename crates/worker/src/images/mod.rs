@@ -3,12 +3,16 @@
 //! The worker parses nothing of an image. It hashes documents, passes on descriptors, and checks the helpers' answers.
 
 mod add;
+mod downloads;
+mod pull;
+mod registry_helper;
 mod staging;
 mod store;
 mod store_helper;
 mod trees;
 
 pub use self::add::{Blob, Pending, Progress};
+pub use self::pull::Puller;
 pub use self::staging::Staging;
 pub use self::store::ImageStore;
 pub use self::trees::{measure_tree, remove_tree};

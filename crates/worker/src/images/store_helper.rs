@@ -91,7 +91,7 @@ fn died() -> Error {
 }
 
 /// An image chooses much of the text. No error of a helper's may make a client ask for an approval or a secret.
-fn distrust(error: Error) -> Error {
+pub(super) fn distrust(error: Error) -> Error {
     let kind = match error.kind {
         ErrorKind::NotFound | ErrorKind::LimitExceeded | ErrorKind::Unsupported | ErrorKind::Io => error.kind,
         _ => ErrorKind::InvalidParams,

@@ -9,7 +9,6 @@ mod disk;
 mod enforced;
 mod files;
 mod handles;
-mod helper;
 mod init;
 mod inotify;
 mod job;
@@ -35,7 +34,6 @@ mod widen;
 mod worktrees;
 
 pub use self::counters::Counts;
-pub use self::helper::helper_died;
 pub use self::job::{Job, UnlistedJob};
 pub use self::launch::Launcher;
 pub use self::network::rules as network_rules;

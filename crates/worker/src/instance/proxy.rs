@@ -16,10 +16,10 @@ use sandboxd_protocol::secrets::{Secret, SecretValue};
 use sandboxd_protocol::{Error, Result, text};
 use tokio::sync::Semaphore;
 
-use super::helper::Helper;
 use super::init::Init;
 use super::network_log::NetworkLog;
 use super::ssh_agent::SshAgent;
+use crate::helper::Helper;
 use crate::supervisor::Supervisor;
 use crate::{blocking, limits};
 

@@ -13,8 +13,8 @@ use sandboxd_ipc::{Incoming, Json, Link};
 use sandboxd_protocol::{Result, Signal};
 use sandboxd_terminal::messages::{FromHelper, InputWait, Request, TerminalId, ToHelper};
 
-use super::helper::Helper;
 use super::job::Job;
+use crate::helper::Helper;
 use crate::supervisor::Supervisor;
 
 /// How soon to ask again, when a reaper has not answered.

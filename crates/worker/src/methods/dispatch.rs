@@ -10,7 +10,7 @@ use sandboxd_protocol::{Error, Method, Result};
 
 use super::answer::Answer;
 use super::{
-    approval, changes, files, general, images, network, processes, project, sandboxes, storage, terminals, widen,
+    approval, changes, files, general, images, network, processes, project, pull, sandboxes, storage, terminals, widen,
 };
 use crate::events::Events;
 use crate::images::ImageStore;
@@ -99,6 +99,7 @@ pub async fn call(services: &Services, scope: &Scope, method: &str, params: Stri
         changes::diff_changes(scope),
         changes::apply_changes(scope, gate),
         changes::discard_changes(scope, gate),
+        pull::pull_image(scope),
         images::list_images(),
         images::remove_image(image_store),
         storage::disk_usage(scope),

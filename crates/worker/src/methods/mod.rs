@@ -10,6 +10,7 @@ mod images;
 mod network;
 mod processes;
 mod project;
+mod pull;
 mod sandboxes;
 mod storage;
 mod terminals;

@@ -12,7 +12,8 @@ use sandboxd_terminal::raw_output;
 use serde::de::DeserializeOwned;
 
 use super::terminal::{InHelper, Place, Terminal};
-use crate::instance::{TerminalHelper, helper_died};
+use crate::helper::helper_died;
+use crate::instance::TerminalHelper;
 
 /// When the last one who can type is dropped, the terminal is handed back.
 pub struct Attachment {

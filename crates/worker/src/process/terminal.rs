@@ -22,7 +22,8 @@ use tokio::sync::{RwLock, Semaphore};
 
 use crate::budget::Reservation;
 use crate::events::Events;
-use crate::instance::{Job, Listener, TerminalHelper, helper_died};
+use crate::helper::helper_died;
+use crate::instance::{Job, Listener, TerminalHelper};
 use crate::supervisor::Supervisor;
 use crate::{blocking, deadline, limits};
 

@@ -21,6 +21,7 @@ use super::state::State;
 use super::system::Systems;
 use super::table::Table;
 use crate::events::Events;
+use crate::images::Puller;
 use crate::instance::{Instance, Launch, Launcher, Renewal, Start};
 
 /// How long a sandbox that had ended runs on, after it was started again for a command.
@@ -32,6 +33,7 @@ pub struct Sandboxes {
     pub systems: Systems,
     pub context: Arc<Context>,
     pub launcher: Launcher,
+    pub puller: Puller,
     gate: Arc<Gate>,
     events: Events,
     /// Held from loading stored sandboxes until they are in the table.
@@ -65,12 +67,13 @@ impl Sandboxes {
     pub fn new(
         context: Arc<Context>,
         launcher: Launcher,
+        puller: Puller,
         (overlays, systems): (Overlays, Systems),
         gate: Arc<Gate>,
         events: Events,
     ) -> Arc<Self> {
         let (overlays, (table, restoring)) = (Arc::new(overlays), Default::default());
-        Arc::new(Self { table, overlays, systems, context, launcher, gate, events, restoring })
+        Arc::new(Self { table, overlays, systems, context, launcher, puller, gate, events, restoring })
     }
 
     /// As [`Prepared::new`], for a sandbox that is about to be created.

@@ -1,4 +1,4 @@
-//! The worker's handle on a helper of either kind: starting it, calling it, and ending it.
+//! The worker's handle on a helper that serves many calls: starting it, calling it, and ending it.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -32,6 +32,7 @@ pub fn helper_died(kind: HelperKind) -> Error {
         HelperKind::Store => {
             Error::limit("a helper that works on stored files has died; it may have run out of memory")
         }
+        HelperKind::Registry => Error::busy("the process that downloads the image has died; try again"),
         HelperKind::Proxy => Error::busy("the sandbox's network proxy has died, and is being started again; try again"),
     }
 }
