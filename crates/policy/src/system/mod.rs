@@ -10,6 +10,7 @@ use std::sync::Arc;
 use sandbox_core::plan::{HOSTNAME, InsidePath, MountKind, Privilege};
 use sandbox_core::system::{Base, Durability, Generated, GeneratedKind, InsideIds, System};
 use sandboxd_images::store::{self, Held};
+use sandboxd_protocol::images::Reference;
 use sandboxd_protocol::spec::NetworkMode;
 use sandboxd_protocol::{Error, Result, text};
 
@@ -188,5 +189,9 @@ pub fn is_root(user: &str) -> bool {
 /// It does not block.
 pub(crate) fn open_image(name: &str, context: &Context) -> Result<Arc<Held>> {
     let image = store::open(Path::new(STATE), name, &context.ids.clone()?)?;
-    image.map(Arc::new).ok_or_else(|| Error::image_missing(name))
+    image.map(Arc::new).ok_or_else(|| match name.parse::<Reference>() {
+        Ok(_) => Error::image_missing(name),
+        // An id cannot be pulled.
+        Err(_) => Error::not_found(format!("there is no image {name}; `sbx image ls` lists them")),
+    })
 }

@@ -79,7 +79,7 @@ impl Sandboxes {
     /// As [`Prepared::new`], for a sandbox that is about to be created.
     pub async fn prepare(&self, request: CreateSandbox, launch: Launch) -> Result<Prepared> {
         request.name.iter().try_for_each(|name| self.table.check_name(name))?;
-        Prepared::new(&self.launcher, request, launch).await?.if_complete()
+        Prepared::new(&self.launcher, &self.puller, request, launch).await?.if_complete()
     }
 
     /// Starts a new sandbox. It lasts until the lease is dropped, unless that is released.

@@ -1,4 +1,5 @@
-//! Turns a request into a sandbox's record and policy. It opens the host's paths, and runs and stores nothing.
+//! Turns a request into a sandbox's record and policy. It opens the host's paths and pulls a missing image, and runs
+//! nothing.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -13,6 +14,7 @@ use sandboxd_protocol::{Error, Result};
 use super::entry::Sandbox;
 use super::record::Record;
 use crate::blocking;
+use crate::images::Puller;
 use crate::instance::{Launch, Launcher, Renewal, Start, network_rules};
 
 /// A sandbox that is decided and not yet started.
@@ -24,7 +26,12 @@ pub struct Prepared {
 }
 
 impl Prepared {
-    pub(super) async fn new(launcher: &Launcher, mut request: CreateSandbox, launch: Launch) -> Result<Self> {
+    pub(super) async fn new(
+        launcher: &Launcher,
+        puller: &Puller,
+        mut request: CreateSandbox,
+        launch: Launch,
+    ) -> Result<Self> {
         let (name, idle_timeout) = (request.name.take(), request.idle_timeout_secs.map(|timeout| timeout.0));
         if idle_timeout == Some(Duration::ZERO) {
             return Err(Error::invalid(
@@ -32,7 +39,15 @@ impl Prepared {
             ));
         }
         let spec = Arc::new(request.into_spec());
-        let (start, renewal) = launcher.prepare(&spec, launch).await?;
+        let (start, renewal) = match launcher.prepare(&spec, launch).await {
+            Err(Error { image: Some(image), .. }) if spec.pull != Some(false) => {
+                let warnings = Box::pin(puller.pull_missing(&image, spec.caller_env.clone())).await?;
+                let (mut start, renewal) = Box::pin(launcher.prepare(&spec, launch)).await?;
+                start.policy.warnings.extend(warnings);
+                (start, renewal)
+            }
+            prepared => prepared?,
+        };
         network_rules(&start.policy)?;
         Ok(Self { record: Record::new(name, idle_timeout, spec, &start.policy)?, start, renewal, launch })
     }
