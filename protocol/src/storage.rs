@@ -25,8 +25,9 @@ pub struct Usage {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct StoredItem {
     pub kind: StoredKind,
-    /// The workspace of a cache, the name of a home, or the sandbox id of a copy.
+    /// The workspace of a cache, the name of a home, the sandbox id of a copy or a system, or an image's names or id.
     pub name: String,
+    /// A layer that several images share counts for the first of them.
     pub bytes: u64,
     /// In RFC 3339 form.
     pub last_used_at: String,
@@ -45,10 +46,14 @@ pub enum StoredKind {
     Copy,
     /// The changes to a lasting sandbox's own system.
     System,
+    Image,
+    /// Layers that no image has, and what interrupted pulls and imports left.
+    Leftovers,
 }
 
 keys! {
-    /// Removes the caches that no sandbox is using. It never removes unapplied changes or named homes.
+    /// Removes the caches and the nameless images that no sandbox is using, and leftovers. It never removes unapplied
+    /// changes, named homes or named images.
     pub struct Prune {}
 }
 

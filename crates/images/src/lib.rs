@@ -6,6 +6,7 @@ mod digest;
 mod helper;
 pub mod limits;
 pub mod messages;
+pub mod pack;
 pub mod store;
 
 pub use self::digest::{Digest, Hasher};

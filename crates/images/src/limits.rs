@@ -15,6 +15,12 @@ pub const NESTED_INDEXES: usize = 4;
 /// Files in an image's archive: a few for each layer of each platform.
 pub const ARCHIVE_MEMBERS: usize = 16 << 10;
 
+/// The name of one of those files.
+pub const MEMBER_NAME_BYTES: usize = 255;
+
+/// Other files in an image's archive. A tar with more is taken for a root filesystem.
+pub const STRAY_MEMBERS: usize = 16;
+
 /// An image's layers together, once they are decompressed, and so also any one file. The largest public ones have 50 GiB.
 pub const IMAGE_BYTES: u64 = 128 << 30;
 
@@ -44,6 +50,9 @@ pub const LINKS_IN_A_PATH: usize = 40;
 
 /// A pax header, a GNU long name or the map of a sparse file, as in Go's tar reader.
 pub const HEADER_BYTES: u64 = 1 << 20;
+
+/// Parts of a sparse file in an imported directory. Their map must fit a header.
+pub const SPARSE_PARTS: usize = 16 << 10;
 
 /// What a zstd frame may have its decoder keep, as in the `zstd` program.
 pub const ZSTD_WINDOW_BYTES: u64 = 128 << 20;

@@ -15,6 +15,12 @@ pub const ARCHITECTURE: &str = match std::env::consts::ARCH.as_bytes() {
     _ => std::env::consts::ARCH,
 };
 
+/// The file that marks an OCI layout.
+pub const LAYOUT_MARKER: &str = "oci-layout";
+pub const LAYOUT_INDEX: &str = "index.json";
+/// The list of images that `docker save` writes.
+pub const SAVED_MANIFEST: &str = "manifest.json";
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Delete all that is beneath the helper's root. Answered with `()`.

@@ -90,6 +90,12 @@ pub fn remove(state: &Path, name: &str) -> Result<()> {
     }
 }
 
+/// What [`remove`] could not delete, such as the files of a system's other users.
+pub fn half_removed(state: &Path) -> Result<Vec<PathBuf>> {
+    let names = Slot::half_removed(&state.join(HOMES)).step("list the homes")?;
+    Ok(names.iter().map(|name| state.join(HOMES).join(name)).collect())
+}
+
 pub(crate) fn list(state: &Path) -> Result<Vec<Item>> {
     let item = |slot: io::Result<Slot>| {
         let slot = slot?;

@@ -174,8 +174,12 @@ impl Slot {
 
     /// Finishes the removals in `parent` that were interrupted.
     pub fn sweep(parent: &Path) -> io::Result<()> {
-        let mut gone = list(parent)?.into_iter().filter(|name| name.starts_with(GONE));
-        gone.try_for_each(|name| finish_removal(open_directory(parent)?.as_fd(), &name))
+        Self::half_removed(parent)?.iter().try_for_each(|name| finish_removal(open_directory(parent)?.as_fd(), name))
+    }
+
+    /// The names in `parent` of the slots whose removal has not ended.
+    pub fn half_removed(parent: &Path) -> io::Result<Vec<String>> {
+        Ok(list(parent)?.into_iter().filter(|name| name.starts_with(GONE)).collect())
     }
 
     fn lock_writers(&self, operation: FlockOperation) -> io::Result<Option<Writer>> {

@@ -13,7 +13,6 @@ mod connection;
 mod deadline;
 mod events;
 mod helper;
-#[allow(dead_code, unused_imports)]
 mod images;
 mod instance;
 mod limits;

@@ -148,8 +148,14 @@ pub const DOWNLOADS: usize = 4;
 /// The time between two reports of a pull's progress.
 pub const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
-/// How often a pull or import looks whether another of the same image has ended.
-pub const ADDITION_RETRY: Duration = Duration::from_millis(20);
+/// How soon a lock in the store of images is tried again.
+pub const STORE_RETRY: Duration = Duration::from_millis(20);
+
+/// How often the removal of an image tries while sandboxes hold it, as those that are ending do for a moment.
+pub const IMAGE_REMOVAL_TRIES: usize = 100;
+
+/// The pipe that carries an imported directory: the most that a user gets by default.
+pub const IMPORT_PIPE_BYTES: usize = 1 << 20;
 
 /// How long the cleanup after a pull or import waits for killed helpers to be gone.
 pub const KILLED_HELPER_PATIENCE: Duration = Duration::from_secs(5);

@@ -1,1 +1,9 @@
 //! Pulling, importing, listing and removing images.
+
+mod bad_input;
+mod faults;
+mod formats;
+mod handmade;
+mod store;
+mod stored;
+mod trees;

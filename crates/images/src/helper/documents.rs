@@ -108,6 +108,11 @@ pub fn manifest(json: &[u8], name: &str) -> Result<Manifest> {
     }
 }
 
+/// A root filesystem can have a file of that name too.
+pub fn is_saved_manifest(json: &[u8]) -> bool {
+    serde_json::from_slice::<Vec<RawSaved>>(json).is_ok()
+}
+
 pub fn saved_image(json: &[u8], name: &str) -> Result<SavedImage> {
     let images: Vec<RawSaved> = parse("manifest.json", json)?;
     let names = |image: &RawSaved| image.repo_tags.clone().unwrap_or_default();

@@ -1,16 +1,26 @@
 //! The store helper: it answers one request of a worker's, confined to one directory, which is its `/`.
 
+mod archive;
+mod attributes;
+mod blob;
 mod documents;
+mod paths;
+mod pax;
+mod tar_reader;
+mod unpack;
 mod walk;
+mod whiteouts;
+mod zstd;
 
+use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::fs::Mode;
 use sandbox_core::helper::Unconfined;
 use sandboxd_ipc::Channel;
+use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
-use sandboxd_protocol::{Error, Result};
 use serde::Serialize;
 
 use crate::messages::Request;
@@ -19,15 +29,17 @@ use crate::messages::Request;
 pub fn run(helper: Unconfined<'_>) -> io::Result<()> {
     rustix::process::umask(Mode::empty());
     let channel = Channel::<(), Request>::from(helper.confine()?.0);
-    let (request, _fds) = channel.receive()?.ok_or(io::ErrorKind::UnexpectedEof)?;
-    let socket = channel.into();
+    let (request, fds) = channel.receive()?.ok_or(io::ErrorKind::UnexpectedEof)?;
+    let (socket, files) = (channel.into(), Vec::from_iter(fds.into_iter().map(File::from)));
+    let file = |index: usize| files.get(index).ok_or(io::ErrorKind::InvalidInput);
     match request {
         Request::Empty => answer(socket, walk::empty_root().step("delete stored files")),
         Request::Measure => answer(socket, walk::measure_root().step("measure stored files")),
         Request::ReadConfig(json) => answer(socket, documents::config(&json)),
         Request::ReadManifest(json, name) => answer(socket, documents::manifest(&json, &name)),
         Request::ReadSaved(json, name) => answer(socket, documents::saved_image(&json, &name)),
-        Request::ReadArchive | Request::Unpack(_) => answer::<()>(socket, Err(Error::unsupported("not built yet"))),
+        Request::ReadArchive => answer(socket, archive::read(file(0)?, file(1)?)),
+        Request::Unpack(request) => answer(socket, unpack::unpack(file(0)?.as_fd(), &request)),
     }
 }
 

@@ -33,11 +33,20 @@ pub fn measure_root() -> Result<u64> {
     walk(root, visit, |_, _| Ok(())).map(|()| sum)
 }
 
-fn empty(dir: OwnedFd) -> Result<()> {
-    walk(dir, unlink, |dir, name| fs::unlinkat(dir, name, AtFlags::REMOVEDIR))
+/// Removes a name with all that is beneath it. It may be missing.
+pub fn remove(parent: &OwnedFd, name: &[u8]) -> Result<()> {
+    if unlink(parent.as_fd(), name)? == Next::Enter {
+        empty(open_directory(parent, name)?)?;
+        fs::unlinkat(parent, name, AtFlags::REMOVEDIR)?;
+    }
+    Ok(())
 }
 
-fn unlink(dir: BorrowedFd<'_>, name: &CStr) -> Result<Next> {
+fn empty(dir: OwnedFd) -> Result<()> {
+    walk(dir, |dir, name| unlink(dir, name), |dir, name| fs::unlinkat(dir, name, AtFlags::REMOVEDIR))
+}
+
+fn unlink(dir: BorrowedFd<'_>, name: impl Arg) -> Result<Next> {
     match fs::unlinkat(dir, name, AtFlags::empty()) {
         Ok(()) | Err(Errno::NOENT) => Ok(Next::Skip),
         Err(Errno::ISDIR) => Ok(Next::Enter),

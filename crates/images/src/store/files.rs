@@ -20,11 +20,11 @@ pub fn names(path: &Path) -> io::Result<Vec<String>> {
     entries.filter_map(|entry| entry.map(|entry| entry.file_name().into_string().ok()).transpose()).collect()
 }
 
-/// Makes a directory that a system's root user can search, which for root's worker is another user.
+/// Makes a directory that a system's root user can read, which for root's worker is another user.
 pub fn make_searchable(path: &Path) -> io::Result<()> {
     match fs::create_dir(path) {
         Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => Err(cause),
-        _ => fs::set_permissions(path, Permissions::from_mode(0o711)),
+        _ => fs::set_permissions(path, Permissions::from_mode(0o755)),
     }
 }
 

@@ -27,10 +27,11 @@ pub struct Stored {
     pub is_held: bool,
 }
 
-/// All images, the oldest first, or only the one with this name or id.
+/// All images, or only the one with this name or id. The oldest is first, and those with no name are last.
 pub fn list(state: &Path, name_or_id: Option<&str>) -> Result<Vec<Stored>> {
     let store = state.join(IMAGES);
-    let index = Index::load_existing(&store)?;
+    let mut index = Index::load_existing(&store)?;
+    index.images.sort_by_key(|entry| entry.names.is_empty());
     let entries = match name_or_id {
         None => index.images,
         Some(word) => Vec::from_iter(index.find(word, FEWEST_DIGITS)?.map(|found| match found.name {

@@ -35,7 +35,7 @@ pub use self::garbage::{Garbage, garbage};
 pub use self::held::{Held, Stamp, open};
 pub use self::layer::{Layer, layer_keys};
 pub use self::listing::{Stored, list};
-pub use self::removal::{UsedImages, remove, remove_nameless};
+pub use self::removal::{Removal, UsedImages, remove, remove_nameless};
 pub use self::staging::Staging;
 
 /// The store's directory. The root user of a system can search it.

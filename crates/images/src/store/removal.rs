@@ -19,8 +19,17 @@ const STEP: &str = "remove the image";
 /// Gives the ids of the images that the stopped sandboxes in a state directory need.
 pub type UsedImages = fn(&Path) -> Result<BTreeSet<String>>;
 
-/// Removes one of an image's several names, or else the image. Returns what it removed.
-pub fn remove(state: &Path, name_or_id: &str, used: UsedImages) -> Result<Vec<ImageInfo>> {
+pub enum Removal {
+    /// With what was removed.
+    Done(Vec<ImageInfo>),
+    /// Somebody has it open.
+    Held,
+    /// A stored sandbox stands on it.
+    Needed,
+}
+
+/// Removes one of an image's several names, or else the image.
+pub fn remove(state: &Path, name_or_id: &str, used: UsedImages) -> Result<Removal> {
     let store = state.join(IMAGES);
     let _store = files::if_present(Locks::of_store(&store)).step(STEP)?;
     let mut index = Index::load_existing(&store)?;
@@ -31,15 +40,13 @@ pub fn remove(state: &Path, name_or_id: &str, used: UsedImages) -> Result<Vec<Im
     if let Some(name) = name.filter(|_| entry.names.len() > 1) {
         index.forget_name(&name);
         index.save(&store).step(STEP)?;
-        return Ok(vec![record::describe(&entry, record.as_ref(), Some(&name))]);
+        return Ok(Removal::Done(vec![record::describe(&entry, record.as_ref(), Some(&name))]));
     }
     if !delete_if_unused(state, &entry, used)? {
-        return Err(Error::busy(format!(
-            "a sandbox has image {name_or_id}; remove that first with `sbx rm`: `sbx ls` lists the sandboxes"
-        )));
+        return Ok(if used(state)?.contains(&entry.id.to_string()) { Removal::Needed } else { Removal::Held });
     }
     tidy_index(&store);
-    Ok(record::describe_all(&entry, record.as_ref()))
+    Ok(Removal::Done(record::describe_all(&entry, record.as_ref())))
 }
 
 /// Removes the images that have no name and that no sandbox has. Returns their ids.

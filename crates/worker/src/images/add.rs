@@ -36,13 +36,6 @@ pub struct Blob {
     pub digest: Option<Digest>,
 }
 
-/// With a layer's number, from 0 at the bottom.
-#[derive(Debug, Clone, Copy)]
-pub enum Progress {
-    Unpacking(usize),
-    Unpacked(usize),
-}
-
 impl<'a> Pending<'a> {
     /// `json` is the image's configuration. This waits while another call or worker is adding the same image.
     pub async fn new(staging: &'a Staging, json: Vec<u8>) -> Result<Self> {
@@ -70,17 +63,16 @@ impl<'a> Pending<'a> {
         self,
         name: Reference,
         mut blob: impl FnMut(usize) -> F,
-        mut report: impl FnMut(Progress),
+        mut on_unpacked: impl FnMut(),
     ) -> Result<ImageInfo> {
         let Self { staging, mut addition, id, config } = self;
         let count = config.diff_ids.len();
         for number in addition.layers().len()..count {
             let blob = blob(number).await?;
-            report(Progress::Unpacking(number));
             let unpacked = unpack(staging, &mut addition, blob, &config.diff_ids[..=number]).await;
             unpacked
                 .map_err(|error| Error { message: format!("layer {} of {count}: {error}", number + 1), ..error })?;
-            report(Progress::Unpacked(number));
+            on_unpacked();
         }
         publish(staging, addition, NewImage { id, config, name, source: None }).await
     }
@@ -91,7 +83,7 @@ pub(super) async fn claim(staging: &Staging, id_or_source: &str) -> Result<Addit
     let addition = Addition::new(&staging.dir, staging.ids)?;
     // A thread that waited for the lock could not be cancelled.
     while !addition.try_claim(id_or_source)? {
-        tokio::time::sleep(limits::ADDITION_RETRY).await;
+        tokio::time::sleep(limits::STORE_RETRY).await;
     }
     Ok(addition)
 }

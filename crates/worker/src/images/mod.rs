@@ -4,14 +4,17 @@
 
 mod add;
 mod downloads;
+mod import;
+mod layout;
 mod pull;
 mod registry_helper;
 mod staging;
 mod store;
 mod store_helper;
 mod trees;
+mod usage;
 
-pub use self::add::{Blob, Pending, Progress};
+pub use self::import::import;
 pub use self::pull::Puller;
 pub use self::staging::Staging;
 pub use self::store::ImageStore;

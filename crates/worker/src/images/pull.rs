@@ -15,7 +15,7 @@ use sandboxd_protocol::{Error, Result};
 use sandboxd_registry::settings::Settings;
 use tokio::sync::{OwnedMutexGuard, Semaphore};
 
-use super::add::{Pending, Progress};
+use super::add::Pending;
 use super::downloads::Downloads;
 use super::registry_helper::RegistryHelper;
 use super::staging::Staging;
@@ -117,7 +117,7 @@ impl Puller {
         let pending = Pending::new(staging, json).await?;
         let missing = pending.missing_layers(layers.len())?;
         let (downloads, unpacked) = (Downloads::start(helper, staging, &layers[missing.clone()])?, AtomicU64::new(0));
-        let count = |step| _ = unpacked.fetch_add(matches!(step, Progress::Unpacked(_)).into(), Ordering::Relaxed);
+        let count = || _ = unpacked.fetch_add(1, Ordering::Relaxed);
         let add = pending.add(name.clone(), |number| downloads.take(number - missing.start), count);
         let progress = || {
             let ((downloaded_bytes, total_bytes), total_layers) = (downloads.bytes(), missing.len() as u64);

@@ -5,41 +5,74 @@ use std::time::{Duration, SystemTime};
 
 use sandboxd_policy::STATE;
 use sandboxd_protocol::Result;
+use sandboxd_protocol::error::ErrorKind;
 use sandboxd_protocol::storage::{DiskUsage, Prune, Pruned, RemoveHome, StoredItem, StoredKind, Usage};
-use sandboxd_storage::{Item, Kind, caches, homes};
+use sandboxd_storage::{Item, Kind, caches, homes, systems};
 
+use crate::images::{ImageStore, measure_tree, remove_tree};
 use crate::sandbox::Scope;
+use crate::supervisor::Supervisor;
 use crate::{blocking, cache_users};
 
 /// The end of the year 9999, which is the last time that RFC 3339 can write.
 const LATEST: Duration = Duration::from_secs(253_402_300_799);
 
-pub async fn disk_usage(scope: &Scope, _: DiskUsage) -> Result<Usage> {
-    let _alone = cache_users::exclude_background().await;
+pub async fn disk_usage(scope: &Scope, image_store: &ImageStore, _: DiskUsage) -> Result<Usage> {
+    let alone = cache_users::exclude_background().await;
     let mut items = blocking::run(|| sandboxd_storage::usage(Path::new(STATE))).await?;
-    // This worker also holds the copies of its stopped sandboxes.
-    for copy in items.iter_mut().filter(|item| item.kind == Kind::Copy) {
-        copy.is_in_use = scope.sandbox(&copy.name).map_or(copy.is_in_use, |sandbox| sandbox.running().is_some());
+    drop(alone);
+    for (system, path) in blocking::run(|| systems::list(Path::new(STATE))).await? {
+        // Only a helper can read the directories of the system's other users.
+        let bytes = measure_tree(&image_store.supervisor, &path).await.unwrap_or(system.bytes);
+        items.push(Item { bytes, ..system });
     }
-    Ok(Usage { items: items.into_iter().map(describe).collect() })
+    // This worker also holds the copies and systems of its stopped sandboxes.
+    for item in items.iter_mut().filter(|item| matches!(item.kind, Kind::Copy | Kind::System)) {
+        item.is_in_use = scope.sandbox(&item.name).map_or(item.is_in_use, |sandbox| sandbox.running().is_some());
+    }
+    let images = unless_later_format(image_store.usage().await)?;
+    Ok(Usage { items: items.into_iter().map(describe).chain(images).collect() })
 }
 
-pub async fn prune(_: Prune) -> Result<Pruned> {
-    let _alone = cache_users::exclude_background().await;
-    let items = blocking::run(|| caches::prune(Path::new(STATE))).await?;
-    let (in_use, removed) = items.into_iter().map(describe).partition(|item| item.in_use);
+pub async fn prune(image_store: &ImageStore, _: Prune) -> Result<Pruned> {
+    let alone = cache_users::exclude_background().await;
+    let caches = blocking::run(|| caches::prune(Path::new(STATE))).await?;
+    drop(alone);
+    let images = unless_later_format(image_store.prune().await)?;
+    let (in_use, removed) = caches.into_iter().map(describe).chain(images).partition(|item| item.in_use);
     Ok(Pruned { removed, in_use })
 }
 
-pub async fn remove_home(RemoveHome { name }: RemoveHome) -> Result<Pruned> {
-    blocking::run(move || {
+pub async fn remove_home(image_store: &ImageStore, RemoveHome { name }: RemoveHome) -> Result<Pruned> {
+    finish_removing_homes(&image_store.supervisor).await?;
+    let (items, removal) = blocking::run(move || {
         // Measuring is only for the answer, and a failure to do so must not keep the home.
-        let items = sandboxd_storage::usage(Path::new(STATE)).unwrap_or_default();
-        homes::remove(Path::new(STATE), &name)?;
-        let removed = items.into_iter().filter(|item| item.kind == Kind::Home && item.name == name);
-        Ok(Pruned { removed: removed.map(describe).collect(), in_use: Vec::new() })
+        let mut items = sandboxd_storage::usage(Path::new(STATE)).unwrap_or_default();
+        items.retain(|item| item.kind == Kind::Home && item.name == name);
+        Ok((items, homes::remove(Path::new(STATE), &name)))
     })
-    .await
+    .await?;
+    if let Err(error) = removal {
+        let is_refused = error.is_errno("EACCES") || error.is_errno("EPERM");
+        if !is_refused || finish_removing_homes(&image_store.supervisor).await? == 0 {
+            return Err(error);
+        }
+    }
+    Ok(Pruned { removed: items.into_iter().map(describe).collect(), in_use: Vec::new() })
+}
+
+/// Only a helper can delete the files of a system's other users. Returns how many homes were left.
+async fn finish_removing_homes(supervisor: &Supervisor) -> Result<usize> {
+    let left = blocking::run(|| homes::half_removed(Path::new(STATE))).await?;
+    for path in &left {
+        remove_tree(supervisor, path).await?;
+    }
+    Ok(left.len())
+}
+
+/// A later release's store of images is left alone, and does not keep the rest from being listed or pruned.
+fn unless_later_format(items: Result<Vec<StoredItem>>) -> Result<Vec<StoredItem>> {
+    items.or_else(|error| if error.kind == ErrorKind::Unsupported { Ok(Vec::new()) } else { Err(error) })
 }
 
 fn describe(Item { kind, name, bytes, last_used, is_in_use }: Item) -> StoredItem {
