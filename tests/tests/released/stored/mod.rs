@@ -4,6 +4,7 @@
 mod archive;
 mod changes;
 mod histories;
+mod images;
 mod logs;
 mod storage;
 
