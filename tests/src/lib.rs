@@ -2,6 +2,8 @@
 //!
 //! The tests need root, to run the privileged daemon and to be other users.
 
+mod small_image;
+
 use std::ffi::CString;
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown, lchown};

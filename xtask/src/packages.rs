@@ -50,6 +50,7 @@ pub const TEST: &[&str] = &[
     "skopeo",
     "sqlite3",
     "strace",
+    "sudo",
     "tmux",
     "uidmap",
     "umoci",

@@ -88,7 +88,8 @@ fn enforce(abi: ABI, rules: impl IntoIterator<Item = (impl AsFd, Rights)>) -> Re
     if !Scope::from_all(abi).is_empty() {
         ruleset = ruleset.scope(Scope::from_all(abi))?;
     }
-    let mut ruleset = ruleset.create()?;
+    // The caller has set `no_new_privs` where it is wanted. Without that or `CAP_SYS_ADMIN`, the kernel refuses.
+    let mut ruleset = ruleset.create()?.no_new_privs(false);
     for (path, rights) in rules {
         let is_file = rustix::fs::fstat(&path).is_ok_and(|stat| stat.st_mode & libc::S_IFMT != libc::S_IFDIR);
         let possible = if is_file { AccessFs::from_file(abi) } else { AccessFs::from_all(abi) };

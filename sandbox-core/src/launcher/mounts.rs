@@ -47,6 +47,9 @@ pub fn attach(
         builder.place(at.as_path(), kind, &index.to_string()).step_with(|| format!("mount {at}")).map_err(|error| {
             match kind {
                 MountKind::Host { access: Access::CopyOnWrite, .. } => error.advise(OVERLAY_ADVICE),
+                MountKind::Host { .. } if error.is_errno("ENOENT") => {
+                    error.advise("in a directory of the host's, the mount point must exist")
+                }
                 _ => error,
             }
         })?;

@@ -7,7 +7,7 @@ use crate::api::{CURL, KEY, masked};
 use crate::internet::{Internet, assert_denied, output, python};
 use crate::proxy::{PROXY, start_proxy};
 
-in_every_mode!(curl_git_python_and_node, events_websockets_and_grpc_stream);
+in_every_mode!(curl_git_python_and_node, events_websockets_and_grpc_stream, a_secret_works_in_an_image);
 
 const GO: &str = r#"package main
 import ("io"; "net/http"; "os")
@@ -177,4 +177,18 @@ fn each_sandbox_has_an_authority_of_its_own_and_checks_servers_by_the_callers_tr
     assert!(refused.stderr.contains("does not verify") && refused.stderr.contains("SSL_CERT_FILE"), "{refused:#?}");
     assert_eq!(internet.seen().len(), 0);
     assert_ne!(finish(&mut run("echo >>ca.pem")).code, Some(0));
+}
+
+fn a_secret_works_in_an_image(mode: Mode) {
+    let internet = Internet::with_api(mode);
+    // The host's curl with its libraries, and no certificates.
+    let curl = "cp --parents -L /usr/bin/curl $(ldd /usr/bin/curl | grep -o '/[^ ]*') .";
+    internet.world.import_small_image("small", curl, &[]);
+    let secrets = json!({ "KEY": { "hosts": ["web.test"] } });
+    let keys = json!({ "system": { "image": "small" }, "secrets": secrets, "caller_env": internet.variables() });
+    let lines =
+        ["", "env -u SSL_CERT_FILE -u CURL_CA_BUNDLE"].map(|first| format!("{first} {CURL} https://web.test/hello"));
+    let mut wire = internet.world.sandbox(keys).0;
+    check(&internet, &mut wire, &lines);
+    assert_eq!(output(wire.run("echo $KEY")), crate::api::PLACEHOLDER);
 }

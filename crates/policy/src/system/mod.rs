@@ -130,7 +130,10 @@ impl OwnSystem {
             match kind {
                 MountKind::Private if self.image.is_none() => {
                     let is_shared = TEMPORARY.iter().any(|dir| at == Path::new(dir));
-                    files.replace_directory(&at, if is_shared { 0o1777 } else { 0o755 });
+                    files.hidden.extend(at.parent().is_some_and(is_copied).then(|| at.clone()));
+                    files
+                        .generated
+                        .insert(at, GeneratedKind::Directory { mode: if is_shared { 0o1777 } else { 0o755 } });
                 }
                 // Whoever the image's user is, an empty workspace is to be theirs to write.
                 MountKind::Private if origin == view.workspace && self.working_dir().as_ref() != Some(&at) => {
