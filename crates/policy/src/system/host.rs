@@ -54,7 +54,7 @@ const SKELETON: [&str; 19] = [
 ];
 
 /// Files and directories that only root may read, and that programs stop at. The copy has empty ones.
-const PRIVATE: [&str; 19] = [
+const PRIVATE: [&str; 18] = [
     "/etc/.pwd.lock",
     "/etc/apt/auth.conf",
     "/etc/apt/auth.conf.d",
@@ -64,7 +64,6 @@ const PRIVATE: [&str; 19] = [
     "/etc/security/opasswd",
     "/etc/shadow-",
     "/etc/ssl/private",
-    "/etc/sudoers.d",
     "/var/cache/apt/archives/lock",
     "/var/cache/apt/archives/partial",
     "/var/cache/debconf/passwords.dat",
@@ -124,6 +123,10 @@ pub(super) fn complete(view: &View, files: &mut Files) -> Result<Vec<InsidePath>
             true => files.replace_directory(Path::new(path), found.mode()),
             false => files.write(path, found.mode(), String::new()),
         }
+    }
+    // Anyone may list it on some systems, and nobody but root may read what is in it.
+    if let Some((path, found)) = on_host("/etc/sudoers.d").filter(|(path, _)| is_wanted(files, path)) {
+        files.replace_directory(Path::new(path), found.mode());
     }
     // Nobody has a password.
     let names = |table: &str| host_files::read_text(Path::new(table)).unwrap_or_default();
