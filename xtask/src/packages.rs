@@ -61,8 +61,20 @@ pub const TEST: &[&str] = &[
 ];
 
 /// The peers, and what the benchmarks run.
-pub const BENCH: &[&str] =
-    &["bubblewrap", "curl", "git", "golang-go", "nodejs", "npm", "openssl", "python3-pexpect", "runc", "tmux"];
+pub const BENCH: &[&str] = &[
+    "bubblewrap",
+    "curl",
+    "git",
+    "golang-go",
+    "mmdebstrap",
+    "nodejs",
+    "npm",
+    "openssl",
+    "python3-pexpect",
+    "runc",
+    "tmux",
+    "umoci",
+];
 
 /// Some dependencies compile C, even for a type check.
 pub const CROSS: &[&str] = &["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"];

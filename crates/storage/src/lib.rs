@@ -18,7 +18,7 @@ mod slot;
 mod stage;
 pub mod systems;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub use item::{Item, Kind};
 use sandboxd_protocol::Result;
@@ -28,15 +28,13 @@ pub fn usage(state: &Path) -> Result<Vec<Item>> {
     Ok([caches::list(state)?, homes::list(state)?, copies::list(state)?].concat())
 }
 
-/// What the changes of the copy-on-write sandbox `copy` and the named home `home` take on disk.
-pub fn size_of(state: &Path, copy: Option<&str>, home: Option<&str>) -> u64 {
-    let paths = copy
-        .map(|id| state.join(copies::CHANGES).join(id))
-        .into_iter()
-        .chain(home.map(|name| homes::path(state, name)));
-    let size = |path: std::path::PathBuf| {
-        let parent = std::fs::File::open(path.parent()?).ok()?;
-        Some(measure::tree(parent, path.file_name()?, measure::allocated))
-    };
-    paths.filter_map(size).sum()
+/// The directory of a copy-on-write sandbox's changes.
+pub fn copy_path(state: &Path, id: &str) -> PathBuf {
+    state.join(copies::CHANGES).join(id)
+}
+
+/// What a directory takes on disk, without what may not be read.
+pub fn size_of(path: &Path) -> u64 {
+    let parts = path.parent().and_then(|parent| std::fs::File::open(parent).ok()).zip(path.file_name());
+    parts.map_or(0, |(parent, name)| measure::tree(parent, name, measure::allocated))
 }

@@ -34,7 +34,7 @@ pub fn attach(
 ) -> Result<Vec<(OwnedFd, Rights)>> {
     let new = if rootfs.is_system { MountPoints::in_system } else { MountPoints::new };
     let points = new(rootfs.root.as_fd()).step("inspect the sandbox's root")?;
-    let overlays = Mounter { rootfs: &rootfs, privilege, identity: plan.identity };
+    let overlays = Mounter { rootfs: &rootfs, privilege, identity: plan.identity, has_users: rootfs.is_system };
     let mut builder = Builder { rootfs: &rootfs, points, overlays, trees: trees.into_iter(), rules: Vec::new() };
     builder.mount_run_dir().step("make /run")?;
     for (path, rights) in

@@ -26,6 +26,8 @@ pub struct Mounter<'a> {
     pub rootfs: &'a Rootfs,
     pub privilege: Privilege,
     pub identity: Identity,
+    /// Whether the sandbox has a system of its own, and so other users.
+    pub has_users: bool,
 }
 
 impl Mounter<'_> {
@@ -82,7 +84,10 @@ impl Mounter<'_> {
         options.extend([("index", "off"), ("metacopy", "off")]);
         // Without CHOWN, FSETID and SETFCAP, a copy-up can make nothing that an ordinary caller could not.
         let mut rights = CapabilitySet::SYS_ADMIN | CapabilitySet::DAC_OVERRIDE;
-        rights.set(CapabilitySet::CHOWN | CapabilitySet::FOWNER, self.identity != Identity::Caller);
+        // A rootless daemon's capabilities count only for its user's own ids.
+        let owns_others =
+            self.identity != Identity::Caller || (self.has_users && self.privilege == Privilege::Rootless);
+        rights.set(CapabilitySet::CHOWN | CapabilitySet::FOWNER, owns_others);
         privileges::raise_only(rights).map_err(io::Error::other)?;
         let overlay = mount_api::new_mount("overlay", &options, INERT);
         privileges::raise_only(CapabilitySet::SYS_ADMIN).map_err(io::Error::other)?;

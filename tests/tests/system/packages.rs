@@ -77,13 +77,7 @@ fn debian() -> PathBuf {
     let (lock, tarball) = (File::create(dir.join("debian.lock")).unwrap(), dir.join("debian.tar"));
     lock.lock().unwrap();
     if !tarball.exists() {
-        let make = r#". /etc/os-release; apt-config dump --format '%f "%v";%n' Acquire | grep -v '"";\|IndexTargets\|Compression' >apt.conf
-            mirror=$(apt-get indextargets --format '$(REPO_URI)' "Codename: $VERSION_CODENAME" | head -n1)
-            mmdebstrap --quiet --variant=apt --include=sudo --aptopt=apt.conf --format=tar \
-                --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
-                $VERSION_CODENAME debian.new "deb $mirror $VERSION_CODENAME main"
-            mv debian.new debian.tar"#;
-        finish(Command::new("sh").args(["-ec", make]).current_dir(dir)).success();
+        finish(Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../xtask/make-debian-root")).arg(&tarball)).success();
     }
     tarball
 }

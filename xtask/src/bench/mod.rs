@@ -10,6 +10,7 @@ mod churn;
 mod command;
 mod git;
 mod idle;
+mod images;
 mod isolation;
 mod marker;
 mod memory;
@@ -43,7 +44,7 @@ use crate::{compile, packages};
 type Group = (&'static str, fn(Setting) -> Result<Setting>, fn(&Setting) -> Result<Vec<Row>>);
 
 /// `setup` is last, since it takes as long as all the others.
-const GROUPS: [Group; 22] = [
+const GROUPS: [Group; 23] = [
     ("pause", furnish_and_trust, start::after_a_pause),
     ("start", furnish_and_trust, start::back_to_back),
     ("first", furnish_and_trust, start::first),
@@ -52,6 +53,7 @@ const GROUPS: [Group; 22] = [
     ("pipe", Ok, pipe::run),
     ("terminal", Ok, terminal::run),
     ("peers", furnish_and_trust, start::other_peers),
+    ("images", furnish_and_trust, images::run),
     ("git", Ok, git::run),
     ("command", Ok, command::run),
     ("marker", Ok, marker::run),

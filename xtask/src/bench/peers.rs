@@ -38,10 +38,10 @@ pub fn bwrap_in(setting: &Setting, workspace: &Path, program: &[&str]) -> Result
 }
 
 pub fn runc(setting: &Setting, program: &[&str]) -> Result<Command> {
-    let (runc, bundle) = (shell::find("runc").unwrap_or("/usr/sbin/runc".into()), setting.scratch().join("bundle"));
+    let bundle = setting.scratch().join("bundle");
     fs::create_dir_all(bundle.join("rootfs"))?;
     let rootless = (!shell::is_root()).then_some("--rootless");
-    setting.command(&runc)?.arg("spec").args(rootless).current_dir(&bundle).run()?;
+    runc_program(setting)?.arg("spec").args(rootless).current_dir(&bundle).run()?;
 
     let mut config: Value = serde_json::from_slice(&fs::read(bundle.join("config.json"))?)?;
     config["process"]["args"] = json!(program);
@@ -57,11 +57,18 @@ pub fn runc(setting: &Setting, program: &[&str]) -> Result<Command> {
     mounts.push(json!({ "source": "tmpfs", "destination": "/tmp", "type": "tmpfs" }));
     mounts.push(bind(json!(setting.workspace), "rw"));
     fs::write(bundle.join("config.json"), config.to_string())?;
+    runc_in(setting, &bundle)
+}
 
-    let mut command = setting.command(runc)?;
+pub fn runc_in(setting: &Setting, bundle: &Path) -> Result<Command> {
+    let mut command = runc_program(setting)?;
     command.arg("--root").arg(setting.scratch().join("runc")).current_dir(bundle);
     command.args(["run", &format!("sbx-bench-{}", std::process::id())]);
     Ok(command)
+}
+
+fn runc_program(setting: &Setting) -> Result<Command> {
+    setting.command(shell::find("runc").unwrap_or("/usr/sbin/runc".into()))
 }
 
 /// The first call builds its makers' crate, without the features that a plain start does not use.

@@ -43,11 +43,6 @@ impl SystemDir {
         Ok(layers.into_iter().chain([self.stored.open()?]).map(Arc::new).collect())
     }
 
-    /// What the changes take on disk.
-    pub async fn measure(&self) -> Result<u64> {
-        images::measure_tree(&self.supervisor, &self.stored.path).await
-    }
-
     pub async fn remove(&self) -> Result<()> {
         self.keep();
         remove(self.stored.clone(), self.supervisor.clone()).await

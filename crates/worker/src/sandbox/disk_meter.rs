@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::entry::Sandbox;
 use crate::instance::Instance;
-use crate::{blocking, limits};
+use crate::{blocking, images, limits};
 
 /// Never returns.
 pub async fn maintain(sandbox: &Sandbox, instance: &Instance) {
@@ -28,12 +28,18 @@ pub async fn maintain(sandbox: &Sandbox, instance: &Instance) {
 pub async fn check(sandbox: &Sandbox, instance: &Instance) {
     let Some(meter) = &instance.disk else { return };
     let mut last = meter.last.lock().await;
-    let (copy, home) = (sandbox.overlay.as_ref().map(|it| it.metadata().id.clone()), meter.named_home.clone());
-    let others =
-        blocking::run(move || Ok(sandboxd_storage::size_of(Path::new(STATE), copy.as_deref(), home.as_deref())));
-    let system = async { sandbox.system()?.dir.measure().await.ok() };
-    let (Ok(others), system) = tokio::join!(others, system) else { return };
-    let used = others.saturating_add(system.unwrap_or(0));
+    let state = Path::new(STATE);
+    let copy = sandbox.overlay.as_ref().map(|overlay| sandboxd_storage::copy_path(state, &overlay.metadata().id));
+    let home = meter.named_home.as_ref().map(|name| sandboxd_storage::homes::path(state, name));
+    let mut used = 0u64;
+    for path in copy.into_iter().chain(home).chain(sandbox.system().map(|system| system.dir.stored.path.clone())) {
+        // A helper also gets into what a command has closed. Root's worker does so itself, where its helper may not.
+        let size = match images::measure_tree(&instance.supervisor, &path).await {
+            Ok(size) => size,
+            Err(_) => blocking::run(move || Ok(sandboxd_storage::size_of(&path))).await.unwrap_or(0),
+        };
+        used = used.saturating_add(size);
+    }
     let is_over = used > meter.limit;
     meter.is_over.store(is_over, Ordering::Relaxed);
     if is_over && last.is_none_or(|last| used > last) {

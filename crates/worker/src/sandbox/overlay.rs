@@ -9,6 +9,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::thread::CapabilitySet;
+use sandbox_core::confine::privileges;
 use sandbox_core::control::{ToSupervisor, XattrsAnswer};
 use sandbox_core::plan::Privilege;
 use sandboxd_ipc::Channel;
@@ -23,6 +25,10 @@ use crate::supervisor::Supervisor;
 const STORE: &str = "changes";
 
 const DIRECTORY: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+
+/// A rootless daemon cannot keep the other users of a system from making files in a copy. Its worker raises these to
+/// read and delete those files. In its user namespace they count only for its own user's ids.
+pub const OVER_OWN_RANGE: CapabilitySet = CapabilitySet::DAC_OVERRIDE.union(CapabilitySet::FOWNER);
 
 /// What all of a worker's overlays share.
 pub struct Overlays {
@@ -49,7 +55,7 @@ impl Overlays {
     }
 
     pub async fn create(self: &Arc<Self>, metadata: Metadata, protect: Vec<String>) -> Result<Arc<Overlay>> {
-        let layer = blocking::run(move || {
+        let layer = on_changes(move || {
             let workspace = open_workspace(&metadata)?;
             Store::open(Path::new(STORE))?.create(metadata, workspace)
         });
@@ -75,7 +81,7 @@ impl Overlays {
             *overlays.unreadable.lock() = unreadable;
             Ok(loaded)
         };
-        let loaded = blocking::run(load_all).await.inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default();
+        let loaded = on_changes(load_all).await.inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default();
         loaded.into_iter().inspect(|overlay| overlay.has_changes.store(true, Ordering::Relaxed)).collect()
     }
 
@@ -87,7 +93,7 @@ impl Overlays {
     /// Deletes one of [`Self::unreadable`].
     pub async fn remove_unreadable(&self, id: String) -> Result<()> {
         self.unreadable.lock().remove(&id);
-        blocking::run(move || Store::open(Path::new(STORE))?.remove_unread(&id)).await
+        on_changes(move || Store::open(Path::new(STORE))?.remove_unread(&id)).await
     }
 
     /// This blocks.
@@ -137,7 +143,7 @@ impl Overlay {
         work: impl FnOnce(&Layer, Workspace<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let overlay = self.clone();
-        let worked = blocking::run(move || {
+        let worked = on_changes(move || {
             let (layer, directory) = (overlay.layer()?, open_workspace(overlay.metadata())?);
             let xattrs = |files: &[BorrowedFd<'_>]| overlay.overlays.read_xattrs(files);
             work(&layer, Workspace { directory: directory.as_fd(), xattrs: &xattrs, protect: &overlay.protect })
@@ -149,7 +155,7 @@ impl Overlay {
     /// Looks for changes, and notes what the host has at their paths. In doubt, there are changes.
     pub async fn check(self: &Arc<Self>) -> bool {
         let overlay = self.clone();
-        let has_changes = blocking::run(move || overlay.layer()?.is_untouched()).await != Ok(true)
+        let has_changes = on_changes(move || overlay.layer()?.is_untouched()).await != Ok(true)
             && self.with(|layer, workspace| layer.has_changes(workspace)).await.unwrap_or(true);
         self.has_changes.store(has_changes, Ordering::Relaxed);
         has_changes
@@ -173,17 +179,21 @@ impl Overlay {
     /// Replaces the stored rules. [`Self::metadata`] stays as it was.
     pub(super) async fn store_spec(&self, spec: serde_json::Value) -> Result<()> {
         let layer = self.layer()?;
-        blocking::run(move || layer.store_spec(spec)).await
+        on_changes(move || layer.store_spec(spec)).await
     }
 
     pub(super) async fn remove(&self) -> Result<()> {
         let Some(layer) = self.layer.lock().take() else { return Ok(()) };
         // It may have gone with the whole state directory.
-        blocking::run(
+        on_changes(
             move || if Path::new(STORE).exists() { Store::open(Path::new(STORE))?.remove(&layer) } else { Ok(()) },
         )
         .await
     }
+}
+
+async fn on_changes<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    blocking::run(|| privileges::with_raised(OVER_OWN_RANGE, || Ok(work())).step("raise capabilities")?).await
 }
 
 /// Opens a stored layer, or removes it if it holds nothing.
