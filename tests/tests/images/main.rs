@@ -4,6 +4,7 @@ mod bad_input;
 mod faults;
 mod formats;
 mod handmade;
+mod pull;
 mod store;
 mod stored;
 mod trees;
