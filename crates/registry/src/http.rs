@@ -161,7 +161,11 @@ impl Client {
 
     async fn dial(&self, target: &Target) -> Result<TcpStream, Error> {
         let resolve = |host: Host| async move {
-            self.worker.call(|reply| FromRegistry::Resolve(host.to_string(), reply)).await.step("ask the worker")?
+            let found = self.worker.call(|reply| FromRegistry::Resolve(host.to_string(), reply)).await;
+            let mut addresses = found.step("ask the worker")??;
+            // A name under `localhost` may get a login without TLS, and DNS could lead it elsewhere.
+            addresses.retain(|address| address.is_loopback() || !host.is_loopback());
+            Ok(addresses)
         };
         let stream = outbound::connect(&self.upstreams, target, resolve).await;
         stream.map_err(|error| if error.kind == ErrorKind::Io { unreachable(error) } else { error })
