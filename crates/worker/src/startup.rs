@@ -11,7 +11,7 @@ use rustix::thread::CapabilitySet;
 use sandbox_core::confine::privileges;
 use sandbox_core::control::{Settings, ToSupervisor, ToWorker};
 use sandbox_core::plan::Privilege;
-use sandbox_core::system::InsideIds;
+use sandbox_core::system::OVER_OWN_RANGE;
 use sandboxd_approval::Gate;
 use sandboxd_ipc::{AsyncChannel, Channel};
 use sandboxd_policy::{Account, STATE};
@@ -28,7 +28,7 @@ use crate::images::{ImageStore, Puller};
 use crate::instance::Launcher;
 use crate::methods::Services;
 use crate::process::Registry;
-use crate::sandbox::{OVER_OWN_RANGE, Overlays, Sandboxes, Systems};
+use crate::sandbox::{Overlays, Sandboxes, Systems};
 use crate::supervisor::Supervisor;
 
 /// What root's worker keeps: root's access to files, which is what opening and applying to its paths needs.
@@ -69,12 +69,12 @@ fn drop_privilege(settings: &Settings) -> Result<()> {
         privileges::empty_bounding_set()?;
         privileges::become_user(&settings.caller)?;
     }
-    match (settings.caller.uid, settings.privilege, &settings.ids) {
-        (0, ..) => privileges::drop_capabilities(ROOT_CAPABILITIES),
-        (_, Privilege::Rootless, Ok(InsideIds { range: Some(_), .. })) => {
+    match (settings.caller.uid, settings.privilege) {
+        (0, _) => privileges::drop_capabilities(ROOT_CAPABILITIES),
+        (_, Privilege::Rootless) => {
             privileges::drop_capabilities(OVER_OWN_RANGE).and_then(|()| privileges::raise_only(CapabilitySet::empty()))
         }
-        _ => privileges::drop_capabilities(CapabilitySet::empty()),
+        (_, Privilege::Privileged) => privileges::drop_capabilities(CapabilitySet::empty()),
     }
 }
 

@@ -52,6 +52,17 @@ pub fn with_raised<T>(more: CapabilitySet, body: impl FnOnce() -> std::io::Resul
     result
 }
 
+/// Runs `spawn`, whose program then starts with these although it is not root.
+pub fn handing_down<T>(handed: CapabilitySet, spawn: impl FnOnce() -> std::io::Result<T>) -> std::io::Result<T> {
+    let before = rustix::thread::capabilities(None)?;
+    rustix::thread::set_capabilities(None, CapabilitySets { inheritable: before.inheritable | handed, ..before })?;
+    let raised = handed.iter().try_for_each(|one| rustix::thread::configure_capability_in_ambient_set(one, true));
+    let result = raised.map_err(Into::into).and_then(|()| spawn());
+    // What leaves the inheritable set leaves the ambient one.
+    rustix::thread::set_capabilities(None, before)?;
+    result
+}
+
 /// Empties the bounding set, so that no program can bring a capability back. It needs `CAP_SETPCAP`.
 pub fn empty_bounding_set() -> Result<()> {
     limit_bounding_set(CapabilitySet::empty())

@@ -32,6 +32,10 @@ pub const ROOT_CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
 pub const INIT_CAPABILITIES: CapabilitySet =
     ROOT_CAPABILITIES.union(CapabilitySet::SYS_ADMIN).union(CapabilitySet::SYS_PTRACE);
 
+/// A rootless daemon cannot keep the other users of a system from making files in a copy. Its worker raises these to
+/// read and delete those files. In its user namespace they count only for its own user's ids.
+pub const OVER_OWN_RANGE: CapabilitySet = CapabilitySet::DAC_OVERRIDE.union(CapabilitySet::FOWNER);
+
 /// The supervisor settles these for each worker. None of them is 0.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct InsideIds {

@@ -13,7 +13,7 @@ use serde_bytes::ByteBuf;
 
 pub(crate) use self::generated::write_layers;
 pub(crate) use self::ids::become_root;
-pub use self::ids::{IDS_IN_A_RANGE, INIT_CAPABILITIES, InsideIds, ROOT_CAPABILITIES};
+pub use self::ids::{IDS_IN_A_RANGE, INIT_CAPABILITIES, InsideIds, OVER_OWN_RANGE, ROOT_CAPABILITIES};
 use crate::plan::InsidePath;
 
 /// The part of a plan that describes it. Its descriptors come last: for an image the directory that the layers are

@@ -9,11 +9,13 @@ use std::rc::Rc;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal};
+use rustix::thread::CapabilitySet;
+use sandbox_core::confine::privileges;
 use sandbox_core::control::{Settings, ToSupervisor, ToWorker};
 use sandbox_core::launcher::{Host, IdMap};
 use sandbox_core::plan::{Caller, Privilege};
 use sandbox_core::sys::{SingleThreaded, Untrusted};
-use sandbox_core::system::InsideIds;
+use sandbox_core::system::{InsideIds, OVER_OWN_RANGE};
 use sandboxd_ipc::Channel;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
@@ -70,8 +72,12 @@ impl Worker {
         if caller.uid != rustix::process::geteuid().as_raw() {
             command.env_clear();
         }
-        let pid = Pid::from_child(&command.spawn().step(step)?);
         let ids = inside_ids(&caller, config, host, state);
+        let handed = match (host.privilege, &ids) {
+            (Privilege::Rootless, Ok(InsideIds { range: Some(_), .. })) => OVER_OWN_RANGE,
+            _ => CapabilitySet::empty(),
+        };
+        let pid = Pid::from_child(&privileges::handing_down(handed, || command.spawn()).step(step)?);
         let settings = Settings {
             ids: ids.clone(),
             caller: caller.clone(),

@@ -57,7 +57,7 @@ fn terminals_files_and_approval_work(mode: Mode) {
     let call = |user: &str| json!({ "command": "touch /tmp/x", "as_user": user });
     let id = wire.refusal("run_command", call("ann")).approval_id.unwrap();
     assert_eq!(wire.call("list_approvals", json!({}))["approvals"][0]["as_user"], "ann");
-    wire.call("resolve_approval", json!({ "approval_id": id, "decision": "approve" }));
+    wire.call("resolve_approval", json!({ "approval_id": id, "decision": "allow" }));
     let [mut other, mut same] = ["root", "ann"].map(call);
     (other["approval_id"], same["approval_id"]) = (json!(id), json!(id));
     wire.refusal("run_command", other);

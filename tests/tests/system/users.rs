@@ -54,7 +54,7 @@ fn commands_and_files_take_a_user(mode: Mode) {
     assert_fails(&world.run(&["--as", "root"], "true"), "create one with `--image` or `--root`");
 
     let (mut wire, _) = world.sandbox(json!({ "system": { "image": "small" } }));
-    assert_eq!(wire.run("adduser -D bob && echo secret >/root/f && chmod 600 /root/f")["exit_code"], 0);
+    assert_eq!(wire.run("echo bob:x:1001:1001::/home/bob:/bin/sh >>/etc/passwd && mkdir /home/bob && chown bob /home/bob && echo secret >/root/f && chmod 600 /root/f")["exit_code"], 0);
     wire.call("write_file", json!({ "path": "/home/bob/note", "content": "x", "as_user": "bob" }));
     let owner = wire.call("run_command", json!({ "command": "stat -c %U ~/note", "as_user": "bob" }));
     assert_eq!(owner["stdout"], "bob\n");

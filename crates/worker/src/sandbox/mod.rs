@@ -18,7 +18,7 @@ mod widen;
 
 pub use self::entry::{InUse, Sandbox};
 pub use self::lifecycle::{Lease, Lifetime, Sandboxes};
-pub use self::overlay::{OVER_OWN_RANGE, Overlay, Overlays};
+pub use self::overlay::{Overlay, Overlays};
 pub use self::prepared::{Prepared, resolve};
 pub use self::record::Record;
 pub use self::scope::Scope;

@@ -9,10 +9,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
-use rustix::thread::CapabilitySet;
 use sandbox_core::confine::privileges;
 use sandbox_core::control::{ToSupervisor, XattrsAnswer};
 use sandbox_core::plan::Privilege;
+use sandbox_core::system::OVER_OWN_RANGE;
 use sandboxd_ipc::Channel;
 use sandboxd_layers::{Layer, Metadata, OverlayXattrs, Store, Workspace};
 use sandboxd_protocol::error::Context;
@@ -25,10 +25,6 @@ use crate::supervisor::Supervisor;
 const STORE: &str = "changes";
 
 const DIRECTORY: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
-
-/// A rootless daemon cannot keep the other users of a system from making files in a copy. Its worker raises these to
-/// read and delete those files. In its user namespace they count only for its own user's ids.
-pub const OVER_OWN_RANGE: CapabilitySet = CapabilitySet::DAC_OVERRIDE.union(CapabilitySet::FOWNER);
 
 /// What all of a worker's overlays share.
 pub struct Overlays {
