@@ -1,4 +1,5 @@
-//! The store of images: two that share a layer, one of them with two names, and the other with none.
+//! The store of images: two that share a layer, one of them with two names, and the other with none. The range
+//! of ids that owns their files is part of the sample.
 
 use std::fs;
 use std::process::Command;
@@ -66,7 +67,8 @@ fn freeze_images() {
     store(second, "sample:1");
     store("", "registry.example/alias");
     world.daemon.stop();
-    save_sample(&world, SAMPLE, &archive::pack(&world.top, &state(&world).join("images")));
+    let paths = [state(&world).with_file_name("id-ranges"), state(&world).join("images")];
+    save_sample(&world, SAMPLE, &paths.map(|path| archive::pack(&world.top, &path)).concat());
 }
 
 fn for_each_sample(check: impl Fn(&World)) {
