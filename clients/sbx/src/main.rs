@@ -105,9 +105,9 @@ enum Command {
     /// Pull, import, list and remove images
     #[command(subcommand)]
     Image(image::Command),
-    /// Show the room that caches, named homes and copies take
+    /// Show the room that caches, named homes, copies, systems and images take
     Df(storage::Df),
-    /// Remove the caches that are not in use, and never unapplied changes or named homes
+    /// Remove unused caches, nameless images and leftovers, and never unapplied changes or what has a name
     Prune(storage::Prune),
     /// Try each layer of the sandbox, and say how to fix what is missing
     Doctor(doctor::Doctor),

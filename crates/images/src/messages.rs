@@ -145,7 +145,7 @@ pub struct Unpacked {
     pub losses: Losses,
 }
 
-/// How many entries of a layer did not come out as its tar has them.
+/// How many entries of a layer did not come out as its tar has them. The store keeps this with the layer.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Losses {
     pub capabilities: u32,

@@ -42,18 +42,36 @@ fn start_import(world: &World, path: &Path) -> (Wire, u64) {
     (wire, id)
 }
 
-/// Signals the daemon, or its children, with this name.
+/// The daemon's children with this name, each with its status.
+fn children(world: &World, name: &str) -> Vec<(i32, String)> {
+    let fields = [format!("Name:\t{name}\n"), format!("PPid:\t{}\n", world.daemon.id())];
+    let pids = fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let all = pids.filter_map(|pid| Some((pid, fs::read_to_string(format!("/proc/{pid}/status")).ok()?)));
+    all.filter(|(_, status)| fields.iter().all(|field| status.contains(field))).collect()
+}
+
 fn signal(world: &World, name: &str, signal: Signal) {
-    let daemon = world.daemon.id().to_string();
-    for entry in fs::read_dir("/proc").unwrap().flatten() {
-        let status = fs::read_to_string(entry.path().join("status")).unwrap_or_default();
-        let field = |key| status.lines().find_map(|line| line.strip_prefix(key)).map(str::trim);
-        if field("Name:") == Some(name) && [field("Pid:"), field("PPid:")].contains(&Some(&daemon)) {
-            let pid = Pid::from_raw(field("Pid:").unwrap().parse().unwrap()).unwrap();
-            // A helper may have ended by itself.
-            let _ = rustix::process::kill_process(pid, signal);
-        }
+    for (pid, _) in children(world, name) {
+        // A helper may have ended by itself.
+        let _ = rustix::process::kill_process(Pid::from_raw(pid).unwrap(), signal);
     }
+}
+
+/// It has `CHOWN`, `DAC_OVERRIDE`, `FOWNER` and `FSETID` in its own namespace, and sees only the image.
+fn check_helper_is_confined(world: &World) {
+    let (pid, status) = children(world, "sbx-store").remove(0);
+    for field in ["Seccomp:\t2", "NoNewPrivs:\t1", "CapPrm:\t000000000000001b"] {
+        contains(&status, field);
+    }
+    assert!(!status.contains("Uid:\t0\t"), "{status}");
+    assert_eq!(as_root(world, &format!("ls /proc/{pid}/root/")), "owned\nstarted");
+    assert_eq!(
+        as_root(
+            world,
+            &format!("find -L /proc/{pid}/fd -mindepth 1 -maxdepth 1 -type d ! -samefile /proc/{pid}/root/ || true")
+        ),
+        ""
+    );
 }
 
 fn a_kill_or_a_cancel_leaves_nothing(mode: Mode) {
@@ -67,6 +85,7 @@ fn a_kill_or_a_cancel_leaves_nothing(mode: Mode) {
     };
 
     let (mut wire, id) = start_import(&world, &endless);
+    check_helper_is_confined(&world);
     signal(&world, "sbx-store", Signal::KILL);
     contains(wire.0.answer(id).unwrap_err(), "has died");
     assert_eq!(snapshot(&world), before);

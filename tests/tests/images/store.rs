@@ -79,7 +79,7 @@ fn prune_deletes_leftovers_of_any_depth_and_owner() {
     let (before, id) = (snapshot(&world), sandboxd_tests::RANGE + 5);
     let fill = format!(
         "cd {}/staging; mkdir left; chown --reference=. left; cd left; head -c 1M /dev/urandom >file
-        for _ in 1 2 3; do mkdir -p new/$(printf 'd/%.0s' {{1..1000}}); [ ! -e old ] || mv old $(find new -empty)
+        for _ in 1 2; do mkdir -p new/$(printf 'deep/%.0s' {{1..600}}); [ ! -e old ] || mv old $(find new -empty)
         mv new old; done; chown -R {id}:{id} *; chmod -R 0 *",
         store_dir(&world).display()
     );

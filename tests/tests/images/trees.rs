@@ -148,7 +148,6 @@ fn nothing_stored_has_power_on_the_host(mode: Mode) {
     for it in ["file capabilities of 2 files", "attributes of 2 files", "2 files is above 65535"] {
         contains(&warnings, it);
     }
-    assert_eq!(run_in(&world, "sample", "stat -c '%a %u' /suid-top /high-top"), "6755 0\n644 65534");
 
     assert_eq!(as_root(&world, "find daemon/state -type f -perm /6000 '(' -uid 0 -o -gid 0 ')' -o -type c"), "");
     let attribute = |path: &std::path::Path, name: &str| {
@@ -162,6 +161,7 @@ fn nothing_stored_has_power_on_the_host(mode: Mode) {
         }
         assert_eq!(attribute(&path, "user.note"), path.is_file().then(|| b"two\nlines".to_vec()));
     }
+    assert_eq!(run_in(&world, "sample", "stat -c '%a %u' /suid-top /high-top"), "6755 0\n644 65534");
 }
 
 #[test]
@@ -185,4 +185,13 @@ fn without_a_range_all_is_roots_until_it_is_imported_again() {
     assert_eq!(run_in(&world, "sample", "stat -c %u /owned"), "33");
     world.connect().call("prune", json!({}));
     assert_eq!(entries(&world, "layers").len(), 2);
+}
+
+#[test]
+fn an_image_can_have_as_many_layers_as_the_limit() {
+    let world = World::new(Mode::User);
+    let upper = (2..=254).map(|number| Tar::new().file("top", number.to_string()).file(&format!("all/{number}"), ""));
+    let layers = Vec::from_iter([Tar::with_busybox()].into_iter().chain(upper).map(Tar::end));
+    import(&world, Layout::of(&world, "oci", &layers), "sample");
+    assert_eq!(run_in(&world, "sample", "echo $(cat /top) $(ls /all | wc -l)"), "254 253");
 }

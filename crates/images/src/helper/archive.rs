@@ -8,9 +8,9 @@ use std::os::fd::AsFd;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
 
-use super::blob::{self, BUFFER_BYTES, Blob};
+use super::blob::{BUFFER_BYTES, Blob};
 use super::tar_reader::{BLOCK, Entry, Kind, Reader};
-use super::{documents, paths};
+use super::{documents, errors, paths};
 use crate::limits;
 use crate::messages::{Archive, Extent, LAYOUT_INDEX, LAYOUT_MARKER, SAVED_MANIFEST};
 
@@ -22,7 +22,7 @@ pub fn read(file: &File, mut spool: &File) -> Result<Archive> {
     }
     let mut input = open()?;
     let is_compressed = input.get_ref().is_compressed;
-    while is_compressed && let bytes @ [_, ..] = input.fill_buf().map_err(blob::unreadable)? {
+    while is_compressed && let bytes @ [_, ..] = input.fill_buf().map_err(errors::unreadable)? {
         spool.write_all(bytes).step("decompress it")?;
         let count = bytes.len();
         input.consume(count);
@@ -30,7 +30,7 @@ pub fn read(file: &File, mut spool: &File) -> Result<Archive> {
     let tar = if is_compressed { spool } else { file };
     let Some(mut members) = members(tar)? else { return Ok(Archive::RootFilesystem) };
     if let Some(extent) = members.get(SAVED_MANIFEST)
-        && !is_saved_manifest(Blob { file: tar.as_fd(), extent: Some(*extent) }).map_err(blob::unreadable)?
+        && !is_saved_manifest(Blob { file: tar.as_fd(), extent: Some(*extent) }).map_err(errors::unreadable)?
     {
         members.remove(SAVED_MANIFEST);
     }
@@ -60,14 +60,14 @@ fn members(file: &File) -> Result<Option<BTreeMap<String, Extent>>> {
     let (mut files, mut links, mut strays) = (BTreeMap::new(), Vec::new(), 0);
     let (size, mut offset) = (size_of(file)?, 0);
     for _ in 0..limits::ARCHIVE_MEMBERS {
-        let rest = Extent { offset, length: size.checked_sub(offset).ok_or_else(blob::cut_short)? };
+        let rest = Extent { offset, length: size.checked_sub(offset).ok_or_else(errors::cut_short)? };
         let mut tar = Reader::new(BufReader::new(Blob { file: file.as_fd(), extent: Some(rest) }));
         let Some(Entry { path, kind, .. }) = tar.next_entry()? else {
             // `docker save` writes a layer that comes twice as a link.
             for (name, target) in links {
                 files.get(&target).copied().map(|extent| files.insert(name, extent));
             }
-            return if tar.has_end_marker { Ok(Some(files)) } else { Err(blob::cut_short()) };
+            return if tar.has_end_marker { Ok(Some(files)) } else { Err(errors::cut_short()) };
         };
         let content = Extent { offset: offset + tar.position, length: tar.content_left() };
         offset = (content.offset + content.length.min(size)).next_multiple_of(BLOCK);

@@ -6,6 +6,7 @@ use std::os::fd::BorrowedFd;
 use flate2::bufread::MultiGzDecoder;
 use sandboxd_protocol::{Error, Result};
 
+use super::errors::{damaged, too_large, unreadable};
 use super::tar_reader::is_header;
 use super::zstd::Frames;
 use crate::digest::Hasher;
@@ -119,27 +120,5 @@ impl Read for Decompressed<'_> {
         self.check_length(self.count).map_err(io::Error::other)?;
         self.hasher.update(&buffer[..count]);
         Ok(count)
-    }
-}
-
-pub fn too_large() -> Error {
-    Error::limit(format!("the image is larger than the limit of {} GiB", limits::IMAGE_BYTES >> 30))
-}
-
-pub fn damaged(why: impl std::fmt::Display) -> Error {
-    Error::invalid(format!("it is damaged: {why}; get a new copy"))
-}
-
-pub fn cut_short() -> Error {
-    damaged("it ends too soon")
-}
-
-/// Explains an error of any reader here.
-pub fn unreadable(cause: io::Error) -> Error {
-    match cause.downcast::<Error>() {
-        Ok(error) => error,
-        Err(cause) if cause.raw_os_error().is_some() => Error::io("read it", cause),
-        Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => cut_short(),
-        Err(cause) => damaged(cause),
     }
 }

@@ -4,6 +4,7 @@ mod archive;
 mod attributes;
 mod blob;
 mod documents;
+mod errors;
 mod paths;
 mod pax;
 mod tar_reader;

@@ -3,7 +3,7 @@
 use rustix::fs::Timespec;
 use sandboxd_protocol::{Error, Result};
 
-use super::blob::damaged;
+use super::errors::damaged;
 
 #[derive(Default)]
 pub struct Extensions {

@@ -9,7 +9,7 @@ use rustix::fs::Timespec;
 use sandboxd_protocol::{Error, Result};
 use tar::{GnuExtSparseHeader, GnuHeader, GnuSparseHeader, Header};
 
-use super::blob::{cut_short, damaged, unreadable};
+use super::errors::{cut_short, damaged, unreadable};
 use super::pax::{self, Extensions};
 use crate::limits;
 use crate::messages::Extent;
@@ -69,9 +69,7 @@ impl<R: BufRead> Reader<R> {
     pub fn next_entry(&mut self) -> Result<Option<Entry>> {
         let (mut extensions, mut extension_bytes) = (Extensions::default(), 0);
         loop {
-            let Some(header) = self.next_header()? else {
-                return if extension_bytes == 0 { Ok(None) } else { Err(cut_short()) };
-            };
+            let Some(header) = self.next_header()? else { return Ok(None) };
             let (flag, size) = (header.as_old().linkflag[0], unsigned(&header.as_old().size)?);
             if !b"xLKgV".contains(&flag) {
                 return self.entry(&header, extensions).map(Some);
@@ -87,7 +85,7 @@ impl<R: BufRead> Reader<R> {
                 b'L' => extensions.path = name(),
                 b'K' => extensions.link = name(),
                 // Other unpackers of images ignore global headers and labels too.
-                _ => extension_bytes = 0,
+                _ => {}
             }
         }
     }

@@ -11,11 +11,11 @@ use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
 
 use super::attributes::{self, Attributes, PLAIN_BITS};
-use super::blob::{self, BUFFER_BYTES, Blob, Decompressed};
+use super::blob::{BUFFER_BYTES, Blob, Decompressed};
 use super::paths::{self, Directory, Missing};
 use super::tar_reader::{Entry, Kind, Reader};
-use super::walk;
 use super::whiteouts::Whiteouts;
+use super::{errors, walk};
 use crate::limits;
 use crate::messages::{Extent, Losses, Position, Unpack, Unpacked};
 
@@ -51,13 +51,13 @@ fn apply(blob: Blob<'_>, request: &Unpack) -> Result<Unpacked> {
     layer.leave_parent()?;
 
     let Reader { mut input, has_end_marker, .. } = layer.tar;
-    io::copy(&mut input, &mut io::sink()).map_err(blob::unreadable)?;
+    io::copy(&mut input, &mut io::sink()).map_err(errors::unreadable)?;
     let diff_id = input.into_inner().digest();
     match request.diff_id {
         Some(expected) if expected != diff_id => {
-            Err(blob::damaged(format!("its tar has the digest {diff_id}, and the configuration says {expected}")))
+            Err(errors::damaged(format!("its tar has the digest {diff_id}, and the configuration says {expected}")))
         }
-        None if !has_end_marker => Err(blob::cut_short()),
+        None if !has_end_marker => Err(errors::cut_short()),
         _ => Ok(Unpacked { diff_id, losses: layer.attributes.losses }),
     }
 }
@@ -159,7 +159,7 @@ impl Layer<'_> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let file = File::from(replace(dir, name, || fs::openat(dir, name, flags, mode)).step(STEP)?);
         let parts = match &entry.kind {
-            Kind::SparseFile { size, .. } if *size > limits::IMAGE_BYTES => return Err(blob::too_large()),
+            Kind::SparseFile { size, .. } if *size > limits::IMAGE_BYTES => return Err(errors::too_large()),
             Kind::SparseFile { size, parts } => file.set_len(*size).step(STEP).map(|()| &parts[..])?,
             _ => &[Extent { offset: 0, length: self.tar.content_left() }],
         };

@@ -21,7 +21,7 @@ pub fn names(path: &Path) -> io::Result<Vec<String>> {
 }
 
 /// Makes a directory that a system's root user can read, which for root's worker is another user.
-pub fn make_searchable(path: &Path) -> io::Result<()> {
+pub fn make_readable(path: &Path) -> io::Result<()> {
     match fs::create_dir(path) {
         Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => Err(cause),
         _ => fs::set_permissions(path, Permissions::from_mode(0o755)),

@@ -29,12 +29,12 @@ impl Staging {
         let (store, name) = (state.join(IMAGES), files::new_name());
         Index::load(&store)?;
         let make = || {
-            files::make_searchable(&store)?;
-            [RECORDS, LAYERS, STAGING].iter().try_for_each(|part| files::make_searchable(&store.join(part)))?;
+            files::make_readable(&store)?;
+            [RECORDS, LAYERS, STAGING].iter().try_for_each(|part| files::make_readable(&store.join(part)))?;
             let locks = Locks::open(&store)?;
             locks.try_own(Lock::Staging(&name))?;
             let staging = Self { store, name, _owned: locks };
-            [staging.path(), staging.empty_dir()].iter().try_for_each(|path| files::make_searchable(path))?;
+            [staging.path(), staging.empty_dir()].iter().try_for_each(|path| files::make_readable(path))?;
             io::Result::Ok(staging)
         };
         make().step("make a directory in the store of images")
