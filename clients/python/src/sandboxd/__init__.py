@@ -6,7 +6,8 @@
 
 from ._blocking import Process, Sandbox, Terminal
 from ._daemon import Daemon
-from ._options import Answer, Options, Secret
+from ._images import Credentials, import_image, list_images, pull_image, remove_image
+from ._options import Answer, Mount, Options, Secret
 from ._process import AsyncProcess
 from ._resources import Resources
 from ._results import (
@@ -16,7 +17,9 @@ from ._results import (
     Denial,
     Executed,
     FileInfo,
+    Image,
     Match,
+    Progress,
     Project,
     Pruned,
     Reached,
@@ -58,6 +61,7 @@ __all__ = [
     "Case",
     "Change",
     "ConflictError",
+    "Credentials",
     "Daemon",
     "DaemonLostError",
     "Denial",
@@ -65,13 +69,16 @@ __all__ = [
     "Executed",
     "ExpectError",
     "FileInfo",
+    "Image",
     "InvalidError",
     "LimitError",
     "Match",
+    "Mount",
     "NoDaemonError",
     "NotFoundError",
     "Options",
     "Process",
+    "Progress",
     "Project",
     "ProtocolError",
     "Pruned",
@@ -90,9 +97,13 @@ __all__ = [
     "Terminal",
     "UnsupportedError",
     "disk_usage",
+    "import_image",
     "init_project",
+    "list_images",
     "prune",
+    "pull_image",
     "remove_home",
+    "remove_image",
     "revoke_trust",
     "show_project",
     "trust_project",

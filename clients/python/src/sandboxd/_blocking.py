@@ -140,7 +140,7 @@ class Sandbox:
 
     @property
     def workspace(self) -> str:
-        """The workspace's path inside the sandbox."""
+        """Where relative paths start: the workspace's path inside the sandbox, or its image's working directory."""
         return self._twin.workspace
 
     @property
@@ -154,6 +154,7 @@ class Sandbox:
     publish = _blocking(AsyncSandbox.publish)
     widen = _blocking(AsyncSandbox.widen)
     call = _blocking(AsyncSandbox.call)
+    stop = _blocking(AsyncSandbox.stop)
     destroy = _blocking(AsyncSandbox.destroy)
     close = _blocking(AsyncSandbox.close)
 

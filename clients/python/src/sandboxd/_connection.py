@@ -15,7 +15,7 @@ import socket
 import struct
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from pathlib import Path
 from typing import Any
@@ -59,6 +59,10 @@ class Connection:
             return Path(f"/proc/{pid}/comm").read_bytes() == b"sandboxd\n"
         return bool(owner == 0 != os.geteuid())
 
+    def listen(self, listener: Callable[[Json], object]) -> None:
+        """Has the reading thread call `listener` with each notification. It must neither block nor raise."""
+        self._wire.listener = listener
+
     def submit(self, method: str, params: Mapping[str, Any]) -> Future[Json]:
         """Sends a request without the parameters that are None. Cancelling the future cancels it in the daemon."""
         number, wire = next(self._ids), self._wire
@@ -81,6 +85,7 @@ class _Wire:
 
     def __init__(self, stream: socket.socket, path: str) -> None:
         self.outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self.listener: Callable[[Json], object] = lambda _: None
         self._stream, self._path = stream, path
         self._waiting: dict[int, Future[Json]] = {}
         self._ending: tuple[type[SandboxError], str] | None = None
@@ -136,6 +141,7 @@ class _Wire:
 
     def _receive(self, message: Json) -> None:
         if "method" in message:
+            self.listener(message)
             return
         if message["id"] is not None:
             self._settle(message["id"], _from_wire(message["error"]) if "error" in message else dict(message["result"]))

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import os
 import shutil
+import socket
 import subprocess
 import tempfile
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from ._discover import find_sbx, in_path
+from ._discover import PATIENCE_SECONDS, find_sbx, in_path
 from ._options import StrPath
 from .errors import NoDaemonError
 
@@ -93,10 +96,33 @@ def _tidy(program: StrPath, directory: str) -> None:
 
 def _stop(child: subprocess.Popen[bytes], program: StrPath, directory: str) -> None:
     assert child.stdin
+    if os.geteuid() != 0 and any(Path(directory).glob("state/users/*/images")):
+        _remove_images(directory)
     child.stdin.close()
     if child.wait() < 0:
         _tidy(program, directory)
     _remove(directory)
+
+
+def _remove_images(directory: str) -> None:
+    """Files of an image's other users belong to the caller's subordinate ids, so only the daemon can delete them.
+
+    It uses no `Connection`, since that starts threads, and this may run as the interpreter exits.
+    """
+    with contextlib.suppress(OSError, ValueError, LookupError), socket.socket(socket.AF_UNIX) as stream:
+        stream.settimeout(PATIENCE_SECONDS)
+        stream.connect(f"{directory}/api.sock")
+        with stream.makefile("rb") as answers:
+
+            def call(method: str, **params: object) -> Any:
+                request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+                stream.sendall(json.dumps(request).encode() + b"\n", socket.MSG_NOSIGNAL)
+                return json.loads(answers.readline()).get("result", {})
+
+            for sandbox in call("list_sandboxes")["sandboxes"]:
+                call("destroy_sandbox", sandbox_id=sandbox["sandbox_id"], discard=True)
+            for image in call("list_images")["images"]:
+                call("remove_image", name=image["name"] or image["image_id"])
 
 
 def _remove(directory: str) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from ._connection import Json
 from ._options import StrPath, listed
+from ._process import User, user_parameter
 from ._results import Change, FileInfo, as_bytes, encode, exact_name, parse
 from ._session import CHUNK_BYTES, Session, warn
 from .errors import ConflictError, SandboxError
@@ -22,16 +23,19 @@ LINKS = 40
 
 
 class Files:
-    """The file methods of a sandbox. Paths are its own, from its workspace, and failures are Python's `OSError`s."""
+    """The file methods of a sandbox. Paths are its own, from its workspace, and failures are Python's `OSError`s.
+
+    With `as_user`, a method has that user's rights, and what it makes is that user's.
+    """
 
     _session: Session
 
-    async def read_bytes(self, path: StrPath, *, limit: int | None = None) -> bytes:
+    async def read_bytes(self, path: StrPath, *, limit: int | None = None, as_user: User | None = None) -> bytes:
         """The whole file. One of more than `limit` bytes raises an `OSError` with `EFBIG`, and is not read."""
         data, version = bytearray(), None
         while True:
             most = CHUNK_BYTES if limit is None else min(CHUNK_BYTES, limit + 1)
-            piece = await self._on("read_file", path, offset=len(data), max_bytes=most, encoding="base64")
+            piece = await self._on("read_file", path, as_user, offset=len(data), max_bytes=most, encoding="base64")
             data += base64.b64decode(piece["content"])
             if limit is not None and max(piece["size"], len(data)) > limit:
                 raise OSError(errno.EFBIG, f"the file is over the limit of {limit} bytes", os.fspath(path))
@@ -41,52 +45,60 @@ class Files:
             if not piece["truncated"]:
                 return bytes(data)
 
-    async def read_text(self, path: StrPath, *, encoding: str = "utf-8", errors: str = "strict") -> str:
+    async def read_text(
+        self, path: StrPath, *, encoding: str = "utf-8", errors: str = "strict", as_user: User | None = None
+    ) -> str:
         """Line ends are kept as they are."""
-        return (await self.read_bytes(path)).decode(encoding, errors)
+        return (await self.read_bytes(path, as_user=as_user)).decode(encoding, errors)
 
-    async def write_bytes(self, path: StrPath, data: bytes, *, mode: int | None = None, append: bool = False) -> None:
+    async def write_bytes(
+        self, path: StrPath, data: bytes, *, mode: int | None = None, append: bool = False, as_user: User | None = None
+    ) -> None:
         """Makes the parent directories, and replaces the file atomically. An existing file keeps its mode."""
         if len(data) > CHUNK_BYTES and not append:
-            await self._replace_in_pieces(path, data, mode)
+            await self._replace_in_pieces(path, data, mode, as_user)
             return
         for start in range(0, len(data) or 1, CHUNK_BYTES):
             content = encode(data[start : start + CHUNK_BYTES])
             last_mode = _octal(mode) if start + CHUNK_BYTES >= len(data) else None
-            await self._on("write_file", path, content=content, encoding="base64", mode=last_mode, append=append)
+            await self._on(
+                "write_file", path, as_user, content=content, encoding="base64", mode=last_mode, append=append
+            )
 
-    async def write_text(self, path: StrPath, text: str, *, mode: int | None = None, append: bool = False) -> None:
+    async def write_text(
+        self, path: StrPath, text: str, *, mode: int | None = None, append: bool = False, as_user: User | None = None
+    ) -> None:
         """As `write_bytes`, in UTF-8."""
-        await self.write_bytes(path, as_bytes(text), mode=mode, append=append)
+        await self.write_bytes(path, as_bytes(text), mode=mode, append=append, as_user=as_user)
 
-    async def list_dir(self, path: StrPath = ".") -> list[FileInfo]:
+    async def list_dir(self, path: StrPath = ".", *, as_user: User | None = None) -> list[FileInfo]:
         """Sorted by name. Links in it are not followed."""
-        pages = [await self._on("list_dir", path)]
+        pages = [await self._on("list_dir", path, as_user)]
         while cursor := pages[-1].get("next"):
-            pages.append(await self._on("list_dir", path, cursor=cursor))
+            pages.append(await self._on("list_dir", path, as_user, cursor=cursor))
         return [_file_info(entry) for page in pages for entry in page["entries"]]
 
-    async def stat(self, path: StrPath, *, follow_symlinks: bool = True) -> FileInfo:
-        return _file_info(await self._on("stat_path", path, follow=follow_symlinks))
+    async def stat(self, path: StrPath, *, follow_symlinks: bool = True, as_user: User | None = None) -> FileInfo:
+        return _file_info(await self._on("stat_path", path, as_user, follow=follow_symlinks))
 
-    async def exists(self, path: StrPath) -> bool:
+    async def exists(self, path: StrPath, *, as_user: User | None = None) -> bool:
         """False for a link that leads nowhere, as with `os.path.exists`."""
         try:
-            await self.stat(path)
+            await self.stat(path, as_user=as_user)
         except OSError as failure:
             if failure.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
                 raise
             return False
         return True
 
-    async def realpath(self, path: StrPath) -> str:
+    async def realpath(self, path: StrPath, *, as_user: User | None = None) -> str:
         """The absolute path with every link followed. Parts that do not exist are kept as written."""
         rest = posixpath.join(self._session.description["workspace"], path).split("/")
         resolved, links = "/", 0
         while rest:
             step, target = posixpath.normpath(posixpath.join(resolved, rest.pop(0))), None
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                target = (await self.stat(step, follow_symlinks=False)).target
+                target = (await self.stat(step, follow_symlinks=False, as_user=as_user)).target
             if target is None:
                 resolved = step
             elif (links := links + 1) > LINKS:
@@ -95,23 +107,23 @@ class Files:
                 resolved, rest = "/" if target.startswith("/") else resolved, target.split("/") + rest
         return resolved
 
-    async def make_dir(self, path: StrPath, *, mode: int | None = None) -> None:
+    async def make_dir(self, path: StrPath, *, mode: int | None = None, as_user: User | None = None) -> None:
         """Makes its parents too. It is no error if it exists."""
-        await self._on("make_dir", path, mode=_octal(mode))
+        await self._on("make_dir", path, as_user, mode=_octal(mode))
 
-    async def remove(self, path: StrPath, *, recursive: bool = False) -> None:
+    async def remove(self, path: StrPath, *, recursive: bool = False, as_user: User | None = None) -> None:
         """Removes a file, a link or an empty directory; with `recursive`, any directory."""
-        await self._on("remove_path", path, recursive=recursive)
+        await self._on("remove_path", path, as_user, recursive=recursive)
 
-    async def move(self, path: StrPath, to: StrPath, *, overwrite: bool = False) -> None:
-        await self._on("move_path", path, to=_path(to), overwrite=overwrite)
+    async def move(self, path: StrPath, to: StrPath, *, overwrite: bool = False, as_user: User | None = None) -> None:
+        await self._on("move_path", path, as_user, to=_path(to), overwrite=overwrite)
 
-    async def symlink(self, target: StrPath, path: StrPath) -> None:
+    async def symlink(self, target: StrPath, path: StrPath, *, as_user: User | None = None) -> None:
         """Makes `path` a link to `target`, in the order of `os.symlink`."""
-        await self._on("make_link", path, target=_path(target))
+        await self._on("make_link", path, as_user, target=_path(target))
 
-    async def chmod(self, path: StrPath, mode: int) -> None:
-        await self._on("set_mode", path, mode=_octal(mode))
+    async def chmod(self, path: StrPath, mode: int, *, as_user: User | None = None) -> None:
+        await self._on("set_mode", path, as_user, mode=_octal(mode))
 
     async def changes(self, paths: Sequence[StrPath] | None = None) -> list[Change]:
         """Every change that `apply` would write, the files that git ignores included."""
@@ -142,7 +154,8 @@ class Files:
         """Drops changes for good, so that the sandbox sees the host's files again."""
         await self._pages("discard_changes", paths, force=force)
 
-    async def _on(self, method: str, path: StrPath, **params: Any) -> Json:
+    async def _on(self, method: str, path: StrPath, as_user: User | None, **params: Any) -> Json:
+        params["as_user"] = user_parameter(as_user)
         try:
             return await self._session.call(method, path=_path(path), path_encoding="base64", **params)
         except OSError as failure:
@@ -160,21 +173,23 @@ class Files:
             pages.append(await self._session.call(method, cursor=cursor, **params))
         return pages
 
-    async def _replace_in_pieces(self, path: StrPath, data: bytes, mode: int | None) -> None:
+    async def _replace_in_pieces(self, path: StrPath, data: bytes, mode: int | None, as_user: User | None) -> None:
         """What one `write_file` does, for a file that does not fit in one request."""
-        path = await self.realpath(path)
-        if await self.exists(path):
+        path = await self.realpath(path, as_user=as_user)
+        if await self.exists(path, as_user=as_user):
             # Renaming would not need the right to write to the file.
-            await self.write_bytes(path, b"", append=True)
-            mode = (await self.stat(path)).mode if mode is None else mode
+            await self.write_bytes(path, b"", append=True, as_user=as_user)
+            mode = (await self.stat(path, as_user=as_user)).mode if mode is None else mode
         temporary = posixpath.join(posixpath.dirname(path), f".sandboxd-{uuid.uuid4().hex}")
         try:
-            await self.write_bytes(temporary, b"", mode=None if mode is None else 0o600)
-            await self.write_bytes(temporary, data, mode=mode, append=True)
-            await self.move(temporary, path, overwrite=True)
+            await self.write_bytes(temporary, b"", mode=None if mode is None else 0o600, as_user=as_user)
+            await self.write_bytes(temporary, data, mode=mode, append=True, as_user=as_user)
+            await self.move(temporary, path, overwrite=True, as_user=as_user)
         except BaseException:
             with contextlib.suppress(OSError, SandboxError):
-                await self._session.tidy("remove_path", path=_path(temporary), path_encoding="base64")
+                await self._session.tidy(
+                    "remove_path", path=_path(temporary), path_encoding="base64", as_user=user_parameter(as_user)
+                )
             raise
 
 

@@ -42,6 +42,10 @@ class Secret(TypedDict, total=False):
     optional: bool
 
 
+Mount = TypedDict("Mount", {"from": StrPath, "to": StrPath, "access": Literal["read", "write"]}, total=False)
+"""The host's path `from`, shown at the absolute path `to`. It is writable unless `access` is `read`."""
+
+
 class Options(TypedDict, total=False):
     """The keyword arguments of `Sandbox` and of every adapter. Paths are the host's.
 
@@ -52,11 +56,20 @@ class Options(TypedDict, total=False):
     """A name, or a path to a TOML file."""
     find_profile: bool
     """With no `profile`, choose as `sbx` does: `SBX_PROFILE`, the trusted `sbx.toml`, or your own `default.toml`."""
+    image: str
+    """The root filesystem, by name or id. Commands change a private copy, and get its variables, user and directory."""
+    pull: bool
+    """Whether the daemon pulls an `image` that is not stored, with no login. By default it does."""
+    root: bool
+    """Commands are root inside. With no `image`, the system is a private copy of the host's."""
     read: Sequence[StrPath]
     write: Sequence[StrPath]
     read_if_present: Sequence[StrPath]
     write_if_present: Sequence[StrPath]
     hide: Sequence[StrPath]
+    mounts: Sequence[Mount]
+    workspace_at: StrPath
+    """Where the workspace is shown. By default that is its path on the host."""
     devices: Sequence[StrPath]
     """Character devices that commands can use, or directories of them, such as `/dev/kvm`."""
     home: str
@@ -79,6 +92,8 @@ class Options(TypedDict, total=False):
     memory: int | str
     cpus: float
     pids: int
+    disk: int | str
+    """Room for all that the sandbox stores in the daemon's state directory."""
     user: int
     approval: Literal["off", "auto", "ask"]
     on_approval: ApprovalCallback
@@ -95,6 +110,8 @@ _PATH_LISTS = ("read", "write", "read_if_present", "write_if_present", "hide", "
 
 _PROFILE_KEYS = {
     **{option: ("filesystem", option) for option in _PATH_LISTS},
+    "mounts": ("filesystem", "mounts"),
+    "workspace_at": ("filesystem", "workspace_at"),
     "home": ("filesystem", "named_home"),
     "copy_on_write": ("filesystem", "copy_on_write"),
     "network": ("network", "mode"),
@@ -102,11 +119,14 @@ _PROFILE_KEYS = {
     "hosts": ("network", "hosts"),
     "ask": ("network", "ask"),
     "ssh_agent": ("network", "ssh_agent"),
+    "image": ("system", "image"),
+    "root": ("system", "root"),
     "nested": ("system", "nested"),
     "env": ("env", "set"),
     "memory": ("limits", "memory"),
     "cpus": ("limits", "cpus"),
     "pids": ("limits", "pids"),
+    "disk": ("limits", "disk"),
     "approval": ("approval", "mode"),
 }
 
@@ -141,6 +161,7 @@ def creation(workspace: StrPath | Default | None, options: Options) -> Json:
     return request | {
         "workspace": top,
         "profile": _absolute(profile) if profile and is_file else profile,
+        "pull": options.get("pull"),
         "name": options.get("name"),
         "user": options.get("user"),
         "ephemeral": not options.get("keep"),
@@ -179,7 +200,17 @@ def _plain(option: str, value: Any, top: str | None) -> Any:
         return [_absolute(path, top) for path in listed(option, value)]
     if option == "allow":
         return listed(option, value)
+    if option == "mounts":
+        return [_mount(mount, top) for mount in value]
+    if option == "workspace_at":
+        return os.fspath(value)
     return dict(value) if isinstance(value, Mapping) else value
+
+
+def _mount(mount: object, top: str | None) -> Json:
+    if not (isinstance(mount, Mapping) and mount.keys() >= {"from", "to"}):
+        raise TypeError('`mounts` takes a list such as [{"from": "data", "to": "/data", "access": "read"}]')
+    return {**mount, "from": _absolute(mount["from"], top), "to": os.fspath(mount["to"])}
 
 
 def _absolute(path: StrPath, start: str | None = None) -> str:

@@ -15,6 +15,8 @@ from ._results import Denial, Result, Stats, as_bytes, encode, parse
 from ._session import CHUNK_BYTES, FOREVER_SECONDS, Session, seconds, warn
 
 Command = str | Sequence[StrPath]
+User = str | int
+"""A user of a sandbox that has an image or `root`: a name, a uid, or `USER:GROUP`."""
 Stream = Literal["stdout", "stderr"]
 
 # `lines` yields a longer line in pieces, so that a command cannot fill the client's memory.
@@ -128,15 +130,20 @@ class AsyncProcess:
         return data, sum(piece["dropped_bytes"] for piece in pieces)
 
 
-def request(command: Command, cwd: StrPath | None, env: Mapping[str, str] | None) -> Json:
+def request(command: Command, cwd: StrPath | None, env: Mapping[str, str] | None, as_user: User | None) -> Json:
     """A string is a line for the shell. A list is a program and its arguments, which no shell reads."""
     place = {"cwd": None if cwd is None else os.fspath(cwd), "env": dict(env or {}), "encoding": "base64"}
+    place["as_user"] = user_parameter(as_user)
     if isinstance(command, str):
         return place | {"command": command}
     if not command:
         raise ValueError("the command is empty; give a program and its arguments")
     program, *args = [os.fspath(word) for word in command]
     return place | {"command": program, "args": [encode(arg) for arg in args], "args_encoding": "base64"}
+
+
+def user_parameter(user: User | None) -> str | None:
+    return None if user is None else str(user)
 
 
 async def result(session: Session, outcome: Json, stdout: bytes, stderr: bytes) -> Result:

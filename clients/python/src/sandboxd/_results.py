@@ -110,6 +110,8 @@ class Approval:
     detail: str
     remembers: Sequence[str]
     """The rules that the answer `always` would add."""
+    as_user: str | None = None
+    """The user that the call names, in a sandbox that has users."""
 
 
 @dataclass(frozen=True)
@@ -202,9 +204,9 @@ class StoredItem:
     """Something that lasts from one sandbox to the next."""
 
     kind: str
-    """`cache`, `home` or `copy`. A newer daemon may have more."""
+    """`cache`, `home`, `copy`, `system` or `image`. A newer daemon may have more."""
     name: str
-    """The workspace of a cache, the name of a home, or the sandbox id of a copy."""
+    """The workspace of a cache, the name of a home or an image, or the sandbox id of a copy or a system."""
     bytes: int
     last_used_at: str
     """In RFC 3339 form."""
@@ -216,6 +218,30 @@ class Pruned:
     removed: Sequence[StoredItem]
     in_use: Sequence[StoredItem]
     """What was left because a sandbox is using it."""
+
+
+@dataclass(frozen=True)
+class Image:
+    """A stored image."""
+
+    image_id: str
+    """The digest of its configuration, as `sha256:…`."""
+    name: str
+    """Empty if its name has gone to another image."""
+    size: int
+    """The bytes that its layers take on disk, shared ones included."""
+    stored_at: str
+    """In RFC 3339 form."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a pull has come. Layers that were stored already do not count."""
+
+    downloaded_bytes: int
+    total_bytes: int
+    unpacked_layers: int
+    total_layers: int
 
 
 def parse(kind: type[Record], wire: Mapping[str, Any], **converted: Any) -> Record:

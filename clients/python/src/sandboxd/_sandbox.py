@@ -12,7 +12,7 @@ from . import _process, _resources
 from ._connection import Json
 from ._files import Files
 from ._options import ApprovalCallback, Default, Options, StrPath, creation, listed
-from ._process import AsyncProcess, Command
+from ._process import AsyncProcess, Command, User
 from ._resources import Resources
 from ._results import Result, as_bytes, encode
 from ._session import CHUNK_BYTES, Session, seconds, warn
@@ -21,6 +21,9 @@ from .errors import ConflictError
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+# Runs the line that follows it, as `run` would in an image that may have no bash.
+_BASH_OR_SH = ["sh", "-c", 'command -v bash >/dev/null && exec bash -c "$1"; exec sh -c "$1"', "sh"]
 
 
 class AsyncSandbox(Files):
@@ -62,7 +65,7 @@ class AsyncSandbox(Files):
 
     @property
     def workspace(self) -> str:
-        """The workspace's path inside the sandbox."""
+        """Where relative paths start: the workspace's path inside the sandbox, or its image's working directory."""
         return str(self._session.description["workspace"])
 
     @property
@@ -81,13 +84,14 @@ class AsyncSandbox(Files):
         merge_stderr: bool = False,
         max_output_bytes: int | None = None,
         resources: Resources | None = None,
+        as_user: User | None = None,
     ) -> Result:
         """Runs a line for bash, or a list of a program and its arguments. A non-zero exit is a result.
 
         A timeout, a cancellation and an interrupt kill the command's whole tree. Of each stream, the head and tail
         are kept, 1 MiB in all unless `max_output_bytes` says otherwise.
         """
-        request, stdin = _process.request(command, cwd, env), as_bytes(stdin)
+        request, stdin = _process.request(command, cwd, env, as_user), as_bytes(stdin)
         request |= {"merge_stderr": merge_stderr, "max_output_bytes": max_output_bytes}
         request["resources"] = _resources.parameter(resources)
         if len(stdin) > CHUNK_BYTES:
@@ -112,10 +116,11 @@ class AsyncSandbox(Files):
         merge_stderr: bool = False,
         max_output_bytes: int | None = None,
         resources: Resources | None = None,
+        as_user: User | None = None,
     ) -> AsyncProcess:
         """As `run`, in the background."""
         return await self._start(
-            _process.request(command, cwd, env),
+            _process.request(command, cwd, env, as_user),
             open_stdin=open_stdin,
             kill_after_secs=seconds(kill_after),
             merge_stderr=merge_stderr,
@@ -132,10 +137,11 @@ class AsyncSandbox(Files):
         rows: int = 24,
         cols: int = 80,
         resources: Resources | None = None,
+        as_user: User | None = None,
     ) -> AsyncTerminal:
         """Opens a terminal that runs `command`, or else an interactive shell."""
         if isinstance(command, str):
-            command = ["bash", "-c", command]
+            command = [*(_BASH_OR_SH if "image" in self.enforced else ["bash", "-c"]), command]
         if command is not None and not command:
             raise ValueError("the command is empty; give a program and its arguments, or None for a shell")
         words = [os.fspath(word) for word in command or ()]
@@ -147,6 +153,7 @@ class AsyncSandbox(Files):
             env=dict(env or {}),
             rows=rows,
             cols=cols,
+            as_user=_process.user_parameter(as_user),
             resources=_resources.parameter(resources),
         )
         return AsyncTerminal(self._session, warn(opened)["session_id"])
@@ -174,6 +181,10 @@ class AsyncSandbox(Files):
     async def call(self, method: str, /, **params: Any) -> dict[str, Any]:
         """Calls any method of the protocol, with this sandbox as the default one."""
         return await self._session.call(method, **params)
+
+    async def stop(self) -> None:
+        """Ends its processes and keeps its files. The next call starts it again."""
+        warn(await self._session.call("stop_sandbox", sandbox_id=self.id))
 
     async def destroy(self) -> None:
         """Ends the sandbox, kept or not, and drops unapplied changes. Returns when its processes are gone."""

@@ -18,7 +18,7 @@ from ._results import Project, Pruned, StoredItem, parse
 def show_project(workspace: StrPath = ".", *, socket: StrPath | None = None) -> Project:
     """Reads a workspace's `sbx.toml` and the files that it extends, for review."""
     variables = inherited_settings()["caller_env"]
-    return parse(Project, _call(socket, "show_project", workspace=_absolute(workspace), caller_env=variables))
+    return parse(Project, call_once(socket, "show_project", workspace=_absolute(workspace), caller_env=variables))
 
 
 def trust_project(project: Project, *, socket: StrPath | None = None) -> Project:
@@ -26,7 +26,9 @@ def trust_project(project: Project, *, socket: StrPath | None = None) -> Project
     if not isinstance(project, Project):
         raise TypeError("`trust_project` takes what `show_project` returns, so that only reviewed content is trusted")
     variables = inherited_settings()["caller_env"]
-    trusted = _call(socket, "trust_project", workspace=project.workspace, digest=project.digest, caller_env=variables)
+    trusted = call_once(
+        socket, "trust_project", workspace=project.workspace, digest=project.digest, caller_env=variables
+    )
     return parse(Project, trusted)
 
 
@@ -34,32 +36,32 @@ def init_project(workspace: StrPath = ".", *, socket: StrPath | None = None) -> 
     """Writes a commented `sbx.toml` and trusts it. It raises `ConflictError` if there is one."""
     own = inherited_settings()
     umask, variables = own["umask"], own["caller_env"]
-    made = _call(socket, "init_project", workspace=_absolute(workspace), umask=umask, caller_env=variables)
+    made = call_once(socket, "init_project", workspace=_absolute(workspace), umask=umask, caller_env=variables)
     return parse(Project, made)
 
 
 def revoke_trust(workspace: StrPath = ".", *, socket: StrPath | None = None) -> bool:
     """Forgets what was trusted for a workspace, its restrictions included. Returns whether anything was."""
-    return bool(_call(socket, "revoke_trust", workspace=_absolute(workspace))["revoked"])
+    return bool(call_once(socket, "revoke_trust", workspace=_absolute(workspace))["revoked"])
 
 
 def disk_usage(*, socket: StrPath | None = None) -> list[StoredItem]:
-    """The caches, named homes and copies, with the room that each takes."""
-    return _items(_call(socket, "disk_usage")["items"])
+    """The caches, named homes, copies, systems and images, with the room that each takes."""
+    return _items(call_once(socket, "disk_usage")["items"])
 
 
 def prune(*, socket: StrPath | None = None) -> Pruned:
     """Removes the caches that no sandbox is using, and never unapplied changes or named homes."""
-    pruned = _call(socket, "prune")
+    pruned = call_once(socket, "prune")
     return Pruned(removed=_items(pruned["removed"]), in_use=_items(pruned["in_use"]))
 
 
 def remove_home(name: str, *, socket: StrPath | None = None) -> None:
     """Deletes a named home with all that is in it. It raises `BusyError` while a sandbox has it."""
-    _call(socket, "remove_home", name=name)
+    call_once(socket, "remove_home", name=name)
 
 
-def _call(socket: StrPath | None, method: str, /, **params: Any) -> Json:
+def call_once(socket: StrPath | None, method: str, /, **params: Any) -> Json:
     with contextlib.closing(connect(socket)) as connection:
         return connection.submit(method, params).result()
 
