@@ -11,8 +11,19 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{compile, packages, python, shell, workspace};
 
-/// The network namespace, and the programs that the suites run in a sandbox.
-const PACKAGES: &[&str] = &["iproute2", "procps", "python3", "util-linux"];
+/// The network namespace, the programs that the suites run in a sandbox, and those that make and serve an image.
+const PACKAGES: &[&str] = &[
+    "adduser",
+    "apache2-utils",
+    "busybox-static",
+    "docker-registry",
+    "iproute2",
+    "procps",
+    "python3",
+    "skopeo",
+    "umoci",
+    "util-linux",
+];
 
 /// Runs its arguments where there is only loopback.
 const ALONE: [&str; 5] = ["--net", "sh", "-c", r#"ip link set lo up && exec "$@""#, "sh"];

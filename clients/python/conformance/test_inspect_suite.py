@@ -1,21 +1,18 @@
 """Inspect's `self_check`."""
 
 import pytest
-from inspect_ai.util import SandboxUserUnsupportedError
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 
-from sandboxd.inspect_ai import SandboxdEnvironment
+from sandboxd.inspect_ai import SandboxdConfig, SandboxdEnvironment
 
 pytestmark = pytest.mark.anyio
 
-NEED_ROOT = {"test_exec_as_user", "test_read_file_as_user", "test_write_file_as_user"}
+# Three checks add a user, which takes root. Three others expect a mode to stop the default user, who cannot be root.
+CONFIG = SandboxdConfig(root=True, user="nobody")
 
 
 @pytest.fixture
-async def sandbox_env(request):
-    if request.node.originalname in NEED_ROOT:
-        reason = "it adds a user as root, and a sandbox has one user, who is not root"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=SandboxUserUnsupportedError))
-    environments = await SandboxdEnvironment.sample_init("self_check", None, {})
+async def sandbox_env():
+    environments = await SandboxdEnvironment.sample_init("self_check", CONFIG, {})
     yield environments["default"]
-    await SandboxdEnvironment.sample_cleanup("self_check", None, environments, False)
+    await SandboxdEnvironment.sample_cleanup("self_check", CONFIG, environments, False)

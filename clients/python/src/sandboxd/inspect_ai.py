@@ -1,16 +1,21 @@
 """A sandbox provider for Inspect: `Task(sandbox="sandboxd")`. Needs `sandboxd[inspect]`.
 
-Each sample gets a sandbox with a private empty workspace. `sandbox=("sandboxd", PROFILE)` names a profile or its file.
+Each sample gets a sandbox with a private empty workspace. `sandbox=("sandboxd", PROFILE)` names a profile or its file,
+`("sandboxd", "compose.yaml")` a compose file with one service, and a `SandboxdConfig` an image and a user.
 """
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import errno
-from collections.abc import Iterator
-from typing import Literal, overload
+import posixpath
+import shlex
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, Literal, overload
 
 from inspect_ai.util import (
+    ComposeConfig,
     ExecResult,
     OutputLimitExceededError,
     SandboxConnection,
@@ -20,27 +25,77 @@ from inspect_ai.util import (
     SandboxTimeoutError,
     SandboxUnavailableError,
     SandboxUserUnsupportedError,
+    is_dockerfile,
     sandboxenv,
 )
+from pydantic import BaseModel
 
-from . import AsyncSandbox, DaemonLostError, SandboxGoneError
+from . import AsyncSandbox, DaemonLostError, InvalidError, Options, SandboxGoneError, UnsupportedError, _compose
+from ._discover import connect
+from ._options import inherited_settings
 from ._results import as_bytes
+from ._service import Service, set_up
+from ._session import warn
+
+
+class SandboxdConfig(BaseModel, frozen=True, extra="forbid"):
+    """For `SandboxEnvironmentSpec("sandboxd", SandboxdConfig(image="debian:12"))`."""
+
+    image: str | None = None
+    root: bool = False
+    """As the option of `Sandbox`. With no `image`, the system is a private copy of the host's."""
+    user: str | None = None
+    """Whom a call runs as if it names no user. It needs an image or `root`."""
+    working_dir: str | None = None
+    """Where relative paths start. It is made if it is missing."""
+    profile: str | None = None
+    """A profile's name, or the path of its TOML file."""
 
 
 @sandboxenv(name="sandboxd")
 class SandboxdEnvironment(SandboxEnvironment):
-    def __init__(self, box: AsyncSandbox) -> None:
+    def __init__(self, box: AsyncSandbox, *, user: str | None = None, working_dir: str | None = None) -> None:
         super().__init__()
         self.box = box
+        self._user, self._working_dir = user, working_dir
+
+    @classmethod
+    def is_docker_compatible(cls) -> bool:
+        """`config_files` stays empty all the same: a compose file beside a task must not change what `None` means."""
+        return True
+
+    @classmethod
+    def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
+        return SandboxdConfig(**config)
+
+    @classmethod
+    async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
+        """Refuses what cannot be honoured and pulls the image, before any sample starts."""
+        if _is_compose_file(config) and _compose.varies_by_sample(str(config)):
+            return
+        service = _service(config, {})
+        if "image" not in service.options or not service.options.get("pull", True):
+            return
+        image = {"name": service.options["image"]}
+        # Not `pull_image` in a thread, which Ctrl-C could not cancel.
+        with contextlib.closing(await asyncio.to_thread(connect, None)) as daemon:
+            if (
+                service.is_always_pulled
+                or not (await asyncio.wrap_future(daemon.submit("list_images", image)))["images"]
+            ):
+                request = image | {"caller_env": inherited_settings()["caller_env"]}
+                warn(await asyncio.wrap_future(daemon.submit("pull_image", request)))
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        if not isinstance(config, str | None):
-            raise TypeError("sandboxd's configuration is a profile's name, or the path of its TOML file")
-        profile = f"./{config}" if config and config.endswith(".toml") and "/" not in config else config
-        return {"default": cls(await AsyncSandbox(None, profile=profile or "default").open())}
+        service = _service(config, metadata)
+        async with contextlib.AsyncExitStack() as on_failure:
+            box = await on_failure.enter_async_context(AsyncSandbox(None, **service.options))
+            await set_up(box, service)
+            on_failure.pop_all()
+        return {service.name: cls(box, user=service.user, working_dir=service.working_dir)}
 
     @classmethod
     async def sample_cleanup(
@@ -65,9 +120,11 @@ class SandboxdEnvironment(SandboxEnvironment):
         concurrency: bool = True,
     ) -> ExecResult[str]:
         most = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
-        with _available():
-            await self._check(user)
-            ran = await self.box.run(cmd, stdin=input or b"", cwd=cwd, env=env, timeout=timeout, max_output_bytes=most)
+        cwd = self._working_dir if cwd is None else self._path(cwd)
+        async with self._acting_as(user) as as_user:
+            ran = await self.box.run(
+                cmd, stdin=input or b"", cwd=cwd, env=env, timeout=timeout, max_output_bytes=most, as_user=as_user
+            )
         if ran.timed_out:
             message = f"the command was killed after {timeout} s"
             raise SandboxTimeoutError(message, ran.stdout + ran.stderr, reason="command")
@@ -78,9 +135,8 @@ class SandboxdEnvironment(SandboxEnvironment):
         return ExecResult(ran.ok, ran.exit_code, ran.stdout, ran.stderr)
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
-        with _available():
-            await self._check(user)
-            await self.box.write_bytes(file, as_bytes(contents))
+        async with self._acting_as(user) as as_user:
+            await self.box.write_bytes(self._path(file), as_bytes(contents), as_user=as_user)
 
     @overload
     async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
@@ -90,9 +146,9 @@ class SandboxdEnvironment(SandboxEnvironment):
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
         try:
-            with _available():
-                await self._check(user)
-                data = await self.box.read_bytes(file, limit=SandboxEnvironmentLimits.MAX_READ_FILE_SIZE)
+            async with self._acting_as(user) as as_user:
+                most = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
+                data = await self.box.read_bytes(self._path(file), limit=most, as_user=as_user)
         except OSError as failure:
             if failure.errno == errno.EFBIG:
                 raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None) from failure
@@ -100,12 +156,63 @@ class SandboxdEnvironment(SandboxEnvironment):
         return data.decode() if text else data
 
     async def connection(self, *, user: str | None = None) -> SandboxConnection:
-        await self._check(user)
-        return SandboxConnection(type="sandboxd", command=f"sbx shell {self.box.id}")
+        async with self._acting_as(user) as as_user:
+            await self._check(as_user)
+        flags = [
+            *(["--as", as_user] if as_user else []),
+            *(["--workdir", self._working_dir] if self._working_dir else []),
+        ]
+        return SandboxConnection(type="sandboxd", command=shlex.join(["sbx", "shell", *flags, self.box.id]))
+
+    def _path(self, path: str) -> str:
+        return posixpath.join(self._working_dir or "", path)
+
+    @contextlib.asynccontextmanager
+    async def _acting_as(self, user: str | None) -> AsyncIterator[str | None]:
+        """Yields the `as_user` of a call, and turns its failures into Inspect's."""
+        with _available():
+            if "root" not in self.box.enforced:
+                if user is not None and user not in (await self.box.run("id -u; id -un")).stdout.split():
+                    advice = "give it an image, or `root = true`"
+                    raise SandboxUserUnsupportedError(f"this sandbox has one user, and it is not {user!r}; {advice}")
+                yield None
+                return
+            try:
+                yield user or self._user
+            except InvalidError:
+                # The daemon gives an unknown user the same kind of error as any other bad argument.
+                await self._check(user or self._user)
+                raise
 
     async def _check(self, user: str | None) -> None:
-        if user is not None and user not in (await self.box.run("id -u; id -un")).stdout.split():
-            raise SandboxUserUnsupportedError(f"a sandboxd sandbox has one user, and it is not {user!r}")
+        try:
+            await self.box.stat("/", as_user=user)
+        except InvalidError as unknown:
+            raise SandboxUserUnsupportedError(str(unknown)) from None
+
+
+def _service(config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]) -> Service:
+    if isinstance(config, ComposeConfig):
+        return _compose.from_config(config)
+    if _is_compose_file(config):
+        return _compose.from_file(str(config), metadata)
+    if isinstance(config, str) and is_dockerfile(config) and not config.endswith(".toml"):
+        raise UnsupportedError(f"{config}: {_compose.NO_BUILD}")
+    if isinstance(config, str | None):
+        config = SandboxdConfig(profile=config)
+    if not isinstance(config, SandboxdConfig):
+        kinds = "a profile's name, the path of a profile or a compose file, a ComposeConfig, or a SandboxdConfig"
+        raise TypeError(f"sandboxd's configuration is {kinds}")
+    options: Options = {"profile": _compose.find_profile(config.profile or "default", ".")}
+    if config.image:
+        options["image"] = config.image
+    if config.root:
+        options["root"] = True
+    return Service(options, user=config.user, working_dir=config.working_dir)
+
+
+def _is_compose_file(config: SandboxEnvironmentConfigType | None) -> bool:
+    return isinstance(config, str) and config.endswith((".yaml", ".yml"))
 
 
 @contextlib.contextmanager
