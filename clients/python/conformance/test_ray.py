@@ -1,4 +1,4 @@
-"""A Ray cluster of two local nodes runs 100 sandboxes, and survives the loss of one node."""
+"""A Ray cluster of two local nodes runs 100 sandboxes, some from images, and survives the loss of one node."""
 
 import asyncio
 import collections
@@ -88,9 +88,14 @@ def test_a_sandbox_that_cannot_be_placed_says_so(nodes):
             cluster.sandbox(memory="50%")
 
 
-async def test_many_sandboxes_and_a_lost_node(nodes):
-    with Cluster() as cluster:
-        boxes = await asyncio.gather(*(cluster.async_sandbox(**NEEDS).open() for _ in range(SANDBOXES)))
+async def test_many_sandboxes_one_pull_for_each_node_and_a_lost_node(nodes, registry, private_registry):
+    # A test of images by themselves would have to start as many actors again.
+    images = [(None, registry.image, private_registry.image)[number % 3] for number in range(SANDBOXES)]
+    with Cluster(credentials={private_registry.host: private_registry.login}) as cluster:
+        boxes = await asyncio.gather(*(cluster.async_sandbox(image=image, **NEEDS).open() for image in images))
+        for served, group in (registry, boxes[1::3]), (private_registry, boxes[2::3]):
+            assert {ran.stdout for ran in await run_in_all(group, "whoami")} == {"ann\n"}
+            assert served.manifests_served() == len({cluster.node_of(box) for box in group})
         await asyncio.gather(*(box.write_text("own", box.id) for box in boxes))
         by_node = collections.defaultdict(list)
         for box in boxes:

@@ -18,10 +18,12 @@ import ray
 from ray.exceptions import ActorUnschedulableError, GetTimeoutError, RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from . import AsyncSandbox, Daemon, Options, Sandbox
+from . import AsyncSandbox, Credentials, Daemon, Options, Sandbox
 from ._connection import CLOSED, Json
 from ._discover import connect
+from ._images import registry_of
 from ._options import StrPath, inherited_settings
+from ._session import warn
 from .errors import DaemonLostError, InvalidError, LimitError, SandboxError, SandboxGoneError
 
 if TYPE_CHECKING:
@@ -38,17 +40,24 @@ class NodeLostError(DaemonLostError):
 class Cluster:
     """Makes sandboxes on the nodes of the cluster that `ray.init` joined. They end with it and with this process.
 
-    Every node needs this package and `sandboxd`. `patience` is how many seconds a sandbox waits for room.
+    Every node needs this package and `sandboxd`. `patience` is how many seconds a sandbox waits for room. `credentials`
+    has logins by registry, such as `docker.io` or `registry.example:5000`. A node gets one only to pull an `image`.
     """
 
-    def __init__(self, *, patience: float | None = 600) -> None:
+    def __init__(self, *, patience: float | None = 600, credentials: Mapping[str, Credentials] | None = None) -> None:
         self._patience = patience
+        self._credentials = {registry.lower(): dict(login) for registry, login in (credentials or {}).items()}
+        # For each node and image, so that of sandboxes that start together only the first pulls.
+        self._pulling: dict[tuple[str, str], threading.Lock] = {}
         self._lock = threading.Lock()
         self._daemons: dict[str, Any] = {}
         self._links: weakref.WeakSet[_Link] = weakref.WeakSet()
 
     def sandbox(self, workspace: StrPath | None = None, **options: Unpack[Options]) -> Sandbox:
-        """`cpus` and `memory` are reserved in Ray and enforced in the sandbox. Paths are the node's."""
+        """`cpus` and `memory` are reserved in Ray and enforced in the sandbox. Paths are the node's.
+
+        A node pulls an `image` once, for the first of its sandboxes that needs it.
+        """
         return Sandbox._over(self.async_sandbox(workspace, **options))
 
     def async_sandbox(self, workspace: StrPath | None = None, **options: Unpack[Options]) -> AsyncSandbox:
@@ -59,7 +68,9 @@ class Cluster:
             )
         needs = {"num_cpus": options.get("cpus") or 0, "memory": _bytes(options.get("memory") or 0)}
         box = AsyncSandbox(workspace, **options)
-        box._session.dial = lambda: self._place(needs)
+        box._session.dial = lambda: self._place(
+            needs, options.get("image") if options.get("pull") is not False else None
+        )
         return box
 
     def node_of(self, box: Sandbox | AsyncSandbox) -> str:
@@ -85,7 +96,7 @@ class Cluster:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _place(self, needs: Mapping[str, float]) -> _Link:
+    def _place(self, needs: Mapping[str, float], image: str | None) -> _Link:
         actor, node = _RelayActor.options(scheduling_strategy="SPREAD", **needs).remote(), "unknown"
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(ray.kill, actor)
@@ -97,10 +108,19 @@ class Cluster:
                 raise LimitError(f"no node had room for {dict(needs)} in {self._patience} s; {advice}") from None
             except _LOSSES as cause:
                 raise _lost(node, cause) from cause
+            with self._lock:
+                self._links.add(link := _Link(actor, node))
+            if image:
+                self._pull_with_login(link, image)
             on_failure.pop_all()
-        with self._lock:
-            self._links.add(link := _Link(actor, node))
         return link
+
+    def _pull_with_login(self, link: _Link, image: str) -> None:
+        """Where there is no login, the node's daemon pulls by itself as it makes the sandbox."""
+        if login := self._credentials.get(registry_of(image)):
+            with self._pulling.setdefault((link.node, image), threading.Lock()):
+                if not link.submit("list_images", {"name": image}).result()["images"]:
+                    warn(link.submit("pull_image", {"name": image, "credentials": login}).result())
 
     def _socket(self, node: str) -> str:
         with self._lock:
@@ -164,6 +184,8 @@ class _Relay:
     async def request(self, method: str, params: Json) -> Json | Exception:
         try:
             own = inherited_settings() if method == "create_sandbox" else {}
+            if method == "pull_image":
+                own = {"caller_env": inherited_settings()["caller_env"]}
             return await asyncio.wrap_future(self._connection.submit(method, params | own))
         except Exception as failure:
             return failure
