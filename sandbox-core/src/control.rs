@@ -49,7 +49,7 @@ pub enum HelperKind {
     Proxy,
     /// Downloads one image.
     Registry,
-    /// A [store helper](crate::system::store_helper), whose handshake is its own.
+    /// A [store helper](crate::store_helper), whose handshake is its own.
     Store,
 }
 

@@ -23,7 +23,8 @@ use crate::confine::{detach, privileges};
 use crate::control::HelperKind;
 use crate::launcher::{Host, mount_api};
 use crate::plan::{Caller, Limit, Limits, Privilege};
-use crate::system::{InsideIds, store_helper};
+use crate::store_helper;
+use crate::system::InsideIds;
 use crate::{limits, sys};
 
 /// The worker's end of a new helper's channel. It sends `()` with the directory that the helper may write to, if there

@@ -8,12 +8,14 @@ pub mod claim;
 pub mod confine;
 pub mod control;
 pub mod helper;
+mod inside_path;
 pub mod launcher;
 pub mod limits;
 pub mod mount_table;
 pub mod oom_score;
 pub mod overlay_xattrs;
 pub mod plan;
+pub mod store_helper;
 #[allow(unsafe_code)]
 pub mod sys;
 pub mod system;

@@ -6,7 +6,12 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
-use crate::launcher::mount_api::mount_id;
+use rustix::fs::{AtFlags, StatxFlags};
+
+/// The id of the mount that a descriptor is on.
+pub fn mount_id(fd: BorrowedFd<'_>) -> io::Result<u64> {
+    Ok(rustix::fs::statx(fd, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::MNT_ID)?.stx_mnt_id)
+}
 
 /// The mount points that are directly on the mount of `file`.
 pub fn submounts(file: BorrowedFd<'_>) -> io::Result<Vec<PathBuf>> {

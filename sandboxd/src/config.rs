@@ -6,13 +6,12 @@ use std::time::Duration;
 
 use nix::unistd::{Group, User};
 use sandbox_core::cgroup::Ceilings;
+use sandbox_core::system::END_OF_RANGES;
 use sandbox_core::text_file::{parse_toml, read_text};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::values::Size;
 use sandboxd_protocol::{Error, Result, places};
 use serde::Deserialize;
-
-use crate::supervisor::END_OF_RANGE_IDS;
 
 const SYSTEM_CONFIG: &str = "/etc/sandboxd/config.toml";
 
@@ -193,9 +192,9 @@ fn reserved_id(id: u32) -> Result<u32> {
 
 fn first_range_id(id: u32, reserved: Option<u32>) -> Result<u32> {
     let least = reserved.unwrap_or(0).max(NOBODY + 1).saturating_add(1);
-    Some(id).filter(|id| (least..END_OF_RANGE_IDS).contains(id)).ok_or_else(|| {
+    Some(id).filter(|id| (least..END_OF_RANGES).contains(id)).ok_or_else(|| {
         Error::invalid(format!(
-            "`first_range_id` of {id} is not from {least} to {END_OF_RANGE_IDS}; it is above `reserved_id` and all users' ids"
+            "`first_range_id` of {id} is not from {least} to {END_OF_RANGES}; it is above `reserved_id` and all users' ids"
         ))
     })
 }

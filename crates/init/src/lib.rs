@@ -18,6 +18,7 @@ mod proc_stat;
 mod process_tree;
 pub mod read_only;
 mod reaper;
+mod resolve;
 mod resources;
 mod set_id;
 mod setter;

@@ -9,8 +9,8 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, Gid, Uid};
 
-use crate::files::resolve::{self, Last, Parents};
 use crate::limits;
+use crate::resolve::{self, Last, Parents};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct User {

@@ -10,7 +10,7 @@ use crate::context::{Account, Context, UNLISTED};
 use crate::host_files;
 use crate::paths;
 use crate::profile::Profile;
-use crate::system::OwnSystem;
+use crate::view::SystemKind;
 
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -83,26 +83,28 @@ pub fn check_variable(name: &str, value: &str) -> Result<()> {
     }
 }
 
-/// `settings` are the variables that hold the user's settings. A profile's `inherit` and `set` win over them.
+/// `settings` are the variables that hold the user's settings, and `system` has those of the sandbox's own system. A
+/// profile's `inherit` and `set` win over both.
 pub fn for_commands(
     profile: &Profile,
     caller: &CallerEnv,
     account: &Account,
     settings: &BTreeMap<String, String>,
-    system: Option<&OwnSystem>,
+    system: Option<(SystemKind, Vec<(String, String)>)>,
 ) -> Result<BTreeMap<String, String>> {
     let shell = if host_files::exists(Path::new("/bin/bash")) { "/bin/bash" } else { "/bin/sh" };
     let home = caller.home.to_string_lossy();
     let basics = [("HOME", &*home), ("USER", &account.name), ("LOGNAME", &account.name), ("SHELL", shell)];
+    let (kind, of_system) = system.unzip();
     // In an image they come from its own `/etc/passwd`, as each command starts.
-    let is_image = system.is_some_and(|system| system.image.is_some());
+    let is_image = kind == Some(SystemKind::Image);
     let has_named_home = profile.get(|file| file.filesystem.named_home.clone()).is_some();
     let basics = basics
         .into_iter()
         .filter(|(name, _)| !is_image || (*name == "HOME" && has_named_home))
         .chain([("PATH", SYSTEM_PATH), ("LANG", "C.UTF-8")]);
     let mut env: BTreeMap<String, String> = basics.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
-    let of_system = system.into_iter().flat_map(OwnSystem::variables);
+    let of_system = of_system.into_iter().flatten();
     env.extend(of_system.filter(|(name, _)| name != "HOME" || !has_named_home).chain(settings.clone()));
 
     let built_in = profile.built_in.env.inherit.iter().filter(|name| !is_image || PORTABLE.contains(&name.as_str()));
@@ -121,7 +123,7 @@ pub fn for_commands(
             dirs.filter(|dir| !std::env::split_paths(path).any(|known| known == *dir) && host_files::is_dir(dir));
         *path = missing.map(|dir| format!("{}:", dir.display())).chain([path.clone()]).collect();
     }
-    if system.is_some() && !is_image {
+    if kind == Some(SystemKind::HostCopy) {
         // An ordinary user's has no `sbin`, where dpkg and `useradd` look for their programs.
         let path = env.entry("PATH".to_owned()).or_default();
         let missing = Vec::from_iter(SYSTEM_PATH.split(':').filter(|dir| path.split(':').all(|known| known != *dir)));

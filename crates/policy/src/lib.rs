@@ -31,6 +31,7 @@ mod settled;
 mod ssh_agent;
 mod stored;
 pub mod system;
+mod system_plan;
 mod trust_store;
 mod view;
 pub mod widen;

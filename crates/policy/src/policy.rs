@@ -24,7 +24,8 @@ use crate::secret_sources::Source;
 use crate::secrets::Secrets;
 use crate::settled::{NamedGrant, Settled};
 use crate::stored::{CacheWrites, NamedHome};
-use crate::system::{Files, OwnSystem};
+use crate::system::OwnSystem;
+use crate::system_plan::{self, Files};
 use crate::trust_store::TrustStore;
 use crate::view::{SystemKind, View};
 use crate::widen::Paths;
@@ -134,7 +135,8 @@ impl Policy {
         secrets.remove_from(&mut variables);
         warnings.extend(secrets.values.keep_out_of_settings(&mut files, &config_copies, shown_files, &mut view));
         view.secret_paths.extend(secret_sources.iter().filter_map(Source::hidden));
-        let mut env = environment::for_commands(&profile, &caller_env, &account, &variables, system.as_ref())?;
+        let of_system = system.as_ref().map(|system| (system.kind(), Vec::from_iter(system.variables())));
+        let mut env = environment::for_commands(&profile, &caller_env, &account, &variables, of_system)?;
         secrets.put_placeholders(&mut env, &profile)?;
         secrets.remove_from(&mut caller_env.variables);
         let is_stored = |(name, value): &(&String, &String)| env.get(*name) == Some(*value);
@@ -160,7 +162,8 @@ impl Policy {
         let mut placed = placed::in_place(layout::mounts(&view, sources, &links, files)?);
         placed::move_trees(&mut placed, &view, mounted)?;
         let loop_disk = disk.filter(|_| context.privilege == Privilege::Privileged);
-        let system_plan = system.as_ref().map(|it| it.plan(&view, &mut placed, system_files, network, loop_disk));
+        let system_plan =
+            system.as_ref().map(|it| system_plan::plan(it, &view, &mut placed, system_files, network, loop_disk));
         let (mounts, origins, sources) = placed::finish(placed)?;
         let of_image = system.as_ref().and_then(OwnSystem::working_dir).filter(|_| !view.is_workspace_placed);
         system_warnings.extend(system.as_ref().and_then(|system| system.check_user(&view)));

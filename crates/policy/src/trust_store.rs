@@ -23,7 +23,7 @@ use self::java::JavaStore;
 use crate::host_files::{self, read_text};
 use crate::inputs::{self, Interest};
 use crate::paths;
-use crate::system::Files;
+use crate::system_plan::Files;
 use crate::view::{Rule, View};
 
 /// All certificates; those that the system lacks; and all again, for Java.

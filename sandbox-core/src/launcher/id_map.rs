@@ -7,8 +7,10 @@ use std::os::unix::net::UnixStream;
 use nix::sched::CloneFlags;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
-use rustix::process::{DumpableBehavior, WaitOptions};
+use rustix::process::{DumpableBehavior, Gid, Uid, WaitOptions};
+use sandboxd_protocol::error::Context;
 
+use crate::confine::privileges;
 use crate::plan::Caller;
 use crate::sys::{self, SingleThreaded};
 use crate::system::InsideIds;
@@ -39,6 +41,17 @@ impl IdMap {
     pub fn inside(alone: SingleThreaded, proc: BorrowedFd<'_>, ids: &InsideIds) -> io::Result<Self> {
         let [uids, gids] = ids.maps();
         Ok(Self { namespace: make_namespace(alone, proc, vec![uids], vec![gids])?, mapping: ((0, 0), ids.root) })
+    }
+
+    /// Moves this process into one that is [`Self::inside`], as its root with every capability there and none outside.
+    pub(crate) fn become_root(&self) -> sandboxd_protocol::Result<()> {
+        let enter = || -> io::Result<()> {
+            nix::sched::setns(&self.namespace, CloneFlags::CLONE_NEWUSER)?;
+            rustix::thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)?;
+            Ok(rustix::thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?)
+        };
+        enter().step("become root inside")?;
+        privileges::forbid_tracing()
     }
 
     /// Leaves the caller's own ids as they are, and maps no other.

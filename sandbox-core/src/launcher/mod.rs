@@ -22,6 +22,8 @@ mod own_system;
 mod remount;
 mod rootfs;
 mod subtrees;
+mod system_files;
+pub(crate) mod system_overlay;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 

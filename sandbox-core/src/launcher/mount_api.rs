@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
+use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 
 use crate::sys;
@@ -65,11 +65,6 @@ pub fn open_path(dir: BorrowedFd<'_>, path: impl AsRef<Path>) -> io::Result<Owne
 pub fn open_without_links(dir: BorrowedFd<'_>, path: &Path) -> io::Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     Ok(rustix::fs::openat2(dir, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
-}
-
-/// The id of the mount that a descriptor is on.
-pub fn mount_id(fd: BorrowedFd<'_>) -> io::Result<u64> {
-    Ok(rustix::fs::statx(fd, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::MNT_ID)?.stx_mnt_id)
 }
 
 pub fn create_file(dir: BorrowedFd<'_>, path: impl AsRef<Path>, mode: u32, content: &[u8]) -> io::Result<()> {

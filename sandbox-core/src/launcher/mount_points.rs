@@ -19,6 +19,7 @@ use rustix::thread::CapabilitySet;
 use super::mount_api::{self, is_dir};
 use crate::confine::privileges;
 use crate::limits;
+use crate::mount_table::mount_id;
 use crate::sys::fd_path;
 
 pub struct MountPoints<'a> {
@@ -35,15 +36,15 @@ pub struct MountPoints<'a> {
 
 impl<'a> MountPoints<'a> {
     pub fn new(root: BorrowedFd<'a>) -> io::Result<Self> {
-        Ok(Self { root, own: vec![mount_api::mount_id(root)?], system: None, named_home: None, tops: Vec::new() })
+        Ok(Self { root, own: vec![mount_id(root)?], system: None, named_home: None, tops: Vec::new() })
     }
 
     pub fn in_system(root: BorrowedFd<'a>) -> io::Result<Self> {
-        Ok(Self { system: Some(mount_api::mount_id(root)?), ..Self::new(root)? })
+        Ok(Self { system: Some(mount_id(root)?), ..Self::new(root)? })
     }
 
     fn is_in_system(&self, file: BorrowedFd<'_>) -> io::Result<bool> {
-        Ok(self.system.is_some() && self.system == Some(mount_api::mount_id(file)?))
+        Ok(self.system.is_some() && self.system == Some(mount_id(file)?))
     }
 
     /// Runs `body`, which looks up or makes one name in `dir`, as the sandbox's user could.
@@ -64,7 +65,7 @@ impl<'a> MountPoints<'a> {
     }
 
     pub fn set_named_home(&mut self, at: &'a Path, mount: BorrowedFd<'_>) -> io::Result<()> {
-        mount_api::mount_id(mount).map(|id| self.named_home = Some((at, id)))
+        mount_id(mount).map(|id| self.named_home = Some((at, id)))
     }
 
     /// The named home's mount id, if `path` is in the home and in no mount there.
@@ -78,7 +79,7 @@ impl<'a> MountPoints<'a> {
     pub fn point_for(&self, mount: BorrowedFd<'_>, path: &Path) -> io::Result<OwnedFd> {
         let point = if is_dir(mount)? { self.dir(path) } else { self.file(path) }?;
         match self.named_home_around(path) {
-            Some(id) if mount_api::mount_id(point.as_fd())? != id => {
+            Some(id) if mount_id(point.as_fd())? != id => {
                 Err(io::Error::other("another sandbox with this named home has moved its place"))
             }
             _ => Ok(point),
@@ -86,7 +87,7 @@ impl<'a> MountPoints<'a> {
     }
 
     pub fn add_own(&mut self, mount: BorrowedFd<'_>) -> io::Result<()> {
-        mount_api::mount_id(mount).map(|id| self.own.push(id))
+        mount_id(mount).map(|id| self.own.push(id))
     }
 
     /// If the path ends in a link, that link is what is opened.
@@ -190,7 +191,7 @@ impl<'a> MountPoints<'a> {
     fn own_parent<'p>(&self, path: &'p Path) -> io::Result<Option<(OwnedFd, &'p OsStr)>> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
         let dir = self.dir(parent)?;
-        if !self.own.contains(&mount_api::mount_id(dir.as_fd())?) {
+        if !self.own.contains(&mount_id(dir.as_fd())?) {
             return Ok(None);
         }
         let mode = Mode::from_raw_mode(rustix::fs::fstat(&dir)?.st_mode);

@@ -18,10 +18,10 @@ use super::host_copy::{self, HostRoot};
 use super::id_map::IdMap;
 use super::mount_api::{self, INERT, attach_on_new_dir, open_path};
 use super::rootfs::Rootfs;
-use super::{diagnose, disk};
+use super::system_overlay::{self, open_layer};
+use super::{diagnose, disk, system_files};
 use crate::plan::{Caller, InsidePath, Privilege};
-use crate::system::overlay::{self, open_layer};
-use crate::system::{self, Base, InsideIds, System};
+use crate::system::{Base, InsideIds, System};
 use crate::{limits, sys};
 
 /// Where the layers are put together, in the root that the launcher then leaves.
@@ -94,14 +94,14 @@ impl Builder<'_> {
         if let Base::Host(_) = system.base {
             host_copy::mount(open_path(CWD, STAGE).step("open the layers")?.as_fd(), self.ids)?;
         }
-        system::become_root(namespace)?;
+        namespace.become_root()?;
         nix::sched::unshare(CloneFlags::CLONE_NEWNS).step("make a mount namespace")?;
         let open = |name: &str| open_path(CWD, format!("{STAGE}/{name}"));
         let generate = || {
             let size = limits::ROOTFS_BYTES.to_string();
             let tmpfs = mount_api::new_mount("tmpfs", &[("size", &size), ("nr_inodes", "16384")], INERT)?;
             mount_api::attach(tmpfs.as_fd(), open("generated")?.as_fd(), "")?;
-            system::write_layers(tmpfs.as_fd(), &system.generated, hidden)
+            system_files::write_layers(tmpfs.as_fd(), &system.generated, hidden)
         };
         let mut lowers = Vec::from(generate().step("generate the system's files")?);
         match &system.base {
@@ -115,7 +115,7 @@ impl Builder<'_> {
             }
         }
         let mount = || {
-            overlay::mount(&lowers, open("changes")?.as_fd(), system.durability)?;
+            system_overlay::mount(&lowers, open("changes")?.as_fd(), system.durability)?;
             mount_api::copy_tree(open("changes")?.as_fd(), "")
         };
         mount().step("mount the system").map_err(|error| error.advise(OVERLAY_ADVICE))
@@ -142,7 +142,7 @@ impl Builder<'_> {
 impl OwnSystem {
     /// Becomes its root, and enters `start`, which is made if it is missing.
     pub fn enter(self, start: &Path) -> Result<()> {
-        system::become_root(&self.namespace)?;
+        self.namespace.become_root()?;
         let run = open_path(CWD, "/run").step("open /run")?;
         // Commands and images choose all of these. None may keep a sandbox from starting, since only a command could
         // then mend it.

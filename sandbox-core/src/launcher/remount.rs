@@ -24,6 +24,7 @@ use super::subtrees::{self, Remounted, Subtrees, Unfinished};
 use super::{mount_api, mount_template};
 use crate::cgroup::Cgroup;
 use crate::confine::{detach, privileges};
+use crate::mount_table::mount_id;
 use crate::plan::{Caller, InsidePath, Privilege, is_reserved};
 use crate::sys;
 use crate::system::INIT_CAPABILITIES;
@@ -135,7 +136,7 @@ fn cover(at: &InsidePath, expected: (u64, u64), link: BorrowedFd<'_>) -> io::Res
         return Err(Errno::NOENT.into());
     }
     let file = mount_api::open_path(dir.as_fd(), name)?;
-    if mount_api::mount_id(file.as_fd())? != mount_api::mount_id(dir.as_fd())? {
+    if mount_id(file.as_fd())? != mount_id(dir.as_fd())? {
         return Ok(());
     }
     match FileType::from_raw_mode(rustix::fs::fstat(&file)?.st_mode) {

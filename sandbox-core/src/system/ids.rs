@@ -1,20 +1,13 @@
-//! Which of the host's ids the users of a caller's own systems are, and becoming their root.
+//! Which of the host's ids the users of a caller's own systems are, and what their root may do.
 
-use std::io;
-use std::os::fd::AsFd;
-
-use nix::sched::CloneFlags;
-use rustix::process::{Gid, Uid};
 use rustix::thread::CapabilitySet;
-use sandboxd_protocol::Result;
-use sandboxd_protocol::error::Context;
 use serde::{Deserialize, Serialize};
-
-use crate::confine::privileges;
-use crate::launcher::IdMap;
 
 /// The ids from 1 to 65535.
 pub const IDS_IN_A_RANGE: u32 = 65535;
+
+/// No range reaches past this. Programs take a larger id for a negative one.
+pub const END_OF_RANGES: u32 = 0x7FFE_0000;
 
 /// All that a sandbox's root has: what package managers, `su` and `sudo` need. They count only for its own ids.
 ///
@@ -54,15 +47,4 @@ impl InsideIds {
         };
         [map(self.root.0, self.range.map(|range| range.0)), map(self.root.1, self.range.map(|range| range.1))]
     }
-}
-
-/// Moves this process into `namespace`, as its root with every capability there and none outside.
-pub(crate) fn become_root(namespace: &IdMap) -> Result<()> {
-    let enter = || -> io::Result<()> {
-        nix::sched::setns(namespace.as_fd(), CloneFlags::CLONE_NEWUSER)?;
-        rustix::thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)?;
-        Ok(rustix::thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?)
-    };
-    enter().step("become root inside")?;
-    privileges::forbid_tracing()
 }

@@ -3,18 +3,13 @@
 //! That overlay is mounted from inside the user namespace. So whatever directories a worker names as its layers, the
 //! kernel reaches them with no right that the sandbox's root lacks.
 
-mod generated;
 mod ids;
-pub(crate) mod overlay;
-pub mod store_helper;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-pub(crate) use self::generated::write_layers;
-pub(crate) use self::ids::become_root;
-pub use self::ids::{IDS_IN_A_RANGE, INIT_CAPABILITIES, InsideIds, OVER_OWN_RANGE, ROOT_CAPABILITIES};
-use crate::plan::InsidePath;
+pub use self::ids::{END_OF_RANGES, IDS_IN_A_RANGE, INIT_CAPABILITIES, InsideIds, OVER_OWN_RANGE, ROOT_CAPABILITIES};
+use crate::inside_path::InsidePath;
 
 /// The part of a plan that describes it. Its descriptors come last: for an image the directory that the layers are
 /// beneath, and then a directory of the sandbox's root user, for the changes.

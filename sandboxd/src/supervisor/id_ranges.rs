@@ -13,13 +13,10 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Pid, WaitOptions};
 use sandbox_core::sys::{self, SingleThreaded};
-use sandbox_core::system::IDS_IN_A_RANGE;
+use sandbox_core::system::{END_OF_RANGES, IDS_IN_A_RANGE};
 
 /// Each range has one more id after it, which no sandbox gets.
 const STRIDE: u32 = IDS_IN_A_RANGE + 1;
-
-/// Programs take a larger id for a negative one.
-pub const END: u32 = 0x7FFE_0000;
 
 /// In the directory of all users: a line with the version, and then one with each uid and the first id of its range.
 const RECORD: &str = "id-ranges";
@@ -37,7 +34,7 @@ pub fn allot(users: BorrowedFd<'_>, uid: u32, pool: u32) -> io::Result<Option<u3
     };
     let entry = |line: &str| line.split_once(' ').and_then(|(uid, first)| uid.parse().ok().zip(first.parse().ok()));
     let known: Option<Vec<(u32, u32)>> = text.strip_prefix(HEADER).and_then(|rest| rest.lines().map(entry).collect());
-    let known = known.filter(|known| known.iter().all(|(_, first)| (1..END).contains(first)));
+    let known = known.filter(|known| known.iter().all(|(_, first)| (1..END_OF_RANGES).contains(first)));
     let known = known.ok_or_else(|| io::Error::other(format!("users/{RECORD} is damaged or from a newer sandboxd")))?;
     if let Some((_, first)) = known.iter().find(|(owner, _)| *owner == uid) {
         return Ok(Some(*first).filter(|first| is_ours(*first)));
@@ -60,7 +57,9 @@ pub fn allot(users: BorrowedFd<'_>, uid: u32, pool: u32) -> io::Result<Option<u3
 fn first_free(pool: u32, taken: &[(u32, u32)]) -> Option<u32> {
     let overlaps =
         |first: u32, &(other, count): &(u32, u32)| other < first + STRIDE && first < other.saturating_add(count);
-    (pool..=END - STRIDE).step_by(STRIDE as usize).find(|first| !taken.iter().any(|range| overlaps(*first, range)))
+    (pool..=END_OF_RANGES - STRIDE)
+        .step_by(STRIDE as usize)
+        .find(|first| !taken.iter().any(|range| overlaps(*first, range)))
 }
 
 /// Whether this process's user namespace has a range and the id after it.

@@ -16,4 +16,3 @@ mod workers;
 mod xattr_reader;
 
 pub use self::event_loop::run;
-pub use self::id_ranges::END as END_OF_RANGE_IDS;

@@ -5,11 +5,11 @@
 
 mod messages;
 mod operations;
-pub(crate) mod resolve;
 
 use sandboxd_protocol::{Error, Result, text};
 
 pub use self::messages::{Action, Info, Output, Reply, Request, Write};
+use crate::resolve;
 use crate::users::{self, User};
 
 /// Blocks until it is done. This process is the request's user afterwards.

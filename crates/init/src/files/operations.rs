@@ -13,8 +13,8 @@ use sandboxd_protocol::Encoding;
 use sandboxd_protocol::files::{MAX_CHUNK_BYTES, MAX_LIST_ENTRIES, Mode};
 
 use super::messages::{Info, Reply, Write, refuse_set_id};
-use super::resolve::{Failure, Last, Parents, Place, Result, require_file, resolve};
 use crate::path_walk::locate;
+use crate::resolve::{Failure, Last, Parents, Place, Result, require_file, resolve};
 
 /// A recursive removal holds a descriptor for each level.
 const MAX_REMOVE_DEPTH: usize = 256;

@@ -1,28 +1,24 @@
-//! Decides a sandbox's own system: an image or a copy of the host's, with the files that are generated in it.
+//! Decides a sandbox's own system: an image or a copy of the host's.
 
 pub mod host;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use sandbox_core::plan::{HOSTNAME, InsidePath, MountKind, Privilege};
-use sandbox_core::system::{Base, Durability, Generated, GeneratedKind, InsideIds, System};
+use sandbox_core::plan::{InsidePath, Privilege};
+use sandbox_core::system::InsideIds;
 use sandboxd_images::store::{self, Held};
 use sandboxd_protocol::images::Reference;
-use sandboxd_protocol::spec::NetworkMode;
 use sandboxd_protocol::{Error, Result, text};
 
 use crate::context::Context;
-use crate::generated;
-use crate::placed::Placed;
+use crate::environment::check_variable;
 use crate::profile::Profile;
 use crate::stored::STATE;
-use crate::view::{GrantKind, SystemKind, TEMPORARY, View};
+use crate::view::{SystemKind, View};
 
 /// Keeps apt from checking that it has become another user, where users are emulated.
-const APT_SETTINGS: (&str, &str) = ("/etc/sandboxd-apt.conf", "APT::Sandbox::User \"root\";\n");
+pub(crate) const APT_SETTINGS: (&str, &str) = ("/etc/sandboxd-apt.conf", "APT::Sandbox::User \"root\";\n");
 
 /// What a profile asks for, and this daemon can give.
 #[derive(Debug, Clone)]
@@ -32,13 +28,6 @@ pub struct OwnSystem {
     pub image: Option<Arc<Held>>,
     /// Whom commands run as, unless they name a user.
     pub user: String,
-}
-
-/// The generated files and the whiteouts, as they are collected.
-#[derive(Default)]
-pub(crate) struct Files {
-    generated: BTreeMap<PathBuf, GeneratedKind>,
-    hidden: BTreeSet<PathBuf>,
 }
 
 impl OwnSystem {
@@ -92,7 +81,7 @@ impl OwnSystem {
     pub(crate) fn variables(&self) -> impl Iterator<Item = (String, String)> {
         let of_image = self.image.iter().flat_map(|image| &image.env).filter_map(|entry| entry.split_once('='));
         let for_apt = self.ids.range.is_none().then_some(("APT_CONFIG", APT_SETTINGS.0));
-        let usable = of_image.chain(for_apt).filter(|(name, value)| crate::check_variable(name, value).is_ok());
+        let usable = of_image.chain(for_apt).filter(|(name, value)| check_variable(name, value).is_ok());
         usable.map(|(name, value)| (name.to_owned(), value.to_owned()))
     }
 
@@ -105,82 +94,6 @@ impl OwnSystem {
                 text::shorten(&self.user, 64)
             )
         })
-    }
-
-    /// Takes out of `placed` all that is part of the system instead of a mount.
-    pub(crate) fn plan(
-        &self,
-        view: &View,
-        placed: &mut Vec<Placed>,
-        mut files: Files,
-        network: NetworkMode,
-        disk: Option<u64>,
-    ) -> Result<System> {
-        let is_copied = |path: &Path| view.grant(path).is_some_and(|grant| grant.kind == GrantKind::SystemCopy);
-        // A private directory in a grant must go on hiding the host's.
-        let is_in_system = |path: &Path| {
-            path != Path::new("/dev/shm") && path.parent().is_some_and(|it| is_copied(it) || !view.is_from_host(it))
-        };
-        let is_taken = |Placed { origin, at, kind, .. }: &mut Placed| match kind {
-            MountKind::Private if origin == at => is_in_system(origin),
-            MountKind::Private => *origin == view.workspace && !view.is_from_host(origin),
-            _ => origin == at && is_copied(origin),
-        };
-        for Placed { origin, at, kind, .. } in placed.extract_if(.., is_taken) {
-            match kind {
-                MountKind::Private if self.image.is_none() => {
-                    let is_shared = TEMPORARY.iter().any(|dir| at == Path::new(dir));
-                    files.hidden.extend(at.parent().is_some_and(is_copied).then(|| at.clone()));
-                    files
-                        .generated
-                        .insert(at, GeneratedKind::Directory { mode: if is_shared { 0o1777 } else { 0o755 } });
-                }
-                // Whoever the image's user is, an empty workspace is to be theirs to write.
-                MountKind::Private if origin == view.workspace && self.working_dir().as_ref() != Some(&at) => {
-                    files.generated.insert(at, GeneratedKind::Directory { mode: 0o777 });
-                }
-                MountKind::Replace(content) => {
-                    _ = files.generated.insert(at, GeneratedKind::File { mode: 0o644, content })
-                }
-                MountKind::Redirect(target) => files.link(&at, target.as_path()),
-                MountKind::Hide => _ = files.hidden.insert(at),
-                _ => {}
-            }
-        }
-        generated::network_files(network).into_iter().for_each(|(path, text)| files.write(path, 0o644, text));
-        files.write("/etc/hostname", 0o644, format!("{HOSTNAME}\n"));
-        if self.ids.range.is_none() {
-            files.write(APT_SETTINGS.0, 0o644, APT_SETTINGS.1.to_owned());
-        }
-        let base = match &self.image {
-            Some(image) => Base::Image(image.layers.clone()),
-            None => Base::Host(host::complete(view, &mut files)?),
-        };
-        let generated = files.generated.into_iter().map(|(at, kind)| Ok(Generated { at: InsidePath::new(&at)?, kind }));
-        Ok(System {
-            base,
-            generated: generated.collect::<Result<_>>()?,
-            hidden: files.hidden.iter().map(|path| InsidePath::new(path)).collect::<Result<_>>()?,
-            disk,
-            durability: Durability::Volatile,
-        })
-    }
-}
-
-impl Files {
-    pub fn link(&mut self, at: impl AsRef<Path>, target: impl AsRef<Path>) {
-        let target = target.as_ref().as_os_str().as_bytes().to_vec().into();
-        self.generated.insert(at.as_ref().to_owned(), GeneratedKind::Link { target });
-    }
-
-    fn write(&mut self, at: &str, mode: u32, text: String) {
-        self.generated.insert(at.into(), GeneratedKind::File { mode, content: text.into_bytes().into() });
-    }
-
-    /// An empty one, whatever the base has there.
-    fn replace_directory(&mut self, at: &Path, mode: u32) {
-        self.hidden.insert(at.to_owned());
-        self.generated.insert(at.to_owned(), GeneratedKind::Directory { mode });
     }
 }
 

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use sandbox_core::plan::UPPER;
-use sandbox_core::system::store_helper::Root;
+use sandbox_core::store_helper::Root;
 use sandboxd_images::Digest;
 use sandboxd_images::limits::IMAGE_BYTES;
 use sandboxd_images::messages::{Config, Extent, Owners, Position, Request, Unpack, Unpacked};

@@ -5,8 +5,8 @@ use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::sync::Arc;
 
+use sandbox_core::store_helper::Root;
 use sandbox_core::system::InsideIds;
-use sandbox_core::system::store_helper::Root;
 use sandboxd_images::limits::JSON_BYTES;
 use sandboxd_images::messages::{self, Config, Manifest, Request};
 use sandboxd_images::store;

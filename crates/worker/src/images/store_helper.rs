@@ -6,7 +6,7 @@ use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
 use sandbox_core::control::{Child, HelperKind, StartFailure};
-use sandbox_core::system::store_helper::{Handshake, Root};
+use sandbox_core::store_helper::{Handshake, Root};
 use sandboxd_images::limits::MESSAGE_CHARACTERS;
 use sandboxd_images::messages::Request;
 use sandboxd_ipc::{AsyncChannel, Channel};

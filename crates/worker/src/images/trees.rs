@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use sandbox_core::system::store_helper::Root;
+use sandbox_core::store_helper::Root;
 use sandboxd_images::messages::Request;
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;

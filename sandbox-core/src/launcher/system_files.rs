@@ -7,9 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 
 use rustix::fs::{FileType, Mode};
 
-use super::{Generated, GeneratedKind};
-use crate::launcher::mount_api::{create_file, make_parents, open_path};
+use super::mount_api::{create_file, make_parents, open_path};
 use crate::plan::InsidePath;
+use crate::system::{Generated, GeneratedKind};
 
 /// Makes them in `dir`, and returns them with the upper one first.
 pub fn write_layers(dir: BorrowedFd<'_>, generated: &[Generated], hidden: &[InsidePath]) -> io::Result<[OwnedFd; 2]> {

@@ -9,11 +9,11 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use rustix::mount::MountFlags;
 
-use super::Durability;
-use crate::launcher::mount_api::make_dirs;
+use super::mount_api::make_dirs;
 use crate::limits;
 use crate::plan::UPPER;
 use crate::sys::fd_path;
+use crate::system::Durability;
 
 const WORK: &str = "work";
 

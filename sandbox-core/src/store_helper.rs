@@ -1,7 +1,7 @@
 //! Confines a store helper: a child of the supervisor that works on one directory of layers or changes for a worker,
 //! which cannot touch files that belong to the other users of a system.
 //!
-//! It is root of a user namespace with the caller's [ids](super::InsideIds), and that directory is its `/`. So no link
+//! It is root of a user namespace with the caller's [ids](InsideIds), and that directory is its `/`. So no link
 //! and no `..` leads out of it.
 
 use std::io;
@@ -16,15 +16,15 @@ use sandboxd_protocol::error::Context;
 use sandboxd_protocol::spec::Need;
 use serde::{Deserialize, Serialize};
 
-use super::overlay::{self, open_layer};
-use super::{Durability, InsideIds, become_root};
 use crate::confine::landlock::{self, Rights};
 use crate::confine::privileges;
 use crate::confine::seccomp::{self, Filter};
 use crate::launcher::mount_api::open_path;
+use crate::launcher::system_overlay::{self, open_layer};
 use crate::launcher::{Host, IdMap};
 use crate::plan::{Caller, Privilege};
 use crate::sys;
+use crate::system::{Durability, InsideIds};
 
 /// The worker's end of a new store helper's channel. It sends the root with a directory, and hears whether the helper is
 /// confined. The socket then carries the helper's own messages.
@@ -52,7 +52,7 @@ pub(crate) fn enter_namespace(host: &Host, ids: &InsideIds) -> Result<()> {
         privileges::become_user(&Caller { uid: ids.root.0, gid: ids.root.1, groups: Vec::new() })?;
         privileges::raise_only(CapabilitySet::SYS_ADMIN)?;
     }
-    become_root(&namespace)
+    namespace.become_root()
 }
 
 /// The second half. Returns the channel's socket.
@@ -83,7 +83,7 @@ fn enter(root: &Root, dir: Option<OwnedFd>) -> io::Result<()> {
         nix::sched::unshare(CloneFlags::CLONE_NEWNS)?;
         let top = open_path(CWD, ".")?;
         let lowers = lowers.iter().map(|path| open_layer(top.as_fd(), path)).collect::<io::Result<Vec<_>>>()?;
-        overlay::mount(&lowers, open_layer(top.as_fd(), changes)?.as_fd(), Durability::Volatile)?;
+        system_overlay::mount(&lowers, open_layer(top.as_fd(), changes)?.as_fd(), Durability::Volatile)?;
         rustix::process::chdir(format!("{}/{changes}", sys::fd_path(top.as_fd())))?;
     }
     Ok(rustix::process::chroot(".")?)
