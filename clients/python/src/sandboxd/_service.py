@@ -47,12 +47,8 @@ class Service:
 async def set_up(box: AsyncSandbox, service: Service) -> None:
     """Returns when the service's command has started, and its health check has passed."""
     root = "0" if "root" in box.enforced else None
-    if service.user is not None:
-        if not root:
-            raise InvalidError(f"a sandbox with one user cannot run as {service.user!r}; give it an `image`, or `root`")
-        if "image" not in box.enforced:
-            # The empty workspace is root's, and is to be this user's to write, as in an image.
-            await box.chmod(".", 0o777)
+    if service.user is not None and not root:
+        raise InvalidError(f"a sandbox with one user cannot run as {service.user!r}; give it an `image`, or `root`")
     for directory in filter(None, [service.working_dir, *service.directories]):
         await box.make_dir(directory, as_user=root)
     await _add_hosts(box, service.hosts)

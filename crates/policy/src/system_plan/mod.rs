@@ -16,6 +16,9 @@ use crate::placed::Placed;
 use crate::system::{APT_SETTINGS, OwnSystem};
 use crate::view::{GrantKind, TEMPORARY, View};
 
+/// Whichever user commands run as, an empty workspace is theirs to write.
+const EMPTY_WORKSPACE: u32 = 0o777;
+
 /// Takes out of `placed` all that is part of the system instead of a mount.
 pub(crate) fn plan(
     system: &OwnSystem,
@@ -39,12 +42,12 @@ pub(crate) fn plan(
         match kind {
             MountKind::Private if system.image.is_none() => {
                 let is_shared = TEMPORARY.iter().any(|dir| at == Path::new(dir));
+                let mode = if origin == view.workspace { EMPTY_WORKSPACE } else { 0o755 };
                 files.hidden.extend(at.parent().is_some_and(is_copied).then(|| at.clone()));
-                files.generated.insert(at, GeneratedKind::Directory { mode: if is_shared { 0o1777 } else { 0o755 } });
+                files.generated.insert(at, GeneratedKind::Directory { mode: if is_shared { 0o1777 } else { mode } });
             }
-            // Whoever the image's user is, an empty workspace is to be theirs to write.
             MountKind::Private if origin == view.workspace && system.working_dir().as_ref() != Some(&at) => {
-                files.generated.insert(at, GeneratedKind::Directory { mode: 0o777 });
+                files.generated.insert(at, GeneratedKind::Directory { mode: EMPTY_WORKSPACE });
             }
             MountKind::Replace(content) => _ = files.generated.insert(at, GeneratedKind::File { mode: 0o644, content }),
             MountKind::Redirect(target) => files.link(&at, target.as_path()),

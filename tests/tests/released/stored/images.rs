@@ -1,22 +1,19 @@
 //! The store of images: two that share a layer, one of them with two names, and the other with none. The range
 //! of ids that owns their files is part of the sample.
 
-use std::fs;
 use std::process::Command;
 
 use sandboxd_tests::{Mode, World, finish};
 use serde_json::{Value, json};
 
-use super::{archive, load_sample, save_sample, state, stopped_world};
-use crate::frozen;
+use super::{archive, for_each_sample, save_sample, state};
 
 const SAMPLE: &str = "images.jsonl";
-/// This format is newer than the first release, so its first sample has a directory of its own.
 const FIRST: &str = "images-1";
 
 #[test]
 fn an_image_comes_back_with_its_layers_and_settings() {
-    for_each_sample(|world| {
+    for_each_sample(FIRST, SAMPLE, |world| {
         let system = json!({ "system": { "image": "sample:1" } });
         let (mut wire, _) = world.sandbox(system);
         let mut names = |path| {
@@ -36,7 +33,7 @@ fn an_image_comes_back_with_its_layers_and_settings() {
 
 #[test]
 fn images_are_listed_and_removed() {
-    for_each_sample(|world| {
+    for_each_sample(FIRST, SAMPLE, |world| {
         let mut wire = world.connect();
         let listed = wire.call("list_images", json!({}))["images"].take();
         let names = Vec::from_iter(listed.as_array().unwrap().iter().map(|image| &image["name"]));
@@ -69,16 +66,4 @@ fn freeze_images() {
     world.daemon.stop();
     let paths = [state(&world).with_file_name("id-ranges"), state(&world).join("images")];
     save_sample(&world, SAMPLE, &paths.map(|path| archive::pack(&world.top, &path)).concat());
-}
-
-fn for_each_sample(check: impl Fn(&World)) {
-    let releases = frozen::releases();
-    let first = releases[0].with_file_name(FIRST);
-    let later = releases.into_iter().filter(|release| fs::exists(release.join(SAMPLE)).unwrap());
-    for dir in later.chain([first]) {
-        let mut world = stopped_world(Mode::User);
-        archive::unpack(&world.top, &load_sample(&world, &dir.join(SAMPLE)));
-        world.restart();
-        check(&world);
-    }
 }

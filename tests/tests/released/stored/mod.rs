@@ -7,6 +7,7 @@ mod histories;
 mod images;
 mod logs;
 mod storage;
+mod systems;
 
 use std::path::{Path, PathBuf};
 
@@ -38,6 +39,18 @@ fn save_sample(world: &World, name: &str, text: &str) {
 /// A sample, as if it had been written in this world.
 fn load_sample(world: &World, path: &Path) -> String {
     frozen::read(path).replace(TOP, world.top.to_str().unwrap())
+}
+
+/// Starts a daemon on each release's `sample`. A format that is newer than the first release has its first one in `first`.
+fn for_each_sample(first: &str, sample: &str, check: impl Fn(&World)) {
+    let releases = frozen::releases();
+    let first = releases[0].with_file_name(first);
+    for dir in releases.into_iter().filter(|release| release.join(sample).exists()).chain([first]) {
+        let mut world = stopped_world(Mode::User);
+        archive::unpack(&world.top, &load_sample(&world, &dir.join(sample)));
+        world.restart();
+        check(&world);
+    }
 }
 
 fn json_lines(text: &str) -> Vec<Value> {
