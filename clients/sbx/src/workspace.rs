@@ -36,6 +36,13 @@ pub fn around(here: &Path) -> Option<&Path> {
     work_tree(here).into_iter().chain([here]).find(|dir| !is_too_wide(dir, home.as_deref()))
 }
 
+/// Whether `path` is in a work tree that could be a workspace, however many others lie between.
+pub fn is_in_project(path: &Path) -> bool {
+    let home = own_home().and_then(|home| home.canonicalize().ok());
+    let is_project = |dir: &Path| dir.parent().is_some() && !home.iter().any(|home| home.starts_with(dir));
+    path.ancestors().any(|dir| is_project(dir) && dir.join(".git").symlink_metadata().is_ok())
+}
+
 pub fn own_home() -> Option<PathBuf> {
     std::env::var_os("HOME").map(PathBuf::from).or_else(|| listed_home(Uid::effective()))
 }

@@ -1,5 +1,7 @@
 //! The size of everything that an image can make the store or its helper hold.
 
+use sandboxd_protocol::{Error, Result};
+
 /// A configuration, a manifest or an index. Registries need accept only 4 MiB.
 pub const JSON_BYTES: u64 = 8 << 20;
 
@@ -24,7 +26,8 @@ pub const STRAY_MEMBERS: usize = 16;
 /// An image's layers together, once they are decompressed, and so also any one file. The largest public ones have 50 GiB.
 pub const IMAGE_BYTES: u64 = 128 << 30;
 
-/// A blob may decompress to this much, and to [`EXPANSION`] times its own size more. It leaves room for files of zeros.
+/// A blob may decompress to this much, and to [`EXPANSION`] times its own size more. It leaves room for files of zeros. The
+/// same holds for what all of an image's new layers take on disk.
 pub const FREE_BYTES: u64 = 256 << 20;
 
 /// Real layers reach about 10, gzip 1,032 and zstd over 30,000.
@@ -38,6 +41,9 @@ pub const FREE_ENTRIES: u64 = 20_000;
 
 /// Empty files with numbered names compress to a little more than this.
 pub const BLOB_BYTES_PER_ENTRY: u64 = 2;
+
+/// Names that may be looked up one at a time, for each entry that a layer may have. That is done for a path with a link.
+pub const STEPS_PER_ENTRY: u64 = 16;
 
 /// Components of a path, once its links are followed.
 pub const PATH_DEPTH: usize = 256;
@@ -59,3 +65,18 @@ pub const ZSTD_WINDOW_BYTES: u64 = 128 << 20;
 
 /// The text of a helper's error.
 pub const MESSAGE_CHARACTERS: usize = 1000;
+
+/// Fails if a layer of this many `bytes` is past what is left of [`IMAGE_BYTES`], or past what [`EXPANSION`] allows.
+pub fn check_room(bytes: u64, room: u64, allowance: u64) -> Result<()> {
+    if bytes > allowance {
+        return Err(Error::limit(format!(
+            "it unpacks to more than the limit of {EXPANSION} times its size plus {} MiB; \
+            if it is no decompression bomb, store it uncompressed",
+            FREE_BYTES >> 20
+        )));
+    }
+    if bytes > room {
+        return Err(Error::limit(format!("the image is larger than the limit of {} GiB", IMAGE_BYTES >> 30)));
+    }
+    Ok(())
+}

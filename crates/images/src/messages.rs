@@ -29,9 +29,9 @@ pub enum Request {
     Measure,
     /// Parse an image's configuration. Answered with [`Config`].
     ReadConfig(ByteBuf),
-    /// Parse a manifest or an index, OCI's or Docker's. Answered with [`Manifest`]. Of several images in an index, the
-    /// one with this name or tag is meant.
-    ReadManifest(ByteBuf, String),
+    /// Parse a manifest or an index, OCI's or Docker's. Answered with [`Manifest`]. Of several images in a layout's
+    /// index, the one with this name or tag is meant.
+    ReadManifest(ByteBuf, Option<String>),
     /// Parse the `manifest.json` of `docker save`, with a name as above. Answered with [`SavedImage`].
     ReadSaved(ByteBuf, String),
     /// Say what the tar file that comes with this is. An empty file follows it. Answered with [`Archive`].
@@ -59,6 +59,10 @@ impl Config {
         }
         if settings().any(|text| text.contains('\0')) {
             return Err(Error::invalid("the image's variables, user or working directory have a null character"));
+        }
+        // Messages repeat these two.
+        if self.user.iter().chain(&self.working_dir).any(|text| text.contains(char::is_control)) {
+            return Err(Error::invalid("the image's user or working directory has a control character"));
         }
         Ok(())
     }
@@ -124,6 +128,8 @@ pub struct Unpack {
     pub owners: Owners,
     /// What the layers below have left of [`limits::IMAGE_BYTES`].
     pub room: u64,
+    /// What it may take on disk by [`limits::EXPANSION`], with what the new layers below have left.
+    pub allowance: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tar::EntryType;
 
 use crate::handmade::{Layout, Tar, config, digest, gzip};
-use crate::stored::{as_root, contains, import, refused_import, snapshot};
+use crate::stored::{as_root, contains, import, refused_import, run_in, snapshot};
 
 in_every_mode!(no_entry_reaches_outside);
 
@@ -130,6 +130,9 @@ fn damage_is_found() {
     check.refuses(image(&config(&tars), &gzip(&tars[0])), invalid, "and the configuration says");
     check.refuses(image(&config(&tars[..1]), &zipped), invalid, "manifest has 2 layers, and its configuration 1");
     check.refuses(image(&json!({ "os": 1 }), &zipped), invalid, "configuration is malformed");
+    let mut escaping = config(&tars);
+    escaping["config"] = json!({ "User": "\x1b[2J" });
+    check.refuses(image(&escaping, &zipped), invalid, "a control character");
     for (key, value) in [("architecture", "s390x"), ("os", "windows")] {
         let mut other = config(&tars);
         other[key] = json!(value);
@@ -164,4 +167,42 @@ fn a_path_is_opened_with_the_callers_rights() {
     check.refuses("missing".into(), ErrorKind::Io, "no such file");
     check.refuses("fifo".into(), ErrorKind::InvalidParams, "neither a file nor a directory");
     contains(check.world.connect().refusal("import_image", json!({ "path": "images", "name": "a" })), "absolute");
+}
+
+#[test]
+fn the_cost_of_unpacking_is_bounded() {
+    let check = Check::new(Mode::User);
+    let refuses = |tars: &[Vec<u8>], words| {
+        let layout = Layout::new(&check.world, "oci");
+        let blobs = Vec::from_iter(tars.iter().map(|tar| layout.layer(&gzip(tar))));
+        check.refuses(layout.finish(&[layout.manifest(&config(tars), &blobs)]), ErrorKind::LimitExceeded, words);
+    };
+    // Each link to another name of a lower file makes a copy of it.
+    let zeros = Tar::new().file("zeros", vec![0; 8 << 20]);
+    let names = (0..40).fold(zeros.clone(), |tar, number| tar.link(&format!("a{number}"), "zeros"));
+    let copies = (0..40).fold(Tar::new(), |tar, number| tar.link(&format!("b{number}"), &format!("a{number}")));
+    refuses(&[names.end(), copies.end()], "decompression bomb");
+    // Each of these stays within its own layer's limit.
+    refuses(&vec![zeros.end(); 40], "decompression bomb");
+
+    let detour = |to: &str| format!("{}{to}", "a/../".repeat(800));
+    let link = |tar: Tar, number| tar.symlink(&format!("l{number}"), &detour(&format!("l{}", number + 1)));
+    let maze = (0..39).fold(Tar::new().dir("a").dir("l39"), link);
+    refuses(&[(0..30).fold(maze, |tar, number| tar.file(&format!("l0/{number}"), "")).end()], "steps through links");
+}
+
+#[test]
+fn no_image_can_stand_in_for_another() {
+    let world = World::new(Mode::User);
+    let [a, b, c] = [Tar::with_busybox().file("gone", ""), Tar::new().file("b", ""), Tar::new().file(".wh.gone", "")];
+    let tars = [a.end(), b.end(), c.end()];
+    import(&world, Layout::of(&world, "base", &tars[..2]), "base");
+    // Its bottom diff id is the chain id of the base's two layers.
+    let chain = format!("{} {}", digest(&tars[0]), digest(&tars[1])).into_bytes();
+    refused_import(&world, Layout::of(&world, "forged", &[chain, tars[2].clone()]));
+    import(&world, Layout::of(&world, "real", &tars), "real");
+    assert_eq!(run_in(&world, "real", "test ! -e /gone; echo /b*"), "/b /bin");
+
+    let pinned = json!({ "path": world.top.join("base"), "name": format!("real@{}", digest(b"")) });
+    contains(world.connect().refusal("import_image", pinned), "import it under a tag");
 }

@@ -76,7 +76,7 @@ fn an_index_gives_the_image_for_this_machine_and_name() {
         entry["annotations"] = json!({ "org.opencontainers.image.ref.name": name });
         entry
     };
-    let platforms = layout.index(&[&others[..], &[first]].concat());
+    let platforms = layout.index(&[&others[..], &[named(first, "one-for-this-machine")]].concat());
     layout.finish(&[named(platforms, "one"), named(second, "docker.io/library/app:two")]);
     assert_eq!(import(&world, "oci", "any:one")["image_id"], first_id);
     assert_eq!(import(&world, "oci", "app:two")["image_id"], second_id);

@@ -42,10 +42,11 @@ pub fn workspace_here() -> Option<PathBuf> {
 }
 
 impl SafePath {
-    /// Whether `path` exists, and no command can change it or any link on the way to it.
+    /// Whether `path` exists, and no command can change it or any link on the way to it. Any project may have had a sandbox.
     pub fn is_out_of_reach(&self, path: &Path) -> bool {
+        let is_written = |real: &Path| self.writable.iter().any(|top| real.starts_with(top));
         let is_fixed =
-            |path: &Path| path.canonicalize().is_ok_and(|real| !self.writable.iter().any(|top| real.starts_with(top)));
+            |path: &Path| path.canonicalize().is_ok_and(|real| !is_written(&real) && !workspace::is_in_project(&real));
         // Links that go round in a circle fail the first test, so this ends.
         path.is_absolute()
             && path.ancestors().all(is_fixed)

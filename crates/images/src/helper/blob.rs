@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use flate2::bufread::MultiGzDecoder;
 use sandboxd_protocol::{Error, Result};
 
-use super::errors::{damaged, too_large, unreadable};
+use super::errors::{damaged, unreadable};
 use super::tar_reader::is_header;
 use super::zstd::Frames;
 use crate::digest::Hasher;
@@ -97,14 +97,7 @@ impl Read for Blob<'_> {
 impl Decompressed<'_> {
     /// Fails if the tar may not be this long.
     pub fn check_length(&self, length: u64) -> Result<()> {
-        if length > self.expanded {
-            let (times, free) = (limits::EXPANSION, limits::FREE_BYTES >> 20);
-            return Err(Error::limit(format!(
-                "it decompresses to more than the limit of {times} times its size plus {free} MiB; \
-                if it is no decompression bomb, store it uncompressed"
-            )));
-        }
-        if length > self.room { Err(too_large()) } else { Ok(()) }
+        limits::check_room(length, self.room, self.expanded)
     }
 
     /// Of all that has been read.

@@ -90,7 +90,7 @@ pub fn config(json: &[u8]) -> Result<Config> {
     config.check().map(|()| config)
 }
 
-pub fn manifest(json: &[u8], name: &str) -> Result<Manifest> {
+pub fn manifest(json: &[u8], name: Option<&str>) -> Result<Manifest> {
     match parse("manifest", json)? {
         RawManifest { schema_version: version, .. } if version != 2 => Err(Error::unsupported(format!(
             "the image's manifest has schema version {version}; convert it to version 2 with `skopeo copy`"
@@ -123,14 +123,17 @@ pub fn saved_image(json: &[u8], name: &str) -> Result<SavedImage> {
     Ok(SavedImage { config: image.config.clone(), layers })
 }
 
-fn choose_entry(entries: &[RawDescriptor], name: &str) -> Result<Descriptor> {
+fn choose_entry(entries: &[RawDescriptor], name: Option<&str>) -> Result<Descriptor> {
     let names = |entry: &RawDescriptor| {
         Vec::from_iter(NAME_ANNOTATIONS.iter().filter_map(|key| entry.annotations.as_ref()?.get(*key).cloned()))
     };
     // Attestations have the platform `unknown/unknown`.
     let images = entries.iter().filter(|entry| entry.platform.as_ref().is_none_or(|it| it.os != "unknown"));
     let is_same = |one: &RawDescriptor, other: &RawDescriptor| one.digest == other.digest || names(one) == names(other);
-    let images = with_name(images.collect(), name, names, is_same)?;
+    let images = match name {
+        Some(name) => with_name(images.collect(), name, names, is_same)?,
+        None => images.collect(),
+    };
     let ours = images.iter().filter(|entry| entry.platform.as_ref().is_none_or(Platform::is_ours));
     // The baseline variant runs on every processor, and an entry with no platform only may.
     match ours.min_by_key(|entry| entry.platform.as_ref().map_or(2, |it| u8::from(!it.is_baseline()))) {

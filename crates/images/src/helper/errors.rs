@@ -4,12 +4,6 @@ use std::io;
 
 use sandboxd_protocol::Error;
 
-use crate::limits;
-
-pub fn too_large() -> Error {
-    Error::limit(format!("the image is larger than the limit of {} GiB", limits::IMAGE_BYTES >> 30))
-}
-
 pub fn damaged(why: impl std::fmt::Display) -> Error {
     Error::invalid(format!("it is damaged: {why}; get a new copy"))
 }

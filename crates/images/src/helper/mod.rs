@@ -3,6 +3,7 @@
 mod archive;
 mod attributes;
 mod blob;
+mod budget;
 mod documents;
 mod errors;
 mod paths;
@@ -37,7 +38,7 @@ pub fn run(helper: Unconfined<'_>) -> io::Result<()> {
         Request::Empty => answer(socket, walk::empty_root().step("delete stored files")),
         Request::Measure => answer(socket, walk::measure_root().step("measure stored files")),
         Request::ReadConfig(json) => answer(socket, documents::config(&json)),
-        Request::ReadManifest(json, name) => answer(socket, documents::manifest(&json, &name)),
+        Request::ReadManifest(json, name) => answer(socket, documents::manifest(&json, name.as_deref())),
         Request::ReadSaved(json, name) => answer(socket, documents::saved_image(&json, &name)),
         Request::ReadArchive => answer(socket, archive::read(file(0)?, file(1)?)),
         Request::Unpack(request) => answer(socket, unpack::unpack(file(0)?.as_fd(), &request)),

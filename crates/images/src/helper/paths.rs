@@ -9,6 +9,7 @@ use rustix::io::Errno;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result, text};
 
+use super::budget::{Budget, DISK_BLOCK};
 use super::walk::open_directory;
 use crate::limits;
 
@@ -18,6 +19,13 @@ pub struct Directory {
     pub fd: OwnedFd,
     /// It leads through no link.
     pub path: Vec<u8>,
+}
+
+/// What to do about directories that are missing on the way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Parents {
+    Make,
+    Require,
 }
 
 /// Why a path leads to no directory.
@@ -54,8 +62,8 @@ pub fn show(path: &[u8]) -> String {
     text::shorten(&text::escape(path), 200).into_owned()
 }
 
-/// Opens a directory. For each one that is missing on the way, `may_make` says whether to make it.
-pub fn resolve(path: &[u8], mut may_make: impl FnMut() -> Result<bool>) -> Result<Result<Directory, Missing>> {
+/// Opens a directory.
+pub fn resolve(path: &[u8], parents: Parents, budget: &mut Budget) -> Result<Result<Directory, Missing>> {
     let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
     if let Ok(fd) = fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
         return Ok(Ok(Directory { fd, path: path.to_vec() }));
@@ -67,10 +75,13 @@ pub fn resolve(path: &[u8], mut may_make: impl FnMut() -> Result<bool>) -> Resul
     while let Some((name, link)) = waiting.pop() {
         let path = if name == b".." { split(&at.path).0.to_vec() } else { join(&at.path, &name) };
         check_size(&path)?;
+        budget.count_step()?;
         match (open_directory(&at.fd, &name[..]), link) {
             (Ok(fd), _) => at = Directory { fd, path },
             (Err(Errno::NOENT), Some(link)) => return Ok(Err(Missing::LinkTarget(links.swap_remove(link)))),
-            (Err(Errno::NOENT), None) if may_make()? => {
+            (Err(Errno::NOENT), None) if parents == Parents::Make => {
+                budget.count_entry()?;
+                budget.charge(DISK_BLOCK)?;
                 fs::mkdirat(&at.fd, &name[..], Mode::from(0o755)).step("make its directory")?;
                 waiting.push((name, None));
             }

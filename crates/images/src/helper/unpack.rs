@@ -12,7 +12,8 @@ use sandboxd_protocol::{Error, Result};
 
 use super::attributes::{self, Attributes, PLAIN_BITS};
 use super::blob::{BUFFER_BYTES, Blob, Decompressed};
-use super::paths::{self, Directory, Missing};
+use super::budget::{Budget, DISK_BLOCK};
+use super::paths::{self, Directory, Missing, Parents};
 use super::tar_reader::{Entry, Kind, Reader};
 use super::whiteouts::Whiteouts;
 use super::{errors, walk};
@@ -36,12 +37,11 @@ pub fn unpack(file: BorrowedFd<'_>, request: &Unpack) -> Result<Unpacked> {
 }
 
 fn apply(blob: Blob<'_>, request: &Unpack) -> Result<Unpacked> {
-    let by_size = blob.extent.map_or(limits::ENTRIES, |extent| extent.length / limits::BLOB_BYTES_PER_ENTRY);
     let mut layer = Layer {
         tar: Reader::new(BufReader::with_capacity(BUFFER_BYTES, blob.decompress(request.room)?)),
         attributes: Attributes { owners: request.owners, losses: Losses::default() },
         whiteouts: (request.position == Position::AboveOthers).then(Whiteouts::default),
-        entries: Entries { count: 0, most: limits::ENTRIES.min(limits::FREE_ENTRIES + by_size) },
+        budget: Budget::new(request),
         parent: None,
     };
     while let Some(entry) = layer.tar.next_entry()? {
@@ -67,7 +67,7 @@ struct Layer<'a> {
     attributes: Attributes,
     /// None in the bottom layer, where there is nothing for them to remove.
     whiteouts: Option<Whiteouts>,
-    entries: Entries,
+    budget: Budget,
     /// That of the last entry, which the next one mostly shares.
     parent: Option<Parent>,
 }
@@ -77,14 +77,9 @@ struct Parent {
     before: Stat,
 }
 
-struct Entries {
-    count: u64,
-    most: u64,
-}
-
 impl Layer<'_> {
     fn apply(&mut self, entry: &Entry) -> Result<()> {
-        self.entries.count_one()?;
+        self.budget.count_entry()?;
         self.tar.input.get_ref().check_length(self.tar.content_end)?;
         let path = paths::normalize(&entry.path)?;
         let (directory, name) = paths::split(&path);
@@ -98,7 +93,7 @@ impl Layer<'_> {
             Some(parent) => parent,
             None => {
                 self.leave_parent()?;
-                let dir = paths::resolve(directory, || self.entries.count_one().map(|()| true))?;
+                let dir = paths::resolve(directory, Parents::Make, &mut self.budget)?;
                 Parent::new(dir.map_err(Missing::into_error)?)?
             }
         };
@@ -126,7 +121,7 @@ impl Layer<'_> {
         }
         self.leave_parent()?;
         let Some(whiteouts) = &mut self.whiteouts else { return Ok(()) };
-        let Ok(dir) = paths::resolve(directory, || Ok(false))? else { return Ok(()) };
+        let Ok(dir) = paths::resolve(directory, Parents::Require, &mut self.budget)? else { return Ok(()) };
         let Parent { dir, .. } = self.parent.insert(Parent::new(dir)?);
         let removed = match name {
             OPAQUE => whiteouts.clear(&dir.fd, b".", &dir.path),
@@ -139,11 +134,12 @@ impl Layer<'_> {
         let dir = &parent.dir.fd;
         let made = match &entry.kind {
             Kind::File | Kind::SparseFile { .. } => return self.create_file(parent, name, entry),
-            Kind::HardLink(target) => return link(&parent.dir, name, target),
+            Kind::HardLink(target) => return self.link(&parent.dir, name, target),
             // A sandbox has its own /dev.
             Kind::Device if is_in_dev(&parent.dir.path) => return Ok(()),
             Kind::Device => return Err(Error::invalid("an image can have no device node outside /dev; leave it out")),
             Kind::Directory => {
+                self.budget.charge(DISK_BLOCK)?;
                 make_directory(dir, name).and_then(|made| self.attributes.set_on_directory(&made, entry))
             }
             Kind::Symlink(target) => replace(dir, name, || fs::symlinkat(&target[..], dir, name))
@@ -159,11 +155,14 @@ impl Layer<'_> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let file = File::from(replace(dir, name, || fs::openat(dir, name, flags, mode)).step(STEP)?);
         let parts = match &entry.kind {
-            Kind::SparseFile { size, .. } if *size > limits::IMAGE_BYTES => return Err(errors::too_large()),
-            Kind::SparseFile { size, parts } => file.set_len(*size).step(STEP).map(|()| &parts[..])?,
+            Kind::SparseFile { size, parts } => {
+                limits::check_room(*size, limits::IMAGE_BYTES, u64::MAX)?;
+                file.set_len(*size).step(STEP).map(|()| &parts[..])?
+            }
             _ => &[Extent { offset: 0, length: self.tar.content_left() }],
         };
         for &Extent { mut offset, length } in parts {
+            self.budget.charge(length)?;
             self.tar.copy(length, |bytes| {
                 file.write_all_at(bytes, offset).step(STEP)?;
                 offset += bytes.len() as u64;
@@ -171,6 +170,30 @@ impl Layer<'_> {
             })?;
         }
         self.attributes.set_on_file(&file, entry, &parent.before).step(STEP)
+    }
+
+    /// The entry's own attributes are ignored, since the target has them.
+    fn link(&mut self, parent: &Directory, name: &[u8], target: &[u8]) -> Result<()> {
+        let target = paths::normalize(target)?;
+        let missing =
+            || Error::invalid(format!("it is a hard link to `{}`, which is not in the image", paths::show(&target)));
+        let (directory, target_name) = paths::split(&target);
+        let from = paths::resolve(directory, Parents::Require, &mut self.budget)?.map_err(|_| missing())?;
+        if (&from.path, target_name) == (&parent.path, name) {
+            return Ok(());
+        }
+        // Overlayfs copies a file of a lower layer first.
+        if self.whiteouts.as_mut().is_some_and(|it| it.note_linked(&paths::join(&from.path, target_name)))
+            && let Ok(found) = fs::statat(&from.fd, target_name, AtFlags::SYMLINK_NOFOLLOW)
+        {
+            self.budget.charge(found.st_blocks as u64 * 512)?;
+        }
+        match replace(&parent.fd, name, || fs::linkat(&from.fd, target_name, &parent.fd, name, AtFlags::empty())) {
+            // The target was a device node, and was skipped.
+            Err(Errno::NOENT) if is_in_dev(&from.path) && is_in_dev(&parent.path) => Ok(()),
+            Err(Errno::NOENT) => Err(missing()),
+            other => other.step("make the hard link"),
+        }
     }
 
     fn leave_parent(&mut self) -> Result<()> {
@@ -182,34 +205,6 @@ impl Layer<'_> {
 impl Parent {
     fn new(dir: Directory) -> Result<Self> {
         Ok(Self { before: fs::fstat(&dir.fd).step(STEP)?, dir })
-    }
-}
-
-impl Entries {
-    fn count_one(&mut self) -> Result<()> {
-        self.count += 1;
-        if self.count <= self.most {
-            return Ok(());
-        }
-        Err(Error::limit(format!("there are more entries than the limit of {} for a layer of this size", self.most)))
-    }
-}
-
-/// The entry's own attributes are ignored, since the target has them.
-fn link(parent: &Directory, name: &[u8], target: &[u8]) -> Result<()> {
-    let target = paths::normalize(target)?;
-    let missing =
-        || Error::invalid(format!("it is a hard link to `{}`, which is not in the image", paths::show(&target)));
-    let (directory, target_name) = paths::split(&target);
-    let from = paths::resolve(directory, || Ok(false))?.map_err(|_| missing())?;
-    if (&from.path, target_name) == (&parent.path, name) {
-        return Ok(());
-    }
-    match replace(&parent.fd, name, || fs::linkat(&from.fd, target_name, &parent.fd, name, AtFlags::empty())) {
-        // The target was a device node, and was skipped.
-        Err(Errno::NOENT) if is_in_dev(&from.path) && is_in_dev(&parent.path) => Ok(()),
-        Err(Errno::NOENT) => Err(missing()),
-        other => other.step("make the hard link"),
     }
 }
 

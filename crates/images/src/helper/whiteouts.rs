@@ -17,6 +17,8 @@ pub struct Whiteouts {
     hasher: RandomState,
     /// What this layer has written, and the directories above that.
     written: HashSet<u64>,
+    /// Files of the layers below that this one has a hard link to.
+    linked: HashSet<u64>,
     /// Directories that have nothing else left. Without this, repeated whiteouts would take quadratic time.
     cleared: HashSet<u64>,
 }
@@ -27,6 +29,12 @@ impl Whiteouts {
         while self.written.insert(self.hasher.hash_one(path)) {
             path = split(path).0;
         }
+    }
+
+    /// Whether this is the first hard link to a file of the layers below. `path` leads through no link.
+    pub fn note_linked(&mut self, path: &[u8]) -> bool {
+        let hash = self.hasher.hash_one(path);
+        !self.written.contains(&hash) && self.linked.insert(hash)
     }
 
     /// Removes `path`, which is in `parent`.

@@ -19,10 +19,11 @@ pub struct Layer {
 /// The key of each layer. It covers the layers below, since a layer is unpacked over them, and the ids that own it.
 pub fn layer_keys(diff_ids: &[Digest], ids: &InsideIds) -> Vec<String> {
     let ((uid, gid), (first_uid, first_gid)) = (ids.root, ids.range.unwrap_or_default());
-    let mut below = None;
+    // In OCI's chain ids the bottom layer's is its diff id, so an image could pass off a higher layer as its bottom one.
+    let mut below = Digest::of("");
     let key = |diff_id: &Digest| {
-        let chain_id = *below.insert(below.map_or(*diff_id, |below| Digest::of(format!("{below} {diff_id}"))));
-        format!("{}-{uid}.{gid}-{first_uid}.{first_gid}", chain_id.hex())
+        below = Digest::of(format!("{below} {diff_id}"));
+        format!("{}-{uid}.{gid}-{first_uid}.{first_gid}", below.hex())
     };
     diff_ids.iter().map(key).collect()
 }

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `index.json` | the format's version, and each image's id, names and record |
 //! | `records/NAME` | what a start needs of one image. It never changes |
-//! | `layers/KEY` | a layer's files in `upper`, and `layer.json`. The key follows from its chain id and the caller's ids |
+//! | `layers/KEY` | a layer's files in `upper`, and `layer.json`. The key follows from it, those below it and the caller's ids |
 //! | `staging/NAME` | the work of one pull or import, or something that is being deleted |
 //! | `lock` | an empty file, for [`locks`] |
 //!

@@ -1,12 +1,13 @@
 //! Adds an image: unpacks the layers that are not stored yet, each over those below it, and publishes them together.
 
+use std::collections::HashSet;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use sandbox_core::plan::UPPER;
 use sandbox_core::store_helper::Root;
 use sandboxd_images::Digest;
-use sandboxd_images::limits::IMAGE_BYTES;
+use sandboxd_images::limits::{EXPANSION, FREE_BYTES, IMAGE_BYTES, check_room};
 use sandboxd_images::messages::{Config, Extent, Owners, Position, Request, Unpack, Unpacked};
 use sandboxd_images::store::{Addition, IMAGES, Layer, NewImage, layer_keys};
 use sandboxd_policy::STATE;
@@ -34,6 +35,26 @@ pub struct Blob {
     pub extent: Option<Extent>,
     /// What it must hash to, unless that is checked already. Its diff id always is.
     pub digest: Option<Digest>,
+}
+
+/// What an image's new layers may still take on disk, by the size of their blobs.
+pub(super) struct Allowance {
+    bytes: u64,
+    /// The diff ids that have added to it. An image can list one blob many times.
+    counted: HashSet<Option<Digest>>,
+}
+
+impl Allowance {
+    pub(super) fn new() -> Self {
+        Self { bytes: FREE_BYTES, counted: HashSet::new() }
+    }
+
+    fn add(&mut self, blob: &Blob, diff_id: Option<Digest>) {
+        if self.counted.insert(diff_id) {
+            let length = blob.extent.map_or(u64::MAX, |extent| extent.length);
+            self.bytes = self.bytes.saturating_add(length.saturating_mul(EXPANSION));
+        }
+    }
 }
 
 impl<'a> Pending<'a> {
@@ -66,10 +87,10 @@ impl<'a> Pending<'a> {
         mut on_unpacked: impl FnMut(),
     ) -> Result<ImageInfo> {
         let Self { staging, mut addition, id, config } = self;
-        let count = config.diff_ids.len();
+        let (count, mut allowance) = (config.diff_ids.len(), Allowance::new());
         for number in addition.layers().len()..count {
             let blob = blob(number).await?;
-            let unpacked = unpack(staging, &mut addition, blob, &config.diff_ids[..=number]).await;
+            let unpacked = unpack(staging, &mut addition, &mut allowance, blob, &config.diff_ids[..=number]).await;
             unpacked
                 .map_err(|error| Error { message: format!("layer {} of {count}: {error}", number + 1), ..error })?;
             on_unpacked();
@@ -93,6 +114,7 @@ pub(super) async fn claim(staging: &Staging, id_or_source: &str) -> Result<Addit
 pub(super) async fn unpack(
     staging: &Staging,
     addition: &mut Addition,
+    allowance: &mut Allowance,
     blob: Blob,
     diff_ids: &[Digest],
 ) -> Result<Digest> {
@@ -106,14 +128,19 @@ pub(super) async fn unpack(
     };
     let room = below.iter().fold(IMAGE_BYTES, |room, (layer, _)| room.saturating_sub(layer.bytes));
     let owners = if staging.ids.range.is_some() { Owners::Kept } else { Owners::AllRoot };
-    let (Blob { file, extent, digest }, diff_id) = (blob, diff_ids.last().copied());
-    let request = Request::Unpack(Unpack { extent, digest, diff_id, position, owners, room });
+    let diff_id = diff_ids.last().copied();
+    allowance.add(&blob, diff_id);
+    let Blob { file, extent, digest } = blob;
+    let request =
+        Request::Unpack(Unpack { extent, digest, diff_id, position, owners, room, allowance: allowance.bytes });
     let unpacked = store_helper::ask(supervisor, root, request, &[file.as_fd()]).await;
     let Unpacked { diff_id, losses } = unpacked.map_err(advise_on_room)?;
     drop(file);
 
     remove_tree(supervisor, &store.join(&path).join("work")).await?;
     let bytes = measure_tree(supervisor, &upper).await?;
+    check_room(bytes, room, allowance.bytes)?;
+    allowance.bytes -= bytes;
     let key = layer_keys(if diff_ids.is_empty() { std::slice::from_ref(&diff_id) } else { diff_ids }, &staging.ids);
     addition.push(Layer { key: key.last().cloned().unwrap_or_default(), bytes, losses }, path);
     Ok(diff_id)

@@ -76,7 +76,7 @@ async fn import_tarball(staging: &Staging, blob: Blob, source: String, name: Ref
     let (stored, mut addition) = blocking::run(move || Ok((addition.reuse_source(&wanted)?, addition))).await?;
     let id = match stored {
         Some(id) => id,
-        None => root_image_id(add::unpack(staging, &mut addition, blob, &[]).await?),
+        None => root_image_id(add::unpack(staging, &mut addition, &mut add::Allowance::new(), blob, &[]).await?),
     };
     add::publish(staging, addition, NewImage { id, config: Config::default(), name, source: Some(source) }).await
 }
@@ -96,7 +96,8 @@ async fn import_directory(staging: &Staging, settings: &Settings, dir: OwnedFd, 
         pack(&dir, ids, Path::new(STATE), writer)
     });
     let mut addition = Addition::new(&staging.dir, staging.ids)?;
-    let unpacked = add::unpack(staging, &mut addition, Blob { file: reader.into(), extent: None, digest: None }, &[]);
+    let (mut allowance, blob) = (add::Allowance::new(), Blob { file: reader.into(), extent: None, digest: None });
+    let unpacked = add::unpack(staging, &mut addition, &mut allowance, blob, &[]);
     // When one end fails, the other finds the pipe closed.
     let diff_id = match tokio::join!(packed, unpacked) {
         (Err(error), _) if error.is_errno("EACCES") => {

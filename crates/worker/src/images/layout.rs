@@ -47,8 +47,8 @@ impl Layout {
     /// Its configuration and its layers.
     async fn indexed_image(&self, staging: &Staging, name: &Reference) -> Result<(Part, Vec<Part>)> {
         let mut next = Part { name: LAYOUT_INDEX.to_owned(), digest: None };
-        for _ in 0..=limits::NESTED_INDEXES {
-            match staging.read_manifest(self.read(&next).await?, name).await? {
+        for depth in 0..=limits::NESTED_INDEXES {
+            match staging.read_manifest(self.read(&next).await?, (depth == 0).then_some(name)).await? {
                 Manifest::Index(entry) => next = entry.into(),
                 Manifest::Image { config, layers } => {
                     return Ok((config.into(), layers.into_iter().map(Part::from).collect()));

@@ -158,7 +158,7 @@ async fn find_manifest(
         if let Some(size) = size.filter(|size| *size != json.len() as u64) {
             return Err(Error::invalid(format!("{word} has {} bytes, and its index says {size}", json.len())));
         }
-        match staging.read_manifest(json, name).await? {
+        match staging.read_manifest(json, None).await? {
             Manifest::Index(entry) => (word, size) = (entry.digest.to_string(), Some(entry.size)),
             Manifest::Image { config, layers } => return Ok((config, layers)),
         }

@@ -56,9 +56,9 @@ impl Staging {
     }
 
     /// Parses a manifest or an index. `name` chooses among the named images of a layout's index.
-    pub async fn read_manifest(&self, json: Vec<u8>, name: &Reference) -> Result<Manifest> {
+    pub async fn read_manifest(&self, json: Vec<u8>, name: Option<&Reference>) -> Result<Manifest> {
         check_json_size(json.len() as u64)?;
-        let manifest = self.ask(Request::ReadManifest(json.into(), name.to_string()), &[]).await?;
+        let manifest = self.ask(Request::ReadManifest(json.into(), name.map(Reference::to_string)), &[]).await?;
         if let Manifest::Image { layers, .. } = &manifest {
             messages::check_layer_count(layers.len())?;
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use sandbox_core::control::Settings;
 use sandboxd_images::store;
 use sandboxd_policy::STATE;
-use sandboxd_protocol::images::{ImageInfo, Images, ImportImage, ListImages, RemoveImage};
+use sandboxd_protocol::images::{ImageInfo, Images, ImportImage, ListImages, Reference, RemoveImage};
 use sandboxd_protocol::{Error, Result, text};
 
 use crate::blocking;
@@ -14,9 +14,12 @@ use crate::images::{ImageStore, Staging, import};
 
 pub async fn import_image(image_store: &ImageStore, settings: &Settings, request: ImportImage) -> Result<ImageInfo> {
     let ImportImage { path, name, timeout_secs } = request;
-    let (name, shown) = (name.parse()?, text::escape(&*text::shorten(&path, 200)));
+    let (name, shown) = (name.parse::<Reference>()?, text::escape(&*text::shorten(&path, 200)));
     if !Path::new(&path).is_absolute() {
         return Err(Error::invalid(format!("`{shown}` is not an absolute path")));
+    }
+    if name.digest().is_some() {
+        return Err(Error::invalid("a name with a digest vouches for what a registry has; import it under a tag"));
     }
     let staging = Staging::new(image_store).await?;
     let limit = timeout_secs.map_or(Duration::MAX, |limit| limit.0);

@@ -78,14 +78,17 @@ fn no_helper_is_run_that_a_sandbox_could_have_written() {
     world.write("home/.docker/config.json", r#"{"credsStore": "test"}"#);
     world.write("home/.config/sandboxd/profiles/default.toml", "extends = 'default'\nfilesystem.write = ['~/tools']");
     let planted = install_helper(&world, "workspace/bin", &registry);
-    ["home/tools", "home/safe"].into_iter().for_each(|dir| drop(install_helper(&world, dir, &registry)));
+    world.write("home/project/.git", "");
+    ["home/tools", "home/project/bin", "home/safe"]
+        .into_iter()
+        .for_each(|dir| drop(install_helper(&world, dir, &registry)));
     symlink(planted, world.top.join("bin/docker-credential-test")).unwrap();
     symlink(world.home.join("safe"), world.workspace.join("link")).unwrap();
     let pull = |dirs: &[&str]| {
         let dirs = dirs.iter().map(|dir| world.top.join(dir)).chain(["bin", "/usr/bin"].map(PathBuf::from));
         finish(world.sbx(&["image", "pull", &registry.name()]).env("PATH", std::env::join_paths(dirs).unwrap()))
     };
-    let in_reach = ["workspace/bin", "workspace/link", "home/tools", "bin"];
+    let in_reach = ["workspace/bin", "workspace/link", "home/tools", "home/project/bin", "bin"];
     failed(&pull(&in_reach), &["docker-credential-test is not in PATH", "wants a login"]);
     assert!(!world.home.join("ran").exists());
     pull(&[&in_reach[..], &["home/safe"]].concat()).success();
