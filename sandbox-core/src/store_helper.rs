@@ -46,7 +46,8 @@ const CAPABILITIES: CapabilitySet =
 
 /// The first half, before anything is read from the worker. This process is then root inside, and nothing outside.
 pub(crate) fn enter_namespace(host: &Host, ids: &InsideIds) -> Result<()> {
-    let namespace = open_path(CWD, "/proc").and_then(|proc| IdMap::inside(host.alone, proc.as_fd(), ids));
+    let namespace = open_path(CWD, "/proc")
+        .and_then(|proc| IdMap::inside(host.alone, proc.as_fd(), ids, host.namespace_owner(ids)));
     let namespace = namespace.step("make a user namespace")?;
     if host.privilege == Privilege::Privileged {
         privileges::become_user(&Caller { uid: ids.root.0, gid: ids.root.1, groups: Vec::new() })?;

@@ -90,6 +90,7 @@ struct Allowance {
     pids: Option<u32>,
     nested: Option<bool>,
     root: Option<bool>,
+    disk: Option<Size>,
 }
 
 pub struct Config {
@@ -152,6 +153,12 @@ impl Config {
     /// Whether a user's sandboxes may be `nested`.
     pub fn may_nest(&self, uid: u32) -> bool {
         self.users.get(&uid).and_then(|own| own.nested).or(self.everyone.nested).unwrap_or(true)
+    }
+
+    /// The largest filesystem that a user's sandbox may have for its system.
+    pub fn disk_ceiling(&self, uid: u32) -> Option<u64> {
+        let size = self.users.get(&uid).and_then(|own| own.disk).or(self.everyone.disk);
+        size.map(|size| size.bytes(sandbox_core::sys::total_memory()))
     }
 
     /// Whether a user may have images, and sandboxes with `root`.

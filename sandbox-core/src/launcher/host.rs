@@ -8,6 +8,7 @@ use sandboxd_protocol::Error;
 use super::id_map::IdMap;
 use crate::plan::{Caller, Failure, Identity, Privilege};
 use crate::sys::SingleThreaded;
+use crate::system::InsideIds;
 
 /// What every launcher of one daemon shares.
 pub struct Host {
@@ -15,7 +16,7 @@ pub struct Host {
     pub privilege: Privilege,
     /// The uid and gid of root's commands.
     pub reserved_id: u32,
-    /// For a rootless daemon, [`crate::system::InsideIds::range`].
+    /// For a rootless daemon, [`InsideIds::range`].
     pub own_range: Option<(u32, u32)>,
     /// Maps root's files to the reserved id. Other owners' maps are made when needed.
     pub root_map: Option<IdMap>,
@@ -30,6 +31,15 @@ pub struct Host {
 }
 
 impl Host {
+    /// Who is to make the user namespace of a system, if not this process.
+    ///
+    /// The kernel also charges what is used in it, such as inotify watches, to its maker, so that must not be root. And its
+    /// maker has every capability in it, so that must not be the caller.
+    pub(crate) fn namespace_owner(&self, ids: &InsideIds) -> Option<Caller> {
+        let (uid, gid) = ids.spare().unwrap_or((self.reserved_id, self.reserved_id));
+        (self.privilege == Privilege::Privileged).then_some(Caller { uid, gid, groups: Vec::new() })
+    }
+
     /// Whom a plan's commands run as. [`crate::plan::Plan::check`] says whether `caller` may ask for that.
     pub(super) fn user(&self, caller: &Caller, identity: Identity) -> Result<Caller, Failure> {
         let plain = |uid, gid| Caller { uid, gid, groups: Vec::new() };

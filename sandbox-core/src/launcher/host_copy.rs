@@ -24,7 +24,7 @@ use super::mount_api::{self, READ_ONLY, attach_on_new_dir, make_dirs, make_path,
 use super::rootfs;
 use crate::confine::privileges;
 use crate::plan::{Caller, InsidePath};
-use crate::system::{IDS_IN_A_RANGE, InsideIds};
+use crate::system::InsideIds;
 use crate::{mount_table, sys};
 
 /// Where [`mount`] puts the view, in its directory.
@@ -82,10 +82,10 @@ impl HostRoot {
 
 /// Mounts the view in the `dir` that was staged. This process is no longer root afterwards, and has only `SYS_ADMIN`.
 pub fn mount(dir: BorrowedFd<'_>, ids: &InsideIds) -> Result<()> {
-    // The id after a range is no other's, and no file on the ID-mapped mount can have it.
-    let (uid, gid) = ids.range.ok_or(Errno::INVAL).step("copy the host's system")?;
+    // No file on the ID-mapped mount can have this id.
+    let (uid, gid) = ids.spare().ok_or(Errno::INVAL).step("copy the host's system")?;
     make_dirs(dir, "filtered").step("copy the host's system")?;
-    privileges::become_user(&Caller { uid: uid + IDS_IN_A_RANGE, gid: gid + IDS_IN_A_RANGE, groups: Vec::new() })?;
+    privileges::become_user(&Caller { uid, gid, groups: Vec::new() })?;
     privileges::raise_only(CapabilitySet::SYS_ADMIN)?;
     let layers = format!("{0}/redirects:{0}/host", sys::fd_path(dir));
     let options = [("lowerdir", &*layers), ("redirect_dir", "follow"), ("metacopy", "off"), ("xino", "off")];

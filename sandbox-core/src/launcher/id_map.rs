@@ -8,6 +8,7 @@ use nix::sched::CloneFlags;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, Gid, Uid, WaitOptions};
+use rustix::thread::CapabilitySet;
 use sandboxd_protocol::error::Context;
 
 use crate::confine::privileges;
@@ -33,14 +34,19 @@ impl IdMap {
     pub fn between(alone: SingleThreaded, proc: BorrowedFd<'_>, owner: Ids, user: Ids) -> io::Result<Self> {
         // In a container that has only some ids, the rest cannot be mapped.
         let choices = |from, to| vec![full_map(from, to), format!("{from} {to} 1\n")];
-        let namespace = make_namespace(alone, proc, choices(owner.0, user.0), choices(owner.1, user.1))?;
+        let namespace = make_namespace(alone, proc, choices(owner.0, user.0), choices(owner.1, user.1), None)?;
         Ok(Self { namespace, mapping: (owner, user) })
     }
 
     /// The namespace of a system's users. As a map, it shows each file as that of the user with its owner's number.
-    pub fn inside(alone: SingleThreaded, proc: BorrowedFd<'_>, ids: &InsideIds) -> io::Result<Self> {
+    pub fn inside(
+        alone: SingleThreaded,
+        proc: BorrowedFd<'_>,
+        ids: &InsideIds,
+        owner: Option<Caller>,
+    ) -> io::Result<Self> {
         let [uids, gids] = ids.maps();
-        Ok(Self { namespace: make_namespace(alone, proc, vec![uids], vec![gids])?, mapping: ((0, 0), ids.root) })
+        Ok(Self { namespace: make_namespace(alone, proc, vec![uids], vec![gids], owner)?, mapping: ((0, 0), ids.root) })
     }
 
     /// Moves this process into one that is [`Self::inside`], as its root with every capability there and none outside.
@@ -60,7 +66,10 @@ impl IdMap {
         let others = caller.groups.iter().filter(|group| **group != caller.gid).take(MAPPED_GROUPS);
         let groups = [&caller.gid].into_iter().chain(others).map(line).collect();
         let own = (caller.uid, caller.gid);
-        Ok(Self { namespace: make_namespace(alone, proc, vec![line(&caller.uid)], vec![groups])?, mapping: (own, own) })
+        Ok(Self {
+            namespace: make_namespace(alone, proc, vec![line(&caller.uid)], vec![groups], None)?,
+            mapping: (own, own),
+        })
     }
 }
 
@@ -70,19 +79,29 @@ fn make_namespace(
     proc: BorrowedFd<'_>,
     uid_maps: Vec<String>,
     gid_maps: Vec<String>,
+    owner: Option<Caller>,
 ) -> io::Result<OwnedFd> {
     // Only a process can make a namespace. This one lives until its socket closes.
     let ((near, far), is_root) = (UnixStream::pair()?, rustix::process::geteuid().is_root());
-    let child = sys::Child { namespaces: CloneFlags::CLONE_NEWUSER, cgroup: None, keep: &[far.as_fd()] };
-    let hold = || {
+    let child = sys::Child { namespaces: CloneFlags::empty(), cgroup: None, keep: &[far.as_fd()] };
+    let enter = || {
+        if let Some(owner) = &owner {
+            let changed =
+                privileges::become_user(owner).and_then(|()| privileges::raise_only(CapabilitySet::SYS_ADMIN));
+            changed.map_err(|_| Errno::PERM)?;
+        }
+        nix::sched::unshare(CloneFlags::CLONE_NEWUSER).map_err(|cause| Errno::from_raw_os_error(cause as i32))?;
         // Its files in `/proc` would be the host's root's. It has no right that the user of a rootless daemon lacks.
-        (!is_root).then(|| rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)).transpose()?;
-        (&far).write_all(&[0]).and_then(|()| (&far).read(&mut [0]))
+        (!is_root).then(|| rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)).transpose()
+    };
+    let hold = || {
+        let errno = enter().map_or_else(|errno| errno.raw_os_error() as u8, |_| 0);
+        (&far).write_all(&[errno]).and_then(|()| (&far).read(&mut [0]))
     };
     let pid = sys::fork(alone, &child, || hold().map_or(1, |_| 0))?;
     drop(far);
-    // If it has died, the steps below fail.
-    let _ = (&near).read(&mut [0]);
+    let mut errno = [libc::ESRCH as u8];
+    let _ = (&near).read(&mut errno);
     let open = |name: &str, access: OFlags| {
         rustix::fs::openat(proc, format!("{}/{name}", pid.as_raw_nonzero()), access | OFlags::CLOEXEC, Mode::empty())
     };
@@ -94,7 +113,10 @@ fn make_namespace(
         }
         result
     };
-    let namespace = write("uid_map", uid_maps).and(write("gid_map", gid_maps)).and(open("ns/user", OFlags::RDONLY));
+    let namespace = match errno {
+        [0] => write("uid_map", uid_maps).and(write("gid_map", gid_maps)).and(open("ns/user", OFlags::RDONLY)),
+        [errno] => Err(Errno::from_raw_os_error(errno.into())),
+    };
     drop(near);
     rustix::process::waitpid(Some(pid), WaitOptions::empty())?;
     Ok(namespace?)

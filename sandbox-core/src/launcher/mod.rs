@@ -63,6 +63,8 @@ pub struct Launcher<'a> {
     pub ids: &'a Result<InsideIds>,
     /// The device of the daemon's state directory.
     pub state_device: u64,
+    /// The most that [`System::disk`](crate::system::System::disk) may be.
+    pub disk_ceiling: Option<u64>,
     pub network: NetworkKind,
     pub cgroup: &'a Cgroup,
     /// What the launcher runs once it is confined.
@@ -179,7 +181,8 @@ impl Launcher<'_> {
         let (host, identity, own_map) = (self.host, plan.identity, self.own_map);
         let system = plan.system.as_ref().map(|system| {
             let (ids, fds) = (&self.ids.clone()?, sources.split_off(sources.len() - system.descriptors()));
-            own_system::Builder { host, rootfs: &rootfs, ids, state_device: self.state_device }.build(system, fds)
+            let Self { state_device, disk_ceiling, .. } = *self;
+            own_system::Builder { host, rootfs: &rootfs, ids, state_device, disk_ceiling }.build(system, fds)
         });
         let system = system.transpose()?;
         let trees = MountCloner { host, rootfs: &rootfs, identity, user: &user, own_map, made: Vec::new() }
@@ -199,7 +202,11 @@ impl Launcher<'_> {
         }
         privileges::raise_only(CapabilitySet::SYS_ADMIN)?;
         let rootfs = match &system {
-            Some(system) => system.root.try_clone().and_then(|root| rootfs.move_into(root)).step("enter the system")?,
+            Some(system) => system
+                .root
+                .try_clone()
+                .and_then(|root| rootfs.move_into(root, system.origin))
+                .step("enter the system")?,
             None => rootfs,
         };
         let rules = mounts::attach(rootfs, plan, trees, self.host.privilege)?;

@@ -4,7 +4,7 @@
 //! at the path. That is renamed, so that it neither stops the sandbox nor is lost. A directory on the way that a command
 //! has closed to its owner is opened again.
 //!
-//! Nothing is renamed in a [system](crate::system), where a link such as `/lib` is needed as it is.
+//! Nothing is renamed in a new [system](crate::system), where a link such as `/lib` is needed as it is.
 
 use std::ffi::OsStr;
 use std::io;
@@ -22,8 +22,24 @@ use crate::limits;
 use crate::mount_table::mount_id;
 use crate::sys::fd_path;
 
+/// What a sandbox's root directory is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    Empty,
+    NewSystem,
+    /// It has started before, so whatever is now in a mount's way, a command put there.
+    UsedSystem,
+}
+
+impl Origin {
+    pub fn is_system(self) -> bool {
+        self != Self::Empty
+    }
+}
+
 pub struct MountPoints<'a> {
     root: BorrowedFd<'a>,
+    origin: Origin,
     /// The ids of the mounts in which things may be made.
     own: Vec<u64>,
     /// The id of the root's mount, if that is a system.
@@ -35,12 +51,10 @@ pub struct MountPoints<'a> {
 }
 
 impl<'a> MountPoints<'a> {
-    pub fn new(root: BorrowedFd<'a>) -> io::Result<Self> {
-        Ok(Self { root, own: vec![mount_id(root)?], system: None, named_home: None, tops: Vec::new() })
-    }
-
-    pub fn in_system(root: BorrowedFd<'a>) -> io::Result<Self> {
-        Ok(Self { system: Some(mount_id(root)?), ..Self::new(root)? })
+    pub fn new(root: BorrowedFd<'a>, origin: Origin) -> io::Result<Self> {
+        let id = mount_id(root)?;
+        let system = origin.is_system().then_some(id);
+        Ok(Self { root, origin, own: vec![id], system, named_home: None, tops: Vec::new() })
     }
 
     fn is_in_system(&self, file: BorrowedFd<'_>) -> io::Result<bool> {
@@ -50,9 +64,10 @@ impl<'a> MountPoints<'a> {
     /// Runs `body`, which looks up or makes one name in `dir`, as the sandbox's user could.
     ///
     /// The root of a system may do so in any of its directories. The overlay itself works with no more than that user's
-    /// rights, so the capability reaches nothing else.
+    /// rights, so the capabilities reach nothing else.
     fn inside<T>(&self, dir: BorrowedFd<'_>, body: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        if self.is_in_system(dir)? { privileges::with_raised(CapabilitySet::DAC_OVERRIDE, body) } else { body() }
+        let more = CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER;
+        if self.is_in_system(dir)? { privileges::with_raised(more, body) } else { body() }
     }
 
     /// To be called for each mount that is attached and can have others in it.
@@ -178,11 +193,11 @@ impl<'a> MountPoints<'a> {
             if fits(found.as_fd())? {
                 return Ok(found);
             }
-            if self.is_in_system(dir.as_fd())? {
+            if self.origin == Origin::NewSystem && self.is_in_system(dir.as_fd())? {
                 let advice = "in the sandbox's system is a link or of another type; choose a path with no link in it";
                 return Err(io::Error::other(format!("{} {advice}", path.display())));
             }
-            move_aside(dir.as_fd(), name)?;
+            self.inside(dir.as_fd(), || move_aside(dir.as_fd(), name))?;
         }
         Err(Errno::EXIST.into())
     }

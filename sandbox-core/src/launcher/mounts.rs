@@ -32,13 +32,13 @@ pub fn attach(
     trees: Vec<DetachedMount>,
     privilege: Privilege,
 ) -> Result<Vec<(OwnedFd, Rights)>> {
-    let new = if rootfs.is_system { MountPoints::in_system } else { MountPoints::new };
-    let points = new(rootfs.root.as_fd()).step("inspect the sandbox's root")?;
-    let overlays = Mounter { rootfs: &rootfs, privilege, identity: plan.identity, has_users: rootfs.is_system };
+    let points = MountPoints::new(rootfs.root.as_fd(), rootfs.origin).step("inspect the sandbox's root")?;
+    let overlays =
+        Mounter { rootfs: &rootfs, privilege, identity: plan.identity, has_users: rootfs.origin.is_system() };
     let mut builder = Builder { rootfs: &rootfs, points, overlays, trees: trees.into_iter(), rules: Vec::new() };
     builder.mount_run_dir().step("make /run")?;
     for (path, rights) in
-        [(READ_DIR, Rights::Read), (WRITE_DIR, Rights::Write)].into_iter().filter(|_| !rootfs.is_system)
+        [(READ_DIR, Rights::Read), (WRITE_DIR, Rights::Write)].into_iter().filter(|_| !rootfs.origin.is_system())
     {
         let dir = builder.points.dir(Path::new(path)).step_with(|| format!("make {path}"))?;
         builder.allow(Path::new(path), dir, rights);

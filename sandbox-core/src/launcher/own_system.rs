@@ -17,10 +17,12 @@ use super::host::Host;
 use super::host_copy::{self, HostRoot};
 use super::id_map::IdMap;
 use super::mount_api::{self, INERT, attach_on_new_dir, open_path};
+use super::mount_points::Origin;
 use super::rootfs::Rootfs;
 use super::system_overlay::{self, open_layer};
 use super::{diagnose, disk, system_files};
-use crate::plan::{Caller, InsidePath, Privilege};
+use crate::mount_table::mount_id;
+use crate::plan::{Caller, InsidePath, Privilege, UPPER};
 use crate::system::{Base, InsideIds, System};
 use crate::{limits, sys};
 
@@ -36,11 +38,13 @@ pub struct Builder<'a> {
     pub ids: &'a InsideIds,
     /// The device of the daemon's state directory.
     pub state_device: u64,
+    pub disk_ceiling: Option<u64>,
 }
 
 pub struct OwnSystem {
     /// A detached mount.
     pub root: OwnedFd,
+    pub origin: Origin,
     namespace: IdMap,
     /// The system's own `/run`, which the sandbox's will cover.
     run: Option<OwnedFd>,
@@ -52,7 +56,7 @@ impl Builder<'_> {
         const STEP: &str = "put the system together";
         let (Self { host, rootfs, ids, .. }, changes) = (self, fds.pop().ok_or(Errno::BADF).step(STEP)?);
         let owner = Caller { uid: ids.root.0, gid: ids.root.1, groups: Vec::new() };
-        let namespace = IdMap::inside(host.alone, rootfs.proc.as_fd(), ids)
+        let namespace = IdMap::inside(host.alone, rootfs.proc.as_fd(), ids, host.namespace_owner(ids))
             .map_err(|cause| diagnose::namespaces("make a user namespace", cause))?;
         let stage = mount_api::new_mount("tmpfs", &[("size", "1m"), ("mode", "755")], INERT).step(STEP)?;
         attach_on_new_dir(stage.as_fd(), rootfs.root.as_fd(), &STAGE[1..]).step(STEP)?;
@@ -75,15 +79,20 @@ impl Builder<'_> {
         }
         let changes = rootfs.on_host(|| match (system.disk, host.privilege) {
             (None, _) => copy(&changes),
+            (Some(bytes), _) if self.disk_ceiling.is_some_and(|most| bytes > most) => Err(Error::limit(format!(
+                "this daemon's configuration allows a `disk` of at most {} MiB; ask for less",
+                self.disk_ceiling.unwrap_or_default() >> 20
+            ))),
             (Some(bytes), Privilege::Privileged) => disk::mount(changes.as_fd(), bytes, &owner, self.state_device),
             (Some(_), Privilege::Rootless) => Err(Error::denied("only a privileged daemon can make a disk")),
         })??;
+        let origin = if open_path(changes.as_fd(), UPPER).is_ok() { Origin::UsedSystem } else { Origin::NewSystem };
         attach_on_new_dir(changes.as_fd(), stage.as_fd(), "changes").step(STEP)?;
         mount_api::make_dirs(stage.as_fd(), "generated").step(STEP)?;
 
         let root = self.in_child(namespace.as_fd(), || self.mount_root(system, &hidden, &namespace))?;
         let run = open_path(root.as_fd(), "run").ok();
-        Ok(OwnSystem { root, namespace, run })
+        Ok(OwnSystem { root, origin, namespace, run })
     }
 
     /// In a child, which this leaves as root inside.
@@ -153,10 +162,14 @@ impl OwnSystem {
     }
 }
 
-/// As `mkdir -p`. A link such as `/proc/self/fd/7` would lead to one of the launcher's descriptors, and so to the host.
+/// As `mkdir -p`, but it makes nothing in a grant. A link such as `/proc/self/fd/7` would lead to one of the launcher's descriptors, and so to the host.
 fn make_directory(path: &Path) -> io::Result<OwnedFd> {
-    path.iter().skip(1).try_fold(open_path(CWD, "/")?, |dir, name| {
-        let _ = rustix::fs::mkdirat(&dir, name, Mode::from(0o755));
+    let root = open_path(CWD, "/")?;
+    let system = mount_id(root.as_fd())?;
+    path.iter().skip(1).try_fold(root, |dir, name| {
+        if mount_id(dir.as_fd())? == system {
+            let _ = rustix::fs::mkdirat(&dir, name, Mode::from(0o755));
+        }
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         Ok(rustix::fs::openat2(&dir, name, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS)?)
     })

@@ -17,6 +17,7 @@ use super::mount_api::{
     self, INERT, READ_ONLY, attach, attach_on_new_dir, copy_mount, create_file, if_present, is_dir, make_dirs,
     new_mount, open_path,
 };
+use super::mount_points::Origin;
 use super::mount_template::{self, LOOPBACK_DIR};
 use crate::cgroup::Cgroup;
 use crate::confine::landlock::Rights;
@@ -53,8 +54,7 @@ pub struct Rootfs {
     pub scratch: OwnedFd,
     host_namespace: File,
     pub own_namespace: File,
-    /// Whether `root` is a [system](crate::system) that commands can change.
-    pub is_system: bool,
+    pub origin: Origin,
 }
 
 impl Rootfs {
@@ -78,7 +78,7 @@ impl Rootfs {
             .step("make the sandbox's root")?;
         let (stage, scratch) = build_stage(root.as_fd()).step("make the private directories")?;
         let proc = new_mount("proc", &[], INERT | MountAttrFlags::MOUNT_ATTR_NOEXEC).map_err(diagnose::proc)?;
-        let rootfs = Self { root, proc, stage, scratch, host_namespace, own_namespace, is_system: false };
+        let rootfs = Self { root, proc, stage, scratch, host_namespace, own_namespace, origin: Origin::Empty };
         rootfs.build_proc(network).step("mask /proc")?;
         rootfs.build_dev().step("make /dev")?;
         rootfs.build_sys(cgroups, sysfs.ok(), network).step("make /sys")?;
@@ -200,7 +200,7 @@ impl Rootfs {
     }
 
     /// Moves all that is mounted in this root into `system`, and enters that. This process is its root user.
-    pub fn move_into(self, system: OwnedFd) -> io::Result<Self> {
+    pub fn move_into(self, system: OwnedFd, origin: Origin) -> io::Result<Self> {
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
         let stage = rustix::mount::open_tree(&self.stage, "", flags)?;
         let [dev, sys] = ["dev", "sys"].map(|name| open_path(self.root.as_fd(), name));
@@ -217,7 +217,7 @@ impl Rootfs {
             attach(self.scratch.as_fd(), stage.as_fd(), "")?;
             mount_api::enter(system.as_fd())
         })?;
-        Ok(Self { root: system, stage, is_system: true, ..self })
+        Ok(Self { root: system, stage, origin, ..self })
     }
 
     /// A mount of something on the stage.
@@ -244,10 +244,12 @@ impl Rootfs {
 
     /// Makes the root read-only unless it is a system, and returns the Landlock rules for the rootfs.
     pub fn seal(self) -> io::Result<Vec<(OwnedFd, Rights)>> {
-        let rights = if self.is_system { Rights::Private } else { Rights::List };
-        (!self.is_system).then(|| sys::make_read_only(self.root.as_fd())).transpose()?;
+        let rights = if self.origin.is_system() { Rights::Private } else { Rights::List };
+        (!self.origin.is_system()).then(|| sys::make_read_only(self.root.as_fd())).transpose()?;
         let open = |path| open_path(self.root.as_fd(), path);
-        let (dev, queues, sys) = (open("dev")?, open("dev/mqueue")?, open("sys")?);
+        // A command can have closed a system's `/` to its root. These three are the launcher's own mounts.
+        let open_all = || Ok((open("dev")?, open("dev/mqueue")?, open("sys")?));
+        let (dev, queues, sys) = privileges::with_raised(CapabilitySet::DAC_OVERRIDE, open_all)?;
         // Programs write to /proc/self to name their threads and set their OOM score.
         let used = [(self.proc, Rights::Use), (dev, Rights::Use), (queues, Rights::Data)];
         Ok([(self.root, rights), (sys, Rights::Read)].into_iter().chain(used).collect())

@@ -19,7 +19,7 @@ use serde_bytes::ByteBuf;
 
 use super::detached::MountCloner;
 use super::host::Host;
-use super::mount_points::MountPoints;
+use super::mount_points::{MountPoints, Origin};
 use super::rootfs::Rootfs;
 use super::{mount_api, mounts};
 use crate::cgroup::Cgroup;
@@ -185,7 +185,7 @@ pub fn attach(request: &Subtrees, staged: &Staged, sandbox: BorrowedFd<'_>) -> R
 
     enter(sandbox)?;
     let root = open(Path::new("/")).step("open the sandbox's root")?;
-    let mut points = MountPoints::new(root.as_fd()).step("inspect the sandbox's root")?;
+    let mut points = MountPoints::new(root.as_fd(), Origin::Empty).step("inspect the sandbox's root")?;
     for dir in request.own.iter().filter_map(|dir| open(dir.as_path()).ok()).filter(is_mount_point) {
         points.add_own(dir.as_fd()).step("inspect the sandbox's directories")?;
     }

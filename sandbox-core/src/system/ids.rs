@@ -39,6 +39,11 @@ pub struct InsideIds {
 }
 
 impl InsideIds {
+    /// The ids after a privileged daemon's range. They are no account's, and no sandbox or caller can become them.
+    pub(crate) fn spare(&self) -> Option<(u32, u32)> {
+        self.range.map(|(uid, gid)| (uid + IDS_IN_A_RANGE, gid + IDS_IN_A_RANGE))
+    }
+
     /// The text of `uid_map` and of `gid_map`.
     pub(crate) fn maps(&self) -> [String; 2] {
         let map = |root, first: Option<u32>| {

@@ -126,6 +126,7 @@ impl Children {
                 may_nest,
                 ids,
                 state_device,
+                disk_ceiling: config.disk_ceiling(caller.uid),
                 network,
                 cgroup,
                 init: sandboxd_init::run,

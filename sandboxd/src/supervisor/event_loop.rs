@@ -171,6 +171,7 @@ impl Supervisor {
 
     fn worker_for(&mut self, client: &Untrusted) -> Result<usize> {
         let caller = peer::identify(client, &self.config, self.host.privilege)?;
+        self.state.check_caller(caller.uid)?;
         if let Some(index) = self.workers.iter().position(|worker| worker.caller == caller && worker.is_serving()) {
             let worker = &mut self.workers[index];
             // One that has lost its directory is kept for the sake of its sandboxes, and tells its clients.

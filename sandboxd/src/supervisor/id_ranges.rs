@@ -6,6 +6,7 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use nix::sched::CloneFlags;
@@ -23,34 +24,55 @@ const RECORD: &str = "id-ranges";
 const DRAFT: &str = "id-ranges.new";
 const HEADER: &str = "1\n";
 
-/// The first id of `uid`'s range. A new one is the first from `pool` on that is nobody's. `None` if this daemon does not
-/// have those ids, as in a container with few.
-pub fn allot(users: BorrowedFd<'_>, uid: u32, pool: u32) -> io::Result<Option<u32>> {
-    let open =
-        |name, flags| rustix::fs::openat(users, name, flags | OFlags::CLOEXEC, Mode::from(0o600)).map(File::from);
-    let mut text = match open(RECORD, OFlags::RDONLY) {
-        Err(Errno::NOENT) => HEADER.to_owned(),
-        file => io::read_to_string(file?)?,
-    };
-    let entry = |line: &str| line.split_once(' ').and_then(|(uid, first)| uid.parse().ok().zip(first.parse().ok()));
-    let known: Option<Vec<(u32, u32)>> = text.strip_prefix(HEADER).and_then(|rest| rest.lines().map(entry).collect());
-    let known = known.filter(|known| known.iter().all(|(_, first)| (1..END_OF_RANGES).contains(first)));
-    let known = known.ok_or_else(|| io::Error::other(format!("users/{RECORD} is damaged or from a newer sandboxd")))?;
-    if let Some((_, first)) = known.iter().find(|(owner, _)| *owner == uid) {
-        return Ok(Some(*first).filter(|first| is_ours(*first)));
+/// Only the system's own. A directory on `PATH` can be one that a sandbox writes.
+const PROGRAM_DIRS: [&str; 3] = ["/usr/bin", "/bin", "/run/wrappers/bin"];
+
+/// Each caller's uid, with the first id of their range.
+pub struct Allotted(Vec<(u32, u32)>);
+
+impl Allotted {
+    pub fn load(users: BorrowedFd<'_>) -> io::Result<Self> {
+        let text = match rustix::fs::openat(users, RECORD, OFlags::CLOEXEC, Mode::empty()) {
+            Err(Errno::NOENT) => HEADER.to_owned(),
+            file => io::read_to_string(File::from(file?))?,
+        };
+        let entry = |line: &str| line.split_once(' ').and_then(|(uid, first)| uid.parse().ok().zip(first.parse().ok()));
+        let known: Option<Vec<_>> = text.strip_prefix(HEADER).and_then(|rest| rest.lines().map(entry).collect());
+        let known = known.filter(|known| known.iter().all(|(_, first)| (1..END_OF_RANGES).contains(first)));
+        known.map(Self).ok_or_else(|| io::Error::other(format!("users/{RECORD} is damaged or from a newer sandboxd")))
     }
-    let delegated = ["/etc/subuid", "/etc/subgid"].map(read);
-    let delegated = delegated.iter().flat_map(|table| subordinate(table)).map(|(_, first, count)| (first, count));
-    let taken = Vec::from_iter(known.iter().map(|(_, first)| (*first, STRIDE)).chain(delegated).chain([(uid, 1)]));
-    let first = first_free(pool, &taken).ok_or_else(|| io::Error::other("none is left; lower `first_range_id`"))?;
-    if !is_ours(first) {
-        return Ok(None);
+
+    pub fn save(&self, users: BorrowedFd<'_>) -> io::Result<()> {
+        let text = self.0.iter().fold(HEADER.to_owned(), |text, (uid, first)| format!("{text}{uid} {first}\n"));
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::CLOEXEC;
+        let mut draft = File::from(rustix::fs::openat(users, DRAFT, flags, Mode::from(0o600))?);
+        draft.write_all(text.as_bytes()).and_then(|()| draft.sync_data())?;
+        rustix::fs::renameat(users, DRAFT, users, RECORD)?;
+        Ok(rustix::fs::fsync(users)?)
     }
-    text.push_str(&format!("{uid} {first}\n"));
-    let mut draft = open(DRAFT, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
-    draft.write_all(text.as_bytes()).and_then(|()| draft.sync_data())?;
-    rustix::fs::renameat(users, DRAFT, users, RECORD)?;
-    Ok(Some(first))
+
+    /// The caller in whose range `id` is.
+    pub fn owner(&self, id: u32) -> Option<u32> {
+        self.0.iter().find(|(_, first)| (*first..first + STRIDE).contains(&id)).map(|(owner, _)| *owner)
+    }
+
+    /// The first id of `uid`'s range. A new one is the first from `pool` on that is nobody's. `None` if this daemon does
+    /// not have those ids, as in a container with few.
+    pub fn allot(&mut self, users: BorrowedFd<'_>, uid: u32, pool: u32) -> io::Result<Option<u32>> {
+        if let Some((_, first)) = self.0.iter().find(|(owner, _)| *owner == uid) {
+            return Ok(Some(*first).filter(|first| is_ours(*first)));
+        }
+        let delegated = ["/etc/subuid", "/etc/subgid"].map(read);
+        let delegated = delegated.iter().flat_map(|table| subordinate(table)).map(|(_, first, count)| (first, count));
+        let known = self.0.iter().flat_map(|(owner, first)| [(*owner, 1), (*first, STRIDE)]);
+        let taken = Vec::from_iter(known.chain(delegated).chain([(uid, 1)]));
+        let first = first_free(pool, &taken).ok_or_else(|| io::Error::other("none is left; lower `first_range_id`"))?;
+        if !is_ours(first) {
+            return Ok(None);
+        }
+        self.0.push((uid, first));
+        self.save(users).inspect_err(|_| _ = self.0.pop()).map(|()| Some(first))
+    }
 }
 
 /// Each of `taken` is a first id and a count.
@@ -85,7 +107,9 @@ pub fn unshare_with_range(
     let ((reader, writer), pid) = (io::pipe()?, std::process::id());
     let map = |program: &str, own: u32, first: u32| {
         let numbers = [pid, own, own, 1, first, first, IDS_IN_A_RANGE].map(|number| number.to_string());
-        Command::new(program).args(numbers).stdin(Stdio::null()).status().is_ok_and(|status| status.success())
+        let found = PROGRAM_DIRS.iter().map(|dir| Path::new(dir).join(program)).find(|path| path.exists());
+        let run = |path| Command::new(path).args(numbers).env_clear().stdin(Stdio::null()).status().ok();
+        found.and_then(run).is_some_and(|status| status.success())
     };
     let both = || (&reader).read(&mut [0]).is_ok() && map("newuidmap", uid, range.0) && map("newgidmap", gid, range.1);
     let child = sys::Child { namespaces: CloneFlags::empty(), cgroup: None, keep: &[reader.as_fd()] };

@@ -1,5 +1,6 @@
 //! The state directory, locked for as long as this daemon runs, with a directory in it for each user.
 
+use std::cell::RefCell;
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -13,7 +14,7 @@ use sandbox_core::plan::Caller;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result, places};
 
-use super::id_ranges;
+use super::id_ranges::Allotted;
 use super::own_paths::{is_at, open_dir, remake_dir};
 
 /// How long to wait for a daemon that is just leaving.
@@ -28,6 +29,8 @@ pub struct State {
     dir: File,
     /// Of `dir`, at the start.
     owner: u32,
+    /// With a record that cannot be read, only plain sandboxes start.
+    ranges: Result<RefCell<Allotted>>,
 }
 
 impl State {
@@ -60,7 +63,8 @@ impl State {
         }
         // Only for `in_use`: the kernel names the holder of a lock of this kind, and not of the other.
         let _ = rustix::fs::fcntl_lock(&users, FlockOperation::NonBlockingLockShared);
-        Ok(Self { owner: dir.metadata().step_with(step)?.uid(), path, dir, users })
+        let ranges = Allotted::load(users.as_fd()).map(RefCell::new).step("read the callers' ranges of ids");
+        Ok(Self { owner: dir.metadata().step_with(step)?.uid(), path, dir, users, ranges })
     }
 
     /// Whether its path still leads to it.
@@ -76,7 +80,12 @@ impl State {
             io::Result::Ok(dir)
         };
         let dir = make().step_with(|| format!("make the removed state directory {} again", self.path.display()))?;
-        *self = Self::lock(self.path.clone(), dir, Duration::ZERO)?;
+        let new = Self::lock(self.path.clone(), dir, Duration::ZERO)?;
+        self.ranges = std::mem::replace(self, new).ranges;
+        // Files in grants can still belong to these ids.
+        if let Ok(ranges) = &self.ranges {
+            ranges.borrow().save(self.users.as_fd()).step("record the callers' ranges of ids")?;
+        }
         tracing::warn!("the state directory {} was removed, and has been made again", self.path.display());
         Ok(())
     }
@@ -104,9 +113,18 @@ impl State {
         open().step_with(|| format!("make the state directory of uid {}", caller.uid))
     }
 
-    /// The first id of a user's range, as [`id_ranges::allot`] gives it.
+    /// The first id of a user's range, as [`Allotted::allot`] gives it.
     pub fn id_range(&self, uid: u32, pool: u32) -> Result<Option<u32>> {
-        id_ranges::allot(self.users.as_fd(), uid, pool).step_with(|| format!("allot a range of ids to uid {uid}"))
+        let mut ranges = self.ranges.as_ref().map_err(Error::clone)?.borrow_mut();
+        ranges.allot(self.users.as_fd(), uid, pool).step_with(|| format!("allot a range of ids to uid {uid}"))
+    }
+
+    /// A caller can become the ids of their range, and so could pass for that many callers.
+    pub fn check_caller(&self, uid: u32) -> Result<()> {
+        match self.ranges.as_ref().ok().and_then(|ranges| ranges.borrow().owner(uid)) {
+            Some(owner) => Err(Error::denied(format!("uid {uid} is reserved for the sandboxes of uid {owner}"))),
+            None => Ok(()),
+        }
     }
 
     /// Whether `dir`, from [`Self::user_dir`], is still in its place.

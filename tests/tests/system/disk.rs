@@ -53,3 +53,13 @@ fn a_copy_and_a_named_home_are_measured(mode: Mode) {
         assert_fails(&killed, "more than its limit of 16M");
     }
 }
+
+#[test]
+fn the_configuration_bounds_a_disk() {
+    let world = World::with(Mode::User, |command, top| {
+        std::fs::write(top.join("config.toml"), "ceilings.disk = '32M'").unwrap();
+        command.arg("--config").arg(top.join("config.toml"));
+    });
+    world.run(&["--root", "--disk", "32M"], "true").success();
+    assert_fails(&world.run(&["--root", "--disk", "33M"], "true"), "a `disk` of at most 32 MiB");
+}

@@ -12,6 +12,7 @@ in_every_mode!(
     a_system_outlasts_a_stop_and_the_daemon,
     a_plain_sandbox_keeps_its_files_over_a_stop,
     a_copy_and_a_system_come_back_together,
+    no_command_can_keep_it_from_starting_again,
     nothing_is_left_of_one_that_does_not_last,
 );
 
@@ -95,6 +96,15 @@ fn a_copy_and_a_system_come_back_together(mode: Mode) {
     assert_eq!(exec(&world, "box", "cat /a; echo 2 >c").success(), "1");
     sbx(&world, &["rm", "--discard", "box"]);
     assert_eq!((world.on_host("ls").as_str(), count_systems(&world)), ("b", 0));
+}
+
+fn no_command_can_keep_it_from_starting_again(mode: Mode) {
+    let world = world(mode);
+    world.write("workspace/file", "kept");
+    sbx(&world, &["create", "--name", "box", "--image", "small", "--workspace-at", "/a/b/c"]);
+    exec(&world, "box", "cd /; mv /a /moved; ln -s moved /a; chown -h ann /a /; chmod 1700 /").success();
+    sbx(&world, &["stop", "box"]);
+    assert_eq!(exec(&world, "box", "cat /a/b/c/file; readlink /a.~1~").success(), "keptmoved");
 }
 
 fn nothing_is_left_of_one_that_does_not_last(mode: Mode) {

@@ -88,6 +88,7 @@ fn a_mount_that_would_undo_a_rule_is_refused() {
         ("--mount ..:/top", "cannot be mounted writable: it holds"),
         ("--mount .git/hooks:/h", "cannot be mounted writable"),
         ("--mount .git/refs:/h", "it is in the workspace's repository"),
+        ("--ro ../data/d --mount ../data:/d", "which is granted read-only"),
         ("--cow --mount sub:/s", "in a copy-on-write workspace"),
         ("--mount link:/l", "a command could have made"),
         ("--mount ../data:/d --ro ../data/out", "a command could have made"),

@@ -86,3 +86,12 @@ fn an_image_cannot_lead_out(mode: Mode) {
     }
     assert_eq!(as_root(&world, "ls canary; cat canary/file"), "file\ncanary");
 }
+
+#[test]
+fn an_images_directory_is_not_made_in_a_grant() {
+    let world = World::new(Mode::User);
+    let planted = world.workspace.join("planted");
+    world.import_small_image("small", "", &["--config.workingdir", planted.to_str().unwrap()]);
+    world.run_in_image(&[], "true");
+    assert_eq!(world.on_host("ls -A"), "");
+}

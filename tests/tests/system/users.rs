@@ -1,11 +1,11 @@
 //! Root inside, and the other users of a system.
 
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use sandboxd_tests::{Mode, World, finish, in_every_mode};
 use serde_json::json;
 
-use crate::support::{assert_fails, world};
+use crate::support::{as_root, assert_fails, world};
 
 in_every_mode!(root_inside_is_the_usual_user_outside, commands_and_files_take_a_user, set_id_programs_work);
 
@@ -99,6 +99,8 @@ fn each_caller_keeps_a_range_of_their_own() {
     };
     let before = [0, 61001, 61002].map(|uid| first(&world, uid));
     assert!(before.windows(2).all(|pair| pair[1] - pair[0] > 65535), "{before:?}");
+    let mut of_range = sandboxd_tests::Wire(sandboxd_client::Client::over(world.socket_as(before[1] + 4).unwrap()));
+    assert!(of_range.refusal("hello", json!({})).message.contains("reserved for the sandboxes of uid 61001"));
     world.restart();
     assert_eq!([61002, 61001, 0].map(|uid| first(&world, uid)), [before[2], before[1], before[0]]);
 }
@@ -119,4 +121,31 @@ fn what_cannot_be_had_is_refused() {
     assert_fails(&as_root(&["--nested"]), "`nested` cannot be had together");
     assert_fails(&as_root(&["--user", "5"]), "name one with `--as`");
     assert_fails(&World::with_range(Mode::Rootless).run(&["--root"], "true"), "use `--image NAME`");
+}
+
+/// The kernel charges its inotify watches and queued signals to that user too.
+#[test]
+fn a_systems_namespace_belongs_to_neither_root_nor_the_caller() {
+    let world = World::new(Mode::User);
+    let (mut wire, _) = world.sandbox(json!({ "system": { "root": true } }));
+    let first = wire.run("awk 'NR == 2 { printf \"%.0f\", $2 + $3 }' /proc/self/uid_map")["stdout"].take();
+    let namespace = wire.run("readlink /proc/self/ns/user")["stdout"].take();
+    let ask = format!(
+        "for link in /proc/[0-9]*/ns/user; do [ \"$(readlink $link)\" = '{}' ] && break; done
+        python3 -c 'import fcntl; print(int.from_bytes(fcntl.ioctl(0, 0xb704, bytes(4)), \"little\"))' <$link",
+        namespace.as_str().unwrap().trim()
+    );
+    assert_eq!(as_root(&world, &ask), first.as_str().unwrap().trim());
+}
+
+#[test]
+fn no_program_of_the_callers_path_maps_the_range() {
+    sandboxd_tests::give_user_a_range();
+    let world = World::with(Mode::Rootless, |command, top| {
+        std::fs::write(top.join("bin/newuidmap"), "#!/bin/sh\nexit 1").unwrap();
+        std::fs::set_permissions(top.join("bin/newuidmap"), std::fs::Permissions::from_mode(0o755)).unwrap();
+        command.env("PATH", format!("{}/bin:/usr/bin", top.display()));
+    });
+    world.import_small_image("small", "", &[]);
+    assert_eq!(world.run_in_image(&["--as", "ann"], "id -u").success(), "1000");
 }

@@ -1,10 +1,10 @@
 //! Opens a file for another process whose `open` has a set-id mode, as `apk` and BusyBox's `tar` make such files.
 //!
-//! The mode counts only if the file is new. It is then made without those bits, and gets them as by `chmod`.
+//! The file is made without those bits, and gets them as by `chmod`.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::fs::{FileType, Mode, OFlags};
+use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
@@ -42,25 +42,19 @@ impl Create {
         self.flags & libc::O_CLOEXEC as u32
     }
 
-    /// It follows no link and opens only a regular file, since this process can reach more in `/proc` than the caller.
+    /// It opens nothing that exists, since this process can reach more than the caller: in `/proc`, and past any Landlock
+    /// rules that the caller has given itself.
     pub fn perform(&self, parent: BorrowedFd<'_>, rights: &Rights) -> Result<OwnedFd> {
         let flags = OFlags::from_bits_retain(self.flags) | OFlags::NOFOLLOW | OFlags::NOCTTY | OFlags::CLOEXEC;
         if !super::is_on_root_mount(parent)? || !flags.contains(OFlags::CREATE) {
             return Err(Errno::PERM);
         }
-        let open = |flags| rustix::fs::openat(parent, &self.name, flags, Mode::from(self.mode & 0o7777 & !SET_ID));
-        match open(flags | OFlags::EXCL) {
-            Err(Errno::EXIST) if !flags.contains(OFlags::EXCL) => {
-                // It could be a FIFO by now, and `O_NONBLOCK` means nothing to a regular file.
-                let file = open(flags | OFlags::NONBLOCK)?;
-                let is_regular = FileType::from_raw_mode(rustix::fs::fstat(&file)?.st_mode) == FileType::RegularFile;
-                if is_regular { Ok(file) } else { Err(Errno::PERM) }
-            }
-            made => {
-                let file = made?;
-                let mode = rustix::fs::fstat(&file)?.st_mode | self.mode & SET_ID;
-                super::set_mode(file.as_fd(), mode, Some(rights)).map(|()| file)
-            }
-        }
+        let mode = Mode::from(self.mode & 0o7777 & !SET_ID);
+        let file = match rustix::fs::openat(parent, &self.name, flags | OFlags::EXCL, mode) {
+            Err(Errno::EXIST) if !flags.contains(OFlags::EXCL) => return Err(Errno::PERM),
+            made => made?,
+        };
+        let mode = rustix::fs::fstat(&file)?.st_mode | self.mode & SET_ID;
+        super::set_mode(file.as_fd(), mode, Some(rights)).map(|()| file)
     }
 }

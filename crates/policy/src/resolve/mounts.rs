@@ -105,6 +105,7 @@ impl Resolver<'_> {
             .iter()
             .chain(&view.git_files)
             .chain([&view.workspace].into_iter().filter(|it| view.is_from_host(it)));
+        let mut read_only = view.grants.iter().filter(|it| it.kind == GrantKind::Read && it.path != *from);
         let problem = match guarded.find(|path| path.starts_with(from)) {
             _ if !is_writable => return Ok(()),
             Some(path) => format!("it holds {}", path.display()),
@@ -114,7 +115,10 @@ impl Resolver<'_> {
             None if self.is_in_copy(from) => {
                 "it is in a copy-on-write workspace, whose host copy must not change".to_owned()
             }
-            None => return Ok(()),
+            None => match read_only.find(|grant| grant.path.starts_with(from)) {
+                Some(grant) => format!("it holds {}, which is granted read-only", grant.path.display()),
+                None => return Ok(()),
+            },
         };
         Err(Error::denied(format!(
             "{} cannot be mounted writable: {problem}; add `:ro`, or move the workspace with `--workspace-at`",
