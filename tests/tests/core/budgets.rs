@@ -37,8 +37,8 @@ fn kept_output_is_bounded_by_the_sandboxs_memory() {
     let nuls =
         json!({ "command": "head -c 8M /dev/zero", "max_output_bytes": 64 << 20, "timeout_secs": PATIENCE.as_secs() });
     assert_eq!(text(&wire.call("run_command", nuls)["stdout"]).len(), 8 << 20);
-    let peak = host::status(host::named(world, host::WORKER)[0], "VmHWM").unwrap();
-    assert!(peak.trim_end_matches(" kB").parse::<u32>().unwrap() < 96 << 10, "{peak}");
+    let peak = host::peak_mib(host::named(world, host::WORKER)[0]);
+    assert!(peak < 64, "{peak} MiB");
 }
 
 fn screens_share_a_budget(mode: Mode) {

@@ -118,8 +118,8 @@ fn endless_output_is_bounded(mode: Mode) {
         read["dropped_bytes"].as_u64() > Some(96 << 20)
     });
     assert_eq!(wire.output("echo meanwhile"), "meanwhile");
-    let peak = host::status(host::named(&world, host::WORKER)[0], "VmHWM").unwrap();
-    assert!(peak.trim_end_matches(" kB").parse::<u64>().unwrap() < 48 << 10, "the worker grew to {peak}");
+    let peak = host::peak_mib(host::named(&world, host::WORKER)[0]);
+    assert!(peak < 16, "the worker grew to {peak} MiB");
     wire.call("kill_process", json!({ "pid": pid }));
 
     let ran = wire.call("run_command", json!({ "command": "yes", "timeout_ms": 300, "max_output_bytes": 1000 }));

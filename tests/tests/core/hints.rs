@@ -82,8 +82,8 @@ fn other_failures_get_no_hint_or_an_honest_one(mode: Mode) {
         assert!(!ran.stderr.is_empty() && !ran.stderr.contains("sbx:"), "{ran:#?}");
     }
     let install = world.run(&[], "apt-get install --no-download no-such-package");
-    failed(&install, 100, &["install it on the host"]);
-    assert!(!install.stderr.contains("`--"), "{install:#?}");
+    failed(&install, 100, &["`--root` or `--image NAME`"]);
+    assert!(!install.stderr.contains("`--rw"), "{install:#?}");
     failed(&world.run(&[], "unshare --user true"), 1, &["namespaces", "`--nested`"]);
     failed(&world.run(&["--tmp-size", "1M"], "head -c 2M /dev/zero | tee /tmp/file >/dev/null"), 1, &["--tmp-size"]);
     let complaint = "echo 'connect: Network is unreachable' >&2; exit 1";

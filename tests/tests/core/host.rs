@@ -17,6 +17,12 @@ pub fn status(pid: u32, field: &str) -> Option<String> {
     status.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
 }
 
+/// The most memory that a process has held, in MiB, without the pages of its program.
+pub fn peak_mib(pid: u32) -> u64 {
+    let kib = |field| status(pid, field).unwrap().trim_end_matches(" kB").parse::<u64>().unwrap();
+    kib("VmHWM").saturating_sub(kib("RssFile")) >> 10
+}
+
 /// An orphan stays a zombie on a machine whose init is slow to reap.
 pub fn is_alive(pid: u32) -> bool {
     status(pid, "State").is_some_and(|state| !state.starts_with(['Z', 'X']))
