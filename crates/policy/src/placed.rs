@@ -84,6 +84,6 @@ fn grant_path(placed: &Placed) -> Option<&Path> {
     is_grant(&placed.kind).then_some(&placed.at)
 }
 
-fn is_grant(kind: &MountKind) -> bool {
+pub fn is_grant(kind: &MountKind) -> bool {
     matches!(kind, MountKind::Host { .. } | MountKind::Cache { .. } | MountKind::NamedHome | MountKind::Private)
 }

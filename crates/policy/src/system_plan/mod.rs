@@ -1,5 +1,6 @@
 //! Turns a sandbox's own system into its part of the plan, with the files that are generated in it.
 
+mod ahead;
 mod files;
 mod stand_ins;
 
@@ -62,7 +63,11 @@ pub(crate) fn plan(
     }
     let base = match &system.image {
         Some(image) => Base::Image(image.layers.clone()),
-        None => Base::Host(stand_ins::complete(view, &mut files)?),
+        None => {
+            let shown = stand_ins::complete(view, &mut files)?;
+            ahead::generate(placed, is_copied, &mut files);
+            Base::Host(shown)
+        }
     };
     let generated = files.generated.into_iter().map(|(at, kind)| Ok(Generated { at: InsidePath::new(&at)?, kind }));
     Ok(System {
