@@ -19,8 +19,9 @@ use crate::shell::Run;
 use crate::{compile, packages, workspace};
 
 /// Each script, and what it adds to the kernel's command line.
-const BOOTS: [(&str, &str); 6] = [
+const BOOTS: [(&str, &str); 7] = [
     ("confinement", ""),
+    ("images", ""),
     ("terminals-and-copies", ""),
     ("systemd", ""),
     ("cgroups", ""),
@@ -29,7 +30,7 @@ const BOOTS: [(&str, &str); 6] = [
 ];
 
 /// The test programs that the guest runs.
-const SUITES: [&str; 3] = ["core", "terminals", "files"];
+const SUITES: [&str; 4] = ["core", "terminals", "files", "system"];
 
 /// What a script prints last if all went well.
 const PASSED: &str = "sandboxd-vm: passed";

@@ -13,7 +13,8 @@ use crate::shell::Run;
 use crate::workspace;
 
 /// What the initramfs needs to mount the guest's files.
-const MODULES: [&str; 7] = ["virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "crc32c_generic", "ext4", "overlay"];
+const MODULES: [&str; 8] =
+    ["loop", "virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "crc32c_generic", "ext4", "overlay"];
 
 pub struct Parts(PathBuf);
 
