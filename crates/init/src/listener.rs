@@ -1,8 +1,9 @@
 //! A reaper's seccomp listener, which gets the calls whose safety a filter cannot judge.
 //!
-//! Those are a `chmod` with a set-id bit, in a system of its own an `open` with one, and, in a nested sandbox, `openat2` and the `mount` of a new filesystem. The
-//! listener has to be the reaper, since Yama lets only an ancestor read a process's memory. Being under the filter
-//! itself, the reaper has a [setter](crate::setter) make the change.
+//! Those are a `chmod` with a set-id bit. A sandbox with a system of its own adds an `open` with such a bit, and a
+//! nested one adds `openat2` and the `mount` of a new filesystem. The listener has to be the reaper, since Yama lets
+//! only an ancestor read a process's memory. Being under the filter itself, the reaper has a [setter](crate::setter)
+//! make the change.
 //!
 //! No call is ever continued, so nothing that the caller changes afterwards has any effect.
 
@@ -23,16 +24,16 @@ pub struct Listener<'a> {
     calls: OwnedFd,
     setter: Setter<'a>,
     /// Whether the sandbox has a system of its own, and so other users.
-    is_root: bool,
+    has_system: bool,
 }
 
 /// Puts this process and its children under the filter.
 ///
 /// A chain of filters can have one listener. If the daemon runs under one, there is none here, and every such call is
 /// refused.
-pub fn restrict(init: &SetterRequests, is_root: bool) -> sandboxd_protocol::Result<Option<Listener<'_>>> {
+pub fn restrict(init: &SetterRequests, has_system: bool) -> sandboxd_protocol::Result<Option<Listener<'_>>> {
     match sandbox_core::sys::load_seccomp_with_listener(Filter::ReaperNotified.program()) {
-        Ok(calls) => Ok(Some(Listener { calls, setter: Setter::new(init), is_root })),
+        Ok(calls) => Ok(Some(Listener { calls, setter: Setter::new(init), has_system })),
         Err(_) => seccomp::load(Filter::ReaperRefused).map(|()| None),
     }
 }
@@ -52,7 +53,7 @@ impl Listener<'_> {
             },
         };
         let result = change.and_then(|(change, fds)| {
-            let rights = self.is_root.then(|| Rights::of(Caller::of(&call)?)).transpose()?;
+            let rights = self.has_system.then(|| Rights::of(Caller::of(&call)?)).transpose()?;
             // If the caller has died, its pid may have been another process's when those were opened.
             sys::check_call_waits(calls, call.id).map_err(|_| Errno::SRCH)?;
             let flags = if let Change::Create(create) = &change { create.descriptor_flags() } else { 0 };

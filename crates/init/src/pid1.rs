@@ -39,7 +39,7 @@ const NO_KEY: Key = Key::MAX;
 
 /// Serves the worker on `channel` until it closes. Returning ends every process in the sandbox.
 pub fn run(confined: Confined<'_>) -> io::Result<()> {
-    let Confined { alone, channel, oom_score, network_sockets, descriptor_limit, is_root } = confined;
+    let Confined { alone, channel, oom_score, network_sockets, descriptor_limit, has_system } = confined;
     let network: Vec<BorrowedFd<'_>> = network_sockets.iter().map(AsFd::as_fd).collect();
     let mut watches_network = true;
     let channel = Channel::<Report, Order>::from(channel.try_clone_to_owned()?);
@@ -49,7 +49,7 @@ pub fn run(confined: Confined<'_>) -> io::Result<()> {
         alone,
         oom_score,
         descriptor_limit,
-        is_root,
+        has_system,
         setter_requests,
         children: HashMap::new(),
         ending: Vec::new(),
@@ -101,7 +101,7 @@ struct Init {
     alone: SingleThreaded,
     oom_score: OomScore,
     descriptor_limit: Rlimit,
-    is_root: bool,
+    has_system: bool,
     /// The end that reapers get.
     setter_requests: SetterRequests,
     children: HashMap<Pid, Key>,
@@ -118,7 +118,7 @@ impl Init {
         let report = |error: io::Error| drop(channel.send(&Event::Failed(Failed::new(Step::Prepare, &error)), &[]));
         let confine = || {
             rustix::process::setrlimit(Resource::Nofile, self.descriptor_limit)?;
-            let listener = (role == Role::Reaper).then(|| listener::restrict(&self.setter_requests, self.is_root));
+            let listener = (role == Role::Reaper).then(|| listener::restrict(&self.setter_requests, self.has_system));
             let listener = listener.transpose().map_err(io::Error::other)?.flatten();
             self.drop_capabilities(role).map(|()| listener)
         };
@@ -173,7 +173,7 @@ impl Init {
     /// In a system of its own, leaves a new child only the capabilities that its role needs.
     fn drop_capabilities(&self, role: Role) -> io::Result<()> {
         let dropped = match role {
-            _ if !self.is_root => Ok(()),
+            _ if !self.has_system => Ok(()),
             Role::Reaper => privileges::keep_only(ROOT_CAPABILITIES | CapabilitySet::SYS_PTRACE),
             Role::ReadOnlyReaper => privileges::drop_capabilities(ROOT_CAPABILITIES | CapabilitySet::SYS_PTRACE),
             Role::Files | Role::Placeholders | Role::Setter => privileges::drop_capabilities(ROOT_CAPABILITIES),

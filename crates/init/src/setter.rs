@@ -47,7 +47,7 @@ pub fn run(alone: SingleThreaded, socket: BorrowedFd<'_>) -> io::Result<()> {
             answer()?;
             continue;
         }
-        // It could not get its own groups back.
+        // A child takes on the caller's rights, since this process could not get its own groups back afterwards.
         let keep = Vec::from_iter(fds.iter().map(AsFd::as_fd).chain([channel.as_fd()]));
         let child = Child { namespaces: CloneFlags::empty(), cgroup: None, keep: &keep };
         let pid = sandbox_core::sys::fork(alone, &child, || answer().map_or(1, |()| 0))?;

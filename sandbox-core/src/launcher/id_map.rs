@@ -91,7 +91,8 @@ fn make_namespace(
             changed.map_err(|_| Errno::PERM)?;
         }
         nix::sched::unshare(CloneFlags::CLONE_NEWUSER).map_err(|cause| Errno::from_raw_os_error(cause as i32))?;
-        // Its files in `/proc` would be the host's root's. It has no right that the user of a rootless daemon lacks.
+        // Unless the child is dumpable, its map files belong to the host's root, and a rootless daemon cannot write them.
+        // That exposes nothing, since the child has no right that the daemon's user lacks.
         (!is_root).then(|| rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)).transpose()
     };
     let hold = || {

@@ -84,7 +84,7 @@ pub struct Confined<'a> {
     /// The descriptor limit of commands.
     pub descriptor_limit: Rlimit,
     /// Whether it is root of a system of its own, with [`INIT_CAPABILITIES`].
-    pub is_root: bool,
+    pub has_system: bool,
 }
 
 /// What a launcher has made before it knows its plan.
@@ -133,7 +133,7 @@ impl Launcher<'_> {
             oom_score,
             network_sockets,
             descriptor_limit,
-            is_root: plan.system.is_some(),
+            has_system: plan.system.is_some(),
         })
     }
 

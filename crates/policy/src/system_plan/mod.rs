@@ -1,7 +1,7 @@
 //! Turns a sandbox's own system into its part of the plan, with the files that are generated in it.
 
-mod ahead;
 mod files;
+mod in_memory;
 mod stand_ins;
 
 use std::path::Path;
@@ -65,7 +65,7 @@ pub(crate) fn plan(
         Some(image) => Base::Image(image.layers.clone()),
         None => {
             let shown = stand_ins::complete(view, &mut files)?;
-            ahead::generate(placed, is_copied, &mut files);
+            in_memory::generate(placed, is_copied, &mut files);
             Base::Host(shown)
         }
     };

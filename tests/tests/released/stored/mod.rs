@@ -41,13 +41,18 @@ fn load_sample(world: &World, path: &Path) -> String {
     frozen::read(path).replace(TOP, world.top.to_str().unwrap())
 }
 
-/// Starts a daemon on each release's `sample`. A format that is newer than the first release has its first one in `first`.
-fn for_each_sample(first: &str, sample: &str, check: impl Fn(&World)) {
+/// Each frozen file named `sample`. A format that is newer than the first release has its first one in the directory `first`.
+fn samples(first: &str, sample: &str) -> Vec<PathBuf> {
     let releases = frozen::releases();
-    let first = releases[0].with_file_name(first);
-    for dir in releases.into_iter().filter(|release| release.join(sample).exists()).chain([first]) {
+    let first = releases[0].with_file_name(first).join(sample);
+    releases.iter().map(|release| release.join(sample)).filter(|path| path.exists()).chain([first]).collect()
+}
+
+/// Starts a daemon on each of [`samples`].
+fn for_each_sample(first: &str, sample: &str, check: impl Fn(&World)) {
+    for path in samples(first, sample) {
         let mut world = stopped_world(Mode::User);
-        archive::unpack(&world.top, &load_sample(&world, &dir.join(sample)));
+        archive::unpack(&world.top, &load_sample(&world, &path));
         world.restart();
         check(&world);
     }

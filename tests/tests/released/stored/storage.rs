@@ -5,8 +5,7 @@ use std::path::Path;
 
 use sandboxd_tests::{Mode, World, finish};
 
-use super::{TOP, archive, load_sample, save_sample, state, stopped_world};
-use crate::frozen;
+use super::{TOP, archive, load_sample, samples, save_sample, state, stopped_world};
 
 const SAMPLE: &str = "storage.jsonl";
 /// These formats are newer than the first release, so their first sample has a directory of its own.
@@ -73,12 +72,9 @@ fn freeze_storage() {
 }
 
 fn for_each_sample(check: impl Fn(&World)) {
-    let releases = frozen::releases();
-    let first = releases[0].with_file_name(FIRST);
-    let later = releases.into_iter().filter(|release| fs::exists(release.join(SAMPLE)).unwrap());
-    for dir in later.chain([first]) {
+    for path in samples(FIRST, SAMPLE) {
         let mut world = stopped_world(Mode::User);
-        let sample = load_sample(&world, &dir.join(SAMPLE));
+        let sample = load_sample(&world, &path);
         archive::unpack(
             &world.top,
             &sample.replace(&trust_key(&world, Path::new(TOP)), &trust_key(&world, &world.top)),

@@ -1,6 +1,6 @@
 //! Puts mount points, links and settings among the generated files of a copy of the host's system.
 //!
-//! Those are in memory. What the launcher has to make itself goes to disk, and is deleted again, at a fifth of a start's time.
+//! Generated files are in memory. Whatever the launcher makes itself is written to disk and deleted later, which slows a start.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
