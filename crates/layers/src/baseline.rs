@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use crate::entry::{self, Entry, Trees};
 use crate::layer::{BASELINE, Layer};
 use crate::limits::{MAX_ENTRIES, MAX_PATH_BYTES};
-use crate::overlay_xattrs::{ReadXattrs, read_xattrs};
+use crate::origin::Origins;
 use crate::path::RelPath;
 use crate::tree::{self, Node, Time, Tree};
 use crate::{disk, json_file};
@@ -108,7 +108,7 @@ impl Baseline {
 }
 
 /// Sets each entry's `conflict`, and records the paths that are seen for the first time.
-pub fn find_conflicts(layer: &Layer, entries: &mut [Entry], trees: &mut Trees, xattrs: &ReadXattrs<'_>) -> Result<()> {
+pub fn find_conflicts(layer: &Layer, entries: &mut [Entry], trees: &mut Trees, origins: &Origins<'_>) -> Result<()> {
     let mut baseline = Baseline::load(layer)?;
     // A renamed file was copied up too, but keeps the size and time of one that is gone from its place.
     let moved: BTreeSet<_> = entries.iter().filter_map(|entry| entry.old).map(|old| (old.size, old.modified)).collect();
@@ -141,11 +141,9 @@ pub fn find_conflicts(layer: &Layer, entries: &mut [Entry], trees: &mut Trees, x
             }
         }
     }
-    let paths: Vec<_> = suspects.iter().map(|index| &entries[*index].path).collect();
-    for (xattrs, index) in read_xattrs(&mut trees.upper, &paths, xattrs)?.into_iter().zip(suspects) {
-        // A directory that was renamed, or is inside one that was, stands for another on the host.
-        let renamed = || xattrs.redirect.is_some() || xattrs.opaque;
-        entries[index].conflict |= xattrs.origin && !renamed();
+    let are_hosts = origins.are_hosts(trees, &Vec::from_iter(suspects.iter().map(|index| &entries[*index])))?;
+    for (index, is_hosts) in suspects.into_iter().zip(are_hosts) {
+        entries[index].conflict |= is_hosts;
     }
     if unrecorded.is_empty() {
         return Ok(());

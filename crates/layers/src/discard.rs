@@ -49,8 +49,8 @@ impl Layer {
         drop(scan.trees);
         rebuilt.and_then(|()| journal::discard(self, workspace.directory, &taken)).map_err(|error| {
             error.advise(format!(
-                "{} is not discarded yet, since that takes room where something was renamed, or a directory replaced or \
-                 removed; discarding both names, or that whole directory, takes none",
+                "{} is not discarded yet, since that takes room where something was renamed, a directory replaced or \
+                 removed, or a snapshot taken; discarding both names, that whole directory, or everything, takes none",
                 taken[0].path
             ))
         })

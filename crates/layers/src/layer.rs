@@ -5,11 +5,12 @@
 //! | `sandbox.json` | [`Metadata`] |
 //! | `baseline.json` | what the host is known to have had |
 //! | `upper`, `work` | the overlay's directories |
-//! | `journal.json`, `next`, `previous` | only during an apply or discard |
+//! | `base` | the saved layers beneath `upper`, if there are any |
+//! | `journal.json`, `next`, `previous`, `discarded` | only during an apply or discard |
 //! | `leftover-N` | an earlier `upper` with another user's directory in it |
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::fs::{self, Mode, OFlags};
@@ -17,12 +18,14 @@ use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::{json_file, tree};
+use crate::base::{self, SAVED_LAYERS, UPPER};
+use crate::entry::Trees;
+use crate::tree::{self, Access, Node, Shared, Tree};
+use crate::{attributes, json_file};
 
 pub const METADATA: &str = "sandbox.json";
 pub const BASELINE: &str = "baseline.json";
 pub const JOURNAL: &str = "journal.json";
-pub const UPPER: &str = "upper";
 pub const WORK: &str = "work";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,25 +68,83 @@ impl Layer {
     /// replaces the upper one.
     pub fn overlay_directories(&self) -> Result<(OwnedFd, OwnedFd)> {
         let _guard = self.lock();
-        if tree::exists(&self.directory, JOURNAL).step("look for an interrupted apply")? {
-            return Err(Error::busy("an apply was interrupted; `sbx diff` on this sandbox finishes or undoes it"));
-        }
+        self.refuse_interrupted()?;
+        self.top_of(&self.base()?)?;
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let open = |name| fs::openat(&self.directory, name, flags, Mode::empty()).step("open the sandbox's changes");
         Ok((open(UPPER)?, open(WORK)?))
     }
 
+    /// The keys of the saved layers beneath the upper directory, top first. It waits for no other call.
+    pub fn base(&self) -> Result<Vec<String>> {
+        base::read(&self.directory).step("read the sandbox's saved layers")
+    }
+
     /// Whether nothing at all has been written. Unlike [`Layer::has_changes`] it needs no workspace.
     pub fn is_untouched(&self) -> Result<bool> {
         let _guard = self.lock();
-        let check = || -> io::Result<bool> {
-            if tree::exists(&self.directory, JOURNAL)? {
-                return Ok(false);
+        Ok(!self.is_interrupted()? && self.base()?.is_empty() && self.has_empty_upper()?)
+    }
+
+    /// Whether nothing has been written above the base.
+    pub fn is_upper_empty(&self) -> Result<bool> {
+        let _guard = self.lock();
+        Ok(!self.is_interrupted()? && self.has_empty_upper()?)
+    }
+
+    pub(crate) fn has_empty_upper(&self) -> Result<bool> {
+        let names = || tree::names(Tree::open(&self.directory, UPPER, Access::Read)?.parent(&Default::default())?, 1);
+        names().map(|names| names.is_empty()).step("open the sandbox's changes")
+    }
+
+    fn is_interrupted(&self) -> Result<bool> {
+        tree::exists(&self.directory, JOURNAL).step("look for an interrupted apply")
+    }
+
+    pub(crate) fn refuse_interrupted(&self) -> Result<()> {
+        if self.is_interrupted()? {
+            return Err(Error::busy("an apply was interrupted; `sbx diff` on this sandbox finishes or undoes it"));
+        }
+        Ok(())
+    }
+
+    /// Opens the workspace and the copy's layers. `access` is to the upper directory; a saved layer is only read.
+    pub(crate) fn trees(&self, workspace: BorrowedFd<'_>, access: Access) -> Result<Trees> {
+        let (base, mut saved) = (self.base()?, Vec::new());
+        if let Some(top) = base.first() {
+            let layers = self.open_saved_layers().map_err(|cause| saved_error(top, cause))?;
+            let shared = (access != Access::AsIs).then(|| Shared::lock(layers.try_clone()?));
+            let shared = shared.transpose().step("lock the saved layers")?;
+            for key in &base {
+                let tree = shared.as_ref().map_or_else(|| Tree::open(&layers, key, access), |shared| shared.open(key));
+                saved.push(tree.map_err(|cause| saved_error(key, cause))?);
             }
-            let mut upper = tree::Tree::open(&self.directory, UPPER, tree::Access::Read)?;
-            Ok(tree::names(upper.parent(&Default::default())?, 1)?.is_empty())
+        }
+        Ok(Trees {
+            host: Tree::open(workspace, ".", Access::AsIs).step("open the workspace")?,
+            upper: Tree::open(&self.directory, UPPER, access).step("open the sandbox's changes")?,
+            saved,
+        })
+    }
+
+    /// Checks that these saved layers exist, and returns the top directory of the first.
+    pub(crate) fn top_of(&self, base: &[String]) -> Result<Option<Node>> {
+        let Some(top) = base.first() else { return Ok(None) };
+        base.iter().try_for_each(|key| base::check_key(key)).step("open a saved layer")?;
+        let layers = self.open_saved_layers().map_err(|cause| saved_error(top, cause))?;
+        let look = |key: &String| {
+            let node = Node::at(layers.as_fd(), key.as_bytes());
+            node.and_then(|node| node.ok_or(io::ErrorKind::NotFound.into())).map_err(|cause| saved_error(key, cause))
         };
-        check().step("open the sandbox's changes")
+        base.iter().rev().try_fold(None, |_, key| look(key).map(Some))
+    }
+
+    pub(crate) fn saved_layers(&self) -> Result<OwnedFd> {
+        self.open_saved_layers().step("open the saved layers")
+    }
+
+    fn open_saved_layers(&self) -> io::Result<OwnedFd> {
+        tree::open_directory(&self.directory, format!("../../{SAVED_LAYERS}"))
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, ()> {
@@ -91,13 +152,23 @@ impl Layer {
     }
 }
 
-/// Makes an empty upper directory. Its mode is the one that the sandbox sees on its workspace.
-pub fn make_upper(directory: impl AsFd, name: &str, workspace: impl AsFd) -> io::Result<()> {
+fn saved_error(key: &str, cause: io::Error) -> Error {
+    if cause.kind() != io::ErrorKind::NotFound {
+        return Error::io(format!("open the saved layer {key}"), cause);
+    }
+    Error::not_found(format!(
+        "the saved layer {key} is missing from {SAVED_LAYERS} in the state directory; \
+         put it back, or drop all of the sandbox's changes with `sbx discard`"
+    ))
+}
+
+/// Makes an empty upper directory. The sandbox sees its mode on its workspace, so it is like `top`, the directory of the
+/// highest saved layer, or else has the workspace's mode.
+pub fn make_upper(directory: impl AsFd, name: &str, workspace: impl AsFd, top: Option<&Node>) -> io::Result<()> {
     fs::mkdirat(&directory, name, Mode::RWXU)?;
-    Ok(fs::chmodat(
-        &directory,
-        name,
-        Mode::from_raw_mode(fs::fstat(workspace)?.st_mode & 0o1777),
-        fs::AtFlags::empty(),
-    )?)
+    if let Some(top) = top {
+        return attributes::set(directory.as_fd(), name.as_bytes(), top);
+    }
+    let mode = Mode::from_raw_mode(fs::fstat(workspace)?.st_mode & 0o1777);
+    Ok(fs::chmodat(&directory, name, mode, fs::AtFlags::empty())?)
 }

@@ -1,35 +1,44 @@
-//! What a copy-on-write sandbox changed: the difference between an overlay's upper directory and the host's
-//! workspace, to list, diff, apply or discard.
+//! What a copy-on-write sandbox changed: the difference between an overlay's upper directory, with any saved
+//! layers beneath it, and the host's workspace, to list, diff, apply or discard.
 //!
 //! Everything here blocks, runs with the caller's rights and mounts nothing. The upper directory is hostile: no
 //! link is followed in it or in the workspace, and the work that it can cause is bounded by [`limits`].
 
 mod apply;
+mod attributes;
+pub mod base;
 mod baseline;
 mod diff;
 mod discard;
 mod disk;
 mod entry;
+mod flatten;
 mod git;
+mod history;
 mod journal;
 mod json_file;
 mod layer;
 pub mod limits;
 mod list;
+mod origin;
 mod overlay_xattrs;
 mod patch;
 mod path;
 mod plan;
 mod rebuild;
+mod saved;
 mod scan;
 mod sensitive;
+mod stack;
 mod store;
 mod tree;
 mod unlink;
 mod view;
+mod walk;
 mod workspace;
 
 pub use apply::Sensitive;
+pub use base::SAVED_LAYERS;
 pub use diff::Reader;
 pub use git::gitfile::parse_gitfile;
 pub use journal::Recovery;

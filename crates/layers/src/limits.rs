@@ -4,6 +4,8 @@ use std::time::Duration;
 
 /// Directories in one path. A walk holds a descriptor for each, in up to three trees.
 pub const MAX_DEPTH: usize = 128;
+/// The descriptors that are kept open on the paths in saved layers, beside those of the one in use.
+pub const MAX_OPEN_SAVED: usize = 256;
 /// Names looked at in one comparison: several large dependency trees, in some 200 MiB of memory.
 pub const MAX_ENTRIES: usize = 500_000;
 /// The paths of those names together.

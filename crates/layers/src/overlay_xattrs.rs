@@ -1,5 +1,4 @@
-//! Fetches the overlay's extended attributes in batches, and says what they mean for the lower directory.
-//! `sandbox-core` makes the system calls.
+//! Fetches the overlay's extended attributes in batches. `sandbox-core` makes the system calls.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -8,31 +7,20 @@ use sandbox_core::overlay_xattrs::OverlayXattrs;
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 
+use crate::entry::{Place, Trees};
 use crate::limits::XATTRS_BATCH;
-use crate::path::RelPath;
-use crate::tree::{Tree, is_gone};
+use crate::tree::is_gone;
 
 /// Returns the attributes of each descriptor, in order. They are open for reading, and there are at most
 /// [`XATTRS_BATCH`].
 pub type ReadXattrs<'a> = dyn Fn(&[BorrowedFd<'_>]) -> io::Result<Vec<OverlayXattrs>> + 'a;
 
-/// The host's directory that shows through the upper one called `name`, given the one that shows in its parent.
-pub(crate) fn lower(xattrs: &OverlayXattrs, parent: Option<&RelPath>, name: &[u8]) -> Option<RelPath> {
-    let sibling = |name| parent.map(|parent| parent.join(name));
-    match xattrs.redirect.as_deref() {
-        _ if xattrs.opaque => None,
-        None => sibling(name),
-        Some(absolute @ [b'/', ..]) => RelPath::parse(absolute),
-        Some(name) => RelPath::parse(name).and_then(|_| sibling(name)).filter(|_| !name.contains(&b'/')),
-    }
-}
-
-/// The xattrs of files and directories in the upper directory.
-pub(crate) fn read_xattrs(upper: &mut Tree, paths: &[&RelPath], read: &ReadXattrs<'_>) -> Result<Vec<OverlayXattrs>> {
+/// The xattrs of files and directories in the copy's layers. Anything else has none.
+pub(crate) fn read_xattrs(trees: &mut Trees, places: &[Place], read: &ReadXattrs<'_>) -> Result<Vec<OverlayXattrs>> {
     let mut xattrs = Vec::new();
-    for batch in paths.chunks(XATTRS_BATCH) {
+    for batch in places.chunks(XATTRS_BATCH) {
         // What a running sandbox has just removed has no xattrs.
-        let open = |path: &&RelPath| match upper.open_readable(path) {
+        let open = |Place { layer, path }: &Place| match trees.layer(*layer).open_readable(path) {
             Err(cause) if is_gone(&cause) => Ok(None),
             opened => opened.map(Some).step_with(|| format!("open {path} in the sandbox's changes")),
         };

@@ -12,7 +12,7 @@ use crate::limits::MAX_SELECTED_PATHS;
 /// A path from the workspace, with no `.` or `..` in it. The empty one is the workspace.
 ///
 /// Names are joined by NUL, so that a directory sorts right before all that is beneath it.
-#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct RelPath(Vec<u8>);
 

@@ -1,10 +1,11 @@
 //! Builds the upper directory anew, with only the changes that remain after an apply or a discard.
 //!
 //! The new one is made of plain files, plain directories and whiteouts. It needs none of the xattrs that a worker
-//! cannot write, and does not lean on host directories that the apply is about to move. The old one stays whole
-//! until [`swap_upper`].
+//! cannot write, and does not lean on host directories that the apply is about to move. It takes the place of the
+//! saved layers too. They and the old one stay whole until [`swap_upper`].
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -14,15 +15,18 @@ use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::files::FileType;
 
+use crate::base::{self, UPPER};
 use crate::entry::{Entry, Trees};
-use crate::layer::{Layer, UPPER, make_upper};
+use crate::layer::{Layer, make_upper};
 use crate::overlay_xattrs::read_xattrs;
 use crate::path::RelPath;
-use crate::tree::{self, Access, Node, Tree};
+use crate::tree::{self, Access, Handle, Node, Tree};
 use crate::{Workspace, disk};
 
 const NEXT: &str = "next";
 const PREVIOUS: &str = "previous";
+/// While the upper directory has this name, the base is void too.
+const DISCARDED: &str = "discarded";
 
 /// `applied` are the entries that the host will have by the time the new directory is used.
 pub fn build(
@@ -47,10 +51,12 @@ fn fill(
     applied: &[&Entry],
 ) -> Result<()> {
     let step = "rewrite the sandbox's changes";
-    make_upper(&layer.directory, NEXT, workspace.directory).step(step)?;
+    make_upper(&layer.directory, NEXT, workspace.directory, None).step(step)?;
     let next = Tree::open(&layer.directory, NEXT, Access::Write).step(step)?;
     let top = trees.host.node(&RelPath::default()).step(step)?.unwrap_or_default();
-    let linkable = linkable(trees, remaining, workspace).map_err(|error| error.advise("nothing was changed"))?;
+    // A file of a saved layer must never be written to, so it is copied.
+    let in_upper = remaining.iter().copied().filter(|entry| entry.saved.is_none());
+    let linkable = linkable(trees, in_upper, workspace).map_err(|error| error.advise("nothing was changed"))?;
     let mut builder = Builder { next, trees, applied, linkable, modes: BTreeMap::new(), top };
     let mut covering: Option<&RelPath> = None;
     for entry in remaining {
@@ -65,17 +71,40 @@ fn fill(
     if remaining.is_empty() { fs::fsync(&layer.directory) } else { fs::syncfs(&layer.directory) }.step(step)
 }
 
-/// The files that can be hard-linked into the new upper directory. One that was copied up cannot: its `origin` xattr
+/// The files that can be hard-linked into a new layer. One that was copied up cannot: its `origin` xattr
 /// names the host's file, and if that shows again, as when half of a rename is discarded, the kernel answers `ESTALE`
 /// for one of the two.
-fn linkable<'a>(trees: &mut Trees, entries: &[&'a Entry], workspace: Workspace<'_>) -> Result<BTreeSet<&'a RelPath>> {
-    let in_upper = |entry: &&&Entry| entry.source.is_none() && entry.new.is_some_and(|new| new.kind == FileType::File);
-    let paths: Vec<_> = entries.iter().filter(in_upper).map(|entry| &entry.path).collect();
-    let xattrs = read_xattrs(&mut trees.upper, &paths, workspace.xattrs)?;
-    Ok(paths.into_iter().zip(xattrs).filter(|(_, xattrs)| !xattrs.origin).map(|(path, _)| path).collect())
+pub fn linkable<'a>(
+    trees: &mut Trees,
+    entries: impl Iterator<Item = &'a Entry>,
+    workspace: Workspace<'_>,
+) -> Result<BTreeSet<&'a RelPath>> {
+    let files = Vec::from_iter(entries.filter(|entry| entry.is_own_file()));
+    let xattrs = read_xattrs(trees, &Vec::from_iter(files.iter().map(|entry| entry.place())), workspace.xattrs)?;
+    Ok(files.into_iter().zip(xattrs).filter(|(_, xattrs)| !xattrs.origin).map(|(entry, _)| &entry.path).collect())
 }
 
-/// Puts the new upper directory in place. It may be interrupted and run again.
+/// Makes what the sandbox has at an entry's path in `parent`, or a whiteout. Only we can reach it, and a directory is
+/// empty. For a regular file, it returns the original and the copy.
+pub fn copy(trees: &mut Trees, entry: &Entry, parent: BorrowedFd<'_>) -> io::Result<Option<((Handle, File), File)>> {
+    let (name, (tree, path)) = (entry.path.name(), trees.of(entry));
+    let special = |kind, mode| fs::mknodat(parent, name, kind, Mode::from_raw_mode(mode), 0);
+    match entry.new.map(|new| (new.kind, new.mode)) {
+        None => special(fs::FileType::CharacterDevice, 0)?,
+        Some((FileType::Directory, _)) => fs::mkdirat(parent, name, Mode::RWXU)?,
+        Some((FileType::Symlink, _)) => fs::symlinkat(tree.target(path)?, parent, name)?,
+        Some((FileType::Socket, mode)) => special(fs::FileType::Socket, mode)?,
+        Some((FileType::Fifo | FileType::Device, mode)) => special(fs::FileType::Fifo, mode)?,
+        Some((FileType::File, _)) => {
+            let (from, to) = (tree.open_readable(path)?, tree::create(parent, name)?);
+            tree::copy(&from.1, &to)?;
+            return Ok(Some((from, to)));
+        }
+    }
+    Ok(None)
+}
+
+/// Puts the new upper directory in place of the old one and its base. It may be interrupted and run again.
 pub fn swap_upper(layer: &Layer) -> io::Result<()> {
     let directory = &layer.directory;
     if tree::exists(directory, NEXT)? {
@@ -84,13 +113,23 @@ pub fn swap_upper(layer: &Layer) -> io::Result<()> {
         }
         fs::renameat(directory, NEXT, directory, UPPER)?;
     }
+    base::write(directory, &[])?;
     Ok(fs::fsync(directory)?)
 }
 
-/// Empties the upper directory in one step. It writes no file, so it works when the sandbox has filled the disk.
+/// Drops the upper directory and the base in one step. It writes no file, so it works when the sandbox has filled the
+/// disk.
 pub fn clear(layer: &Layer, workspace: BorrowedFd<'_>) -> Result<()> {
-    let cleared = remove_atomically(layer, layer.directory.as_fd(), UPPER.as_bytes());
-    cleared.and_then(|()| restore_upper(layer, workspace)).step("remove the sandbox's changes")
+    let step = "remove the sandbox's changes";
+    fs::renameat(&layer.directory, UPPER, &layer.directory, DISCARDED).step(step)?;
+    remove_unused_uppers(layer)?;
+    restore_upper(layer, workspace).step(step)
+}
+
+/// Replaces the upper directory by an empty one, as [`make_upper`] makes it. It frees room before it takes any.
+pub fn empty_upper(layer: &Layer, workspace: BorrowedFd<'_>, top: Option<&Node>) -> io::Result<()> {
+    remove_atomically(layer, layer.directory.as_fd(), UPPER.as_bytes())?;
+    make_upper(&layer.directory, UPPER, workspace, top)
 }
 
 /// Renames a file or a tree out of its directory, and then removes it. After an interruption, [`remove_unused_uppers`]
@@ -103,7 +142,7 @@ pub fn remove_atomically(layer: &Layer, parent: BorrowedFd<'_>, name: &[u8]) -> 
 /// Ends an interrupted [`clear`].
 pub fn restore_upper(layer: &Layer, workspace: BorrowedFd<'_>) -> io::Result<()> {
     if !tree::exists(&layer.directory, UPPER)? {
-        make_upper(&layer.directory, UPPER, workspace)?;
+        make_upper(&layer.directory, UPPER, workspace, None)?;
         fs::fsync(&layer.directory)?;
     }
     Ok(())
@@ -111,9 +150,13 @@ pub fn restore_upper(layer: &Layer, workspace: BorrowedFd<'_>) -> io::Result<()>
 
 /// Removes whichever upper directory is not in use.
 pub fn remove_unused_uppers(layer: &Layer) -> Result<()> {
-    remove_or_set_aside(layer, NEXT)
-        .and_then(|()| remove_or_set_aside(layer, PREVIOUS))
-        .step("remove the sandbox's earlier changes")
+    let remove = || {
+        if tree::exists(&layer.directory, DISCARDED)? {
+            base::write(&layer.directory, &[])?;
+        }
+        [DISCARDED, NEXT, PREVIOUS].into_iter().try_for_each(|name| remove_or_set_aside(layer, name))
+    };
+    remove().step("remove the sandbox's earlier changes")
 }
 
 /// A directory that root's overlay copied up keeps its owner, who may not be us. What we cannot remove is set aside,
@@ -148,31 +191,21 @@ impl Builder<'_> {
             }
         }
         let (parent, name) = (self.next.parent(&entry.path)?, entry.path.name());
-        let Some(new) = entry.new else {
-            return Ok(fs::mknodat(parent, name, fs::FileType::CharacterDevice, Mode::empty(), 0)?);
-        };
-        let (tree, path) = self.trees.of(entry);
-        if new.is_dir() {
-            fs::mkdirat(parent, name, Mode::RWXU)?;
-            self.modes.insert(entry.path.clone(), new.mode);
-        } else if self.linkable.contains(&entry.path)
-            && fs::linkat(tree.parent(path)?, name, parent, name, AtFlags::empty()).is_ok()
+        if self.linkable.contains(&entry.path)
+            && fs::linkat(self.trees.upper.parent(&entry.path)?, name, parent, name, AtFlags::empty()).is_ok()
         {
             return Ok(());
-        } else if new.kind == FileType::Symlink {
-            fs::symlinkat(tree.target(path)?, parent, name)?;
-        } else if new.kind == FileType::File {
-            let file = tree::create(parent, name)?;
-            tree::copy(&tree.file(path)?, &file)?;
+        }
+        let (files, Some(new)) = (copy(self.trees, entry, parent)?, entry.new) else { return Ok(()) };
+        if new.is_dir() {
+            self.modes.insert(entry.path.clone(), new.mode);
+        } else if let Some((_, file)) = files {
             fs::fchmod(&file, Mode::from_raw_mode(new.mode))?;
             let time = Timespec { tv_sec: new.modified.0, tv_nsec: new.modified.1 };
             fs::futimens(&file, &Timestamps { last_access: time, last_modification: time })?;
-        } else {
-            let kind = if new.kind == FileType::Socket { fs::FileType::Socket } else { fs::FileType::Fifo };
-            fs::mknodat(parent, name, kind, Mode::from_raw_mode(new.mode), 0)?;
         }
-        // Another user's file stays theirs when its directory is renamed.
-        if entry.source.is_some() && new.owner.0 != self.top.owner.0 {
+        // Another user's file stays theirs when its directory is renamed, or its layer saved.
+        if (entry.source.is_some() || entry.saved.is_some()) && new.owner.0 != self.top.owner.0 {
             tree::set_owner(parent, name, new.owner)
         } else {
             Ok(())

@@ -4,7 +4,7 @@
 
 use std::fs::{DirBuilder, File};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
@@ -13,9 +13,10 @@ use rustix::io::Errno;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result, text};
 
+use crate::base::{self, UPPER};
 use crate::baseline::Baseline;
-use crate::layer::{BASELINE, Layer, METADATA, Metadata, UPPER, WORK, make_upper};
-use crate::{json_file, tree};
+use crate::layer::{BASELINE, Layer, METADATA, Metadata, WORK, make_upper};
+use crate::{disk, history, json_file, tree};
 
 /// The directory that holds one user's layers.
 pub struct Store {
@@ -23,7 +24,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// Makes the directory if need be.
+    /// Makes the directory if need be. The saved layers are in [`base::SAVED_LAYERS`] of its parent.
     pub fn open(path: &Path) -> Result<Self> {
         let step = || format!("open {}", text::escape(path.as_os_str().as_encoded_bytes()));
         DirBuilder::new().recursive(true).mode(0o700).create(path).step_with(step)?;
@@ -48,10 +49,43 @@ impl Store {
 
     /// Makes an empty layer. Whatever the host does to `workspace` from now on can be a conflict.
     pub fn create(&self, metadata: Metadata, workspace: impl AsFd) -> Result<Layer> {
-        let id = &metadata.id;
-        check_id(id)?;
+        let step = &format!("store sandbox {}", metadata.id);
+        let layer = self.publish(metadata, |Layer { directory, .. }, metadata| {
+            make_upper(directory, UPPER, workspace, None).step(step)?;
+            let baseline = json_file::write(directory, BASELINE, &Baseline::now(directory)?).step(step)?;
+            metadata.sync_all().and_then(|()| baseline.sync_all()).step(step)?;
+            fs::fsync(directory).step(step)
+        })?;
+        fs::fsync(&self.directory).step(step).map(|()| layer)
+    }
+
+    /// Makes a layer that stands on saved ones, with the history that [`Layer::save_history`] saved.
+    ///
+    /// It syncs nothing. It holds no work yet, the saved layers are not synced either, and unmounting its overlay syncs
+    /// the whole filesystem. A record that a power cut tears is listed as unreadable.
+    pub fn create_on(
+        &self,
+        metadata: Metadata,
+        workspace: impl AsFd,
+        base: &[String],
+        history: BorrowedFd<'_>,
+    ) -> Result<Layer> {
+        let step = &format!("store sandbox {}", metadata.id);
+        self.publish(metadata, |layer, _| {
+            base::write(&layer.directory, base).step(step)?;
+            make_upper(&layer.directory, UPPER, workspace, layer.top_of(base)?.as_ref()).step(step)?;
+            history::link(history, layer.directory.as_fd()).step(step)
+        })
+        .map_err(disk::blame_state)
+    }
+
+    /// Makes a layer under another name, and gives it its own once `fill` has completed it. That gets the file of its
+    /// metadata.
+    fn publish(&self, metadata: Metadata, fill: impl FnOnce(&Layer, File) -> Result<()>) -> Result<Layer> {
+        let id = metadata.id.clone();
+        check_id(&id)?;
         let step = || format!("store sandbox {id}");
-        if tree::exists(&self.directory, id).step_with(step)? {
+        if tree::exists(&self.directory, &id).step_with(step)? {
             return Err(Error::conflict(format!("sandbox {id} is stored already; choose another id")));
         }
         let draft = format!(".new-{id}");
@@ -59,18 +93,14 @@ impl Store {
             fs::mkdirat(&self.directory, &draft, Mode::RWXU).step_with(step)?;
             self.lock(&draft)
         })?;
-        let fill = || {
-            make_upper(&directory, UPPER, workspace).step_with(step)?;
-            fs::mkdirat(&directory, WORK, Mode::RWXU).step_with(step)?;
-            let baseline = json_file::write(&directory, BASELINE, &Baseline::now(&directory)?).step_with(step)?;
-            json_file::write(&directory, METADATA, &metadata).and_then(|file| file.sync_all()).step_with(step)?;
-            baseline.sync_all().step_with(step)?;
-            fs::fsync(&directory).step_with(step)?;
-            fs::renameat(&self.directory, &draft, &self.directory, id).step_with(step)?;
-            fs::fsync(&self.directory).step_with(step)
+        let layer = Layer::new(directory, metadata);
+        let complete = || {
+            fs::mkdirat(&layer.directory, WORK, Mode::RWXU).step_with(step)?;
+            fill(&layer, json_file::write(&layer.directory, METADATA, layer.metadata()).step_with(step)?)?;
+            fs::renameat(&self.directory, &draft, &self.directory, &id).step_with(step)
         };
-        fill().inspect_err(|_| drop(tree::remove_all(&self.directory, &draft)))?;
-        Ok(Layer::new(directory, metadata))
+        complete().inspect_err(|_| drop(tree::remove_all(&self.directory, &draft)))?;
+        Ok(layer)
     }
 
     /// Opens a stored layer; `busy` if another worker has it. Call [`Layer::recover`] next.

@@ -1,11 +1,12 @@
 //! A directory tree reached by descriptor, one name at a time. Never follows a link or opens a special file.
 
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 
-use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, SeekFrom, Uid};
+use rustix::fs::{self, AtFlags, FlockOperation, Gid, Mode, OFlags, SeekFrom, Uid};
 use rustix::io::Errno;
 use sandboxd_protocol::files::FileType;
 use serde::{Deserialize, Serialize};
@@ -31,11 +32,21 @@ pub struct Node {
     pub changed: Time,
     #[serde(skip)]
     pub whiteout: bool,
+    /// Whether it is a directory with the set-group-id bit.
+    #[serde(skip)]
+    pub set_gid: bool,
 }
 
 impl Node {
     pub fn of(file: &File) -> io::Result<Self> {
-        Ok(Self::from(file.metadata()?))
+        Ok(fs::fstat(file)?.into())
+    }
+
+    pub fn at(parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<Option<Self>> {
+        match fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT) {
+            Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
+            stat => Ok(Some(stat?.into())),
+        }
     }
 
     pub fn is_dir(&self) -> bool {
@@ -53,18 +64,22 @@ impl Node {
     }
 }
 
-impl From<Metadata> for Node {
-    fn from(stat: Metadata) -> Self {
+impl From<fs::Stat> for Node {
+    // The types of these fields depend on the architecture.
+    #[allow(clippy::unnecessary_cast)]
+    fn from(stat: fs::Stat) -> Self {
+        let kind = fs::FileType::from_raw_mode(stat.st_mode);
         Self {
-            kind: FileType::from_mode(stat.mode()),
-            mode: stat.mode() & if stat.is_dir() { 0o1777 } else { 0o777 },
-            size: stat.size(),
-            inode: stat.ino(),
-            links: stat.nlink(),
-            owner: (stat.uid(), stat.gid()),
-            modified: (stat.mtime(), stat.mtime_nsec()),
-            changed: (stat.ctime(), stat.ctime_nsec()),
-            whiteout: fs::FileType::from_raw_mode(stat.mode()) == fs::FileType::CharacterDevice && stat.rdev() == 0,
+            kind: FileType::from_mode(stat.st_mode),
+            mode: stat.st_mode & if kind.is_dir() { 0o1777 } else { 0o777 },
+            size: stat.st_size as u64,
+            inode: stat.st_ino,
+            links: stat.st_nlink as u64,
+            owner: (stat.st_uid, stat.st_gid),
+            modified: (stat.st_mtime, stat.st_mtime_nsec as i64),
+            changed: (stat.st_ctime, stat.st_ctime_nsec as i64),
+            whiteout: kind.is_char_device() && stat.st_rdev == 0,
+            set_gid: kind.is_dir() && stat.st_mode & 0o2000 != 0,
         }
     }
 }
@@ -80,18 +95,54 @@ pub enum Access {
     Write,
 }
 
+/// A `flock` on a directory of trees that several copies read. Each reader shares it, and takes it alone before it adds a
+/// permission. So no reader sees a mode that another has changed for a moment, or puts that one back.
+#[derive(Clone)]
+pub struct Shared(Arc<OwnedFd>);
+
+impl Shared {
+    pub fn lock(directory: OwnedFd) -> io::Result<Self> {
+        let shared = Self(Arc::new(directory));
+        shared.take(FlockOperation::LockShared).map(|()| shared)
+    }
+
+    /// The kernel drops the lock that we have before it waits, so two who both want it alone do not deadlock.
+    fn take(&self, how: FlockOperation) -> io::Result<()> {
+        Ok(rustix::io::retry_on_intr(|| fs::flock(&self.0, how))?)
+    }
+
+    /// The tree `name` in the directory.
+    pub fn open(&self, name: &str) -> io::Result<Tree> {
+        Tree::new(self.0.as_fd(), name, Access::Read, Some(self.clone()))
+    }
+}
+
 /// Keeps the directories of the last path open, so that visiting paths in order is cheap.
 pub struct Tree {
     top: Handle,
     open: Vec<(Vec<u8>, Handle)>,
     access: Access,
+    shared: Option<Shared>,
 }
 
 impl Tree {
     /// The tree at `name` in `parent`; with `.`, at `parent` itself.
     pub fn open(parent: impl AsFd, name: &str, access: Access) -> io::Result<Self> {
-        let top = Handle::directory(parent.as_fd(), name.as_bytes(), access)?.ok_or(Errno::NOENT)?;
-        Ok(Self { top, open: Vec::new(), access })
+        Self::new(parent.as_fd(), name, access, None)
+    }
+
+    fn new(parent: BorrowedFd<'_>, name: &str, access: Access, shared: Option<Shared>) -> io::Result<Self> {
+        let top = Handle::directory(parent, name.as_bytes(), access, shared.as_ref())?.ok_or(Errno::NOENT)?;
+        Ok(Self { top, open: Vec::new(), access, shared })
+    }
+
+    /// How many directories are open beneath the top.
+    pub fn depth(&self) -> usize {
+        self.open.len()
+    }
+
+    pub fn close(&mut self) {
+        self.open.clear();
     }
 
     /// An `O_PATH` descriptor, or `None` if the path is not a directory reached through directories.
@@ -99,7 +150,9 @@ impl Tree {
         let shared = self.open.iter().zip(path.names()).take_while(|((open, _), name)| open == name).count();
         self.open.truncate(shared);
         for name in path.names().skip(shared) {
-            let Some(next) = Handle::directory(self.deepest(), name, self.access)? else { return Ok(None) };
+            let Some(next) = Handle::directory(self.deepest(), name, self.access, self.shared.as_ref())? else {
+                return Ok(None);
+            };
             self.open.push((name.into(), next));
         }
         Ok(Some(self.deepest()))
@@ -115,7 +168,7 @@ impl Tree {
             return Node::of(&self.top.file).map(Some);
         }
         let Some(parent) = self.find(&path.parent())? else { return Ok(None) };
-        locate(parent, path.name(), OFlags::empty())?.map(|file| Node::of(&file)).transpose()
+        Node::at(parent, path.name())
     }
 
     /// The names in a directory, or one more than `MAX_ENTRIES` of them.
@@ -131,7 +184,7 @@ impl Tree {
         if !matches!(Node::of(&file)?.kind, FileType::File | FileType::Directory) {
             return Err(Errno::STALE.into());
         }
-        let handle = Handle::new(file, if access == Access::AsIs { 0 } else { 0o400 })?;
+        let handle = Handle::new(file, if access == Access::AsIs { 0 } else { 0o400 }, self.shared.as_ref())?;
         let opened = File::open(by_descriptor(&handle.file))?;
         Ok((handle, opened))
     }
@@ -178,27 +231,35 @@ impl Tree {
 pub struct Handle {
     file: File,
     restore: Option<u32>,
+    /// Held until the mode is back.
+    _shared: Option<Shared>,
 }
 
 impl Handle {
-    fn directory(parent: BorrowedFd<'_>, name: &[u8], access: Access) -> io::Result<Option<Self>> {
+    fn directory(
+        parent: BorrowedFd<'_>,
+        name: &[u8],
+        access: Access,
+        shared: Option<&Shared>,
+    ) -> io::Result<Option<Self>> {
         let needed = match access {
             Access::AsIs => 0,
             Access::Read => 0o500,
             Access::Write => 0o700,
         };
-        locate(parent, name, OFlags::DIRECTORY)?.map(|file| Self::new(file, needed)).transpose()
+        locate(parent, name, OFlags::DIRECTORY)?.map(|file| Self::new(file, needed, shared)).transpose()
     }
 
-    fn new(file: File, needed: u32) -> io::Result<Self> {
+    fn new(file: File, needed: u32, shared: Option<&Shared>) -> io::Result<Self> {
         let stat = file.metadata()?;
         let lacks_access = stat.mode() & needed != needed
             && stat.uid() == rustix::process::geteuid().as_raw()
             && !rustix::thread::capabilities(None)?.effective.contains(rustix::thread::CapabilitySet::DAC_OVERRIDE);
         if lacks_access {
+            shared.iter().try_for_each(|shared| shared.take(FlockOperation::LockExclusive))?;
             chmod(&file, stat.mode() | needed)?;
         }
-        Ok(Self { file, restore: lacks_access.then_some(stat.mode()) })
+        Ok(Self { file, restore: lacks_access.then_some(stat.mode()), _shared: shared.cloned() })
     }
 }
 
@@ -224,7 +285,7 @@ pub fn create(parent: impl AsFd, name: impl rustix::path::Arg) -> io::Result<Fil
 }
 
 pub fn exists(parent: impl AsFd, name: &str) -> io::Result<bool> {
-    Ok(locate(parent.as_fd(), name.as_bytes(), OFlags::empty())?.is_some())
+    Ok(Node::at(parent.as_fd(), name.as_bytes())?.is_some())
 }
 
 /// Whether a file was removed or replaced after it was listed.
