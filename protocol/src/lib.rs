@@ -19,6 +19,7 @@ pub mod project;
 pub mod rpc;
 pub mod sandboxes;
 pub mod secrets;
+pub mod snapshots;
 pub mod spec;
 pub mod storage;
 pub mod stream;
@@ -47,6 +48,7 @@ pub const FAMILIES: &[(&str, &[method::Description])] = &[
     ("Secrets", secrets::METHODS),
     ("Files", files::METHODS),
     ("Changes", changes::METHODS),
+    ("Snapshots", snapshots::METHODS),
     ("Images", images::METHODS),
     ("Storage", storage::METHODS),
     ("Approval", approval::METHODS),
@@ -70,6 +72,7 @@ pub fn visit(visitor: &mut impl method::Visitor) {
     secrets::visit(visitor);
     files::visit(visitor);
     changes::visit(visitor);
+    snapshots::visit(visitor);
     images::visit(visitor);
     storage::visit(visitor);
     approval::visit(visitor);

@@ -34,7 +34,7 @@ with_spec! {
 /// Moves a spec's keys from one struct to another.
 macro_rules! move_spec {
     ($from:expr => $to:ident { $($rest:tt)* }) => {
-        move_spec!($from => $to [profile find_profile workspace pull user umask caller_env secret_values filesystem network secrets system env limits layers approval] $($rest)*)
+        move_spec!($from => $to [profile find_profile workspace from_snapshot workspace_is_fallback pull user umask caller_env secret_values filesystem network secrets system env limits layers approval] $($rest)*)
     };
     ($from:expr => $to:ident [$($key:ident)*] $($rest:tt)*) => {
         $to { $($key: $from.$key,)* $($rest)* }

@@ -25,9 +25,9 @@ pub struct Usage {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct StoredItem {
     pub kind: StoredKind,
-    /// The workspace of a cache, the name of a home, the sandbox id of a copy or a system, or an image's names or id.
+    /// The workspace of a cache, the name of a home, the sandbox id of a copy or a system, or the names or id of an image or a snapshot.
     pub name: String,
-    /// A layer that several images share counts for the first of them.
+    /// A layer that several images or snapshots share counts for the first of them.
     pub bytes: u64,
     /// In RFC 3339 form.
     pub last_used_at: String,
@@ -49,11 +49,14 @@ pub enum StoredKind {
     Image,
     /// Layers that no image has, and what interrupted pulls and imports left.
     Leftovers,
+    Snapshot,
+    /// Layers that no snapshot has any more, and that sandboxes stand on.
+    Layers,
 }
 
 keys! {
-    /// Removes the caches and the nameless images that no sandbox is using, and leftovers. It never removes unapplied
-    /// changes, named homes or named images.
+    /// Removes the caches and the nameless images that no sandbox is using, the nameless snapshots of sandboxes that
+    /// have ended, and leftovers. It never removes unapplied changes or what has a name.
     pub struct Prune {}
 }
 

@@ -30,6 +30,10 @@ pub const MOUNTS: usize = 2048;
 /// Layers of one overlay. Their numbers must fit the one page of options that `mount` takes.
 pub const LAYERS: usize = 256;
 
+/// Layers of snapshots beneath one overlay's changes, beside [`LAYERS`]. At this depth a first lookup takes three times
+/// as long as with none.
+pub const SAVED_LAYERS: usize = 32;
+
 /// Entries of a system's `/run` that are looked at, to make its directories in the sandbox's.
 pub const RUN_DIRECTORIES: usize = 512;
 

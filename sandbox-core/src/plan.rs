@@ -100,6 +100,21 @@ pub struct Plan {
     pub nested: bool,
     /// Its root filesystem, if that is not an empty one.
     pub system: Option<System>,
+    pub saved: Saved,
+}
+
+/// Earlier changes to a sandbox's overlays, as layers directly beneath its own, the top one first. If there are any, the
+/// plan's last descriptor is the directory that has them under these names.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Saved {
+    pub system: Vec<String>,
+    pub copy: Vec<String>,
+}
+
+impl Saved {
+    pub fn is_empty(&self) -> bool {
+        self.system.is_empty() && self.copy.is_empty()
+    }
 }
 
 /// Whom the commands run as. All but `Caller` are for root alone, and root cannot have `Caller`.
@@ -221,6 +236,8 @@ pub enum Handle {
     Root,
     /// The tmpfs behind the private directories and the caches' changes. Commands choose all that is in it.
     Scratch,
+    /// For a system with a disk of its own: that filesystem, which holds [`UPPER`].
+    Disk,
     /// From a rootless daemon only: the mount namespace, for a [remounter](crate::launcher::Remounter).
     MountNamespace,
     /// The cgroup file that counts `oom_kill`, and on v2 each `oom` at the sandbox's own limit.
@@ -256,9 +273,12 @@ impl Plan {
         self.mounts.iter().map(|mount| mount.kind.descriptors()).sum::<usize>() + self.further_descriptors()
     }
 
-    /// How many come after those of its mounts: one for a copy's changes, and then its system's.
+    /// How many come after those of its mounts: one for a copy's changes, then its system's, and then one for
+    /// saved layers.
     pub fn further_descriptors(&self) -> usize {
-        usize::from(self.has_copy()) + self.system.as_ref().map_or(0, System::descriptors)
+        usize::from(self.has_copy())
+            + self.system.as_ref().map_or(0, System::descriptors)
+            + usize::from(!self.saved.is_empty())
     }
 
     /// Refuses what `caller` may not ask for. `sources` is how many descriptors came with the plan.
@@ -282,6 +302,9 @@ impl Plan {
         let paths = self.system.as_ref().map_or(0, System::paths).max(self.mounts.len());
         if self.descriptors() > limits::GRANTS + self.further_descriptors() || paths > limits::MOUNTS {
             return Err(too_many_mounts());
+        }
+        if self.saved.system.len().max(self.saved.copy.len()) > limits::SAVED_LAYERS + 1 {
+            return Err(Error::limit("the sandbox stands on too many layers of snapshots"));
         }
         if self.descriptors() != sources {
             return Err(Error::limit("the daemon ran out of descriptors; raise its RLIMIT_NOFILE"));
@@ -371,6 +394,7 @@ mod tests {
             umask: 0o22,
             nested: false,
             system: None,
+            saved: Saved::default(),
         }
     }
 

@@ -2,7 +2,7 @@
 //! which cannot touch files that belong to the other users of a system.
 //!
 //! It is root of a user namespace with the caller's [ids](InsideIds), and that directory is its `/`. So no link
-//! and no `..` leads out of it.
+//! and no `..` leads out of it. One that copies between directories has them as descriptors, and Landlock holds it to those.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -38,6 +38,8 @@ pub enum Root {
     /// An overlay of directories beneath it, as a system's is. The first of `lowers` is on top, and there is at least
     /// one. `changes` belongs to the helper's root user, and gets `upper` and `work`. Nothing is synced.
     Overlay { lowers: Vec<String>, changes: String },
+    /// The first of several directories, all of which it may read and write. It gets them again with its request.
+    Trees,
 }
 
 /// What it takes to set any owner and mode, and to read and delete whatever has them.
@@ -60,14 +62,17 @@ pub(crate) fn enter_namespace(host: &Host, ids: &InsideIds) -> Result<()> {
 pub(crate) fn confine(socket: BorrowedFd<'_>) -> io::Result<OwnedFd> {
     let channel = Channel::<Result<()>, Root>::from(socket.try_clone_to_owned()?);
     let (root, mut fds) = channel.receive()?.ok_or(io::ErrorKind::UnexpectedEof)?;
-    let confine = || {
+    let mut confine = || {
+        let others = fds.split_off(fds.len().min(1));
         enter(&root, fds.pop()).step("enter the store")?;
-        drop(fds);
+        let (others, rights) =
+            if matches!(root, Root::Trees) { (others, Rights::Layers) } else { (Vec::new(), Rights::Data) };
         privileges::empty_bounding_set()?;
         privileges::drop_capabilities(CAPABILITIES)?;
         // On a kernel without Landlock, a sandbox runs only if its profile allows that.
         if let Some(abi) = landlock::usable_abi(Need::Optional)? {
-            landlock::restrict(abi, [(open_path(CWD, "/").step("open the store")?, Rights::Data)])?;
+            let trees = others.into_iter().chain([open_path(CWD, "/").step("open the store")?]);
+            landlock::restrict(abi, trees.map(|tree| (tree, rights)))?;
         }
         seccomp::load(Filter::Store)
     };

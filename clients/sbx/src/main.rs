@@ -28,6 +28,7 @@ mod run;
 mod run_result;
 mod sandboxes;
 mod secrets;
+mod snapshots;
 mod spec;
 mod storage;
 #[allow(unsafe_code)]
@@ -75,6 +76,8 @@ enum Command {
     Stop(sandboxes::Stop),
     /// End sandboxes and all that runs in them
     Rm(sandboxes::Rm),
+    #[command(flatten)]
+    Snapshots(snapshots::Command),
     /// List commands
     Ps(processes::Ps),
     /// Print a command's output
@@ -105,9 +108,9 @@ enum Command {
     /// Pull, import, list and remove images
     #[command(subcommand)]
     Image(image::Command),
-    /// Show the room that caches, named homes, copies, systems and images take
+    /// Show the room that caches, named homes, copies, systems, snapshots and images take
     Df(storage::Df),
-    /// Remove unused caches, nameless images and leftovers, and never unapplied changes or what has a name
+    /// Remove unused caches, nameless images and snapshots, and leftovers, and never unapplied changes or what has a name
     Prune(storage::Prune),
     /// Try each layer of the sandbox, and say how to fix what is missing
     Doctor(doctor::Doctor),
@@ -167,6 +170,7 @@ fn run() -> u8 {
         Command::Ls(command) => command.run(context),
         Command::Stop(command) => command.run(context),
         Command::Rm(command) => command.run(context),
+        Command::Snapshots(command) => command.run(context),
         Command::Ps(command) => command.run(context),
         Command::Logs(command) => command.run(context),
         Command::Wait(command) => command.run(context),

@@ -33,6 +33,9 @@ pub struct SpecArgs {
     /// Use a private copy of this image as the root filesystem, and pull it if it is missing
     #[arg(long, value_name = "NAME")]
     image: Option<String>,
+    /// Start with the files of a snapshot, and with its image and its workspace if it holds those
+    #[arg(long, value_name = "SNAPSHOT", conflicts_with = "no_workspace")]
+    from: Option<String>,
     /// Be root inside, on a private copy of the system
     #[arg(long)]
     root: bool,
@@ -129,7 +132,12 @@ impl SpecArgs {
         let paths = |paths: &[PathBuf]| paths.iter().map(|path| absolute(path)).collect::<Result<Vec<_>>>();
         let profile = self.profile.as_deref().map(|name| profile("--profile", name)).transpose()?;
         let user = self.user.as_deref().map(user_id).transpose()?;
-        let workspace = if self.no_workspace { None } else { workspace(self.workspace.as_deref())? };
+        let workspace_is_fallback = self.from.is_some() && self.workspace.is_none();
+        let workspace = match self.no_workspace {
+            true => None,
+            false if workspace_is_fallback => workspace::choose_quietly()?.as_deref().map(absolute).transpose()?,
+            false => workspace(self.workspace.as_deref())?,
+        };
         let mounts = self.mount.iter().map(|it| Ok(Mount { from: absolute(Path::new(&it.from))?, ..it.clone() }));
         let is_missing = |path: &&PathBuf| {
             path.is_relative() && !path.starts_with("~") && remote().is_none() && path.symlink_metadata().is_err()
@@ -146,6 +154,8 @@ impl SpecArgs {
             find_profile: profile.is_none(),
             profile,
             workspace,
+            from_snapshot: self.from.clone(),
+            workspace_is_fallback,
             // `image::call` pulls it, with the user's login and a progress bar.
             pull: Some(false),
             user,

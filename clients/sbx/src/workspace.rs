@@ -30,6 +30,12 @@ pub fn choose() -> Result<Option<PathBuf>> {
     Ok(workspace.map(Path::to_owned))
 }
 
+/// As [`choose`], for a sandbox that may get a snapshot's workspace instead.
+pub fn choose_quietly() -> Result<Option<PathBuf>> {
+    let here = std::env::current_dir().context("find the current directory")?;
+    Ok(around(&here).filter(|_| remote().is_none()).map(Path::to_owned))
+}
+
 /// The workspace that a sandbox gets when it is started from the directory `here` of this machine.
 pub fn around(here: &Path) -> Option<&Path> {
     let home = own_home().and_then(|home| home.canonicalize().ok());

@@ -27,6 +27,10 @@ pub enum Request {
     Empty,
     /// Answered with the bytes that its root takes on disk, as a `u64`.
     Measure,
+    /// As `Measure`, for each of these names in its root. Answered with a `Vec<u64>`.
+    MeasureEach(Vec<String>),
+    /// Copy between the trees that come with this. Answered with `()`.
+    Copy(Vec<sandboxd_snapshots::copy::Job>),
     /// Parse an image's configuration. Answered with [`Config`].
     ReadConfig(ByteBuf),
     /// Parse a manifest or an index, OCI's or Docker's. Answered with [`Manifest`]. Of several images in a layout's

@@ -5,6 +5,7 @@
 mod caller;
 mod child_events;
 pub mod files;
+mod freezer;
 pub mod input_wait;
 mod job_control;
 mod limits;

@@ -15,13 +15,25 @@ pub enum Order {
     /// Start a child that serves the channel which comes with this.
     Start(Key, Role),
     /// Kill `child` and all below it. Answered with `Report::Ended`.
-    End { key: Key, child: Key },
+    End {
+        key: Key,
+        child: Key,
+    },
     /// Kill every process but init. Answered with `Report::Ended`.
     EndAll(Key),
+    /// Stop every process but init, and start none, until `Thaw`. Answered with `Report::Frozen`.
+    Freeze(Key),
+    Thaw,
     /// Measure the tree below `child`. Answered with `Report::Measured`.
-    Measure { key: Key, child: Key },
+    Measure {
+        key: Key,
+        child: Key,
+    },
     /// Make a TCP socket in the sandbox's network. Answered with `Report::Socket`.
-    Socket { key: Key, is_v6: bool },
+    Socket {
+        key: Key,
+        is_v6: bool,
+    },
     /// Hand over the sockets that a proxy helper serves. Answered with `Report::NetworkSockets`.
     NetworkSockets(Key),
     /// No proxy serves those sockets, as at the start: send `Report::NetworkUsed` once one has something to read.
@@ -48,6 +60,8 @@ pub enum Role {
 pub enum Report {
     /// All of that tree is gone. It had used this much.
     Ended(Key, Usage),
+    /// Commands have this many processes.
+    Frozen(Key, usize),
     /// What that tree uses now, unless it has gone.
     Measured(Key, Option<Usage>),
     /// The socket comes with this, or else there is an errno.

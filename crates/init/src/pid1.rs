@@ -14,7 +14,7 @@ use nix::sched::CloneFlags;
 use nix::sys::signal::SigSet;
 use rustix::event::Timespec;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use rustix::process::{Pid, Resource, Rlimit};
+use rustix::process::{Pid, Resource, Rlimit, Signal};
 use rustix::thread::CapabilitySet;
 use sandbox_core::confine::privileges;
 use sandbox_core::launcher::Confined;
@@ -26,6 +26,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::child_events::ChildEvents;
+use crate::freezer::Frozen;
 use crate::messages::{Event, Failed, Key, Order, Report, Request, Role, Step, Usage};
 use crate::reaper::Confinement;
 use crate::setter::{self, SetterRequests};
@@ -54,6 +55,8 @@ pub fn run(confined: Confined<'_>) -> io::Result<()> {
         children: HashMap::new(),
         ending: Vec::new(),
         has_strays: false,
+        frozen: None,
+        deferred: Vec::new(),
     };
     loop {
         let sockets =
@@ -70,6 +73,10 @@ pub fn run(confined: Confined<'_>) -> io::Result<()> {
                 }
                 Some((Order::End { key, child }, _)) => init.end(key, child),
                 Some((Order::EndAll(key), _)) => init.end_all(key),
+                Some((Order::Freeze(key), _)) => {
+                    channel.send(&Report::Frozen(key, init.frozen.get_or_insert_with(Frozen::new).commands), &[])?
+                }
+                Some((Order::Thaw, _)) => init.thaw(),
                 Some((Order::Measure { key, child }, _)) => {
                     channel.send(&Report::Measured(key, init.usage(child)), &[])?
                 }
@@ -109,10 +116,16 @@ struct Init {
     ending: Vec<(Key, Usage)>,
     /// Whether there may be processes that are below none of `children`. Those are to be killed.
     has_strays: bool,
+    frozen: Option<Frozen>,
+    /// The children to start once it is thawed.
+    deferred: Vec<(Key, Role, OwnedFd)>,
 }
 
 impl Init {
     fn start(&mut self, key: Key, role: Role, socket: OwnedFd) {
+        if self.frozen.is_some() {
+            return self.deferred.push((key, role, socket));
+        }
         let channel = Channel::<Event, Request>::from(socket);
         // If this cannot be sent either, the worker sees the channel close.
         let report = |error: io::Error| drop(channel.send(&Event::Failed(Failed::new(Step::Prepare, &error)), &[]));
@@ -154,6 +167,11 @@ impl Init {
         }
     }
 
+    fn thaw(&mut self) {
+        self.frozen = None;
+        std::mem::take(&mut self.deferred).into_iter().for_each(|(key, role, socket)| self.start(key, role, socket));
+    }
+
     fn usage(&self, key: Key) -> Option<Usage> {
         self.children.iter().find(|(_, child)| **child == key).map(|(pid, _)| process_tree::usage_below(*pid))
     }
@@ -161,12 +179,14 @@ impl Init {
     fn end(&mut self, order: Key, child: Key) {
         self.ending.push((order, self.usage(child).unwrap_or_default()));
         self.children.retain(|_, known| *known != child);
+        self.deferred.retain(|(known, ..)| *known != child);
         self.has_strays = true;
     }
 
     fn end_all(&mut self, order: Key) {
         self.ending.push((order, Usage::default()));
         self.children.clear();
+        self.deferred.clear();
         self.has_strays = true;
     }
 
@@ -185,7 +205,7 @@ impl Init {
         while let Ok(Some(child)) = sys::reap() {
             if libc::WIFSTOPPED(child.status) {
                 // It may have been killed since.
-                let _ = rustix::process::kill_process(child.pid, rustix::process::Signal::CONT);
+                let _ = self.frozen.is_none().then(|| rustix::process::kill_process(child.pid, Signal::CONT));
             } else if self.children.remove(&child.pid).is_some() && child.status != 0 {
                 // A reaper leaves in order only when its tree is empty.
                 self.has_strays = true;

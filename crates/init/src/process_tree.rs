@@ -40,7 +40,7 @@ pub fn foreground_job(pid: Pid) -> Option<(u64, Pid)> {
 }
 
 /// The descendants of `top`, without the branches at which `skip` holds.
-fn below(top: Pid, skip: impl Fn(Pid) -> bool) -> Vec<(Pid, Stat)> {
+pub fn below(top: Pid, skip: impl Fn(Pid) -> bool) -> Vec<(Pid, Stat)> {
     let mut children: HashMap<Option<Pid>, Vec<(Pid, Stat)>> = HashMap::new();
     for pid in proc_stat::tasks("/proc").into_iter().flatten().filter(|pid| !skip(*pid)) {
         if let Ok(stat) = Stat::of(pid) {

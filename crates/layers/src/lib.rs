@@ -47,5 +47,5 @@ pub use overlay_xattrs::ReadXattrs;
 pub use sandbox_core::overlay_xattrs::{OverlayXattrs, trusted_xattrs, user_xattrs};
 pub use scan::same_content;
 pub use store::Store;
-pub use tree::{names, remove_all};
+pub use tree::{copy as copy_file, names, remove_all};
 pub use workspace::Workspace;

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use sandbox_core::plan::{Identity, InsidePath, Limit, Limits, Plan, Privilege, SSH_AGENT};
+use sandbox_core::plan::{Identity, InsidePath, Limit, Limits, Plan, Privilege, SSH_AGENT, Saved};
 use sandboxd_protocol::spec::{Need, Network, NetworkMode, ProfileFile, Spec};
 use sandboxd_protocol::values::Size;
 use sandboxd_protocol::{Error, Result};
@@ -179,6 +179,7 @@ impl Policy {
             umask,
             nested: profile.get(|file| file.system.nested) == Some(true),
             system: system_plan.transpose()?,
+            saved: Saved::default(),
         };
         plan.check(&context.caller, sources.len() + plan.further_descriptors() + usize::from(named_home.is_some()))?;
         let can_be_reused = !plan.has_copy() && named_home.is_none();

@@ -88,7 +88,7 @@ impl Paths {
             _ => false,
         };
         let mounts = plan.mounts.iter().filter(is_generated).cloned().collect();
-        let plan = Plan { mounts, workspace: plan.workspace.clone(), system: None, ..*plan };
+        let plan = Plan { mounts, workspace: plan.workspace.clone(), system: None, saved: Default::default(), ..*plan };
         let mut profile = profile.clone();
         (profile.own.filesystem.read, profile.own.filesystem.write) = Default::default();
         Self {

@@ -3,6 +3,7 @@
 use std::io;
 use std::path::Path;
 
+use sandboxd_layers::base;
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 
@@ -15,6 +16,11 @@ pub const CHANGES: &str = "changes";
 
 pub fn list(state: &Path) -> Result<Vec<Item>> {
     Slot::all(state.join(CHANGES)).and_then(|copies| copies.map(|copy| item(&copy?)).collect()).step("list the copies")
+}
+
+pub fn bases(state: &Path) -> Result<Vec<(Option<String>, Vec<String>)>> {
+    let base = |copy: io::Result<Slot>| copy.and_then(|copy| Ok((Some(copy.name()), base::read(&copy)?)));
+    Slot::all(state.join(CHANGES)).and_then(|copies| copies.map(base).collect()).step("list the copies")
 }
 
 fn item(copy: &Slot) -> io::Result<Item> {

@@ -28,6 +28,11 @@ pub fn usage(state: &Path) -> Result<Vec<Item>> {
     Ok([caches::list(state)?, homes::list(state)?, copies::list(state)?].concat())
 }
 
+/// The saved layers that each copy and each system stands on, with its sandbox's id if that is stored.
+pub fn bases(state: &Path) -> Result<Vec<(Option<String>, Vec<String>)>> {
+    Ok([copies::bases(state)?, systems::bases(state)?].concat())
+}
+
 /// The directory of a copy-on-write sandbox's changes.
 pub fn copy_path(state: &Path, id: &str) -> PathBuf {
     state.join(copies::CHANGES).join(id)

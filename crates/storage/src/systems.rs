@@ -5,11 +5,13 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Uid};
-use sandboxd_layers::Metadata;
+use sandbox_core::plan::UPPER;
+use sandbox_core::system::DISK;
+use sandboxd_layers::{Metadata, base};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
 use serde::{Deserialize, Serialize};
@@ -44,12 +46,11 @@ pub struct Lasting {
 
 impl System {
     /// `owner` is the uid and gid of the sandbox's root.
-    pub fn create(state: &Path, name: &str, (uid, gid): (u32, u32)) -> Result<Self> {
+    pub fn create(state: &Path, name: &str, owner: (u32, u32)) -> Result<Self> {
         let create = || {
             let (slot, writer) = Slot::open_to_write(state, SYSTEMS, name)?;
             slot.start_using()?;
-            fs::mkdirat(&slot, FILES, Mode::RWXU)?;
-            fs::chownat(&slot, FILES, Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)), AtFlags::SYMLINK_NOFOLLOW)?;
+            make_files(&slot, owner)?;
             io::Result::Ok(Self::new(state, slot, writer))
         };
         create().step("make a directory for the sandbox's system")
@@ -88,13 +89,46 @@ impl System {
         beneath::open(&self.slot, FILES, OFlags::PATH | OFlags::DIRECTORY).step("open the sandbox's system")
     }
 
+    /// The saved layers that it stands on, the top one first.
+    pub fn base(&self) -> Result<Vec<String>> {
+        base::read(&self.slot).step("read the layers of the sandbox's system")
+    }
+
+    pub fn set_base(&self, layers: &[String]) -> Result<()> {
+        base::write(&self.slot, layers).step("store the layers of the sandbox's system")
+    }
+
+    /// Whether it has no changes beyond its base, apart from any on a disk. In doubt, it has.
+    pub fn is_upper_empty(&self) -> bool {
+        match beneath::directory(&self.slot, Path::new(FILES).join(UPPER)) {
+            Ok(upper) => beneath::names(upper, 1).is_ok_and(|names| names.is_empty()),
+            Err(cause) => cause == rustix::io::Errno::NOENT,
+        }
+    }
+
+    /// Whether its changes are on a filesystem of their own.
+    pub fn has_disk(&self) -> bool {
+        self.path.join(DISK).exists()
+    }
+
+    /// Makes its changes the layer `key` in `layers`, on top of its base. Nothing may write to them any more.
+    pub fn seal(&self, layers: OwnedFd, key: &str) -> Result<()> {
+        base::push(self.slot.as_fd(), self.open()?.as_fd(), layers.as_fd(), key).step("save the sandbox's system")
+    }
+
+    /// For one whose files have been deleted: gives it none but those of `layers`.
+    pub fn start_over(&self, owner: (u32, u32), layers: &[String]) -> Result<()> {
+        make_files(&self.slot, owner).step("make a directory for the sandbox's system")?;
+        self.set_base(layers)
+    }
+
     pub fn save(&self, record: &Lasting) -> Result<()> {
         self.slot.save(&self.writer, record).step("store the sandbox's rules")
     }
 
     /// Makes it a leftover.
     pub fn forget(&self) -> Result<()> {
-        self.slot.forget(&self.writer).step("delete the sandbox's system")
+        self.slot.forget(&self.writer).step("delete the sandbox's system").and_then(|()| self.set_base(&[]))
     }
 
     /// For one whose files are gone.
@@ -105,6 +139,17 @@ impl System {
             .map(drop)
             .step("delete the sandbox's system")
     }
+}
+
+fn make_files(slot: &Slot, (uid, gid): (u32, u32)) -> io::Result<()> {
+    fs::mkdirat(slot, FILES, Mode::RWXU)?;
+    Ok(fs::chownat(slot, FILES, Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)), AtFlags::SYMLINK_NOFOLLOW)?)
+}
+
+pub(crate) fn bases(state: &Path) -> Result<Vec<(Option<String>, Vec<String>)>> {
+    let id = |slot: &Slot| Some(read(slot).ok()??.sandbox.id);
+    let base = |slot: io::Result<Slot>| slot.and_then(|slot| Ok((id(&slot), base::read(&slot)?)));
+    Slot::all(state.join(SYSTEMS)).and_then(|slots| slots.map(base).collect()).step("list the sandboxes' systems")
 }
 
 /// The ids of the images that lasting sandboxes stand on.

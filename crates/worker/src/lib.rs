@@ -9,6 +9,7 @@ mod audit;
 mod blocking;
 mod budget;
 mod cache_users;
+mod clock;
 mod connection;
 mod deadline;
 mod events;
@@ -19,6 +20,7 @@ mod limits;
 mod methods;
 mod process;
 mod sandbox;
+mod snapshots;
 mod startup;
 mod supervisor;
 #[allow(unsafe_code)]

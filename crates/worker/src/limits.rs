@@ -135,7 +135,7 @@ pub const BACKLOG_DELAY: Duration = Duration::from_millis(20);
 /// How long a write waits for a command that is not reading.
 pub const WRITE_DEADLINE: Duration = Duration::from_secs(5);
 
-/// Store helpers that read blobs at once, and as many for other work. The supervisor allows a worker only so many
+/// Store helpers that read blobs at once, as many that copy trees, and as many for other work. The supervisor allows a worker only so many
 /// helpers outside sandboxes, and pulls and ended terminals need some.
 pub const STORE_HELPERS: usize = 3;
 
@@ -159,6 +159,9 @@ pub const IMPORT_PIPE_BYTES: usize = 1 << 20;
 
 /// How long the cleanup after a pull or import waits for killed helpers to be gone.
 pub const KILLED_HELPER_PATIENCE: Duration = Duration::from_secs(5);
+
+/// How long after a sandbox has let go of layers the unused ones are deleted. Forks end in crowds.
+pub const SWEEP_DELAY: Duration = Duration::from_secs(1);
 
 /// The least time between two measurements of what a sandbox stores, where no filesystem limits that.
 pub const DISK_INTERVAL: Duration = Duration::from_millis(250);

@@ -81,13 +81,14 @@ fn drop_privilege(settings: &Settings) -> Result<()> {
 async fn serve(settings: Settings, channel: Channel<ToSupervisor, ToWorker>) -> Result<()> {
     let supervisor = Supervisor::new(AsyncChannel::new(channel).step("watch the supervisor's channel")?);
     let (idle, services) = (settings.idle, Arc::new(services(settings, &supervisor)));
-    services.sandboxes.restore().await;
+    services.sandboxes.reload().await;
     for (id, error) in services.sandboxes.unreadable() {
         tracing::warn!("stored sandbox {id}: {}", text::escape(error.message));
     }
     tokio::task::spawn_blocking(|| sandboxd_storage::caches::expire(Path::new(STATE)));
     let image_store = services.image_store.clone();
     tokio::spawn(async move { image_store.sweep().await });
+    crate::snapshots::sweep_soon(&supervisor);
     let is_busy = |open: &JoinSet<()>| !open.is_empty() || services.sandboxes.table.any_running();
     let (mut open, mut connections, mut last_busy) = (JoinSet::new(), 0, Instant::now());
     let mut checks = tokio::time::interval((idle / 8).max(Duration::from_millis(1)));

@@ -22,6 +22,8 @@ pub enum Rights {
     Private,
     /// As `Private`, but nothing there can be executed.
     Data,
+    /// As `Data`, and making an overlay's whiteouts, which are character devices. A real one takes a capability.
+    Layers,
     /// Reading and writing what exists.
     Use,
 }
@@ -106,6 +108,7 @@ fn accesses(rights: Rights, abi: ABI) -> BitFlags<AccessFs> {
         Rights::Write => write,
         Rights::Private => write & !AccessFs::ResolveUnix,
         Rights::Data => write & !make_bitflags!(AccessFs::{ResolveUnix | Execute}),
+        Rights::Layers => accesses(Rights::Data, abi) | AccessFs::MakeChar,
         Rights::Use => make_bitflags!(AccessFs::{ReadFile | ReadDir | WriteFile | Truncate | IoctlDev}),
     }
 }

@@ -24,8 +24,12 @@ pub enum DetachedMount {
         kept: Option<OwnedFd>,
         host: Option<OwnedFd>,
     },
-    /// The lower layer of an overlay, and the directory that holds its changes.
-    Copy(OwnedFd, OwnedFd),
+    /// The bottom layer of an overlay, the directory that holds its changes, and that of its saved layers.
+    Copy {
+        host: OwnedFd,
+        changes: OwnedFd,
+        saved: Option<OwnedFd>,
+    },
 }
 
 pub struct MountCloner<'a> {
@@ -42,11 +46,12 @@ pub struct MountCloner<'a> {
 
 impl MountCloner<'_> {
     /// One detached mount for each of the plan's mounts that needs one, in the plan's order. `host_fds` are the plan's
-    /// descriptors. Devices are put in place here, as that takes privilege.
+    /// descriptors, without its system's, and with that of saved layers if a copy has any. Devices are put in place here, as that takes privilege.
     pub fn copy(mut self, plan: &Plan, host_fds: Vec<OwnedFd>) -> Result<Vec<DetachedMount>, Failure> {
         let copies: Vec<_> =
             self.rootfs.on_host(|| host_fds.iter().map(|fd| mount_api::copy_tree(fd.as_fd(), "")).collect())?;
         let mut copies = copies.into_iter();
+        let mut saved = if plan.saved.copy.is_empty() { None } else { copies.next_back() };
         let mut layers = if plan.has_copy() { copies.next_back() } else { None };
         let (mut trees, mut nodes) = (Vec::new(), Vec::new());
         for (index, Mount { at, kind }) in plan.mounts.iter().enumerate() {
@@ -58,15 +63,15 @@ impl MountCloner<'_> {
                     let (lower, layers) = (take(copies.next())?, take(layers.take())?);
                     self.restrict(lower.as_fd(), READ_ONLY, owners, at)?;
                     self.restrict_stored(layers.as_fd(), INERT)?;
-                    self.map_to_caller_only(lower.as_fd()).and(self.map_to_caller_only(layers.as_fd())).map_err(
-                        |cause| {
-                            let error =
-                                Error::io(format!("ID-map {at} and the state directory for copy-on-write"), cause);
-                            Error { kind: ErrorKind::Unsupported, ..error }
-                                .advise("on these filesystems, use a rootless daemon")
-                        },
-                    )?;
-                    DetachedMount::Copy(lower, layers)
+                    let saved = saved.take().map(|saved| take(Some(saved))).transpose()?;
+                    saved.iter().try_for_each(|saved| self.restrict_stored(saved.as_fd(), READ_ONLY))?;
+                    let map = |layer: &OwnedFd| self.map_to_caller_only(layer.as_fd());
+                    [&lower, &layers].into_iter().chain(&saved).try_for_each(map).map_err(|cause| {
+                        let error = Error::io(format!("ID-map {at} and the state directory for copy-on-write"), cause);
+                        Error { kind: ErrorKind::Unsupported, ..error }
+                            .advise("on these filesystems, use a rootless daemon")
+                    })?;
+                    DetachedMount::Copy { host: lower, changes: layers, saved }
                 }
                 MountKind::Host { access, owners } => {
                     let tree = take(copies.next())?;

@@ -18,9 +18,8 @@ use sandboxd_protocol::{Error, ErrorKind, Result};
 use super::mount_api::{self, INERT};
 use super::rootfs;
 use crate::plan::Caller;
+use crate::system::DISK;
 use crate::{limits, sys};
-
-const FILE: &str = "disk";
 
 /// Holds the uid of the user whose changes are on it.
 const MARK: &str = "trusted.sandboxd.disk";
@@ -36,7 +35,7 @@ pub fn mount(dir: BorrowedFd<'_>, bytes: u64, owner: &Caller, state_device: u64)
         return Err(Error::denied("a sandbox's disk must be in its user's state directory"));
     }
     let mark = owner.uid.to_string();
-    let file = match mount_api::if_present(mount_api::open_path(dir, FILE)).step("open the sandbox's disk")? {
+    let file = match mount_api::if_present(mount_api::open_path(dir, DISK)).step("open the sandbox's disk")? {
         Some(path) => reopen(&path, &mark, state_device).step("open the sandbox's disk")?,
         None => make(dir, bytes, &mark)?,
     };
@@ -92,7 +91,7 @@ fn make(dir: BorrowedFd<'_>, bytes: u64, mark: &str) -> Result<File> {
         return Err(Error::io(STEP, io::Error::other(String::from_utf8_lossy(&made.stderr).trim().to_owned())));
     }
     rustix::fs::fsetxattr(&file, MARK, mark.as_bytes(), XattrFlags::empty()).step(STEP)?;
-    rustix::fs::linkat(CWD, sys::fd_path(file.as_fd()), dir, FILE, AtFlags::SYMLINK_FOLLOW).step(STEP)?;
+    rustix::fs::linkat(CWD, sys::fd_path(file.as_fd()), dir, DISK, AtFlags::SYMLINK_FOLLOW).step(STEP)?;
     Ok(file)
 }
 

@@ -113,9 +113,8 @@ impl Launcher<'_> {
         let Some((plan, sources)) = channel.receive()? else { return Ok(()) };
         let (launched, handles, oom_score, network_sockets) =
             match prepared.map_err(Failure::from).and_then(|prepared| {
-                let Prepared { rootfs, oom_score, handles, mut network_sockets } = prepared;
-                let names = handles.iter().map(|(handle, _)| *handle).collect();
-                let launched = self.launch(rootfs, &plan, sources, names, &mut network_sockets)?;
+                let Prepared { rootfs, oom_score, mut handles, mut network_sockets } = prepared;
+                let launched = self.launch(rootfs, &plan, sources, &mut handles, &mut network_sockets)?;
                 Ok((launched, handles, oom_score, network_sockets))
             }) {
                 Ok(sandbox) => sandbox,
@@ -163,7 +162,7 @@ impl Launcher<'_> {
         rootfs: Rootfs,
         plan: &Plan,
         mut sources: Vec<OwnedFd>,
-        handles: Vec<Handle>,
+        handles: &mut Vec<(Handle, OwnedFd)>,
         network_sockets: &mut Vec<OwnedFd>,
     ) -> Result<Launched, Failure> {
         plan.check(self.caller, sources.len())?;
@@ -179,12 +178,17 @@ impl Launcher<'_> {
             .map_err(|cause| diagnose::namespaces("make a cgroup namespace", cause.into()))?;
         let tmp = rootfs.size_scratch(plan.limits.tmp, limits.memory)?;
         let (host, identity, own_map) = (self.host, plan.identity, self.own_map);
+        let saved_dir = sources.pop_if(|_| !plan.saved.is_empty());
         let system = plan.system.as_ref().map(|system| {
             let (ids, fds) = (&self.ids.clone()?, sources.split_off(sources.len() - system.descriptors()));
             let Self { state_device, disk_ceiling, .. } = *self;
-            own_system::Builder { host, rootfs: &rootfs, ids, state_device, disk_ceiling }.build(system, fds)
+            let saved = saved_dir.as_ref().map(|dir| (&*plan.saved.system, dir.as_fd()));
+            let saved = saved.filter(|(names, _)| !names.is_empty());
+            own_system::Builder { host, rootfs: &rootfs, ids, state_device, disk_ceiling, saved }.build(system, fds)
         });
-        let system = system.transpose()?;
+        let mut system = system.transpose()?;
+        handles.extend(system.as_mut().and_then(|system| Some((Handle::Disk, system.disk.take()?))));
+        sources.extend(saved_dir.filter(|_| !plan.saved.copy.is_empty()));
         let trees = MountCloner { host, rootfs: &rootfs, identity, user: &user, own_map, made: Vec::new() }
             .copy(plan, sources)?;
         rootfs.hand_to(&user)?;
@@ -243,6 +247,7 @@ impl Launcher<'_> {
         network_sockets.extend(plan.ssh_agent.then(|| network::listen_as_ssh_agent(mode)).transpose()?);
 
         let no_new_privs = rustix::thread::no_new_privs().step("read no_new_privs")?;
+        let handles = handles.iter().map(|(handle, _)| *handle).collect();
         Ok(Launched { uid: user.uid, landlock: abi, limits, tmp, no_new_privs, handles })
     }
 

@@ -35,7 +35,8 @@ pub fn attach(
     let points = MountPoints::new(rootfs.root.as_fd(), rootfs.origin).step("inspect the sandbox's root")?;
     let overlays =
         Mounter { rootfs: &rootfs, privilege, identity: plan.identity, has_users: rootfs.origin.is_system() };
-    let mut builder = Builder { rootfs: &rootfs, points, overlays, trees: trees.into_iter(), rules: Vec::new() };
+    let (trees, saved) = (trees.into_iter(), &plan.saved.copy);
+    let mut builder = Builder { rootfs: &rootfs, points, overlays, trees, saved, rules: Vec::new() };
     builder.mount_run_dir().step("make /run")?;
     for (path, rights) in
         [(READ_DIR, Rights::Read), (WRITE_DIR, Rights::Write)].into_iter().filter(|_| !rootfs.origin.is_system())
@@ -69,6 +70,8 @@ struct Builder<'a> {
     points: MountPoints<'a>,
     overlays: Mounter<'a>,
     trees: std::vec::IntoIter<DetachedMount>,
+    /// The names of the copy's saved layers.
+    saved: &'a [String],
     rules: Vec<(&'a Path, OwnedFd, Rights)>,
 }
 
@@ -96,9 +99,10 @@ impl<'a> Builder<'a> {
                         }
                     }
                     DetachedMount::Cache { kept, host } => self.place_cache(at, kept, host, name)?,
-                    DetachedMount::Copy(lower, layers) => {
-                        self.mount(lower.as_fd(), at)?;
-                        let overlay = self.overlays.copy(lower.as_fd(), layers.as_fd())?;
+                    DetachedMount::Copy { host, changes, saved } => {
+                        self.mount(host.as_fd(), at)?;
+                        let saved = saved.as_ref().map(|dir| (self.saved, dir.as_fd()));
+                        let overlay = self.overlays.copy(host.as_fd(), changes.as_fd(), saved)?;
                         self.points.attached(at, overlay.as_fd())?;
                         self.allow(at, overlay, Rights::Write);
                     }

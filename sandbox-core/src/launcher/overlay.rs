@@ -12,6 +12,7 @@ use rustix::thread::CapabilitySet;
 
 use super::mount_api::{self, INERT};
 use super::rootfs::Rootfs;
+use super::system_overlay::{list_by_number, open_layer};
 use crate::confine::privileges;
 use crate::mount_table;
 use crate::plan::{Identity, Privilege, UPPER};
@@ -52,14 +53,28 @@ impl Mounter<'_> {
     }
 
     /// Stacks an overlay on `lower` whose changes go to `layers`, a detached mount of `upper` and `work`.
-    pub fn copy(&self, lower: BorrowedFd<'_>, layers: BorrowedFd<'_>) -> io::Result<OwnedFd> {
+    /// Between them lie the `saved` layers, by their names in another detached mount.
+    pub fn copy(
+        &self,
+        lower: BorrowedFd<'_>,
+        layers: BorrowedFd<'_>,
+        saved: Option<(&[String], BorrowedFd<'_>)>,
+    ) -> io::Result<OwnedFd> {
         if self.would_uncover(lower)? {
             return Err(Errno::INVAL.into());
         }
         // Before Linux 6.15 a layer must be mounted somewhere. The overlay covers it.
         mount_api::attach(layers, lower, "")?;
+        let mut between = Vec::new();
+        if let Some((names, dir)) = saved {
+            mount_api::attach(dir, lower, "")?;
+            if self.would_uncover(dir)? {
+                return Err(Errno::INVAL.into());
+            }
+            between = names.iter().map(|name| open_layer(dir, name)).collect::<io::Result<_>>()?;
+        }
         let xattrs = if self.privilege == Privilege::Privileged { ("redirect_dir", "on") } else { USER_XATTRS };
-        self.mount_over(&[lower], layers, &[xattrs])?
+        self.mount_over(&Vec::from_iter(between.iter().map(AsFd::as_fd).chain([lower])), layers, &[xattrs])?
     }
 
     /// An overlay ignores submounts of a lower layer, and so exposes the files that they hide. The kernel refuses that
@@ -78,7 +93,8 @@ impl Mounter<'_> {
     ) -> io::Result<io::Result<OwnedFd>> {
         let (upper, work) = (mount_api::open_path(layers, UPPER)?, mount_api::open_path(layers, "work")?);
         let [upper, work] = [upper.as_fd(), work.as_fd()].map(fd_path);
-        let lower_paths = Vec::from_iter(lowers.iter().copied().map(fd_path)).join(":");
+        // An option has at most 255 bytes.
+        let lower_paths = list_by_number(lowers.iter().copied())?;
         let mut options = vec![("lowerdir", &*lower_paths), ("upperdir", &upper), ("workdir", &work)];
         options.extend(extra);
         options.extend([("index", "off"), ("metacopy", "off")]);
@@ -91,7 +107,8 @@ impl Mounter<'_> {
         privileges::raise_only(rights).map_err(io::Error::other)?;
         let overlay = mount_api::new_mount("overlay", &options, INERT);
         privileges::raise_only(CapabilitySet::SYS_ADMIN).map_err(io::Error::other)?;
-        overlay.iter().try_for_each(|overlay| mount_api::attach(overlay.as_fd(), lowers[0], ""))?;
+        rustix::process::chdir("/")?;
+        overlay.iter().try_for_each(|overlay| mount_api::attach(overlay.as_fd(), lowers[lowers.len() - 1], ""))?;
         Ok(overlay)
     }
 }

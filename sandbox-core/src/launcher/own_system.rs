@@ -39,12 +39,16 @@ pub struct Builder<'a> {
     /// The device of the daemon's state directory.
     pub state_device: u64,
     pub disk_ceiling: Option<u64>,
+    /// The names of its saved layers, and their directory.
+    pub saved: Option<(&'a [String], BorrowedFd<'a>)>,
 }
 
 pub struct OwnSystem {
     /// A detached mount.
     pub root: OwnedFd,
     pub origin: Origin,
+    /// [`crate::plan::Handle::Disk`].
+    pub disk: Option<OwnedFd>,
     namespace: IdMap,
     /// The system's own `/run`, which the sandbox's will cover.
     run: Option<OwnedFd>,
@@ -60,12 +64,15 @@ impl Builder<'_> {
             .map_err(|cause| diagnose::namespaces("make a user namespace", cause))?;
         let stage = mount_api::new_mount("tmpfs", &[("size", "1m"), ("mode", "755")], INERT).step(STEP)?;
         attach_on_new_dir(stage.as_fd(), rootfs.root.as_fd(), &STAGE[1..]).step(STEP)?;
-        let copy = |dir: &OwnedFd| mount_api::copy_mount(dir.as_fd(), "", INERT).step(STEP);
+        let copy = |dir: BorrowedFd<'_>| mount_api::copy_mount(dir, "", INERT).step(STEP);
+        if let Some((_, dir)) = self.saved {
+            attach_on_new_dir(rootfs.on_host(|| copy(dir))??.as_fd(), stage.as_fd(), "saved").step(STEP)?;
+        }
 
         let mut hidden = system.hidden.clone();
         match &system.base {
             Base::Image(_) => {
-                let layers = rootfs.on_host(|| copy(&fds.pop().ok_or(Errno::BADF).step(STEP)?))??;
+                let layers = rootfs.on_host(|| copy(fds.pop().ok_or(Errno::BADF).step(STEP)?.as_fd()))??;
                 attach_on_new_dir(layers.as_fd(), stage.as_fd(), "layers").step(STEP)?;
             }
             Base::Host(_) if host.privilege == Privilege::Rootless || ids.range.is_none() => {
@@ -78,7 +85,7 @@ impl Builder<'_> {
             }
         }
         let changes = rootfs.on_host(|| match (system.disk, host.privilege) {
-            (None, _) => copy(&changes),
+            (None, _) => copy(changes.as_fd()),
             (Some(bytes), _) if self.disk_ceiling.is_some_and(|most| bytes > most) => Err(Error::limit(format!(
                 "this daemon's configuration allows a `disk` of at most {} MiB; ask for less",
                 self.disk_ceiling.unwrap_or_default() >> 20
@@ -86,13 +93,14 @@ impl Builder<'_> {
             (Some(bytes), Privilege::Privileged) => disk::mount(changes.as_fd(), bytes, &owner, self.state_device),
             (Some(_), Privilege::Rootless) => Err(Error::denied("only a privileged daemon can make a disk")),
         })??;
-        let origin = if open_path(changes.as_fd(), UPPER).is_ok() { Origin::UsedSystem } else { Origin::NewSystem };
+        let is_used = self.saved.is_some() || open_path(changes.as_fd(), UPPER).is_ok();
+        let origin = if is_used { Origin::UsedSystem } else { Origin::NewSystem };
         attach_on_new_dir(changes.as_fd(), stage.as_fd(), "changes").step(STEP)?;
         mount_api::make_dirs(stage.as_fd(), "generated").step(STEP)?;
 
         let root = self.in_child(namespace.as_fd(), || self.mount_root(system, &hidden, &namespace))?;
         let run = open_path(root.as_fd(), "run").ok();
-        Ok(OwnSystem { root, origin, namespace, run })
+        Ok(OwnSystem { root, origin, disk: system.disk.map(|_| changes), namespace, run })
     }
 
     /// In a child, which this leaves as root inside.
@@ -112,7 +120,11 @@ impl Builder<'_> {
             mount_api::attach(tmpfs.as_fd(), open("generated")?.as_fd(), "")?;
             system_files::write_layers(tmpfs.as_fd(), &system.generated, hidden)
         };
-        let mut lowers = Vec::from(generate().step("generate the system's files")?);
+        // Commands can change generated files, so their earlier changes lie above those.
+        let saved =
+            self.saved.iter().flat_map(|(names, _)| *names).map(|name| open_layer(open("saved")?.as_fd(), name));
+        let mut lowers = saved.collect::<io::Result<Vec<_>>>().step("open a snapshot's layer")?;
+        lowers.extend(generate().step("generate the system's files")?);
         match &system.base {
             Base::Host(_) => lowers.push(open(host_copy::VIEW).step("open the host's system")?),
             Base::Image(layers) => {

@@ -89,8 +89,8 @@ impl Subtrees {
     fn check(&self, caller: &Caller, sources: usize) -> Result<()> {
         let Self { plan, subtrees, links, covering_links, own } = self;
         plan.check(caller, sources)?;
-        if plan.system.is_some() {
-            return Err(Error::denied("only a new sandbox can get a system of its own"));
+        if plan.system.is_some() || !plan.saved.is_empty() {
+            return Err(Error::denied("only a new sandbox can get a system of its own, or saved layers"));
         }
         if let Some(mount) = plan.mounts.iter().find(|mount| !can_be_added(&mount.kind)) {
             return Err(Error::denied(format!("{} is a kind of mount that only a new sandbox can get", mount.at)));
@@ -266,6 +266,7 @@ mod tests {
             umask: 0o22,
             nested: false,
             system: None,
+            saved: Default::default(),
         };
         let sources = plan.descriptors();
         let request = Subtrees { plan, subtrees: vec![], links: vec![], covering_links: vec![], own: vec![] };

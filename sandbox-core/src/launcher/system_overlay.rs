@@ -24,20 +24,25 @@ pub fn open_layer(dir: BorrowedFd<'_>, path: &str) -> io::Result<OwnedFd> {
     Ok(rustix::fs::openat2(dir, Path::new(path), flags, Mode::empty(), how)?)
 }
 
+/// The shortest `lowerdir` for these layers. It changes the current directory to the one in which their numbers are names.
+pub fn list_by_number<'a>(layers: impl Iterator<Item = BorrowedFd<'a>>) -> io::Result<String> {
+    rustix::process::chdir("/proc/self/fd")?;
+    Ok(Vec::from_iter(layers.map(|layer| layer.as_raw_fd().to_string())).join(":"))
+}
+
 /// Mounts it on `changes`, in which it makes [`UPPER`] and its work directory if they are missing. The first of `lowers`
 /// is on top. This changes the current directory.
 pub fn mount(lowers: &[OwnedFd], changes: BorrowedFd<'_>, durability: Durability) -> io::Result<()> {
-    if lowers.len() > limits::LAYERS {
+    if lowers.len() > limits::LAYERS + limits::SAVED_LAYERS + 1 {
         return Err(Errno::TOOBIG.into());
     }
     let make = |name| make_dirs(changes, name).and_then(|()| open_layer(changes, name));
     let (upper, work) = (make(UPPER)?, make(WORK)?);
-    // Before Linux 6.8 only `mount` takes a long list of layers, and that takes one page. So each is a bare number.
-    rustix::process::chdir("/proc/self/fd")?;
+    // Before Linux 6.8 only `mount` takes a long list of layers, and that takes one page.
+    let lowers = list_by_number(lowers.iter().map(AsFd::as_fd))?;
     let number = |fd: &OwnedFd| fd.as_raw_fd().to_string();
     let mut options = format!(
-        "userxattr,index=off,metacopy=off,xino=off,lowerdir={},upperdir={},workdir={}",
-        Vec::from_iter(lowers.iter().map(number)).join(":"),
+        "userxattr,index=off,metacopy=off,xino=off,lowerdir={lowers},upperdir={},workdir={}",
         number(&upper),
         number(&work)
     );

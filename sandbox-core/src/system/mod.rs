@@ -11,8 +11,11 @@ use serde_bytes::ByteBuf;
 pub use self::ids::{END_OF_RANGES, IDS_IN_A_RANGE, INIT_CAPABILITIES, InsideIds, OVER_OWN_RANGE, ROOT_CAPABILITIES};
 use crate::inside_path::InsidePath;
 
-/// The part of a plan that describes it. Its descriptors come last: for an image the directory that the layers are
-/// beneath, and then a directory of the sandbox's root user, for the changes.
+/// The file in a system's directory that holds its [`System::disk`].
+pub const DISK: &str = "disk";
+
+/// The part of a plan that describes it. Its descriptors are for an image the directory that the layers are beneath,
+/// and then a directory of the sandbox's root user, for the changes.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct System {
     pub base: Base,

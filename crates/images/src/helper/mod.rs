@@ -23,6 +23,7 @@ use sandbox_core::helper::Unconfined;
 use sandboxd_ipc::Channel;
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
+use sandboxd_snapshots::{copy, measure};
 use serde::Serialize;
 
 use crate::messages::Request;
@@ -37,6 +38,8 @@ pub fn run(helper: Unconfined<'_>) -> io::Result<()> {
     match request {
         Request::Empty => answer(socket, walk::empty_root().step("delete stored files")),
         Request::Measure => answer(socket, walk::measure_root().step("measure stored files")),
+        Request::MeasureEach(keys) => answer(socket, Ok(measure::layers(file(0)?.as_fd(), &keys))),
+        Request::Copy(jobs) => answer(socket, copy::run(&Vec::from_iter(files.iter().map(AsFd::as_fd)), &jobs)),
         Request::ReadConfig(json) => answer(socket, documents::config(&json)),
         Request::ReadManifest(json, name) => answer(socket, documents::manifest(&json, name.as_deref())),
         Request::ReadSaved(json, name) => answer(socket, documents::saved_image(&json, &name)),

@@ -24,6 +24,9 @@ use crate::limits;
 use crate::paths::{self, FileId, file_id};
 use crate::view::{GrantKind, View};
 
+/// The directory in a sandbox's `/run` that has the copies.
+pub(crate) const CONFIG_COPIES: &str = "git-config";
+
 const CONFIG: &str = "config";
 const LOCK: &str = "config.lock";
 
@@ -73,8 +76,8 @@ impl ConfigCopy {
     pub(crate) fn new(host: &Path, number: usize) -> Option<(Self, Vec<u8>)> {
         let covered = Some(file_id(host, ResolveFlags::NO_SYMLINKS).ok()?);
         let content = paths::read_without_links(host, limits::GIT_CONFIG_BYTES).ok()?;
-        let target = InsidePath::new(Path::new(&format!("/run/git-config/{number}/{CONFIG}"))).ok()?;
-        let (at, dir) = (InsidePath::new(host).ok()?, format!("{RUN_SOURCE}/git-config/{number}"));
+        let target = InsidePath::new(Path::new(&format!("/run/{CONFIG_COPIES}/{number}/{CONFIG}"))).ok()?;
+        let (at, dir) = (InsidePath::new(host).ok()?, format!("{RUN_SOURCE}/{CONFIG_COPIES}/{number}"));
         let (base, (held, named, suspect)) = (Arc::new(Base::new(&content).ok()?), Default::default());
         let (searched, first) = (base.clone(), content.as_slice().into());
         Some((

@@ -14,6 +14,7 @@ use rustix::fs::FileType;
 use sandboxd_layers::parse_gitfile;
 use sandboxd_settings::repository::Base;
 
+pub(crate) use self::config_copy::CONFIG_COPIES;
 pub use self::config_copy::{ConfigCopy, Uncovered};
 pub use self::signing::CommitLog;
 pub use self::watch::{WATCHED_FILES, Watch};

@@ -18,4 +18,5 @@ pub use self::import::import;
 pub use self::pull::Puller;
 pub use self::staging::Staging;
 pub use self::store::ImageStore;
+pub use self::store_helper::ask_about_trees;
 pub use self::trees::{measure_tree, remove_tree};

@@ -13,7 +13,11 @@ use super::trees::remove_tree;
 use crate::supervisor::Supervisor;
 use crate::{blocking, limits};
 
-pub(super) const USED_IMAGES: UsedImages = sandboxd_storage::systems::images;
+pub(super) const USED_IMAGES: UsedImages = |state| {
+    let mut used = sandboxd_storage::systems::images(state)?;
+    used.extend(sandboxd_snapshots::store::images(state)?);
+    Ok(used)
+};
 
 #[derive(Clone)]
 pub struct ImageStore {
@@ -34,7 +38,8 @@ impl ImageStore {
                 Removal::Held if tries < limits::IMAGE_REMOVAL_TRIES => tries += 1,
                 Removal::Held | Removal::Needed => {
                     return Err(Error::busy(format!(
-                        "a sandbox has image {name_or_id}; remove that first with `sbx rm`: `sbx ls` lists the sandboxes"
+                        "a sandbox or a snapshot has image {name_or_id}; remove that first with `sbx rm` or `sbx snapshots \
+                        rm`: `sbx ls` and `sbx snapshots` list them"
                     )));
                 }
             }

@@ -1,11 +1,11 @@
 //! Has a new store helper answer one request.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
-use sandbox_core::control::{Child, HelperKind, StartFailure};
+use sandbox_core::control::{Child, ChildId, HelperKind, StartFailure};
 use sandbox_core::store_helper::{Handshake, Root};
 use sandboxd_images::limits::MESSAGE_CHARACTERS;
 use sandboxd_images::messages::Request;
@@ -20,8 +20,9 @@ use crate::supervisor::{ChildProcess, Supervisor};
 
 const STEP: &str = "call a helper that works on stored files";
 
-/// Reading a blob can take minutes, so those helpers queue apart from the others.
+/// Reading a blob or copying a tree can take minutes, so those helpers queue apart from the others.
 static FOR_BLOBS: Semaphore = Semaphore::const_new(limits::STORE_HELPERS);
+static FOR_TREES: Semaphore = Semaphore::const_new(limits::STORE_HELPERS);
 static FOR_THE_REST: Semaphore = Semaphore::const_new(limits::STORE_HELPERS);
 
 /// Returns once the helper is gone. `dir` is what `root` refers to, and `T` is the answer that `request` names.
@@ -32,15 +33,42 @@ pub async fn ask<T: DeserializeOwned>(
     fds: &[BorrowedFd<'_>],
 ) -> Result<T> {
     let queue = if fds.is_empty() { &FOR_THE_REST } else { &FOR_BLOBS };
-    let turn = queue.acquire().await.map_err(|_| Error::not_found("the daemon is stopping"))?;
+    let turn = wait_in(queue).await?;
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let dir = rustix::fs::open(dir, flags, Mode::empty()).step("open a directory of stored files")?;
-    let (process, started) = supervisor.start(Child::Helper(HelperKind::Store, None));
+    converse(supervisor, (None, Some(turn)), (&[dir.as_fd()], root), request, fds).await
+}
+
+/// As [`ask`], of a helper that may read and write all of `trees`. `sandbox` is the one that it is charged to.
+pub async fn ask_about_trees<T: DeserializeOwned>(
+    supervisor: &Supervisor,
+    sandbox: Option<ChildId>,
+    trees: &[OwnedFd],
+    request: Request,
+) -> Result<T> {
+    // One that is charged to a sandbox counts against that sandbox's limit.
+    let turn = if sandbox.is_none() { Some(wait_in(&FOR_TREES).await?) } else { None };
+    let trees = Vec::from_iter(trees.iter().map(AsFd::as_fd));
+    converse(supervisor, (sandbox, turn), (&trees, Root::Trees), request, &trees).await
+}
+
+async fn wait_in(queue: &'static Semaphore) -> Result<SemaphorePermit<'static>> {
+    queue.acquire().await.map_err(|_| Error::not_found("the daemon is stopping"))
+}
+
+async fn converse<T: DeserializeOwned>(
+    supervisor: &Supervisor,
+    (sandbox, turn): (Option<ChildId>, Option<SemaphorePermit<'static>>),
+    (dirs, root): (&[BorrowedFd<'_>], Root),
+    request: Request,
+    fds: &[BorrowedFd<'_>],
+) -> Result<T> {
+    let (process, started) = supervisor.start(Child::Helper(HelperKind::Store, sandbox));
     let mut running = Running(Some((process, turn)));
     let converse = async {
         let socket = started.await.map_err(StartFailure::into_error)?.0;
         let handshake = AsyncChannel::new(Handshake::from(socket)).step(STEP)?;
-        unless_ended(handshake.send(&root, &[dir.as_fd()]).await)?;
+        unless_ended(handshake.send(&root, dirs).await)?;
         handshake.receive().await.step(STEP)?.ok_or_else(died)?.0?;
         let channel = AsyncChannel::new(Channel::<Request, Result<T>>::from(handshake.into_socket())).step(STEP)?;
         unless_ended(channel.send(&request, fds).await)?;
@@ -53,7 +81,7 @@ pub async fn ask<T: DeserializeOwned>(
 
 /// A helper counts against the supervisor's limit until it is gone, so it keeps its turn until then, also if its call
 /// is cancelled.
-struct Running(Option<(ChildProcess, SemaphorePermit<'static>)>);
+struct Running(Option<(ChildProcess, Option<SemaphorePermit<'static>>)>);
 
 impl Running {
     async fn end(&mut self) {

@@ -14,6 +14,8 @@ pub struct Mounts {
     pub scratch: OwnedFd,
     /// [`sandbox_core::plan::Handle::MountNamespace`].
     pub namespace: Option<OwnedFd>,
+    /// [`sandbox_core::plan::Handle::Disk`].
+    pub disk: Option<OwnedFd>,
 }
 
 impl Handles {

@@ -115,6 +115,20 @@ impl Init {
         self.order_end(Order::EndAll).await;
     }
 
+    /// Stops all its processes until [`Self::thaw`], and returns how many are commands'. `None` if it has died.
+    pub async fn freeze(&self) -> Option<usize> {
+        let key = self.next_key();
+        match deadline::within(limits::ANSWER_DEADLINE, self.ask(key, Order::Freeze(key))).await?? {
+            (Report::Frozen(_, commands), _) => Some(commands),
+            _ => None,
+        }
+    }
+
+    pub async fn thaw(&self) {
+        // It fails only if init has died.
+        let _ = self.conversation.channel.send(&Order::Thaw, &[]).await;
+    }
+
     async fn order_end(&self, order: impl FnOnce(Key) -> Order) -> Usage {
         let key = self.next_key();
         match deadline::within(limits::ANSWER_DEADLINE, self.ask(key, order(key))).await {
@@ -194,6 +208,7 @@ impl Conversation {
             match report {
                 Report::NetworkUsed => _ = self.is_network_used.send_replace(true),
                 Report::Ended(key, _)
+                | Report::Frozen(key, _)
                 | Report::Measured(key, _)
                 | Report::Socket(key, _)
                 | Report::NetworkSockets(key)

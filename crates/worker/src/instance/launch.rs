@@ -1,7 +1,7 @@
 //! Makes a running instance from a policy, with a ready sandbox or a new one.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -9,11 +9,12 @@ use sandbox_core::control::Settings;
 use sandbox_core::plan::{Failure, Privilege};
 use sandboxd_approval::Gate;
 use sandboxd_egress::Port;
-use sandboxd_policy::Policy;
+use sandboxd_policy::{Policy, STATE};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::sandboxes::Enforced;
 use sandboxd_protocol::spec::Spec;
 use sandboxd_protocol::{Error, Result};
+use sandboxd_snapshots::store::open_layer;
 
 use super::current_paths::CurrentPaths;
 use super::decided::Decided;
@@ -73,6 +74,15 @@ impl Launcher {
         Renewal::take(&self.ready, spec, launch).await
     }
 
+    /// For a start whose policy was resolved elsewhere.
+    pub fn without_ready_sandbox(&self, spec: Arc<Spec>) -> Renewal {
+        Renewal::of_a_launcher(&self.ready, spec)
+    }
+
+    pub fn supervisor(&self) -> &Arc<Supervisor> {
+        &self.supervisor
+    }
+
     /// Binds a port on the host. One that is in use may be that of a sandbox which is just ending.
     pub async fn bind_port(&self, bind: impl Fn() -> Result<Port>) -> Result<Port> {
         match bind() {
@@ -122,6 +132,8 @@ impl Launcher {
             Some(launched) => launched,
             None => {
                 sources.extend(system.map(|dir| dir.sources(&plan)).transpose()?.into_iter().flatten());
+                let saved = (!plan.saved.is_empty()).then(|| open_layer(Path::new(STATE), "."));
+                sources.extend(saved.transpose()?.map(Arc::new));
                 self.launchers.launch(&plan, sources).await?
             }
         };
@@ -147,6 +159,8 @@ impl Launcher {
             path_checks: PathChecks::new(view.workspace.clone(), granted, guards),
             paths,
             start_dir: plan.workspace.as_path().to_owned(),
+            plan,
+            profile: policy.profile,
             user: policy.system.map(|system| system.user),
             disk,
             env,

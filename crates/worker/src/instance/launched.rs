@@ -63,7 +63,8 @@ impl Launched {
         let scratch = take(Handle::Scratch).ok_or(Errno::BADF).step(STEP)?;
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let shared_dir = rustix::fs::openat(&root, SHARED_SOURCE, flags, Mode::empty()).step(STEP)?.into();
-        let handles = Handles::new(Mounts { scratch, namespace: take(Handle::MountNamespace) });
+        let handles =
+            Handles::new(Mounts { scratch, namespace: take(Handle::MountNamespace), disk: take(Handle::Disk) });
         let counters = Counters::new(take);
         Ok(Self {
             init,

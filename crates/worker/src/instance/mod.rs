@@ -18,6 +18,7 @@ mod launchers;
 mod network;
 mod network_log;
 mod path_checks;
+mod private_files;
 mod proxy;
 mod ready;
 mod remounter;

@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use sandbox_core::plan::Plan;
+use sandboxd_policy::profile::Profile;
 use sandboxd_policy::{CallerEnv, StrayFiles, View};
 use sandboxd_protocol::sandboxes::Enforced;
 use sandboxd_protocol::{Error, Result, text};
@@ -32,6 +34,9 @@ use crate::supervisor::Supervisor;
 pub struct Instance {
     pub init: Arc<Init>,
     pub network: Arc<Network>,
+    /// As at its launch.
+    pub plan: Arc<Plan>,
+    pub profile: Arc<Profile>,
     pub(super) paths: CurrentPaths,
     /// Where relative paths start.
     pub start_dir: PathBuf,
@@ -91,6 +96,21 @@ impl Instance {
     /// Whether it has been measured to store more than its limit.
     pub fn is_over_disk_limit(&self) -> bool {
         self.disk.as_ref().is_some_and(Meter::is_over)
+    }
+
+    /// The filesystem that has its system's changes, if they have one of their own.
+    pub fn disk_of_system(&self) -> Option<OwnedFd> {
+        self.handles.get()?.disk.as_ref()?.try_clone().ok()
+    }
+
+    /// Whether a new instance with the same files would be the same to its user, if it has no processes.
+    pub fn can_be_replaced(&self) -> bool {
+        // What was learned or answered about hosts ends with it, and so do git's settings that stay off the host.
+        let knows_more = self.enforced.ask
+            || self.network.rules().is_learning()
+            || self.repository.as_ref().is_some_and(|repository| !repository.is_untouched(&self.handles));
+        // A limit counts only the changes above the layers.
+        !knows_more && self.enforced.disk.is_none()
     }
 
     /// Does what a running sandbox needs done in the background. Never returns.

@@ -43,6 +43,13 @@ impl SystemDir {
         Ok(layers.into_iter().chain([self.stored.open()?]).map(Arc::new).collect())
     }
 
+    /// Deletes its changes, and puts it on these saved layers. `root` is its root user.
+    pub async fn reset(&self, root: (u32, u32), layers: Vec<String>) -> Result<()> {
+        images::remove_tree(&self.supervisor, &self.stored.path).await?;
+        let stored = self.stored.clone();
+        blocking::run(move || stored.start_over(root, &layers)).await
+    }
+
     pub async fn remove(&self) -> Result<()> {
         self.keep();
         remove(self.stored.clone(), self.supervisor.clone()).await

@@ -22,13 +22,15 @@ impl Instance {
         Enforced { network: self.network.mode(), ..self.enforced.clone() }
     }
 
+    /// Whether a new start with these hosts would also reach those of its built-in profile, as it does not now.
+    pub fn would_uncover_hosts(&self, allow: &[String]) -> bool {
+        !allow.is_empty() && self.paths.get().lacks_built_in_hosts()
+    }
+
     /// Refuses hosts that [`super::network::Network::widen`] would, or that could not be stored.
     pub fn check_hosts(&self, allow: &[String], hosts: &BTreeMap<String, String>) -> Result<()> {
         self.network.widened(allow, hosts)?;
-        if (self.enforced.copy_on_write || self.user.is_some())
-            && !allow.is_empty()
-            && self.paths.get().lacks_built_in_hosts()
-        {
+        if (self.enforced.copy_on_write || self.user.is_some()) && self.would_uncover_hosts(allow) {
             return Err(Error::unsupported(
                 "this sandbox has network.mode `none` under a profile that lists hosts, and with an allow-list it would \
                 reach those too when it starts again; create a sandbox with `--allow`",

@@ -10,7 +10,8 @@ use sandboxd_protocol::{Error, Method, Result};
 
 use super::answer::Answer;
 use super::{
-    approval, changes, files, general, images, network, processes, project, pull, sandboxes, storage, terminals, widen,
+    approval, changes, files, general, images, network, processes, project, pull, sandboxes, snapshots, storage,
+    terminals, widen,
 };
 use crate::events::Events;
 use crate::images::ImageStore;
@@ -99,12 +100,17 @@ pub async fn call(services: &Services, scope: &Scope, method: &str, params: Stri
         changes::diff_changes(scope),
         changes::apply_changes(scope, gate),
         changes::discard_changes(scope, gate),
+        snapshots::snapshot_sandbox(scope),
+        snapshots::restore_sandbox(scope),
+        snapshots::fork_sandbox(scope),
+        snapshots::list_snapshots(),
+        snapshots::remove_snapshot(scope),
         pull::pull_image(scope),
         images::import_image(image_store, settings),
         images::list_images(),
         images::remove_image(image_store),
         storage::disk_usage(scope, image_store),
-        storage::prune(image_store),
+        storage::prune(scope, image_store),
         storage::remove_home(image_store),
         approval::check_command(scope, gate),
         approval::list_approvals(scope, gate),

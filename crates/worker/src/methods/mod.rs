@@ -12,6 +12,7 @@ mod processes;
 mod project;
 mod pull;
 mod sandboxes;
+mod snapshots;
 mod storage;
 mod terminals;
 mod widen;

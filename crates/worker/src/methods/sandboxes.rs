@@ -18,19 +18,23 @@ use sandboxd_protocol::{Empty, Error, Result};
 use crate::blocking;
 use crate::instance::{Launch, network_rules};
 use crate::process::Registry;
-use crate::sandbox::{Lifetime, Sandbox, Scope, resolve};
+use crate::sandbox::{Lease, Lifetime, Sandbox, Scope, resolve};
 
 pub async fn create_sandbox(scope: &Scope, request: CreateSandbox) -> Result<CreatedSandbox> {
-    let (sandboxes, is_ephemeral) = (&scope.sandboxes, request.ephemeral);
-    let lifetime = if is_ephemeral { Lifetime::Lease } else { Lifetime::Lasting };
+    let sandboxes = &scope.sandboxes;
+    let lifetime = if request.ephemeral { Lifetime::Lease } else { Lifetime::Lasting };
     let lease = sandboxes.create(sandboxes.prepare(request, Launch::AtOnce).await?, lifetime).await?;
-    let instance = sandboxes.enter(&lease.sandbox).await?.instance;
+    hand_over(scope, lease, lifetime).await
+}
+
+/// Describes a new sandbox, and lets it last or ties it to the connection.
+pub(super) async fn hand_over(scope: &Scope, lease: Lease, lifetime: Lifetime) -> Result<CreatedSandbox> {
+    let instance = scope.sandboxes.enter(&lease.sandbox).await?.instance;
     let mut created = lease.sandbox.describe(&instance);
     created.warnings.extend(instance.take_warnings());
-    if is_ephemeral {
-        scope.keep(lease)
-    } else {
-        lease.release()
+    match lifetime {
+        Lifetime::Lease => scope.keep(lease),
+        Lifetime::Lasting => lease.release(),
     }
     Ok(created)
 }
@@ -56,7 +60,7 @@ pub async fn list_sandboxes(scope: &Scope, registry: &Registry, _: ListSandboxes
         *running.entry(process.sandbox_id.clone()).or_default() += 1;
     }
     let describe = |sandbox: &Arc<Sandbox>| {
-        let described = sandbox.running().map(|instance| sandbox.describe(&instance));
+        let described = sandbox.description();
         let unapplied_changes = sandbox.overlay.as_ref().is_some_and(|overlay| overlay.had_changes());
         // One that is neither running nor kept is just starting or ending.
         (scope.can_see(&sandbox.record.id) && (described.is_some() || unapplied_changes || sandbox.is_stopped())).then(

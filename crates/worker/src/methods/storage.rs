@@ -1,7 +1,6 @@
 //! The Storage methods.
 
 use std::path::Path;
-use std::time::{Duration, SystemTime};
 
 use sandboxd_policy::STATE;
 use sandboxd_protocol::Result;
@@ -12,10 +11,7 @@ use sandboxd_storage::{Item, Kind, caches, homes, systems};
 use crate::images::{ImageStore, measure_tree, remove_tree};
 use crate::sandbox::Scope;
 use crate::supervisor::Supervisor;
-use crate::{blocking, cache_users};
-
-/// The end of the year 9999, which is the last time that RFC 3339 can write.
-const LATEST: Duration = Duration::from_secs(253_402_300_799);
+use crate::{blocking, cache_users, clock, snapshots};
 
 pub async fn disk_usage(scope: &Scope, image_store: &ImageStore, _: DiskUsage) -> Result<Usage> {
     let alone = cache_users::exclude_background().await;
@@ -31,15 +27,20 @@ pub async fn disk_usage(scope: &Scope, image_store: &ImageStore, _: DiskUsage) -
         item.is_in_use = scope.sandbox(&item.name).map_or(item.is_in_use, |sandbox| sandbox.running().is_some());
     }
     let images = unless_later_format(image_store.usage().await)?;
-    Ok(Usage { items: items.into_iter().map(describe).chain(images).collect() })
+    let snapshots = snapshots::usage(&image_store.supervisor).await?;
+    Ok(Usage { items: items.into_iter().map(describe).chain(snapshots).chain(images).collect() })
 }
 
-pub async fn prune(image_store: &ImageStore, _: Prune) -> Result<Pruned> {
+pub async fn prune(scope: &Scope, image_store: &ImageStore, _: Prune) -> Result<Pruned> {
     let alone = cache_users::exclude_background().await;
     let caches = blocking::run(|| caches::prune(Path::new(STATE))).await?;
     drop(alone);
+    // These go first, since they may be all that keeps an image.
+    let snapshots =
+        unless_later_format(snapshots::prune(&image_store.supervisor, |id| scope.sandbox(id).is_ok()).await)?;
     let images = unless_later_format(image_store.prune().await)?;
-    let (in_use, removed) = caches.into_iter().map(describe).chain(images).partition(|item| item.in_use);
+    let (in_use, removed) =
+        caches.into_iter().map(describe).chain(snapshots).chain(images).partition(|item| item.in_use);
     Ok(Pruned { removed, in_use })
 }
 
@@ -70,7 +71,7 @@ async fn finish_removing_homes(supervisor: &Supervisor) -> Result<usize> {
     Ok(left.len())
 }
 
-/// A later release's store of images is left alone, and does not keep the rest from being listed or pruned.
+/// A later release's store of images or snapshots is left alone, and does not keep the rest from being listed or pruned.
 fn unless_later_format(items: Result<Vec<StoredItem>>) -> Result<Vec<StoredItem>> {
     items.or_else(|error| if error.kind == ErrorKind::Unsupported { Ok(Vec::new()) } else { Err(error) })
 }
@@ -82,8 +83,5 @@ fn describe(Item { kind, name, bytes, last_used, is_in_use }: Item) -> StoredIte
         Kind::Copy => StoredKind::Copy,
         Kind::System => StoredKind::System,
     };
-    // A command can give the top of its copy any time.
-    let last_used = last_used.clamp(SystemTime::UNIX_EPOCH, SystemTime::UNIX_EPOCH + LATEST);
-    let last_used_at = humantime::format_rfc3339_seconds(last_used).to_string();
-    StoredItem { kind, name, bytes, last_used_at, in_use: is_in_use }
+    StoredItem { kind, name, bytes, last_used_at: clock::rfc3339(last_used), in_use: is_in_use }
 }

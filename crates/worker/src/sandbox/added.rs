@@ -13,6 +13,8 @@ pub struct Added {
     pub hosts: BTreeMap<String, String>,
     /// The caller's variables that name an upstream proxy. They are not stored for a sandbox with no network.
     pub proxies: BTreeMap<String, String>,
+    /// With `allow`, a new start would also reach the hosts of its built-in profile.
+    pub uncovers_hosts: bool,
 }
 
 impl Added {

@@ -1,16 +1,19 @@
 //! One sandbox: its record, its state, and who is using it.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
-use sandboxd_policy::SecretValues;
+use sandboxd_policy::{STATE, SecretValues};
 use sandboxd_protocol::sandboxes::CreatedSandbox;
 use sandboxd_protocol::secrets::SecretValue;
 use sandboxd_protocol::{Error, Result, text};
+use sandboxd_snapshots::store::Store;
 use tokio::sync::watch;
 
+use super::lineage::{Borrowed, Lineage, Phase};
 use super::overlay::Overlay;
 use super::record::Record;
 use super::state::State;
@@ -30,6 +33,7 @@ pub struct Sandbox {
     pub(super) state: Mutex<State<Arc<Instance>>>,
     /// Held while it is being launched, or its overlay is being unmounted or changed.
     pub(super) transition: tokio::sync::Mutex<()>,
+    pub(super) lineage: Mutex<Lineage>,
     /// How many commands and calls are using it.
     pub(super) users: watch::Sender<usize>,
 }
@@ -58,6 +62,7 @@ impl Sandbox {
             secrets: Mutex::default(),
             state: Mutex::new(state),
             transition: Default::default(),
+            lineage: Mutex::default(),
             users: Default::default(),
         })
     }
@@ -72,7 +77,9 @@ impl Sandbox {
 
     /// Whether it lasts with no process, until the next command.
     pub fn is_stopped(&self) -> bool {
-        let is_unmounted = matches!(*self.state.lock(), State::Stopped { .. }) && self.system().is_some();
+        let is_restarting = matches!(self.lineage.lock().phase, Phase::Restarting(_));
+        let has_files = self.system().is_some() || self.lineage.lock().due.is_some();
+        let is_unmounted = matches!(*self.state.lock(), State::Stopped { .. }) && has_files && !is_restarting;
         is_unmounted || self.is_paused.load(Ordering::Relaxed)
     }
 
@@ -108,6 +115,39 @@ impl Sandbox {
             ports: instance.network.ports(),
             warnings: instance.launch_warnings.clone(),
         }
+    }
+
+    /// As [`Self::describe`], if to its user it is running.
+    pub fn description(&self) -> Option<CreatedSandbox> {
+        self.running().map(|instance| self.describe(&instance)).or_else(|| match &self.lineage.lock().phase {
+            Phase::Restarting(description) => Some((**description).clone()),
+            Phase::Usual | Phase::Saving => None,
+        })
+    }
+
+    /// Fails if its stored rules cannot be read.
+    pub(super) fn check_rules(&self) -> Result<()> {
+        let Some(problem) = &self.record.problem else { return Ok(()) };
+        let name = self.record.label();
+        let review = format!("`sbx diff {name}`, `sbx apply {name}` and `sbx discard {name}` still work");
+        let error = Error::unsupported(format!("the sandbox {name} cannot start: {problem}"));
+        Err(self.overlay.as_ref().map(|_| review).into_iter().fold(error, Error::advise))
+    }
+
+    /// Whether ending it would lose changes to its copy. Those that it was made with are not lost while their snapshot
+    /// has them, nor if it was made to pass.
+    pub(super) async fn has_changes_to_keep(&self) -> bool {
+        let Some(overlay) = &self.overlay else { return false };
+        let spare = self.lineage.lock().borrowed.as_ref().and_then(|Borrowed { layers, snapshot, is_passing }| {
+            let is_elsewhere = *is_passing || snapshot.as_ref().is_some_and(|name| Store::has(Path::new(STATE), name));
+            is_elsewhere.then(|| layers.clone())
+        });
+        if let Some(spare) = spare
+            && overlay.with(move |layer, _| Ok(layer.is_upper_empty()? && layer.base()? == spare)).await == Ok(true)
+        {
+            return false;
+        }
+        overlay.check().await
     }
 
     pub(super) fn has_ended_error(&self) -> Error {

@@ -1,4 +1,4 @@
-//! Creates, starts, stops and removes a worker's sandboxes.
+//! Starts, stops and removes a worker's sandboxes.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -7,22 +7,24 @@ use std::time::Duration;
 use sandbox_core::plan::Failure;
 use sandboxd_approval::Gate;
 use sandboxd_egress::Port;
-use sandboxd_policy::{Context, Mapping};
+use sandboxd_policy::{Context, Mapping, Policy};
 use sandboxd_protocol::connection::Event;
-use sandboxd_protocol::sandboxes::CreateSandbox;
 use sandboxd_protocol::spec::Need;
 use sandboxd_protocol::{Error, Result};
+use sandboxd_snapshots::Content;
 
-use super::disk_meter;
 use super::entry::{InUse, Sandbox, User};
+use super::lineage::{Lineage, Phase};
 use super::overlay::Overlays;
-use super::prepared::{self, Prepared};
 use super::state::State;
 use super::system::Systems;
 use super::table::Table;
+use super::{disk_meter, prepared, restoring};
 use crate::events::Events;
 use crate::images::Puller;
-use crate::instance::{Instance, Launch, Launcher, Renewal, Start};
+use crate::instance::{Instance, Launcher, Renewal, Start};
+use crate::snapshots;
+use crate::supervisor::Supervisor;
 
 /// How long a sandbox that had ended runs on, after it was started again for a command.
 const REVIVED_IDLE: Duration = Duration::from_secs(600);
@@ -34,17 +36,18 @@ pub struct Sandboxes {
     pub context: Arc<Context>,
     pub launcher: Launcher,
     pub puller: Puller,
+    pub supervisor: Arc<Supervisor>,
     gate: Arc<Gate>,
     events: Events,
     /// Held from loading stored sandboxes until they are in the table.
-    pub(super) restoring: tokio::sync::Mutex<()>,
+    pub(super) reloading: tokio::sync::Mutex<()>,
 }
 
 /// Ends its sandbox when dropped.
 pub struct Lease {
     pub sandbox: Arc<Sandbox>,
     sandboxes: Option<Arc<Sandboxes>>,
-    renewal: Renewal,
+    pub(super) renewal: Renewal,
 }
 
 /// How long a new sandbox is meant to last.
@@ -72,76 +75,16 @@ impl Sandboxes {
         gate: Arc<Gate>,
         events: Events,
     ) -> Arc<Self> {
-        let (overlays, (table, restoring)) = (Arc::new(overlays), Default::default());
-        Arc::new(Self { table, overlays, systems, context, launcher, puller, gate, events, restoring })
-    }
-
-    /// As [`Prepared::new`], for a sandbox that is about to be created.
-    pub async fn prepare(&self, request: CreateSandbox, launch: Launch) -> Result<Prepared> {
-        request.name.iter().try_for_each(|name| self.table.check_name(name))?;
-        Prepared::new(&self.launcher, &self.puller, request, launch).await?.if_complete()
-    }
-
-    /// Starts a new sandbox. It lasts until the lease is dropped, unless that is released.
-    pub async fn create(self: &Arc<Self>, prepared: Prepared, lifetime: Lifetime) -> Result<Lease> {
-        let Prepared { mut record, mut start, mut renewal, .. } = match prepared.launch {
-            Launch::AtOnce => prepared,
-            Launch::Later => prepared.refresh(&self.launcher).await?.if_complete()?,
-        };
-        if start.policy.plan.has_copy() || start.policy.system.is_some() {
-            record.pin(&start.policy);
-        }
-        let overlay = match start.policy.plan.has_copy() {
-            true => {
-                let (metadata, protect) = record.store(&start.policy)?;
-                Some(self.overlays.create(metadata, protect).await?)
-            }
-            false => None,
-        };
-        let sandbox = Sandbox::new(record, overlay, None, State::Starting);
-        // Whoever finds it in the table meanwhile waits for this.
-        let transition = sandbox.transition.lock().await;
-        if let Err(error) = self.table.insert(&sandbox) {
-            if let Some(overlay) = &sandbox.overlay {
-                overlay.remove().await?;
-            }
-            return Err(error);
-        }
-        let lasting = start.policy.system.clone().filter(|_| lifetime == Lifetime::Lasting);
-        // A ready sandbox's system is never synced.
-        lasting.iter().for_each(|_| renewal.only_a_launcher());
-        let mut lease = Lease { sandbox: sandbox.clone(), sandboxes: Some(self.clone()), renewal };
-        let started = async {
-            if let Some(chosen) = lasting {
-                let secrets = start.policy.secrets.values.clone();
-                let (metadata, _) = sandbox.record.store(&start.policy)?;
-                *sandbox.system.lock() = Some(self.systems.create_lasting(&chosen, &sandbox.record, metadata).await?);
-                *sandbox.secrets.lock() = secrets;
-                start = prepared::resolve_again(&self.context, &sandbox, Mapping::Try).await?.into();
-            }
-            self.start(&sandbox, start).await
-        };
-        let started = started.await;
-        drop(transition);
-        match started {
-            Ok(instance) if !sandbox.has_ended() => {
-                if instance.enforced.uid == 0 {
-                    lease.renewal.only_a_launcher();
-                }
-                lease.renewal.begin();
-                Ok(lease)
-            }
-            other => {
-                lease.end().await;
-                Err(other.err().unwrap_or_else(|| Error::not_found("the sandbox was destroyed as it started")))
-            }
-        }
+        let (overlays, (table, reloading)) = (Arc::new(overlays), Default::default());
+        let supervisor = launcher.supervisor().clone();
+        Arc::new(Self { table, overlays, systems, context, launcher, puller, supervisor, gate, events, reloading })
     }
 
     /// Readies a sandbox for a command or a call. It is started first if it does not run.
     pub async fn enter(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<InUse> {
         let user = User::new(sandbox);
-        let instance = match sandbox.running() {
+        let is_saving = matches!(sandbox.lineage.lock().phase, Phase::Saving);
+        let instance = match sandbox.running().filter(|_| !is_saving) {
             Some(instance) => instance,
             None => {
                 let _transition = sandbox.transition.lock().await;
@@ -149,6 +92,7 @@ impl Sandboxes {
             }
         };
         sandbox.is_paused.store(false, Ordering::Relaxed);
+        sandbox.lineage.lock().is_as_last = false;
         instance.catch_up().await?;
         if let Some(system) = sandbox.system() {
             system.check_packages().await.into_iter().for_each(|warning| instance.warnings.add(warning));
@@ -166,7 +110,10 @@ impl Sandboxes {
                 sandbox.is_paused.store(true, Ordering::Relaxed);
                 instance.check_for_warnings().await
             }
-            _ => stop(sandbox).await,
+            _ => {
+                sandbox.lineage.lock().is_as_last = false;
+                stop(sandbox).await
+            }
         }
     }
 
@@ -186,7 +133,7 @@ impl Sandboxes {
                 warnings.extend(remove_system(sandbox).await);
                 self.remove_stored(sandbox, warnings.clone()).await.map(|()| warnings)
             }
-            Some(overlay) if overlay.check().await => Err(refusal()),
+            Some(_) if sandbox.has_changes_to_keep().await => Err(refusal()),
             _ => {
                 let instance = sandbox.running();
                 let ended = self.end(sandbox).await;
@@ -210,7 +157,10 @@ impl Sandboxes {
             return Err(Error::busy(format!("commands are running in {name}; wait for them, or see `sbx ps {name}`")));
         }
         stop(sandbox).await;
+        restoring::finish(sandbox).await?;
+        sandbox.lineage.lock().is_as_last = false;
         let result = change.await;
+        self.sweep_after(sandbox);
         let has_changes = match &sandbox.overlay {
             Some(overlay) => overlay.check().await,
             None => false,
@@ -234,7 +184,7 @@ impl Sandboxes {
         let removed = sandbox.overlay.is_none().then(|| self.remove(sandbox)).flatten();
         let (sandboxes, sandbox) = (self.clone(), sandbox.clone());
         let task = tokio::spawn(async move {
-            let Some(overlay) = &sandbox.overlay else {
+            if sandbox.overlay.is_none() {
                 let Some(was) = removed else { return Ended::default() };
                 // Whoever hears of the end can count on the ports being free.
                 if let Some(instance) = was.instance().filter(|instance| !instance.network.ports().is_empty()) {
@@ -252,11 +202,14 @@ impl Sandboxes {
                 warnings.extend(remove_system(&sandbox).await);
                 sandboxes.announce_end(&sandbox, warnings.clone());
                 return Ended { warnings, is_kept: false };
-            };
+            }
             let _transition = sandbox.transition.lock().await;
             let mut warnings = stop(&sandbox).await;
             warnings.extend(remove_system(&sandbox).await);
-            let is_kept = !sandbox.is_removed() && overlay.check().await;
+            // Changes that are half restored are kept, for the next use to finish.
+            let is_whole = restoring::finish(&sandbox).await.is_ok();
+            let is_kept = !sandbox.is_removed() && (!is_whole || sandbox.has_changes_to_keep().await);
+            sandbox.lineage.lock().is_as_last = false;
             if !is_kept {
                 // What cannot be removed now holds no changes, and the next worker tries again.
                 let _ = sandboxes.remove_stored(&sandbox, warnings.clone()).await;
@@ -282,31 +235,43 @@ impl Sandboxes {
         overlay.remove().await
     }
 
+    /// For a sandbox that may have let go of saved layers.
+    fn sweep_after(&self, sandbox: &Sandbox) {
+        if sandbox.overlay.is_some()
+            || sandbox.record.spec.system != Default::default()
+            || sandbox.lineage.lock().last.is_some()
+        {
+            snapshots::sweep_soon(&self.supervisor);
+        }
+    }
+
     fn announce_end(&self, sandbox: &Sandbox, warnings: Vec<String>) {
+        self.sweep_after(sandbox);
+        *sandbox.lineage.lock() = Lineage::default();
         self.events.publish(|| Event::SandboxEnded { sandbox_id: sandbox.record.id.clone(), warnings });
     }
 
     /// The caller holds `transition`.
-    async fn restart(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<Arc<Instance>> {
+    pub(super) async fn restart(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<Arc<Instance>> {
         if let Some(instance) = sandbox.running() {
             return Ok(instance);
         }
-        if (sandbox.overlay.is_none() && sandbox.system().is_none()) || sandbox.is_removed() {
+        if (sandbox.overlay.is_none() && !sandbox.is_stopped() && sandbox.system().is_none()) || sandbox.is_removed() {
             return Err(sandbox.has_ended_error());
         }
-        if let Some(problem) = &sandbox.record.problem {
-            let name = sandbox.record.label();
-            let review = format!("`sbx diff {name}`, `sbx apply {name}` and `sbx discard {name}` still work");
-            let error = Error::unsupported(format!("the sandbox {name} cannot start: {problem}"));
-            return Err(sandbox.overlay.as_ref().map(|_| review).into_iter().fold(error, Error::advise));
-        }
-        let policy = prepared::resolve_again(&self.context, sandbox, Mapping::Try).await?;
-        policy.secrets.require(Some(&sandbox.record.id))?;
+        let policy = self.policy_to_restart(sandbox).await?;
+        restoring::finish(sandbox).await?;
         self.start(sandbox, policy.into()).await
     }
 
+    pub(super) async fn policy_to_restart(&self, sandbox: &Sandbox) -> Result<Policy> {
+        sandbox.check_rules()?;
+        let policy = prepared::resolve_again(&self.context, sandbox, Mapping::Try).await?;
+        policy.secrets.require(Some(&sandbox.record.id)).map(|()| policy)
+    }
+
     /// The caller holds `transition`.
-    async fn start(self: &Arc<Self>, sandbox: &Arc<Sandbox>, start: Start) -> Result<Arc<Instance>> {
+    pub(super) async fn start(self: &Arc<Self>, sandbox: &Arc<Sandbox>, start: Start) -> Result<Arc<Instance>> {
         let policy = &start.policy;
         *sandbox.secrets.lock() = policy.secrets.values.clone();
         let to_restore = sandbox.state.lock().ports_to_restore();
@@ -319,7 +284,16 @@ impl Sandboxes {
             }
         }
         let left_out = policy.left_out.clone();
-        let instance = Arc::new(self.launch(sandbox, start).await?);
+        let due = sandbox.lineage.lock().due.clone();
+        let saved = due.as_ref().map(|due| &due.held().record.content);
+        let instance = Arc::new(self.launch(sandbox, start, saved).await?);
+        if let Some(private) = saved.and_then(|saved| saved.private.as_ref())
+            && let Err(error) = instance.load_private_files(private).await
+        {
+            shut_down(&instance).await;
+            return Err(error);
+        }
+        sandbox.lineage.lock().due = None;
         left_out.into_iter().for_each(|warning| instance.warnings.add(warning));
         for error in lost {
             instance.warnings.add(format!("a published port was lost while the sandbox was stopped: {error}"));
@@ -335,14 +309,21 @@ impl Sandboxes {
         Ok(instance)
     }
 
-    /// `start` is what the sandbox's spec gives if root's grants can be ID-mapped.
-    async fn launch(&self, sandbox: &Sandbox, mut start: Start) -> Result<Instance> {
-        let layers = match &sandbox.overlay {
-            Some(overlay) => Some(overlay.layers().await?),
-            None => None,
+    /// `start` is what the sandbox's spec gives if root's grants can be ID-mapped. A new system starts as that of `saved`.
+    async fn launch(&self, sandbox: &Sandbox, mut start: Start, saved: Option<&Content>) -> Result<Instance> {
+        let (layers, base) = match &sandbox.overlay {
+            Some(overlay) => overlay.layers().await.map(|(layers, base)| (Some(layers), base))?,
+            None => (None, Vec::new()),
         };
+        let stack = |policy: &mut Policy| {
+            if !base.is_empty() {
+                Arc::make_mut(&mut policy.plan).saved.copy.clone_from(&base);
+            }
+        };
+        stack(&mut start.policy);
         if let Some(chosen) = start.policy.system.clone().filter(|_| sandbox.system().is_none()) {
-            *sandbox.system.lock() = Some(self.systems.create(&chosen, start.take_system_dir()).await?);
+            let saved = saved.and_then(|saved| saved.system.as_ref());
+            *sandbox.system.lock() = Some(self.systems.create(&chosen, start.take_system_dir(), saved).await?);
         }
         let system = sandbox.system();
         system.iter().try_for_each(|system| system.adapt(&mut start.policy))?;
@@ -360,7 +341,8 @@ impl Sandboxes {
                 run as a user who can write to the workspace, with `--user UID`"
             )));
         }
-        let policy = prepared::resolve_again(&self.context, sandbox, Mapping::Impossible).await?;
+        let mut policy = prepared::resolve_again(&self.context, sandbox, Mapping::Impossible).await?;
+        stack(&mut policy);
         let launched = self.launcher.launch(names, policy.into(), stored).await;
         let mut instance = launched.map_err(|(Failure::Unmappable(error) | Failure::Other(error))| error)?;
         instance.launch_warnings.push(format!(
@@ -420,16 +402,25 @@ async fn remove_system(sandbox: &Sandbox) -> Option<String> {
 }
 
 /// Returns the last warnings, when nothing is left that uses its overlay or its ports. The caller holds `transition`.
-async fn stop(sandbox: &Sandbox) -> Vec<String> {
+pub(super) async fn stop(sandbox: &Sandbox) -> Vec<String> {
     let Some(instance) = sandbox.state.lock().stop(|instance| instance.network.ports()) else { return Vec::new() };
+    shut_down(&instance).await
+}
+
+async fn shut_down(instance: &Instance) -> Vec<String> {
     instance.stop();
     instance.init.process.gone().await;
     instance.release().await
 }
 
 impl Lease {
+    pub(super) fn new(sandboxes: &Arc<Sandboxes>, sandbox: &Arc<Sandbox>, renewal: Renewal) -> Self {
+        Self { sandbox: sandbox.clone(), sandboxes: Some(sandboxes.clone()), renewal }
+    }
+
     /// Lets the sandbox last.
     pub fn release(mut self) {
+        self.sandbox.lineage.lock().borrowed.iter_mut().for_each(|borrowed| borrowed.is_passing = false);
         self.sandboxes = None;
     }
 

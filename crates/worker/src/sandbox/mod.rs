@@ -3,14 +3,19 @@
 //! It can outlive its processes. Each run of it is an [`crate::instance::Instance`].
 
 mod added;
+mod create;
 pub mod disk_meter;
 mod entry;
 mod lifecycle;
+mod lineage;
+mod origin;
 mod overlay;
 mod prepared;
 mod record;
-mod restore;
+mod reload;
+mod restoring;
 mod scope;
+mod snapshot;
 mod state;
 mod system;
 mod table;

@@ -15,8 +15,11 @@ use sandbox_core::plan::Privilege;
 use sandbox_core::system::OVER_OWN_RANGE;
 use sandboxd_ipc::Channel;
 use sandboxd_layers::{Layer, Metadata, OverlayXattrs, Store, Workspace};
+use sandboxd_policy::STATE;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, ErrorKind, Result};
+use sandboxd_snapshots::Copy as Saved;
+use sandboxd_snapshots::store::open_layer;
 
 use crate::blocking;
 use crate::supervisor::Supervisor;
@@ -40,7 +43,7 @@ pub struct Overlay {
     /// `None` once it is removed, so that whoever still refers to the sandbox keeps no descriptor open.
     layer: Mutex<Option<Arc<Layer>>>,
     /// Paths from the workspace whose change is sensitive, beside the built-in ones.
-    protect: Vec<String>,
+    pub(super) protect: Vec<String>,
     has_changes: AtomicBool,
 }
 
@@ -50,12 +53,23 @@ impl Overlays {
         Self { privilege, supervisor, xattr_reader, unreadable }
     }
 
-    pub async fn create(self: &Arc<Self>, metadata: Metadata, protect: Vec<String>) -> Result<Arc<Overlay>> {
+    /// It starts with the changes that are `saved`.
+    pub async fn create(
+        self: &Arc<Self>,
+        metadata: Metadata,
+        protect: Vec<String>,
+        saved: Option<Saved>,
+    ) -> Result<Arc<Overlay>> {
+        let has_changes = saved.as_ref().is_some_and(|saved| !saved.layers.is_empty());
         let layer = on_changes(move || {
             let workspace = open_workspace(&metadata)?;
-            Store::open(Path::new(STORE))?.create(metadata, workspace)
+            let store = Store::open(Path::new(STORE))?;
+            let Some(Saved { layers, history }) = saved else { return store.create(metadata, workspace) };
+            store.create_on(metadata, workspace, &layers, open_layer(Path::new(STATE), &history)?.as_fd())
         });
-        Ok(Arc::new(Overlay::new(self, layer.await?, protect)))
+        let overlay = Overlay::new(self, layer.await?, protect);
+        overlay.presume_changes(has_changes);
+        Ok(Arc::new(overlay))
     }
 
     /// The stored copies that no worker has. Those that were never written to are removed.
@@ -157,17 +171,22 @@ impl Overlay {
         has_changes
     }
 
+    /// For a copy whose changes have been replaced, until the next `check`.
+    pub(super) fn presume_changes(&self, has_changes: bool) {
+        self.has_changes.store(has_changes, Ordering::Relaxed);
+    }
+
     /// As of the last `check`.
     pub fn had_changes(&self) -> bool {
         self.has_changes.load(Ordering::Relaxed)
     }
 
-    /// The directory that holds the overlay's `upper` and `work`, for a launcher.
-    pub(super) async fn layers(self: &Arc<Self>) -> Result<OwnedFd> {
+    /// The directory that holds the overlay's `upper` and `work`, for a launcher, and the saved layers beneath those.
+    pub(super) async fn layers(self: &Arc<Self>) -> Result<(OwnedFd, Vec<String>)> {
         self.with(|layer, workspace| {
             layer.recover(workspace.directory)?;
-            rustix::fs::openat(layer.overlay_directories()?.0, "..", DIRECTORY, Mode::empty())
-                .step("open the sandbox's changes")
+            let directory = rustix::fs::openat(layer.overlay_directories()?.0, "..", DIRECTORY, Mode::empty());
+            Ok((directory.step("open the sandbox's changes")?, layer.base()?))
         })
         .await
     }

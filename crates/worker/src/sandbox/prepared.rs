@@ -6,13 +6,17 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandboxd_policy::{Context, Mapping, Policy};
+use sandboxd_policy::system::host;
+use sandboxd_policy::{Context, Mapping, Policy, STATE, SecretValues};
 use sandboxd_protocol::sandboxes::CreateSandbox;
 use sandboxd_protocol::spec::Spec;
 use sandboxd_protocol::{Error, Result};
+use sandboxd_snapshots::store::{Held, Store};
 
 use super::entry::Sandbox;
+use super::origin;
 use super::record::Record;
+use super::system::PACKAGES_CHANGED;
 use crate::blocking;
 use crate::images::Puller;
 use crate::instance::{Launch, Launcher, Renewal, Start, network_rules};
@@ -23,6 +27,8 @@ pub struct Prepared {
     pub start: Start,
     pub(super) renewal: Renewal,
     pub(super) launch: Launch,
+    /// The files that it starts with.
+    pub(super) origin: Option<Arc<Held>>,
 }
 
 impl Prepared {
@@ -38,8 +44,12 @@ impl Prepared {
                 "an `idle_timeout_secs` of 0 would end the sandbox at once; leave it out for none",
             ));
         }
-        let spec = Arc::new(request.into_spec());
-        let (start, renewal) = match launcher.prepare(&spec, launch).await {
+        let (spec, origin) = with_origin(request.into_spec()).await?;
+        let spec = Arc::new(spec);
+        // A ready sandbox has no layers.
+        let first =
+            if origin.as_ref().is_some_and(|it| it.record.content.system.is_some()) { Launch::Later } else { launch };
+        let (mut start, renewal) = match launcher.prepare(&spec, first).await {
             Err(Error { image: Some(image), .. }) if spec.pull != Some(false) => {
                 let warnings = Box::pin(puller.pull_missing(&image, spec.caller_env.clone())).await?;
                 let (mut start, renewal) = Box::pin(launcher.prepare(&spec, launch)).await?;
@@ -49,7 +59,30 @@ impl Prepared {
             prepared => prepared?,
         };
         network_rules(&start.policy)?;
-        Ok(Self { record: Record::new(name, idle_timeout, spec, &start.policy)?, start, renewal, launch })
+        if let Some(known) = origin.as_ref().and_then(|it| it.record.content.system.as_ref()?.packages_changed)
+            && blocking::run(|| Ok(host::packages_changed())).await? != Some(known)
+        {
+            start.policy.warnings.push(PACKAGES_CHANGED.to_owned());
+        }
+        Ok(Self { record: Record::new(name, idle_timeout, spec, &start.policy)?, start, renewal, launch, origin })
+    }
+
+    /// With the rules and the secrets of `parent`, but for its published ports, which only one sandbox can have.
+    pub(super) async fn like(
+        launcher: &Launcher,
+        context: &Arc<Context>,
+        parent: &Sandbox,
+        name: Option<String>,
+    ) -> Result<Self> {
+        let sensitive = parent.overlay.iter().flat_map(|overlay| overlay.protect.clone()).collect();
+        let (record, secrets) = (parent.record.fork(name, sensitive), parent.secrets.lock().clone());
+        let mut policy = resolve_record(context, &record, secrets, Mapping::Try).await?;
+        policy.secrets.require(Some(&parent.record.id))?;
+        if parent.description().map_or(!parent.record.spec.network.publish.is_empty(), |it| !it.ports.is_empty()) {
+            policy.warnings.push("the fork has no published ports; `sbx port add` publishes one".to_owned());
+        }
+        let renewal = launcher.without_ready_sandbox(record.spec.clone());
+        Self { record, start: policy.into(), renewal, launch: Launch::AtOnce, origin: None }.if_complete()
     }
 
     /// Fails if a secret has no value, or the SSH agent cannot be reached.
@@ -65,7 +98,7 @@ impl Prepared {
     pub(super) async fn refresh(self, launcher: &Launcher) -> Result<Self> {
         let approved = self.binding();
         let (start, renewal) = launcher.prepare(self.renewal.spec(), Launch::AtOnce).await?;
-        let now = Self { record: self.record, start, renewal, launch: Launch::AtOnce };
+        let now = Self { record: self.record, start, renewal, launch: Launch::AtOnce, origin: self.origin };
         if now.binding() != approved || now.start.policy.view.workspace != Path::new(&now.record.workspace) {
             return Err(Error::conflict("the profile or the workspace changed while the call waited; make it again"));
         }
@@ -74,25 +107,44 @@ impl Prepared {
 
     /// The spec, as bytes that an approval can be bound to.
     pub fn binding(&self) -> Vec<u8> {
-        serde_json::to_vec(&(&*self.record.spec, self.start.policy.profile.merged())).unwrap_or_default()
+        let origin = self.origin.as_ref().map(|origin| &origin.record);
+        serde_json::to_vec(&(&*self.record.spec, self.start.policy.profile.merged(), origin)).unwrap_or_default()
     }
 }
 
 /// What a spec would give, for a call that only asks about it.
 pub async fn resolve(context: &Arc<Context>, spec: Spec) -> Result<(Record, Policy)> {
-    let (spec, context) = (Arc::new(spec), context.clone());
+    let (spec, context) = (Arc::new(with_origin(spec).await?.0), context.clone());
     let resolve = move || Ok((Policy::new(&spec, BTreeSet::new(), &context, Mapping::Try)?, spec));
     let (policy, spec) = blocking::open_paths(resolve).await?;
     network_rules(&policy)?;
     Ok((Record::new(None, None, spec, &policy)?, policy))
 }
 
+/// Opens the snapshot that a spec names, and puts what that decides in its place.
+async fn with_origin(mut spec: Spec) -> Result<(Spec, Option<Arc<Held>>)> {
+    let Some(word) = spec.from_snapshot.take() else { return Ok((spec, None)) };
+    let held = blocking::open_paths(move || Store::find(Path::new(STATE), &word)).await?;
+    origin::adapt(&mut spec, &held.record.content);
+    Ok((Spec { workspace_is_fallback: false, ..spec }, Some(Arc::new(held))))
+}
+
 /// The policy of a sandbox that exists. A link that led to its workspace is used only if it still does.
 pub(super) async fn resolve_again(context: &Arc<Context>, sandbox: &Sandbox, mapping: Mapping) -> Result<Policy> {
-    let (real, context) = (sandbox.record.workspace.clone(), context.clone());
-    let mut spec = Spec { secret_values: sandbox.secrets.lock().0.clone(), ..(*sandbox.record.spec).clone() };
-    sandbox.record.added.lock().apply(&mut spec);
-    let added = sandbox.record.added.lock().grants.clone();
+    let secrets = sandbox.secrets.lock().clone();
+    resolve_record(context, &sandbox.record, secrets, mapping).await
+}
+
+async fn resolve_record(
+    context: &Arc<Context>,
+    record: &Record,
+    secrets: SecretValues,
+    mapping: Mapping,
+) -> Result<Policy> {
+    let (real, context) = (record.workspace.clone(), context.clone());
+    let mut spec = Spec { secret_values: secrets.0, ..(*record.spec).clone() };
+    record.added.lock().apply(&mut spec);
+    let added = record.added.lock().grants.clone();
     let resolve = move || {
         if let Some(named) = &mut spec.workspace
             && !Path::new(named).canonicalize().is_ok_and(|now| now == Path::new(&real))

@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use sandboxd_layers::Metadata;
-use sandboxd_policy::{self as policy, NamedGrant, Policy};
+use sandboxd_policy::{self as policy, GrantKind, NamedGrant, Policy};
 use sandboxd_protocol::approval::{Approval, Mode};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::secrets::Secret;
@@ -41,6 +41,8 @@ pub struct Record {
     pub problem: Option<String>,
     /// What it has been given beyond `spec`.
     pub(super) added: Mutex<Added>,
+    /// For a fork: the paths whose change is sensitive in its parent. They include files that its spec no longer names.
+    sensitive: Vec<String>,
 }
 
 /// Paths in the sandbox, where they are not the workspace's own.
@@ -82,6 +84,10 @@ impl Places {
     }
 }
 
+fn new_id() -> String {
+    uuid::Uuid::new_v4().simple().to_string()[..ID_DIGITS].to_owned()
+}
+
 /// Whether `word` has the form of a sandbox's id.
 pub fn is_id(word: &str) -> bool {
     word.len() == ID_DIGITS && word.bytes().all(|byte| byte.is_ascii_hexdigit())
@@ -101,7 +107,7 @@ impl Record {
             spec.caller_env.iter_mut().for_each(|variables| policy.secrets.remove_from(variables));
         }
         Ok(Self {
-            id: uuid::Uuid::new_v4().simple().to_string()[..ID_DIGITS].to_owned(),
+            id: new_id(),
             name,
             created_at: SystemTime::now(),
             workspace: policy.view.workspace.to_string_lossy().into_owned(),
@@ -112,7 +118,29 @@ impl Record {
             idle_timeout,
             problem: None,
             added: Mutex::default(),
+            sensitive: Vec::new(),
         })
+    }
+
+    /// That of a new sandbox with the same rules, but for published ports, which only one can have.
+    pub(super) fn fork(&self, name: Option<String>, sensitive: Vec<String>) -> Self {
+        let (mut spec, added) = ((*self.spec).clone(), self.added.lock());
+        added.apply(&mut spec);
+        spec.network.publish.clear();
+        Self {
+            id: new_id(),
+            name,
+            created_at: SystemTime::now(),
+            workspace: self.workspace.clone(),
+            places: self.places.clone(),
+            profile: self.profile.clone(),
+            spec: Arc::new(spec),
+            approval: self.approval.clone(),
+            idle_timeout: self.idle_timeout,
+            problem: self.problem.clone(),
+            added: Mutex::new(Added { grants: added.grants.clone(), ..Added::default() }),
+            sensitive,
+        }
     }
 
     /// What a person would type for it.
@@ -154,10 +182,18 @@ impl Record {
         if self.spec.workspace.is_some() { self.rule_scope() } else { "sandbox:fresh".to_owned() }
     }
 
-    /// For a sandbox that can start again, by when its profile's files or its image's name may mean something else.
+    /// For when the sandbox starts again or is forked, by when its profile's files or its image's name may mean something else.
     pub fn pin(&mut self, policy: &Policy) {
         let mut pinned = policy.profile.pin((*self.spec).clone());
         pinned.system.image = policy.system.as_ref().and_then(|system| Some(system.image.as_ref()?.id.clone()));
+        // Its profile's files stay read-only, but in a copy, and where a grant names one.
+        let is_protected = |path: &&Path| {
+            policy.view.grant(path).is_none_or(|grant| grant.kind != GrantKind::Copy && grant.path != *path)
+        };
+        pinned
+            .filesystem
+            .protect
+            .extend(policy.profile.paths().filter(is_protected).filter_map(|it| Some(it.to_str()?.to_owned())));
         // An optional secret that it has now is asked for again.
         let had = policy.secrets.declared.iter().filter(|(name, _)| policy.secrets.values.0.contains_key(*name));
         pinned.secrets.extend(had.map(|(name, secret)| (name.clone(), Secret { optional: false, ..secret.clone() })));
@@ -177,15 +213,15 @@ impl Record {
         let protected = protected.chain(policy.profile.paths().map(Path::to_owned));
         // Where one is a link, it is the link's target that the host executes.
         let protected: BTreeSet<_> = protected.flat_map(|path| [policy::locate(&path, workspace), path]).collect();
-        let protect =
-            protected.iter().filter_map(|path| Some(path.strip_prefix(workspace).ok()?.to_str()?.to_owned())).collect();
+        let protect = protected.iter().filter_map(|path| Some(path.strip_prefix(workspace).ok()?.to_str()?.to_owned()));
+        let protect = Vec::from_iter(BTreeSet::from_iter(protect.chain(self.sensitive.iter().cloned())));
         let profile = Some(self.profile.clone());
         let stored = Stored {
             spec,
             profile,
             approval: merged.approval,
             protect,
-            added: BTreeSet::new(),
+            added: self.added.lock().grants.clone(),
             places: self.places.clone(),
         };
         let metadata = Metadata {
@@ -228,6 +264,7 @@ impl Record {
                 idle_timeout: None,
                 problem,
                 added,
+                sensitive: Vec::new(),
             },
             protect,
         )

@@ -95,7 +95,7 @@ impl Scope {
 
     pub async fn take_up_stored(&self) {
         if self.own_sandbox().is_none() {
-            self.sandboxes.restore().await;
+            self.sandboxes.reload().await;
         }
     }
 

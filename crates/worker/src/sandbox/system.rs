@@ -11,12 +11,16 @@ use sandboxd_layers::Metadata;
 use sandboxd_policy::system::{OwnSystem, host};
 use sandboxd_policy::{Policy, STATE};
 use sandboxd_protocol::{Error, Result};
+use sandboxd_snapshots::System as Saved;
 use sandboxd_storage::systems::{self, Lasting};
 
 use super::record::Record;
 use crate::blocking;
 use crate::instance::SystemDir;
 use crate::supervisor::Supervisor;
+
+pub(super) const PACKAGES_CHANGED: &str = "the host's packages have changed beneath this sandbox's copy of the system, so \
+    its files and its package database may disagree; make a new sandbox, or use `--image`";
 
 /// What all of a worker's systems share.
 pub struct Systems {
@@ -37,18 +41,28 @@ impl Systems {
         Self { supervisor, unreadable: Mutex::default() }
     }
 
-    /// One that ends with its sandbox. `dir` is that of a ready sandbox.
-    pub async fn create(&self, chosen: &OwnSystem, dir: Option<Arc<SystemDir>>) -> Result<Arc<System>> {
+    /// One that ends with its sandbox. `dir` is that of a ready sandbox, and `saved` what it starts with.
+    pub async fn create(
+        &self,
+        chosen: &OwnSystem,
+        dir: Option<Arc<SystemDir>>,
+        saved: Option<&Saved>,
+    ) -> Result<Arc<System>> {
         let dir = match dir {
             Some(dir) => dir,
-            None => SystemDir::create(&self.supervisor, chosen.ids).await?,
+            None => self.create_dir(chosen, saved).await?,
         };
         Ok(Arc::new(System { dir, lasting: None, _image: chosen.image.clone() }))
     }
 
     /// One that outlasts the daemon. `sandbox` is what [`Record::store`] has made of `record`.
-    pub async fn create_lasting(&self, chosen: &OwnSystem, record: &Record, sandbox: Metadata) -> Result<Arc<System>> {
-        let (dir, is_copy) = (SystemDir::create(&self.supervisor, chosen.ids).await?, chosen.image.is_none());
+    pub async fn create_lasting(
+        &self,
+        chosen: &OwnSystem,
+        (record, sandbox): (&Record, Metadata),
+        saved: Option<&Saved>,
+    ) -> Result<Arc<System>> {
+        let (dir, is_copy) = (self.create_dir(chosen, saved).await?, chosen.image.is_none());
         let lasting = Lasting {
             sandbox,
             image: chosen.image.as_ref().map(|image| image.id.clone()),
@@ -59,6 +73,11 @@ impl Systems {
         let system = System { dir, lasting: Some(Mutex::new(lasting)), _image: chosen.image.clone() };
         system.save().await?;
         Ok(Arc::new(system))
+    }
+
+    async fn create_dir(&self, chosen: &OwnSystem, saved: Option<&Saved>) -> Result<Arc<SystemDir>> {
+        let dir = SystemDir::create(&self.supervisor, chosen.ids).await?;
+        saved.iter().try_for_each(|saved| dir.stored.set_base(&saved.layers)).map(|()| dir)
     }
 
     /// The stored systems that no worker has, each with its record. Leftovers are deleted in the background.
@@ -99,8 +118,21 @@ impl System {
         self.lasting.is_some()
     }
 
+    pub fn has_disk(&self) -> bool {
+        self.dir.stored.has_disk()
+    }
+
+    /// For a copy of the host's system: the last change of the host's packages that it knows of.
+    pub fn packages_changed(&self) -> Option<u64> {
+        self.lasting.as_ref().map_or_else(host::packages_changed, |lasting| lasting.lock().packages_changed)
+    }
+
     /// Makes a policy fit for one of its runs.
     pub fn adapt(&self, policy: &mut Policy) -> Result<()> {
+        let base = self.dir.stored.base()?;
+        if !base.is_empty() {
+            Arc::make_mut(&mut policy.plan).saved.system = base;
+        }
         let Some(lasting) = &self.lasting else { return Ok(()) };
         let (root, range) = lasting.lock().ids;
         if policy.system.as_ref().map(|system| system.ids) != Some(InsideIds { root, range }) {
@@ -118,9 +150,7 @@ impl System {
         let known = self.lasting.as_ref()?.lock().packages_changed?;
         let now = blocking::run(|| Ok(host::packages_changed())).await.ok()?.filter(|now| *now != known)?;
         self.lasting.as_ref()?.lock().packages_changed = Some(now);
-        let warning = "the host's packages have changed beneath this sandbox's copy of the system, so its files and its \
-            package database may disagree; make a new sandbox, or use `--image`";
-        Some(warning.to_owned())
+        Some(PACKAGES_CHANGED.to_owned())
     }
 
     /// Stores what the sandbox has been given since it was made.

@@ -35,7 +35,7 @@ impl Table {
     }
 
     pub fn any_running(&self) -> bool {
-        self.0.lock().values().any(|sandbox| sandbox.running().is_some())
+        self.0.lock().values().any(|sandbox| sandbox.description().is_some())
     }
 
     pub(super) fn check_name(&self, name: &str) -> Result<()> {

@@ -69,6 +69,7 @@ async fn add(
     if has_hosts(&asked) {
         instance.network.widen(asked.allow.clone(), asked.hosts.clone()).await?;
         let mut added = sandbox.record.added.lock();
+        added.uncovers_hosts |= instance.would_uncover_hosts(&asked.allow);
         added.allow.extend(asked.allow);
         added.hosts.extend(asked.hosts);
         added.proxies.clone_from(&instance.caller_env.variables);

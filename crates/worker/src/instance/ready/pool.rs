@@ -67,6 +67,11 @@ impl From<Policy> for Start {
 }
 
 impl Start {
+    /// Whether it comes with a ready sandbox, so that its plan cannot change any more.
+    pub fn is_launched(&self) -> bool {
+        self.launched.is_some()
+    }
+
     /// Takes the directory that a ready sandbox has for its system.
     pub fn take_system_dir(&mut self) -> Option<Arc<SystemDir>> {
         self.launched.as_mut()?.system_dir.take()

@@ -51,6 +51,17 @@ impl Renewal {
         Ok((start, renewal))
     }
 
+    /// For a sandbox of which only the launcher is made ahead. Such starts come in bursts.
+    pub fn of_a_launcher(pool: &Arc<Pool>, spec: Arc<Spec>) -> Self {
+        pool.note_use();
+        Self {
+            order: Order { pool: pool.clone(), spec, key: None },
+            recipe: None,
+            is_spare_urgent: true,
+            _running: None,
+        }
+    }
+
     /// With the values of its secrets.
     pub fn spec(&self) -> &Arc<Spec> {
         &self.order.spec

@@ -8,14 +8,16 @@ use sandboxd_protocol::{Error, Result};
 
 use super::entry::Sandbox;
 use super::lifecycle::Sandboxes;
+use super::lineage::Due;
 use super::record::Record;
+use super::restoring;
 use super::state::State;
 
 impl Sandboxes {
-    /// Those are the lasting ones with a system of their own, and those with changes, after any interrupted apply has
+    /// Those are the lasting ones with a system of their own, and those with changes, after any interrupted apply or restore has
     /// been finished or undone. Another worker of this user may let go of one at any time.
-    pub async fn restore(self: &Arc<Self>) {
-        let _restoring = self.restoring.lock().await;
+    pub async fn reload(self: &Arc<Self>) {
+        let _reloading = self.reloading.lock().await;
         let mut overlays = self.overlays.load_all().await;
         for (system, lasting) in self.systems.load_all().await {
             let (mut record, protect) = Record::load(&lasting.sandbox);
@@ -25,14 +27,15 @@ impl Sandboxes {
                 Some(overlay) => Ok(Some(Arc::new(overlay.protecting(protect)))),
                 // A copy with no changes is not stored.
                 None if record.spec.filesystem.copy_on_write == Some(true) => {
-                    self.overlays.create(lasting.sandbox, protect).await.map(Some)
+                    self.overlays.create(lasting.sandbox, protect, None).await.map(Some)
                 }
                 None => Ok(None),
             };
             match overlay {
                 Ok(overlay) => {
                     let stopped = State::Stopped { ports: record.spec.network.publish.clone() };
-                    let sandbox = self.take_up(record, |record| Sandbox::new(record, overlay, Some(system), stopped));
+                    let sandbox =
+                        self.take_up(record, |record| Sandbox::new(record, overlay, Some(system), stopped)).await;
                     tokio::spawn(self.clone().expire_while_stopped(sandbox));
                 }
                 Err(error) => self.systems.set_aside(record.id, system.dir.clone(), error),
@@ -40,15 +43,25 @@ impl Sandboxes {
         }
         for overlay in overlays {
             let (record, protect) = Record::load_copy(overlay.metadata());
-            self.take_up(record, |it| Sandbox::new(it, Some(Arc::new(overlay.protecting(protect))), None, State::Kept));
+            self.take_up(record, |it| Sandbox::new(it, Some(Arc::new(overlay.protecting(protect))), None, State::Kept))
+                .await;
         }
     }
 
-    fn take_up(&self, mut record: Record, make: impl FnOnce(Record) -> Arc<Sandbox>) -> Arc<Sandbox> {
+    async fn take_up(&self, mut record: Record, make: impl FnOnce(Record) -> Arc<Sandbox>) -> Arc<Sandbox> {
+        let interrupted = restoring::interrupted(&record.id).await.unwrap_or_else(|error| {
+            record.problem = Some(format!("a restore was interrupted, and cannot be finished ({error})"));
+            None
+        });
         record.name.take_if(|name| self.table.check_name(name).is_err());
         let sandbox = make(record);
+        sandbox.lineage.lock().due = interrupted.map(Due::All);
+        let transition = sandbox.transition.lock().await;
         // Only a name that is taken makes this fail, and that was left out above.
         let _ = self.table.insert(&sandbox);
+        // If this fails, the next use of the sandbox tries again and says why.
+        let _ = restoring::finish(&sandbox).await;
+        drop(transition);
         sandbox
     }
 
