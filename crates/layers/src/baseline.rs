@@ -107,13 +107,18 @@ impl Baseline {
     }
 }
 
-/// Sets each entry's `conflict`, and records the paths that are seen for the first time.
-pub fn find_conflicts(layer: &Layer, entries: &mut [Entry], trees: &mut Trees, origins: &Origins<'_>) -> Result<()> {
-    let mut baseline = Baseline::load(layer)?;
+/// Sets each entry's `conflict`, and returns the baseline to save if any path is seen for the first time.
+pub fn find_conflicts(
+    mut baseline: Baseline,
+    entries: &mut [Entry],
+    trees: &mut Trees,
+    origins: &Origins<'_>,
+) -> Result<Option<Baseline>> {
     // A renamed file was copied up too, but keeps the size and time of one that is gone from its place.
     let moved: BTreeSet<_> = entries.iter().filter_map(|entry| entry.old).map(|old| (old.size, old.modified)).collect();
     let (mut unrecorded, mut suspects) = (Vec::new(), Vec::new());
     let mut moved_in: Option<(RelPath, bool)> = None;
+    let mut holder: Option<(RelPath, Option<Node>)> = None;
     for (index, entry) in entries.iter_mut().enumerate() {
         if let Some(seen) = baseline.seen.get(&entry.path) {
             entry.conflict |= !seen.matches(entry.old);
@@ -128,8 +133,10 @@ pub fn find_conflicts(layer: &Layer, entries: &mut [Entry], trees: &mut Trees, o
             unrecorded.push(index);
         } else {
             let parent = entry.path.parent();
-            let directory = trees.host.node(&parent).step_with(|| format!("look at {parent}"))?;
-            let Some(directory) = directory.filter(Node::is_dir) else { continue };
+            if holder.as_ref().is_none_or(|(asked, _)| *asked != parent) {
+                holder = Some((parent.clone(), trees.host.node(&parent).step_with(|| format!("look at {parent}"))?));
+            }
+            let Some(directory) = holder.as_ref().and_then(|(_, node)| node.filter(Node::is_dir)) else { continue };
             unrecorded.push(index);
             let may_be_a_copy =
                 |new: Node| new.is_dir() || new.kind == FileType::File && !moved.contains(&(new.size, new.modified));
@@ -146,15 +153,20 @@ pub fn find_conflicts(layer: &Layer, entries: &mut [Entry], trees: &mut Trees, o
         entries[index].conflict |= is_hosts;
     }
     if unrecorded.is_empty() {
-        return Ok(());
+        return Ok(None);
     }
     if baseline.seen.len() > MAX_ENTRIES || baseline.seen.keys().map(RelPath::len).sum::<usize>() > MAX_PATH_BYTES {
-        baseline.seen.retain(|path, _| entry::position(entries, path).is_some());
+        // The entries may leave out what is beneath an added directory.
+        let find = |path: &RelPath| entry::position(entries, path).map(|index| &entries[index]);
+        let is_added = |path: RelPath| find(&path).is_some_and(|entry| entry.is_dir() && !entry.was_dir());
+        baseline
+            .seen
+            .retain(|path, seen| find(path).is_some() || *seen != Seen::Absent && path.prefixes().any(is_added));
     }
     for entry in unrecorded.into_iter().map(|index| &entries[index]) {
         baseline.seen.insert(entry.path.clone(), if entry.conflict { Seen::Conflict } else { Seen::of(entry.old) });
     }
-    baseline.save(layer)
+    Ok(Some(baseline))
 }
 
 /// A time later than that of every change made so far, and no later than that of any to come.

@@ -7,10 +7,12 @@ use std::time::Instant;
 use sandboxd_protocol::changes::{Diff, DiffChanges, FileStat, Skipped, SummaryReason};
 use sandboxd_protocol::files::FileType;
 use sandboxd_protocol::{Error, Result};
+use serde_json::json;
 
 use crate::entry::{Entry, Trees};
 use crate::git::rescue;
 use crate::limits::{MAX_DIFF_FILE_BYTES, PAGE_BYTES, PAGE_ENTRIES, PAGE_TIME};
+use crate::pages::Unread;
 use crate::patch::{Blob, Patch};
 use crate::path::{RelPath, Selection};
 use crate::plan::Plan;
@@ -33,31 +35,18 @@ impl Layer {
         let selection = Selection::parse(request.paths.as_deref(), request.path_encoding, &self.metadata().workspace)?;
         let cursor = RelPath::from_cursor(request.cursor.as_ref())?;
         let _guard = self.lock();
-        let Scan { entries, repositories, mut trees } = self.scan(workspace)?;
-        let plan = Plan::new(&entries, &repositories, &selection);
-        let summed = [(SummaryReason::Git, request.git), (SummaryReason::Ignored, request.all)];
-        let summed = Vec::from_iter(summed.into_iter().filter(|(_, shown)| *shown != Some(true)).map(|(why, _)| why));
-        let (shown, summaries) = list::review(self, &entries, &plan, &mut trees, &selection, &summed);
-        let mut page = Diff::default();
-        if cursor.is_top() {
-            page.summaries = summaries;
-            page.skipped = plan.skipped;
-            let (after, sandbox) = (View(&plan.taken), Vec::from_iter(&entries));
-            match rescue::plan(self.metadata(), &repositories, after, View(&sandbox), &mut trees) {
-                Ok(rescue) => (page.rescued, page.more_rescued) = (rescue.rescued, rescue.more),
-                Err(error) => page.refusal = Some(error.message),
-            }
-        }
-        let renames = renames(&shown);
+        let question = (json!({ "diff": DiffChanges { cursor: None, ..request.clone() } }), self.base()?);
+        let (mut page, mut unread, mut trees) = match self.resume(workspace.directory, &question, &cursor)? {
+            Some((unread, trees)) => (Diff::default(), unread, trees),
+            None => self.begin_diff(workspace, request, &selection, &cursor)?,
+        };
         let (deadline, mut bytes) = (Instant::now() + PAGE_TIME, 0);
-        for entry in shown.iter().filter(|entry| entry.path >= cursor && !renames.contains_key(&entry.path)) {
-            let count = page.files.len() + page.skipped.len();
-            if bytes > 0 && (count >= PAGE_ENTRIES || bytes > PAGE_BYTES || Instant::now() > deadline) {
-                page.next = Some(entry.path.clone().into());
-                break;
-            }
+        while page.files.len() + page.skipped.len() < PAGE_ENTRIES
+            && (bytes == 0 || bytes <= PAGE_BYTES && Instant::now() <= deadline)
+            && let Some(entry) = &unread.entries.pop_front()
+        {
             bytes += entry.path.len();
-            let renamed = entry.source.as_ref().filter(|source| renames.get(source) == Some(&&entry.path));
+            let renamed = entry.source.as_ref().filter(|_| unread.renamed.contains(&entry.path));
             let patch = match (reason_to_skip(entry, &selection, request), renamed) {
                 (_, Some(source)) => Ok(Patch::rename(&source.bytes(), &entry.path.bytes())),
                 (Some(reason), _) => Err(reason),
@@ -80,7 +69,36 @@ impl Layer {
                 Err(reason) => page.skipped.push(not_shown(entry, &reason)),
             }
         }
-        Ok(page)
+        Ok(Diff { next: self.pages.keep(question, unread), ..page })
+    }
+
+    /// Scans, and returns a page with all but its files.
+    fn begin_diff(
+        &self,
+        workspace: Workspace<'_>,
+        request: &DiffChanges,
+        selection: &Selection,
+        cursor: &RelPath,
+    ) -> Result<(Diff, Unread, Trees)> {
+        let Scan { entries, repositories, mut trees } = self.scan(workspace)?;
+        let plan = Plan::new(&entries, &repositories, selection);
+        let summed = [(SummaryReason::Git, request.git), (SummaryReason::Ignored, request.all)];
+        let summed = Vec::from_iter(summed.into_iter().filter(|(_, shown)| *shown != Some(true)).map(|(why, _)| why));
+        let (shown, summaries) = list::review(self, &entries, &plan, &mut trees, selection, &summed);
+        let mut page = Diff::default();
+        if cursor.is_top() {
+            page.summaries = summaries;
+            page.skipped = plan.skipped;
+            let (after, sandbox) = (View(&plan.taken), Vec::from_iter(&entries));
+            match rescue::plan(self.metadata(), &repositories, after, View(&sandbox), &mut trees) {
+                Ok(rescue) => (page.rescued, page.more_rescued) = (rescue.rescued, rescue.more),
+                Err(error) => page.refusal = Some(error.message),
+            }
+        }
+        let (renames, mut unread) = (renames(&shown), Unread::new(&shown, cursor));
+        unread.entries.retain(|entry| !renames.contains_key(&entry.path));
+        unread.renamed = renames.into_values().cloned().collect();
+        Ok((page, unread, trees))
     }
 }
 

@@ -9,7 +9,7 @@ use crate::path::RelPath;
 use crate::tree::{Node, Tree};
 
 /// One path at which the sandbox and the host differ.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Entry {
     pub path: RelPath,
     /// What the host has.
@@ -57,9 +57,14 @@ impl Entry {
         self.new.filter(|node| !node.is_special())
     }
 
-    /// Whether it counts as a change: a new FIFO or socket does not.
+    /// A new FIFO or socket is no change.
+    pub fn is_change(&self) -> bool {
+        self.old.is_some() || self.applied().is_some()
+    }
+
+    /// Whether it is a change of its own.
     pub fn counts(&self) -> bool {
-        !self.implied && (self.old.is_some() || self.applied().is_some())
+        !self.implied && self.is_change()
     }
 
     /// Whether `new` is a regular file in one of the copy's layers.

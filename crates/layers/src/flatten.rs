@@ -15,7 +15,7 @@ use crate::entry::{Entry, Trees};
 use crate::path::RelPath;
 use crate::scan::same_content;
 use crate::tree::{self, Access, Node, Time, Tree};
-use crate::walk::{Removed, Walk};
+use crate::walk::{Skip, Walk};
 use crate::{Layer, Workspace, attributes, disk, rebuild};
 
 impl Layer {
@@ -59,7 +59,7 @@ type Identity = (bool, u64, u64, Time);
 
 impl Writer {
     fn fill(&mut self, trees: &mut Trees, workspace: Workspace<'_>) -> Result<()> {
-        let (mut walk, mut directories) = (Walk::new(trees, workspace.xattrs, Removed::Skip), Vec::new());
+        let (mut walk, mut directories) = (Walk::new(trees, workspace.xattrs, Skip::Removed), Vec::new());
         while let Some(entries) = walk.next(trees)? {
             let saved = entries.iter().filter(|entry| entry.saved.is_some());
             let linkable = rebuild::linkable(trees, saved, workspace)?;

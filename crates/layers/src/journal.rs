@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use crate::baseline::{self, Baseline, Seen};
 use crate::entry::{Entry, Trees};
 use crate::layer::{JOURNAL, Layer};
+use crate::limits::DELETE_AT_ONCE;
 use crate::path::RelPath;
 use crate::tree::{self, Access, Node, Tree};
 use crate::{disk, json_file, rebuild};
@@ -67,7 +68,7 @@ pub fn apply(layer: &Layer, workspace: BorrowedFd<'_>, entries: &[&Entry], trees
     let staging_dir = format!(".sandboxd-apply-{}-{unique:x}", layer.metadata().id);
     let mut journal =
         Journal { phase: Phase::Staging, staging_dir: Some(staging_dir.clone()), steps: Vec::new(), rest };
-    let attempt = || {
+    let attempt = || -> Result<()> {
         json_file::save(&layer.directory, JOURNAL, &journal)?;
         let host = Host::create(workspace, &staging_dir).step("make a staging directory in the workspace");
         let mut host = host.map_err(disk::blame_workspace)?;
@@ -76,7 +77,15 @@ pub fn apply(layer: &Layer, workspace: BorrowedFd<'_>, entries: &[&Entry], trees
         json_file::save(&layer.directory, JOURNAL, &journal)?;
         host.place(&journal.steps).map_err(disk::blame_workspace)?;
         journal.phase = Phase::Placed;
-        json_file::save(&layer.directory, JOURNAL, &journal)
+        // The baseline then starts afresh, so nothing reads the steps again.
+        if rest == Rest::Nothing {
+            journal.steps.clear();
+        }
+        json_file::save(&layer.directory, JOURNAL, &journal)?;
+        if entries.len() > DELETE_AT_ONCE && rebuild::swap_upper(layer).is_ok() {
+            rebuild::remove_previous_later(layer);
+        }
+        Ok(())
     };
     let attempt = { attempt }();
     match (attempt, recover(layer, workspace)) {
@@ -365,7 +374,7 @@ impl Host {
     }
 
     fn staged(&self, name: &str) -> io::Result<Option<Node>> {
-        Tree::open(&self.staging_dir, ".", Access::AsIs)?.node(&RelPath::default().join(name.as_bytes()))
+        Node::at(self.staging_dir.as_fd(), name.as_bytes())
     }
 
     fn sync(&mut self, steps: &[Step], directories: BTreeSet<RelPath>) -> Result<()> {

@@ -48,7 +48,12 @@ pub fn save(directory: impl AsFd, name: &str, data: &impl Serialize) -> Result<(
 
 /// Creates a file, and leaves it to the caller to sync.
 pub fn write(directory: impl AsFd, name: &str, data: &impl Serialize) -> io::Result<File> {
-    let mut writer = BufWriter::new(tree::create(directory, name)?);
+    fill(tree::create(directory, name)?, data)
+}
+
+/// As [`write`], into an empty file.
+pub fn fill(file: File, data: &impl Serialize) -> io::Result<File> {
+    let mut writer = BufWriter::new(file);
     serde_json::to_writer(&mut writer, &Versioned { version: VERSION, data })?;
     writer.write_all(b"\n")?;
     Ok(writer.into_inner()?)

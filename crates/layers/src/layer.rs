@@ -11,7 +11,9 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::time::Instant;
 
 use rustix::fs::{self, Mode, OFlags};
 use sandboxd_protocol::error::Context;
@@ -19,7 +21,10 @@ use sandboxd_protocol::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::base::{self, SAVED_LAYERS, UPPER};
+use crate::checked::Checks;
 use crate::entry::Trees;
+use crate::pages::{Pages, Question, Unread};
+use crate::path::RelPath;
 use crate::tree::{self, Access, Node, Shared, Tree};
 use crate::{attributes, json_file};
 
@@ -41,17 +46,22 @@ pub struct Metadata {
     pub spec: serde_json::Value,
 }
 
-/// One sandbox's changes. No other process can open it until this is dropped, and its methods run one at a time.
+/// One sandbox's changes. No other process can open it until this is dropped, and its methods run one at a time
+/// unless they say otherwise.
 pub struct Layer {
     pub(crate) directory: OwnedFd,
     metadata: Metadata,
     in_use: Mutex<()>,
+    pub(crate) checks: Checks,
+    pub(crate) has_garbage: AtomicBool,
+    pub(crate) pages: Pages,
 }
 
 impl Layer {
     /// The caller holds the `flock` of `directory`.
     pub(crate) fn new(directory: OwnedFd, metadata: Metadata) -> Self {
-        Self { directory, metadata, in_use: Mutex::default() }
+        let (in_use, checks, has_garbage, pages) = Default::default();
+        Self { directory, metadata, in_use, checks, has_garbage, pages }
     }
 
     pub fn metadata(&self) -> &Metadata {
@@ -80,7 +90,7 @@ impl Layer {
         base::read(&self.directory).step("read the sandbox's saved layers")
     }
 
-    /// Whether nothing at all has been written. Unlike [`Layer::has_changes`] it needs no workspace.
+    /// Whether nothing at all has been written. Unlike [`Layer::check`] it needs no workspace.
     pub fn is_untouched(&self) -> Result<bool> {
         let _guard = self.lock();
         Ok(!self.is_interrupted()? && self.base()?.is_empty() && self.has_empty_upper()?)
@@ -90,6 +100,32 @@ impl Layer {
     pub fn is_upper_empty(&self) -> Result<bool> {
         let _guard = self.lock();
         Ok(!self.is_interrupted()? && self.has_empty_upper()?)
+    }
+
+    /// Whether an apply has left files for [`crate::Store::sweep`] since this was last asked.
+    pub fn take_garbage(&self) -> bool {
+        self.has_garbage.swap(false, Ordering::Relaxed)
+    }
+
+    /// When to call [`Self::expire_pages`], if the rest of a list or diff has been kept since this was last asked.
+    pub fn take_page_expiry(&self) -> Option<Instant> {
+        self.pages.take_expiry()
+    }
+
+    pub fn expire_pages(&self) {
+        self.pages.expire();
+    }
+
+    /// The rest of the last answer, if it was to this question, goes on at `cursor`, and still holds.
+    pub(crate) fn resume(
+        &self,
+        workspace: BorrowedFd<'_>,
+        question: &Question,
+        cursor: &RelPath,
+    ) -> Result<Option<(Unread, Trees)>> {
+        let Some(unread) = self.pages.take(question, cursor) else { return Ok(None) };
+        let mut trees = self.trees(workspace, Access::Read)?;
+        Ok(unread.is_current(&mut trees).then_some((unread, trees)))
     }
 
     pub(crate) fn has_empty_upper(&self) -> Result<bool> {
@@ -110,6 +146,8 @@ impl Layer {
 
     /// Opens the workspace and the copy's layers. `access` is to the upper directory; a saved layer is only read.
     pub(crate) fn trees(&self, workspace: BorrowedFd<'_>, access: Access) -> Result<Trees> {
+        // It comes before the base, so that a caller without the lock misses no layer that is sealed meanwhile.
+        let upper = Tree::open(&self.directory, UPPER, access).step("open the sandbox's changes")?;
         let (base, mut saved) = (self.base()?, Vec::new());
         if let Some(top) = base.first() {
             let layers = self.open_saved_layers().map_err(|cause| saved_error(top, cause))?;
@@ -120,11 +158,7 @@ impl Layer {
                 saved.push(tree.map_err(|cause| saved_error(key, cause))?);
             }
         }
-        Ok(Trees {
-            host: Tree::open(workspace, ".", Access::AsIs).step("open the workspace")?,
-            upper: Tree::open(&self.directory, UPPER, access).step("open the sandbox's changes")?,
-            saved,
-        })
+        Ok(Trees { host: Tree::open(workspace, ".", Access::AsIs).step("open the workspace")?, upper, saved })
     }
 
     /// Checks that these saved layers exist, and returns the top directory of the first.
@@ -145,6 +179,13 @@ impl Layer {
 
     fn open_saved_layers(&self) -> io::Result<OwnedFd> {
         tree::open_directory(&self.directory, format!("../../{SAVED_LAYERS}"))
+    }
+
+    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, ()>> {
+        match self.in_use.try_lock() {
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            locked => locked.ok(),
+        }
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, ()> {

@@ -10,6 +10,18 @@ pub const MAX_OPEN_SAVED: usize = 256;
 pub const MAX_ENTRIES: usize = 500_000;
 /// The paths of those names together.
 pub const MAX_PATH_BYTES: usize = 64 << 20;
+/// A copy with more names is not checked while a command waits. What is beneath a new directory does not count.
+pub const SMALL_ENTRIES: usize = 512;
+/// Nor is one with more content that only reading can tell from the host's.
+pub const SMALL_CONTENT_BYTES: u64 = 4 << 20;
+/// Nor one whose baseline is longer: about a thousand paths.
+pub const SMALL_BASELINE_BYTES: u64 = 256 << 10;
+/// The files whose times are kept to tell that a check still holds. With more, it is always made again.
+pub const MAX_STAMPS: usize = 10_000;
+/// After an apply of more changes, the sandbox's own files are deleted in the background.
+pub const DELETE_AT_ONCE: usize = 1_000;
+/// Unless the disk has less room than this, which is enough for the longest baseline.
+pub const DELETE_LATER_ROOM: u64 = 512 << 20;
 /// Descriptors in one call for xattrs, so that they fit in one message on a Unix socket.
 pub const XATTRS_BATCH: usize = 32;
 /// Paths named in one request.
@@ -20,6 +32,8 @@ pub const PAGE_ENTRIES: usize = 5_000;
 pub const PAGE_BYTES: usize = 2 << 20;
 /// A page of a diff ends with the file that takes it past this.
 pub const PAGE_TIME: Duration = Duration::from_secs(5);
+/// How long the rest of a list or diff is kept for its next page.
+pub const PAGES_KEPT: Duration = Duration::from_secs(30);
 /// Summaries, and skipped paths, in one result. The last then stands for all the rest.
 pub const MAX_NOTES: usize = 200;
 /// A larger file is named but left out of a diff, which holds both versions in memory. It can still be applied.

@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use sandboxd_protocol::Result;
 use sandboxd_protocol::changes::{Change, ChangeKind, Changes, ListChanges, Summary, SummaryReason};
 use sandboxd_protocol::files::{Mode, name_to_wire};
+use serde_json::json;
 
 use crate::entry::{Entry, Trees};
 use crate::git::ignored::Ignored;
 use crate::limits::{MAX_NOTES, PAGE_BYTES, PAGE_ENTRIES};
+use crate::pages::Unread;
 use crate::path::{RelPath, Selection};
 use crate::plan::Plan;
 use crate::scan::Scan;
@@ -16,18 +18,35 @@ use crate::view::View;
 use crate::{Layer, Workspace, sensitive};
 
 impl Layer {
-    /// Whether there is anything to apply. Call it, or [`Layer::list`], when a command ends: it records what the host
-    /// has at the changed paths, which makes the finding of later conflicts exact.
-    pub fn has_changes(&self, workspace: Workspace<'_>) -> Result<bool> {
-        let _guard = self.lock();
-        Ok(self.scan(workspace)?.entries.iter().any(Entry::counts))
-    }
-
     /// The overlay may be mounted.
     pub fn list(&self, workspace: Workspace<'_>, request: &ListChanges) -> Result<Changes> {
         let selection = Selection::parse(request.paths.as_deref(), request.path_encoding, &self.metadata().workspace)?;
         let cursor = RelPath::from_cursor(request.cursor.as_ref())?;
         let _guard = self.lock();
+        let question = (json!({ "list": ListChanges { cursor: None, ..request.clone() } }), self.base()?);
+        let (mut page, mut unread) = match self.resume(workspace.directory, &question, &cursor)? {
+            Some((unread, _)) => (Changes { total: unread.total, ..Changes::default() }, unread),
+            None => self.begin_list(workspace, request, selection, &cursor)?,
+        };
+        let mut bytes = 0;
+        while page.changes.len() < PAGE_ENTRIES
+            && bytes <= PAGE_BYTES
+            && let Some(entry) = unread.entries.pop_front()
+        {
+            bytes += entry.path.len() + entry.source.as_ref().map_or(0, RelPath::len);
+            page.changes.push(describe(&entry));
+        }
+        Ok(Changes { next: self.pages.keep(question, unread), ..page })
+    }
+
+    /// Scans, and returns a page with all but its changes.
+    fn begin_list(
+        &self,
+        workspace: Workspace<'_>,
+        request: &ListChanges,
+        selection: Selection,
+        cursor: &RelPath,
+    ) -> Result<(Changes, Unread)> {
         let Scan { entries, repositories, mut trees } = self.scan(workspace)?;
         let plan = Plan::new(&entries, &repositories, &selection);
         let summed: &[_] = if request.all == Some(true) { &[] } else { &[SummaryReason::Git, SummaryReason::Ignored] };
@@ -37,16 +56,7 @@ impl Layer {
             page.summaries = summaries;
             page.skipped = plan.skipped;
         }
-        let mut bytes = 0;
-        for entry in shown.into_iter().filter(|entry| entry.path >= cursor) {
-            if page.changes.len() == PAGE_ENTRIES || bytes > PAGE_BYTES {
-                page.next = Some(entry.path.clone().into());
-                break;
-            }
-            bytes += entry.path.len() + entry.source.as_ref().map_or(0, RelPath::len);
-            page.changes.push(describe(entry));
-        }
-        Ok(page)
+        Ok((page, Unread::new(&shown, cursor)))
     }
 }
 

@@ -13,6 +13,7 @@ impl Layer {
         let _guard = self.lock();
         self.refuse_interrupted()?;
         self.top_of(keys)?;
+        self.checks.interrupt();
         base::write(&self.directory, keys).step("store the sandbox's saved layers").map_err(disk::blame_state)
     }
 
@@ -41,6 +42,9 @@ impl Layer {
     pub fn reset(&self, workspace: BorrowedFd<'_>, base: &[String], history: BorrowedFd<'_>) -> Result<()> {
         let _guard = self.lock();
         let top = self.top_of(base)?;
+        self.checks.interrupt();
+        self.pages.clear();
+        self.checks.set_large(false);
         self.finish_interrupted(workspace)?;
         // The base comes first if there is room, so that an interrupted reset does not look like an untouched copy.
         let early = base::write(&self.directory, base);

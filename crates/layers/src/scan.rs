@@ -7,13 +7,14 @@ use sandboxd_protocol::error::Context;
 use sandboxd_protocol::files::FileType;
 use sandboxd_protocol::{Error, Result};
 
+use crate::baseline::Baseline;
 use crate::entry::{Entry, Trees, range};
 use crate::git::repository::{self, Repository};
 use crate::layer::Layer;
 use crate::origin::Origins;
 use crate::path::Selection;
 use crate::tree::{Access, is_gone};
-use crate::walk::{Removed, Walk};
+use crate::walk::{Skip, Walk};
 use crate::{Workspace, baseline, sensitive};
 
 /// The differences, sorted by path, and the trees that hold their content.
@@ -27,18 +28,15 @@ pub struct Scan {
 impl Scan {
     /// Also notes in the layer's baseline what the host has at each changed path.
     pub fn new(layer: &Layer, workspace: Workspace<'_>) -> Result<Self> {
+        layer.checks.interrupt();
+        layer.pages.clear();
         let mut trees = layer.trees(workspace.directory, Access::Read)?;
-        let (mut walk, mut entries) = (Walk::new(&trees, workspace.xattrs, Removed::Enter), Vec::new());
-        while let Some(found) = walk.next(&mut trees)? {
-            for entry in found {
-                if differs(&mut trees, &entry)? {
-                    entries.push(entry);
-                }
-            }
-        }
-        entries.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+        let mut walk = Walk::new(&trees, workspace.xattrs, Skip::Nothing);
+        let mut entries = differences(&mut trees, &mut walk)?;
         let origins = Origins { xattrs: workspace.xattrs, stacked: &walk.stacked };
-        baseline::find_conflicts(layer, &mut entries, &mut trees, &origins)?;
+        if let Some(baseline) = baseline::find_conflicts(Baseline::load(layer)?, &mut entries, &mut trees, &origins)? {
+            baseline.save(layer)?;
+        }
         let mut scan = Self { entries, repositories: Vec::new(), trees };
         scan.repositories = repository::find(&scan.entries, &mut scan.trees.host);
         repository::clear_conflicts(&scan.repositories, &mut scan.entries);
@@ -47,7 +45,7 @@ impl Scan {
             let [entry, next] = &mut scan.entries[index - 1..=index] else { continue };
             entry.implied = entry.old.is_some() != entry.new.is_some()
                 && next.path.is_within(&entry.path)
-                && (next.old.is_some() || next.applied().is_some())
+                && next.is_change()
                 && (next.conflict || !entry.conflict)
                 // That anyone may write in a new directory does not follow from its files.
                 && entry.new.is_none_or(|new| new.mode & 0o002 == 0);
@@ -64,7 +62,21 @@ impl Scan {
     }
 }
 
-fn differs(trees: &mut Trees, entry: &Entry) -> Result<bool> {
+/// The entries that differ, sorted by path.
+fn differences(trees: &mut Trees, walk: &mut Walk<'_>) -> Result<Vec<Entry>> {
+    let mut found = Vec::new();
+    while let Some(entries) = walk.next(trees)? {
+        for entry in entries {
+            if differs(trees, &entry)? {
+                found.push(entry);
+            }
+        }
+    }
+    found.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+    Ok(found)
+}
+
+pub fn differs(trees: &mut Trees, entry: &Entry) -> Result<bool> {
     match is_same(trees, entry) {
         Err(cause) if is_gone(&cause) || cause.kind() == io::ErrorKind::PermissionDenied => Ok(true),
         same => same.map(|same| !same).step_with(|| format!("compare {}", entry.path)),

@@ -31,7 +31,7 @@ impl Store {
         Ok(Self { directory: File::open(path).step_with(step)?.into() })
     }
 
-    /// Clears away what an interrupted `create` or `remove` left.
+    /// Clears away what a large apply, or an interrupted `create` or `remove`, left.
     pub fn sweep(&self) -> Result<()> {
         for name in self.names()?.iter().filter(|name| name.starts_with(".new-") || name.starts_with(".gone-")) {
             if let Ok(_lock) = self.with_store_locked(|| self.lock(name)) {
@@ -115,6 +115,7 @@ impl Store {
     /// an error, but the layer is gone from [`Store::list`] all the same.
     pub fn remove(&self, layer: &Layer) -> Result<()> {
         let _guard = layer.lock();
+        layer.checks.interrupt();
         self.delete(&layer.metadata().id)
     }
 

@@ -173,7 +173,11 @@ impl Tree {
 
     /// The names in a directory, or one more than `MAX_ENTRIES` of them.
     pub fn names(&mut self, path: &RelPath) -> io::Result<Vec<Vec<u8>>> {
-        self.find(path)?.map_or(Ok(Vec::new()), |directory| names(directory, MAX_ENTRIES + 1))
+        self.some_names(path, MAX_ENTRIES + 1)
+    }
+
+    pub fn some_names(&mut self, path: &RelPath, limit: usize) -> io::Result<Vec<Vec<u8>>> {
+        self.find(path)?.map_or(Ok(Vec::new()), |directory| names(directory, limit))
     }
 
     /// Opens a regular file or directory for reading. Any permission that was added lasts until the [`Handle`] is
@@ -316,8 +320,15 @@ pub fn names(directory: impl AsFd, limit: usize) -> io::Result<Vec<Vec<u8>>> {
 
 /// Copies a file and leaves its holes as holes, so that a huge empty one costs nothing.
 pub fn copy(mut from: &File, mut to: &File) -> io::Result<()> {
-    let size = from.metadata()?.len();
-    let mut offset = 0;
+    let stat = from.metadata()?;
+    let (size, mut offset) = (stat.len(), 0);
+    // Most files have no holes, and take one call. The loop does what that leaves, and says why if it cannot.
+    if stat.blocks().saturating_mul(512) >= size {
+        let _ = fs::copy_file_range(from, Some(&mut offset), to, Some(&mut 0), size as usize);
+        if offset == size {
+            return Ok(());
+        }
+    }
     while offset < size {
         let start = match fs::seek(from, SeekFrom::Data(offset)) {
             Err(Errno::NXIO) => break,

@@ -17,18 +17,23 @@ use crate::stack::{Lookup, Merged};
 pub struct Walk<'a> {
     waiting: Vec<Visit>,
     xattrs: &'a ReadXattrs<'a>,
-    removed: Removed,
-    names: usize,
+    skip: Skip,
+    /// With more names than this, the walk fails.
+    pub max_names: usize,
+    pub names: usize,
     bytes: usize,
     /// The paths so far that more than one of the copy's layers has, each with its versions, top first.
     pub stacked: BTreeMap<RelPath, Vec<Place>>,
 }
 
-/// What to do with the content of a host directory that the sandbox removed.
+/// The directories whose content is left out.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Removed {
-    Enter,
-    Skip,
+pub enum Skip {
+    Nothing,
+    /// Those that only the host has.
+    Removed,
+    /// Those that only the sandbox has, and in one layer.
+    Added,
 }
 
 /// A path that is a directory on either side.
@@ -39,16 +44,16 @@ struct Visit {
 }
 
 impl<'a> Walk<'a> {
-    pub fn new(trees: &Trees, xattrs: &'a ReadXattrs<'a>, removed: Removed) -> Self {
+    pub fn new(trees: &Trees, xattrs: &'a ReadXattrs<'a>, skip: Skip) -> Self {
         let top = Visit { path: RelPath::default(), merged: Merged::top(trees), is_on_host: true };
-        Self { waiting: vec![top], xattrs, removed, names: 0, bytes: 0, stacked: BTreeMap::new() }
+        Self { waiting: vec![top], xattrs, skip, max_names: MAX_ENTRIES, names: 0, bytes: 0, stacked: BTreeMap::new() }
     }
 
     /// The entries of the next directory, whether they differ or not. A directory comes before its content.
     pub fn next(&mut self, trees: &mut Trees) -> Result<Option<Vec<Entry>>> {
         let Some(visit) = self.waiting.pop() else { return Ok(None) };
         let (mut entries, mut directories) = (Vec::new(), Vec::new());
-        for (name, holders) in names(trees, &visit).step_with(|| format!("list {}", visit.path))? {
+        for (name, holders) in names(trees, &visit, self.max_names + 1).step_with(|| format!("list {}", visit.path))? {
             let path = visit.path.join(&name);
             let places = holders.into_iter().map(|part| Place { layer: part.layer, path: part.path.join(&name) });
             let places = Vec::from_iter(places);
@@ -69,7 +74,7 @@ impl<'a> Walk<'a> {
             let merged = match &entry.source {
                 None if entry.is_dir() => lookup.directory(trees, &visit.merged, entry.path.name())?,
                 Some(source) if entry.is_dir() => Merged { lower: Some(source.clone()), ..Merged::default() },
-                _ if entry.was_dir() && self.removed == Removed::Enter => Merged::default(),
+                _ if entry.was_dir() && self.skip != Skip::Removed => Merged::default(),
                 _ => continue,
             };
             if let Some(lower) = merged.lower.as_ref().filter(|lower| merged.is_hosts_renamed && **lower != entry.path)
@@ -77,7 +82,9 @@ impl<'a> Walk<'a> {
                 // The host has moved or deleted a directory that the sandbox renamed.
                 entry.conflict = trees.host.find(lower).step_with(|| format!("open {lower}"))?.is_none();
             }
-            self.waiting.push(Visit { path: entry.path.clone(), merged, is_on_host: entry.was_dir() });
+            if self.skip != Skip::Added || entry.was_dir() || merged.parts.len() > 1 {
+                self.waiting.push(Visit { path: entry.path.clone(), merged, is_on_host: entry.was_dir() });
+            }
         }
         Ok(Some(entries))
     }
@@ -88,8 +95,8 @@ impl<'a> Walk<'a> {
         self.bytes += entry.path.len().max(elsewhere.map_or(0, RelPath::len));
         let excess = if entry.path.names().count() > MAX_DEPTH {
             format!("are more than {MAX_DEPTH} directories deep")
-        } else if self.names > MAX_ENTRIES || self.bytes > MAX_PATH_BYTES {
-            format!("have more than {MAX_ENTRIES} paths, or {} MiB of them", MAX_PATH_BYTES >> 20)
+        } else if self.names > self.max_names || self.bytes > MAX_PATH_BYTES {
+            format!("have more than {} paths, or {} MiB of them", self.max_names, MAX_PATH_BYTES >> 20)
         } else {
             return Ok(());
         };
@@ -98,20 +105,21 @@ impl<'a> Walk<'a> {
     }
 }
 
-/// The names at which the two sides may differ, each with the parts of the directory that have it.
-fn names<'a>(trees: &mut Trees, visit: &'a Visit) -> io::Result<BTreeMap<Vec<u8>, Vec<&'a Place>>> {
+/// The names at which the two sides may differ, each with the parts of the directory that have it. Once there
+/// are `limit` of them, others may be left out.
+fn names<'a>(trees: &mut Trees, visit: &'a Visit, limit: usize) -> io::Result<BTreeMap<Vec<u8>, Vec<&'a Place>>> {
     let mut names = BTreeMap::<_, Vec<_>>::new();
     for part in &visit.merged.parts {
-        for name in trees.layer(part.layer).names(&part.path)? {
+        for name in trees.layer(part.layer).some_names(&part.path, limit)? {
             names.entry(name).or_default().push(part);
         }
-        if names.len() > MAX_ENTRIES {
+        if names.len() >= limit {
             break;
         }
     }
     if visit.merged.lower.as_ref() != Some(&visit.path) {
         for directory in visit.merged.lower.iter().chain([&visit.path]) {
-            for name in trees.host.names(directory)? {
+            for name in trees.host.some_names(directory, limit)? {
                 names.entry(name).or_default();
             }
         }

@@ -15,6 +15,8 @@ pub static WORKTREES: Pool = Pool::new();
 pub static REPOSITORIES: Pool = Pool::new();
 /// For checks that granted and guarded paths are still in place.
 pub static PATH_CHECKS: Pool = Pool::new();
+/// For whether a large copy has changes, when someone asks before it has been checked.
+pub static PEEKS: Pool = Pool::new();
 /// For the system's resolver and certificates.
 pub static LOOKUPS: Pool = Pool::new();
 /// For the caller's SSH agent, which may be waiting for a person.

@@ -163,6 +163,18 @@ pub const KILLED_HELPER_PATIENCE: Duration = Duration::from_secs(5);
 /// How long after a sandbox has let go of layers the unused ones are deleted. Forks end in crowds.
 pub const SWEEP_DELAY: Duration = Duration::from_secs(1);
 
+/// The least time between two checks of a large copy.
+pub const CHECK_INTERVAL: Duration = Duration::from_millis(20);
+
+/// A sandbox chooses how long such a check takes, so each is followed by a rest this many times as long.
+pub const CHECK_REST_FACTOR: u32 = 3;
+
+/// Large copies that are checked at once. A hundred forks must not take every core.
+pub const CHECKS_AT_ONCE: usize = 2;
+
+/// How long a list of sandboxes waits to learn whether the unchecked copies have changes.
+pub const PEEK_DEADLINE: Duration = Duration::from_secs(5);
+
 /// The least time between two measurements of what a sandbox stores, where no filesystem limits that.
 pub const DISK_INTERVAL: Duration = Duration::from_millis(250);
 

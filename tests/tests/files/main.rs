@@ -4,6 +4,7 @@ mod copy;
 mod damaged;
 mod git;
 mod keeping;
+mod large;
 mod methods;
 mod random;
 mod review;

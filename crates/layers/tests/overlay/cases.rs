@@ -15,7 +15,7 @@ fn only_real_changes_are_listed() {
     in_both_modes(|| {
         let sandbox = Sandbox::new("mkdir d e; echo 1 | tee same edit mode gone d/kept d/lost e/f");
         sandbox.run("touch mode; echo 1 >same; mkfifo pipe");
-        assert!(!sandbox.layer.has_changes(workspace(&sandbox.directory)).unwrap());
+        assert!(!sandbox.layer.check(workspace(&sandbox.directory)).unwrap());
         sandbox
             .run("echo 2 >edit; chmod +x mode; rm -r gone d; mkdir d empty; echo 1 >d/kept; mv e moved; ln -s x link");
         assert_eq!(sandbox.status(), "D d/lost D e/f M edit A empty D gone A link M mode A moved/f");
@@ -177,23 +177,6 @@ fn new_files_land_with_the_workspaces_owner_and_replaced_ones_keep_theirs() {
 }
 
 #[test]
-fn long_results_come_in_pages() {
-    in_both_modes(|| {
-        let sandbox = Sandbox::new("true");
-        sandbox.run("seq 5001 | xargs touch; truncate -s 1T huge");
-        let first = sandbox.list(json!({}));
-        let rest = sandbox.list(json!({"cursor": first.next}));
-        assert_eq!((first.total, first.changes.len(), rest.changes.len(), rest.next), (5002, 5000, 2, None));
-        let (mut page, mut files) = (sandbox.diff(json!({})), 0);
-        while let Some(cursor) = page.next {
-            files += page.files.len();
-            page = sandbox.diff(json!({"cursor": cursor}));
-        }
-        assert_eq!((files + page.files.len(), &page.skipped[0].path[..]), (5001, "huge"));
-    });
-}
-
-#[test]
 fn a_layer_is_locked_versioned_and_removed_however_deep() {
     in_both_modes(|| {
         let sandbox = Sandbox::new("true");
@@ -208,7 +191,7 @@ fn a_layer_is_locked_versioned_and_removed_however_deep() {
         };
         deepen();
         assert_eq!(
-            sandbox.layer.has_changes(workspace(&sandbox.directory)).unwrap_err().kind,
+            sandbox.layer.list(workspace(&sandbox.directory), &params(json!({}))).unwrap_err().kind,
             ErrorKind::LimitExceeded
         );
         assert_eq!(sandbox.discard(json!({})).unwrap().discarded, None);

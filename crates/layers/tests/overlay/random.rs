@@ -25,7 +25,10 @@ fn apply_and_the_patch_both_give_what_the_sandbox_saw() {
             let sandbox = populated(&mut rng);
             sh(&sandbox.top, "cp -a host plain; cp -a host patched; find patched -mindepth 1 -type d -empty -delete");
             let (plain, before) = (sandbox.top.join("plain"), snapshot(&sandbox.host));
-            mutate(&mut rng, &[&sandbox.view, &plain], 25);
+            for _ in 0..5 {
+                mutate(&mut rng, &[&sandbox.view, &plain], 5);
+                restack(&mut rng, &sandbox, seed);
+            }
             assert_eq!(snapshot(&sandbox.host), before);
 
             fs::write(sandbox.top.join("patch"), sandbox.diff(json!({})).patch).unwrap();
@@ -51,7 +54,10 @@ fn a_partial_apply_or_discard_leaves_exactly_the_rest() {
             let mut rng = Rng::with_seed(seed);
             let sandbox = populated(&mut rng);
             for _ in 0..6 {
-                mutate(&mut rng, &[&sandbox.view], 8);
+                for _ in 0..2 {
+                    mutate(&mut rng, &[&sandbox.view], 4);
+                    restack(&mut rng, &sandbox, seed);
+                }
                 let Some(change) = rng.choice(sandbox.list(json!({})).changes) else { continue };
                 let bytes = name_from_wire(&change.path, change.path_base64.as_deref()).unwrap();
                 let ancestors = Path::new(OsStr::from_bytes(&bytes)).ancestors().filter(|path| path.parent().is_some());
@@ -73,6 +79,57 @@ fn a_partial_apply_or_discard_leaves_exactly_the_rest() {
             assert_eq!(snapshot(&sandbox.host), view);
         }
     });
+}
+
+#[test]
+fn a_reset_gives_what_was_saved_whatever_came_after() {
+    in_both_modes(|| {
+        for seed in seeds(20) {
+            eprintln!("seed {seed}");
+            let mut rng = Rng::with_seed(seed);
+            let (sandbox, mut saved) = (populated(&mut rng), Vec::<(Vec<String>, _, _, _)>::new());
+            for _ in 0..10 {
+                mutate(&mut rng, &[&sandbox.view], 5);
+                let (view, status) = (snapshot(&sandbox.view), sandbox.status());
+                let base = if rng.u8(..3) > 0 {
+                    sandbox.seal();
+                    sandbox.layer.base().unwrap()
+                } else {
+                    vec![sandbox.flatten(saved.last().and_then(|(base, ..)| base.first()))]
+                };
+                saved.push((base, sandbox.save_history(), view, status));
+                if rng.u8(..3) == 0 {
+                    mutate(&mut rng, &[&sandbox.view], 3);
+                    let (base, history, view, status) = rng.choice(&saved).unwrap();
+                    sandbox.reset(base, history);
+                    assert_eq!((&snapshot(&sandbox.view), &sandbox.status()), (view, status));
+                }
+            }
+            let view = snapshot(&sandbox.view);
+            sandbox.apply(json!({})).unwrap();
+            assert_eq!(snapshot(&sandbox.host), view);
+            sandbox.remove();
+        }
+    });
+}
+
+/// Perhaps moves the changes into saved layers, which must alter neither what the sandbox sees nor what is listed. With
+/// every other seed they stay in the upper directory. Each kind of check must agree with the list.
+fn restack(rng: &mut Rng, sandbox: &Sandbox, seed: u64) {
+    let (layer, host) = (&sandbox.layer, workspace(&sandbox.directory));
+    let answers = [layer.last_check(), layer.check_in_background(host).unwrap(), layer.peek(host).ok()];
+    let before = (snapshot(&sandbox.view), sandbox.status());
+    let has_changes = Some(!before.1.is_empty());
+    assert!(answers[0].is_none() || answers[0] == has_changes);
+    assert_eq!(answers[1..], [has_changes; 2]);
+    match rng.u8(..4) {
+        _ if seed.is_multiple_of(2) => return,
+        0 => return,
+        1 => sandbox.reset(&[sandbox.flatten(layer.base().unwrap().first())], &sandbox.save_history()),
+        _ => sandbox.seal(),
+    }
+    assert_eq!((snapshot(&sandbox.view), sandbox.status()), before);
+    assert_eq!(layer.check_if_small(host).unwrap(), has_changes);
 }
 
 /// Makes `to` like `from` at and beneath `path`, with the directories that this needs.

@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 
 use rustix::mount::{MountFlags, UnmountFlags};
 use rustix::thread::CapabilitySet;
-use sandboxd_layers::{Layer, Metadata, Store, Workspace, trusted_xattrs, user_xattrs};
+use sandboxd_layers::{Layer, Metadata, SAVED_LAYERS, Store, Workspace, trusted_xattrs, user_xattrs};
 use sandboxd_protocol::Result;
 use sandboxd_protocol::changes::*;
 use serde::de::DeserializeOwned;
@@ -148,6 +148,10 @@ pub fn workspace(host: &File) -> Workspace<'_> {
     }
 }
 
+fn new_key() -> String {
+    format!("{:016x}", fastrand::u64(..))
+}
+
 pub struct Sandbox {
     pub top: PathBuf,
     pub host: PathBuf,
@@ -187,6 +191,7 @@ impl Sandbox {
         let workspace = host.to_str().unwrap().into();
         let metadata =
             Metadata { id: "s1".into(), name: None, workspace, created_ms: 1_000_000_000_000, spec: json!({"a": 1}) };
+        fs::create_dir_all(top.join(SAVED_LAYERS)).unwrap();
         let layer = store.create(metadata, &directory).unwrap();
         let sandbox = Self { top, host, view, directory, store, layer };
         sandbox.mount();
@@ -200,15 +205,44 @@ impl Sandbox {
         let [lower, upper, work] = [self.directory.as_raw_fd(), upper.as_raw_fd(), work.as_raw_fd()];
         let xattrs = if is_privileged() { "redirect_dir=on,metacopy=off,index=off" } else { "userxattr" };
         let own = "/proc/self/fd";
+        let layers = File::open(self.top.join(SAVED_LAYERS)).unwrap();
+        let saved = self.layer.base().unwrap().into_iter().map(|key| format!("{own}/{}/{key}:", layers.as_raw_fd()));
+        let saved = String::from_iter(saved);
         mount(
             "overlay",
             &self.view,
-            &format!("lowerdir={own}/{lower},upperdir={own}/{upper},workdir={own}/{work},{xattrs}"),
+            &format!("lowerdir={saved}{own}/{lower},upperdir={own}/{upper},workdir={own}/{work},{xattrs}"),
         );
     }
 
     pub fn unmount(&self) {
         with_capabilities(|| rustix::mount::unmount(&self.view, UnmountFlags::empty())).unwrap();
+    }
+
+    /// Turns the upper directory into a saved layer.
+    pub fn seal(&self) {
+        self.unmount();
+        self.layer.seal(&new_key()).unwrap();
+        self.mount();
+    }
+
+    /// Writes one layer that shows what the sandbox sees, and returns its key.
+    pub fn flatten(&self, earlier: Option<&String>) -> String {
+        let key = new_key();
+        self.layer.flatten(workspace(&self.directory), &key, earlier.map(String::as_str)).unwrap();
+        key
+    }
+
+    pub fn save_history(&self) -> File {
+        let history = File::open(tempfile::tempdir_in(&self.top).unwrap().keep()).unwrap();
+        self.layer.save_history(history.as_fd()).unwrap();
+        history
+    }
+
+    pub fn reset(&self, base: &[String], history: &File) {
+        self.unmount();
+        self.layer.reset(self.directory.as_fd(), base, history.as_fd()).unwrap();
+        self.mount();
     }
 
     pub fn run(&self, script: &str) -> String {

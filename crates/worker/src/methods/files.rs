@@ -99,7 +99,7 @@ async fn serve(
         let result: Result<Output> = result.await;
         admitted.iter().for_each(|admitted| admitted.end_with(result.as_ref().err()));
         if let Some(overlay) = sandbox.overlay.as_ref().filter(|_| is_write) {
-            overlay.check().await;
+            overlay.check_after_use().await;
         }
         result
     };

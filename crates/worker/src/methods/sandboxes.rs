@@ -18,7 +18,7 @@ use sandboxd_protocol::{Empty, Error, Result};
 use crate::blocking;
 use crate::instance::{Launch, network_rules};
 use crate::process::Registry;
-use crate::sandbox::{Lease, Lifetime, Sandbox, Scope, resolve};
+use crate::sandbox::{Lease, Lifetime, Overlay, Sandbox, Scope, resolve};
 
 pub async fn create_sandbox(scope: &Scope, request: CreateSandbox) -> Result<CreatedSandbox> {
     let sandboxes = &scope.sandboxes;
@@ -55,6 +55,9 @@ pub async fn provide_secrets(scope: &Scope, request: ProvideSecrets) -> Result<E
 
 pub async fn list_sandboxes(scope: &Scope, registry: &Registry, _: ListSandboxes) -> Result<Sandboxes> {
     scope.take_up_stored().await;
+    let visible = |sandbox: &&Arc<Sandbox>| scope.can_see(&sandbox.record.id);
+    let overlays = Vec::from_iter(scope.sandboxes.table.all().iter().filter(visible).flat_map(|it| it.overlay.clone()));
+    Overlay::peek_at_unchecked(overlays).await;
     let mut running: HashMap<String, usize> = HashMap::new();
     for process in registry.list(None).iter().filter(|process| process.outcome().status == Status::Running) {
         *running.entry(process.sandbox_id.clone()).or_default() += 1;

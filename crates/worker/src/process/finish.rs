@@ -148,7 +148,7 @@ impl Run {
                 None
             }
             (None, Some(overlay)) => {
-                overlay.check().await;
+                overlay.check_after_use().await;
                 None
             }
             (lease, None) => lease,

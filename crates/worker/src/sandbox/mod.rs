@@ -3,9 +3,11 @@
 //! It can outlive its processes. Each run of it is an [`crate::instance::Instance`].
 
 mod added;
+mod check;
 mod create;
 pub mod disk_meter;
 mod entry;
+mod findings;
 mod lifecycle;
 mod lineage;
 mod origin;

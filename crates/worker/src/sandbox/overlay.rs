@@ -5,7 +5,6 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
@@ -21,6 +20,7 @@ use sandboxd_protocol::{Error, ErrorKind, Result};
 use sandboxd_snapshots::Copy as Saved;
 use sandboxd_snapshots::store::open_layer;
 
+use super::findings::Findings;
 use crate::blocking;
 use crate::supervisor::Supervisor;
 
@@ -44,7 +44,7 @@ pub struct Overlay {
     layer: Mutex<Option<Arc<Layer>>>,
     /// Paths from the workspace whose change is sensitive, beside the built-in ones.
     pub(super) protect: Vec<String>,
-    has_changes: AtomicBool,
+    pub(super) findings: Mutex<Findings>,
 }
 
 impl Overlays {
@@ -92,7 +92,7 @@ impl Overlays {
             Ok(loaded)
         };
         let loaded = on_changes(load_all).await.inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default();
-        loaded.into_iter().inspect(|overlay| overlay.has_changes.store(true, Ordering::Relaxed)).collect()
+        loaded.into_iter().inspect(|overlay| overlay.presume_changes(true)).collect()
     }
 
     /// The ids that the last [`Self::load_all`] could not open, each with the reason.
@@ -131,14 +131,14 @@ impl Overlays {
 impl Overlay {
     fn new(overlays: &Arc<Overlays>, layer: Layer, protect: Vec<String>) -> Self {
         let (metadata, layer) = (layer.metadata().clone(), Mutex::new(Some(Arc::new(layer))));
-        Self { overlays: overlays.clone(), metadata, layer, protect, has_changes: false.into() }
+        Self { overlays: overlays.clone(), metadata, layer, protect, findings: Mutex::default() }
     }
 
     pub fn metadata(&self) -> &Metadata {
         &self.metadata
     }
 
-    fn layer(&self) -> Result<Arc<Layer>> {
+    pub(super) fn layer(&self) -> Result<Arc<Layer>> {
         let gone = || Error::not_found(format!("the sandbox {} has ended; create another", self.metadata.id));
         self.layer.lock().clone().ok_or_else(gone)
     }
@@ -153,32 +153,23 @@ impl Overlay {
         work: impl FnOnce(&Layer, Workspace<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let overlay = self.clone();
-        let worked = on_changes(move || {
-            let (layer, directory) = (overlay.layer()?, open_workspace(overlay.metadata())?);
-            let xattrs = |files: &[BorrowedFd<'_>]| overlay.overlays.read_xattrs(files);
-            work(&layer, Workspace { directory: directory.as_fd(), xattrs: &xattrs, protect: &overlay.protect })
-        });
+        let worked = on_changes(move || overlay.with_here(work));
         // If the sandbox was destroyed meanwhile, that is the cause.
         worked.await.or_else(|error| self.layer().and(Err(error)))
     }
 
-    /// Looks for changes, and notes what the host has at their paths. In doubt, there are changes.
-    pub async fn check(self: &Arc<Self>) -> bool {
-        let overlay = self.clone();
-        let has_changes = on_changes(move || overlay.layer()?.is_untouched()).await != Ok(true)
-            && self.with(|layer, workspace| layer.has_changes(workspace)).await.unwrap_or(true);
-        self.has_changes.store(has_changes, Ordering::Relaxed);
-        has_changes
+    /// As [`Self::with`], on a thread of [`on_changes`].
+    pub(super) fn with_here<T>(&self, work: impl FnOnce(&Layer, Workspace<'_>) -> Result<T>) -> Result<T> {
+        let (layer, directory) = (self.layer()?, open_workspace(self.metadata())?);
+        let xattrs = |files: &[BorrowedFd<'_>]| self.overlays.read_xattrs(files);
+        let worked = work(&layer, Workspace { directory: directory.as_fd(), xattrs: &xattrs, protect: &self.protect });
+        tidy_later(&layer);
+        worked
     }
 
-    /// For a copy whose changes have been replaced, until the next `check`.
+    /// For a copy whose changes have been replaced, until the next check.
     pub(super) fn presume_changes(&self, has_changes: bool) {
-        self.has_changes.store(has_changes, Ordering::Relaxed);
-    }
-
-    /// As of the last `check`.
-    pub fn had_changes(&self) -> bool {
-        self.has_changes.load(Ordering::Relaxed)
+        self.findings.lock().presume(has_changes);
     }
 
     /// The directory that holds the overlay's `upper` and `work`, for a launcher, and the saved layers beneath those.
@@ -207,8 +198,28 @@ impl Overlay {
     }
 }
 
-async fn on_changes<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    blocking::run(|| privileges::with_raised(OVER_OWN_RANGE, || Ok(work())).step("raise capabilities")?).await
+pub(super) async fn on_changes<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    blocking::run(|| with_rights(work)).await
+}
+
+/// This blocks.
+pub(super) fn with_rights<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    privileges::with_raised(OVER_OWN_RANGE, || Ok(work())).step("raise capabilities")?
+}
+
+/// Frees what a call has left: the files of a large apply, and the pages that nobody may ask for.
+fn tidy_later(layer: &Arc<Layer>) {
+    if layer.take_garbage() {
+        // What stays, the next `load_all` sweeps.
+        tokio::spawn(on_changes(|| Store::open(Path::new(STORE))?.sweep()));
+    }
+    if let Some(expiry) = layer.take_page_expiry() {
+        let layer = Arc::downgrade(layer);
+        tokio::spawn(async move {
+            tokio::time::sleep_until(expiry.into()).await;
+            tokio::task::spawn_blocking(move || layer.upgrade().map(|layer| layer.expire_pages()));
+        });
+    }
 }
 
 /// Opens a stored layer, or removes it if it holds nothing.
