@@ -40,6 +40,10 @@ impl Daemon {
         self.dir.path().join("api.sock")
     }
 
+    pub fn state(&self) -> PathBuf {
+        self.dir.path().join("state")
+    }
+
     /// `sbx`, talking to this daemon.
     pub fn sbx(&self) -> Command {
         let mut command = Command::new(self.programs.join("sbx"));

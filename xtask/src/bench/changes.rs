@@ -1,10 +1,12 @@
-//! Copy-on-write in a large workspace beside a small one: starting, and the diff of one changed file.
+//! Copy-on-write in a large workspace beside a small one: starting, and the diff of one changed file. `large_copy` has the
+//! rest of the group.
 
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
+use super::large_copy;
 use super::report::{Row, Target};
 use super::sampling::{in_blocks, time, timed};
 use super::setting::{self, Setting};
@@ -21,7 +23,8 @@ pub fn run(setting: &Setting) -> Result<Vec<Row>> {
         let row = Row::new(format!("{work}, {many} files"), "ms", large);
         row.beside(format!("{FEW} files"), small).target(Target::AtMost(1.5))
     };
-    Ok([("Start with copy-on-write and change a file", starts), ("`sbx diff` of one file", diffs)].map(row).into())
+    let rows = [("Start with copy-on-write and change a file", starts), ("`sbx diff` of one file", diffs)].map(row);
+    Ok(rows.into_iter().chain(large_copy::run(setting)?).collect())
 }
 
 fn spec(setting: &Setting, files: usize) -> Result<Value> {

@@ -12,6 +12,7 @@ mod git;
 mod idle;
 mod images;
 mod isolation;
+mod large_copy;
 mod marker;
 mod memory;
 mod network;
