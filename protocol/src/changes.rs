@@ -44,6 +44,13 @@ pub struct Changes {
     pub summaries: Vec<Summary>,
     /// What an apply leaves out, such as a FIFO or the removal of a repository.
     pub skipped: Vec<Skipped>,
+    /// On the first page, the commits that the sandbox has and the host lacks: at most 200, each branch's newest first.
+    /// Their files under `.git` are counted in `summaries`.
+    #[serde(default)]
+    pub commits: Vec<Commit>,
+    /// On the first page, the git repositories whose refs the sandbox changed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub repositories: Vec<RepositoryStatus>,
     /// How many `changes` there are on all pages together.
     pub total: u64,
     /// If more follow, the `cursor` that gets them.
@@ -76,7 +83,7 @@ pub struct Change {
     pub renamed_from: Option<String>,
     /// The host may later execute it, so applying it needs `force`.
     pub sensitive: bool,
-    /// The host changed it too, so applying it needs `overwrite`.
+    /// The host changed it too, so applying it needs `merge` or `overwrite`.
     pub conflict: bool,
 }
 
@@ -109,6 +116,38 @@ pub enum SummaryReason {
     Ignored,
     /// A repository's objects, references and index, such as a commit made in the sandbox.
     Git,
+}
+
+/// A git commit that was made in the sandbox, or fetched there.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Commit {
+    /// In full.
+    pub id: String,
+    /// At most 200 characters. It may hold control characters, so escape it for a terminal.
+    pub subject: String,
+    /// Such as `main`, if `ref` is a branch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub branch: Option<String>,
+    /// The nearest ref that leads to it, such as `refs/heads/main`, `refs/stash`, or `HEAD` if that is detached.
+    #[serde(rename = "ref")]
+    pub ref_name: String,
+    /// The git directory, from the workspace.
+    pub repository: String,
+}
+
+/// What `commits` does not tell of a repository.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct RepositoryStatus {
+    /// The git directory, from the workspace.
+    pub path: String,
+    /// It has more commits than there was room to list.
+    pub more_commits: bool,
+    /// Why some of its commits, or all, could not be read. An apply takes them all the same.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unreadable: Option<String>,
+    /// The files of refs, reflogs and the index that the host changed too. `merge` settles them, by bringing the commits
+    /// over as a branch.
+    pub conflicts: Vec<String>,
 }
 
 /// A path that was left out, and why.
@@ -160,12 +199,18 @@ pub struct Diff {
     pub summaries: Vec<Summary>,
     /// Changes that a patch cannot carry, and on the first page what an apply leaves out.
     pub skipped: Vec<Skipped>,
+    /// As in `list_changes`, on the first page.
+    #[serde(default)]
+    pub commits: Vec<Commit>,
+    /// As in `list_changes`, on the first page.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub repositories: Vec<RepositoryStatus>,
     /// On the first page, the refs that an apply would add, as in its result.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rescued: Vec<Rescued>,
     #[serde(default)]
     pub more_rescued: u64,
-    /// On the first page, why an apply would be refused whatever its flags.
+    /// On the first page, why an apply would be refused even with `force` and `overwrite`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub refusal: Option<String>,
     /// If more follows, the `cursor` that gets it. The pages, joined, are one patch.
@@ -199,6 +244,10 @@ pub struct ApplyChanges {
     /// In a conflict, replace the host's version, which is then lost. Commits are kept: see `rescued`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub overwrite: Option<bool>,
+    /// Merge the text files that both sides changed. Where the host's repository has changed too, bring the commits over
+    /// as a branch: see `branches`. With `overwrite`, only what cannot be merged is replaced.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub merge: Option<bool>,
     /// Of the paths in this request: `base64` for names that are not UTF-8.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub path_encoding: Option<Encoding>,
@@ -223,6 +272,44 @@ pub struct Applied {
     /// How many it added beyond those. All are under `refs/sbx`.
     #[serde(default)]
     pub more_rescued: u64,
+    /// The files that now hold both sides' changes, at most 200.
+    #[serde(default)]
+    pub merged: Vec<Merged>,
+    /// How many were merged beyond those.
+    #[serde(default)]
+    pub more_merged: u64,
+    /// The branches that `merge` made for the sandbox's commits.
+    #[serde(default)]
+    pub branches: Vec<Branch>,
+}
+
+/// A text file that an apply merged.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Merged {
+    /// From the workspace.
+    pub path: String,
+    /// Set if the version that the sandbox started from is unknown, and the one in this git commit stood in for it. An
+    /// edit that was not in that commit, and that one side took back, is then in the file again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub base_commit: Option<String>,
+}
+
+/// A new git branch on the host, with commits of the sandbox's.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Branch {
+    /// The git directory, from the workspace.
+    pub repository: String,
+    /// The top of its work tree, from the workspace, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub work_tree: Option<String>,
+    /// Such as `sbx/NAME`.
+    pub name: String,
+    /// The id of its last commit.
+    pub commit: String,
+    /// What it was in the sandbox: a branch, or `HEAD`.
+    pub was: String,
+    /// How many changed files the apply did not write, because `git merge` of this branch does.
+    pub files: u64,
 }
 
 /// A git ref for what would otherwise have lost its name.

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import subprocess
 
 import pytest
 
@@ -120,6 +121,22 @@ def test_changes_reach_the_host_only_when_applied(socket, tmp_path):
         box.discard()
     found = {path.name: path.read_text() for path in tmp_path.iterdir()}
     assert found == {"added": "new\n", "deleted": "old\n", "edited": "new\n"}
+
+
+def test_commits_are_listed_and_a_merge_keeps_both_sides(socket, tmp_path):
+    commit = "git -c user.name=n -c user.email=n@example.test commit -q --allow-empty -m"
+
+    def on_host(script):
+        return subprocess.check_output(["sh", "-ec", script], cwd=tmp_path, text=True)
+
+    on_host(f"git init -q -b main --template=; {commit} base; seq 3 >notes")
+    with Sandbox(tmp_path, name="merging", socket=socket, copy_on_write=True) as box:
+        assert box.run(f"{commit} mine; sed -i 1d notes").ok
+        assert [(one.subject, one.branch, one.ref) for one in box.commits()] == [("mine", "main", "refs/heads/main")]
+        on_host(f"{commit} theirs; sed -i 3d notes")
+        with pytest.warns(SandboxWarning, match="branch sbx/merging"):
+            box.apply(merge=True)
+    assert on_host("cat notes; git log --format=%s sbx/merging") == "2\nmine\nbase\n"
 
 
 def test_an_empty_list_of_paths_is_not_all_paths(socket, tmp_path):

@@ -27,7 +27,7 @@ use crate::{disk, json_file};
 
 #[derive(Serialize, Deserialize)]
 pub struct Baseline {
-    since: Time,
+    pub since: Time,
     pub seen: BTreeMap<RelPath, Seen>,
 }
 

@@ -22,7 +22,7 @@ use crate::path::RelPath;
 use crate::scan::differs;
 use crate::tree::{self, Access, Node, Tree};
 use crate::walk::{Skip, Walk};
-use crate::{Workspace, disk, json_file};
+use crate::{Workspace, disk, json_file, originals};
 
 const DRAFT: &str = "baseline.draft";
 
@@ -57,7 +57,7 @@ impl Layer {
                 // A draft that is left would keep the last room of a full disk.
                 saved.and(tree::remove_all(&self.directory, DRAFT)).step("write the sandbox's baseline")
             });
-            self.lock_during(epoch).map(|_guard| self.conclude(found, saved)).transpose()
+            self.lock_during(epoch).map(|_guard| self.conclude(found, saved, &mut trees.host)).transpose()
         };
         // An error may only mean that the files were taken away from under it.
         check().or_else(|error| if self.checks.epoch() == epoch { Err(error) } else { Ok(None) })
@@ -98,7 +98,7 @@ impl Layer {
         let mut trees = self.trees(workspace.directory, Access::Read)?;
         let Some(found) = self.look(&mut trees, workspace, effort)? else { return Ok(None) };
         let saved = found.baseline.as_ref().map_or(Ok(()), |it| json_file::save(&self.directory, BASELINE, it));
-        self.conclude(found, saved).map(Some)
+        self.conclude(found, saved, &mut trees.host).map(Some)
     }
 
     /// It writes nothing. `None` if it would take more than `effort`.
@@ -142,11 +142,18 @@ impl Layer {
         entries.sort_unstable_by(|one, other| one.path.cmp(&other.path));
         let origins = Origins { xattrs: workspace.xattrs, stacked: &walk.stacked };
         let baseline = baseline::find_conflicts(baseline, &mut entries, trees, &origins)?;
-        Ok(Some(Found { baseline, is_large, checked: Checked { has_changes, stamps } }))
+        entries.retain(originals::is_wanted);
+        Ok(Some(Found { baseline, edited: entries, is_large, checked: Checked { has_changes, stamps } }))
     }
 
     /// `saved` is how the saving of the baseline went. On a full disk the earlier one stays, until the next check.
-    fn conclude(&self, Found { is_large, checked, .. }: Found, saved: Result<()>) -> Result<bool> {
+    fn conclude(
+        &self,
+        Found { edited, is_large, checked, .. }: Found,
+        saved: Result<()>,
+        host: &mut Tree,
+    ) -> Result<bool> {
+        self.keep_originals(&edited, host);
         let has_changes = checked.has_changes;
         self.checks.set_large(is_large);
         *self.checks.last() = saved.is_ok().then(|| checked.into());
@@ -178,6 +185,8 @@ enum Effort {
 struct Found {
     /// If there is anything new to record.
     baseline: Option<Baseline>,
+    /// The changes that need an original.
+    edited: Vec<Entry>,
     is_large: bool,
     checked: Checked,
 }

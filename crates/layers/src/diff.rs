@@ -10,7 +10,7 @@ use sandboxd_protocol::{Error, Result};
 use serde_json::json;
 
 use crate::entry::{Entry, Trees};
-use crate::git::rescue;
+use crate::git::{new_commits, rescue};
 use crate::limits::{MAX_DIFF_FILE_BYTES, PAGE_BYTES, PAGE_ENTRIES, PAGE_TIME};
 use crate::pages::Unread;
 use crate::patch::{Blob, Patch};
@@ -89,6 +89,8 @@ impl Layer {
         if cursor.is_top() {
             page.summaries = summaries;
             page.skipped = plan.skipped;
+            (page.commits, page.repositories) =
+                new_commits::list(&repositories, View(&plan.taken), &entries, &mut trees);
             let (after, sandbox) = (View(&plan.taken), Vec::from_iter(&entries));
             match rescue::plan(self.metadata(), &repositories, after, View(&sandbox), &mut trees) {
                 Ok(rescue) => (page.rescued, page.more_rescued) = (rescue.rescued, rescue.more),

@@ -1,6 +1,9 @@
 //! Decides what a discard drops, and whether it may. It never writes to the workspace.
 
+use std::os::fd::AsFd;
+
 use sandboxd_protocol::changes::{DiscardChanges, Discarded};
+use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
 
 use crate::baseline::Baseline;
@@ -8,7 +11,7 @@ use crate::entry::{self, Entry, count};
 use crate::git::repository::Repository;
 use crate::path::Selection;
 use crate::scan::Scan;
-use crate::{Layer, Workspace, disk, journal, rebuild, unlink};
+use crate::{Layer, Workspace, disk, journal, originals, rebuild, unlink};
 
 impl Layer {
     /// The overlay must be unmounted. Discarding everything works even when the changes are past the limits.
@@ -31,7 +34,9 @@ impl Layer {
         match rebuilt.and_then(|()| journal::discard(self, workspace.directory, &taken)) {
             Err(error) if disk::is_full(&error) => {
                 self.finish_interrupted(workspace.directory)?;
-                unlink::discard(self, workspace, &selection, &taken, &remaining)?;
+                let unlink = || unlink::discard(self, workspace, &selection, &taken, &remaining);
+                originals::around(self.directory.as_fd(), &remaining, unlink)
+                    .step("drop the sandbox's originals")??;
                 self.discard_rest(workspace, &selection, request).map(|()| discarded)
             }
             done => done.map(|()| discarded),

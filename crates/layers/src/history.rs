@@ -1,4 +1,4 @@
-//! Passes on what a copy knows of the host's past, by hard links: these files are only ever replaced.
+//! Passes on what a copy knows of the host's past, by hard links: a file that has several is only ever replaced.
 
 use std::fs::File;
 use std::io;
@@ -8,10 +8,11 @@ use rustix::fs::{self, AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::layer::BASELINE;
+use crate::originals::ORIGINALS;
 use crate::tree;
 
 /// All but the baseline may be absent.
-const FILES: &[&str] = &[BASELINE];
+const FILES: &[&str] = &[BASELINE, ORIGINALS];
 const DRAFT: &str = "history.draft";
 
 /// Gives `to` the history in `from`, in place of any that it has. It may be interrupted and run again.

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `sandbox.json` | [`Metadata`] |
 //! | `baseline.json` | what the host is known to have had |
+//! | `originals` | the host's versions of changed text files, to merge from |
 //! | `upper`, `work` | the overlay's directories |
 //! | `base` | the saved layers beneath `upper`, if there are any |
 //! | `journal.json`, `next`, `previous`, `discarded` | only during an apply or discard |
@@ -22,11 +23,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::{self, SAVED_LAYERS, UPPER};
 use crate::checked::Checks;
-use crate::entry::Trees;
+use crate::entry::{Entry, Trees};
 use crate::pages::{Pages, Question, Unread};
 use crate::path::RelPath;
 use crate::tree::{self, Access, Node, Shared, Tree};
-use crate::{attributes, json_file};
+use crate::{attributes, json_file, originals};
 
 pub const METADATA: &str = "sandbox.json";
 pub const BASELINE: &str = "baseline.json";
@@ -55,13 +56,14 @@ pub struct Layer {
     pub(crate) checks: Checks,
     pub(crate) has_garbage: AtomicBool,
     pub(crate) pages: Pages,
+    known_originals: Mutex<originals::Known>,
 }
 
 impl Layer {
     /// The caller holds the `flock` of `directory`.
     pub(crate) fn new(directory: OwnedFd, metadata: Metadata) -> Self {
-        let (in_use, checks, has_garbage, pages) = Default::default();
-        Self { directory, metadata, in_use, checks, has_garbage, pages }
+        let (in_use, checks, has_garbage, pages, known_originals) = Default::default();
+        Self { directory, metadata, in_use, checks, has_garbage, pages, known_originals }
     }
 
     pub fn metadata(&self) -> &Metadata {
@@ -179,6 +181,12 @@ impl Layer {
 
     fn open_saved_layers(&self) -> io::Result<OwnedFd> {
         tree::open_directory(&self.directory, format!("../../{SAVED_LAYERS}"))
+    }
+
+    /// Call it with the lock, once the entries' conflicts are known.
+    pub(crate) fn keep_originals(&self, entries: &[Entry], host: &mut Tree) {
+        let mut known = self.known_originals.lock().unwrap_or_else(PoisonError::into_inner);
+        originals::keep(self.directory.as_fd(), &mut known, entries, host);
     }
 
     pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, ()>> {

@@ -63,3 +63,34 @@ pub const MAX_OBJECT_SEARCHES: usize = 20_000;
 pub const MAX_REF_NAME_BYTES: usize = 250;
 /// A larger commit is not followed.
 pub const MAX_COMMIT_BYTES: u64 = 64 << 10;
+/// Commits in one list or diff.
+pub const MAX_LISTED_COMMITS: usize = 200;
+/// After this long spent on reading those, the list says that it is incomplete.
+pub const COMMITS_TIME: Duration = Duration::from_secs(5);
+/// A commit's subject is cut off here.
+pub const MAX_SUBJECT_CHARS: usize = 200;
+/// Parents of one commit. The most in Linux's history is 66.
+pub const MAX_PARENTS: usize = 256;
+/// One git object that is unpacked in memory: a tree of some 400,000 names.
+pub const MAX_OBJECT_BYTES: usize = 16 << 20;
+/// The deltas that one packed object is made from. Git makes no longer chain.
+pub const MAX_DELTA_DEPTH: usize = 4095;
+/// Those deltas together.
+pub const MAX_DELTA_BYTES: usize = 32 << 20;
+/// Commits that are visited to find where the host's history and the sandbox's part.
+pub const MAX_WALKED_COMMITS: usize = 200_000;
+/// A larger file is not compared with the one that was committed, and stays in the sandbox beside the branch.
+pub const MAX_HASHED_BYTES: u64 = 1 << 30;
+/// A larger file is not merged, and its original is not kept. Three versions are compared in memory, line by line.
+pub const MAX_MERGE_FILE_BYTES: u64 = 4 << 20;
+/// Nor is one with more lines, since a comparison cannot be interrupted.
+pub const MAX_MERGE_LINES: usize = 200_000;
+/// The merged files of one apply together, which are held in memory.
+pub const MAX_MERGED_BYTES: usize = 256 << 20;
+/// After this long, an apply gives up reading history and merging files.
+pub const MERGE_TIME: Duration = Duration::from_secs(60);
+/// The originals of one sandbox. One scan takes at most half of what is left, so that a command that rewrites a whole
+/// tree leaves room for later edits.
+pub const MAX_ORIGINALS_BYTES: u64 = 128 << 20;
+/// The host's files that one scan reads to keep them as originals.
+pub const MAX_ORIGINALS_PER_SCAN: usize = 5_000;

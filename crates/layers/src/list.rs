@@ -9,6 +9,7 @@ use serde_json::json;
 
 use crate::entry::{Entry, Trees};
 use crate::git::ignored::Ignored;
+use crate::git::new_commits;
 use crate::limits::{MAX_NOTES, PAGE_BYTES, PAGE_ENTRIES};
 use crate::pages::Unread;
 use crate::path::{RelPath, Selection};
@@ -55,6 +56,8 @@ impl Layer {
         if cursor.is_top() {
             page.summaries = summaries;
             page.skipped = plan.skipped;
+            (page.commits, page.repositories) =
+                new_commits::list(&repositories, View(&plan.taken), &entries, &mut trees);
         }
         Ok((page, Unread::new(&shown, cursor)))
     }

@@ -95,6 +95,11 @@ impl RelPath {
     pub fn lossy(&self) -> String {
         Encoding::Utf8.encode(&self.bytes())
     }
+
+    /// As [`Self::lossy`], with `.` for the workspace.
+    pub fn lossy_or_dot(&self) -> String {
+        if self.is_top() { ".".into() } else { self.lossy() }
+    }
 }
 
 /// Safe for a terminal.

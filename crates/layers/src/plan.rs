@@ -179,8 +179,7 @@ impl Planner<'_> {
 
     fn note(&mut self, path: &RelPath, reason: &str) {
         if self.skipped.len() < MAX_NOTES {
-            let path = if path.is_top() { ".".into() } else { path.lossy() };
-            self.skipped.push(Skipped { path, reason: reason.into(), withheld: true });
+            self.skipped.push(Skipped { path: path.lossy_or_dot(), reason: reason.into(), withheld: true });
         } else {
             self.more += 1;
         }

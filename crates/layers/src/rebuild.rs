@@ -23,7 +23,7 @@ use crate::limits::{DELETE_AT_ONCE, DELETE_LATER_ROOM};
 use crate::overlay_xattrs::read_xattrs;
 use crate::path::RelPath;
 use crate::tree::{self, Access, Handle, Node, Tree};
-use crate::{Workspace, disk};
+use crate::{Workspace, disk, originals};
 
 const NEXT: &str = "next";
 const PREVIOUS: &str = "previous";
@@ -53,6 +53,7 @@ fn fill(
     applied: &[&Entry],
 ) -> Result<()> {
     let step = "rewrite the sandbox's changes";
+    originals::prepare(layer.directory.as_fd(), remaining).step(step)?;
     make_upper(&layer.directory, NEXT, workspace.directory, None).step(step)?;
     let next = Tree::open(&layer.directory, NEXT, Access::Write).step(step)?;
     let top = trees.host.node(&RelPath::default()).step(step)?.unwrap_or_default();
@@ -116,6 +117,7 @@ pub fn swap_upper(layer: &Layer) -> io::Result<()> {
         fs::renameat(directory, NEXT, directory, UPPER)?;
     }
     base::write(directory, &[])?;
+    originals::swap(directory.as_fd())?;
     Ok(fs::fsync(directory)?)
 }
 
@@ -123,6 +125,7 @@ pub fn swap_upper(layer: &Layer) -> io::Result<()> {
 /// disk.
 pub fn clear(layer: &Layer, workspace: BorrowedFd<'_>) -> Result<()> {
     let step = "remove the sandbox's changes";
+    originals::clear(layer.directory.as_fd()).step(step)?;
     fs::renameat(&layer.directory, UPPER, &layer.directory, DISCARDED).step(step)?;
     remove_unused_uppers(layer)?;
     restore_upper(layer, workspace).step(step)
@@ -174,6 +177,7 @@ pub fn remove_unused_uppers(layer: &Layer) -> Result<()> {
         if tree::exists(&layer.directory, DISCARDED)? {
             base::write(&layer.directory, &[])?;
         }
+        originals::abandon(layer.directory.as_fd())?;
         [DISCARDED, NEXT, PREVIOUS].into_iter().try_for_each(|name| remove_or_set_aside(layer, name))
     };
     remove().step("remove the sandbox's earlier changes")

@@ -5,6 +5,7 @@ mod damaged;
 mod git;
 mod keeping;
 mod large;
+mod merging;
 mod methods;
 mod random;
 mod review;

@@ -173,6 +173,7 @@ class Sandbox:
     chmod = _blocking(AsyncSandbox.chmod)
 
     changes = _blocking(AsyncSandbox.changes)
+    commits = _blocking(AsyncSandbox.commits)
     diff = _blocking(AsyncSandbox.diff)
     apply = _blocking(AsyncSandbox.apply)
     discard = _blocking(AsyncSandbox.discard)

@@ -91,7 +91,21 @@ class Change:
     sensitive: bool
     """The host may later execute it, so applying it needs `force`."""
     conflict: bool
-    """The host changed it too, so applying it needs `overwrite`."""
+    """The host changed it too, so applying it needs `merge` or `overwrite`."""
+
+
+@dataclass(frozen=True)
+class Commit:
+    """A git commit that was made in a copy-on-write workspace, or fetched there."""
+
+    id: str
+    subject: str
+    """It may hold control characters."""
+    branch: str | None
+    ref: str
+    """The nearest ref that leads to it, in full, or `HEAD` if that is detached."""
+    repository: str
+    """The git directory, from the workspace."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ use anyhow::{Result, anyhow};
 use sandboxd_protocol::Encoding;
 use sandboxd_protocol::changes::{ApplyChanges, DiscardChanges};
 
-use super::{remote, report};
+use super::words::count;
+use super::{commits, remote, report};
 use crate::context::Context;
 use crate::{approval, output};
 
@@ -28,7 +29,10 @@ pub struct Apply {
     /// Also apply what the host may later execute, such as git hooks
     #[arg(long)]
     force: bool,
-    /// Where the host changed a file too, replace its version, which is then lost; commits are kept
+    /// Where the host changed a text file too, merge; where its repository changed too, bring commits over as a branch
+    #[arg(long)]
+    merge: bool,
+    /// Where the host changed a file too, and it is not merged, replace its version, which is then lost; commits are kept
     #[arg(long)]
     overwrite: bool,
 }
@@ -59,6 +63,8 @@ impl Apply {
             path_encoding,
             force: Some(self.force),
             overwrite: Some(self.overwrite),
+            // An earlier daemon does not know this parameter.
+            merge: self.merge.then_some(true),
             sandbox_id: Some(self.selection.sandbox),
             approval_id: None,
         };
@@ -68,6 +74,8 @@ impl Apply {
         if context.json {
             return output::json(&applied);
         }
+        report::merged(&applied);
+        commits::report_branches(&applied.branches);
         report::skipped("not applied", &applied.skipped);
         report::rescued(&applied);
         conclude("applied", Some(applied.applied), applied.remaining)
@@ -90,7 +98,7 @@ impl Discard {
 }
 
 fn conclude(verb: &str, done: Option<u64>, remaining: u64) -> Result<()> {
-    let done = done.map_or_else(|| "all changes".to_owned(), |done| report::count(done, "change"));
+    let done = done.map_or_else(|| "all changes".to_owned(), |done| count(done, "change"));
     match remaining {
         0 => output::line(format!("{verb} {done}")),
         _ => output::line(format!("{verb} {done}; {remaining} left in the sandbox")),

@@ -9,7 +9,8 @@ use sandboxd_protocol::files::FileType;
 use sandboxd_protocol::text;
 
 use super::changes::Selection;
-use super::report;
+use super::words::count;
+use super::{commits, report};
 use crate::context::Context;
 use crate::output;
 
@@ -68,6 +69,8 @@ impl Diff {
             whole.files.extend(page.files);
             whole.summaries.extend(page.summaries);
             whole.skipped.extend(page.skipped);
+            whole.commits.extend(page.commits);
+            whole.repositories.extend(page.repositories);
             whole.rescued.extend(page.rescued);
             whole.more_rescued += page.more_rescued;
             whole.refusal = whole.refusal.or(page.refusal);
@@ -80,22 +83,31 @@ impl Diff {
             return output::json(&whole);
         }
         if self.stat {
+            whole.commits.iter().try_for_each(|commit| output::line(commits::line(commit)))?;
             output::print(statistics(&whole.files, style)?)?;
         } else {
+            whole.commits.iter().for_each(|commit| output::note(commits::line(commit)));
             for FileStat { change, .. } in whole.files.iter().filter(|file| !report::warnings(&file.change).is_empty())
             {
                 output::note(format!("{}{}", report::label(change)?, report::warnings(change)));
             }
             if let modes @ 1.. = whole.files.iter().filter(|file| unusual_mode(&file.change).is_some()).count() {
-                output::note(format!("not shown: the mode of {}; see --stat", report::count(modes as u64, "file")));
+                output::note(format!("not shown: the mode of {}; see --stat", count(modes as u64, "file")));
             }
         }
+        commits::notes(&whole.repositories).iter().for_each(output::note);
+        whole.skipped.retain(|it| it.withheld || !commits::covers_conflict(&whole.repositories, &it.path));
         for summary in &whole.summaries {
             let flag = match summary.reason {
                 SummaryReason::Ignored => "--all",
                 SummaryReason::Git => "--git",
             };
-            output::note(format!("not shown: {}; see {flag}", report::summed_up(summary)));
+            let what = if commits::covers_summary(&whole.commits, summary) {
+                format!("the commits' objects, refs and index: {}", report::counts(summary))
+            } else {
+                report::summed_up(summary)
+            };
+            output::note(format!("not shown: {what}; see {flag}"));
         }
         let (withheld, not_shown): (Vec<_>, _) = whole.skipped.into_iter().partition(|skipped| skipped.withheld);
         report::skipped("not shown", &not_shown);
@@ -104,7 +116,7 @@ impl Diff {
         if whole.more_rescued > 0 {
             output::note(format!("will keep {} more under refs/sbx", whole.more_rescued));
         }
-        whole.refusal.iter().for_each(|refusal| output::note(format!("cannot be applied: {refusal}")));
+        whole.refusal.iter().for_each(|why| output::note(format!("cannot be applied: {}", report::name_flags(why))));
         Ok(())
     }
 }
@@ -188,9 +200,9 @@ fn statistics(files: &[FileStat], style: Style) -> Result<String> {
         let amount = if file.binary { "binary".into() } else { format!("{lines:digits$} {bars}") };
         shown += &format!("{label:width$} | {}{}\n", amount.trim_end(), report::warnings(&file.change));
     }
-    let changed = report::count(files.len() as u64, "file");
-    let insertions = report::count(files.iter().map(|file| file.insertions).sum(), "insertion");
-    let deletions = report::count(files.iter().map(|file| file.deletions).sum(), "deletion");
+    let changed = count(files.len() as u64, "file");
+    let insertions = count(files.iter().map(|file| file.insertions).sum(), "insertion");
+    let deletions = count(files.iter().map(|file| file.deletions).sum(), "deletion");
     Ok(format!("{shown}{changed} changed, {insertions}(+), {deletions}(-)\n"))
 }
 

@@ -1,6 +1,7 @@
 //! `sbx cp`, `diff`, `apply` and `discard`.
 
 mod changes;
+mod commits;
 mod copy;
 mod copy_in;
 mod copy_out;
@@ -8,6 +9,7 @@ mod diff;
 mod remote;
 mod report;
 mod transfer;
+mod words;
 
 use anyhow::Result;
 

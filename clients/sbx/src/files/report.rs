@@ -2,11 +2,13 @@
 
 use anyhow::Result;
 use sandboxd_protocol::changes::{
-    Applied, Change, ChangeKind, Changes, ListChanges, Rescued, Skipped, Summary, SummaryReason,
+    Applied, Change, ChangeKind, Changes, ListChanges, Merged, Rescued, Skipped, Summary, SummaryReason,
 };
 use sandboxd_protocol::files::{FileType, name_from_wire};
 use sandboxd_protocol::text;
 
+use super::commits::{self, ID_DIGITS};
+use super::words::count;
 use crate::context::Context;
 use crate::output;
 
@@ -29,7 +31,17 @@ pub fn summarise(context: &Context, sandbox_id: &str) -> Result<()> {
     Ok(())
 }
 
-fn list(Changes { mut changes, summaries, skipped: withheld, total, .. }: Changes) -> Result<()> {
+fn list(listed: Changes) -> Result<()> {
+    let Changes { mut changes, mut summaries, skipped: withheld, mut total, commits: made, repositories, .. } = listed;
+    for commit in made.iter().take(SUMMARY_LINES) {
+        output::note(format!("  {}", commits::line(commit)));
+    }
+    if let more @ 1.. = made.len().saturating_sub(SUMMARY_LINES) {
+        output::note(format!("  and {}", count(more as u64, "more commit")));
+    }
+    commits::notes(&repositories).iter().take(SUMMARY_LINES).for_each(|note| output::note(format!("  {note}")));
+    summaries.retain(|summary| !commits::covers_summary(&made, summary));
+    total -= changes.extract_if(.., |change| commits::covers_conflict(&repositories, &change.path)).count() as u64;
     changes.sort_by_key(|change| !(change.sensitive || change.conflict));
     changes.truncate(SUMMARY_LINES);
     for change in &changes {
@@ -72,18 +84,38 @@ pub fn warnings(change: &Change) -> &'static str {
 }
 
 pub fn summed_up(summary: &Summary) -> String {
-    let counts = [(summary.added, "added"), (summary.modified, "modified"), (summary.deleted, "deleted")];
-    let counts = counts.iter().filter(|(count, _)| *count > 0).map(|(count, kind)| format!("{count} {kind}"));
     let reason = match summary.reason {
         SummaryReason::Ignored => "ignored by git",
         SummaryReason::Git => "git's own data",
     };
-    format!("{} ({reason}): {}", summary.path, counts.collect::<Vec<_>>().join(", "))
+    format!("{} ({reason}): {}", summary.path, counts(summary))
+}
+
+pub fn counts(summary: &Summary) -> String {
+    let counts = [(summary.added, "added"), (summary.modified, "modified"), (summary.deleted, "deleted")];
+    let counts = counts.iter().filter(|(count, _)| *count > 0).map(|(count, kind)| format!("{count} {kind}"));
+    counts.collect::<Vec<_>>().join(", ")
 }
 
 pub fn skipped(how: &str, skipped: &[Skipped]) {
     for Skipped { path, reason, .. } in skipped {
         output::note(format!("{how}: {path}: {}", name_flags(reason)));
+    }
+}
+
+/// A line for each file that an apply merged.
+pub fn merged(applied: &Applied) {
+    for Merged { path, base_commit } in &applied.merged {
+        output::note(match base_commit {
+            None => format!("merged {path}"),
+            Some(id) => format!(
+                "merged {path} from commit {id:.ID_DIGITS$}, as the version that the sandbox started from is unknown; \
+                 check the result"
+            ),
+        });
+    }
+    if applied.more_merged > 0 {
+        output::note(format!("merged {} more", applied.more_merged));
     }
 }
 
@@ -102,11 +134,7 @@ pub fn rescued(applied: &Applied) {
 
 /// The daemon's advice names parameters, which here are flags.
 pub fn name_flags(advice: &str) -> String {
-    ["force", "overwrite", "git"]
+    ["force", "overwrite", "merge", "git"]
         .iter()
         .fold(advice.into(), |text, name| text.replace(&format!("`{name}`"), &format!("`--{name}`")))
-}
-
-pub fn count(number: u64, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

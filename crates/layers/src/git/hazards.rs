@@ -26,14 +26,19 @@ pub fn check_files(repository: &Repository, after: View, sandbox: View, trees: &
 
 /// `old` are the host's refs, and `new` those that the apply would leave.
 pub fn check_refs(repository: &RelPath, old: &Refs, new: &Refs, after: View, trees: &mut Trees) -> Result<()> {
+    let head = refs::head();
+    if old.exists(&head) && !new.exists(&head) {
+        return Err(refusal(repository, "the sandbox's HEAD is damaged"));
+    }
+    check_objects(repository, old, new, after, trees)
+}
+
+/// Checks that the refs in `new` name objects that the host's repository will have.
+pub fn check_objects(repository: &RelPath, old: &Refs, new: &Refs, after: View, trees: &mut Trees) -> Result<()> {
     let digits =
         |refs: &Refs| refs.values().map(|(_, id)| id).chain(&refs.shallow).map(Id::digits).collect::<BTreeSet<_>>();
     if !digits(old).is_empty() && !digits(new).is_subset(&digits(old)) {
         return Err(refusal(repository, "the sandbox changed its hash function"));
-    }
-    let head = RelPath::default().join(b"HEAD");
-    if old.exists(&head) && !new.exists(&head) {
-        return Err(refusal(repository, "the sandbox's HEAD is damaged"));
     }
     let objects = Objects::of(repository, after);
     match new.values().find(|(name, id)| old.value(name) != Some(id) && !objects.may_have(trees, id)) {
@@ -65,7 +70,7 @@ fn find(repository: &Repository, after: View, sandbox: View, trees: &mut Trees) 
     } else if after.changes_within(&part("refs")).iter().any(is_link) {
         "the sandbox put a link among its refs"
     } else if after.changes_within(&reftable).iter().any(|entry| entry.conflict) {
-        "both sides changed its reftable, which cannot be merged"
+        "both sides changed its reftable; `merge` brings the sandbox's commits over as a branch"
     } else if after.change(&reftable).is_some_and(|entry| entry.was_dir() != entry.is_dir()) {
         "the sandbox changed the format of its refs"
     } else if after.change(&part("shallow")).is_some_and(|entry| entry.conflict) {
@@ -107,7 +112,7 @@ pub fn read_error(repository: &RelPath, cause: io::Error) -> Error {
     error.advise(advice(repository))
 }
 
-fn advice(repository: &RelPath) -> String {
+pub fn advice(repository: &RelPath) -> String {
     format!(
         "to keep the host's, save the sandbox's commits with `git bundle create FILE --all` in the sandbox, discard \
          {repository} and apply the rest; to take the sandbox's, clone that bundle on the host"

@@ -1,33 +1,58 @@
-//! Parses the paths in git's index, as gitformat-index(5) describes it. No I/O, and no allocation is sized by a length
+//! Parses git's index, as gitformat-index(5) describes it. No I/O, and no allocation is sized by a length
 //! that the file states.
 
+use std::collections::BTreeMap;
+
 use super::bytes::{take, varint};
+use super::objects::Id;
+use crate::path::RelPath;
 
 /// Of SHA-1 and SHA-256.
 const HASH_BYTES: [usize; 2] = [20, 32];
 /// An entry's times, device, inode, mode, owner and size.
 const STAT_BYTES: usize = 40;
+const MODE_OFFSET: usize = 24;
 const EXTENDED_FLAG: u16 = 0x4000;
+const STAGE_MASK: u16 = 0x3000;
 const LENGTH_MASK: u16 = 0xfff;
 /// `PATH_MAX`: git cannot check out a longer one.
 const MAX_PATH_BYTES: usize = 4096;
+
+/// The mode and id of each staged file. `None` if this is no index, a split one, or one with an unresolved conflict.
+pub fn staged(bytes: &[u8]) -> Option<BTreeMap<RelPath, (u32, Id)>> {
+    HASH_BYTES.into_iter().find_map(|hash_bytes| {
+        let mut files = BTreeMap::new();
+        let shared = parse(bytes, hash_bytes, &mut |path, fixed, flags| {
+            let mode = u32::from_be_bytes(take(&mut &fixed[MODE_OFFSET..])?);
+            files.insert(RelPath::parse(path)?, (mode, Id::new(&fixed[STAT_BYTES..])?));
+            (flags & STAGE_MASK == 0).then_some(())
+        });
+        shared?.is_empty().then_some(files)
+    })
+}
 
 /// Calls `visit` with each path, until it returns `None`. A sparse index has directories too, with a closing slash.
 ///
 /// Returns the names of the files that hold the rest of a split index, or `None` if this is no index.
 pub fn read(bytes: &[u8], mut visit: impl FnMut(&[u8]) -> Option<()>) -> Option<Vec<String>> {
     // Only the repository's configuration names the hash. Bytes that parse both ways count both ways.
-    let parsed = HASH_BYTES.into_iter().filter_map(|hash_bytes| parse(bytes, hash_bytes, &mut visit));
+    let parsed =
+        HASH_BYTES.into_iter().filter_map(|hash_bytes| parse(bytes, hash_bytes, &mut |path, _, _| visit(path)));
     parsed.reduce(|one, other| [one, other].concat())
 }
 
-fn parse(bytes: &[u8], hash_bytes: usize, visit: &mut impl FnMut(&[u8]) -> Option<()>) -> Option<Vec<String>> {
+/// `visit` gets an entry's path, its fields up to the id, and its flags.
+fn parse(
+    bytes: &[u8],
+    hash_bytes: usize,
+    visit: &mut impl FnMut(&[u8], &[u8], u16) -> Option<()>,
+) -> Option<Vec<String>> {
     let mut rest = bytes.get(..bytes.len().checked_sub(hash_bytes)?)?.strip_prefix(b"DIRC")?;
     let version = Some(u32::from_be_bytes(take(&mut rest)?)).filter(|version| (2..=4).contains(version))?;
     let mut path = Vec::new();
     for _ in 0..u32::from_be_bytes(take(&mut rest)?) {
         let before = rest.len();
-        rest.split_off(..STAT_BYTES + hash_bytes)?;
+        let fixed = rest.split_off(..STAT_BYTES + hash_bytes)?;
         let flags = u16::from_be_bytes(take(&mut rest)?);
         if flags & EXTENDED_FLAG != 0 {
             rest.split_off(..2)?;
@@ -43,7 +68,7 @@ fn parse(bytes: &[u8], hash_bytes: usize, visit: &mut impl FnMut(&[u8]) -> Optio
         rest.split_off(..padding)?;
         // In a split index, an entry without a path replaces one of the shared file's.
         if !path.is_empty() {
-            visit(&path)?;
+            visit(&path, fixed, flags)?;
         }
     }
     let mut shared = None;

@@ -2,14 +2,20 @@
 //! configuration can make it execute anything.
 
 mod bytes;
+pub mod commit;
+pub mod compare;
 pub mod gitfile;
-mod hazards;
+pub mod hazards;
 pub mod ignored;
-mod index;
-mod objects;
-mod reflog;
-mod refs;
+pub mod index;
+pub mod new_commits;
+pub mod object_reader;
+pub mod objects;
+mod pack;
+pub mod reflog;
+pub mod refs;
 mod reftable;
 pub mod repository;
 pub mod rescue;
+pub mod start_commit;
 mod tracked;

@@ -1,12 +1,14 @@
-//! A little of a repository's object store: whether it has an object, and the parents of loose commits. Packed
-//! objects are never unpacked.
+//! The ids of objects, and the quick questions that keep an apply from losing commits: whether a repository may have
+//! an object, and the parents of loose commits. `object_reader` reads any object.
 
 use std::cell::{Cell, OnceCell};
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
-use std::{fmt, io};
+use std::fmt;
+use std::io::{self, Read};
 
+use sha2::{Digest, Sha256};
+
+use super::pack;
 use crate::entry::Trees;
 use crate::limits::{MAX_COMMIT_BYTES, MAX_OBJECT_SEARCHES};
 use crate::path::RelPath;
@@ -40,6 +42,22 @@ impl Id {
 
     pub fn digits(&self) -> usize {
         2 * self.0.len()
+    }
+
+    /// Whether this is the id of an object with this type, size and content.
+    pub fn is_of(&self, kind: &str, size: u64, content: impl Read) -> io::Result<bool> {
+        let (header, mut buffer) = (header(kind, size), [0; 16 << 10]);
+        let mut object = header.as_bytes().chain(content.take(size));
+        let (is_sha1, mut sha1, mut sha256) = (self.0.len() == 20, sha1_smol::Sha1::new(), Sha256::new());
+        while let length @ 1.. = object.read(&mut buffer)? {
+            if is_sha1 { sha1.update(&buffer[..length]) } else { sha256.update(&buffer[..length]) }
+        }
+        Ok(if is_sha1 { sha1.digest().bytes() == *self.0 } else { sha256.finalize()[..] == *self.0 })
+    }
+
+    /// Where in the directory `objects` it is, unless it is packed.
+    pub fn loose_path(&self, objects: &RelPath) -> RelPath {
+        objects.join(hex(&self.0[..1]).as_bytes()).join(hex(&self.0[1..]).as_bytes())
     }
 }
 
@@ -96,7 +114,7 @@ impl<'a> Objects<'a> {
     fn search(&self, trees: &mut Trees, id: &Id) -> io::Result<bool> {
         let (packs, alternates) = (self.directory.join(b"pack"), self.directory.join(b"info").join(b"alternates"));
         let mut node = |path| self.view.node(trees, path);
-        let loose = self.loose(id);
+        let loose = id.loose_path(&self.directory);
         if !self.may_search() || node(&loose)?.is_some() || node(&alternates)?.is_some() {
             return Ok(true);
         }
@@ -107,7 +125,8 @@ impl<'a> Objects<'a> {
             }
         }
         for path in self.packs(trees)?.iter().filter(|path| path.name().ends_with(b".idx")) {
-            if !self.may_search() || is_in_pack(&self.view.open(trees, path)?.ok_or(io::ErrorKind::NotFound)?, id)? {
+            let mut open = || self.view.open(trees, path)?.ok_or(io::Error::from(io::ErrorKind::NotFound));
+            if !self.may_search() || pack::find(&open()?, id.bytes())?.is_some() {
                 return Ok(true);
             }
         }
@@ -127,37 +146,19 @@ impl<'a> Objects<'a> {
     }
 
     fn parents(&self, trees: &mut Trees, id: &Id) -> Option<Vec<Id>> {
-        let deflated = self.view.read(trees, &self.loose(id), &mut { MAX_COMMIT_BYTES }).ok()??;
+        let deflated = self.view.read(trees, &id.loose_path(&self.directory), &mut { MAX_COMMIT_BYTES }).ok()??;
         let object =
             miniz_oxide::inflate::decompress_to_vec_zlib_with_limit(&deflated, MAX_COMMIT_BYTES as usize).ok()?;
+        let content = object.strip_prefix(b"commit ")?.splitn(2, |byte| *byte == 0).nth(1)?;
         // The sandbox may have put anything under this name.
-        if !object.starts_with(b"commit ") || sha1_smol::Sha1::from(&object).digest().bytes() != *id.0 {
-            return None;
-        }
-        let after_tree = object.split(|byte| *byte == b'\n').skip(1);
+        (object.starts_with(header("commit", content.len() as u64).as_bytes())
+            && id.is_of("commit", content.len() as u64, content).ok()?)
+        .then_some(())?;
+        let after_tree = content.split(|byte| *byte == b'\n').skip(1);
         Some(after_tree.map_while(|line| Id::parse(line.strip_prefix(b"parent ")?)).collect())
-    }
-
-    fn loose(&self, id: &Id) -> RelPath {
-        self.directory.join(hex(&id.0[..1]).as_bytes()).join(hex(&id.0[1..]).as_bytes())
     }
 }
 
-/// Searches a pack's index, version 2 of gitformat-pack(5): a header, 256 running counts, and the sorted ids.
-fn is_in_pack(index: &File, id: &Id) -> io::Result<bool> {
-    let mut head = [0; 8 + 256 * 4];
-    index.read_exact_at(&mut head, 0)?;
-    let count = head.strip_prefix(b"\xfftOc\0\0\0\x02").and_then(|counts| counts.last_chunk());
-    let (mut low, mut high) = (0, u64::from(u32::from_be_bytes(*count.ok_or(io::ErrorKind::InvalidData)?)));
-    let mut found = id.0.clone();
-    while low < high {
-        let middle = low.midpoint(high);
-        index.read_exact_at(&mut found, head.len() as u64 + middle * id.0.len() as u64)?;
-        match found.cmp(&id.0) {
-            std::cmp::Ordering::Less => low = middle + 1,
-            std::cmp::Ordering::Equal => return Ok(true),
-            std::cmp::Ordering::Greater => high = middle,
-        }
-    }
-    Ok(false)
+fn header(kind: &str, size: u64) -> String {
+    format!("{kind} {size}\0")
 }

@@ -15,7 +15,7 @@ use crate::path::RelPath;
 use crate::view::View;
 
 /// The names in a git directory that [`Refs::read`] looks at.
-pub const PARTS: [&str; 7] = ["HEAD", "logs", "packed-refs", "refs", "reftable", "shallow", "worktrees"];
+const PARTS: [&str; 7] = ["HEAD", "logs", "packed-refs", "refs", "reftable", "shallow", "worktrees"];
 
 /// By name, such as `HEAD`, `refs/heads/main` or `worktrees/side/HEAD`.
 #[derive(Default)]
@@ -23,6 +23,8 @@ pub struct Refs {
     /// `None` for a symbolic or broken one, which still hides a packed one.
     pub loose: BTreeMap<RelPath, Option<Id>>,
     pub packed: BTreeMap<RelPath, Id>,
+    /// The names that the symbolic ones stand for.
+    pub symbolic: BTreeMap<RelPath, RelPath>,
     /// Oldest first.
     pub logs: BTreeMap<RelPath, Vec<LogEntry>>,
     /// The commits at which history is cut off.
@@ -31,20 +33,40 @@ pub struct Refs {
     pub last_update: Option<u64>,
 }
 
+/// Whose git reads the files.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Side {
+    Host,
+    Sandbox,
+}
+
 impl Refs {
+    /// As the host's git would find them.
     pub fn read(repository: &RelPath, view: View, trees: &mut Trees) -> io::Result<Self> {
+        Self::read_for(Side::Host, repository, view, trees)
+    }
+
+    /// In the format that the sandbox uses, and without the tables that the host has merged into others since. None of
+    /// those held an update of the sandbox's.
+    pub fn of_sandbox(repository: &RelPath, sandbox: View, trees: &mut Trees) -> io::Result<Self> {
+        Self::read_for(Side::Sandbox, repository, sandbox, trees)
+    }
+
+    fn read_for(side: Side, repository: &RelPath, view: View, trees: &mut Trees) -> io::Result<Self> {
         let (mut refs, mut budget) = (Self::default(), MAX_REFS_BYTES);
         refs.shallow = shallow(repository, view, trees)?;
-        if trees.host.node(&table_list(repository))?.is_some() {
+        let format = if side == Side::Host { View::HOST } else { view };
+        if format.node(trees, &table_list(repository))?.is_some() {
             refs.last_update = Some(0);
         } else if let Some(text) = view.read(trees, &repository.join(b"packed-refs"), &mut budget)? {
-            refs.packed = parse_packed(&text).unwrap_or_default();
+            let packed = parse_packed(&text).or((side == Side::Host).then(BTreeMap::new));
+            refs.packed = packed.ok_or_else(|| io::Error::other("packed-refs is damaged"))?;
         }
         let worktrees = repository.join(b"worktrees");
         let mut names = BTreeSet::from_iter(trees.host.names(&worktrees)?);
         let changed = view.changes_within(&worktrees).iter().filter(|entry| entry.path.parent() == worktrees);
         names.extend(changed.map(|entry| entry.path.name().into()));
-        refs.add(repository, repository, view, trees, &mut budget)?;
+        refs.add(side, repository, repository, view, trees, &mut budget)?;
         for worktree in names.iter().map(|name| worktrees.join(name)) {
             // Without this file, git takes it for no worktree. One that the sandbox placed may be pruned on the host,
             // and one that has lost its index is given no time to come back.
@@ -52,7 +74,7 @@ impl Refs {
             let index = view.change(&worktree.join(b"index"));
             let has_lost_index = index.is_some_and(|it| it.applied().is_none_or(|new| new.kind != FileType::File));
             if view.change(&place).is_none() && !has_lost_index && view.node(trees, &place)?.is_some() {
-                refs.add(repository, &worktree, view, trees, &mut budget)?;
+                refs.add(side, repository, &worktree, view, trees, &mut budget)?;
             }
         }
         Ok(refs)
@@ -71,6 +93,16 @@ impl Refs {
         loose.chain(self.packed.iter().filter(|(name, _)| !self.loose.contains_key(name)))
     }
 
+    /// What `HEAD` leads to, unless its branch has no commit yet.
+    pub fn checked_out(&self) -> Option<&Id> {
+        self.value(self.symbolic.get(&head()).unwrap_or(&head()))
+    }
+
+    /// Those that name neither an object nor another ref.
+    pub fn broken(&self) -> impl Iterator<Item = &RelPath> {
+        self.loose.iter().filter(|(name, id)| id.is_none() && !self.symbolic.contains_key(name)).map(|(name, _)| name)
+    }
+
     /// The log of a ref that exists. Git reads no other.
     pub fn log(&self, name: &RelPath) -> &[LogEntry] {
         self.logs.get(name).filter(|_| self.exists(name)).map_or(&[], Vec::as_slice)
@@ -78,6 +110,7 @@ impl Refs {
 
     fn add(
         &mut self,
+        side: Side,
         repository: &RelPath,
         directory: &RelPath,
         view: View,
@@ -87,9 +120,10 @@ impl Refs {
         let prefix = directory.strip(repository).unwrap_or_default();
         let name = |name: &[u8]| parse_name(name).map(|path| prefix.concat(&path)).filter(is_valid);
         if let Some(last_update) = &mut self.last_update {
-            let records = read_reftable(directory, view, trees, budget)?;
+            let records = read_reftable(side, directory, view, trees, budget)?;
             *last_update = records.last_update.max(*last_update);
             self.loose.extend(records.refs.into_iter().filter_map(|(key, id)| Some((name(&key)?, id))));
+            self.symbolic.extend(records.symbolic.iter().filter_map(|(key, to)| name(key).zip(parse_name(to))));
             for (name, entry) in records.logs.into_iter().filter_map(|((key, _), entry)| Some((name(&key)?, entry))) {
                 self.logs.entry(name).or_default().push(entry);
             }
@@ -99,6 +133,8 @@ impl Refs {
         for path in view.files(trees, &directory.join(b"refs"))?.into_iter().chain([directory.join(b"HEAD")]) {
             let Some(name) = name(&path, directory) else { continue };
             let text = view.read(trees, &path, budget)?.unwrap_or_default();
+            let target = text.strip_prefix(b"ref:").and_then(|target| parse_name(target.trim_ascii()));
+            self.symbolic.extend(target.map(|target| (name.clone(), target)));
             self.loose.insert(name, text.split(|byte| b" \t\r\n".contains(byte)).next().and_then(Id::parse));
         }
         let logs = directory.join(b"logs");
@@ -110,6 +146,25 @@ impl Refs {
         }
         Ok(())
     }
+}
+
+pub fn head() -> RelPath {
+    RelPath::default().join(b"HEAD")
+}
+
+/// The directory of the branches.
+pub fn heads() -> RelPath {
+    RelPath::default().join(b"refs").join(b"heads")
+}
+
+/// `main` for `refs/heads/main`.
+pub fn branch_name(name: &RelPath) -> Option<RelPath> {
+    name.strip(&heads())
+}
+
+/// Whether any of these changes is to a file that [`Refs::read`] looks at.
+pub fn are_changed(repository: &RelPath, changes: View) -> bool {
+    PARTS.iter().any(|part| !changes.changes_within(&repository.join(part.as_bytes())).is_empty())
 }
 
 /// Whether `git gc` sees this name from every worktree, and for good. It does not see the refs that are private to
@@ -132,14 +187,22 @@ pub fn shallow(repository: &RelPath, view: View, trees: &mut Trees) -> io::Resul
     Ok(text.split(u8::is_ascii_whitespace).filter_map(Id::parse).collect())
 }
 
-fn read_reftable(directory: &RelPath, view: View, trees: &mut Trees, budget: &mut u64) -> io::Result<Records> {
+fn read_reftable(
+    side: Side,
+    directory: &RelPath,
+    view: View,
+    trees: &mut Trees,
+    budget: &mut u64,
+) -> io::Result<Records> {
     let (mut records, list) = (Records::default(), table_list(directory));
     let damaged = || io::Error::other("its reftable is damaged or too large");
     let names = view.read(trees, &list, budget)?.unwrap_or_default();
     for name in names.split(|byte| *byte == b'\n').filter(|name| !name.is_empty()) {
         let path = list.parent().concat(&RelPath::parse(name).ok_or_else(damaged)?);
-        let table = view.read(trees, &path, budget)?.ok_or_else(damaged)?;
-        records.add(&table, budget).ok_or_else(damaged)?;
+        match view.read(trees, &path, budget)? {
+            None if side == Side::Sandbox && view.change(&path).is_none() => {}
+            table => table.and_then(|table| records.add(&table, budget)).ok_or_else(damaged)?,
+        }
     }
     Ok(records)
 }
@@ -174,7 +237,7 @@ fn parse_name(name: &[u8]) -> Option<RelPath> {
 }
 
 /// The rules of git-check-ref-format(1).
-fn is_valid(name: &RelPath) -> bool {
+pub fn is_valid(name: &RelPath) -> bool {
     let is_valid_part = |part: &[u8]| {
         !part.starts_with(b".")
             && !part.ends_with(b".lock")

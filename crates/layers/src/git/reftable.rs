@@ -20,6 +20,8 @@ const RECORD_BYTES: u64 = 64;
 pub struct Records {
     /// `None` for a symbolic ref.
     pub refs: BTreeMap<Vec<u8>, Option<Id>>,
+    /// The names that the symbolic refs stand for.
+    pub symbolic: BTreeMap<Vec<u8>, Vec<u8>>,
     /// By the ref's name and the number of the update.
     pub logs: BTreeMap<(Vec<u8>, u64), LogEntry>,
     pub last_update: u64,
@@ -70,11 +72,15 @@ impl Records {
 
     fn add_ref(&mut self, name: &[u8], kind: usize, rest: &mut &[u8], hash_bytes: usize) -> Option<()> {
         let _update = varint(rest)?;
+        self.symbolic.remove(name);
         match kind {
             0 => self.refs.remove(name),
             // The second id is what a tag points to.
             1 | 2 => self.refs.insert(name.into(), Id::new(&rest.split_off(..kind * hash_bytes)?[..hash_bytes])),
-            3 => string(rest).map(|_| self.refs.insert(name.into(), None))?,
+            3 => {
+                self.symbolic.insert(name.into(), string(rest)?.into());
+                self.refs.insert(name.into(), None)
+            }
             _ => return None,
         };
         Some(())

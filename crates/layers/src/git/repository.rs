@@ -3,9 +3,12 @@
 
 use std::ops::Range;
 
+use super::gitfile::parse_gitfile;
 use crate::entry::{self, Entry};
+use crate::limits::MAX_LINK_FILE_BYTES;
 use crate::path::RelPath;
 use crate::tree::Tree;
+use crate::view::{View, read_within};
 
 pub struct Repository {
     /// The git directory.
@@ -27,6 +30,32 @@ impl Repository {
     /// The entries at and beneath a name in it.
     pub fn part(&self, entries: &[Entry], name: &str) -> Range<usize> {
         entry::range(entries, &self.path.join(name.as_bytes()))
+    }
+
+    /// Those of the changes that say where work in a repository of the host's stands: its refs, reflogs, index, linked
+    /// worktrees, and a merge or rebase that is under way. Git's own names for the last are mostly in capitals.
+    pub fn state<'a>(&self, changes: View<'a>) -> impl Iterator<Item = &'a Entry> {
+        const NAMES: [&str; 9] = [
+            "index",
+            "logs",
+            "packed-refs",
+            "rebase-apply",
+            "rebase-merge",
+            "refs",
+            "reftable",
+            "sequencer",
+            "worktrees",
+        ];
+        let is_state = |name: &[u8]| {
+            NAMES.iter().any(|known| known.as_bytes() == name)
+                || name.starts_with(b"sharedindex.")
+                || name.iter().all(|byte| byte.is_ascii_uppercase() || *byte == b'_')
+        };
+        let (depth, is_hosts) = (self.path.names().count(), self.kind == Kind::Host);
+        let within = changes.changes_within(&self.path).iter().copied();
+        // `git gc` lists the refs there, for servers.
+        let listing = self.path.join(b"info").join(b"refs");
+        within.filter(move |it| is_hosts && (it.path == listing || it.path.names().nth(depth).is_some_and(is_state)))
     }
 
     /// Whether the sandbox has taken away one of the things that make it a git directory.
@@ -67,6 +96,16 @@ pub fn find(entries: &[Entry], host: &mut Tree) -> Vec<Repository> {
         last = Some(parent);
     }
     found
+}
+
+/// The host's git directory for the work tree at `top`, if that is one and a relative path leads there.
+pub fn git_directory_of(host: &mut Tree, top: &RelPath) -> Option<RelPath> {
+    let git = top.join(b".git");
+    if host.node(&git).ok()??.is_dir() {
+        return Some(git);
+    }
+    let text = read_within(&host.file(&git).ok()?, &mut { MAX_LINK_FILE_BYTES }).ok()?;
+    top.resolve(parse_gitfile(&text).filter(|path| !path.starts_with(b"/"))?)
 }
 
 /// An object is named by its content, so adding one clashes with nothing, though the host's `git gc` may have removed

@@ -33,13 +33,20 @@ pub struct Rescue {
 }
 
 /// An object that needs a ref.
-struct Orphan {
+pub struct Orphan {
     /// For the ref, beneath the sandbox's prefix.
-    name: RelPath,
-    id: Id,
+    pub name: RelPath,
+    pub id: Id,
     /// What named it, in words.
-    was: String,
-    log: Vec<LogEntry>,
+    pub was: String,
+    pub log: Vec<LogEntry>,
+}
+
+impl Orphan {
+    pub fn of_sandbox(name: &RelPath, id: &Id) -> Self {
+        let (was, log) = (format!("the sandbox's {}", name.lossy()), Vec::new());
+        Self { name: RelPath::default().join(b"sandbox").concat(&short(name)), id: id.clone(), was, log }
+    }
 }
 
 /// `after` has the changes that the apply takes, and `sandbox` all of them. It fails if no ref can make them safe.
@@ -54,14 +61,12 @@ pub fn plan(
     for repository @ Repository { path, kind } in repositories.iter().filter(|it| it.kind != Kind::New) {
         hazards::check_files(repository, after, sandbox, trees)?;
         let is_empty_and_removed = after.change(&path.join(b"objects")).is_some_and(|entry| entry.new.is_none());
-        let is_untouched = |part: &&str| after.changes_within(&path.join(part.as_bytes())).is_empty();
-        if *kind != Kind::Host || is_empty_and_removed || refs::PARTS.iter().all(is_untouched) {
+        if *kind != Kind::Host || is_empty_and_removed || !refs::are_changed(path, after) {
             continue;
         }
         // A file that the rescue writes replaces what was seen before the refs were read. The journal checks that the
         // host still has that, so a commit that the host makes meanwhile is a conflict.
-        let list = refs::table_list(path);
-        let hosts_list = trees.host.node(&list).map_err(|cause| read_error(path, cause))?;
+        let hosts_list = trees.host.node(&refs::table_list(path)).map_err(|cause| read_error(path, cause))?;
         let mut read = |view| Refs::read(path, view, trees).map_err(|cause| read_error(path, cause));
         let (old, mut new) = (read(View::HOST)?, read(after)?);
         hazards::check_refs(path, &old, &new, after, trees)?;
@@ -79,18 +84,9 @@ pub fn plan(
             ));
         }
         let orphans = find_orphans(path, &old, &new, metadata.created_ms / 1000, after, trees);
-        if !orphans.is_empty() {
-            let prefix = free_prefix(&metadata.id, path, &new, after, trees)?;
-            let named = rescue.name(path, &prefix, orphans);
-            files.extend(match new.last_update {
-                Some(last_update) => as_table(path, named, last_update, after, trees)?,
-                None => as_files(path, named),
-            });
-        }
-        for (file, content) in files {
-            let old = after.change(&file).map_or(hosts_list.filter(|_| file == list), |entry| entry.old);
-            rescue.add_file(path, file, old, content, after, trees)?;
-        }
+        let named = rescue.name(&metadata.id, path, orphans, &new, after, trees)?;
+        files.extend(files_of(path, named, &new, after, trees)?);
+        rescue.add_files(path, files, hosts_list, after, trees)?;
     }
     Ok(rescue)
 }
@@ -120,7 +116,6 @@ fn find_orphans(
         }
     };
     let top = RelPath::default();
-    let short = |name: &RelPath| name.strip(&top.join(b"refs")).unwrap_or_else(|| name.clone());
     for (name, id) in old.values().filter(|(name, id)| new.value(name) != Some(id)) {
         // The sandbox moved on from there, as an amend or a rebase does, and its reflog keeps the commit as git would.
         let moved_on = new.log(name).iter().any(|entry| entry.old.as_ref() == Some(id) && entry.time >= since);
@@ -131,7 +126,8 @@ fn find_orphans(
     // The sandbox packed a ref, and the host has since written a loose one that hides it.
     for (name, id) in new.packed.iter().filter(|(name, id)| old.packed.get(name) != Some(id)) {
         if new.loose.contains_key(name) && after.change(&repository.concat(name)).is_none() {
-            keep(&all, top.join(b"sandbox").concat(&short(name)), id, format!("the sandbox's {}", name.lossy()));
+            let Orphan { name, was, .. } = Orphan::of_sandbox(name, id);
+            keep(&all, name, id, was);
         }
     }
     // Stashes are entries of a reflog, but one that never expires.
@@ -160,6 +156,10 @@ fn find_orphans(
     orphans
 }
 
+fn short(name: &RelPath) -> RelPath {
+    name.strip(&RelPath::default().join(b"refs")).unwrap_or_else(|| name.clone())
+}
+
 /// `refs/sbx/ID`, with a number if an earlier apply, or the sandbox, has used that.
 fn free_prefix(sandbox_id: &str, repository: &RelPath, new: &Refs, after: View, trees: &mut Trees) -> Result<RelPath> {
     let parent = RelPath::default().join(b"refs").join(b"sbx");
@@ -168,14 +168,7 @@ fn free_prefix(sandbox_id: &str, repository: &RelPath, new: &Refs, after: View, 
     }
     let mut prefix = parent.join(sandbox_id.as_bytes());
     for number in 2u64.. {
-        let firsts =
-            [new.packed.range(&prefix..).next().map(|it| it.0), new.loose.range(&prefix..).next().map(|it| it.0)];
-        let mut is_used = firsts.into_iter().flatten().any(|name| name.is_within(&prefix));
-        for path in [repository.concat(&prefix), repository.join(b"logs").concat(&prefix)] {
-            is_used |= after.change(&path).is_some();
-            is_used |= trees.host.node(&path).step_with(|| format!("look at {path}"))?.is_some();
-        }
-        if !is_used {
+        if !is_used(&prefix, repository, new, after, trees)? {
             break;
         }
         prefix = parent.join(format!("{sandbox_id}-{number}").as_bytes());
@@ -183,12 +176,36 @@ fn free_prefix(sandbox_id: &str, repository: &RelPath, new: &Refs, after: View, 
     Ok(prefix)
 }
 
+/// Whether a ref or a log has this name, or one beneath it.
+pub fn is_used(name: &RelPath, repository: &RelPath, refs: &Refs, after: View, trees: &mut Trees) -> Result<bool> {
+    let firsts = [refs.packed.range(name..).next().map(|it| it.0), refs.loose.range(name..).next().map(|it| it.0)];
+    let mut is_used = firsts.into_iter().flatten().any(|first| first.is_within(name));
+    for path in [repository.concat(name), repository.join(b"logs").concat(name)] {
+        is_used |= after.change(&path).is_some();
+        is_used |= trees.host.node(&path).step_with(|| format!("look at {path}"))?.is_some();
+    }
+    Ok(is_used)
+}
+
 /// Refs by their full names, each with its log.
-type Named = BTreeMap<RelPath, (Id, Vec<LogEntry>)>;
+pub type Named = BTreeMap<RelPath, (Id, Vec<LogEntry>)>;
 
 impl Rescue {
-    fn name(&mut self, repository: &RelPath, prefix: &RelPath, orphans: Vec<Orphan>) -> Named {
+    /// Gives each orphan a name that is free beside `refs`.
+    pub fn name(
+        &mut self,
+        sandbox_id: &str,
+        repository: &RelPath,
+        orphans: Vec<Orphan>,
+        refs: &Refs,
+        after: View,
+        trees: &mut Trees,
+    ) -> Result<Named> {
         let mut named = Named::new();
+        if orphans.is_empty() {
+            return Ok(named);
+        }
+        let prefix = free_prefix(sandbox_id, repository, refs, after, trees)?;
         for Orphan { name, id, was, log } in orphans {
             let mut name = prefix.concat(&name);
             // One ref's name cannot be a directory of another's.
@@ -197,7 +214,7 @@ impl Rescue {
                 name = prefix.join(id.to_string().as_bytes());
             }
             if self.rescued.len() < MAX_NOTES {
-                let repository = if repository.is_top() { ".".into() } else { repository.lossy() };
+                let repository = repository.lossy_or_dot();
                 let (name, object, reflog) = (name.lossy(), id.to_string(), !log.is_empty());
                 self.rescued.push(Rescued { repository, name, object, was, reflog });
             } else {
@@ -205,7 +222,24 @@ impl Rescue {
             }
             named.insert(name, (id, log));
         }
-        named
+        Ok(named)
+    }
+
+    /// `hosts_list` is the list of the host's reftable, as it was before its refs were read.
+    pub fn add_files(
+        &mut self,
+        repository: &RelPath,
+        files: Vec<(RelPath, Vec<u8>)>,
+        hosts_list: Option<Node>,
+        after: View,
+        trees: &mut Trees,
+    ) -> Result<()> {
+        let list = refs::table_list(repository);
+        for (file, content) in files {
+            let old = after.change(&file).map_or(hosts_list.filter(|_| file == list), |entry| entry.old);
+            self.add_file(repository, file, old, content, after, trees)?;
+        }
+        Ok(())
     }
 
     /// Adds a file beneath `repository` in the place of `old`, with the directories that it needs. They get its owner and mode.
@@ -234,6 +268,20 @@ impl Rescue {
         let file = Node { kind: FileType::File, mode: like.mode & 0o666, ..directory };
         self.entries.insert(path.clone(), Entry::made(path, old, file, content));
         Ok(())
+    }
+}
+
+/// The files that add `named` to `refs`, in their format.
+pub fn files_of(
+    repository: &RelPath,
+    named: Named,
+    refs: &Refs,
+    after: View,
+    trees: &mut Trees,
+) -> Result<Vec<(RelPath, Vec<u8>)>> {
+    match refs.last_update {
+        Some(last_update) if !named.is_empty() => as_table(repository, named, last_update, after, trees),
+        _ => Ok(as_files(repository, named)),
     }
 }
 

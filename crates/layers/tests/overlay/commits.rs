@@ -4,42 +4,14 @@ use sandboxd_protocol::ErrorKind;
 use sandboxd_protocol::changes::Applied;
 use serde_json::{Value, json};
 
+use crate::repositories::*;
 use crate::support::*;
 
-/// `c NAME` commits a file of that name.
-const PRELUDE: &str = r#"c() { echo "$1" >"$1"; git add "$1"; git commit -qm "$1"; }"#;
 const FORGET: &str = "git reflog expire --expire=now --all";
 
-const REFTABLE: &str = "rm -rf .git; git init -q --ref-format=reftable; c base";
 /// Makes the workspace a clone, with the flags that follow, of a repository with three commits.
 const CLONE: &str = r#"c two; echo 3 >two; git commit -qam three; git config uploadpack.allowFilter true
     mv .git ../origin; rm base two; git clone -q "file://${PWD%/*}/origin" ."#;
-
-/// Git has had reftables since 2.45.
-fn has_reftable() -> bool {
-    let has = sh(&std::env::temp_dir(), "git init -h 2>&1 || true").contains("ref-format");
-    assert!(has || std::env::var_os("CI").is_none(), "this test needs git 2.45");
-    has
-}
-
-/// A repository with one commit. Then `before` runs on the host, `inside` in the sandbox, and `after` on the host.
-fn diverged(before: &str, inside: &str, after: &str) -> Sandbox {
-    eprintln!("{before} / {inside} / {after}");
-    configure_git();
-    let sandbox = Sandbox::new(&format!("{PRELUDE}; git init -q; c base; {before}"));
-    sandbox.run(&format!("{PRELUDE}; {inside}"));
-    sandbox.status();
-    sandbox.on_host(&format!("{PRELUDE}; {after}"));
-    sandbox
-}
-
-fn apply_keeping_commits(sandbox: &Sandbox, request: Value) -> Applied {
-    let before = commits(&sandbox.host);
-    let applied = sandbox.apply(request).unwrap();
-    check_repositories(&sandbox.host);
-    assert!(commits(&sandbox.host).is_superset(&before), "{applied:#?}");
-    applied
-}
 
 fn everything() -> Value {
     json!({"force": true, "overwrite": true})

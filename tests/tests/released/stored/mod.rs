@@ -6,6 +6,7 @@ mod changes;
 mod histories;
 mod images;
 mod logs;
+mod originals;
 mod storage;
 mod systems;
 
