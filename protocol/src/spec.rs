@@ -52,10 +52,11 @@ macro_rules! with_spec {
                 pub find_profile: bool,
                 /// An absolute host directory. Default: a private empty one at `/workspace`.
                 pub workspace: Option<String>,
-                /// Start with the files of this snapshot, by id or name. It gives the defaults of `system`, `workspace`,
-                /// `user`, `filesystem.workspace_at` and `filesystem.copy_on_write`, and no other rule.
+                /// Start with the files of this snapshot, by id or name. It gives the defaults of `system`, `user`
+                /// and `filesystem.workspace_at`, and if it holds a workspace, of `workspace` and
+                /// `filesystem.copy_on_write`. It gives no other rule.
                 pub from_snapshot: Option<String>,
-                /// With `from_snapshot`: `workspace`, or its absence, counts only if the snapshot holds no workspace.
+                /// With `from_snapshot`: `workspace` counts only if the snapshot holds no workspace.
                 pub workspace_is_fallback: bool,
                 /// Whether to pull a `system.image` that is not stored, with no login. Default: true.
                 pub pull: Option<bool>,

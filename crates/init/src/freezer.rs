@@ -20,7 +20,7 @@ const PAUSE: Duration = Duration::from_micros(100);
 pub struct Frozen {
     /// Those that were not stopped already, parents first.
     stopped: Vec<Pid>,
-    /// How many living processes there are below init's own children.
+    /// How many living processes there are below init's own children. If they did not all stop, it is not 0.
     pub commands: usize,
 }
 
@@ -44,6 +44,7 @@ impl Frozen {
                 }
             }
             if next.is_empty() || is_late {
+                frozen.commands = frozen.commands.max(is_late.into());
                 return frozen;
             }
             for pid in &frozen.stopped[first..] {

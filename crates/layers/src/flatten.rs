@@ -16,7 +16,7 @@ use crate::path::RelPath;
 use crate::scan::same_content;
 use crate::tree::{self, Access, Node, Time, Tree};
 use crate::walk::{Skip, Walk};
-use crate::{Layer, Workspace, attributes, disk, rebuild};
+use crate::{Layer, Workspace, attributes, disk, owner, rebuild};
 
 impl Layer {
     /// Makes the saved layer `key`. The overlay may be mounted. A file of the upper directory that equals the one in
@@ -60,7 +60,13 @@ type Identity = (bool, u64, u64, Time);
 impl Writer {
     fn fill(&mut self, trees: &mut Trees, workspace: Workspace<'_>) -> Result<()> {
         let (mut walk, mut directories) = (Walk::new(trees, workspace.xattrs, Skip::Removed), Vec::new());
-        while let Some(entries) = walk.next(trees)? {
+        while let Some(mut entries) = walk.next(trees)? {
+            for entry in &mut entries {
+                let Some(new) = entry.new else { continue };
+                let owner =
+                    owner::stored(trees, entry, &new, workspace).step_with(|| format!("save {}", entry.path))?;
+                entry.new = Some(Node { owner, ..new });
+            }
             let saved = entries.iter().filter(|entry| entry.saved.is_some());
             let linkable = rebuild::linkable(trees, saved, workspace)?;
             for entry in &entries {

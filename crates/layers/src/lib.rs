@@ -27,6 +27,7 @@ mod merge;
 mod origin;
 mod originals;
 mod overlay_xattrs;
+mod owner;
 mod pages;
 mod patch;
 mod path;

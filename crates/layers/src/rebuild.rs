@@ -23,7 +23,7 @@ use crate::limits::{DELETE_AT_ONCE, DELETE_LATER_ROOM};
 use crate::overlay_xattrs::read_xattrs;
 use crate::path::RelPath;
 use crate::tree::{self, Access, Handle, Node, Tree};
-use crate::{Workspace, disk, originals};
+use crate::{Workspace, disk, originals, owner};
 
 const NEXT: &str = "next";
 const PREVIOUS: &str = "previous";
@@ -56,11 +56,10 @@ fn fill(
     originals::prepare(layer.directory.as_fd(), remaining).step(step)?;
     make_upper(&layer.directory, NEXT, workspace.directory, None).step(step)?;
     let next = Tree::open(&layer.directory, NEXT, Access::Write).step(step)?;
-    let top = trees.host.node(&RelPath::default()).step(step)?.unwrap_or_default();
     // A file of a saved layer must never be written to, so it is copied.
     let in_upper = remaining.iter().copied().filter(|entry| entry.saved.is_none());
     let linkable = linkable(trees, in_upper, workspace).map_err(|error| error.advise("nothing was changed"))?;
-    let mut builder = Builder { next, trees, applied, linkable, modes: BTreeMap::new(), top };
+    let mut builder = Builder { next, trees, applied, linkable, modes: BTreeMap::new(), workspace };
     let mut covering: Option<&RelPath> = None;
     for entry in remaining {
         if covering.is_none_or(|above| !entry.path.is_within(above)) {
@@ -203,7 +202,7 @@ struct Builder<'a> {
     linkable: BTreeSet<&'a RelPath>,
     /// The directories made so far, and the modes that they get once they are filled.
     modes: BTreeMap<RelPath, u32>,
-    top: Node,
+    workspace: Workspace<'a>,
 }
 
 impl Builder<'_> {
@@ -220,7 +219,10 @@ impl Builder<'_> {
         {
             return Ok(());
         }
-        let (files, Some(new)) = (copy(self.trees, entry, parent)?, entry.new) else { return Ok(()) };
+        let owner = entry.new.map(|new| owner::stored(self.trees, entry, &new, self.workspace)).transpose()?;
+        let (files, Some((new, owner))) = (copy(self.trees, entry, parent)?, entry.new.zip(owner)) else {
+            return Ok(());
+        };
         if new.is_dir() {
             self.modes.insert(entry.path.clone(), new.mode);
         } else if let Some((_, file)) = files {
@@ -229,8 +231,8 @@ impl Builder<'_> {
             fs::futimens(&file, &Timestamps { last_access: time, last_modification: time })?;
         }
         // Another user's file stays theirs when its directory is renamed, or its layer saved.
-        if (entry.source.is_some() || entry.saved.is_some()) && new.owner.0 != self.top.owner.0 {
-            tree::set_owner(parent, name, new.owner)
+        if (entry.source.is_some() || entry.saved.is_some()) && owner.0 != rustix::process::geteuid().as_raw() {
+            tree::set_owner(parent, name, owner)
         } else {
             Ok(())
         }

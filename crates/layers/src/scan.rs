@@ -102,15 +102,27 @@ fn is_same(trees: &mut Trees, entry: &Entry) -> io::Result<bool> {
     })
 }
 
-pub fn same_content(one: &File, other: &File) -> io::Result<bool> {
-    let (mut left, mut right) = (Vec::new(), Vec::new());
+/// Both must be at their start. Holes that both have are not read, so that a huge empty file costs nothing.
+pub fn same_content(mut one: &File, mut other: &File) -> io::Result<bool> {
+    const PIECE: u64 = 128 << 10;
+    let (mut left, mut right, mut offset) = (Vec::new(), Vec::new(), 0);
     loop {
         left.clear();
         right.clear();
-        one.take(128 << 10).read_to_end(&mut left)?;
-        other.take(128 << 10).read_to_end(&mut right)?;
-        if left != right || left.is_empty() {
+        one.take(PIECE).read_to_end(&mut left)?;
+        other.take(PIECE).read_to_end(&mut right)?;
+        if left != right || (left.len() as u64) < PIECE {
             return Ok(left == right);
+        }
+        offset += PIECE;
+        if left.iter().all(|byte| *byte == 0) {
+            let next = |file: &File| match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(offset)) {
+                Err(rustix::io::Errno::NXIO) => Ok(file.metadata()?.len().max(offset)),
+                found => io::Result::Ok(found?),
+            };
+            offset = next(one)?.min(next(other)?);
+            io::Seek::seek(&mut one, io::SeekFrom::Start(offset))?;
+            io::Seek::seek(&mut other, io::SeekFrom::Start(offset))?;
         }
     }
 }

@@ -5,6 +5,7 @@ use std::io::{self, Read, Seek};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rustix::fs::{self, AtFlags, FlockOperation, Gid, Mode, OFlags, SeekFrom, Uid};
 use rustix::io::Errno;
@@ -98,22 +99,26 @@ pub enum Access {
 /// A `flock` on a directory of trees that several copies read. Each reader shares it, and takes it alone before it adds a
 /// permission. So no reader sees a mode that another has changed for a moment, or puts that one back.
 #[derive(Clone)]
-pub struct Shared(Arc<OwnedFd>);
+pub struct Shared {
+    directory: Arc<OwnedFd>,
+    /// How many modes this reader has changed.
+    changed: Arc<AtomicUsize>,
+}
 
 impl Shared {
     pub fn lock(directory: OwnedFd) -> io::Result<Self> {
-        let shared = Self(Arc::new(directory));
+        let shared = Self { directory: Arc::new(directory), changed: Arc::default() };
         shared.take(FlockOperation::LockShared).map(|()| shared)
     }
 
     /// The kernel drops the lock that we have before it waits, so two who both want it alone do not deadlock.
     fn take(&self, how: FlockOperation) -> io::Result<()> {
-        Ok(rustix::io::retry_on_intr(|| fs::flock(&self.0, how))?)
+        Ok(rustix::io::retry_on_intr(|| fs::flock(&self.directory, how))?)
     }
 
     /// The tree `name` in the directory.
     pub fn open(&self, name: &str) -> io::Result<Tree> {
-        Tree::new(self.0.as_fd(), name, Access::Read, Some(self.clone()))
+        Tree::new(self.directory.as_fd(), name, Access::Read, Some(self.clone()))
     }
 }
 
@@ -236,7 +241,7 @@ pub struct Handle {
     file: File,
     restore: Option<u32>,
     /// Held until the mode is back.
-    _shared: Option<Shared>,
+    shared: Option<Shared>,
 }
 
 impl Handle {
@@ -262,8 +267,9 @@ impl Handle {
         if lacks_access {
             shared.iter().try_for_each(|shared| shared.take(FlockOperation::LockExclusive))?;
             chmod(&file, stat.mode() | needed)?;
+            shared.iter().for_each(|shared| _ = shared.changed.fetch_add(1, Ordering::Relaxed));
         }
-        Ok(Self { file, restore: lacks_access.then_some(stat.mode()), _shared: shared.cloned() })
+        Ok(Self { file, restore: lacks_access.then_some(stat.mode()), shared: shared.cloned() })
     }
 }
 
@@ -272,6 +278,10 @@ impl Drop for Handle {
         if let Some(mode) = self.restore {
             // We own the file and changed its mode a moment ago; were this to fail, only we would gain rights.
             let _ = chmod(&self.file, mode);
+            if let Some(shared) = self.shared.as_ref().filter(|it| it.changed.fetch_sub(1, Ordering::Relaxed) == 1) {
+                // Otherwise the other readers wait until this one is done.
+                let _ = shared.take(FlockOperation::LockShared);
+            }
         }
     }
 }

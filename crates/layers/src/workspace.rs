@@ -13,4 +13,6 @@ pub struct Workspace<'a> {
     pub xattrs: &'a ReadXattrs<'a>,
     /// Paths from the workspace that are sensitive, beside the built-in ones.
     pub protect: &'a [String],
+    /// The uid that root's commands run as, if they do not act as the workspace's owner.
+    pub user: Option<u32>,
 }

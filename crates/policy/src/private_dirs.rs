@@ -22,7 +22,8 @@ pub struct PrivateDir {
 
 pub fn private_dirs(plan: &Plan, home: &Path) -> Vec<PrivateDir> {
     let seeds = plan.mounts.iter().filter(|mount| matches!(mount.kind, MountKind::Seed(_)));
-    let seeds = Vec::from_iter(seeds.filter_map(|mount| scratch::place(plan, mount.at.as_path())));
+    let place = |file: &Path| Some(scratch::place(plan, file.parent()?)?.join(file.file_name()?));
+    let seeds = Vec::from_iter(seeds.filter_map(|mount| place(mount.at.as_path())));
     let own = plan.mounts.iter().filter(|mount| matches!(mount.kind, MountKind::Private | MountKind::Cache { .. }));
     let dirs = own.filter_map(|mount| {
         let (at, place) = (mount.at.as_path(), scratch::place(plan, mount.at.as_path())?);

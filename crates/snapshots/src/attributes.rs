@@ -56,17 +56,23 @@ pub fn set_xattr(file: impl AsFd, name: &[u8], value: &[u8]) -> io::Result<()> {
 
 /// For a regular file that has its content, or a directory that has its entries.
 pub fn set(file: BorrowedFd<'_>, stat: &Stat, xattrs: &Xattrs) -> io::Result<()> {
-    let (made, mode) = (fs::fstat(file)?, stat.st_mode & 0o7777);
+    let mode = stat.st_mode & 0o7777;
     xattrs.iter().try_for_each(|(name, value)| set_xattr(file, name, value))?;
-    if (made.st_uid, made.st_gid) != (stat.st_uid, stat.st_gid) {
-        fs::fchown(file, Some(Uid::from_raw(stat.st_uid)), Some(Gid::from_raw(stat.st_gid)))?;
-    }
+    set_owner(file, stat)?;
     fs::fchmod(file, Mode::from(mode))?;
     // Without a capability, the kernel drops the set-group-id bit of another group's file and reports nothing.
     if mode & Mode::SGID.bits() != 0 && fs::fstat(file)?.st_mode & 0o7777 != mode {
         return Err(Errno::PERM.into());
     }
     Ok(fs::futimens(file, &times(stat))?)
+}
+
+pub fn set_owner(file: BorrowedFd<'_>, stat: &Stat) -> io::Result<()> {
+    let made = fs::fstat(file)?;
+    if (made.st_uid, made.st_gid) != (stat.st_uid, stat.st_gid) {
+        fs::fchown(file, Some(Uid::from_raw(stat.st_uid)), Some(Gid::from_raw(stat.st_gid)))?;
+    }
+    Ok(())
 }
 
 /// For a symbolic link or a FIFO that we have just made, where nobody else can replace it.

@@ -15,7 +15,7 @@ use sandboxd_protocol::{Error, Result, text};
 use serde::{Deserialize, Serialize};
 
 use crate::attributes::{self, OPAQUE, ORIGIN, Xattrs};
-use crate::limits::DEPTH;
+use crate::limits::{DEPTH, LINK_PATH_BYTES, LINK_PATHS_BYTES};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Job {
@@ -48,16 +48,16 @@ pub fn run(trees: &[BorrowedFd<'_>], jobs: &[Job]) -> Result<()> {
         let mut path = Vec::new();
         copy(trees, job, &mut path).map_err(|cause| {
             let shown = format!("{}/{}", job.shown_as, text::shorten(&text::escape(path.join(&b'/')), 200));
-            match path.len() > DEPTH {
-                true => Error::limit(format!("{shown} is more than {DEPTH} directories deep; remove it")),
-                false => Error::io(format!("copy {shown}"), cause),
+            match cause.kind() {
+                io::ErrorKind::Other => Error::limit(format!("{shown} {cause}; remove it")),
+                _ => Error::io(format!("copy {shown}"), cause),
             }
         })?;
     }
     Ok(())
 }
 
-/// After a failure, `path` has the names that lead to its place.
+/// After a failure, `path` has the names that lead to its place. An error of the kind `Other` is a limit.
 fn copy(trees: &[BorrowedFd<'_>], job: &Job, path: &mut Vec<Vec<u8>>) -> io::Result<()> {
     let tree = |index: usize| trees.get(index).copied().ok_or(Errno::BADF);
     let open = |(index, path): &Place| directory(tree(*index)?, path.as_bytes());
@@ -67,7 +67,8 @@ fn copy(trees: &[BorrowedFd<'_>], job: &Job, path: &mut Vec<Vec<u8>>) -> io::Res
         return Ok(());
     }
     let top = make_directory(tree(job.target.0)?, job.target.1.as_bytes())?.ok_or(Errno::NOTDIR)?;
-    let mut copier = Copier { job, top: top.as_fd(), path, linked: HashMap::new(), reused: HashSet::new() };
+    let mut copier =
+        Copier { job, top: top.as_fd(), path, linked: HashMap::new(), linked_bytes: 0, reused: HashSet::new() };
     copier.fill(&sources, earlier.as_ref(), top.as_fd())
 }
 
@@ -77,6 +78,7 @@ struct Copier<'a> {
     path: &'a mut Vec<Vec<u8>>,
     /// Where each file with several names was copied to, by its inode.
     linked: HashMap<u64, Vec<u8>>,
+    linked_bytes: usize,
     /// The inodes of the earlier layer's that stand for a file already. Two files must not become one.
     reused: HashSet<u64>,
 }
@@ -84,7 +86,9 @@ struct Copier<'a> {
 impl Copier<'_> {
     /// `sources` are the directories that show at one path.
     fn fill(&mut self, sources: &[OwnedFd], earlier: Option<&OwnedFd>, target: BorrowedFd<'_>) -> io::Result<()> {
-        let mut names = BTreeSet::new();
+        let (top, mut names) = (self.owned(fs::fstat(&sources[0])?), BTreeSet::new());
+        // A helper that takes up the copy has no right to a directory of the host's root.
+        attributes::set_owner(target, &top)?;
         for source in sources {
             names.extend(sandboxd_layers::names(source, usize::MAX)?);
         }
@@ -94,12 +98,12 @@ impl Copier<'_> {
         for name in names {
             self.path.push(name.clone());
             if self.path.len() > DEPTH {
-                return Err(Errno::NAMETOOLONG.into());
+                return Err(io::Error::other(format!("is more than {DEPTH} directories deep")));
             }
             self.add(sources, earlier, target, &name)?;
             self.path.pop();
         }
-        attributes::set(target, &self.owned(fs::fstat(&sources[0])?), &attributes::xattrs(&sources[0])?)
+        attributes::set(target, &top, &attributes::xattrs(&sources[0])?)
     }
 
     fn add(
@@ -117,7 +121,11 @@ impl Copier<'_> {
                 let beneath = found.map(|found| Ok(found?.0));
                 return self.add_directory([Ok(source)].into_iter().chain(beneath), earlier, target, name);
             }
-            _ if self::stat(target, name)?.is_some() => return Ok(()),
+            _ if let Some(there) = self::stat(target, name)? => {
+                let key = |it: &Stat| (it.st_mode, it.st_size, it.st_mtime, it.st_mtime_nsec);
+                let was_copied = matches!(self.job.files, Files::Copied { .. }) && key(&there) == key(&stat);
+                return if was_copied && stat.st_nlink > 1 { self.remember(stat.st_ino) } else { Ok(()) };
+            }
             FileType::CharacterDevice if stat.st_rdev == 0 => attributes::set_xattr(target, ORIGIN.as_bytes(), b"")
                 .and_then(|()| Ok(fs::mknodat(target, name, FileType::CharacterDevice, Mode::empty(), 0)?)),
             FileType::RegularFile => self.add_file(source, earlier, target, name),
@@ -175,7 +183,7 @@ impl Copier<'_> {
     ) -> io::Result<()> {
         // A file can have only so many names, so where a link fails, a copy follows.
         let link = |from: BorrowedFd<'_>, path: &[u8]| match fs::linkat(from, path, target, name, AtFlags::empty()) {
-            Err(Errno::MLINK | Errno::NAMETOOLONG) => Ok(false),
+            Err(Errno::MLINK) => Ok(false),
             linked => linked.map(|()| true),
         };
         if matches!(self.job.files, Files::Linked) && link(source.as_fd(), name)? {
@@ -186,6 +194,9 @@ impl Copier<'_> {
             && link(self.top, first)?
         {
             return Ok(());
+        }
+        if stat.st_nlink > 1 {
+            self.remember(stat.st_ino)?;
         }
         let (stat, xattrs) = (self.owned(stat), attributes::xattrs(&file)?);
         let same = earlier.filter(|earlier| {
@@ -198,9 +209,17 @@ impl Copier<'_> {
             sandboxd_layers::copy_file(&file, &copy)?;
             attributes::set(copy.as_fd(), &stat, &xattrs)?;
         }
-        if stat.st_nlink > 1 {
-            self.linked.insert(stat.st_ino, self.path.join(&b'/'));
+        Ok(())
+    }
+
+    /// Notes that the further names of a file are links to the current path.
+    fn remember(&mut self, inode: u64) -> io::Result<()> {
+        let path = self.path.join(&b'/');
+        self.linked_bytes += path.len();
+        if path.len() > LINK_PATH_BYTES || self.linked_bytes > LINK_PATHS_BYTES {
+            return Err(io::Error::other("is a hard link, and the paths of those are too long"));
         }
+        self.linked.insert(inode, path);
         Ok(())
     }
 
@@ -216,10 +235,7 @@ impl Copier<'_> {
 fn same_file(parent: &OwnedFd, name: &[u8], (file, stat, xattrs): (&File, &Stat, &Xattrs)) -> io::Result<Option<u64>> {
     let Some((other, theirs)) = open_file(parent, name)? else { return Ok(None) };
     let key = |it: &Stat| (it.st_size, it.st_mode, it.st_uid, it.st_gid, it.st_mtime, it.st_mtime_nsec);
-    // Comparing reads the holes of a file, and copying does not.
-    let is_mostly_holes = stat.st_size / 4 > stat.st_blocks.saturating_mul(512);
     let is_same = key(stat) == key(&theirs)
-        && !is_mostly_holes
         && attributes::xattrs(&other)? == *xattrs
         && sandboxd_layers::same_content(file, &other)?;
     Ok(is_same.then_some(theirs.st_ino))

@@ -9,6 +9,10 @@ pub const NAME_BYTES: usize = 128;
 /// Directories in one path. A merge holds a descriptor for each, in each layer that has it.
 pub const DEPTH: usize = 256;
 
+/// The path of a file with several names, which `linkat` must take, and all such paths in one tree, which are kept in memory.
+pub const LINK_PATH_BYTES: usize = 4095;
+pub const LINK_PATHS_BYTES: usize = 64 << 20;
+
 /// What a file counts for beside its content, for its inode.
 pub const ENTRY_BYTES: u64 = 1 << 10;
 

@@ -1,4 +1,4 @@
-//! What is stored about one snapshot. It holds no rule of its sandbox's, no variable and no secret.
+//! What is stored about one snapshot. It grants nothing, and holds no variable and no secret.
 
 use std::io::Read;
 use std::path::Path;
@@ -62,6 +62,8 @@ pub struct Copy {
     pub layers: Vec<String>,
     /// A directory beside the layers, with what the copy knew of the host's files.
     pub history: String,
+    /// Paths from the workspace whose change needs consent to be applied, beside the built-in ones.
+    pub sensitive: Vec<String>,
 }
 
 /// The directories that a sandbox has in memory.
@@ -71,6 +73,8 @@ pub struct Private {
     /// It has each of `directories` under its number, from 0.
     pub layer: String,
     pub directories: Vec<Directory>,
+    /// The workspace for whose later sandboxes the changes to caches were to be kept.
+    pub caches_kept_for: Option<String>,
     /// About what they took in memory.
     pub bytes: u64,
 }

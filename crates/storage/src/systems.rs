@@ -147,8 +147,11 @@ fn make_files(slot: &Slot, (uid, gid): (u32, u32)) -> io::Result<()> {
 }
 
 pub(crate) fn bases(state: &Path) -> Result<Vec<(Option<String>, Vec<String>)>> {
-    let id = |slot: &Slot| Some(read(slot).ok()??.sandbox.id);
-    let base = |slot: io::Result<Slot>| slot.and_then(|slot| Ok((id(&slot), base::read(&slot)?)));
+    let base = |slot: io::Result<Slot>| {
+        let slot = slot?;
+        let id = if let Record::Found(Lasting { sandbox, .. }) = slot.load()? { Some(sandbox.id) } else { None };
+        io::Result::Ok((id, base::read(&slot)?))
+    };
     Slot::all(state.join(SYSTEMS)).and_then(|slots| slots.map(base).collect()).step("list the sandboxes' systems")
 }
 

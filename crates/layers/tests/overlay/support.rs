@@ -145,6 +145,7 @@ pub fn workspace(host: &File) -> Workspace<'_> {
         directory: host.as_fd(),
         xattrs: if is_privileged() { &|files| with_capabilities(|| trusted_xattrs(files)) } else { &user_xattrs },
         protect: &[],
+        user: None,
     }
 }
 

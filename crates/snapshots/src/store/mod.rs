@@ -37,7 +37,7 @@ const KEY_DIGITS: usize = 16;
 /// While this exists nothing counts as garbage. So layers can be made that nothing refers to yet.
 pub struct Store {
     state: PathBuf,
-    _lock: File,
+    lock: File,
 }
 
 /// A record whose layers stay while this exists, also if its snapshot is removed.
@@ -68,7 +68,7 @@ impl Store {
             }
             lock(&state.join(STORE), FlockOperation::LockShared)
         };
-        Ok(Self { state: state.to_owned(), _lock: open().step("open the store of snapshots")? })
+        Ok(Self { state: state.to_owned(), lock: open().step("open the store of snapshots")? })
     }
 
     /// As [`Self::open`], but `None` if there is none.
@@ -82,6 +82,11 @@ impl Store {
         let (path, (uid, gid)) = (layer_path(&self.state, &key), owner.unzip());
         let made = DirBuilder::new().mode(0o700).create(&path).and_then(|()| std::os::unix::fs::chown(&path, uid, gid));
         Ok((key, made.and_then(|()| File::open(&path)).step("make a layer")?.into()))
+    }
+
+    /// For a layer that is about to replace ones that are on the disk.
+    pub fn sync(&self) -> Result<()> {
+        rustix::fs::syncfs(&self.lock).step("sync the snapshots")
     }
 
     /// Keeps a record's layers.

@@ -44,7 +44,7 @@ impl Instance {
         let earlier = earlier.map(|earlier| store::open_layer(Path::new(STATE), &earlier.layer)).transpose()?;
         let trees = [target, scratch].into_iter().chain(earlier).collect();
         snapshots::copy(&self.supervisor, self.copier(bytes, None), trees, jobs).await?;
-        Ok(Private { layer, directories, bytes })
+        Ok(Private { layer, directories, caches_kept_for: self.caches_kept_for().await, bytes })
     }
 
     /// No command may have run yet, so nothing has looked into the overlays of its caches.
@@ -56,6 +56,10 @@ impl Instance {
         let copier = if user == then { self.copier(saved.bytes, Some(self.init.process.id)) } else { Copier::Worker };
         for dir in &dirs {
             let Some(source) = source_of(dir, &saved.directories) else { continue };
+            // A snapshot carries nothing into the caches of a workspace that its own sandbox did not write to.
+            if dir.is_cache && self.caches_kept_for().await != saved.caches_kept_for {
+                self.stored.keep_no_caches().await;
+            }
             // The saved ones are as commands left them. Nothing else is replaced, since it could be a mount point.
             for seed in dir.seeds.iter().filter(|seed| open(layer.as_fd(), &Path::new(&source).join(seed)).is_ok()) {
                 rustix::fs::unlinkat(&scratch, dir.place.join(seed), AtFlags::empty()).step(STEP)?;
@@ -85,6 +89,10 @@ impl Instance {
         // They were reported as they were written.
         self.strays.lock().check(scratch.as_fd());
         Ok(())
+    }
+
+    async fn caches_kept_for(&self) -> Option<String> {
+        self.stored.keeps_caches().await.then(|| text(&self.view().workspace))
     }
 
     fn private_dirs(&self) -> Vec<PrivateDir> {

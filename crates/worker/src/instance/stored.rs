@@ -42,6 +42,15 @@ impl Stored {
         }
     }
 
+    /// Whether what it writes to its caches will be kept.
+    pub async fn keeps_caches(&self) -> bool {
+        self.0.lock().await.as_ref().is_some_and(|held| held.writes.is_some())
+    }
+
+    pub async fn keep_no_caches(&self) {
+        self.0.lock().await.iter_mut().for_each(|held| held.writes = None);
+    }
+
     /// For a sandbox that is ending. The error says why its caches were not kept.
     pub async fn close(&self, init: &Init, handles: &Handles) -> Result<()> {
         let mut held = self.0.lock().await;

@@ -39,6 +39,7 @@ impl Sandboxes {
             let fit =
                 Outline::new(&record.spec, (profile, plan, view), &self.context)?.check_fit(&origin.record.content);
             fit.map_err(|error| origin.blame(error))?;
+            record.sensitive.extend(origin.record.content.copy.iter().flat_map(|copy| copy.sensitive.clone()));
         }
         let lasting = start.policy.system.clone().filter(|_| lifetime == Lifetime::Lasting);
         let saved = origin.as_ref().map(|origin| &origin.record.content);
@@ -102,6 +103,10 @@ impl Sandboxes {
                 Ok(lease)
             }
             other => {
+                if origin.is_some() && other.is_err() {
+                    // Its changes are all a snapshot's, and may be only half in place.
+                    let _ = self.destroy(&sandbox, true).await;
+                }
                 lease.end().await;
                 Err(other.err().unwrap_or_else(|| Error::not_found("the sandbox was destroyed as it started")))
             }

@@ -79,8 +79,7 @@ impl Outline {
 
 /// Fills in what `spec` leaves open, so that it has a place for the files of `saved`.
 pub fn adapt(spec: &mut Spec, saved: &Content) {
-    let is_open = if spec.workspace_is_fallback { saved.has_workspace() } else { spec.workspace.is_none() };
-    if is_open {
+    if saved.has_workspace() && (spec.workspace_is_fallback || spec.workspace.is_none()) {
         spec.workspace.clone_from(&saved.workspace);
     }
     if let Some(System { image, root, .. }) = &saved.system {

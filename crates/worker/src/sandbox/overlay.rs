@@ -21,6 +21,7 @@ use sandboxd_snapshots::Copy as Saved;
 use sandboxd_snapshots::store::open_layer;
 
 use super::findings::Findings;
+use super::record;
 use crate::blocking;
 use crate::supervisor::Supervisor;
 
@@ -64,7 +65,7 @@ impl Overlays {
         let layer = on_changes(move || {
             let workspace = open_workspace(&metadata)?;
             let store = Store::open(Path::new(STORE))?;
-            let Some(Saved { layers, history }) = saved else { return store.create(metadata, workspace) };
+            let Some(Saved { layers, history, .. }) = saved else { return store.create(metadata, workspace) };
             store.create_on(metadata, workspace, &layers, open_layer(Path::new(STATE), &history)?.as_fd())
         });
         let overlay = Overlay::new(self, layer.await?, protect);
@@ -162,7 +163,15 @@ impl Overlay {
     pub(super) fn with_here<T>(&self, work: impl FnOnce(&Layer, Workspace<'_>) -> Result<T>) -> Result<T> {
         let (layer, directory) = (self.layer()?, open_workspace(self.metadata())?);
         let xattrs = |files: &[BorrowedFd<'_>]| self.overlays.read_xattrs(files);
-        let worked = work(&layer, Workspace { directory: directory.as_fd(), xattrs: &xattrs, protect: &self.protect });
+        let worked = work(
+            &layer,
+            Workspace {
+                directory: directory.as_fd(),
+                xattrs: &xattrs,
+                protect: &self.protect,
+                user: record::stored_user(&self.metadata),
+            },
+        );
         tidy_later(&layer);
         worked
     }

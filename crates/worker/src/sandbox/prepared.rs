@@ -74,8 +74,7 @@ impl Prepared {
         parent: &Sandbox,
         name: Option<String>,
     ) -> Result<Self> {
-        let sensitive = parent.overlay.iter().flat_map(|overlay| overlay.protect.clone()).collect();
-        let (record, secrets) = (parent.record.fork(name, sensitive), parent.secrets.lock().clone());
+        let (record, secrets) = (parent.record.fork(name), parent.secrets.lock().clone());
         let mut policy = resolve_record(context, &record, secrets, Mapping::Try).await?;
         policy.secrets.require(Some(&parent.record.id))?;
         if parent.description().map_or(!parent.record.spec.network.publish.is_empty(), |it| !it.ports.is_empty()) {

@@ -41,8 +41,8 @@ pub struct Record {
     pub problem: Option<String>,
     /// What it has been given beyond `spec`.
     pub(super) added: Mutex<Added>,
-    /// For a fork: the paths whose change is sensitive in its parent. They include files that its spec no longer names.
-    sensitive: Vec<String>,
+    /// The paths whose change was sensitive in the copy that it starts with. Its own spec may not name them.
+    pub(super) sensitive: Vec<String>,
 }
 
 /// Paths in the sandbox, where they are not the workspace's own.
@@ -93,6 +93,11 @@ pub fn is_id(word: &str) -> bool {
     word.len() == ID_DIGITS && word.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
+/// The `user` of a stored sandbox's spec.
+pub(super) fn stored_user(metadata: &Metadata) -> Option<u32> {
+    metadata.spec["spec"]["user"].as_u64()?.try_into().ok()
+}
+
 impl Record {
     pub fn new(
         name: Option<String>,
@@ -123,7 +128,7 @@ impl Record {
     }
 
     /// That of a new sandbox with the same rules, but for published ports, which only one can have.
-    pub(super) fn fork(&self, name: Option<String>, sensitive: Vec<String>) -> Self {
+    pub(super) fn fork(&self, name: Option<String>) -> Self {
         let (mut spec, added) = ((*self.spec).clone(), self.added.lock());
         added.apply(&mut spec);
         spec.network.publish.clear();
@@ -139,7 +144,7 @@ impl Record {
             idle_timeout: self.idle_timeout,
             problem: self.problem.clone(),
             added: Mutex::new(Added { grants: added.grants.clone(), ..Added::default() }),
-            sensitive,
+            sensitive: Vec::new(),
         }
     }
 

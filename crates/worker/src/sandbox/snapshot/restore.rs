@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use sandboxd_policy::STATE;
-use sandboxd_protocol::Result;
 use sandboxd_protocol::snapshots::Restored;
+use sandboxd_protocol::{Error, Result, text};
+use sandboxd_snapshots::Content;
 use sandboxd_snapshots::store::{Held, Store};
 
 use super::{advise_on_room, check_repeatable};
@@ -22,7 +23,8 @@ impl Sandboxes {
         check_repeatable(sandbox)?;
         let _transition = sandbox.transition.lock().await;
         let outline = self.outline(sandbox).await?;
-        outline.check_same(&held.record.content).map_err(|error| {
+        let saved = &held.record.content;
+        outline.check_same(saved).and_then(|()| check_sensitive(sandbox, saved)).map_err(|error| {
             let label = held.name.as_ref().map_or("SNAPSHOT", |name| name.label());
             held.blame(error).advise(format!("start a sandbox from it with `sbx create --from {label}`"))
         })?;
@@ -58,4 +60,12 @@ impl Sandboxes {
         }
         Ok(restored)
     }
+}
+
+/// Fails if a change that needed consent in the snapshot's sandbox could be applied from this one without.
+fn check_sensitive(sandbox: &Sandbox, saved: &Content) -> Result<()> {
+    let Some((overlay, copy)) = sandbox.overlay.as_ref().zip(saved.copy.as_ref()) else { return Ok(()) };
+    copy.sensitive.iter().find(|path| !overlay.protect.contains(path)).map_or(Ok(()), |path| {
+        Err(Error::conflict(format!("its sandbox protected {}, and this one does not", text::escape(path))))
+    })
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use sandbox_core::limits::SAVED_LAYERS;
-use sandboxd_policy::STATE;
+use sandboxd_policy::{Policy, STATE};
 use sandboxd_protocol::{Error, Result};
 use sandboxd_snapshots::store::{self, Held, Name, Store};
 use sandboxd_snapshots::{Content, Copy, Record};
@@ -25,7 +25,7 @@ use crate::sandbox::overlay::Overlay;
 use crate::sandbox::restoring;
 use crate::sandbox::system::System;
 use crate::supervisor::Supervisor;
-use crate::{blocking, snapshots};
+use crate::{blocking, deadline, limits, snapshots};
 
 /// How changes become a layer.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,7 +39,8 @@ enum Way {
 #[derive(Default)]
 struct Interruption {
     frozen: Option<Arc<Instance>>,
-    killed: Option<Arc<Instance>>,
+    /// With the policy to start it again under.
+    killed: Option<(Arc<Instance>, Policy)>,
 }
 
 impl Sandboxes {
@@ -90,11 +91,11 @@ impl Sandboxes {
             }
             if saved.is_err() {
                 // What was copied may have filled the disk.
-                let _ = snapshots::sweep(&sandboxes.supervisor).await;
+                deadline::within(limits::SWEEP_DELAY, snapshots::sweep(&sandboxes.supervisor)).await;
             }
             drop(answer.send(saved));
-            if let Some(instance) = interruption.killed {
-                sandboxes.start_anew(&sandbox, instance).await;
+            if let Some((instance, policy)) = interruption.killed {
+                sandboxes.start_anew(&sandbox, instance, policy).await;
             }
             drop(transition);
             snapshots::sweep_soon(&sandboxes.supervisor);
@@ -122,18 +123,27 @@ impl Sandboxes {
             interruption.frozen = Some(instance.clone());
             is_idle = *sandbox.users.borrow() == 0;
             is_idle &= instance.init.freeze().await.ok_or_else(|| sandbox.has_ended_error())? == 0;
-            let private = instance.save_private_files(&store, last.and_then(|last| last.private.as_ref())).await?;
-            content.private = Some(private.clone());
-            if !is_idle || !instance.can_be_replaced() {
+            let is_free = is_idle && instance.can_be_replaced();
+            let must_restart = is_free && has_new_changes(sandbox, system.as_deref()).await?;
+            let (private, policy) =
+                tokio::join!(instance.save_private_files(&store, last.and_then(|last| last.private.as_ref())), async {
+                    if must_restart { self.policy_to_restart(sandbox).await.ok() } else { None }
+                });
+            let private = content.private.insert(private?).clone();
+            // A sandbox that could not start again goes on too.
+            if !is_free || (must_restart && policy.is_none()) {
                 way = Way::Copied;
-            } else if has_new_changes(sandbox, system.as_deref()).await? {
+            } else if let Some(policy) = policy {
                 let private = hold(Content { private: Some(private), ..Content::default() }).await?;
                 let description = sandbox.describe(&instance).into();
                 sandbox.state.lock().stop(|instance| instance.network.ports());
                 instance.stop();
-                let lineage = &mut *sandbox.lineage.lock();
-                (lineage.due, lineage.phase) = (Some(Due::AtStart(private)), Phase::Restarting(description));
-                interruption.killed = interruption.frozen.take();
+                {
+                    let lineage = &mut *sandbox.lineage.lock();
+                    (lineage.due, lineage.phase) = (Some(Due::AtStart(private)), Phase::Restarting(description));
+                }
+                interruption.killed = interruption.frozen.take().map(|instance| (instance, policy));
+                instance.init.process.end().await;
             }
         } else if let Some(due) = due {
             let due = &due.held().record.content;
@@ -144,7 +154,7 @@ impl Sandboxes {
         let instance = interruption.frozen.as_deref();
         if let Some((saved, system)) = content.system.as_mut().zip(system) {
             let earlier = last.and_then(|last| last.system.as_ref()?.layers.first());
-            let saving = (&*self.supervisor, &*store);
+            let saving = (&*self.supervisor, &store);
             saved.layers = save_system(saving, (&system, saved.ids.0), instance, way, earlier).await?;
             saved.packages_changed = saved.image.is_none().then(|| system.packages_changed()).flatten();
         }
@@ -159,11 +169,13 @@ impl Sandboxes {
     }
 
     /// If this fails, the next use of the sandbox tries again and says why. The caller holds `transition`.
-    async fn start_anew(self: &Arc<Self>, sandbox: &Arc<Sandbox>, old: Arc<Instance>) {
+    async fn start_anew(self: &Arc<Self>, sandbox: &Arc<Sandbox>, old: Arc<Instance>, policy: Policy) {
         old.init.process.gone().await;
         let warnings = old.release().await;
         drop(old);
-        if let Ok(instance) = self.restart(sandbox).await {
+        if !sandbox.is_removed()
+            && let Ok(instance) = self.start(sandbox, policy.into()).await
+        {
             warnings.into_iter().for_each(|warning| instance.warnings.add(warning));
         }
         sandbox.lineage.lock().phase = Phase::Usual;
@@ -191,12 +203,13 @@ async fn has_new_changes(sandbox: &Sandbox, system: Option<&System>) -> Result<b
 
 /// Returns its layers. `instance` is the one that has it mounted, and `earlier` the top layer of its last snapshot.
 async fn save_system(
-    saving: (&Supervisor, &Store),
+    (supervisor, store): (&Supervisor, &Arc<Store>),
     (system, root): (&System, (u32, u32)),
     instance: Option<&Instance>,
     way: Way,
     earlier: Option<&String>,
 ) -> Result<Vec<String>> {
+    let saving = (supervisor, &**store);
     let (stored, disk) = (system.dir.stored.clone(), instance.and_then(Instance::disk_of_system));
     if system.has_disk() && disk.is_none() {
         return Err(Error::busy("the sandbox has just stopped; try again"));
@@ -220,6 +233,8 @@ async fn save_system(
         layers = vec![snapshots::merge_layers(saving, root, &layers).await?];
         // The layers of a mounted overlay must stay.
         if is_own && instance.is_none() {
+            let store = store.clone();
+            blocking::run(move || store.sync()).await?;
             stored.set_base(&layers)?;
         }
     }
@@ -246,11 +261,11 @@ async fn save_copy(
                 layers = vec![store::new_key()];
                 layer.flatten(workspace, &layers[0], earlier.as_deref())?;
                 if is_sealed && !is_mounted {
-                    layer.set_base(&layers)?;
+                    store.sync().and_then(|()| layer.set_base(&layers))?;
                 }
             }
             let (history, into) = store.new_layer(None)?;
-            layer.save_history(into.as_fd()).map(|()| Copy { layers, history })
+            layer.save_history(into.as_fd()).map(|()| Copy { layers, history, sensitive: workspace.protect.to_vec() })
         })
         .await
 }
