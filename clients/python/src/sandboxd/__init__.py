@@ -26,10 +26,12 @@ from ._results import (
     Reached,
     Result,
     Screen,
+    Snapshot,
     Stats,
     StoredItem,
 )
 from ._sandbox import AsyncSandbox
+from ._snapshots import list_snapshots, remove_snapshot
 from ._stored import disk_usage, init_project, prune, remove_home, revoke_trust, show_project, trust_project
 from ._terminal import AsyncTerminal
 from .errors import (
@@ -94,6 +96,7 @@ __all__ = [
     "Screen",
     "Secret",
     "SecretRequiredError",
+    "Snapshot",
     "Stats",
     "StoredItem",
     "Terminal",
@@ -102,10 +105,12 @@ __all__ = [
     "import_image",
     "init_project",
     "list_images",
+    "list_snapshots",
     "prune",
     "pull_image",
     "remove_home",
     "remove_image",
+    "remove_snapshot",
     "revoke_trust",
     "show_project",
     "trust_project",

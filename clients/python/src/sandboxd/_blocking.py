@@ -153,6 +153,8 @@ class Sandbox:
     terminal = _wrapped(AsyncSandbox.terminal, Terminal)
     publish = _blocking(AsyncSandbox.publish)
     widen = _blocking(AsyncSandbox.widen)
+    snapshot = _blocking(AsyncSandbox.snapshot)
+    restore = _blocking(AsyncSandbox.restore)
     call = _blocking(AsyncSandbox.call)
     stop = _blocking(AsyncSandbox.stop)
     destroy = _blocking(AsyncSandbox.destroy)
@@ -177,6 +179,10 @@ class Sandbox:
     diff = _blocking(AsyncSandbox.diff)
     apply = _blocking(AsyncSandbox.apply)
     discard = _blocking(AsyncSandbox.discard)
+
+    def fork(self, *, name: str | None = None, keep: bool = False) -> Sandbox:
+        """Makes a sandbox with the rules and the files that this has now. It lives apart from this one."""
+        return Sandbox._over(finish(self._twin.fork(name=name, keep=keep)))
 
     def __enter__(self) -> Sandbox:
         return self

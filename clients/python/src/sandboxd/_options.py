@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from ._connection import Json
-from ._results import Approval
+from ._results import Approval, Snapshot
 from .errors import SandboxWarning
 
 StrPath = str | os.PathLike[str]
@@ -60,6 +60,8 @@ class Options(TypedDict, total=False):
     """The root filesystem, by name or id. Commands change a private copy, and get its variables, user and directory."""
     pull: bool
     """Whether the daemon pulls an `image` that is not stored, with no login. By default it does."""
+    from_snapshot: Snapshot | str
+    """Start with its files, and with its image and its workspace if it holds those. It gives no other rule."""
     root: bool
     """Commands are root inside. With no `image`, the system is a private copy of the host's."""
     read: Sequence[StrPath]
@@ -133,6 +135,8 @@ _PROFILE_KEYS = {
 
 def creation(workspace: StrPath | Default | None, options: Options) -> Json:
     check_names(options)
+    snapshot = options.get("from_snapshot")
+    is_fallback = isinstance(workspace, Default)
     if isinstance(workspace, Default):
         workspace = _current_directory()
     top = None if workspace is None else os.path.abspath(os.path.expanduser(workspace))
@@ -156,6 +160,8 @@ def creation(workspace: StrPath | Default | None, options: Options) -> Json:
     # An older daemon refuses the key, so it is sent only if it is wanted.
     if options.get("find_profile"):
         request["find_profile"] = options["find_profile"]
+    if snapshot is not None:
+        request |= {"from_snapshot": snapshot_word(snapshot), "workspace_is_fallback": is_fallback}
     profile = options.get("profile")
     is_file = isinstance(profile, os.PathLike) or "/" in (profile or "")
     return request | {
@@ -168,6 +174,10 @@ def creation(workspace: StrPath | Default | None, options: Options) -> Json:
         "idle_timeout_secs": options.get("idle_timeout"),
         **inherited_settings(),
     }
+
+
+def snapshot_word(snapshot: Snapshot | str) -> str:
+    return snapshot if isinstance(snapshot, str) else snapshot.snapshot_id
 
 
 def inherited_settings() -> Json:

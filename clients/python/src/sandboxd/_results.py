@@ -218,13 +218,33 @@ class StoredItem:
     """Something that lasts from one sandbox to the next."""
 
     kind: str
-    """`cache`, `home`, `copy`, `system` or `image`. A newer daemon may have more."""
+    """`cache`, `home`, `copy`, `system`, `snapshot` or `image`. A newer daemon may have more."""
     name: str
-    """The workspace of a cache, the name of a home or an image, or the sandbox id of a copy or a system."""
+    """The workspace of a cache, the name of a home, a snapshot or an image, or the sandbox id of a copy or a system."""
     bytes: int
     last_used_at: str
     """In RFC 3339 form."""
     in_use: bool
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What a sandbox had written at one moment."""
+
+    snapshot_id: str
+    name: str | None
+    sandbox_id: str
+    created_at: str
+    """In RFC 3339 form."""
+    workspace: str | None
+    """That sandbox's workspace on the host, unless it had a private one."""
+    image: str | None
+    covers: Sequence[str]
+    """Of `system`, `workspace`, `home` and `temporary`."""
+    left_out: Sequence[str]
+    """What commands could change and it does not hold, for a person to read."""
+    problem: str | None
+    """Why it cannot be used."""
 
 
 @dataclass(frozen=True)

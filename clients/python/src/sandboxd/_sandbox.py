@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from . import _process, _resources
 from ._connection import Json
 from ._files import Files
-from ._options import ApprovalCallback, Default, Options, StrPath, creation, listed
+from ._options import ApprovalCallback, Default, Options, StrPath, creation, listed, snapshot_word
 from ._process import AsyncProcess, Command, User
 from ._resources import Resources
-from ._results import Result, as_bytes, encode
+from ._results import Result, Snapshot, as_bytes, encode, parse
 from ._session import CHUNK_BYTES, Session, seconds, warn
 from ._terminal import AsyncTerminal
 from .errors import ConflictError
@@ -177,6 +177,21 @@ class AsyncSandbox(Files):
         lists = {"read": listed("read", read), "write": listed("write", write), "allow": listed("allow", allow)}
         widened = await self._session.call("widen_sandbox", sandbox_id=self.id, hosts=dict(hosts or {}), **lists)
         self._session.description["enforced"] = warn(widened)["enforced"]
+
+    async def snapshot(self, name: str | None = None) -> Snapshot:
+        """Saves its system, its private directories and a copy-on-write workspace. Its processes go on."""
+        return parse(Snapshot, await self._session.call("snapshot_sandbox", sandbox_id=self.id, name=name))
+
+    async def restore(self, snapshot: Snapshot | str) -> int:
+        """Puts back the files of a snapshot, or of the one with this id or name. Returns how many processes that ended."""
+        restored = await self._session.call("restore_sandbox", sandbox_id=self.id, snapshot_id=snapshot_word(snapshot))
+        return int(warn(restored)["ended_processes"])
+
+    async def fork(self, *, name: str | None = None, keep: bool = False) -> AsyncSandbox:
+        """Makes a sandbox with the rules and the files that this has now. It lives apart from this one."""
+        box = AsyncSandbox.__new__(AsyncSandbox)
+        box._session, box._is_kept = self._session.fork({"name": name, "ephemeral": not keep}), keep
+        return await box.open()
 
     async def call(self, method: str, /, **params: Any) -> dict[str, Any]:
         """Calls any method of the protocol, with this sandbox as the default one."""

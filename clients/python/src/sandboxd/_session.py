@@ -57,11 +57,18 @@ class Session:
         self.dial: Callable[[], Link] = functools.partial(connect, socket)
         self.is_blocking = False
         self._wanted, self._on_approval = wanted, on_approval
+        self._maker = "create_sandbox"
         self._opening = threading.Lock()
         self.link: Link | None = None
         self._description: Json | None = None
         # The approvals of held connections that have been put to `on_approval`, each with the call that put it.
         self._held: dict[str, Future[Json]] = {}
+
+    def fork(self, request: Json) -> Session:
+        """One like this, whose `open` makes a fork of this sandbox."""
+        session = Session(request | {"sandbox_id": self.description["sandbox_id"]}, None, self._on_approval)
+        session.dial, session.is_blocking, session._maker = self.dial, self.is_blocking, "fork_sandbox"
+        return session
 
     @property
     def is_bound(self) -> bool:
@@ -91,7 +98,7 @@ class Session:
             link, sandbox = self.dial(), self._wanted
             on_failure.callback(link.close)
             if not isinstance(sandbox, str):
-                sandbox = warn(_with_secrets(link, "create_sandbox", sandbox))["sandbox_id"]
+                sandbox = warn(_with_secrets(link, self._maker, sandbox))["sandbox_id"]
             try:
                 description = _with_secrets(link, "use_sandbox", {"sandbox_id": sandbox})
             except NotFoundError as missing:

@@ -46,12 +46,12 @@ def revoke_trust(workspace: StrPath = ".", *, socket: StrPath | None = None) -> 
 
 
 def disk_usage(*, socket: StrPath | None = None) -> list[StoredItem]:
-    """The caches, named homes, copies, systems and images, with the room that each takes."""
+    """The caches, named homes, copies, systems, snapshots and images, with the room that each takes."""
     return _items(call_once(socket, "disk_usage")["items"])
 
 
 def prune(*, socket: StrPath | None = None) -> Pruned:
-    """Removes the caches that no sandbox is using, and never unapplied changes or named homes."""
+    """Removes the caches that no sandbox is using, and nameless leftovers. Unapplied changes and names stay."""
     pruned = call_once(socket, "prune")
     return Pruned(removed=_items(pruned["removed"]), in_use=_items(pruned["in_use"]))
 

@@ -1,26 +1,28 @@
 //! The sandbox that a test's handles and terminals share. It is destroyed when the last of them is dropped.
 
-use sandboxd_protocol::sandboxes::{CreateSandbox, DestroySandbox, UseSandbox};
-use sandboxd_protocol::spec::Spec;
+use std::sync::Arc;
+
+use sandboxd_protocol::Method;
+use sandboxd_protocol::sandboxes::{CreatedSandbox, DestroySandbox, UseSandbox};
 
 use super::panic::or_panic;
 use crate::{Client, Result};
 
-type Connect = Box<dyn Fn() -> Result<Client> + Send + Sync>;
+type Connect = Arc<dyn Fn() -> Result<Client> + Send + Sync>;
 
 pub struct OwnedSandbox {
     pub id: String,
     /// The sandbox is ephemeral, so it ends with this connection even if the test is killed.
     owner: Client,
-    connect: Connect,
+    pub connect: Connect,
 }
 
 impl OwnedSandbox {
+    /// `request` makes an ephemeral sandbox.
     #[track_caller]
-    pub fn create(connect: Connect, spec: Spec) -> Self {
+    pub fn create(connect: Connect, request: &impl Method<Output = CreatedSandbox>) -> Self {
         let mut owner = or_panic("connect", connect());
-        let request = CreateSandbox { ephemeral: true, ..CreateSandbox::from_spec(spec) };
-        let id = or_panic("make a sandbox", owner.call(&request)).sandbox_id;
+        let id = or_panic("make a sandbox", owner.call(request)).sandbox_id;
         Self { id, owner, connect }
     }
 

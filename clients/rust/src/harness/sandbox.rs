@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use sandboxd_protocol::Seconds;
 use sandboxd_protocol::processes::{Ran, RunCommand};
+use sandboxd_protocol::sandboxes::CreateSandbox;
+use sandboxd_protocol::snapshots::{ForkSandbox, RestoreSandbox, Restored, SnapshotInfo, SnapshotSandbox};
 use sandboxd_protocol::spec::Spec;
 use sandboxd_protocol::terminals::OpenShell;
 use sandboxd_protocol::widen::{WidenSandbox, Widened};
@@ -46,7 +48,8 @@ impl Sandbox {
             name.into_string().ok().zip(value.into_string().ok())
         };
         spec.caller_env.get_or_insert_with(|| std::env::vars_os().filter_map(text).collect());
-        Self { owned: Arc::new(OwnedSandbox::create(Box::new(connect), spec)), timeout: DEFAULT_TIMEOUT }
+        let request = CreateSandbox { ephemeral: true, ..CreateSandbox::from_spec(spec) };
+        Self { owned: Arc::new(OwnedSandbox::create(Arc::new(connect), &request)), timeout: DEFAULT_TIMEOUT }
     }
 
     /// Sets how long `run` and the terminals opened from now on wait. The default is 30 seconds.
@@ -78,6 +81,29 @@ impl Sandbox {
     #[track_caller]
     pub fn widen(&self, request: WidenSandbox) -> Widened {
         or_panic("widen the sandbox", self.client().call(&WidenSandbox { sandbox_id: self.id().to_owned(), ..request }))
+    }
+
+    /// Saves its files. Its terminals go on.
+    #[track_caller]
+    pub fn snapshot(&self) -> SnapshotInfo {
+        or_panic(
+            "take a snapshot",
+            self.client().call(&SnapshotSandbox { sandbox_id: self.id().to_owned(), name: None }),
+        )
+    }
+
+    /// Ends its processes, and puts back the files of a snapshot.
+    #[track_caller]
+    pub fn restore(&self, snapshot: &SnapshotInfo) -> Restored {
+        let request = RestoreSandbox { sandbox_id: self.id().to_owned(), snapshot_id: snapshot.snapshot_id.clone() };
+        or_panic("restore a snapshot", self.client().call(&request))
+    }
+
+    /// Makes another with the same rules, and the files that this has now. So tests can share one preparation.
+    #[track_caller]
+    pub fn fork(&self) -> Self {
+        let request = ForkSandbox { sandbox_id: self.id().to_owned(), name: None, ephemeral: true };
+        Self { owned: Arc::new(OwnedSandbox::create(self.owned.connect.clone(), &request)), timeout: self.timeout }
     }
 
     /// Opens a terminal with bash, or else sh.
