@@ -26,6 +26,7 @@ mod scale;
 mod secrets;
 mod setting;
 mod setup;
+mod snapshots;
 mod start;
 mod terminal;
 mod wire;
@@ -45,7 +46,7 @@ use crate::{compile, packages};
 type Group = (&'static str, fn(Setting) -> Result<Setting>, fn(&Setting) -> Result<Vec<Row>>);
 
 /// `setup` is last, since it takes as long as all the others.
-const GROUPS: [Group; 23] = [
+const GROUPS: [Group; 24] = [
     ("pause", furnish_and_trust, start::after_a_pause),
     ("start", furnish_and_trust, start::back_to_back),
     ("first", furnish_and_trust, start::first),
@@ -55,6 +56,7 @@ const GROUPS: [Group; 23] = [
     ("terminal", Ok, terminal::run),
     ("peers", furnish_and_trust, start::other_peers),
     ("images", furnish_and_trust, images::run),
+    ("snapshots", furnish_and_trust, snapshots::run),
     ("git", Ok, git::run),
     ("command", Ok, command::run),
     ("marker", Ok, marker::run),

@@ -83,7 +83,11 @@ impl Setting {
 
     /// As [`Self::few`], with a pause before each sample, as a person or an agent makes between commands.
     pub fn paused(&self, samples: usize) -> Pace {
-        self.few(samples).warmed().pausing(self.size(PAUSE, PAUSE / 10))
+        self.few(samples).warmed().pausing(self.pause())
+    }
+
+    pub fn pause(&self) -> Duration {
+        self.size(PAUSE, PAUSE / 10)
     }
 
     /// A program in the workspace. It is looked up now, so that the search is not timed.

@@ -7,6 +7,7 @@ mod histories;
 mod images;
 mod logs;
 mod originals;
+mod snapshots;
 mod storage;
 mod systems;
 

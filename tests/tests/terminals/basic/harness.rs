@@ -56,3 +56,14 @@ fn a_sandbox_ends_when_it_and_its_terminals_are_dropped() {
     drop(shell);
     assert_eq!(wire.call("list_sandboxes", json!({}))["sandboxes"], json!([]));
 }
+
+#[test]
+fn a_sandbox_is_forked_and_restored() {
+    let sandbox = Sandbox::start();
+    sandbox.run("echo 1 >a");
+    let (snapshot, fork) = (sandbox.snapshot(), sandbox.fork());
+    sandbox.run("echo 2 >>a");
+    fork.run("echo 3 >>a");
+    sandbox.restore(&snapshot);
+    assert_eq!([sandbox, fork].map(|it| it.run("cat a").stdout), ["1\n", "1\n3\n"]);
+}

@@ -1,0 +1,74 @@
+//! Snapshots and forks of an idle sandbox beside a plain start, and the disk that forks take.
+
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::report::{Row, Target};
+use super::sampling::{Samples, in_blocks, time};
+use super::setting::Setting;
+use super::start::sbx_run;
+use crate::shell::{self, Run};
+
+pub fn run(setting: &Setting) -> Result<Vec<Row>> {
+    let mut rows = Vec::new();
+    // Only root's daemon can copy the host's system.
+    let kinds = [("--cow", "."), ("--root", "/opt")].into_iter().take(1 + usize::from(shell::is_root()));
+    for (flag, place) in kinds {
+        for files in [100, setting.size(100_000, 1000)] {
+            rows.extend(times(setting, flag, place, files)?);
+        }
+    }
+    rows.push(room(setting)?);
+    Ok(rows)
+}
+
+/// Each sample follows a change, so that there is something to save, and then a pause, as a plain start's does.
+fn times(setting: &Setting, flag: &str, place: &str, files: usize) -> Result<Vec<Row>> {
+    let id = setting.sbx(&["create", flag])?.read()?;
+    let exec = |script: &str| setting.sbx(&["exec", id.trim(), "--", "sh", "-ec", script])?.run();
+    let fill = format!(
+        "cd {place}; seq {} | xargs mkdir; for dir in [0-9]*; do seq -f $dir/%g 100; done | xargs touch",
+        files / 100
+    );
+    exec(&fill)?;
+    let pace = setting.few(12);
+    let after_a_change = |mut command: Command| {
+        exec(&format!("date +%N >{place}/changed"))?;
+        std::thread::sleep(setting.pause());
+        let mut output = String::new();
+        time(|| command.read().map(|read| output = read)).map(|elapsed| (elapsed, output))
+    };
+    let first = Samples::one(after_a_change(setting.sbx(&["snapshot", id.trim()])?)?.0);
+    let mut snapshot = || Ok(after_a_change(setting.sbx(&["snapshot", id.trim()])?)?.0);
+    let mut fork = || {
+        let (elapsed, fork) = after_a_change(setting.sbx(&["fork", id.trim()])?)?;
+        setting.sbx(&["rm", "--discard", fork.trim()])?.run().map(|()| elapsed)
+    };
+    let [snapshot, fork] = in_blocks(pace, [&mut snapshot, &mut fork])?;
+    let [plain] = in_blocks(setting.paused(12), [&mut sbx_run(setting)?])?;
+    setting.sbx(&["rm", "--discard", id.trim()])?.run()?;
+    let row = |(work, ours)| {
+        let row = Row::new(format!("{work}, `{flag}`, {files} files"), "ms", ours);
+        row.beside("a plain start", plain.clone()).target(Target::AtMost(2.0))
+    };
+    Ok([("The first `sbx snapshot`", first), ("`sbx snapshot`", snapshot), ("`sbx fork`", fork)].map(row).into())
+}
+
+fn room(setting: &Setting) -> Result<Row> {
+    let (forks, mebibytes) = setting.size((100, 1024), (3, 64));
+    let id = setting.sbx(&["create", "--cow"])?.read()?;
+    let fill = format!("head -c {mebibytes}M /dev/urandom | split -b 1M -a 4");
+    setting.sbx(&["exec", id.trim(), "--", "sh", "-ec", &fill])?.run()?;
+    let stored = || {
+        let total = Command::new("du").arg("-sk").arg(setting.daemon.state()).read()?;
+        anyhow::Ok(Samples::one(total.split_whitespace().next().context("`du` gave no size")?.parse::<f64>()? / 1024.0))
+    };
+    let before = stored()?;
+    for _ in 0..forks {
+        let fork = setting.sbx(&["fork", id.trim()])?.read()?;
+        setting.sbx(&["exec", fork.trim(), "--", "test", "-s", "xaaaa"])?.run()?;
+    }
+    let row = Row::new(format!("The state directory with {forks} forks of {mebibytes} MiB"), "MiB", stored()?);
+    Ok(row.beside("before them", before).target(Target::AtMost(1.01)))
+}
