@@ -20,6 +20,7 @@ use crate::merge::{self, Merges};
 use crate::path::Selection;
 use crate::plan::Plan;
 use crate::scan::Scan;
+use crate::sensitive::git_directory;
 use crate::tree::Node;
 use crate::view::View;
 use crate::{Layer, Workspace, disk, originals, rebuild};
@@ -159,7 +160,9 @@ fn name_some<'a>(
     const NAMED: usize = 5;
     let (own, implied): (Vec<&Entry>, _) =
         entries.iter().filter(|entry| wanted(entry)).partition(|entry| !entry.implied);
-    let found = if own.is_empty() { implied } else { own };
+    let mut found = if own.is_empty() { implied } else { own };
+    // The user's own files say more than git's.
+    found.sort_by_cached_key(|entry| !entry.sensitive && git_directory(&entry.path).is_some());
     let name = |entry: &&Entry| match reason(entry) {
         Some(reason) => format!("{} ({reason})", entry.path),
         None => entry.path.to_string(),

@@ -26,7 +26,9 @@ fn commits_are_listed_and_come_over_as_a_branch(mode: Mode) {
     assert_eq!((&commits[0]["id"], &commits[0]["subject"]), (&json!(ran.stdout.trim()), &json!("red \x1b[31m")));
 
     world.on_host(&format!("sed -i 5s/$/h/ f g; {GIT} commit -qam theirs"));
-    sbx_fails(&world, &["apply", id], "`--merge`");
+    let said = finish(&mut world.sbx(&["diff", id])).stderr;
+    assert!(said.contains("`sbx apply --merge`") && said.contains("`--overwrite` will keep"), "{said}");
+    sbx_fails(&world, &["apply", id], "the host changed f, g, .git/");
     let applied = finish(&mut world.sbx(&["apply", "--merge", id]));
     assert!(applied.stderr.contains("merged g\n"), "{applied:#?}");
     assert!(applied.stderr.contains(&format!("to take them: git merge sbx/{id}\n")), "{applied:#?}");

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 
 use anyhow::Result;
 use clap::ColorChoice;
-use sandboxd_protocol::changes::{self as wire, Change, ChangeKind, DiffChanges, FileStat, SummaryReason};
+use sandboxd_protocol::changes::{self as wire, Change, ChangeKind, DiffChanges, FileStat, Rescued, SummaryReason};
 use sandboxd_protocol::files::FileType;
 use sandboxd_protocol::text;
 
@@ -112,7 +112,10 @@ impl Diff {
         let (withheld, not_shown): (Vec<_>, _) = whole.skipped.into_iter().partition(|skipped| skipped.withheld);
         report::skipped("not shown", &not_shown);
         report::skipped("will not be applied", &withheld);
-        whole.rescued.iter().for_each(|kept| output::note(format!("will keep {} as {}", kept.was, kept.name)));
+        for Rescued { repository, was, name, .. } in &whole.rescued {
+            let has_moved = whole.repositories.iter().any(|it| it.path == *repository && !it.conflicts.is_empty());
+            output::note(format!("{}will keep {was} as {name}", if has_moved { "`--overwrite` " } else { "" }));
+        }
         if whole.more_rescued > 0 {
             output::note(format!("will keep {} more under refs/sbx", whole.more_rescued));
         }

@@ -218,9 +218,12 @@ impl Sides<'_> {
         let mut entries =
             Vec::from_iter(self.new.logs.iter().flat_map(|(name, log)| log.iter().map(move |it| (name, it))));
         entries.sort_by_key(|(_, entry)| entry.time);
-        for (name, entry) in Vec::from_iter(entries.into_iter().map(|(name, entry)| (name.clone(), entry.clone()))) {
-            let Some(id) = entry.new.clone().filter(|id| held.insert(id.clone())) else { continue };
-            if !self.is_new(trees, &id)? {
+        // Once earlier entries have expired, a commit may be named only as where an entry moved from.
+        let logged = entries.into_iter().flat_map(|(name, entry)| {
+            entry.ids().map(move |id| (name.clone(), id.clone(), LogEntry { new: Some(id.clone()), ..entry.clone() }))
+        });
+        for (name, id, entry) in Vec::from_iter(logged) {
+            if !held.insert(id.clone()) || !self.is_new(trees, &id)? {
                 continue;
             } else if name.bytes() == b"refs/stash" {
                 let name = RelPath::default().join(format!("stash-{:.12}", id.to_string()).as_bytes());

@@ -35,6 +35,56 @@ fn no_flag_loses_a_commit_or_an_unnamed_byte() {
     });
 }
 
+#[test]
+fn a_merge_loses_no_commit_and_no_line() {
+    in_both_modes(|| {
+        configure_git();
+        for seed in seeds(10) {
+            let seed = 2 * seed + u64::from(is_privileged());
+            eprintln!("seed {seed}");
+            merge_round(&mut Rng::with_seed(seed));
+        }
+    });
+}
+
+fn merge_round(rng: &mut Rng) {
+    let sandbox = Sandbox::new(START);
+    let first = commits(&sandbox.host);
+    sandbox.run(&script(rng, Side::Sandbox));
+    let (mut wanted, view) = (&commits(&sandbox.view) - &first, snapshot(&sandbox.view));
+    if rng.bool() {
+        sandbox.status();
+    }
+    sandbox.on_host(&script(rng, Side::Host));
+    let host = snapshot(&sandbox.host);
+    wanted.extend(commits(&sandbox.host));
+    match sandbox.apply(json!({"merge": true, "force": true})) {
+        Err(error) => {
+            assert!(error.kind == ErrorKind::Conflict && !error.message.contains(".git"), "{error:?}");
+            assert!(snapshot(&sandbox.host) == host);
+        }
+        Ok(applied) => {
+            check_repositories(&sandbox.host);
+            assert!(commits(&sandbox.host).is_superset(&wanted), "{applied:#?}");
+            let now = snapshot(&sandbox.host);
+            assert!(lines(&now, Side::Host).is_superset(&lines(&host, Side::Host)), "{applied:#?}");
+            let mut kept = &lines(&now, Side::Sandbox) | &lines(&snapshot(&sandbox.view), Side::Sandbox);
+            for branch in &applied.branches {
+                kept.extend(sandbox.on_host(&format!("git grep -h . {} || true", branch.name)).lines().map(Into::into));
+            }
+            assert!(kept.is_superset(&lines(&view, Side::Sandbox)), "{applied:#?}");
+        }
+    }
+    sandbox.remove();
+}
+
+/// The lines in the work tree that one side wrote.
+fn lines(tree: &Snapshot, side: Side) -> BTreeSet<String> {
+    let files = tree.iter().filter(|(path, _)| !path.starts_with(".git"));
+    let lines = files.flat_map(|(_, (_, content))| str::from_utf8(content).unwrap().lines());
+    lines.filter(|line| line.starts_with(&format!("{side:?}-"))).map(Into::into).collect()
+}
+
 fn round(rng: &mut Rng) {
     let sandbox = Sandbox::new(&format!("{START}; {}", if rng.bool() { "git gc -q" } else { "" }));
     let start = snapshot(&sandbox.host);
@@ -124,7 +174,7 @@ fn script(rng: &mut Rng, side: Side) -> String {
 fn step(rng: &mut Rng, side: Side) -> String {
     let (path, other, unique) = (rng.choice(PATHS).unwrap(), rng.choice(PATHS).unwrap(), rng.u32(..));
     let branch = rng.choice(["main", "old", "new", "new/sub"]).unwrap();
-    let write = format!("mkdir -p $(dirname {path}); echo {unique} >>{path}");
+    let write = format!("mkdir -p $(dirname {path}); echo {side:?}-{unique} >>{path}");
     match rng.u8(..24) {
         0..3 => write,
         3 => format!("mv {path} {other}"),

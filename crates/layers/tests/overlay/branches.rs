@@ -33,6 +33,7 @@ fn git_merges_the_branch_into_the_hosts() {
         (REFTABLE, "git gc -q", "git gc -q", "main>sbx/s1"),
         ("", "git commit -q --amend -m again; git tag -am note v1; echo 2 >d/mine; git stash -q", "", "main>sbx/s1"),
         ("", "git checkout -qb a/b; c side; git checkout -q main", "", "main>sbx/s1 a/b>sbx/s1-a-b"),
+        ("", "c undone; git reflog expire --expire=now --all; git reset -q --hard @~", "", "main>sbx/s1"),
         ("", "", "git checkout -qb elsewhere", "main>sbx/s1"),
         ("git checkout -q --detach", "", "", "HEAD>sbx/s1"),
         ("git branch sbx/s1", "", "", "main>sbx/s1-2"),
