@@ -4,6 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use fastrand::Rng;
+use sandboxd_layers::Layer;
 use sandboxd_protocol::ErrorKind;
 use serde_json::json;
 
@@ -104,6 +105,20 @@ fn a_sensitive_file_is_merged_only_with_force() {
         assert_eq!(sandbox.apply(json!({"merge": true})).unwrap_err().kind, ErrorKind::Denied);
         sandbox.apply(json!({"merge": true, "force": true})).unwrap();
         assert_eq!(sandbox.on_host("echo $(cat .envrc)"), "2 3 4\n");
+    });
+}
+
+#[test]
+fn each_kind_of_check_keeps_originals() {
+    in_both_modes(|| {
+        for check in [Layer::check_if_small, Layer::check_in_background] {
+            let sandbox = Sandbox::new("seq 3 >f");
+            sandbox.run("sed -i 1d f");
+            assert_eq!(check(&sandbox.layer, workspace(&sandbox.directory)), Ok(Some(true)));
+            sandbox.on_host("sed -i 3d f");
+            sandbox.apply(json!({"merge": true})).unwrap();
+            assert_eq!(sandbox.on_host("cat f"), "2\n");
+        }
     });
 }
 
