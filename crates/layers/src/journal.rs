@@ -22,7 +22,7 @@ use crate::layer::{JOURNAL, Layer};
 use crate::limits::DELETE_AT_ONCE;
 use crate::path::RelPath;
 use crate::tree::{self, Access, Node, Tree};
-use crate::{disk, json_file, rebuild};
+use crate::{disk, garbage, json_file, rebuild};
 
 /// With more files than this, one sync of the filesystem is cheaper than one of each.
 const SYNC_EACH_LIMIT: usize = 64;
@@ -84,6 +84,8 @@ pub fn apply(layer: &Layer, workspace: BorrowedFd<'_>, entries: &[&Entry], trees
         json_file::save(&layer.directory, JOURNAL, &journal)?;
         if entries.len() > DELETE_AT_ONCE && rebuild::swap_upper(layer).is_ok() {
             rebuild::remove_previous_later(layer);
+            // If this fails, `recover` deletes them.
+            let _ = host.remove_old_later(layer, entries, &staging_dir);
         }
         Ok(())
     };
@@ -316,6 +318,21 @@ impl Host {
             }
             _ => Err(Errno::STALE.into()),
         }
+    }
+
+    /// Hands the staging directory, with the old files in it, to [`garbage::hand_over`].
+    fn remove_old_later(&mut self, layer: &Layer, entries: &[&Entry], staging_dir: &str) -> io::Result<()> {
+        // Removing one name of a file sets the change time of its others, which later would look like the host's doing.
+        for (index, entry) in entries.iter().enumerate() {
+            if entry.old.is_some_and(|old| !old.is_dir() && old.links > 1) {
+                fs::unlinkat(&self.staging_dir, format!("old-{index}"), AtFlags::empty())?;
+            }
+        }
+        let (ours, top) = (fs::fstat(&self.staging_dir)?.st_ino, self.tree.parent(&RelPath::default())?);
+        if Node::at(top, staging_dir.as_bytes())?.is_some_and(|found| found.inode == ours) {
+            garbage::hand_over(layer, top, staging_dir);
+        }
+        Ok(())
     }
 
     /// Whatever someone has edited or added since we were interrupted is left alone.

@@ -104,7 +104,7 @@ impl Layer {
         Ok(!self.is_interrupted()? && self.has_empty_upper()?)
     }
 
-    /// Whether an apply has left files for [`crate::Store::sweep`] since this was last asked.
+    /// Whether an apply has left files for [`crate::Store::delete_garbage`] since this was last asked.
     pub fn take_garbage(&self) -> bool {
         self.has_garbage.swap(false, Ordering::Relaxed)
     }

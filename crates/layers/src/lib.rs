@@ -16,6 +16,7 @@ mod discard;
 mod disk;
 mod entry;
 mod flatten;
+mod garbage;
 mod git;
 mod history;
 mod journal;

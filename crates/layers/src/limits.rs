@@ -18,10 +18,12 @@ pub const SMALL_CONTENT_BYTES: u64 = 4 << 20;
 pub const SMALL_BASELINE_BYTES: u64 = 256 << 10;
 /// The files whose times are kept to tell that a check still holds. With more, it is always made again.
 pub const MAX_STAMPS: usize = 10_000;
-/// After an apply of more changes, the sandbox's own files are deleted in the background.
-pub const DELETE_AT_ONCE: usize = 1_000;
+/// After an apply of more changes, the sandbox's files and the host's old ones are deleted in the background.
+pub const DELETE_AT_ONCE: usize = 64;
 /// Unless the disk has less room than this, which is enough for the longest baseline.
 pub const DELETE_LATER_ROOM: u64 = 512 << 20;
+/// Or fewer free inodes than this.
+pub const DELETE_LATER_INODES: u64 = 1_000;
 /// Descriptors in one call for xattrs, so that they fit in one message on a Unix socket.
 pub const XATTRS_BATCH: usize = 32;
 /// Paths named in one request.

@@ -8,7 +8,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::Ordering;
 
 use rustix::fs::{self, AtFlags, Mode, Timespec, Timestamps};
 use rustix::io::Errno;
@@ -19,11 +18,10 @@ use sandboxd_protocol::files::FileType;
 use crate::base::{self, UPPER};
 use crate::entry::{Entry, Trees};
 use crate::layer::{Layer, make_upper};
-use crate::limits::{DELETE_AT_ONCE, DELETE_LATER_ROOM};
 use crate::overlay_xattrs::read_xattrs;
 use crate::path::RelPath;
 use crate::tree::{self, Access, Handle, Node, Tree};
-use crate::{Workspace, disk, originals, owner};
+use crate::{Workspace, disk, garbage, originals, owner};
 
 const NEXT: &str = "next";
 const PREVIOUS: &str = "previous";
@@ -152,22 +150,12 @@ pub fn restore_upper(layer: &Layer, workspace: BorrowedFd<'_>) -> io::Result<()>
     Ok(())
 }
 
-/// Hands the upper directory that was replaced to [`crate::Store::sweep`], unless its room is needed now. Where the
-/// filesystem discards blocks as it frees them, deleting files takes longer than copying them did.
+/// Hands the upper directory that [`swap_upper`] replaced to [`garbage::hand_over`].
 pub fn remove_previous_later(layer: &Layer) {
-    let directory = &layer.directory;
-    let hand_over = || -> rustix::io::Result<bool> {
-        let disk = fs::fstatvfs(directory)?;
-        let lacks_inodes = disk.f_files > 0 && disk.f_favail < DELETE_AT_ONCE as u64;
-        if lacks_inodes || disk.f_bavail.saturating_mul(disk.f_frsize) < DELETE_LATER_ROOM {
-            return Ok(false);
-        }
-        fs::chmodat(directory, PREVIOUS, Mode::RWXU, AtFlags::empty())?;
-        let inode = fs::statat(directory, PREVIOUS, AtFlags::SYMLINK_NOFOLLOW)?.st_ino;
-        fs::renameat(directory, PREVIOUS, directory, format!("../.gone-.{inode}")).map(|()| true)
-    };
-    // What stays is removed at once.
-    layer.has_garbage.fetch_or(hand_over() == Ok(true), Ordering::Relaxed);
+    // Moving a directory takes the right to write in it.
+    if fs::chmodat(&layer.directory, PREVIOUS, Mode::RWXU, AtFlags::empty()).is_ok() {
+        garbage::hand_over(layer, layer.directory.as_fd(), PREVIOUS);
+    }
 }
 
 /// Removes whichever upper directory is not in use.

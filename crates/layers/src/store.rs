@@ -16,7 +16,7 @@ use sandboxd_protocol::{Error, Result, text};
 use crate::base::{self, UPPER};
 use crate::baseline::Baseline;
 use crate::layer::{BASELINE, Layer, METADATA, Metadata, WORK, make_upper};
-use crate::{disk, history, json_file, tree};
+use crate::{disk, garbage, history, json_file, tree};
 
 /// The directory that holds one user's layers.
 pub struct Store {
@@ -31,9 +31,18 @@ impl Store {
         Ok(Self { directory: File::open(path).step_with(step)?.into() })
     }
 
-    /// Clears away what a large apply, or an interrupted `create` or `remove`, left.
+    /// Clears away what an interrupted `create` or `remove` left.
     pub fn sweep(&self) -> Result<()> {
-        for name in self.names()?.iter().filter(|name| name.starts_with(".new-") || name.starts_with(".gone-")) {
+        self.clear(|name| name.starts_with(".new-") || name.starts_with(".gone-") && !name.starts_with(garbage::PREFIX))
+    }
+
+    /// Deletes the files that large applies have replaced, which can take minutes.
+    pub fn delete_garbage(&self) -> Result<()> {
+        self.clear(|name| name.starts_with(garbage::PREFIX))
+    }
+
+    fn clear(&self, is_unwanted: fn(&str) -> bool) -> Result<()> {
+        for name in self.names()?.iter().filter(|name| is_unwanted(name)) {
             if let Ok(_lock) = self.with_store_locked(|| self.lock(name)) {
                 // A failure is ignored: the directory holds no changes that are wanted, and the next sweep tries again.
                 let _ = tree::remove_all(&self.directory, name);

@@ -39,7 +39,7 @@ fn what_the_host_does_right_after_a_command_is_a_conflict(mode: Mode) {
 
 fn the_list_of_sandboxes_is_right_and_an_apply_leaves_nothing(mode: Mode) {
     let world = World::new(mode);
-    world.on_host(&format!("mkdir wide; {FILL}"));
+    world.on_host(&format!("mkdir wide; {FILL}; ln wide/1 link"));
     let (mut wire, _) = world.sandbox(cow());
     let steps = [
         (FILL, false),
@@ -53,11 +53,15 @@ fn the_list_of_sandboxes_is_right_and_an_apply_leaves_nothing(mode: Mode) {
         let listed = wire.call("list_sandboxes", json!({}));
         assert_eq!(listed["sandboxes"][0]["unapplied_changes"], has_changes, "{script}");
     }
-    assert_eq!(sbx(&world, &["apply", "box"]), "applied 1100 changes");
-    eventually("the sandbox's own files are deleted", || stored(&world).len() == 1);
+    inside(&mut wire, "rm wide/*");
+    assert_eq!(sbx(&world, &["apply", "box"]), "applied 2200 changes");
+    assert_eq!(world.on_host("echo $(ls -A)"), "link new wide");
+    eventually("the sandbox's files and the host's old ones are deleted", || stored(&world).len() == 1);
     assert_eq!(fs::read_dir(stored(&world)[0].join("upper")).unwrap().count(), 0);
     assert_eq!(sandboxes(&world)[0]["unapplied_changes"], false);
     assert_eq!(world.on_host("ls new | wc -l"), "1100");
+    inside(&mut wire, "echo 1 >link");
+    assert_eq!(status(&world, "box"), "M link");
 }
 
 /// All that is in the store of copies.

@@ -17,14 +17,14 @@ use crate::shell::Run;
 /// The most that a file may cost among ten times as many. Quadratic growth would give 10.
 const LINEAR: Target = Target::AtMost(1.5);
 
-/// Writes to every file in `source`, which copies it up.
-const EDIT: &str = "find source -type f -exec truncate -s +1 {} +";
+const EDIT: &str = "find source -type f -exec sed -i s/t/tt/ {} +";
 
 pub fn run(setting: &Setting) -> Result<Vec<Row>> {
     let many = setting.size(100_000, 1000);
     let (large, small) = (Files::new(setting, many)?, Files::new(setting, many / 10)?);
-    let mut rows = commands(&large)?;
-    rows.push(diff(&large, &small)?);
+    let mut added = large.changed_by("cp -a source new")?;
+    let mut rows = commands(&large, &mut added)?;
+    rows.push(diff((&large, &added.1), &small)?);
     rows.extend(apply(&large, &small)?);
     Ok(rows)
 }
@@ -67,11 +67,10 @@ impl<'a> Files<'a> {
     }
 }
 
-fn commands(files: &Files) -> Result<Vec<Row>> {
-    let mut sandboxes = [files.changed_by("cp -a source new")?, files.changed_by(EDIT)?, files.changed_by("true")?];
-    let [mut added, mut edited, mut none] = sandboxes.each_mut().map(|(wire, id)| || time(|| wire.run_true(id)));
+fn commands(files: &Files, added: &mut (Wire, String)) -> Result<Vec<Row>> {
+    let sandboxes = [added, &mut files.changed_by(EDIT)?, &mut files.changed_by("true")?];
+    let [mut added, mut edited, mut none] = sandboxes.map(|(wire, id)| || time(|| wire.run_true(id)));
     let [added, edited, none] = in_blocks(files.setting.bursts(), [&mut added, &mut edited, &mut none])?;
-    sandboxes.iter_mut().try_for_each(|(wire, id)| wire.destroy(id))?;
     let row = |(kind, ours)| {
         let row = Row::new(format!("`run_command` beside {} {kind} files", files.count), "ms", ours);
         row.beside("no changes", none.clone()).target(Target::AtMost(1.2))
@@ -79,15 +78,15 @@ fn commands(files: &Files) -> Result<Vec<Row>> {
     Ok([("new", added), ("edited", edited)].map(row).into())
 }
 
-fn diff(large: &Files, small: &Files) -> Result<Row> {
-    let [ours, theirs] = in_blocks(large.setting.few(6), [&mut diff_of(large)?, &mut diff_of(small)?])?;
+fn diff((large, id): (&Files, &str), small: &Files) -> Result<Row> {
+    let (_, small_id) = small.changed_by("cp -a source new")?;
+    let [ours, theirs] = in_blocks(large.setting.few(6), [&mut diff_of(large, id)?, &mut diff_of(small, &small_id)?])?;
     let row = Row::new(format!("`sbx diff --all` of {} new files, for each", large.count), "µs", ours);
     Ok(row.beside(format!("{} files", small.count), theirs).target(LINEAR))
 }
 
-fn diff_of(files: &Files) -> Result<impl FnMut() -> Result<f64>> {
-    let (_, id) = files.changed_by("cp -a source new")?;
-    let mut sbx = files.setting.sbx(&["diff", "--all", &id])?;
+fn diff_of(files: &Files, id: &str) -> Result<impl FnMut() -> Result<f64>> {
+    let mut sbx = files.setting.sbx(&["diff", "--all", id])?;
     let shown = sbx.read()?.lines().filter(|line| *line == "+text").count();
     ensure!(shown == files.count, "the diff has {shown} of {} files", files.count);
     let mut sbx = timed(sbx);
@@ -95,21 +94,29 @@ fn diff_of(files: &Files) -> Result<impl FnMut() -> Result<f64>> {
 }
 
 /// Each sample writes a directory of its own, and none is removed meanwhile, which would slow the next.
-fn apply(large: &Files, small: &Files) -> Result<[Row; 2]> {
-    let contenders = [&mut apply_of(large) as _, &mut apply_of(small) as _, &mut copy_of(large) as _];
-    let [ours, of_fewer, copies] = in_blocks(large.setting.few(4), contenders)?;
-    let row = || Row::new(format!("`sbx apply` of {} new files, for each", large.count), "µs", ours.clone());
+fn apply(large: &Files, small: &Files) -> Result<[Row; 3]> {
+    let add = |sample| format!("cp -a source applied-{sample}");
+    let [added, copies] = in_blocks(large.setting.few(2), [&mut apply_of(large, add), &mut copy_of(large)])?;
+    let [fewer, edited, fewer_copies] = in_blocks(
+        small.setting.few(4),
+        [&mut apply_of(small, add), &mut apply_of(small, |_| EDIT.into()), &mut copy_of(small)],
+    )?;
+    let row = |files: &Files, kind, ours| {
+        Row::new(format!("`sbx apply` of {} {kind} files, for each", files.count), "µs", ours)
+    };
+    let beside_copies = |row: Row, copies| row.beside("`cp -a` and `sync`", copies).target(Target::AtMost(3.0));
     Ok([
-        row().beside(format!("{} files", small.count), of_fewer).target(LINEAR),
-        row().beside("`cp -a` and `sync`", copies).target(Target::AtMost(3.0)),
+        row(large, "new", added.clone()).beside(format!("{} files", small.count), fewer).target(LINEAR),
+        beside_copies(row(large, "new", added), copies),
+        beside_copies(row(small, "edited", edited), fewer_copies),
     ])
 }
 
-fn apply_of(files: &Files) -> impl FnMut() -> Result<f64> {
+fn apply_of(files: &Files, script: fn(usize) -> String) -> impl FnMut() -> Result<f64> {
     let mut sample = 0;
     move || {
         sample += 1;
-        let (mut wire, id) = files.changed_by(&format!("cp -a source applied-{sample}"))?;
+        let (mut wire, id) = files.changed_by(&script(sample))?;
         let (mut sbx, mut said) = (files.setting.sbx(&["apply", &id])?, String::new());
         let elapsed = time(|| sbx.read().map(|read| said = read))?;
         ensure!(said.trim() == format!("applied {} changes", files.count), "`sbx apply` said: {said}");

@@ -81,6 +81,7 @@ impl Overlays {
             if Path::new(STORE).exists() {
                 let store = Store::open(Path::new(STORE))?;
                 store.sweep()?;
+                delete_garbage_later();
                 for id in store.list()? {
                     match load(&store, &id) {
                         Ok(layer) => loaded.extend(layer.map(|layer| Overlay::new(&overlays, layer, Vec::new()))),
@@ -219,8 +220,7 @@ pub(super) fn with_rights<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 /// Frees what a call has left: the files of a large apply, and the pages that nobody may ask for.
 fn tidy_later(layer: &Arc<Layer>) {
     if layer.take_garbage() {
-        // What stays, the next `load_all` sweeps.
-        tokio::spawn(on_changes(|| Store::open(Path::new(STORE))?.sweep()));
+        delete_garbage_later();
     }
     if let Some(expiry) = layer.take_page_expiry() {
         let layer = Arc::downgrade(layer);
@@ -229,6 +229,11 @@ fn tidy_later(layer: &Arc<Layer>) {
             tokio::task::spawn_blocking(move || layer.upgrade().map(|layer| layer.expire_pages()));
         });
     }
+}
+
+/// What stays is tried again at the next [`Overlays::load_all`].
+fn delete_garbage_later() {
+    tokio::spawn(on_changes(|| Store::open(Path::new(STORE))?.delete_garbage()));
 }
 
 /// Opens a stored layer, or removes it if it holds nothing.
