@@ -18,11 +18,12 @@ use crate::entry::{Entry, Trees};
 use crate::layer::{BASELINE, Layer};
 use crate::limits::{MAX_ENTRIES, SMALL_BASELINE_BYTES, SMALL_CONTENT_BYTES, SMALL_ENTRIES};
 use crate::origin::Origins;
+use crate::originals::Gathered;
 use crate::path::RelPath;
 use crate::scan::differs;
 use crate::tree::{self, Access, Node, Tree};
 use crate::walk::{Skip, Walk};
-use crate::{Workspace, disk, json_file, originals};
+use crate::{Workspace, disk, json_file};
 
 const DRAFT: &str = "baseline.draft";
 
@@ -57,7 +58,7 @@ impl Layer {
                 // A draft that is left would keep the last room of a full disk.
                 saved.and(tree::remove_all(&self.directory, DRAFT)).step("write the sandbox's baseline")
             });
-            self.lock_during(epoch).map(|_guard| self.conclude(found, saved, &mut trees.host)).transpose()
+            self.lock_during(epoch).map(|_guard| self.conclude(found, saved)).transpose()
         };
         // An error may only mean that the files were taken away from under it.
         check().or_else(|error| if self.checks.epoch() == epoch { Err(error) } else { Ok(None) })
@@ -98,7 +99,7 @@ impl Layer {
         let mut trees = self.trees(workspace.directory, Access::Read)?;
         let Some(found) = self.look(&mut trees, workspace, effort)? else { return Ok(None) };
         let saved = found.baseline.as_ref().map_or(Ok(()), |it| json_file::save(&self.directory, BASELINE, it));
-        self.conclude(found, saved, &mut trees.host).map(Some)
+        self.conclude(found, saved).map(Some)
     }
 
     /// It writes nothing. `None` if it would take more than `effort`.
@@ -142,18 +143,13 @@ impl Layer {
         entries.sort_unstable_by(|one, other| one.path.cmp(&other.path));
         let origins = Origins { xattrs: workspace.xattrs, stacked: &walk.stacked };
         let baseline = baseline::find_conflicts(baseline, &mut entries, trees, &origins)?;
-        entries.retain(originals::is_wanted);
-        Ok(Some(Found { baseline, edited: entries, is_large, checked: Checked { has_changes, stamps } }))
+        let originals = self.gather_originals(&entries, &mut trees.host);
+        Ok(Some(Found { baseline, originals, is_large, checked: Checked { has_changes, stamps } }))
     }
 
     /// `saved` is how the saving of the baseline went. On a full disk the earlier one stays, until the next check.
-    fn conclude(
-        &self,
-        Found { edited, is_large, checked, .. }: Found,
-        saved: Result<()>,
-        host: &mut Tree,
-    ) -> Result<bool> {
-        self.keep_originals(&edited, host);
+    fn conclude(&self, Found { originals, is_large, checked, .. }: Found, saved: Result<()>) -> Result<bool> {
+        self.keep_originals(originals);
         let has_changes = checked.has_changes;
         self.checks.set_large(is_large);
         *self.checks.last() = saved.is_ok().then(|| checked.into());
@@ -185,8 +181,7 @@ enum Effort {
 struct Found {
     /// If there is anything new to record.
     baseline: Option<Baseline>,
-    /// The changes that need an original.
-    edited: Vec<Entry>,
+    originals: Gathered,
     is_large: bool,
     checked: Checked,
 }

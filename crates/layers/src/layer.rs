@@ -7,6 +7,7 @@
 //! | `originals` | the host's versions of changed text files, to merge from |
 //! | `upper`, `work` | the overlay's directories |
 //! | `base` | the saved layers beneath `upper`, if there are any |
+//! | `baseline.draft` | only during a check in the background |
 //! | `journal.json`, `next`, `previous`, `discarded` | only during an apply or discard |
 //! | `leftover-N` | an earlier `upper` with another user's directory in it |
 
@@ -183,10 +184,13 @@ impl Layer {
         tree::open_directory(&self.directory, format!("../../{SAVED_LAYERS}"))
     }
 
-    /// Call it with the lock, once the entries' conflicts are known.
-    pub(crate) fn keep_originals(&self, entries: &[Entry], host: &mut Tree) {
-        let mut known = self.known_originals.lock().unwrap_or_else(PoisonError::into_inner);
-        originals::keep(self.directory.as_fd(), &mut known, entries, host);
+    pub(crate) fn gather_originals(&self, entries: &[Entry], host: &mut Tree) -> originals::Gathered {
+        originals::gather(self.directory.as_fd(), &self.known_originals, entries, host)
+    }
+
+    /// Call it with the lock.
+    pub(crate) fn keep_originals(&self, gathered: originals::Gathered) {
+        originals::keep(self.directory.as_fd(), &self.known_originals, gathered);
     }
 
     pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, ()>> {

@@ -14,6 +14,7 @@ use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::BorrowedFd;
+use std::sync::{Mutex, PoisonError};
 
 use rustix::fs::{self, AtFlags, Mode, OFlags};
 use rustix::io::Errno;
@@ -47,20 +48,27 @@ pub struct Known {
     hasher: RandomState,
 }
 
-/// Keeps the originals that these changes still lack. A failure, such as a full disk, is no error: it leaves an original
-/// unknown, and a merge says so.
-pub fn keep(layer: BorrowedFd, known: &mut Known, entries: &[Entry], host: &mut Tree) {
+/// Originals that have been read, and are not kept yet.
+#[derive(Default)]
+pub struct Gathered {
+    /// As in [`Known`].
+    paths: Vec<u64>,
+    records: Vec<Vec<u8>>,
+}
+
+/// Reads the originals that these changes still lack, once their conflicts are known. It needs no lock of the layer's.
+pub fn gather(layer: BorrowedFd, known: &Mutex<Known>, entries: &[Entry], host: &mut Tree) -> Gathered {
     let mut wanted = Vec::from_iter(entries.iter().filter(|entry| is_wanted(entry)));
+    let mut known = known.lock().unwrap_or_else(PoisonError::into_inner);
     if wanted.is_empty() || known.refresh(layer).is_err() {
-        return;
+        return Gathered::default();
     }
-    wanted.retain(|entry| known.paths.insert(known.hasher.hash_one(entry.path.bytes())));
-    if wanted.is_empty() {
-        return;
-    }
+    wanted.retain(|entry| !known.paths.contains(&known.hash(&entry.path)));
+    let paths = wanted.iter().map(|entry| known.hash(&entry.path)).collect();
+    let mut room = MAX_ORIGINALS_BYTES.saturating_sub(known.file.map_or(0, |file| file.size)) / 2;
+    drop(known);
     // What people edit lies nearer the top than dependencies and what is built.
     wanted.sort_by_cached_key(|entry| entry.path.names().count());
-    let mut room = MAX_ORIGINALS_BYTES.saturating_sub(known.file.map_or(0, |file| file.size)) / 2;
     let records = wanted.iter().take(MAX_ORIGINALS_PER_SCAN).filter_map(|entry| {
         let old = entry.old.filter(|old| old.size < room)?;
         let content = read_hosts_text(host, &entry.path, &old).ok()??;
@@ -68,14 +76,27 @@ pub fn keep(layer: BorrowedFd, known: &mut Known, entries: &[Entry], host: &mut 
         room = room.checked_sub(record.len() as u64)?;
         Some(record)
     });
-    match unshare(layer).and_then(|()| append(layer, ORIGINALS, records)) {
-        Ok(file) => known.file = Some(file),
-        Err(_) => *known = Known::default(),
+    Gathered { paths, records: records.collect() }
+}
+
+/// The caller holds the layer's lock, and nothing has been applied, discarded or restored since [`gather`]. A failure,
+/// such as a full disk, is no error: it leaves an original unknown, and a merge says so.
+pub fn keep(layer: BorrowedFd, known: &Mutex<Known>, Gathered { paths, records }: Gathered) {
+    if paths.is_empty() {
+        return;
+    }
+    let mut known = known.lock().unwrap_or_else(PoisonError::into_inner);
+    match unshare(layer).and_then(|()| append(layer, ORIGINALS, records.into_iter())) {
+        Ok(file) => {
+            known.file = Some(file);
+            known.paths.extend(paths);
+        }
+        Err(_) => known.forget(),
     }
 }
 
 /// Whether the host's file is the original of this change, and may be small enough to merge.
-pub fn is_wanted(entry: &Entry) -> bool {
+fn is_wanted(entry: &Entry) -> bool {
     let is_file =
         |node: Option<Node>| node.is_some_and(|it| it.kind == FileType::File && it.size <= MAX_MERGE_FILE_BYTES);
     !entry.conflict && entry.is_own_file() && is_file(entry.old) && is_file(entry.new) && !is_git_data(&entry.path)
@@ -163,11 +184,20 @@ impl Known {
     fn refresh(&mut self, layer: BorrowedFd) -> io::Result<()> {
         let now = Node::at(layer, ORIGINALS.as_bytes())?;
         if !now.zip(self.file).is_some_and(|(now, then)| now.is_still(&then)) {
-            *self = Self::default();
-            each_record(layer, |path, _| _ = self.paths.insert(self.hasher.hash_one(path.bytes())))?;
+            self.forget();
+            each_record(layer, |path, _| _ = self.paths.insert(self.hash(&path)))?;
             self.file = now;
         }
         Ok(())
+    }
+
+    /// The hasher stays, for what has been gathered with it.
+    fn forget(&mut self) {
+        (self.file, self.paths) = Default::default();
+    }
+
+    fn hash(&self, path: &RelPath) -> u64 {
+        self.hasher.hash_one(path)
     }
 }
 

@@ -41,7 +41,7 @@ impl Scan {
         scan.repositories = repository::find(&scan.entries, &mut scan.trees.host);
         repository::clear_conflicts(&scan.repositories, &mut scan.entries);
         sensitive::mark(&mut scan.entries, &scan.repositories, &mut scan.trees.host, workspace.protect);
-        layer.keep_originals(&scan.entries, &mut scan.trees.host);
+        layer.keep_originals(layer.gather_originals(&scan.entries, &mut scan.trees.host));
         for index in 1..scan.entries.len() {
             let [entry, next] = &mut scan.entries[index - 1..=index] else { continue };
             entry.implied = entry.old.is_some() != entry.new.is_some()

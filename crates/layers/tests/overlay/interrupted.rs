@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use rustix::fs::inotify;
+use rustix::mount::MountFlags;
 use sandboxd_layers::{Recovery, Store};
 use serde_json::json;
 
@@ -23,12 +24,24 @@ fn a_killed_apply_is_finished_or_undone() {
             return;
         }
         let mut outcomes = Vec::new();
-        // Killed while staging, while taking old files away, while placing new ones, and while tidying up.
-        let moments = [("host", ".sandboxd-apply"), ("host", "gone"), ("host/d", "150"), ("state/s1", "previous")];
+        // Killed while staging, while taking old files away, while placing new ones, while tidying up, and while
+        // leaving that for later.
+        let moments = [
+            ("host", ".sandboxd-apply"),
+            ("host", "gone"),
+            ("host/d", "150"),
+            ("state/s1", "previous"),
+            ("state", ".gone-"),
+        ];
         for (directory, name) in moments.into_iter().cycle().take(40) {
             let sandbox = Sandbox::new("mkdir d gone; for n in $(seq 400); do echo old >d/$n; done; touch gone/f swap");
             sandbox
                 .run("for n in d/*; do echo new >$n; done; rm -r gone swap; mkdir swap new; touch swap/f new/f rest");
+            if name == ".gone-" {
+                // Only a disk with room keeps old files for later. It is no mount if the test runs on disk.
+                let _ =
+                    with_capabilities(|| rustix::mount::mount_remount(&sandbox.top, MountFlags::empty(), "size=1g"));
+            }
             let (before, view) = (snapshot(&sandbox.host), snapshot(&sandbox.view));
             sandbox.unmount();
             drop(sandbox.layer);
@@ -43,8 +56,13 @@ fn a_killed_apply_is_finished_or_undone() {
             assert!(snapshot(&sandbox.view) == view, "{name}");
             sandbox.apply(json!({})).unwrap();
             assert!(snapshot(&sandbox.host) == view, "{name}");
+            sandbox.store.delete_garbage().unwrap();
+            assert_eq!(sh(&sandbox.top, "ls -A state"), "s1\n", "{name}");
             outcomes.push(outcome);
-            if outcomes.len() >= 4 && outcomes.contains(&Recovery::Undone) && outcomes.contains(&Recovery::Finished) {
+            if outcomes.len() >= moments.len()
+                && outcomes.contains(&Recovery::Undone)
+                && outcomes.contains(&Recovery::Finished)
+            {
                 return;
             }
         }
