@@ -66,7 +66,7 @@ pub fn push(dir: BorrowedFd<'_>, changes: BorrowedFd<'_>, layers: BorrowedFd<'_>
     })
 }
 
-pub(crate) fn check_key(key: &str) -> io::Result<()> {
+pub fn check_key(key: &str) -> io::Result<()> {
     if key.len() == 16 && key.bytes().all(|byte| byte.is_ascii_hexdigit()) {
         return Ok(());
     }

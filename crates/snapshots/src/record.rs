@@ -3,6 +3,7 @@
 use std::io::Read;
 use std::path::Path;
 
+use sandboxd_layers::base;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
 use serde::{Deserialize, Serialize};
@@ -121,7 +122,7 @@ impl Record {
     pub(crate) fn read(mut file: impl Read) -> Result<Self> {
         let mut json = Vec::new();
         file.read_to_end(&mut json).step("read its record")?;
-        let is_whole = |record: &Self| record.content.layers().all(|key| crate::store::is_key(key));
+        let is_whole = |record: &Self| record.content.layers().all(|key| base::check_key(key).is_ok());
         let record = match serde_json::from_slice::<Versioned<Option<&RawValue>>>(&json) {
             Ok(Versioned { version, .. }) if version > VERSION => {
                 return Err(Error::unsupported(format!(

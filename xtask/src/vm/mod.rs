@@ -19,9 +19,10 @@ use crate::shell::Run;
 use crate::{compile, packages, workspace};
 
 /// Each script, and what it adds to the kernel's command line.
-const BOOTS: [(&str, &str); 7] = [
+const BOOTS: [(&str, &str); 8] = [
     ("confinement", ""),
     ("images", ""),
+    ("snapshots", ""),
     ("terminals-and-copies", ""),
     ("systemd", ""),
     ("cgroups", ""),
@@ -30,7 +31,7 @@ const BOOTS: [(&str, &str); 7] = [
 ];
 
 /// The test programs that the guest runs.
-const SUITES: [&str; 4] = ["core", "terminals", "files", "system"];
+const SUITES: [&str; 5] = ["core", "terminals", "files", "system", "snapshots"];
 
 /// What a script prints last if all went well.
 const PASSED: &str = "sandboxd-vm: passed";

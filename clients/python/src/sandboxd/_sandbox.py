@@ -183,7 +183,7 @@ class AsyncSandbox(Files):
         return parse(Snapshot, await self._session.call("snapshot_sandbox", sandbox_id=self.id, name=name))
 
     async def restore(self, snapshot: Snapshot | str) -> int:
-        """Puts back the files of a snapshot, or of the one with this id or name. Returns how many processes that ended."""
+        """Puts back the files of a snapshot, given also by id or name. Returns how many processes that ended."""
         restored = await self._session.call("restore_sandbox", sandbox_id=self.id, snapshot_id=snapshot_word(snapshot))
         return int(warn(restored)["ended_processes"])
 

@@ -32,7 +32,6 @@ use crate::{Record, limits};
 const STORE: &str = "snapshots";
 const RECORDS: &str = "snapshots/records";
 const HELD: &str = ".held-";
-const KEY_DIGITS: usize = 16;
 
 /// While this exists nothing counts as garbage. So layers can be made that nothing refers to yet.
 pub struct Store {
@@ -171,11 +170,7 @@ impl Store {
 pub fn new_key() -> String {
     // The first half has the UUID's version in it.
     let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
-    format!("{:0KEY_DIGITS$x}", high ^ low)
-}
-
-pub(crate) fn is_key(word: &str) -> bool {
-    word.len() == KEY_DIGITS && word.bytes().all(|byte| byte.is_ascii_hexdigit())
+    format!("{:016x}", high ^ low)
 }
 
 pub fn layer_path(state: &Path, key: &str) -> PathBuf {
