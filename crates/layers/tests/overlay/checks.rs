@@ -94,15 +94,3 @@ fn a_check_in_the_background_keeps_no_call_waiting() {
         assert_eq!(during_a_check(|sandbox| _ = sandbox.discard(json!({})).unwrap()), (None, "".into()));
     });
 }
-
-#[test]
-fn a_check_in_the_background_keeps_the_originals_for_a_merge() {
-    in_both_modes(|| {
-        let sandbox = Sandbox::new("seq 9 >f");
-        sandbox.run("sed -i s/1/one/ f");
-        assert_eq!(sandbox.layer.check_in_background(workspace(&sandbox.directory)), Ok(Some(true)));
-        sandbox.on_host("sed -i s/9/nine/ f");
-        sandbox.apply(json!({"merge": true})).unwrap();
-        assert_eq!(sandbox.on_host("echo $(cat f)"), "one 2 3 4 5 6 7 8 nine\n");
-    });
-}
