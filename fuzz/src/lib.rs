@@ -6,6 +6,8 @@ use std::sync::LazyLock;
 use sandbox_core::plan::{self, Answer, Caller, Identity, Mount, MountKind, Plan};
 use sandbox_core::text_file::parse_toml;
 use sandboxd_approval::{Action, Call, Gate, Policy};
+use sandboxd_dockerfile::plan::Action as Step;
+use sandboxd_dockerfile::{Dockerfile, Options, Patterns};
 use sandboxd_egress::Rules;
 use sandboxd_init::files::{Output, Reply};
 use sandboxd_init::messages::{Event, Report};
@@ -20,7 +22,7 @@ use serde_json::Value;
 
 pub type Target = fn(&[u8]);
 
-pub const TARGETS: [(&str, Target); 8] = [
+pub const TARGETS: [(&str, Target); 9] = [
     ("wire", wire),
     ("profile", profile),
     ("init", init),
@@ -29,6 +31,7 @@ pub const TARGETS: [(&str, Target); 8] = [
     ("dns", dns),
     ("peek", peek),
     ("git_config", git_config),
+    ("dockerfile", dockerfile),
 ];
 
 /// A request line, an answer line, or a frame.
@@ -131,6 +134,29 @@ pub fn git_config(input: &[u8]) {
             "{}",
             text::escape(&written)
         );
+    }
+}
+
+/// A Dockerfile, and the same bytes as a `.dockerignore`.
+pub fn dockerfile(input: &[u8]) {
+    drop(Patterns::read("file", input).map(|patterns| patterns.ignores_tree(b"a/b")));
+    let options = Options { build_args: Default::default(), target: None, architecture: "amd64" };
+    let plan = Dockerfile::parse("file", input)
+        .and_then(|file| sandboxd_dockerfile::plan(&file, &options, &Default::default()));
+    let stages = match plan {
+        Ok(plan) => plan.stages,
+        Err(error) => {
+            return assert!(
+                error.message.starts_with("file:") && !error.message.contains(char::is_control),
+                "{error:?}"
+            );
+        }
+    };
+    for step in stages.values().flat_map(|stage| &stage.steps) {
+        match &step.action {
+            Step::Run(run) => assert!(!run.argv.is_empty() && run.mounts.iter().all(|it| it.target.starts_with('/'))),
+            Step::Copy(_, placement) => assert!(placement.destination.split('/').all(|name| name != "..")),
+        }
     }
 }
 

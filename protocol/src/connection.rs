@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::approval::{Answer, PendingApproval};
-use crate::images::ImageProgress;
+use crate::images::{BuildStep, ImageProgress};
 use crate::keys::keys;
 use crate::method::{Callers, methods};
 use crate::processes::{Denial, Outcome, RunCommand};
@@ -103,6 +103,16 @@ pub enum Event {
     SandboxEnded { sandbox_id: String, warnings: Vec<String> },
     /// A pull has come further. At most ten come in a second for each, and none to a restricted connection.
     ImageProgress(ImageProgress),
+    /// A step of this connection's `build_image` begins.
+    BuildStep(BuildStep),
+    /// What that step's command has printed, on either stream.
+    BuildOutput { name: String, text: String },
+    /// That step's command has ended.
+    BuildCommandExited {
+        name: String,
+        #[serde(flatten)]
+        outcome: Outcome,
+    },
     /// This connection read too slowly, and missed some notifications.
     EventsDropped { count: u64 },
 }
@@ -118,6 +128,7 @@ impl Event {
             Self::ApprovalRequired(PendingApproval { sandbox_id, .. }) | Self::ApprovalResolved { sandbox_id, .. } => {
                 sandbox_id.as_deref()
             }
+            Self::BuildStep(_) | Self::BuildOutput { .. } | Self::BuildCommandExited { .. } => None,
             Self::ImageProgress(_) | Self::EventsDropped { .. } => None,
         }
     }

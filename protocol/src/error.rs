@@ -53,6 +53,8 @@ pub enum ErrorKind {
     Cancelled,
     /// The client must provide the values that `data.secrets` lists, and repeat the call.
     SecretRequired,
+    /// A command of a build has failed.
+    StepFailed,
 }
 
 /// What a call that failed with `secret_required` lacks.

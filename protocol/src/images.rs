@@ -1,19 +1,25 @@
 //! Images: root filesystems that the caller has stored, for `system.image`.
 
+mod config;
 mod reference;
+
+use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::config::{Healthcheck, ImageConfig};
 pub use self::reference::{DEFAULT_REGISTRY, Reference};
 use crate::Seconds;
 use crate::keys::keys;
 use crate::method::methods;
 use crate::secrets::SecretValue;
+use crate::spec::Spec;
 
 methods! {
     "pull_image": PullImage => ImageInfo, for Unrestricted("add an image");
     "import_image": ImportImage => ImageInfo, for Unrestricted("add an image");
+    "build_image": BuildImage => ImageInfo, for Unrestricted("add an image");
     "list_images": ListImages => Images, for Unrestricted("list images");
     "remove_image": RemoveImage => Images, for Unrestricted("remove an image");
 }
@@ -29,7 +35,7 @@ pub struct PullImage {
     pub credentials: Option<Credentials>,
     /// As in a spec. The proxy and the trusted certificates are looked up in it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub caller_env: Option<std::collections::BTreeMap<String, String>>,
+    pub caller_env: Option<BTreeMap<String, String>>,
     /// Give up after this long. Default: never, while data arrives.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timeout_secs: Option<Seconds>,
@@ -55,6 +61,68 @@ pub struct ImportImage {
     /// Give up after this long. Default: never.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timeout_secs: Option<Seconds>,
+}
+
+/// Builds an image from a Dockerfile. If it fails, an image that has the name stays as it is.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct BuildImage {
+    /// The directory that `COPY` reads, as an absolute host path.
+    pub context: String,
+    /// The name to store it under.
+    pub name: String,
+    /// A host path, absolute or from `context`. Default: `Dockerfile`, or else `Containerfile`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dockerfile: Option<String>,
+    /// The content of a Dockerfile, in place of a file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dockerfile_text: Option<String>,
+    /// The values of `ARG`s.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub build_args: BTreeMap<String, String>,
+    /// The name of the stage to build. Default: the last stage.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub target: Option<String>,
+    /// Fail unless this machine's is this one, such as `linux/amd64`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub platform: Option<String>,
+    /// Do every step again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub no_cache: bool,
+    /// Send `build_step`, `build_output` and `build_command_exited` on this connection, before the answer. They need no
+    /// `subscribe`, and none is dropped: a slow reader slows the build.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub progress: bool,
+    /// The network, secrets, limits, layers and approval of each `RUN`. Its `pull` is about the images that the file
+    /// names, and its `workspace` only helps to find the profile and that one's paths. Of `filesystem` only `hide`
+    /// applies, to the context. It can have no `user`, `system` or `env`, and those of its profile do not apply.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sandbox: Option<Spec>,
+    /// Give up after this long. Default: never.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout_secs: Option<Seconds>,
+}
+
+/// An instruction that makes a layer.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct BuildStep {
+    /// The `name` of the call.
+    pub name: String,
+    /// From 1 to `total`.
+    pub number: u64,
+    pub total: u64,
+    /// Its file and line, such as `Dockerfile:7`.
+    pub place: String,
+    /// As it is written. It is the file's text, so escape it.
+    pub instruction: String,
+    /// Whether an earlier build's layer is used.
+    pub cached: bool,
+    /// The sandbox of a `RUN` that is not cached.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sandbox_id: Option<String>,
+    /// Whether that sandbox may ask a person, about its command or a host. The build then waits for the answer.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub asks: bool,
 }
 
 keys! {
@@ -89,6 +157,8 @@ pub struct ImageInfo {
     pub size: u64,
     /// When it was stored, in RFC 3339 form.
     pub stored_at: String,
+    #[serde(default)]
+    pub config: ImageConfig,
     /// What a person should know, such as owners that could not be kept.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,

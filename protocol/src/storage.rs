@@ -47,6 +47,8 @@ pub enum StoredKind {
     /// The changes to a lasting sandbox's own system.
     System,
     Image,
+    /// The layers of builds' steps that no image has, and what their cache mounts hold.
+    BuildCache,
     /// Layers that no image has, and what interrupted pulls and imports left.
     Leftovers,
     Snapshot,
@@ -55,8 +57,8 @@ pub enum StoredKind {
 }
 
 keys! {
-    /// Removes the caches and the nameless images that no sandbox is using, the nameless snapshots of sandboxes that
-    /// have ended, and leftovers. It never removes unapplied changes or what has a name.
+    /// Removes the caches, also of builds, and the nameless images that no sandbox is using, the nameless snapshots of
+    /// sandboxes that have ended, and leftovers. It never removes unapplied changes or what has a name.
     pub struct Prune {}
 }
 

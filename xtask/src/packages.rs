@@ -16,6 +16,7 @@ pub const TEST: &[&str] = &[
     "apache2-utils",
     "bsdutils",
     "bubblewrap",
+    "buildah",
     "busybox-static",
     "chromium",
     "curl",

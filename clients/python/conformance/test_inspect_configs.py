@@ -181,7 +181,7 @@ async def test_an_image_is_pulled_once_for_a_task(registry):
     ("service", "top", "message"),
     [
         ("{}", "services: {a: {}, b: {}}", "`services`.*there are 2"),
-        ("build: .", "{}", "`build`.*sbx image import"),
+        ("build: .", "{}", "`build`.*sbx image build"),
         ("privileged: true", "{}", "`privileged`.*system.nested"),
         ("cap_add: [NET_ADMIN]", "{}", "`cap_add`"),
         ("read_only: true", "{}", "`read_only`.*remove it"),
@@ -210,7 +210,7 @@ async def test_what_cannot_be_honoured_is_refused_before_any_sample(compose, ser
 
 
 async def test_a_dockerfile_is_refused():
-    with pytest.raises(UnsupportedError, match="sbx image import"):
+    with pytest.raises(UnsupportedError, match="sbx image build"):
         await SandboxdEnvironment.task_init("task", "/task/Dockerfile")
 
 

@@ -55,17 +55,32 @@ impl Client {
     /// If the daemon needs a secret from this process's variables or from a `from_command`, this provides it, unless
     /// the client was made by [`Self::over`].
     pub fn call<M: Method>(&mut self, request: &M) -> Result<M::Output> {
+        self.call_with(request, Self::answer)
+    }
+
+    /// As [`Self::call`], and gives `watch` each notification that comes meanwhile, such as the steps of a build.
+    pub fn call_watching<M: Method>(&mut self, request: &M, mut watch: impl FnMut(Event)) -> Result<M::Output> {
+        self.call_with(request, |client, id| client.answer_watching(id, &mut watch))
+    }
+
+    fn call_with<M: Method>(
+        &mut self,
+        request: &M,
+        mut wait: impl FnMut(&mut Self, u64) -> Result<Box<RawValue>>,
+    ) -> Result<M::Output> {
         let id = self.send(M::NAME, request)?;
-        let answer = match self.answer(id) {
+        let answer = match wait(self, id) {
             Err(Error::Refused(refusal)) if refusal.secrets.is_some() => {
-                self.repeat_with_secrets(M::NAME, serde_json::to_value(request)?, refusal)
+                let id = self.repeat_with_secrets(M::NAME, serde_json::to_value(request)?, refusal)?;
+                wait(self, id)
             }
             answer => answer,
         };
         Ok(serde_json::from_str(answer?.get())?)
     }
 
-    fn repeat_with_secrets(&mut self, method: &str, mut params: Value, refusal: Refusal) -> Result<Box<RawValue>> {
+    /// Returns the id of the new request.
+    fn repeat_with_secrets(&mut self, method: &str, mut params: Value, refusal: Refusal) -> Result<u64> {
         let Some(wanted) = refusal.secrets.as_ref().filter(|_| self.is_local()) else {
             return Err(refusal.advise("do that on the daemon's machine, since it gets no secret from here").into());
         };
@@ -77,8 +92,7 @@ impl Client {
             }
             (Some(values), None) => secrets::add_to_spec(&mut params, values),
         }
-        let id = self.send(method, &params)?;
-        self.answer(id)
+        self.send(method, &params)
     }
 
     /// Sends a request without waiting, and returns its id for [`Self::answer`] or `cancel`.

@@ -23,6 +23,7 @@ mod policy;
 mod ports;
 mod processes;
 mod project;
+mod pull;
 mod relay;
 mod run;
 mod run_result;
@@ -105,7 +106,7 @@ enum Command {
     Init(project::Init),
     /// Show what the workspace's sbx.toml grants, and accept that content
     Trust(project::Trust),
-    /// Pull, import, list and remove images
+    /// Pull, import, build, list and remove images
     #[command(subcommand)]
     Image(image::Command),
     /// Show the room that caches, named homes, copies, systems, snapshots and images take

@@ -9,7 +9,7 @@ use sandboxd_protocol::{Method, Seconds};
 
 use crate::context::Context;
 use crate::spec::{self, SpecArgs};
-use crate::{image, output};
+use crate::{output, pull};
 
 #[derive(clap::Args)]
 pub struct Create {
@@ -53,7 +53,7 @@ impl Create {
         ensure!(self.spec.place.as_user.is_none(), "`--as` is for a command; give it to `sbx exec`");
         let (name, idle_timeout_secs) = (self.name, self.idle_timeout.map(Seconds));
         let request = CreateSandbox { name, idle_timeout_secs, ..CreateSandbox::from_spec(self.spec.to_spec()?) };
-        let created = image::call(&mut context.daemon.connect()?, &request)?;
+        let created = pull::call(&mut context.daemon.connect()?, &request)?;
         created.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
         if context.json { output::json(&created) } else { output::line(created.sandbox_id) }.map(|()| 0)
     }

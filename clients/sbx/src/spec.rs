@@ -57,6 +57,28 @@ pub struct SpecArgs {
     /// Use a home directory that lasts, shared by the sandboxes that name it
     #[arg(long, value_name = "NAME")]
     home: Option<String>,
+    #[command(flatten)]
+    limits: LimitArgs,
+    /// For root: run as this user
+    #[arg(long, value_name = "UID")]
+    user: Option<String>,
+    #[command(flatten)]
+    network: NetworkArgs,
+    /// Let it make namespaces and mounts, as bubblewrap, Chromium and agents' own sandboxes do
+    #[arg(long)]
+    nested: bool,
+    /// Work on a copy of the workspace, to review with `sbx diff` and take with `sbx apply`
+    #[arg(long)]
+    cow: bool,
+    /// When to ask a person: off, auto (dangerous commands) or ask (all but read-only ones)
+    #[arg(long, value_name = "MODE", value_parser = word::<approval::Mode>)]
+    pub approval: Option<approval::Mode>,
+    #[command(flatten)]
+    pub place: PlaceArgs,
+}
+
+#[derive(Clone, Default, PartialEq, clap::Args)]
+struct LimitArgs {
     /// Limit memory, such as 512M or 2G
     #[arg(long, value_name = "SIZE")]
     memory: Option<Size>,
@@ -72,9 +94,10 @@ pub struct SpecArgs {
     /// Limit what it stores on disk, such as 10G
     #[arg(long, value_name = "SIZE")]
     disk: Option<Size>,
-    /// For root: run as this user
-    #[arg(long, value_name = "UID")]
-    user: Option<String>,
+}
+
+#[derive(Clone, Default, PartialEq, clap::Args)]
+struct NetworkArgs {
     /// The network: none (the sandbox's own loopback), allowlist or host
     #[arg(long, value_name = "MODE", value_parser = word::<NetworkMode>)]
     net: Option<NetworkMode>,
@@ -99,17 +122,22 @@ pub struct SpecArgs {
     /// Let it sign with the keys in your SSH agent
     #[arg(long)]
     ssh_agent: bool,
-    /// Let it make namespaces and mounts, as bubblewrap, Chromium and agents' own sandboxes do
-    #[arg(long)]
-    nested: bool,
-    /// Work on a copy of the workspace, to review with `sbx diff` and take with `sbx apply`
-    #[arg(long)]
-    cow: bool,
+}
+
+// Those of the flags that apply to the commands of a build.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sandbox of each RUN")]
+pub struct BuildSpecArgs {
+    /// The profile whose network, secrets, limits, approval and hidden paths apply [default: as for `sbx run`]
+    #[arg(long, value_name = "NAME|FILE")]
+    profile: Option<String>,
+    #[command(flatten)]
+    limits: LimitArgs,
+    #[command(flatten)]
+    network: NetworkArgs,
     /// When to ask a person: off, auto (dangerous commands) or ask (all but read-only ones)
     #[arg(long, value_name = "MODE", value_parser = word::<approval::Mode>)]
-    pub approval: Option<approval::Mode>,
-    #[command(flatten)]
-    pub place: PlaceArgs,
+    approval: Option<approval::Mode>,
 }
 
 // The flags that also apply to a command in a sandbox that exists.
@@ -145,7 +173,7 @@ impl SpecArgs {
         for path in self.hide.iter().filter(is_missing) {
             output::note(format!("warning: `--hide {}` hides nothing: it is not in this directory", path.display()));
         }
-        let secrets = secrets::from_flags(&self.secret)?;
+        let secrets = secrets::from_flags(&self.network.secret)?;
         let Caller { mut env, umask } = caller();
         if profile.is_none() {
             env.extend(profile_variable()?);
@@ -156,7 +184,7 @@ impl SpecArgs {
             workspace,
             from_snapshot: self.from.clone(),
             workspace_is_fallback,
-            // `image::call` pulls it, with the user's login and a progress bar.
+            // `pull::call` pulls it, with the user's login and a progress bar.
             pull: Some(false),
             user,
             umask: Some(umask),
@@ -172,17 +200,7 @@ impl SpecArgs {
                 copy_on_write: self.cow.then_some(true),
                 ..Filesystem::default()
             },
-            network: Network {
-                mode: self.net,
-                allow: self.allow.clone(),
-                deny: Vec::new(),
-                hosts: self.add_host.iter().cloned().collect(),
-                publish: self.publish.clone(),
-                learn: self.learn.then_some(true),
-                ask: self.ask.then_some(true),
-                ask_timeout_secs: None,
-                ssh_agent: self.ssh_agent.then_some(true),
-            },
+            network: self.network.to_keys(),
             secret_values: secrets::own_values(&secrets),
             secrets,
             system: System {
@@ -192,33 +210,62 @@ impl SpecArgs {
             },
             approval: approval::Approval { mode: self.approval, ..Default::default() },
             env: Env { set: self.place.variables(), ..Env::default() },
-            limits: Limits {
-                memory: self.memory,
-                cpus: self.cpus,
-                pids: self.pids,
-                tmp: self.tmp_size,
-                caches: None,
-                disk: self.disk,
-            },
+            limits: self.limits.to_keys(),
             ..Spec::default()
         })
     }
 }
 
+impl LimitArgs {
+    fn to_keys(&self) -> Limits {
+        Limits {
+            memory: self.memory,
+            cpus: self.cpus,
+            pids: self.pids,
+            tmp: self.tmp_size,
+            caches: None,
+            disk: self.disk,
+        }
+    }
+}
+
+impl NetworkArgs {
+    fn to_keys(&self) -> Network {
+        Network {
+            mode: self.net,
+            allow: self.allow.clone(),
+            deny: Vec::new(),
+            hosts: self.add_host.iter().cloned().collect(),
+            publish: self.publish.clone(),
+            learn: self.learn.then_some(true),
+            ask: self.ask.then_some(true),
+            ask_timeout_secs: None,
+            ssh_agent: self.ssh_agent.then_some(true),
+        }
+    }
+}
+
+impl BuildSpecArgs {
+    /// Its workspace is that of `sbx run` from here, so that it gets the same profile.
+    pub fn to_spec(self) -> Result<Spec> {
+        let Self { profile, limits, network, approval } = self;
+        let workspace = workspace::choose_quietly()?;
+        SpecArgs {
+            profile,
+            no_workspace: workspace.is_none(),
+            workspace,
+            limits,
+            network,
+            approval,
+            ..SpecArgs::default()
+        }
+        .to_spec()
+    }
+}
+
 impl PlaceArgs {
-    /// A name alone that is not set here sets nothing, as in `docker run`.
     pub fn variables(&self) -> BTreeMap<String, String> {
-        let variable = |entry: &String| match entry.split_once('=') {
-            Some((name, value)) => Some((name.to_owned(), value.to_owned())),
-            None => match std::env::var_os(entry)?.into_string() {
-                Ok(value) => Some((entry.clone(), value)),
-                Err(_) => {
-                    output::note(format!("warning: `-e {entry}` passes nothing, as its value is not UTF-8; encode it"));
-                    None
-                }
-            },
-        };
-        let variables = self.env.iter().filter_map(variable).collect();
+        let variables = variables("-e", &self.env);
         secrets::suggest_for(&variables);
         variables
     }
@@ -247,6 +294,21 @@ impl PlaceArgs {
     pub fn has_directory(&self) -> bool {
         self.cwd.is_some()
     }
+}
+
+/// From the `NAME[=VALUE]` of a flag. A name alone that is not set here sets nothing, as in `docker run`.
+pub fn variables(flag: &str, entries: &[String]) -> BTreeMap<String, String> {
+    let variable = |entry: &String| match entry.split_once('=') {
+        Some((name, value)) => Some((name.to_owned(), value.to_owned())),
+        None => match std::env::var_os(entry)?.into_string() {
+            Ok(value) => Some((entry.clone(), value)),
+            Err(_) => {
+                output::note(format!("warning: `{flag} {entry}` passes nothing, as its value is not UTF-8; encode it"));
+                None
+            }
+        },
+    };
+    entries.iter().filter_map(variable).collect()
 }
 
 /// The variables that a profile is read against: this process's, or with `--host` those of the login there.

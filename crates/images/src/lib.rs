@@ -7,6 +7,7 @@ mod helper;
 pub mod limits;
 pub mod messages;
 pub mod pack;
+pub mod select;
 pub mod store;
 
 pub use self::digest::{Digest, Hasher};

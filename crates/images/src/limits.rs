@@ -8,6 +8,18 @@ pub const JSON_BYTES: u64 = 8 << 20;
 /// A configuration's variables, user and working directory together. Every start from the image reads them.
 pub const SETTINGS_BYTES: usize = 256 << 10;
 
+/// All of a configuration's texts, with its labels.
+pub const CONFIG_BYTES: usize = 1 << 20;
+
+/// Steps in the cache of builds. Those that were used longest ago make room.
+pub const CACHED_STEPS: usize = 4096;
+
+/// Cache mounts that are kept, in the same way.
+pub const CACHE_MOUNTS: usize = 256;
+
+/// What is read of an image's `/etc/passwd` or `/etc/group`.
+pub const ACCOUNT_FILE_BYTES: u64 = 4 << 20;
+
 /// Layers of one image. A sandbox puts two of its own on top.
 pub const LAYERS: usize = sandbox_core::limits::LAYERS - 2;
 

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use sandboxd_dockerfile::plan::{Placement, Selection};
+use sandboxd_protocol::images::ImageConfig;
 use sandboxd_protocol::{Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -42,30 +44,40 @@ pub enum Request {
     ReadArchive,
     /// Apply the layer that comes with this to the helper's root. Answered with [`Unpacked`].
     Unpack(Unpack),
+    /// Write these files of the helper's root to the file that comes with this. Answered with their [`Digest`].
+    Select(Selection),
+    /// Put what [`select`](crate::select) has written to the file that comes with this in the helper's root. Answered with
+    /// [`Placed`].
+    Place(Place),
+    /// Remove what is no part of the layer that is the helper's root. Answered as `Measure` is.
+    Trim(Scaffolding),
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Config {
     /// The digest of each layer's tar, the bottom one first.
     pub diff_ids: Vec<Digest>,
-    pub env: Vec<String>,
-    pub user: Option<String>,
-    pub working_dir: Option<String>,
+    pub settings: ImageConfig,
 }
 
 impl Config {
     pub fn check(&self) -> Result<()> {
-        let settings = || self.env.iter().chain(&self.user).chain(&self.working_dir);
+        let ImageConfig { env, user, working_dir, .. } = &self.settings;
+        let settings = || env.iter().chain(user).chain(working_dir);
         check_layer_count(self.diff_ids.len())?;
         if settings().map(|text| text.len() + 1).sum::<usize>() > limits::SETTINGS_BYTES {
             let most = limits::SETTINGS_BYTES >> 10;
             return Err(Error::limit(format!("the image's variables take more than the limit of {most} KiB")));
         }
+        if self.settings.texts().map(|text| text.len() + 1).sum::<usize>() > limits::CONFIG_BYTES {
+            let most = limits::CONFIG_BYTES >> 20;
+            return Err(Error::limit(format!("the image's configuration takes more than the limit of {most} MiB")));
+        }
         if settings().any(|text| text.contains('\0')) {
             return Err(Error::invalid("the image's variables, user or working directory have a null character"));
         }
         // Messages repeat these two.
-        if self.user.iter().chain(&self.working_dir).any(|text| text.contains(char::is_control)) {
+        if user.iter().chain(working_dir).any(|text| text.contains(char::is_control)) {
             return Err(Error::invalid("the image's user or working directory has a control character"));
         }
         Ok(())
@@ -155,6 +167,40 @@ pub struct Unpacked {
     pub losses: Losses,
 }
 
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Place {
+    pub placement: Placement,
+    pub manner: Manner,
+    pub owners: Owners,
+    /// What the layers below have left of [`limits::IMAGE_BYTES`].
+    pub room: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Manner {
+    /// As `COPY`.
+    Merge,
+    /// As `ADD`: a source that is a tar file stands for its content.
+    Unpack,
+    /// A directory takes the place of the destination.
+    Replace,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Placed {
+    pub losses: Losses,
+    /// The destination, and the directories that were made on the way to it.
+    pub made: Scaffolding,
+}
+
+/// Paths from the root, which lead through no link.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Scaffolding {
+    pub trees: Vec<Vec<u8>>,
+    /// They stay if they hold anything else. One comes before those in it.
+    pub directories: Vec<Vec<u8>>,
+}
+
 /// How many entries of a layer did not come out as its tar has them. The store keeps this with the layer.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Losses {
@@ -162,4 +208,13 @@ pub struct Losses {
     pub attributes: u32,
     pub high_owners: u32,
     pub owners: u32,
+}
+
+impl Losses {
+    pub fn add(&mut self, more: Self) {
+        self.capabilities = self.capabilities.saturating_add(more.capabilities);
+        self.attributes = self.attributes.saturating_add(more.attributes);
+        self.high_owners = self.high_owners.saturating_add(more.high_owners);
+        self.owners = self.owners.saturating_add(more.owners);
+    }
 }

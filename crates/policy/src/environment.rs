@@ -15,7 +15,7 @@ use crate::view::SystemKind;
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Of the variables that a built-in profile inherits, those that mean the same in an image.
-const PORTABLE: [&str; 5] = ["TZ", "TERM", "COLORTERM", "NO_COLOR", "CI"];
+pub(crate) const PORTABLE: [&str; 5] = ["TZ", "TERM", "COLORTERM", "NO_COLOR", "CI"];
 
 /// The caller's variables and home directory, which a profile's paths are read against.
 #[derive(Debug, Clone)]

@@ -4,6 +4,7 @@
 //! [`profile`] merges the files, `resolve` holds their paths against the host, [`View`] is what was decided, and
 //! `layout` turns that into mounts. A [`Decision`] keeps the result for later sandboxes.
 
+mod build;
 mod context;
 mod decision;
 mod environment;
@@ -38,6 +39,7 @@ mod view;
 pub mod widen;
 pub mod worktrees;
 
+pub use self::build::BuildRules;
 pub use self::context::{Account, Context};
 pub use self::decision::Decision;
 pub use self::environment::{CallerEnv, check_variable};

@@ -145,8 +145,13 @@ impl Policy {
         let has_secrets = !secrets.values.0.is_empty();
         let trust_store = has_secrets.then(|| TrustStore::new(&view, &mut env, &mut files)).transpose()?;
         let mut system_files = Files::default();
+        let is_for_a_build = system.as_ref().is_some_and(OwnSystem::is_for_a_build);
         if has_secrets && view.system == Some(SystemKind::Image) {
-            TrustStore::add_to_image(&mut env, &mut system_files);
+            TrustStore::name_for_git(&mut env);
+            // `update-ca-certificates` would copy the sandbox's authority into the layer.
+            if !is_for_a_build {
+                TrustStore::add_to_image(&mut system_files);
+            }
         }
         let ssh_agent = profile.has_ssh_agent().then(|| ssh_agent::open(&caller_env, &view).map(Arc::new));
         // A policy that is kept holds no descriptor.
@@ -161,7 +166,8 @@ impl Policy {
         }
         let mut placed = placed::in_place(layout::mounts(&view, sources, &links, files)?);
         placed::move_trees(&mut placed, &view, mounted)?;
-        let loop_disk = disk.filter(|_| context.privilege == Privilege::Privileged);
+        // Changes on a disk of their own could not be moved to the store of images.
+        let loop_disk = disk.filter(|_| context.privilege == Privilege::Privileged && !is_for_a_build);
         let system_plan =
             system.as_ref().map(|it| system_plan::plan(it, &view, &mut placed, system_files, network, loop_disk));
         let (mounts, origins, sources) = placed::finish(placed)?;

@@ -116,10 +116,14 @@ impl TrustStore {
     }
 
     /// An image's own bundle cannot be read here, so it gets the host's. `update-ca-certificates` finds the second link.
-    pub(crate) fn add_to_image(env: &mut BTreeMap<String, String>, files: &mut Files) {
+    pub(crate) fn add_to_image(files: &mut Files) {
         let shared = |name| Path::new(SHARED_DIR).join(name);
         files.link(SYSTEM_BUNDLES[0], shared(BUNDLE));
         files.link("/usr/local/share/ca-certificates/sandboxd.crt", shared(EXTRA));
+    }
+
+    /// The git of an image may look for its certificates anywhere.
+    pub(crate) fn name_for_git(env: &mut BTreeMap<String, String>) {
         env.insert("GIT_SSL_CAINFO".to_owned(), format!("{SHARED_DIR}/{BUNDLE}"));
     }
 

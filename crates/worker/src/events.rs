@@ -1,11 +1,15 @@
-//! The notifications that connections can subscribe to.
+//! The notifications that connections can subscribe to, and those of one call.
 
+use std::pin::Pin;
 use std::sync::Arc;
 
 use sandboxd_protocol::connection::Event;
 use tokio::sync::broadcast;
 
 use crate::limits;
+
+/// Sends a notification to the connection of one call, and waits until that has taken it.
+pub type Notify<'a> = &'a (dyn Fn(Event) -> Pin<Box<dyn Future<Output = ()> + Send>> + Sync);
 
 #[derive(Clone)]
 pub struct Events(broadcast::Sender<Arc<Event>>);

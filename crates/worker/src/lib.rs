@@ -1,13 +1,14 @@
 //! The worker: one process for each caller, running as that caller. It speaks the protocol and owns that user's
 //! sandboxes.
 //!
-//! Its modules use each other in one direction: `connection`, then `methods`, `process`, `sandbox` and `instance`.
-//! All that comes from a sandbox or a helper is untrusted here. One thread runs every task, so none may block: see
-//! `blocking`.
+//! Its modules use each other in one direction: `connection`, then `methods`, `build`, `process`, `sandbox` and
+//! `instance`. All that comes from a sandbox or a helper is untrusted here. One thread runs every task, so none may
+//! block: see `blocking`.
 
 mod audit;
 mod blocking;
 mod budget;
+mod build;
 mod cache_users;
 mod clock;
 mod connection;

@@ -157,6 +157,9 @@ pub const IMAGE_REMOVAL_TRIES: usize = 100;
 /// The pipe that carries an imported directory: the most that a user gets by default.
 pub const IMPORT_PIPE_BYTES: usize = 1 << 20;
 
+/// The end of a failed command's output that a build's error quotes.
+pub const FAILED_STEP_OUTPUT_BYTES: usize = 1000;
+
 /// How long the cleanup after a pull or import waits for killed helpers to be gone.
 pub const KILLED_HELPER_PATIENCE: Duration = Duration::from_secs(5);
 

@@ -139,7 +139,11 @@ impl Builder<'_> {
             system_overlay::mount(&lowers, open("changes")?.as_fd(), system.durability)?;
             mount_api::copy_tree(open("changes")?.as_fd(), "")
         };
-        mount().step("mount the system").map_err(|error| error.advise(OVERLAY_ADVICE))
+        let root = mount().step("mount the system").map_err(|error| error.advise(OVERLAY_ADVICE))?;
+        if system.needs_tmp {
+            let _ = rustix::fs::mkdirat(&root, "tmp", Mode::from(0o1777));
+        }
+        Ok(root)
     }
 
     /// Returns the descriptor that `body` makes in a child, which keeps only `keep`.

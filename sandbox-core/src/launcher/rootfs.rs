@@ -212,8 +212,6 @@ impl Rootfs {
                 let _ = rustix::fs::unlinkat(&system, name, AtFlags::empty());
                 attach_on_new_dir(mount.as_fd(), system.as_fd(), name)?;
             }
-            // Programs count on it, and an image need not have it.
-            let _ = rustix::fs::mkdirat(&system, "tmp", Mode::from(0o1777));
             attach(self.scratch.as_fd(), stage.as_fd(), "")?;
             mount_api::enter(system.as_fd())
         })?;

@@ -26,6 +26,8 @@ pub struct System {
     /// Keep the changes on a filesystem of this many bytes. It takes a privileged daemon.
     pub disk: Option<u64>,
     pub durability: Durability,
+    /// Make `/tmp` if the base has none, since programs count on it.
+    pub needs_tmp: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

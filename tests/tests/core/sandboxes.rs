@@ -161,6 +161,7 @@ fn every_method_whose_type_closes_it_is_refused_to_a_restricted_connection() {
         ("stop_sandbox", json!({ "sandbox_id": own })),
         ("pull_image", json!({ "name": "127.0.0.1:1/a" })),
         ("import_image", json!({ "path": world.workspace, "name": "a" })),
+        ("build_image", json!({ "context": world.workspace, "name": "a" })),
         ("list_images", json!({})),
         ("remove_image", json!({ "name": "a" })),
         ("snapshot_sandbox", json!({ "sandbox_id": own })),

@@ -50,7 +50,7 @@ fn children(world: &World, name: &str) -> Vec<(i32, String)> {
     all.filter(|(_, status)| fields.iter().all(|field| status.contains(field))).collect()
 }
 
-fn signal(world: &World, name: &str, signal: Signal) {
+pub fn signal(world: &World, name: &str, signal: Signal) {
     for (pid, _) in children(world, name) {
         // A helper may have ended by itself.
         let _ = rustix::process::kill_process(Pid::from_raw(pid).unwrap(), signal);

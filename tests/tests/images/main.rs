@@ -1,6 +1,7 @@
-//! Pulling, importing, listing and removing images.
+//! Pulling, importing, building, listing and removing images.
 
 mod bad_input;
+mod build;
 mod faults;
 mod formats;
 mod handmade;

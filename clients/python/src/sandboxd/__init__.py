@@ -5,6 +5,7 @@
 """
 
 from ._blocking import Process, Sandbox, Terminal
+from ._build import build_image
 from ._daemon import Daemon
 from ._images import Credentials, import_image, list_images, pull_image, remove_image
 from ._options import Answer, Mount, Options, Secret
@@ -12,6 +13,7 @@ from ._process import AsyncProcess
 from ._resources import Resources
 from ._results import (
     Approval,
+    BuildStep,
     Case,
     Change,
     Commit,
@@ -36,6 +38,7 @@ from ._stored import disk_usage, init_project, prune, remove_home, revoke_trust,
 from ._terminal import AsyncTerminal
 from .errors import (
     ApprovalRequiredError,
+    BuildError,
     BusyError,
     ConflictError,
     DaemonLostError,
@@ -60,6 +63,8 @@ __all__ = [
     "AsyncProcess",
     "AsyncSandbox",
     "AsyncTerminal",
+    "BuildError",
+    "BuildStep",
     "BusyError",
     "Case",
     "Change",
@@ -101,6 +106,7 @@ __all__ = [
     "StoredItem",
     "Terminal",
     "UnsupportedError",
+    "build_image",
     "disk_usage",
     "import_image",
     "init_project",

@@ -25,8 +25,8 @@ from ._session import warn
 from .errors import InvalidError, UnsupportedError
 
 NO_BUILD = (
-    "sandboxd does not build images; build it with another tool, store it with `sbx image import` or push it to a "
-    "registry, and name it as the `image` of a compose file"
+    "the adapter does not build images; build it first with `sbx image build`, "
+    "and name it as the `image` of a compose file"
 )
 
 _EXTENSION = "x-sandboxd"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import queue
 import re
 from collections.abc import Callable
 from typing import TypedDict
@@ -14,7 +13,7 @@ from ._discover import connect
 from ._options import StrPath, inherited_settings
 from ._results import Image, Progress, parse
 from ._session import seconds, warn
-from ._stored import call_once
+from ._stored import call_once, call_watching
 
 DEFAULT_REGISTRY = "docker.io"
 
@@ -39,19 +38,18 @@ def pull_image(
 
     `on_progress` is called in this thread. If it raises, the pull is cancelled.
     """
-    request = {"name": name, "credentials": credentials, "timeout_secs": seconds(timeout)}
-    events: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
+    request: Json = {"name": name, "credentials": credentials, "timeout_secs": seconds(timeout)}
+    request["caller_env"] = inherited_settings()["caller_env"]
+
+    def watch(method: str, params: Json) -> None:
+        # A subscriber hears of all its user's pulls.
+        if on_progress and method == "image_progress" and params["name"] == full_name(name):
+            on_progress(parse(Progress, params))
+
     with contextlib.closing(connect(socket)) as connection:
         if on_progress:
-            connection.listen(events.put)
             connection.submit("subscribe", {}).result()
-        answer = connection.submit("pull_image", request | {"caller_env": inherited_settings()["caller_env"]})
-        answer.add_done_callback(lambda _: events.put(None))
-        while on_progress and (event := events.get()):
-            # A subscriber hears of all its user's pulls.
-            if event["method"] == "image_progress" and event["params"]["name"] == full_name(name):
-                on_progress(parse(Progress, event["params"]))
-        return parse(Image, warn(answer.result()))
+        return parse(Image, warn(call_watching(connection, "pull_image", request, watch)))
 
 
 def import_image(path: StrPath, name: str, *, timeout: float | None = None, socket: StrPath | None = None) -> Image:

@@ -266,6 +266,21 @@ class Image:
     """The bytes that its layers take on disk, shared ones included."""
     stored_at: str
     """In RFC 3339 form."""
+    config: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    """Its `env`, `user`, `working_dir`, `entrypoint`, `cmd`, `labels` and so on."""
+
+
+@dataclass(frozen=True)
+class BuildStep:
+    """An instruction of a Dockerfile that makes a layer."""
+
+    number: int
+    """From 1 to `total`."""
+    total: int
+    place: str
+    """Such as `Dockerfile:7`."""
+    instruction: str
+    cached: bool
 
 
 @dataclass(frozen=True)

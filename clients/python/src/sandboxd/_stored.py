@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import queue
+from collections.abc import Callable
 from typing import Any
 
-from ._connection import Json
+from ._connection import Connection, Json
 from ._discover import connect
 from ._options import StrPath, inherited_settings
 from ._results import Project, Pruned, StoredItem, parse
@@ -64,6 +66,17 @@ def remove_home(name: str, *, socket: StrPath | None = None) -> None:
 def call_once(socket: StrPath | None, method: str, /, **params: Any) -> Json:
     with contextlib.closing(connect(socket)) as connection:
         return connection.submit(method, params).result()
+
+
+def call_watching(connection: Connection, method: str, params: Json, watch: Callable[[str, Json], None]) -> Json:
+    """Calls `watch` in this thread, with the method and the parameters of each notification before the answer."""
+    events: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
+    connection.listen(events.put)
+    answer = connection.submit(method, params)
+    answer.add_done_callback(lambda _: events.put(None))
+    while event := events.get():
+        watch(event["method"], event["params"])
+    return answer.result()
 
 
 def _absolute(workspace: StrPath) -> str:

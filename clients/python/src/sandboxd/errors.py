@@ -55,6 +55,10 @@ class BusyError(SandboxError):
     """Something else is using the object; try again."""
 
 
+class BuildError(SandboxError):
+    """A command of a Dockerfile has failed. The message names its line."""
+
+
 class ApprovalRequiredError(SandboxError):
     """The call needs consent, and the sandbox has no `on_approval` to ask."""
 
@@ -89,6 +93,7 @@ _KINDS: dict[str, type[SandboxError]] = {
     "denied": DeniedError,
     "conflict": ConflictError,
     "busy": BusyError,
+    "step_failed": BuildError,
 }
 
 

@@ -1,4 +1,4 @@
-//! Puts the questions of `--ask` to the person whose terminal a command is running on.
+//! Puts the questions of `--ask`, and those of a build, to the person whose terminal a command is running on.
 
 use std::collections::HashSet;
 use std::io;
@@ -29,7 +29,14 @@ const TURN_WAIT: Duration = Duration::from_millis(500);
 static TERMINAL: RwLock<()> = RwLock::new(());
 
 /// A connection of its own, on which to hear of a sandbox's questions. `None` if it has none.
-pub struct Questions(Option<(Client, ListApprovals)>);
+pub struct Questions(Option<(Client, ListApprovals, Topics)>);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Topics {
+    /// Whoever makes any other call asks about that.
+    Connections,
+    All,
+}
 
 /// Stops asking when it is dropped, and leaves the terminal as it was.
 pub struct Asking {
@@ -41,19 +48,30 @@ pub struct Asking {
 impl Questions {
     pub fn of(context: &Context, attached: &Attached) -> Result<Self> {
         let query = ListApprovals { sandbox_id: Some(attached.sandbox_id.clone()) };
-        Ok(Self(attached.asks.then(|| context.daemon.connect()).transpose()?.map(|client| (client, query))))
+        Ok(Self(
+            attached
+                .asks
+                .then(|| context.daemon.connect())
+                .transpose()?
+                .map(|client| (client, query, Topics::Connections)),
+        ))
+    }
+
+    /// For the sandbox of a build's step, whose command waits for its approval too.
+    pub fn of_a_step(context: &Context, sandbox_id: String) -> Result<Self> {
+        Ok(Self(Some((context.daemon.connect()?, ListApprovals { sandbox_id: Some(sandbox_id) }, Topics::All))))
     }
 
     /// The caller has blocked the signals that it handles, and has set the terminal up.
     pub fn start(self) -> Result<Option<Asking>> {
-        let Some((mut client, query)) = self.0 else { return Ok(None) };
+        let Some((mut client, query, topics)) = self.0 else { return Ok(None) };
         let (socket, is_over) = (client.stream().try_clone()?, Arc::<AtomicBool>::default());
         let has_ended = is_over.clone();
         let thread = std::thread::Builder::new().spawn(move || {
-            if let Err(error) = ask_each(&mut client, &query)
+            if let Err(error) = ask_each(&mut client, &query, topics)
                 && !has_ended.load(Ordering::SeqCst)
             {
-                output::note(format!("cannot ask about connections here: {error:#}; `sbx approvals --wait` can"));
+                cannot_ask(&error);
             }
         })?;
         Ok(Some(Asking { socket, is_over, thread: Some(thread) }))
@@ -69,6 +87,10 @@ impl Drop for Asking {
     }
 }
 
+pub fn cannot_ask(error: &anyhow::Error) {
+    output::note(format!("cannot ask here: {error:#}; `sbx approvals --wait` can"));
+}
+
 /// Keeps questions off the terminal while the command's output is written.
 pub fn turn_to_write() -> RwLockReadGuard<'static, ()> {
     TERMINAL.read()
@@ -81,12 +103,12 @@ pub fn turn_to_read() -> Option<RwLockReadGuard<'static, ()>> {
     (ready != Ok(0)).then_some(turn)
 }
 
-fn ask_each(client: &mut Client, query: &ListApprovals) -> Result<()> {
+fn ask_each(client: &mut Client, query: &ListApprovals, topics: Topics) -> Result<()> {
     client.call(&Subscribe { sandbox_id: query.sandbox_id.clone() })?;
     let mut seen = HashSet::new();
     loop {
         let approval = answers::next(client, query, &mut seen)?;
-        if approval.method == CONNECT_METHOD {
+        if topics == Topics::All || approval.method == CONNECT_METHOD {
             ask(client, &approval)?;
         }
     }
@@ -94,7 +116,8 @@ fn ask_each(client: &mut Client, query: &ListApprovals) -> Result<()> {
 
 fn ask(client: &mut Client, approval: &PendingApproval) -> Result<()> {
     let PendingApproval { approval_id: id, command: target, .. } = approval;
-    let elsewhere = format!("`sbx approve {id}` in another terminal lets the sandbox connect to {target}");
+    let verb = if approval.method == CONNECT_METHOD { "connect to" } else { "run" };
+    let elsewhere = format!("`sbx approve {id}` in another terminal lets the sandbox {verb} {target}");
     if console::announce_over_full_screen(&format!("sbx: {elsewhere}")) {
         return Ok(());
     }

@@ -16,7 +16,7 @@ use sandboxd_protocol::{ErrorKind, Method};
 pub use self::answers::first_unseen;
 use self::prompt::{Reply, Terminal};
 use crate::context::Context;
-use crate::image;
+use crate::pull;
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
@@ -55,7 +55,7 @@ impl Command {
 
 /// Makes a call that may need approval. `set_id` puts an `approval_id` in the request, to repeat it with.
 pub fn call<M: Method>(client: &mut Client, mut request: M, set_id: impl Fn(&mut M, String)) -> Result<M::Output> {
-    let id = match image::call(client, &request) {
+    let id = match pull::call(client, &request) {
         Err(Error::Refused(sandboxd_protocol::Error {
             kind: ErrorKind::ApprovalRequired,
             approval_id: Some(id),

@@ -1,28 +1,28 @@
-//! `sbx image pull`, `import`, `ls` and `rm`, and pulling the image that another subcommand's sandbox lacks.
+//! `sbx image pull`, `import`, `build`, `ls` and `rm`.
 
-mod login;
-mod progress;
-mod pull;
-mod writable;
+mod build;
 
 use std::io::{self, Read};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
-use sandboxd_protocol::Seconds;
+use sandboxd_client::Error;
 use sandboxd_protocol::images::{Credentials, ImageInfo, Images, ImportImage, ListImages, Reference, RemoveImage};
 use sandboxd_protocol::secrets::SecretValue;
 use sandboxd_protocol::spec::Spec;
+use sandboxd_protocol::{ErrorKind, Seconds};
 
-pub use self::pull::call;
 use crate::context::Context;
+use crate::pull::{self, login, writable};
 use crate::{output, spec};
 
 /// The longest tokens that registries take as passwords have a few KiB.
 const PASSWORD_BYTES: u64 = 64 << 10;
 /// Hexadecimal digits of an id that are shown, as in Docker.
 const SHORT_ID: usize = 12;
+/// The exit code after a failed `RUN`, as of `docker build`.
+const STEP_FAILED: u8 = 1;
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
@@ -31,6 +31,8 @@ pub enum Command {
     Pull(Pull),
     /// Store an OCI layout or archive, a `docker save` archive, a tar file of a root filesystem, or a directory
     Import(Import),
+    /// Build an image from a Dockerfile. Each RUN is a sandbox, with no network unless you give it
+    Build(Box<build::Build>),
     /// List your images
     Ls(Ls),
     /// Remove images, and the layers that no other has
@@ -82,6 +84,13 @@ impl Command {
         match self {
             Self::Pull(command) => command.run(context),
             Self::Import(command) => command.run(context),
+            Self::Build(command) => match command.run(context) {
+                Err(error) if error.downcast_ref().and_then(Error::kind) == Some(ErrorKind::StepFailed) => {
+                    output::note(error.to_string());
+                    Ok(STEP_FAILED)
+                }
+                built => report(context, &built?),
+            },
             Self::Ls(command) => command.run(context),
             Self::Rm(command) => command.run(context),
         }

@@ -21,7 +21,7 @@ pub struct Attributes {
 impl Attributes {
     /// For a regular file that was just made in `parent` with its [`PLAIN_BITS`], and has its content.
     pub fn set_on_file(&mut self, file: impl AsFd, entry: &Entry, parent: &Stat) -> Result<()> {
-        let (uid, gid) = self.owner(entry);
+        let (uid, gid) = self.owner(entry.owner);
         // A new file can get its directory's group.
         if !uid.is_root() || !gid.is_root() || parent.st_gid != 0 {
             fs::fchown(&file, Some(uid), Some(gid))?;
@@ -34,7 +34,7 @@ impl Attributes {
     }
 
     pub fn set_on_directory(&mut self, dir: &OwnedFd, entry: &Entry) -> Result<()> {
-        let (uid, gid) = self.owner(entry);
+        let (uid, gid) = self.owner(entry.owner);
         fs::fchown(dir, Some(uid), Some(gid))?;
         fs::fchmod(dir, Mode::from(entry.mode))?;
         self.set_xattrs(dir, entry)?;
@@ -43,7 +43,7 @@ impl Attributes {
 
     /// For a symbolic link or a FIFO, which are not opened and can have no attributes of the user's.
     pub fn set_by_name(&mut self, parent: &OwnedFd, name: &[u8], entry: &Entry) -> Result<()> {
-        let (uid, gid) = self.owner(entry);
+        let (uid, gid) = self.owner(entry.owner);
         fs::chownat(parent, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
         if matches!(entry.kind, Kind::Fifo) {
             fs::chmodat(parent, name, Mode::from(entry.mode), AtFlags::empty())?;
@@ -52,11 +52,11 @@ impl Attributes {
         fs::utimensat(parent, name, &times(entry), AtFlags::SYMLINK_NOFOLLOW)
     }
 
-    fn owner(&mut self, entry: &Entry) -> (Uid, Gid) {
+    pub fn owner(&mut self, named: (u64, u64)) -> (Uid, Gid) {
         let fit = |id: u64| u32::try_from(id).ok().filter(|id| *id <= IDS_IN_A_RANGE);
-        let (uid, gid) = (fit(entry.owner.0), fit(entry.owner.1));
+        let (uid, gid) = (fit(named.0), fit(named.1));
         if self.owners == Owners::AllRoot {
-            self.losses.owners += u32::from(entry.owner != (0, 0));
+            self.losses.owners += u32::from(named != (0, 0));
             return (Uid::ROOT, Gid::ROOT);
         }
         self.losses.high_owners += u32::from(uid.is_none() || gid.is_none());

@@ -2,12 +2,12 @@
 //!
 //! Unknown keys are ignored, and an optional one may be null, as the image specification asks.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use sandboxd_protocol::images::Reference;
+use sandboxd_protocol::images::{Healthcheck, ImageConfig, Reference};
 use sandboxd_protocol::{Error, Result, text};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::Digest;
 use crate::messages::{self, Config, Descriptor, Manifest, SavedImage};
@@ -19,6 +19,7 @@ const NAME_ANNOTATIONS: [&str; 2] = ["io.containerd.image.name", "org.opencontai
 struct RawConfig {
     architecture: String,
     os: String,
+    author: Option<String>,
     config: Option<Settings>,
     rootfs: RootFs,
 }
@@ -29,6 +30,35 @@ struct Settings {
     env: Option<Vec<String>>,
     user: Option<String>,
     working_dir: Option<String>,
+    entrypoint: Option<Words>,
+    cmd: Option<Words>,
+    shell: Option<Words>,
+    labels: Option<BTreeMap<String, Option<String>>>,
+    exposed_ports: Option<BTreeMap<String, IgnoredAny>>,
+    volumes: Option<BTreeMap<String, IgnoredAny>>,
+    stop_signal: Option<String>,
+    healthcheck: Option<RawHealthcheck>,
+    on_build: Option<Vec<String>>,
+}
+
+/// Docker also takes one word without its brackets.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Words {
+    Several(Vec<String>),
+    One(String),
+}
+
+/// Its times are in nanoseconds, and 0 is none.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct RawHealthcheck {
+    test: Option<Vec<String>>,
+    interval: Option<u64>,
+    timeout: Option<u64>,
+    start_period: Option<u64>,
+    start_interval: Option<u64>,
+    retries: Option<u32>,
 }
 
 #[derive(Deserialize)]
@@ -72,7 +102,7 @@ struct RawSaved {
 }
 
 pub fn config(json: &[u8]) -> Result<Config> {
-    let RawConfig { architecture, os, config, rootfs } = parse("configuration", json)?;
+    let RawConfig { architecture, os, author, config, rootfs } = parse("configuration", json)?;
     let platform = Platform { architecture, os, variant: None };
     if !platform.is_ours() {
         return Err(other_platform([&platform]));
@@ -80,13 +110,8 @@ pub fn config(json: &[u8]) -> Result<Config> {
     if rootfs.r#type != "layers" {
         return Err(Error::unsupported(format!("the image's root filesystem is of type `{}`", rootfs.r#type)));
     }
-    let Settings { env, user, working_dir } = config.unwrap_or_default();
-    let config = Config {
-        diff_ids: rootfs.diff_ids.unwrap_or_default(),
-        env: env.unwrap_or_default(),
-        user: user.filter(|user| !user.is_empty()),
-        working_dir: working_dir.filter(|dir| !dir.is_empty()),
-    };
+    let settings = config.unwrap_or_default().into_config(author);
+    let config = Config { diff_ids: rootfs.diff_ids.unwrap_or_default(), settings };
     config.check().map(|()| config)
 }
 
@@ -164,6 +189,41 @@ fn with_name<'a, T>(
     };
     entries.retain(|entry| names(entry).contains(chosen));
     Ok(entries)
+}
+
+impl Settings {
+    fn into_config(self, author: Option<String>) -> ImageConfig {
+        let text = |text: Option<String>| text.filter(|text| !text.is_empty());
+        let keys = |map: Option<BTreeMap<String, _>>| BTreeSet::from_iter(map.unwrap_or_default().into_keys());
+        let words = |words| match words {
+            Some(Words::Several(words)) => words,
+            Some(Words::One(word)) => vec![word],
+            None => Vec::new(),
+        };
+        let milliseconds = |time: Option<u64>| time.filter(|time| *time > 0).map(|time| time / 1_000_000);
+        ImageConfig {
+            env: self.env.unwrap_or_default(),
+            user: text(self.user),
+            working_dir: text(self.working_dir),
+            entrypoint: words(self.entrypoint),
+            cmd: words(self.cmd),
+            shell: words(self.shell),
+            labels: self.labels.into_iter().flatten().map(|(name, value)| (name, value.unwrap_or_default())).collect(),
+            exposed_ports: keys(self.exposed_ports),
+            volumes: keys(self.volumes),
+            stop_signal: text(self.stop_signal),
+            healthcheck: self.healthcheck.map(|raw| Healthcheck {
+                test: raw.test.unwrap_or_default(),
+                interval_ms: milliseconds(raw.interval),
+                timeout_ms: milliseconds(raw.timeout),
+                start_period_ms: milliseconds(raw.start_period),
+                start_interval_ms: milliseconds(raw.start_interval),
+                retries: raw.retries.filter(|count| *count > 0),
+            }),
+            on_build: self.on_build.unwrap_or_default(),
+            author: text(author),
+        }
+    }
 }
 
 impl RawDescriptor {

@@ -1,5 +1,6 @@
 //! The store helper: it answers one request of a worker's, confined to one directory, which is its `/`.
 
+mod accounts;
 mod archive;
 mod attributes;
 mod blob;
@@ -8,7 +9,9 @@ mod documents;
 mod errors;
 mod paths;
 mod pax;
+mod place;
 mod tar_reader;
+mod trim;
 mod unpack;
 mod walk;
 mod whiteouts;
@@ -18,7 +21,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
-use rustix::fs::Mode;
+use rustix::fs::{CWD, Mode};
 use sandbox_core::helper::Unconfined;
 use sandboxd_ipc::Channel;
 use sandboxd_protocol::Result;
@@ -27,6 +30,7 @@ use sandboxd_snapshots::{copy, measure};
 use serde::Serialize;
 
 use crate::messages::Request;
+use crate::select::{self, Tree};
 
 /// Runs as a store helper.
 pub fn run(helper: Unconfined<'_>) -> io::Result<()> {
@@ -45,6 +49,11 @@ pub fn run(helper: Unconfined<'_>) -> io::Result<()> {
         Request::ReadSaved(json, name) => answer(socket, documents::saved_image(&json, &name)),
         Request::ReadArchive => answer(socket, archive::read(file(0)?, file(1)?)),
         Request::Unpack(request) => answer(socket, unpack::unpack(file(0)?.as_fd(), &request)),
+        Request::Select(selection) => {
+            answer(socket, select::pack(Tree::Image(&walk::open_directory(CWD, "/")?), &selection, file(0)?))
+        }
+        Request::Place(request) => answer(socket, place::place(file(0)?, &request)),
+        Request::Trim(scaffolding) => answer(socket, trim::trim(&scaffolding)),
     }
 }
 

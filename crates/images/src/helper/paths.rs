@@ -62,6 +62,10 @@ pub fn show(path: &[u8]) -> String {
     text::shorten(&text::escape(path), 200).into_owned()
 }
 
+pub fn blame(path: &[u8], error: Error) -> Error {
+    Error { message: format!("`{}`: {error}", show(path)), ..error }
+}
+
 /// Opens a directory.
 pub fn resolve(path: &[u8], parents: Parents, budget: &mut Budget) -> Result<Result<Directory, Missing>> {
     let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
@@ -116,7 +120,7 @@ impl Missing {
     }
 }
 
-fn components(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+pub fn components(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     path.split(|byte| *byte == b'/').filter(|name| !matches!(name, [] | [b'.']))
 }
 

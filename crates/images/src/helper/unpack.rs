@@ -37,16 +37,9 @@ pub fn unpack(file: BorrowedFd<'_>, request: &Unpack) -> Result<Unpacked> {
 }
 
 fn apply(blob: Blob<'_>, request: &Unpack) -> Result<Unpacked> {
-    let mut layer = Layer {
-        tar: Reader::new(BufReader::with_capacity(BUFFER_BYTES, blob.decompress(request.room)?)),
-        attributes: Attributes { owners: request.owners, losses: Losses::default() },
-        whiteouts: (request.position == Position::AboveOthers).then(Whiteouts::default),
-        budget: Budget::new(request),
-        parent: None,
-    };
+    let mut layer = Layer::new(blob, request)?;
     while let Some(entry) = layer.tar.next_entry()? {
-        let name = |error| Error { message: format!("`{}`: {error}", paths::show(&entry.path)), ..error };
-        layer.apply(&entry).map_err(name)?;
+        layer.apply(&entry).map_err(|error| paths::blame(&entry.path, error))?;
     }
     layer.leave_parent()?;
 
@@ -62,12 +55,12 @@ fn apply(blob: Blob<'_>, request: &Unpack) -> Result<Unpacked> {
     }
 }
 
-struct Layer<'a> {
-    tar: Reader<BufReader<Decompressed<'a>>>,
-    attributes: Attributes,
+pub struct Layer<'a> {
+    pub tar: Reader<BufReader<Decompressed<'a>>>,
+    pub attributes: Attributes,
     /// None in the bottom layer, where there is nothing for them to remove.
     whiteouts: Option<Whiteouts>,
-    budget: Budget,
+    pub budget: Budget,
     /// That of the last entry, which the next one mostly shares.
     parent: Option<Parent>,
 }
@@ -77,15 +70,36 @@ struct Parent {
     before: Stat,
 }
 
-impl Layer<'_> {
+impl<'a> Layer<'a> {
+    pub fn new(blob: Blob<'a>, request: &Unpack) -> Result<Self> {
+        Ok(Self {
+            tar: Reader::new(BufReader::with_capacity(BUFFER_BYTES, blob.decompress(request.room)?)),
+            attributes: Attributes { owners: request.owners, losses: Losses::default() },
+            whiteouts: (request.position == Position::AboveOthers).then(Whiteouts::default),
+            budget: Budget::new(request),
+            parent: None,
+        })
+    }
+
     fn apply(&mut self, entry: &Entry) -> Result<()> {
-        self.budget.count_entry()?;
-        self.tar.input.get_ref().check_length(self.tar.content_end)?;
         let path = paths::normalize(&entry.path)?;
-        let (directory, name) = paths::split(&path);
-        if name.starts_with(WHITEOUT) {
-            return self.apply_whiteout(directory, name);
+        match paths::split(&path) {
+            (directory, name) if name.starts_with(WHITEOUT) => {
+                self.count_entry().and_then(|()| self.apply_whiteout(directory, name))
+            }
+            _ => self.put(&path, entry),
         }
+    }
+
+    fn count_entry(&mut self) -> Result<()> {
+        self.budget.count_entry()?;
+        self.tar.input.get_ref().check_length(self.tar.content_end)
+    }
+
+    /// Makes the tar's current entry at a normalized path, whatever its own is.
+    pub fn put(&mut self, path: &[u8], entry: &Entry) -> Result<()> {
+        self.count_entry()?;
+        let (directory, name) = paths::split(path);
         if name.is_empty() {
             return self.apply_to_root(entry);
         }
@@ -196,7 +210,7 @@ impl Layer<'_> {
         }
     }
 
-    fn leave_parent(&mut self) -> Result<()> {
+    pub fn leave_parent(&mut self) -> Result<()> {
         let restore = |parent: Parent| attributes::restore_time(&parent.dir.fd, &parent.before);
         self.parent.take().map_or(Ok(()), restore).step("set a directory's time")
     }

@@ -3,7 +3,6 @@
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use sandbox_core::system::InsideIds;
 use sandboxd_protocol::Result;
@@ -101,8 +100,8 @@ impl Addition {
             });
             let entry = &mut index.images[place];
             let record = match self.usable_record(entry)? {
-                Some(record) => record,
-                None => {
+                Some(record) if record.is_config_whole => record,
+                _ => {
                     entry.record = files::new_name();
                     self.write_record(&entry.record, config)?
                 }
@@ -145,10 +144,9 @@ impl Addition {
         files::sync_directory(&layers)
     }
 
-    fn write_record(&self, name: &str, Config { env, user, working_dir, .. }: Config) -> io::Result<Record> {
-        let stored_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().try_into().unwrap_or(u32::MAX);
-        let layers = self.layers.iter().map(|(layer, _)| layer.clone()).collect();
-        let record = Record { ids: (&self.ids).into(), env, user, working_dir, layers, stored_at };
+    fn write_record(&self, name: &str, config: Config) -> io::Result<Record> {
+        let record =
+            Record::new(&self.ids, config.settings, self.layers.iter().map(|(layer, _)| layer.clone()).collect());
         files::write_json(&Record::path(&self.store, name), &record)?.sync_all()?;
         files::sync_directory(&self.store.join(RECORDS)).map(|()| record)
     }

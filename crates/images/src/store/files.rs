@@ -34,6 +34,11 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> io::Result<File> {
     Ok(file)
 }
 
+/// Notes a use. If this fails, the file only seems older than it is.
+pub fn touch(path: &Path) {
+    let _ = File::open(path).and_then(|file| file.set_modified(std::time::SystemTime::now()));
+}
+
 pub fn sync_directory(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }

@@ -1,4 +1,4 @@
-//! Finds what no image has and nobody is using: the layers of removed images, and what failed additions left.
+//! Finds what no image or cached step has and nobody is using: the layers of removed images, and what failed additions left.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use sandboxd_protocol::error::Context;
 use super::index::Index;
 use super::locks::{Lock, Locks};
 use super::record::Record;
-use super::{IMAGES, LAYERS, RECORDS, STAGING, files};
+use super::{IMAGES, LAYERS, RECORDS, STAGING, build_cache, files};
 
 const STEP: &str = "look for unused layers";
 
@@ -26,7 +26,8 @@ pub fn garbage(state: &Path) -> Result<Garbage> {
     let Some(locks) = files::if_present(Locks::of_store(&store)).step(STEP)? else { return Ok(Garbage::default()) };
     let index = Index::load(&store)?;
     let collect = || {
-        let (used, owned) = (drop_unused_records(&store, &index, &locks)?, Locks::open(&store)?);
+        let (mut used, owned) = (drop_unused_records(&store, &index, &locks)?, Locks::open(&store)?);
+        used.extend(build_cache::trim(&store)?);
         for key in files::names(&store.join(LAYERS))? {
             if !used.contains(&key) && !locks.is_taken(Lock::Layer(&key))? {
                 fs::rename(store.join(LAYERS).join(key), store.join(STAGING).join(files::new_name()))?;

@@ -3,6 +3,7 @@
 use sandbox_core::system::InsideIds;
 use serde::{Deserialize, Serialize};
 
+use super::LAYERS;
 use crate::Digest;
 use crate::messages::Losses;
 
@@ -14,6 +15,13 @@ pub struct Layer {
     /// On disk.
     pub bytes: u64,
     pub losses: Losses,
+}
+
+impl Layer {
+    /// Its directory once it is stored, from [`IMAGES`](super::IMAGES).
+    pub fn path(&self) -> String {
+        format!("{LAYERS}/{}", self.key)
+    }
 }
 
 /// The key of each layer. It covers the layers below, since a layer is unpacked over them, and the ids that own it.

@@ -5,13 +5,16 @@
 //! | `index.json` | the format's version, and each image's id, names and record |
 //! | `records/NAME` | what a start needs of one image. It never changes |
 //! | `layers/KEY` | a layer's files in `upper`, and `layer.json`. The key follows from it, those below it and the caller's ids |
-//! | `staging/NAME` | the work of one pull or import, or something that is being deleted |
+//! | `steps/KEY`, `mounts/KEY` | the [cache of builds](build_cache) |
+//! | `staging/NAME` | the work of one pull, import or build, or something that is being deleted |
 //! | `lock` | an empty file, for [`locks`] |
 //!
 //! An image exists if the index lists it and its record is there. So renaming the index adds it, and deleting its
-//! record, which needs no free space, removes it. Whatever no image has and nobody has locked is [`garbage`].
+//! record, which needs no free space, removes it. Whatever no image or cached step has and nobody has locked is [`garbage`].
 
 mod addition;
+mod build;
+pub mod build_cache;
 mod files;
 mod garbage;
 mod held;
@@ -31,6 +34,7 @@ use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 
 pub use self::addition::{Addition, NewImage};
+pub use self::build::{Base, Build};
 pub use self::garbage::{Garbage, garbage};
 pub use self::held::{Held, Stamp, open};
 pub use self::layer::{Layer, layer_keys};
@@ -42,6 +46,8 @@ pub use self::staging::Staging;
 pub const IMAGES: &str = "images";
 const RECORDS: &str = "records";
 const LAYERS: &str = "layers";
+const STEPS: &str = "steps";
+const MOUNTS: &str = "mounts";
 const STAGING: &str = "staging";
 
 /// The directory that [`Held::layers`] are beneath.

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
 use sandbox_core::system::InsideIds;
-use sandboxd_protocol::images::{ImageInfo, Reference};
+use sandboxd_protocol::images::{ImageConfig, ImageInfo, Reference};
 use serde::{Deserialize, Serialize};
 
 use super::RECORDS;
@@ -16,9 +16,11 @@ use super::layer::{self, Layer};
 #[derive(Serialize, Deserialize)]
 pub struct Record {
     pub ids: StoredIds,
-    pub env: Vec<String>,
-    pub user: Option<String>,
-    pub working_dir: Option<String>,
+    #[serde(flatten)]
+    pub config: ImageConfig,
+    /// Without this, `config` has only the variables, the user and the working directory.
+    #[serde(default)]
+    pub is_config_whole: bool,
     /// The bottom one first.
     pub layers: Vec<Layer>,
     /// In seconds since 1970.
@@ -39,6 +41,11 @@ impl From<&InsideIds> for StoredIds {
 }
 
 impl Record {
+    pub fn new(ids: &InsideIds, config: ImageConfig, layers: Vec<Layer>) -> Self {
+        let stored_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().try_into().unwrap_or(u32::MAX);
+        Self { ids: ids.into(), config, is_config_whole: true, layers, stored_at }
+    }
+
     pub fn path(store: &Path, name: &str) -> PathBuf {
         store.join(RECORDS).join(name)
     }
@@ -59,6 +66,7 @@ pub fn describe(entry: &Entry, record: Option<&Record>, name: Option<&str>) -> I
         name: name.and_then(|name| name.parse().ok()).as_ref().map(Reference::short).unwrap_or_default(),
         size: layers.iter().fold(0, |sum, layer| layer.bytes.saturating_add(sum)),
         stored_at: humantime::format_rfc3339_seconds(stored_at).to_string(),
+        config: record.map(|record| record.config.clone()).unwrap_or_default(),
         warnings: layer::warnings(layers).chain(damaged).collect(),
     }
 }

@@ -1,4 +1,4 @@
-//! The directory in which one pull or import works. It is garbage as soon as its owner lets go of it, or dies.
+//! The directory in which one pull, import or build works. It is garbage as soon as its owner lets go of it, or dies.
 
 use std::fs::{self, File};
 use std::io;
@@ -47,6 +47,11 @@ impl Staging {
     /// The root of a helper that only parses.
     pub fn empty_dir(&self) -> PathBuf {
         self.path().join(EMPTY)
+    }
+
+    /// [`Self::empty_dir`], from [`IMAGES`].
+    pub fn empty_layer(&self) -> String {
+        format!("{STAGING}/{}/{EMPTY}", self.name)
     }
 
     /// A file with no name, to write and read. Its room is free again once it is closed.

@@ -20,6 +20,9 @@ use crate::view::{SystemKind, View};
 /// Keeps apt from checking that it has become another user, where users are emulated.
 pub(crate) const APT_SETTINGS: (&str, &str) = ("/etc/sandboxd-apt.conf", "APT::Sandbox::User \"root\";\n");
 
+/// The files that the sandbox of a build's command has in place of the image's.
+pub const GENERATED_IN_A_BUILD: [&str; 4] = ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf", APT_SETTINGS.0];
+
 /// What a profile asks for, and this daemon can give.
 #[derive(Debug, Clone)]
 pub struct OwnSystem {
@@ -74,7 +77,13 @@ impl OwnSystem {
     /// Where the image has its commands start.
     pub(crate) fn working_dir(&self) -> Option<PathBuf> {
         let dir = crate::paths::normalise(&Path::new("/").join(self.image.as_ref()?.working_dir.as_ref()?));
-        InsidePath::new(&dir).is_ok().then_some(dir)
+        // With none, the sandbox would get a `/workspace`, and so might the build's layer. Every system has `/etc`.
+        InsidePath::new(&dir).is_ok().then_some(dir).or_else(|| self.is_for_a_build().then(|| "/etc".into()))
+    }
+
+    /// Whether its changes are to become a layer of an image.
+    pub(crate) fn is_for_a_build(&self) -> bool {
+        self.image.as_ref().is_some_and(|image| image.is_draft)
     }
 
     /// The variables that the system itself sets.

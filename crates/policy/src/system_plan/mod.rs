@@ -76,5 +76,6 @@ pub(crate) fn plan(
         hidden: files.hidden.iter().map(|path| InsidePath::new(path)).collect::<Result<_>>()?,
         disk,
         durability: Durability::Volatile,
+        needs_tmp: !system.is_for_a_build(),
     })
 }

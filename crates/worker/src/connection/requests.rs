@@ -130,10 +130,14 @@ impl Connection {
                 Ok(mut cancelled) => {
                     let (services, scope, writer) = (self.services.clone(), self.scope.clone(), self.writer.clone());
                     self.tasks.spawn(async move {
+                        let notify = |event| {
+                            let writer = writer.clone();
+                            Box::pin(async move { writer.write_whole(rpc::event_line(&event)).await }) as _
+                        };
                         let result = tokio::select! {
                             biased;
                             _ = &mut cancelled => Err(Error::new(ErrorKind::Cancelled, "the request was cancelled")),
-                            result = methods::call(&services, &scope, &method, params) => result,
+                            result = methods::call(&services, &scope, &notify, &method, params) => result,
                         };
                         drop(cancelled);
                         writer

@@ -153,9 +153,10 @@ pub(super) async fn publish(staging: &Staging, addition: Addition, image: NewIma
     blocking::run(move || addition.publish(&dir, image)).await.map_err(advise_on_room)
 }
 
-pub(super) fn advise_on_room(error: Error) -> Error {
-    if error.is_errno("ENOSPC") || error.is_errno("EDQUOT") {
-        return error.advise("make room in the state directory with `sbx prune` or `sbx image rm`");
+pub fn advise_on_room(error: Error) -> Error {
+    const ADVICE: &str = "make room in the state directory with `sbx prune` or `sbx image rm`";
+    if (error.is_errno("ENOSPC") || error.is_errno("EDQUOT")) && !error.message.ends_with(ADVICE) {
+        return error.advise(ADVICE);
     }
     error
 }

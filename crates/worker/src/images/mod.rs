@@ -3,6 +3,7 @@
 //! The worker parses nothing of an image. It hashes documents, passes on descriptors, and checks the helpers' answers.
 
 mod add;
+mod build_layers;
 mod downloads;
 mod import;
 mod layout;
@@ -14,6 +15,8 @@ mod store_helper;
 mod trees;
 mod usage;
 
+pub use self::add::advise_on_room;
+pub use self::build_layers::BuildLayers;
 pub use self::import::import;
 pub use self::pull::Puller;
 pub use self::staging::Staging;

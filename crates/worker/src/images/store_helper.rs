@@ -39,6 +39,16 @@ pub async fn ask<T: DeserializeOwned>(
     converse(supervisor, (None, Some(turn)), (&[dir.as_fd()], root), request, fds).await
 }
 
+/// As [`ask`], for a directory that has no path here.
+pub async fn ask_in<T: DeserializeOwned>(
+    supervisor: &Supervisor,
+    (dir, root): (OwnedFd, Root),
+    request: Request,
+    fds: &[BorrowedFd<'_>],
+) -> Result<T> {
+    converse(supervisor, (None, Some(wait_in(&FOR_BLOBS).await?)), (&[dir.as_fd()], root), request, fds).await
+}
+
 /// As [`ask`], of a helper that may read and write all of `trees`. `sandbox` is the one that it is charged to.
 pub async fn ask_about_trees<T: DeserializeOwned>(
     supervisor: &Supervisor,

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use sandboxd_images::store::build_cache::{self, Usage};
 use sandboxd_images::store::{self, Garbage, Stored};
 use sandboxd_policy::STATE;
 use sandboxd_protocol::Result;
@@ -17,7 +18,8 @@ impl ImageStore {
         let (images, used) =
             blocking::run(|| Ok((store::list(Path::new(STATE), None)?, USED_IMAGES(Path::new(STATE))?))).await?;
         let items = images.iter().map(|image| describe(image, image.is_held || used.contains(id(image))));
-        Ok(items.chain(self.leftovers(&self.garbage().await?).await).collect())
+        let cache = blocking::run(|| build_cache::usage(Path::new(STATE))).await?.map(describe_cache);
+        Ok(items.chain(cache).chain(self.leftovers(&self.garbage().await?).await).collect())
     }
 
     /// Returns what it removed, and the nameless images that are in use.
@@ -25,9 +27,11 @@ impl ImageStore {
         // This goes first, so that the layers of the nameless images do not count as leftovers too.
         let garbage = self.garbage().await?;
         let leftovers = self.leftovers(&garbage).await;
-        let (images, removed) = blocking::run(|| {
+        let (cache, images, removed) = blocking::run(|| {
             let state = Path::new(STATE);
-            Ok((store::list(state, None)?, store::remove_nameless(state, USED_IMAGES)?))
+            let cache = build_cache::usage(state)?;
+            build_cache::clear(state)?;
+            Ok((cache, store::list(state, None)?, store::remove_nameless(state, USED_IMAGES)?))
         })
         .await?;
         let (freed, mut result) = (self.garbage().await?, Ok(()));
@@ -36,7 +40,8 @@ impl ImageStore {
         }
         result.map_err(|error| error.advise("if your range of ids has changed, only root can delete the old files"))?;
         let nameless = images.iter().filter(|image| names(image).is_empty());
-        Ok(nameless.map(|image| describe(image, !removed.contains(id(image)))).chain(leftovers).collect())
+        let nameless = nameless.map(|image| describe(image, !removed.contains(id(image))));
+        Ok(nameless.chain(cache.map(describe_cache)).chain(leftovers).collect())
     }
 
     async fn leftovers(&self, garbage: &Garbage) -> Option<StoredItem> {
@@ -53,6 +58,11 @@ impl ImageStore {
 fn describe(image: &Stored, in_use: bool) -> StoredItem {
     let name = Some(names(image)).filter(|names| !names.is_empty()).unwrap_or_else(|| id(image).clone());
     StoredItem { kind: StoredKind::Image, name, bytes: image.added_bytes, last_used_at: time(image.last_used), in_use }
+}
+
+fn describe_cache(Usage { bytes, last_used }: Usage) -> StoredItem {
+    let name = "of images".to_owned();
+    StoredItem { kind: StoredKind::BuildCache, name, bytes, last_used_at: time(last_used), in_use: false }
 }
 
 fn id(image: &Stored) -> &String {

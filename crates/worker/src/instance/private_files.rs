@@ -6,7 +6,7 @@ use std::path::Path;
 
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags};
 use sandbox_core::control::ChildId;
-use sandbox_core::plan::Identity;
+use sandbox_core::plan::{Identity, RUN_SOURCE};
 use sandboxd_policy::{PrivateDir, STATE, private_dirs};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, ErrorKind, Result};
@@ -45,6 +45,11 @@ impl Instance {
         let trees = [target, scratch].into_iter().chain(earlier).collect();
         snapshots::copy(&self.supervisor, self.copier(bytes, None), trees, jobs).await?;
         Ok(Private { layer, directories, caches_kept_for: self.caches_kept_for().await, bytes })
+    }
+
+    /// What the sandbox has at `/run`, without the mounts in it.
+    pub fn run_dir(&self) -> Result<OwnedFd> {
+        open(self.scratch()?.as_fd(), Path::new(RUN_SOURCE)).step(STEP)
     }
 
     /// No command may have run yet, so nothing has looked into the overlays of its caches.

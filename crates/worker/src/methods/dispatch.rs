@@ -10,10 +10,10 @@ use sandboxd_protocol::{Error, Method, Result};
 
 use super::answer::Answer;
 use super::{
-    approval, changes, files, general, images, network, processes, project, pull, sandboxes, snapshots, storage,
+    approval, build, changes, files, general, images, network, processes, project, pull, sandboxes, snapshots, storage,
     terminals, widen,
 };
-use crate::events::Events;
+use crate::events::{Events, Notify};
 use crate::images::ImageStore;
 use crate::process::Registry;
 use crate::sandbox::{Sandboxes, Scope};
@@ -36,7 +36,13 @@ pub fn authorized<M: Method>(scope: &Scope, params: &str) -> Result<M> {
 }
 
 /// Runs the method named `method`. Dropping the future cancels it.
-pub async fn call(services: &Services, scope: &Scope, method: &str, params: String) -> Result<Answer> {
+pub async fn call(
+    services: &Services,
+    scope: &Scope,
+    notify: Notify<'_>,
+    method: &str,
+    params: String,
+) -> Result<Answer> {
     let Services { settings, registry, gate, image_store, .. } = services;
     if method == DestroySandbox::NAME && scope.own_sandbox().is_some() {
         // To a restricted connection another sandbox does not exist, so that is the refusal that it gets.
@@ -107,6 +113,7 @@ pub async fn call(services: &Services, scope: &Scope, method: &str, params: Stri
         snapshots::remove_snapshot(scope),
         pull::pull_image(scope),
         images::import_image(image_store, settings),
+        build::build_image(scope, registry, gate, image_store, notify),
         images::list_images(),
         images::remove_image(image_store),
         storage::disk_usage(scope, image_store),

@@ -2,6 +2,7 @@
 
 mod answer;
 mod approval;
+mod build;
 mod changes;
 mod dispatch;
 mod files;

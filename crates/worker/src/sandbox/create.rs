@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use sandboxd_policy::{Mapping, Policy, STATE};
 use sandboxd_protocol::sandboxes::CreateSandbox;
+use sandboxd_protocol::spec::Spec;
 use sandboxd_protocol::{Error, Result};
 use sandboxd_snapshots::store::{Held, Store};
 
@@ -18,13 +19,20 @@ use super::record::Record;
 use super::restoring;
 use super::state::State;
 use crate::blocking;
-use crate::instance::Launch;
+use crate::instance::{Launch, SystemDir};
 
 impl Sandboxes {
     /// As [`Prepared::new`], for a sandbox that is about to be created.
     pub async fn prepare(&self, request: CreateSandbox, launch: Launch) -> Result<Prepared> {
         request.name.iter().try_for_each(|name| self.table.check_name(name))?;
         Prepared::new(&self.launcher, &self.puller, request, launch).await?.if_complete()
+    }
+
+    /// Starts a sandbox for one step of a build. The directory of its system's changes outlasts it, until that is dropped.
+    pub async fn create_for_a_step(self: &Arc<Self>, spec: Spec) -> Result<(Lease, Arc<SystemDir>)> {
+        let lease = self.create(Prepared::unique(&self.launcher, &self.context, spec).await?, Lifetime::Lease).await?;
+        let system = lease.sandbox.system().ok_or_else(|| lease.sandbox.has_ended_error())?;
+        Ok((lease, system.dir.clone()))
     }
 
     /// Starts a new sandbox. It lasts until the lease is dropped, unless that is released.

@@ -84,6 +84,13 @@ impl Prepared {
         Self { record, start: policy.into(), renewal, launch: Launch::AtOnce, origin: None }.if_complete()
     }
 
+    /// For a spec that no other sandbox will have, so that none is made ahead.
+    pub(super) async fn unique(launcher: &Launcher, context: &Arc<Context>, spec: Spec) -> Result<Self> {
+        let (record, policy) = resolve(context, spec).await?;
+        let renewal = launcher.without_ready_sandbox(record.spec.clone());
+        Self { record, start: policy.into(), renewal, launch: Launch::AtOnce, origin: None }.if_complete()
+    }
+
     /// Fails if a secret has no value, or the SSH agent cannot be reached.
     pub(super) fn if_complete(self) -> Result<Self> {
         self.start.policy.secrets.require(None)?;

@@ -2,12 +2,12 @@
 
 mod auth;
 mod faults;
-mod image;
+pub mod image;
 mod logins;
 mod missing;
 mod real;
 mod routes;
-mod server;
+pub mod server;
 
 use std::fmt::Debug;
 

@@ -30,7 +30,7 @@ use self::link::Link;
 pub use self::wait::{Limits, cancelled};
 use crate::context::Context;
 use crate::spec::SpecArgs;
-use crate::{approval, image, output};
+use crate::{approval, output, pull};
 
 /// Room for a result's fixed fields and notes, and some output.
 const SMALLEST_RESULT: usize = 2000;
@@ -97,7 +97,7 @@ impl Toolbox {
         let of_profile = profile.approval.mode.filter(|named| !restrictions_only || *named > mode);
         spec.approval.mode = spec.approval.mode.or(of_profile).or(Some(mode));
         let request = CreateSandbox { ephemeral: true, ..CreateSandbox::from_spec(spec) };
-        let sandbox = image::call(&mut for_person, &request)?;
+        let sandbox = pull::call(&mut for_person, &request)?;
         sandbox.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
         let mut for_model = context.daemon.connect()?;
         for_model.call(&UseSandbox { sandbox_id: sandbox.sandbox_id.clone(), restrict: true })?;

@@ -1,4 +1,8 @@
-//! Has the daemon pull an image, and shows how far it is.
+//! Has the daemon pull an image with the user's login, and shows how far it is.
+
+pub mod login;
+mod progress;
+pub mod writable;
 
 use sandboxd_client::{Client, Error, Result};
 use sandboxd_protocol::connection::{Event, Subscribe};
@@ -7,8 +11,7 @@ use sandboxd_protocol::sandboxes::CreateSandbox;
 use sandboxd_protocol::spec::Spec;
 use sandboxd_protocol::{Method, Seconds};
 
-use super::progress::Bar;
-use super::{login, writable};
+use self::progress::Bar;
 use crate::{output, spec};
 
 /// Where the parameters of a call have their spec: those of `attach`, of a command, and of `create_sandbox`.
@@ -20,16 +23,21 @@ pub fn call<M: Method>(client: &mut Client, request: &M) -> Result<M::Output> {
         Err(Error::Refused(sandboxd_protocol::Error { image: Some(name), .. })) => name.parse()?,
         result => return result,
     };
-    let spec = spec_in(request).unwrap_or_default();
+    pull_missing(client, &name, spec_in(request).unwrap_or_default())?;
+    client.call(request)
+}
+
+/// Pulls an image that the daemon has asked for. `spec` is that of the call that needs it.
+pub fn pull_missing(client: &mut Client, name: &Reference, spec: Spec) -> Result<()> {
     // Another machine's daemon must not get the login of any registry that it cares to name.
-    let is_users_choice = spec.system.image.as_ref().is_some_and(|image| image.parse().as_ref() == Ok(&name));
+    let is_users_choice = spec.system.image.as_ref().is_some_and(|image| image.parse().as_ref() == Ok(name));
     let credentials = if is_users_choice || client.is_local() {
-        login::find(&name, || writable::safe_path(client, spec))
+        login::find(name, || writable::safe_path(client, spec))
     } else {
         None
     };
-    output::warn(&pull(client, &name, credentials, None)?.warnings);
-    client.call(request)
+    output::warn(&pull(client, name, credentials, None)?.warnings);
+    Ok(())
 }
 
 pub fn pull(

@@ -1,0 +1,91 @@
+//! A step is done again if, and only if, something that it depends on has changed.
+
+use sandboxd_tests::{Mode, World, finish, in_every_mode};
+use serde_json::json;
+
+use super::{build, describe, world};
+use crate::stored::{as_root, contains, entries, run_in, store_dir};
+
+in_every_mode!(only_what_has_changed_is_done_again, the_cache_is_listed_and_pruned);
+
+const DOCKERFILE: &str = "FROM small
+RUN cat /proc/sys/kernel/random/uuid >/first
+COPY src /src
+ARG WORD=a
+RUN cat /proc/sys/kernel/random/uuid >/last
+";
+
+/// For each step, `c` if it was cached and else `-`.
+#[track_caller]
+fn hits(world: &World, flags: &[&str], dockerfile: &str) -> String {
+    let built = build(world, flags, dockerfile);
+    built.success();
+    let steps = built.stderr.lines().filter(|line| line.starts_with('['));
+    steps.map(|line| if line.ends_with("(cached)") { 'c' } else { '-' }).collect()
+}
+
+fn only_what_has_changed_is_done_again(mode: Mode) {
+    let mut world = world(mode);
+    world.write("workspace/src/file", "one");
+    world.write("workspace/.dockerignore", "**/*.log");
+    assert_eq!(hits(&world, &[], DOCKERFILE), "---");
+    let (first, random) = (describe(&world, "built")["image_id"].take(), run_in(&world, "built", "cat /first /last"));
+    world.restart();
+    world.on_host("touch -d @5 src/file; touch src/ignored.log beside");
+    assert_eq!(hits(&world, &["--build-arg=https_proxy=a"], &format!("# A comment\n{DOCKERFILE}")), "ccc");
+    assert_eq!(describe(&world, "built")["image_id"], first);
+    assert_eq!(hits(&world, &["--build-arg=WORD=b"], DOCKERFILE), "cc-");
+    for change in ["printf two >src/file; touch -d @5 src/file", "chmod +x src/file", "mv src/file src/other"] {
+        world.on_host(change);
+        assert_eq!(hits(&world, &[], DOCKERFILE), "c--", "{change}");
+    }
+    assert_eq!(hits(&world, &["--no-cache"], DOCKERFILE), "---");
+    assert!(run_in(&world, "built", "cat /first /last").lines().all(|line| !random.contains(line)));
+    world.import_small_image("small", "touch newer", &[]);
+    assert_eq!(hits(&world, &[], DOCKERFILE), "---");
+}
+
+fn the_cache_is_listed_and_pruned(mode: Mode) {
+    let world = world(mode);
+    let dockerfile =
+        "FROM small AS a\nUSER ann\nRUN head -c 1000000 /dev/zero >~/large\nFROM small\nCOPY --from=a /etc /a";
+    let cached_bytes = || {
+        let usage = world.connect().call("disk_usage", json!({}));
+        let cache = usage["items"].as_array().unwrap().iter().find(|item| item["kind"] == "build_cache");
+        cache.map(|item| item["bytes"].as_u64().unwrap())
+    };
+    assert_eq!(hits(&world, &[], dockerfile), "--");
+    assert!((1_000_000..1_100_000).contains(&cached_bytes().unwrap()));
+    contains(finish(&mut world.sbx(&["prune"])).success(), "removed build_cache");
+    assert_eq!((cached_bytes(), entries(&world, "layers").len()), (None, 2));
+    assert_eq!(run_in(&world, "built", "ls /a"), "group\npasswd");
+    assert_eq!(hits(&world, &[], dockerfile), "--");
+}
+
+#[test]
+fn a_failed_build_keeps_its_steps_and_a_damaged_cache_is_dropped() {
+    let world = world(Mode::User);
+    assert_eq!(build(&world, &[], "FROM small\nRUN touch /a\nRUN touch /b; false").code, Some(1));
+    let dockerfile = "FROM small\nRUN touch /a\nRUN test ! -e /b";
+    assert_eq!(hits(&world, &[], dockerfile), "c-");
+    let damage = |script: &str| as_root(&world, &format!("cd {}/steps; {script}", store_dir(&world).display()));
+    damage("truncate -s 9 *");
+    assert_eq!(hits(&world, &[], dockerfile), "--");
+
+    // After a crash of the machine, only the layers of an image are known to be whole.
+    assert_eq!(build(&world, &[], &format!("{dockerfile}\nRUN touch /c\nRUN false")).code, Some(1));
+    damage("sed -i \"s/$(cat /proc/sys/kernel/random/boot_id)/earlier/\" *; chown --reference=. *");
+    assert_eq!(hits(&world, &[], &format!("{dockerfile}\nRUN touch /c")), "cc-");
+}
+
+#[test]
+fn a_cache_mount_lasts_for_its_context_alone() {
+    let world = world(Mode::User);
+    let dockerfile = "FROM small\nARG N\nRUN --mount=type=cache,target=/c echo $N >>/c/all && echo $(cat /c/all) >/all";
+    world.write("other/Dockerfile", dockerfile);
+    for (context, number, expected) in [(".", 1, "1"), (".", 2, "1 2"), ("../other", 3, "3"), (".", 4, "1 2 4")] {
+        world.write("workspace/Dockerfile", dockerfile);
+        finish(&mut world.sbx(&["image", "build", "-t=built", &format!("--build-arg=N={number}"), context])).success();
+        assert_eq!(run_in(&world, "built", "cat /all; test ! -e /c"), expected);
+    }
+}

@@ -1,0 +1,7 @@
+FROM localhost/base
+ADD plain.tar /plain/
+ADD packed.tar.gz /packed
+ADD a.txt not-a-tar.gz /files/
+COPY plain.tar /kept/
+ADD src /directory
+ADD plain.tar packed.tar.gz /both/

@@ -1,0 +1,3 @@
+FROM localhost/base
+COPY . /context
+COPY logs/* /logs/
