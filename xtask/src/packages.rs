@@ -58,6 +58,7 @@ pub const TEST: &[&str] = &[
     "util-linux",
     "valgrind",
     "vim",
+    "xz-utils",
     "zstd",
 ];
 

@@ -14,6 +14,9 @@ pub const CONFIG_BYTES: usize = 1 << 20;
 /// Steps in the cache of builds. Those that were used longest ago make room.
 pub const CACHED_STEPS: usize = 4096;
 
+/// What their layers take beyond those of images, and again what cache mounts take.
+pub const CACHE_BYTES: u64 = 20 << 30;
+
 /// Cache mounts that are kept, in the same way.
 pub const CACHE_MOUNTS: usize = 256;
 
@@ -74,6 +77,9 @@ pub const SPARSE_PARTS: usize = 16 << 10;
 
 /// What a zstd frame may have its decoder keep, as in the `zstd` program.
 pub const ZSTD_WINDOW_BYTES: u64 = 128 << 20;
+
+/// What an xz block may have its decoder keep. `xz -9` needs 65 MiB.
+pub const XZ_MEMORY_KIB: u32 = 128 << 10;
 
 /// The text of a helper's error.
 pub const MESSAGE_CHARACTERS: usize = 1000;

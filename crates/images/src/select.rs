@@ -251,17 +251,15 @@ impl<'a, W: Write> Selector<'a, W> {
     }
 }
 
-/// Docker unpacks these two as well, so to copy one as it is would give another image.
+/// Docker unpacks bzip2 as well, so to copy it as it is would give another image.
 fn check_compression(file: &OwnedFd, path: &[u8]) -> Result<()> {
     let mut start = [0; 6];
     rustix::io::pread(file, &mut start, 0).step_with(|| reading(path))?;
-    let name = match start {
-        [0xfd, b'7', b'z', b'X', b'Z', 0] => "xz",
-        [b'B', b'Z', b'h', b'1'..=b'9', 0x31, 0x41] => "bzip2",
-        _ => return Ok(()),
-    };
-    let error = Error::unsupported(format!("`{}` is compressed with {name}", text::escape(path)));
-    Err(error.advise("ADD unpacks only gzip and zstd, so COPY it and unpack it in a RUN"))
+    if !matches!(start, [b'B', b'Z', b'h', b'1'..=b'9', 0x31, 0x41]) {
+        return Ok(());
+    }
+    let error = Error::unsupported(format!("`{}` is compressed with bzip2", text::escape(path)));
+    Err(error.advise("ADD unpacks only gzip, zstd and xz, so COPY it and unpack it in a RUN"))
 }
 
 fn join(directory: &[u8], name: &[u8]) -> Vec<u8> {

@@ -49,11 +49,14 @@ fn a_root_tarball_in_each_compression() {
     }
     world.write("root.tgz", [gzip(head), gzip(tail)].concat());
     world.write("skip", b"\x50\x2a\x4d\x18\x03\0\0\0abc");
-    as_root(&world, "zstd -q head tail; cat skip head.zst skip tail.zst skip >root.zst");
+    as_root(&world, "zstd -q head tail; cat skip head.zst skip tail.zst skip >root.zst; xz -0c head tail >root.xz");
     let id = unpack(&world, "root.tar", 1);
-    assert_eq!([unpack(&world, "root.tgz", 1), unpack(&world, "root.zst", 1)], [id.clone(), id]);
+    ["root.tgz", "root.zst", "root.xz"].iter().for_each(|path| assert_eq!(unpack(&world, path, 1), id, "{path}"));
+    as_root(&world, "head -c -30 root.xz >cut.xz; xz -c --lzma2=preset=0,dict=192MiB root.tar >wide.xz");
+    contains(refused_import(&world, "cut.xz"), "it is damaged");
+    contains(refused_import(&world, "wide.xz"), "a smaller dictionary");
 
-    for (name, start) in [("xz", &b"\xfd7zXZ\0"[..]), ("bzip2", b"BZh9")] {
+    for (name, start) in [("lzip", b"LZIP"), ("bzip2", b"BZh9")] {
         contains(refused_import(&world, world.write("other", start)), &format!("compressed with {name}"));
     }
 }

@@ -4,6 +4,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::BorrowedFd;
 
 use flate2::bufread::MultiGzDecoder;
+use lzma_rust2::XzReader;
 use sandboxd_protocol::{Error, Result};
 
 use super::errors::{damaged, unreadable};
@@ -55,7 +56,8 @@ impl<'a> Blob<'a> {
             self.take(512).read_to_end(&mut start).map_err(unreadable)?;
         }
         let other = |name| {
-            let message = format!("it is compressed with {name}, and only gzip and zstd are read; decompress it first");
+            let message =
+                format!("it is compressed with {name}, and only gzip, zstd and xz are read; decompress it first");
             Err(Error::unsupported(message))
         };
         let buffered = || BufReader::with_capacity(BUFFER_BYTES / 4, self);
@@ -65,7 +67,9 @@ impl<'a> Blob<'a> {
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
                 Some(Box::new(Frames::new(buffered())))
             }
-            [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => return other("xz"),
+            [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => {
+                Some(Box::new(XzReader::new_mem_limit(buffered(), true, limits::XZ_MEMORY_KIB)))
+            }
             [b'B', b'Z', b'h', ..] => return other("bzip2"),
             [0x04, 0x22, 0x4d, 0x18, ..] => return other("lz4"),
             [b'L', b'Z', b'I', b'P', ..] => return other("lzip"),

@@ -18,6 +18,9 @@ pub fn unreadable(cause: io::Error) -> Error {
         Ok(error) => error,
         Err(cause) if cause.raw_os_error().is_some() => Error::io("read it", cause),
         Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => cut_short(),
+        Err(cause) if cause.kind() == io::ErrorKind::OutOfMemory => {
+            Error::limit("decompressing it takes too much memory; compress it with a smaller dictionary")
+        }
         Err(cause) => damaged(cause),
     }
 }

@@ -6,10 +6,11 @@ use std::os::fd::AsFd;
 
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode};
 use sandboxd_protocol::error::Context;
-use sandboxd_protocol::{Error, Result};
+use sandboxd_protocol::{Error, ErrorKind, Result};
 
 use super::blob::Blob;
 use super::budget::Budget;
+use super::errors::unreadable;
 use super::paths::{self, Directory, Missing, Parents};
 use super::tar_reader::{BLOCK, Entry, Kind, is_header};
 use super::unpack::Layer;
@@ -41,11 +42,12 @@ pub fn place(file: &File, request: &Place) -> Result<Placed> {
         }
         sources.leave_parent()?;
         let content = Extent { offset: sources.tar.position, length: sources.tar.content_left() };
+        let blame = |error| paths::blame(&name, error);
         match entry.kind {
             Kind::Directory => top = copier.begin_directory(&mut sources, &entry)?,
-            Kind::File if request.manner == Manner::Unpack && is_archive(file, content) => {
+            Kind::File if request.manner == Manner::Unpack && is_archive(file, content).map_err(blame)? => {
                 let unpacked = copier.open(file, content).and_then(|archive| copier.unpack(archive, &mut sources));
-                unpacked.map_err(|error| paths::blame(&name, error))?;
+                unpacked.map_err(blame)?;
             }
             _ => {
                 let path = copier.place_of_file(&mut sources, &name)?;
@@ -98,7 +100,7 @@ impl Copier<'_> {
         }
         sources.attributes.losses = archive.attributes.losses;
         // Only the end of a compressed stream shows whether it is whole.
-        std::io::copy(&mut archive.tar.input, &mut std::io::sink()).map_err(super::errors::unreadable)?;
+        std::io::copy(&mut archive.tar.input, &mut std::io::sink()).map_err(unreadable)?;
         archive.leave_parent()
     }
 
@@ -172,10 +174,14 @@ fn split_source(path: &[u8]) -> (&[u8], &[u8]) {
 }
 
 /// By its content and not by its name, as for Docker.
-fn is_archive(file: &File, extent: Extent) -> bool {
+fn is_archive(file: &File, extent: Extent) -> Result<bool> {
     let (tar, mut block) =
         (Blob { file: file.as_fd(), extent: Some(extent) }.decompress(u64::MAX), [0; BLOCK as usize]);
-    tar.is_ok_and(|mut tar| tar.read_exact(&mut block).is_ok()) && is_header(&block)
+    match tar.and_then(|mut tar| tar.read_exact(&mut block).map_err(unreadable)) {
+        // Docker would have unpacked it.
+        Err(error) if error.kind == ErrorKind::LimitExceeded => Err(error),
+        read => Ok(read.is_ok() && is_header(&block)),
+    }
 }
 
 fn kind_at(path: &[u8], flags: AtFlags) -> Option<FileType> {

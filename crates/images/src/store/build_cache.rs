@@ -62,21 +62,37 @@ pub fn clear(state: &Path) -> Result<()> {
     clear().step("remove the cache of builds")
 }
 
-/// Removes what is void or past the limits, and returns the keys of the layers that remain. The caller has the store's lock.
-pub(super) fn trim(store: &Path) -> io::Result<Vec<String>> {
-    let (boot, mut kept) = (boot()?, Vec::new());
+/// Removes what is void or past the limits, and adds the layers that remain to `used`, which has those of the images. The
+/// caller has the store's lock.
+pub(super) fn trim(store: &Path, used: &mut HashSet<String>) -> io::Result<()> {
+    let (boot, mut room) = (boot()?, Room { entries: limits::CACHED_STEPS, bytes: limits::CACHE_BYTES });
     for (_, path) in list(store, STEPS)? {
-        match load(store, &path, &boot).filter(|_| kept.len() < limits::CACHED_STEPS) {
-            Some(layer) => kept.push(layer.key),
+        match load(store, &path, &boot).filter(|it| room.take(if used.contains(&it.key) { 0 } else { it.bytes })) {
+            Some(layer) => _ = used.insert(layer.key),
             None => fs::remove_file(path)?,
         }
     }
-    for (number, (_, path)) in list(store, MOUNTS)?.into_iter().enumerate() {
-        if number >= limits::CACHE_MOUNTS || !path.to_string_lossy().ends_with(&boot) {
+    let mut room = Room { entries: limits::CACHE_MOUNTS, bytes: limits::CACHE_BYTES };
+    for (_, path) in list(store, MOUNTS)? {
+        if !path.to_string_lossy().ends_with(&boot) || !room.take(fs::metadata(&path)?.len()) {
             fs::remove_file(path)?;
         }
     }
-    Ok(kept)
+    Ok(())
+}
+
+/// What is left of the limits.
+struct Room {
+    entries: usize,
+    bytes: u64,
+}
+
+impl Room {
+    /// False if an entry of this size does not fit.
+    fn take(&mut self, bytes: u64) -> bool {
+        let left = self.entries.checked_sub(1).zip(self.bytes.checked_sub(bytes));
+        left.inspect(|&(entries, bytes)| *self = Self { entries, bytes }).is_some()
+    }
 }
 
 /// The layer of the step at `path`, unless that is missing, damaged or void.

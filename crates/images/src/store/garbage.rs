@@ -27,7 +27,7 @@ pub fn garbage(state: &Path) -> Result<Garbage> {
     let index = Index::load(&store)?;
     let collect = || {
         let (mut used, owned) = (drop_unused_records(&store, &index, &locks)?, Locks::open(&store)?);
-        used.extend(build_cache::trim(&store)?);
+        build_cache::trim(&store, &mut used)?;
         for key in files::names(&store.join(LAYERS))? {
             if !used.contains(&key) && !locks.is_taken(Lock::Layer(&key))? {
                 fs::rename(store.join(LAYERS).join(key), store.join(STAGING).join(files::new_name()))?;

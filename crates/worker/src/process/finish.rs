@@ -113,7 +113,7 @@ impl Run {
             outcome.denials.extend(as_reader.flatten().filter(|_| inferred.is_empty()).into_iter().chain(inferred));
         }
         outcome.denials.truncate(limits::DENIALS);
-        if lease.is_none() {
+        if lease.is_none() && !sandbox.is_for_a_build() {
             hints::offer_widening(&mut outcome.denials, &in_use.instance.view(), sandbox.record.label());
         }
         outcome.warnings = process.take_warnings();

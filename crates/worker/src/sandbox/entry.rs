@@ -75,6 +75,11 @@ impl Sandbox {
         self.system.lock().clone()
     }
 
+    /// Whether it ends with one step of a build.
+    pub fn is_for_a_build(&self) -> bool {
+        self.system().is_some_and(|system| system.is_for_a_build())
+    }
+
     /// Whether it lasts with no process, until the next command.
     pub fn is_stopped(&self) -> bool {
         let is_restarting = matches!(self.lineage.lock().phase, Phase::Restarting(_));

@@ -33,7 +33,7 @@ pub struct System {
     pub dir: Arc<SystemDir>,
     lasting: Option<Mutex<Lasting>>,
     /// Keeps its image while it is stopped. A stored record does that too.
-    _image: Option<Arc<Held>>,
+    image: Option<Arc<Held>>,
 }
 
 impl Systems {
@@ -52,7 +52,7 @@ impl Systems {
             Some(dir) => dir,
             None => self.create_dir(chosen, saved).await?,
         };
-        Ok(Arc::new(System { dir, lasting: None, _image: chosen.image.clone() }))
+        Ok(Arc::new(System { dir, lasting: None, image: chosen.image.clone() }))
     }
 
     /// One that outlasts the daemon. `sandbox` is what [`Record::store`] has made of `record`.
@@ -70,7 +70,7 @@ impl Systems {
             ids: (chosen.ids.root, chosen.ids.range),
             idle_timeout_ms: record.idle_timeout.map(|timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX)),
         };
-        let system = System { dir, lasting: Some(Mutex::new(lasting)), _image: chosen.image.clone() };
+        let system = System { dir, lasting: Some(Mutex::new(lasting)), image: chosen.image.clone() };
         system.save().await?;
         Ok(Arc::new(system))
     }
@@ -90,7 +90,7 @@ impl Systems {
             dir.keep();
             match record {
                 Ok(it) => {
-                    loaded.push((Arc::new(System { dir, lasting: Some(Mutex::new(it.clone())), _image: None }), it))
+                    loaded.push((Arc::new(System { dir, lasting: Some(Mutex::new(it.clone())), image: None }), it))
                 }
                 Err(error) => self.set_aside(dir.stored.name(), dir, error),
             }
@@ -116,6 +116,10 @@ impl Systems {
 impl System {
     pub fn is_lasting(&self) -> bool {
         self.lasting.is_some()
+    }
+
+    pub fn is_for_a_build(&self) -> bool {
+        self.image.as_ref().is_some_and(|image| image.is_draft)
     }
 
     pub fn has_disk(&self) -> bool {

@@ -40,7 +40,7 @@ const CONTEXT: &str = r#"umask 022; mkdir -p context/{src/{sub,empty},logs,cache
         cache/{junk,keep/this}; do echo "$name" >"$name"; done
     chmod 755 run.sh; chmod 640 b.txt; chmod 750 src/sub; ln -s main.c src/link; ln -s /nowhere src/dangling
     tar -cf plain.tar --mtime=@1 --owner=33 --group=44 src; tar -czf packed.tar.gz --mtime=@1 -C logs a.log keep.log
-    echo text | gzip -n >not-a-tar.gz
+    xz -0k plain.tar; echo text | gzip -n >not-a-tar.gz
     cp -a . ../ignoring
     printf '# A comment\n**/*.o\n/logs/*.log\n!logs/keep.log\ncache\n!cache/keep\n*.tar*\n' >../ignoring/.dockerignore"#;
 

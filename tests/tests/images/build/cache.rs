@@ -79,6 +79,18 @@ fn a_failed_build_keeps_its_steps_and_a_damaged_cache_is_dropped() {
 }
 
 #[test]
+fn the_steps_that_were_used_longest_ago_make_room() {
+    let world = world(Mode::User);
+    let dockerfile = |word| format!("FROM small\nRUN touch /{word}\nRUN false");
+    let is_cached = |word| build(&world, &[], &dockerfile(word)).stderr.contains("(cached)");
+    assert_eq!(["old", "new", "old", "new"].map(is_cached), [false, false, true, true]);
+    // Each now counts for 15 GB, and the limit has room for one.
+    let grow = "for step in $(ls -tr); do sed -i -E 's/(bytes\":)[0-9]+/\\115000000000/' $step; touch -d @$((++n)) $step; done";
+    as_root(&world, &format!("cd {}/steps; {grow}", store_dir(&world).display()));
+    assert_eq!(["new", "old"].map(is_cached), [true, false]);
+}
+
+#[test]
 fn a_cache_mount_lasts_for_its_context_alone() {
     let world = world(Mode::User);
     let dockerfile = "FROM small\nARG N\nRUN --mount=type=cache,target=/c echo $N >>/c/all && echo $(cat /c/all) >/all";

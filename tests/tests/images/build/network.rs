@@ -25,7 +25,8 @@ fn a_command_reaches_only_what_is_allowed(mode: Mode) {
     let lenient = format!("FROM small\nRUN {fetch} || true");
     let refused = build(&world, &[pin, "--allow=other.test"], &lenient);
     refused.success();
-    contains(refused.stderr, "--allow files.test");
+    contains(&refused.stderr, "--allow files.test");
+    assert!(!refused.stderr.contains("sbx allow"), "the sandbox ends with its step: {}", refused.stderr);
     assert!(server.requests("/").is_empty());
 
     build(&world, &allowed, &lenient).success();

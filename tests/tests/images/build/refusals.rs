@@ -10,7 +10,7 @@ use crate::stored::{contains, names};
 #[test]
 fn a_bad_line_is_named_before_anything_runs() {
     let world = world(Mode::User);
-    world.write("workspace/a.tar.xz", b"\xfd7zXZ\0");
+    world.write("workspace/a.tar.bz2", "BZh91AY&SY");
     world.write("workspace/.dockerignore", "ignored");
     world.write("workspace/ignored", "");
     let doubling = format!("ENV A={}", "${FOUR}".repeat(9000));
@@ -25,7 +25,7 @@ fn a_bad_line_is_named_before_anything_runs() {
         ("COPY [a /", "is malformed"),
         ("ADD https://files.example/a /", "fetch it in a RUN"),
         ("ADD --checksum=sha256:0 Dockerfile /", "`--checksum` is not supported"),
-        ("ADD a.tar.xz /", "compressed with xz"),
+        ("ADD a.tar.bz2 /", "compressed with bzip2"),
         ("RUN --network=host true", "may not widen its own sandbox"),
         ("RUN --security=insecure true", "`--security` is not supported"),
         ("RUN --mount=type=secret,id=a true", "--secret NAME@HOST"),
