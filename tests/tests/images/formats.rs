@@ -88,3 +88,25 @@ fn an_index_gives_the_image_for_this_machine_and_name() {
     layout.finish(&[layout.index(&others)]);
     contains(refused_import(&world, "oci"), &format!("is for linux/s390x, windows/{ARCHITECTURE}, and this machine"));
 }
+
+#[test]
+fn a_configuration_is_kept_in_each_form_that_docker_reads() {
+    let (world, tar) = (World::new(Mode::User), Tar::new().file("file", "").end());
+    let (layout, mut config) = (Layout::new(&world, "oci"), config(std::slice::from_ref(&tar)));
+    config["config"] = json!({ "Cmd": "alone", "Entrypoint": null, "Labels": { "a": null }, "Volumes": { "/v": {} },
+        "Healthcheck": { "Test": ["NONE"], "Interval": -1, "Timeout": 2_000_000_000, "Retries": -1 } });
+    let kept =
+        import(&world, layout.finish(&[layout.manifest(&config, &[layout.layer(&tar)])]), "sample")["config"].take();
+    let check = &kept["healthcheck"];
+    assert_eq!(
+        json!([
+            kept["cmd"],
+            kept["labels"],
+            kept["volumes"],
+            check["interval_ms"],
+            check["timeout_ms"],
+            check["retries"]
+        ]),
+        json!([["alone"], { "a": "" }, ["/v"], null, 2000, null])
+    );
+}

@@ -49,16 +49,16 @@ enum Words {
     One(String),
 }
 
-/// Its times are in nanoseconds, and 0 is none.
+/// Its times are in nanoseconds, and a number below 1 is none.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct RawHealthcheck {
     test: Option<Vec<String>>,
-    interval: Option<u64>,
-    timeout: Option<u64>,
-    start_period: Option<u64>,
-    start_interval: Option<u64>,
-    retries: Option<u32>,
+    interval: Option<i64>,
+    timeout: Option<i64>,
+    start_period: Option<i64>,
+    start_interval: Option<i64>,
+    retries: Option<i64>,
 }
 
 #[derive(Deserialize)]
@@ -200,7 +200,8 @@ impl Settings {
             Some(Words::One(word)) => vec![word],
             None => Vec::new(),
         };
-        let milliseconds = |time: Option<u64>| time.filter(|time| *time > 0).map(|time| time / 1_000_000);
+        let milliseconds =
+            |time: Option<i64>| time.filter(|time| *time > 0).map(|time| time.unsigned_abs() / 1_000_000);
         ImageConfig {
             env: self.env.unwrap_or_default(),
             user: text(self.user),
@@ -218,7 +219,7 @@ impl Settings {
                 timeout_ms: milliseconds(raw.timeout),
                 start_period_ms: milliseconds(raw.start_period),
                 start_interval_ms: milliseconds(raw.start_interval),
-                retries: raw.retries.filter(|count| *count > 0),
+                retries: raw.retries.and_then(|count| count.try_into().ok()).filter(|count| *count > 0),
             }),
             on_build: self.on_build.unwrap_or_default(),
             author: text(author),
