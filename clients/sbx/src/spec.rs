@@ -247,7 +247,7 @@ impl NetworkArgs {
 
 impl BuildSpecArgs {
     /// Its workspace is that of `sbx run` from here, so that it gets the same profile.
-    pub fn to_spec(self) -> Result<Spec> {
+    pub fn into_spec(self) -> Result<Spec> {
         let Self { profile, limits, network, approval } = self;
         let workspace = workspace::choose_quietly()?;
         SpecArgs {

@@ -102,7 +102,7 @@ impl Build {
             platform: self.platform,
             no_cache: self.no_cache,
             progress: true,
-            sandbox: Some(self.spec.to_spec()?),
+            sandbox: Some(self.spec.into_spec()?),
             timeout_secs: self.timeout.map(Seconds),
         })
     }

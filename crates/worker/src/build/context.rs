@@ -48,7 +48,9 @@ impl Context {
         }
         let path = Path::new(&request.context).canonicalize().step_with(step)?;
         let dir = rustix::fs::open(&path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).step_with(step)?;
-        let name = |file: &Path| show(file.strip_prefix(&request.context).unwrap_or(file));
+        let name = |file: &Path| {
+            show(file.strip_prefix(&request.context).ok().or(file.file_name().map(Path::new)).unwrap_or(file))
+        };
         let (file, content) = find_dockerfile(request)?;
         let dockerfile = Dockerfile::parse(&name(file.as_deref().unwrap_or(Path::new(DOCKERFILES[0]))), &content)?;
 
