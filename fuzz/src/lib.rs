@@ -22,7 +22,7 @@ use serde_json::Value;
 
 pub type Target = fn(&[u8]);
 
-pub const TARGETS: [(&str, Target); 9] = [
+pub const TARGETS: [(&str, Target); 10] = [
     ("wire", wire),
     ("profile", profile),
     ("init", init),
@@ -31,6 +31,7 @@ pub const TARGETS: [(&str, Target); 9] = [
     ("dns", dns),
     ("peek", peek),
     ("git_config", git_config),
+    ("git_objects", git_objects),
     ("dockerfile", dockerfile),
 ];
 
@@ -134,6 +135,13 @@ pub fn git_config(input: &[u8]) {
             "{}",
             text::escape(&written)
         );
+    }
+}
+
+/// Two bytes of an offset, and a pack, a commit or a tree that a sandbox wrote.
+pub fn git_objects(input: &[u8]) {
+    if let Some((offset, bytes)) = input.split_first_chunk() {
+        sandboxd_layers::fuzzing::objects(bytes, u16::from_be_bytes(*offset).into());
     }
 }
 

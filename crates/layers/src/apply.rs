@@ -12,7 +12,9 @@ use sandboxd_protocol::files::FileType;
 use sandboxd_protocol::{Error, Result};
 
 use crate::branch::{self, Branches};
-use crate::entry::{Entry, count};
+use crate::entry::{Entry, Trees, count};
+use crate::git::carried::Carried;
+use crate::git::repository::Repository;
 use crate::git::rescue::{self, Rescue};
 use crate::journal::{self, Recovery, Rest};
 use crate::limits::{MAX_DIFF_FILE_BYTES, MAX_NOTES, MERGE_TIME};
@@ -20,14 +22,17 @@ use crate::merge::{self, Merges};
 use crate::path::Selection;
 use crate::plan::Plan;
 use crate::scan::Scan;
-use crate::sensitive::git_directory;
+use crate::sensitive::{Rules, git_directory};
 use crate::tree::Node;
 use crate::view::View;
 use crate::{Layer, Workspace, disk, originals, rebuild};
 
+/// How many paths an error names.
+const NAMED: usize = 5;
+
 #[derive(Debug, PartialEq, Eq)]
 pub struct Sensitive {
-    /// The paths of the sensitive changes, at most [`MAX_NOTES`].
+    /// The paths of the sensitive changes and of what commits and refs carry, at most [`MAX_NOTES`].
     pub paths: Vec<String>,
     /// A hash of the name, mode and content of every sensitive change, and for a merge of the host's version. Its key is
     /// random, so it can be compared only within this process.
@@ -49,24 +54,24 @@ impl Layer {
         let scan = self.scan(workspace)?;
         scan.check_named(&selection)?;
         let Scan { entries, repositories, mut trees } = scan;
-        let (mut plan, sandbox) = (Plan::new(&entries, &repositories, &selection), Vec::from_iter(&entries));
-        // What a branch carries reaches the host's files with the next `git merge`, so it is sensitive too.
+        let mut plan = Plan::new(&entries, &repositories, &selection);
+        // Before a branch takes any out of the plan: those reach the host's files with the next `git merge`.
         let sensitive = name_some(&plan.taken, |entry| entry.sensitive, |_| None);
         let (merge, deadline) = (request.merge == Some(true), Instant::now() + MERGE_TIME);
-        let not_applied = |error: Error| error.advise("nothing was applied");
-        let Branches { refs: branch_refs, branches, refreshed, originals } = if merge {
-            branch::plan(self.metadata(), &repositories, &mut plan, View(&sandbox), &mut trees, deadline)
-                .map_err(not_applied)?
-        } else {
-            Branches::default()
-        };
+        let rules = merge.then(|| Rules::new(workspace.protect));
+        let (branches, rescue) = self.plan_refs(&entries, &repositories, rules, &mut plan, &mut trees, deadline)?;
+        let Branches { refs: branch_refs, branches, refreshed, originals, sensitive: committed } = branches;
+        let Rescue { entries: mut made, rescued, more, sensitive: replacements } = rescue;
         let Plan { mut taken, remaining, skipped } = plan;
-        let rescue = rescue::plan(self.metadata(), &repositories, View(&taken), View(&sandbox), &mut trees);
-        let Rescue { entries: mut made, rescued, more } = rescue.map_err(not_applied)?;
+        let sensitive = sensitive.into_iter().chain(name_carried(&committed)).chain(name_carried(&replacements));
+        let sensitive = sensitive.reduce(|some, more| format!("{some}, {more}"));
 
         let conflicts = Vec::from_iter(taken.iter().copied().filter(|it| it.conflict && !refreshed.contains(&it.path)));
-        let Merges { merged, mut files, refused } =
-            if merge { merge::plan(self, &conflicts, &mut trees, deadline)? } else { Merges::default() };
+        let Merges { merged, mut files, refused } = if merge {
+            merge::plan(self, &conflicts, &mut trees, deadline).map_err(not_applied)?
+        } else {
+            Merges::default()
+        };
         let unsettled = name_some(&conflicts, |it| !merged.contains_key(&it.path), |it| refused.get(&it.path));
         if let Some(paths) = unsettled.filter(|_| request.overwrite != Some(true)) {
             return Err(Error::conflict(if merge {
@@ -131,12 +136,37 @@ impl Layer {
                 (new.kind == FileType::Symlink, new.size, content).hash(&mut digest);
             }
         }
-        let plan = Plan::new(&entries, &repositories, &selection);
+        let mut plan = Plan::new(&entries, &repositories, &selection);
         let taken = plan.taken.iter().filter(|entry| entry.sensitive && entry.counts());
-        Ok(Sensitive {
-            paths: taken.take(MAX_NOTES).map(|entry| entry.path.lossy()).collect(),
-            digest: digest.finish(),
-        })
+        let mut paths = Vec::from_iter(taken.take(MAX_NOTES).map(|entry| entry.path.lossy()));
+        let rules = (request.merge == Some(true)).then(|| Rules::new(workspace.protect));
+        let deadline = Instant::now() + MERGE_TIME;
+        let (branches, rescue) = self.plan_refs(&entries, &repositories, rules, &mut plan, &mut trees, deadline)?;
+        for Carried { path, id, .. } in branches.sensitive.iter().chain(&rescue.sensitive) {
+            (path, id.as_ref().map(|id| id.bytes())).hash(&mut digest);
+            if paths.len() < MAX_NOTES && !paths.contains(&path.lossy_or_dot()) {
+                paths.push(path.lossy_or_dot());
+            }
+        }
+        Ok(Sensitive { paths, digest: digest.finish() })
+    }
+
+    /// What an apply does to the repositories. `merge` has the rules for the branches of an apply that merges.
+    fn plan_refs(
+        &self,
+        entries: &[Entry],
+        repositories: &[Repository],
+        merge: Option<Rules>,
+        plan: &mut Plan,
+        trees: &mut Trees,
+        deadline: Instant,
+    ) -> Result<(Branches, Rescue)> {
+        let (metadata, sandbox) = (self.metadata(), Vec::from_iter(entries));
+        let branches =
+            merge.map(|rules| branch::plan(metadata, repositories, &rules, plan, View(&sandbox), trees, deadline));
+        let branches = branches.transpose().map_err(not_applied)?.unwrap_or_default();
+        let rescue = rescue::plan(metadata, repositories, View(&plan.taken), View(&sandbox), trees);
+        Ok((branches, rescue.map_err(not_applied)?))
     }
 
     pub(crate) fn scan(&self, workspace: Workspace<'_>) -> Result<Scan> {
@@ -151,13 +181,23 @@ impl Layer {
     }
 }
 
+fn not_applied(error: Error) -> Error {
+    error.advise("nothing was applied")
+}
+
+/// The first few, each with its reason.
+fn name_carried(carried: &[Carried]) -> Option<String> {
+    let names = carried.iter().take(NAMED).map(|Carried { path, reason, .. }| format!("{path} ({reason})"));
+    let names = names.reduce(|names, name| format!("{names}, {name}"))?;
+    Some(if carried.len() > NAMED { format!("{names} and more") } else { names })
+}
+
 /// The first few of the wanted entries, each with its reason if it has one.
 fn name_some<'a>(
     entries: &[&Entry],
     wanted: impl Fn(&Entry) -> bool,
     reason: impl Fn(&Entry) -> Option<&'a String>,
 ) -> Option<String> {
-    const NAMED: usize = 5;
     let (own, implied): (Vec<&Entry>, _) =
         entries.iter().filter(|entry| wanted(entry)).partition(|entry| !entry.implied);
     let mut found = if own.is_empty() { implied } else { own };

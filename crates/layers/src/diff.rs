@@ -10,6 +10,7 @@ use sandboxd_protocol::{Error, Result};
 use serde_json::json;
 
 use crate::entry::{Entry, Trees};
+use crate::git::repository::Kind;
 use crate::git::{new_commits, rescue};
 use crate::limits::{MAX_DIFF_FILE_BYTES, PAGE_BYTES, PAGE_ENTRIES, PAGE_TIME};
 use crate::pages::Unread;
@@ -38,7 +39,7 @@ impl Layer {
         let question = (json!({ "diff": DiffChanges { cursor: None, ..request.clone() } }), self.base()?);
         let (mut page, mut unread, mut trees) = match self.resume(workspace.directory, &question, &cursor)? {
             Some((unread, trees)) => (Diff::default(), unread, trees),
-            None => self.begin_diff(workspace, request, &selection, &cursor)?,
+            None => self.begin_diff(workspace, request, &selection, &cursor, reader)?,
         };
         let (deadline, mut bytes) = (Instant::now() + PAGE_TIME, 0);
         while page.files.len() + page.skipped.len() < PAGE_ENTRIES
@@ -79,6 +80,7 @@ impl Layer {
         request: &DiffChanges,
         selection: &Selection,
         cursor: &RelPath,
+        reader: Reader,
     ) -> Result<(Diff, Unread, Trees)> {
         let Scan { entries, repositories, mut trees } = self.scan(workspace)?;
         let plan = Plan::new(&entries, &repositories, selection);
@@ -92,12 +94,18 @@ impl Layer {
             (page.commits, page.repositories) =
                 new_commits::list(&repositories, View(&plan.taken), &entries, &mut trees);
             let (after, sandbox) = (View(&plan.taken), Vec::from_iter(&entries));
+            // The refs that the rescue names may be read from files that the sandbox could only move into a repository.
+            let hosts = repositories.iter().filter(|it| it.kind != Kind::New);
+            let mut changes = hosts.flat_map(|it| after.changes_within(&it.path));
+            let may_quote = changes.all(|entry| check_new_access(entry, &mut trees, reader).is_ok());
             match rescue::plan(self.metadata(), &repositories, after, View(&sandbox), &mut trees) {
-                Ok(rescue) => (page.rescued, page.more_rescued) = (rescue.rescued, rescue.more),
-                Err(error) => page.refusal = Some(error.message),
+                Ok(rescue) if may_quote => (page.rescued, page.more_rescued) = (rescue.rescued, rescue.more),
+                Ok(rescue) => page.more_rescued = rescue.rescued.len() as u64 + rescue.more,
+                Err(error) if may_quote => page.refusal = Some(error.message),
+                Err(_) => page.refusal = Some("applying could break a repository that files were moved into".into()),
             }
         }
-        let (renames, mut unread) = (renames(&shown), Unread::new(&shown, cursor));
+        let (renames, mut unread) = (renames(&shown), Unread::new(&shown, cursor, &mut trees.upper));
         unread.entries.retain(|entry| !renames.contains_key(&entry.path));
         unread.renamed = renames.into_values().cloned().collect();
         Ok((page, unread, trees))
@@ -174,14 +182,14 @@ fn blob(node: Option<Node>) -> Option<Node> {
 }
 
 /// Groups are left out, so it may refuse what the kernel would allow.
-fn check_access(host: &mut Tree, path: &RelPath, reader: Reader) -> io::Result<()> {
+fn check_access(tree: &mut Tree, path: &RelPath, reader: Reader) -> io::Result<()> {
     let uid = match reader {
         Reader::Caller => return Ok(()),
-        Reader::WorkspaceOwner => host.node(&RelPath::default())?.unwrap_or_default().owner.0,
+        Reader::WorkspaceOwner => tree.node(&RelPath::default())?.unwrap_or_default().owner.0,
         Reader::User(uid) => uid,
     };
     for part in path.prefixes() {
-        let node = host.node(&part)?.ok_or(io::ErrorKind::NotFound)?;
+        let node = tree.node(&part)?.ok_or(io::ErrorKind::NotFound)?;
         let needed = if node.is_dir() { 0o011 } else { 0o044 };
         // An owner can change the mode.
         if node.owner.0 != uid && node.mode & needed != needed {
@@ -191,10 +199,25 @@ fn check_access(host: &mut Tree, path: &RelPath, reader: Reader) -> io::Result<(
     Ok(())
 }
 
+/// For the sandbox's version. Renaming another user's file copies it into a layer, with its owner and mode. What the
+/// sandbox's user owns is stored there as ours.
+fn check_new_access(entry: &Entry, trees: &mut Trees, reader: Reader) -> io::Result<()> {
+    let reader = match reader {
+        _ if entry.new.is_none() => return Ok(()),
+        Reader::WorkspaceOwner | Reader::User(_) if entry.source.is_none() => {
+            Reader::User(rustix::process::geteuid().as_raw())
+        }
+        reader => reader,
+    };
+    let (tree, path) = trees.of(entry);
+    check_access(tree, path, reader)
+}
+
 fn compare(entry: &Entry, trees: &mut Trees, reader: Reader) -> io::Result<Patch> {
-    for path in entry.old.map(|_| &entry.path).into_iter().chain(&entry.source) {
-        check_access(&mut trees.host, path, reader)?;
+    if entry.old.is_some() {
+        check_access(&mut trees.host, &entry.path, reader)?;
     }
+    check_new_access(entry, trees, reader)?;
     let old = blob(entry.old).map(|node| trees.host.content(&entry.path, &node).map(|bytes| Blob::new(&node, bytes)));
     let (tree, path) = trees.of(entry);
     let new = blob(entry.new).map(|node| tree.content(path, &node).map(|bytes| Blob::new(&node, bytes)));

@@ -48,6 +48,8 @@ mod workspace;
 pub use apply::Sensitive;
 pub use base::SAVED_LAYERS;
 pub use diff::Reader;
+#[doc(hidden)]
+pub use git::fuzzing;
 pub use git::gitfile::parse_gitfile;
 pub use journal::Recovery;
 pub use layer::{Layer, Metadata};

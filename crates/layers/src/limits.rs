@@ -63,6 +63,10 @@ pub const MAX_REFS_BYTES: u64 = 64 << 20;
 pub const MAX_OBJECT_SEARCHES: usize = 20_000;
 /// A rescue ref that would have a longer name is named by its object. This fits in one part of a path, with `.lock`.
 pub const MAX_REF_NAME_BYTES: usize = 250;
+/// So is one whose name would have more parts, each of which is a directory to make.
+pub const MAX_REF_DEPTH: usize = 16;
+/// The sandbox's refs that one merge brings over, each as a new file.
+pub const MAX_MERGED_REFS: usize = 10_000;
 /// A larger commit is not followed.
 pub const MAX_COMMIT_BYTES: u64 = 64 << 10;
 /// Commits in one list or diff.
@@ -79,8 +83,10 @@ pub const MAX_OBJECT_BYTES: usize = 16 << 20;
 pub const MAX_DELTA_DEPTH: usize = 4095;
 /// Those deltas together.
 pub const MAX_DELTA_BYTES: usize = 32 << 20;
-/// Commits that are visited to find where the host's history and the sandbox's part.
+/// Commits that are visited to find where the host's history and the sandbox's part, and the parents that they name.
 pub const MAX_WALKED_COMMITS: usize = 200_000;
+/// `PATH_MAX`: git cannot check out a longer path.
+pub const MAX_TRACKED_PATH_BYTES: usize = 4096;
 /// A larger file is not compared with the one that was committed, and stays in the sandbox beside the branch.
 pub const MAX_HASHED_BYTES: u64 = 1 << 30;
 /// A larger file is not merged, and its original is not kept. Three versions are compared in memory, line by line.

@@ -59,7 +59,7 @@ impl Layer {
             (page.commits, page.repositories) =
                 new_commits::list(&repositories, View(&plan.taken), &entries, &mut trees);
         }
-        Ok((page, Unread::new(&shown, cursor)))
+        Ok((page, Unread::new(&shown, cursor, &mut trees.upper)))
     }
 }
 

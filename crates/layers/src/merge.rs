@@ -8,17 +8,17 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::Instant;
 
-use sandboxd_protocol::Result;
 use sandboxd_protocol::changes::Merged;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::files::FileType;
+use sandboxd_protocol::{Error, Result};
 use similar::TextMerge;
 
 use crate::baseline::{Baseline, Seen};
 use crate::entry::{Entry, Trees};
 use crate::git::start_commit::{CommittedFile, StartCommits};
 use crate::layer::Layer;
-use crate::limits::{MAX_MERGE_FILE_BYTES, MAX_MERGE_LINES, MAX_MERGED_BYTES};
+use crate::limits::{MAX_MERGE_FILE_BYTES, MAX_MERGE_LINES, MAX_MERGED_BYTES, MERGE_TIME};
 use crate::originals::{self, Original, read_hosts_text, read_text};
 use crate::path::RelPath;
 use crate::tree::Node;
@@ -49,6 +49,7 @@ impl From<io::Error> for Refusal {
     }
 }
 
+/// Running out of time or memory is an error and no refusal, or `overwrite` would replace files that can be merged.
 pub fn plan(layer: &Layer, conflicts: &[&Entry], trees: &mut Trees, deadline: Instant) -> Result<Merges> {
     let (mut merges, mut bytes) = (Merges::default(), 0);
     if conflicts.is_empty() {
@@ -61,18 +62,20 @@ pub fn plan(layer: &Layer, conflicts: &[&Entry], trees: &mut Trees, deadline: In
         baseline,
     };
     for entry in conflicts {
-        let merged = if bytes > MAX_MERGED_BYTES || Instant::now() > deadline {
-            Err("there is too much to merge in one apply".into())
-        } else {
-            merge(entry, &mut sources, trees)
-        };
-        match merged {
+        match merge(entry, &mut sources, trees) {
             Ok((merged, base_commit)) => {
                 merges.files.extend(merged.new.map(|_| Merged { path: entry.path.lossy(), base_commit }));
                 bytes += merged.made.as_ref().map_or(0, |content| content.len());
                 merges.merged.insert(entry.path.clone(), merged);
             }
             Err(Refusal(reason)) => _ = merges.refused.insert(entry.path.clone(), reason),
+        }
+        if bytes > MAX_MERGED_BYTES || Instant::now() > deadline {
+            return Err(Error::limit(format!(
+                "there is more to merge than one apply takes, which is {} MiB in {} s; name fewer paths at a time",
+                MAX_MERGED_BYTES >> 20,
+                MERGE_TIME.as_secs()
+            )));
         }
     }
     Ok(merges)
@@ -117,6 +120,12 @@ fn merge(entry: &Entry, sources: &mut Sources, trees: &mut Trees) -> Result<(Ent
         let is_unchanged = (base.mode, &base.content) == (old.mode, &ours);
         return is_unchanged.then(|| (Entry::new(entry.path.clone(), entry.old, None), None)).ok_or(REMOVED.into());
     };
+    // The result gets the owner of the host's file, who may have no right to read one that the sandbox only moved. What the
+    // sandbox wrote is stored as ours.
+    let is_moved = entry.source.is_some() || new.owner.0 != rustix::process::geteuid().as_raw();
+    if is_moved && new.owner != old.owner {
+        return Err("the sandbox moved a file with another owner there".into());
+    }
     let (tree, path) = trees.of(entry);
     let theirs = read_text(&tree.file(path)?, new.size)?.ok_or(BINARY)?;
     let (base, commit) = sources.base(&entry.path, trees)?;
@@ -148,4 +157,28 @@ fn merge_lines(base: &[u8], ours: &[u8], theirs: &[u8]) -> Result<Vec<u8>, Refus
     let mut content = Vec::new();
     merge.to_writer(&mut content)?;
     Ok(content)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+
+    use sandboxd_protocol::ErrorKind;
+
+    use super::*;
+    use crate::tree::Access;
+    use crate::{Metadata, Store};
+
+    #[test]
+    fn a_conflict_past_the_deadline_is_an_error_and_not_left_to_overwrite() {
+        let top = tempfile::tempdir().unwrap();
+        let (host, workspace) = (File::open(&top).unwrap(), top.path().to_str().unwrap().into());
+        let metadata = Metadata { id: "s1".into(), name: None, workspace, created_ms: 0, spec: Default::default() };
+        let layer = Store::open(&top.path().join("state")).unwrap().create(metadata, &host).unwrap();
+        let mut trees = layer.trees(host.as_fd(), Access::Read).unwrap();
+        let entry = Entry::new(RelPath::default().join(b"f"), None, Some(Node::default()));
+        let mut refused = |deadline| plan(&layer, &[&entry], &mut trees, deadline).map(|merges| merges.refused.len());
+        assert_eq!(refused(Instant::now() + MERGE_TIME), Ok(1));
+        assert_eq!(refused(Instant::now()).unwrap_err().kind, ErrorKind::LimitExceeded);
+    }
 }

@@ -1,6 +1,6 @@
 //! Keeps the rest of a list or diff from one page to the next, so that a long one costs one scan.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
@@ -8,7 +8,7 @@ use std::time::Instant;
 use crate::entry::{Entry, Trees};
 use crate::limits::{PAGE_ENTRIES, PAGES_KEPT};
 use crate::path::RelPath;
-use crate::tree::Node;
+use crate::tree::{Node, Time, Tree};
 
 /// The changes that are still to be shown.
 #[derive(Default)]
@@ -18,6 +18,8 @@ pub struct Unread {
     pub total: u64,
     /// The paths of those that only moved with their directory.
     pub renamed: BTreeSet<RelPath>,
+    /// By the directory of each entry that shows through the upper directory, what that had nearest to it.
+    above: BTreeMap<RelPath, Option<(u64, Time)>>,
 }
 
 /// A request without its cursor, and the base that it was answered on.
@@ -36,9 +38,11 @@ struct Kept {
 
 impl Unread {
     /// Those of `shown` from the cursor on.
-    pub fn new(shown: &[&Entry], cursor: &RelPath) -> Self {
-        let entries = shown.iter().filter(|entry| entry.path >= *cursor).map(|entry| (*entry).clone()).collect();
-        Self { entries, total: shown.len() as u64, renamed: BTreeSet::new() }
+    pub fn new(shown: &[&Entry], cursor: &RelPath, upper: &mut Tree) -> Self {
+        let entries = VecDeque::from_iter(shown.iter().filter(|it| it.path >= *cursor).map(|it| (*it).clone()));
+        let parents = BTreeSet::from_iter(entries.iter().filter(|it| shows_through(it)).map(|it| it.path.parent()));
+        let above = parents.into_iter().filter_map(|path| nearest(upper, &path).ok().map(|it| (path, it))).collect();
+        Self { entries, total: shown.len() as u64, renamed: BTreeSet::new(), above }
     }
 
     /// Whether both sides still have what the next page will say.
@@ -47,12 +51,36 @@ impl Unread {
             then == now || then.zip(now).is_some_and(|(then, now)| now.is_dir() && now.is_still(&then))
         };
         let mut check = |entry: &Entry| -> io::Result<bool> {
+            // The sandbox may since have written over it, or removed or replaced a directory above it.
+            if shows_through(entry) {
+                let parent = entry.path.parent();
+                if self.above.get(&parent) != Some(&nearest(&mut trees.upper, &parent)?)
+                    || trees.upper.node(&entry.path)?.is_some()
+                {
+                    return Ok(false);
+                }
+            }
             let (tree, path) = trees.of(entry);
             let new = tree.node(path)?.filter(|node| !node.whiteout);
             Ok(is_same(entry.new, new) && is_same(entry.old, trees.host.node(&entry.path)?))
         };
         self.entries.iter().take(PAGE_ENTRIES).all(|entry| check(entry).unwrap_or(false))
     }
+}
+
+/// Whether what the sandbox has at this path is beneath the upper directory.
+fn shows_through(entry: &Entry) -> bool {
+    entry.source.is_some() || entry.saved.is_some()
+}
+
+/// The inode and the time of the last thing on the way down to `path`.
+fn nearest(upper: &mut Tree, path: &RelPath) -> io::Result<Option<(u64, Time)>> {
+    let mut last = None;
+    for prefix in path.prefixes() {
+        let Some(node) = upper.node(&prefix)? else { break };
+        last = Some((node.inode, node.modified));
+    }
+    Ok(last)
 }
 
 impl Pages {

@@ -100,12 +100,25 @@ const GIT_SETTINGS: &[&str] = &[
     "sequencer",
 ];
 
-pub fn mark(entries: &mut [Entry], repositories: &[Repository], host: &mut Tree, protect: &[String]) {
-    let protect: Vec<_> = protect.iter().filter_map(|path| RelPath::parse(path.as_bytes())).collect();
-    for index in 0..entries.len() {
-        let Entry { path, old, new, .. } = &entries[index];
-        let kind = new.or(*old).unwrap_or_default().kind;
-        let protected = protect.iter().any(|protected| {
+/// The built-in list, and the paths that a profile protects.
+pub struct Rules {
+    protect: Vec<RelPath>,
+}
+
+impl Rules {
+    pub fn new(protect: &[String]) -> Self {
+        Self { protect: protect.iter().filter_map(|path| RelPath::parse(path.as_bytes())).collect() }
+    }
+
+    /// `is_changed` says whether another path changes along with this one.
+    pub fn cover(
+        &self,
+        path: &RelPath,
+        kind: FileType,
+        host: &mut Tree,
+        is_changed: impl Fn(&RelPath) -> bool,
+    ) -> bool {
+        let protected = self.protect.iter().any(|protected| {
             !protected.is_top() && path.is_within(protected) || kind == FileType::Symlink && protected.is_within(path)
         });
         // Git takes any directory with a HEAD for a repository, and obeys its configuration.
@@ -113,8 +126,17 @@ pub fn mark(entries: &mut [Entry], repositories: &[Repository], host: &mut Tree,
         let head = setting.parent().join(b"HEAD");
         let bare_repository = matches!(setting.name(), b"config" | b"commondir" | b"hooks")
             && git_directory(path).is_none()
-            && (entry::position(entries, &head).is_some() || host.node(&head).is_ok_and(|node| node.is_some()));
-        entries[index].sensitive = protected || bare_repository || is_sensitive(path, kind);
+            && (is_changed(&head) || host.node(&head).is_ok_and(|node| node.is_some()));
+        protected || bare_repository || is_sensitive(path, kind)
+    }
+}
+
+pub fn mark(entries: &mut [Entry], repositories: &[Repository], host: &mut Tree, protect: &[String]) {
+    let rules = Rules::new(protect);
+    for index in 0..entries.len() {
+        let Entry { path, old, new, .. } = &entries[index];
+        let kind = new.or(*old).unwrap_or_default().kind;
+        entries[index].sensitive = rules.cover(path, kind, host, |other| entry::position(entries, other).is_some());
     }
     // These tell git where else to find objects and parents, in a bare repository too.
     for repository in repositories.iter().filter(|repository| repository.kind == Kind::Host) {

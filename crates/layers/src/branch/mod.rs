@@ -15,6 +15,7 @@ use sandboxd_protocol::{Error, Result};
 use self::work_tree::Committed;
 use crate::Metadata;
 use crate::entry::{Entry, Trees};
+use crate::git::carried::Carried;
 use crate::git::compare::{TreeEntry, changed_paths, merge_bases};
 use crate::git::hazards::{self, read_error};
 use crate::git::index;
@@ -24,10 +25,11 @@ use crate::git::reflog::LogEntry;
 use crate::git::refs::{self, Refs};
 use crate::git::repository::Repository;
 use crate::git::rescue::{self, Named, Orphan, Rescue};
-use crate::limits::{MAX_INDEX_BYTES, MAX_NOTES, MAX_REF_NAME_BYTES};
+use crate::limits::{MAX_INDEX_BYTES, MAX_MERGED_REFS, MAX_NOTES, MAX_REF_NAME_BYTES};
 use crate::originals::Original;
 use crate::path::RelPath;
 use crate::plan::Plan;
+use crate::sensitive::Rules;
 use crate::view::View;
 
 #[derive(Default)]
@@ -40,18 +42,21 @@ pub struct Branches {
     pub refreshed: BTreeSet<RelPath>,
     /// What the changes that stay in the sandbox are to be merged from, once the host has the branch's commits.
     pub originals: Vec<(RelPath, Option<Original>)>,
+    /// What `git merge` of the branches would write. Past [`MAX_NOTES`], one path stands for each branch's.
+    pub sensitive: Vec<Carried>,
 }
 
 /// Takes out of `plan` what the branches stand for. `sandbox` has all the changes.
 pub fn plan(
     metadata: &Metadata,
     repositories: &[Repository],
+    rules: &Rules,
     plan: &mut Plan,
     sandbox: View,
     trees: &mut Trees,
     deadline: Instant,
 ) -> Result<Branches> {
-    let mut planned = Branches::default();
+    let (mut planned, mut new_refs) = (Branches::default(), 0);
     for repository @ Repository { path, .. } in repositories {
         let conflicts = Vec::from_iter(repository.state(View(&plan.taken)).filter(|entry| entry.conflict));
         if conflicts.is_empty() {
@@ -67,6 +72,7 @@ pub fn plan(
             hosts: ObjectReader::open(path, View::HOST, trees, deadline).map_err(failed)?,
             all: ObjectReader::open(path, View(&objects), trees, deadline).map_err(failed)?,
         };
+        sides.new.keep_logs_with(&sides.old.digits());
         if matches!(conflicts[..], [only] if only.path == path.join(b"index")) && sides.has_only_refreshed(path, trees)
         {
             planned.refreshed.insert(path.join(b"index"));
@@ -77,10 +83,17 @@ pub fn plan(
         let is_kept = |entry: &&Entry| View(&state).change(&entry.path).is_none();
         plan.taken.retain(is_kept);
         plan.remaining.retain(is_kept);
+        note_worktrees(path, &state, &mut plan.skipped);
 
         let Unknown { mut tips, mut orphans, mut log } = sides.unknown_to_host(trees).map_err(failed)?;
+        new_refs += tips.len() + orphans.len();
+        if new_refs > MAX_MERGED_REFS {
+            let cause =
+                format!("the sandbox has more than {MAX_MERGED_REFS} new refs to bring over, with those in {path}");
+            return Err(Error::limit(cause).advise(hazards::advice(path)));
+        }
         let top = work_tree::find(path, sandbox, &mut trees.host);
-        let mut files = 0;
+        let (mut files, mut first) = (0, None);
         if let Some(tip) = sides.checked_out(path, sandbox, trees).map_err(failed)?
             && let Some(committed) = sides.committed(&tip, trees).map_err(failed)?
         {
@@ -91,7 +104,10 @@ pub fn plan(
                 let held = work_tree::hold_back(top, path, &committed, plan, &mut sides.all, trees).map_err(failed)?;
                 files = held.files;
                 planned.originals.extend(held.originals);
+                work_tree::note_reverted(top, &committed, sandbox, &mut plan.skipped, &sides.all, trees)
+                    .map_err(failed)?;
             }
+            first = Some(committed);
         }
 
         let (after, mut named) = (View(&plan.taken), Named::new());
@@ -101,6 +117,19 @@ pub fn plan(
                 continue;
             }
             let was = refs::branch_name(&was).unwrap_or(was);
+            let committed = first.take().map_or_else(|| sides.committed(&id, trees), |known| Ok(Some(known)));
+            let carried = |path, reason| Carried { path, reason, id: Some(id.clone()) };
+            match committed.map(Option::unwrap_or_default) {
+                Ok(committed) => {
+                    let (top, room) =
+                        (top.clone().unwrap_or_default(), MAX_NOTES.saturating_sub(planned.sensitive.len()));
+                    let paths = work_tree::sensitive(&top, &committed, rules, &mut trees.host).take(room.max(1));
+                    planned.sensitive.extend(paths.map(|path| carried(path, format!("as committed on {was}"))));
+                }
+                Err(cause) => {
+                    planned.sensitive.push(carried(path.clone(), format!("what {was} changes is unknown: {cause}")));
+                }
+            }
             let name = free_name(metadata, (index > 0).then_some(&was), path, &sides.old, &named, after, trees)?;
             planned.branches.push(Branch {
                 repository: path.lossy_or_dot(),
@@ -210,7 +239,7 @@ impl Sides<'_> {
             if is_new && refs::branch_name(&name).is_some() {
                 self.all.commit(trees, &id)?;
                 unknown.tips.push((name, id));
-            } else if is_new || !self.old.exists(&name) {
+            } else if is_new || !self.old.exists(&name) && refs::is_shared(&name) {
                 unknown.orphans.push(Orphan::of_sandbox(&name, &id));
                 held.insert(id);
             }
@@ -220,12 +249,13 @@ impl Sides<'_> {
         entries.sort_by_key(|(_, entry)| entry.time);
         // Once earlier entries have expired, a commit may be named only as where an entry moved from.
         let logged = entries.into_iter().flat_map(|(name, entry)| {
-            entry.ids().map(move |id| (name.clone(), id.clone(), LogEntry { new: Some(id.clone()), ..entry.clone() }))
+            let is_stash = name.names().eq([&b"refs"[..], b"stash"]);
+            entry.ids().map(move |id| (is_stash, id.clone(), LogEntry { new: Some(id.clone()), ..entry.clone() }))
         });
-        for (name, id, entry) in Vec::from_iter(logged) {
+        for (is_stash, id, entry) in Vec::from_iter(logged) {
             if !held.insert(id.clone()) || !self.is_new(trees, &id)? {
                 continue;
-            } else if name.bytes() == b"refs/stash" {
+            } else if is_stash {
                 let name = RelPath::default().join(format!("stash-{:.12}", id.to_string()).as_bytes());
                 unknown
                     .orphans
@@ -241,6 +271,16 @@ impl Sides<'_> {
     fn is_new(&mut self, trees: &mut Trees, id: &Id) -> io::Result<bool> {
         Ok(!self.hosts.has(trees, id)? && self.all.has(trees, id)?)
     }
+}
+
+/// Names the linked worktrees that the sandbox added, among the changes in `state` that are left out.
+fn note_worktrees(repository: &RelPath, state: &[&Entry], skipped: &mut Vec<Skipped>) {
+    let reason = "the host's repository has changed too, so this worktree's entry is left out, and its files are plain \
+        files; a ref keeps its commits";
+    let worktrees = repository.join(b"worktrees");
+    let added = state.iter().filter(|it| it.is_dir() && !it.was_dir() && it.path.parent() == worktrees);
+    let notes = added.map(|entry| Skipped { path: entry.path.lossy(), reason: reason.into(), withheld: true });
+    skipped.extend(notes.take(MAX_NOTES.saturating_sub(skipped.len())));
 }
 
 /// Git expects a ref's log to end at its value.

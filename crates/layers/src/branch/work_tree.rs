@@ -8,6 +8,7 @@
 //! | is not changed by the branch | to the host, as always |
 //! | is what the branch has | nowhere: `git merge` brings it |
 //! | has uncommitted changes on top of the branch's | nowhere yet: it stays in the sandbox for a later apply |
+//! | is the host's again, by an uncommitted revert or removal | nowhere, with a note: `git merge` brings the branch's |
 
 use std::collections::BTreeMap;
 use std::io;
@@ -23,6 +24,7 @@ use crate::limits::{MAX_HASHED_BYTES, MAX_MERGE_FILE_BYTES, MAX_NOTES, MAX_ORIGI
 use crate::originals::Original;
 use crate::path::RelPath;
 use crate::plan::Plan;
+use crate::sensitive::Rules;
 use crate::tree::Tree;
 use crate::view::View;
 
@@ -102,6 +104,46 @@ pub fn hold_back(
     plan.remaining.extend(left);
     plan.remaining.sort_by(|one, other| one.path.cmp(&other.path));
     Ok(held)
+}
+
+/// Notes the files that the branch changes and that the sandbox has since put back as the host has them. Such a file is
+/// not among the `changes`, so nothing can keep it.
+pub fn note_reverted(
+    top: &RelPath,
+    committed: &Committed,
+    changes: View,
+    skipped: &mut Vec<Skipped>,
+    objects: &ObjectReader,
+    trees: &mut Trees,
+) -> io::Result<()> {
+    let reason = "the sandbox reverted or removed it after committing it, and `git merge` brings the committed version";
+    for (path, file) in committed.iter().filter(|(_, file)| file.as_ref().is_none_or(|it| it.mode != SUBMODULE)) {
+        objects.check_time()?;
+        let path = top.concat(path);
+        if skipped.len() >= MAX_NOTES || changes.change(&path).is_some() {
+            continue;
+        }
+        let node = trees.host.node(&path).unwrap_or_default();
+        let hosts = Entry { source: Some(path.clone()), ..Entry::new(path, node, node) };
+        if !is_committed(&hosts, file.as_ref(), trees).unwrap_or(false) {
+            skipped.push(Skipped { path: hosts.path.lossy(), reason: reason.into(), withheld: true });
+        }
+    }
+    Ok(())
+}
+
+/// The sensitive paths that `git merge` of the branch writes, whatever the sandbox's own files are.
+pub fn sensitive(
+    top: &RelPath,
+    committed: &Committed,
+    rules: &Rules,
+    host: &mut Tree,
+) -> impl Iterator<Item = RelPath> {
+    let is_changed = |path: &RelPath| path.strip(top).is_some_and(|path| committed.contains_key(&path));
+    committed.iter().filter_map(move |(path, file)| {
+        let kind = if file.as_ref().is_some_and(|it| it.mode == SYMLINK) { FileType::Symlink } else { FileType::File };
+        Some(top.concat(path)).filter(|path| rules.cover(path, kind, host, is_changed))
+    })
 }
 
 /// A new directory is made where its content goes, and an old one is not removed while something in it stays.

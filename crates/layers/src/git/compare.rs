@@ -7,10 +7,11 @@ use super::object_reader::ObjectReader;
 use super::objects::Id;
 use super::pack::damaged;
 use crate::entry::Trees;
-use crate::limits::{MAX_DEPTH, MAX_ENTRIES, MAX_PATH_BYTES, MAX_WALKED_COMMITS};
+use crate::limits::{MAX_DEPTH, MAX_ENTRIES, MAX_PATH_BYTES, MAX_TRACKED_PATH_BYTES, MAX_WALKED_COMMITS};
 use crate::path::RelPath;
 
 const DIRECTORY: u32 = 0o040000;
+const FILE: u32 = 0o100000;
 pub const SYMLINK: u32 = 0o120000;
 pub const SUBMODULE: u32 = 0o160000;
 
@@ -34,11 +35,11 @@ pub fn merge_bases(
     let mut known = BTreeMap::<Id, (u8, u64, Vec<Id>)>::new();
     let (mut waiting, mut unsettled) = (BinaryHeap::new(), BTreeSet::new());
     let mut next = vec![(tips[0].clone(), 0b001), (tips[1].clone(), 0b010)];
-    let mut marked = 0;
+    let (mut marked, mut parents_held) = (0, 0);
     loop {
         for (id, marks) in next {
             marked += 1;
-            if marked > MAX_WALKED_COMMITS {
+            if marked.max(parents_held) > MAX_WALKED_COMMITS {
                 return Err(io::Error::other(format!(
                     "the two sides are more than {MAX_WALKED_COMMITS} commits apart"
                 )));
@@ -47,6 +48,7 @@ pub fn merge_bases(
                 Some(commit) => commit,
                 None => objects.commit(trees, &id).map(|commit| (0, commit.time, commit.parents))?,
             };
+            parents_held += if had == 0 { parents.len() } else { 0 };
             if had | marks != had {
                 // Among commits of the same second, the one that was reached first goes first.
                 waiting.push((time, usize::MAX - marked, id.clone()));
@@ -87,7 +89,8 @@ pub fn changed_paths(
             let path = directory.join(name);
             // A few small trees that name each other many times can stand for any number of paths.
             (paths, bytes) = (paths + 1, bytes + path.len());
-            if paths > MAX_ENTRIES || bytes > MAX_PATH_BYTES || path.names().count() > MAX_DEPTH {
+            let is_deep = path.len() > MAX_TRACKED_PATH_BYTES || path.names().count() > MAX_DEPTH;
+            if paths > MAX_ENTRIES || bytes > MAX_PATH_BYTES || is_deep {
                 return Err(io::Error::other("a commit changes too many paths, or too deep ones"));
             }
             let subtrees = sides.map(|side| side.filter(|it| it.mode == DIRECTORY).map(|it| it.id.clone()));
@@ -128,14 +131,25 @@ fn read_tree(
     parse_tree(&content, id.bytes().len()).ok_or_else(damaged)
 }
 
-fn parse_tree(mut rest: &[u8], id_bytes: usize) -> Option<BTreeMap<Vec<u8>, TreeEntry>> {
+/// `None` also for a name that is there twice, since git might take the other one.
+pub fn parse_tree(mut rest: &[u8], id_bytes: usize) -> Option<BTreeMap<Vec<u8>, TreeEntry>> {
     let mut entries = BTreeMap::new();
     while !rest.is_empty() {
         let head = rest.split_off(..rest.iter().position(|byte| *byte == 0)?)?;
         let (mode, name) = head.split_at(head.iter().position(|byte| *byte == b' ')?);
-        let mode = u32::from_str_radix(str::from_utf8(mode).ok()?, 8).ok()?;
+        let mode = canonical_mode(u32::from_str_radix(str::from_utf8(mode).ok()?, 8).ok()?);
         let name = Some(&name[1..]).filter(|name| !matches!(*name, b"" | b"." | b"..") && !name.contains(&b'/'))?;
-        entries.insert(name.to_vec(), TreeEntry { mode, id: Id::new(&rest.split_off(..=id_bytes)?[1..])? });
+        let entry = TreeEntry { mode, id: Id::new(&rest.split_off(..=id_bytes)?[1..])? };
+        entries.insert(name.to_vec(), entry).is_none().then_some(())?;
     }
     Some(entries)
+}
+
+/// As git reads a mode, so that `40755` hides no directory.
+fn canonical_mode(mode: u32) -> u32 {
+    match mode & 0o170000 {
+        FILE => FILE | if mode & 0o100 == 0 { 0o644 } else { 0o755 },
+        kind @ (DIRECTORY | SYMLINK) => kind,
+        _ => SUBMODULE,
+    }
 }

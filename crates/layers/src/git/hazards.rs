@@ -1,7 +1,6 @@
 //! Refuses the changes to a host's repository that would break it, or lose commits in a way that no ref can prevent.
 //! No flag lifts these refusals.
 
-use std::collections::BTreeSet;
 use std::io;
 
 use rustix::io::Errno;
@@ -35,9 +34,7 @@ pub fn check_refs(repository: &RelPath, old: &Refs, new: &Refs, after: View, tre
 
 /// Checks that the refs in `new` name objects that the host's repository will have.
 pub fn check_objects(repository: &RelPath, old: &Refs, new: &Refs, after: View, trees: &mut Trees) -> Result<()> {
-    let digits =
-        |refs: &Refs| refs.values().map(|(_, id)| id).chain(&refs.shallow).map(Id::digits).collect::<BTreeSet<_>>();
-    if !digits(old).is_empty() && !digits(new).is_subset(&digits(old)) {
+    if (&old.digits() | &new.digits()).len() > old.digits().len().max(1) {
         return Err(refusal(repository, "the sandbox changed its hash function"));
     }
     let objects = Objects::of(repository, after);

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use super::bytes::{take, varint};
 use super::objects::Id;
+use crate::limits::MAX_TRACKED_PATH_BYTES;
 use crate::path::RelPath;
 
 /// Of SHA-1 and SHA-256.
@@ -15,8 +16,6 @@ const MODE_OFFSET: usize = 24;
 const EXTENDED_FLAG: u16 = 0x4000;
 const STAGE_MASK: u16 = 0x3000;
 const LENGTH_MASK: u16 = 0xfff;
-/// `PATH_MAX`: git cannot check out a longer one.
-const MAX_PATH_BYTES: usize = 4096;
 
 /// The mode and id of each staged file. `None` if this is no index, a split one, or one with an unresolved conflict.
 pub fn staged(bytes: &[u8]) -> Option<BTreeMap<RelPath, (u32, Id)>> {
@@ -58,7 +57,7 @@ fn parse(
             rest.split_off(..2)?;
         }
         let shared = if version == 4 { path.len().checked_sub(varint(&mut rest)?)? } else { 0 };
-        let length = rest.iter().take(MAX_PATH_BYTES + 1 - shared).position(|byte| *byte == 0)?;
+        let length = rest.iter().take(MAX_TRACKED_PATH_BYTES + 1 - shared).position(|byte| *byte == 0)?;
         path.truncate(shared);
         path.extend(rest.split_off(..length)?);
         if path.len().min(LENGTH_MASK.into()) != usize::from(flags & LENGTH_MASK) {
@@ -110,7 +109,7 @@ mod tests {
                 bytes.splice(at..=at, vec![byte; [0, 1, 1, 1, 12, 5000][rng.usize(..6)]]);
             }
             read(&bytes, |path| {
-                assert!(path.len() <= MAX_PATH_BYTES);
+                assert!(path.len() <= MAX_TRACKED_PATH_BYTES);
                 Some(())
             });
         }

@@ -2,8 +2,10 @@
 //! configuration can make it execute anything.
 
 mod bytes;
+pub mod carried;
 pub mod commit;
 pub mod compare;
+pub mod fuzzing;
 pub mod gitfile;
 pub mod hazards;
 pub mod ignored;

@@ -1,6 +1,6 @@
 //! Lists the commits that the sandbox's refs lead to and the host does not have.
 //!
-//! Only objects that the sandbox itself wrote are read, so the list quotes nothing of the host's.
+//! Only refs and objects that the sandbox itself wrote are read, so the list quotes nothing of the host's.
 
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::io;
@@ -55,18 +55,18 @@ fn add(
         seen: BTreeSet::new(),
     };
     walk.own.check_time()?;
-    let (old, new) = (Refs::read(repository, View::HOST, trees)?, Refs::of_sandbox(repository, sandbox, trees)?);
+    let (old, new) = (Refs::read(repository, View::HOST, trees)?, Refs::of_sandbox(repository, View(&own), trees)?);
     let mut named = Vec::from_iter(new.values().filter(|(name, id)| old.value(name) != Some(id)));
     let head = new.symbolic.get(&refs::head());
     named.sort_by_key(|(name, _)| (Some(*name) != head, rank(name)));
 
     // One ref that cannot be read does not hide the commits of the others.
-    let mut failure = new.broken().find(|name| sandbox.change(&repository.concat(name)).is_some()).map(damaged_ref);
+    let mut failure = new.broken().find(|name| View(&own).change(&repository.concat(name)).is_some()).map(damaged_ref);
     let mut tips = Vec::new();
     for (name, id) in named {
         match walk.tip(trees, id) {
             Ok(tip) => tips.extend(tip.map(|id| (id, name))),
-            Err(cause) => failure = failure.or(Some(cause)),
+            Err(cause) => failure = failure.or_else(|| Some(io::Error::other(format!("{name}: {cause}")))),
         }
     }
     // A commit is listed under the ref that names it, or else under that of its child. A tag names only what no branch

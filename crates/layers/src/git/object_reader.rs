@@ -101,7 +101,8 @@ impl<'a> ObjectReader<'a> {
                 let end = object.iter().position(|byte| *byte == 0).ok_or_else(damaged)?;
                 (kind.ok_or_else(damaged)?, object.split_off(end + 1))
             }
-            None => return Err(io::Error::new(io::ErrorKind::NotFound, format!("object {id} is missing"))),
+            // The id is not quoted: it may be the content of any file that was put in the place of a ref.
+            None => return Err(io::Error::new(io::ErrorKind::NotFound, "an object is missing")),
         };
         if id.is_of(kind, content.len() as u64, &content[..])? { Ok((kind, content)) } else { Err(damaged()) }
     }

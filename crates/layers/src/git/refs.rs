@@ -17,6 +17,9 @@ use crate::view::View;
 /// The names in a git directory that [`Refs::read`] looks at.
 const PARTS: [&str; 7] = ["HEAD", "logs", "packed-refs", "refs", "reftable", "shallow", "worktrees"];
 
+/// Git follows no longer chain of symbolic refs.
+const MAX_SYMBOLIC_DEPTH: usize = 5;
+
 /// By name, such as `HEAD`, `refs/heads/main` or `worktrees/side/HEAD`.
 #[derive(Default)]
 pub struct Refs {
@@ -31,6 +34,8 @@ pub struct Refs {
     pub shallow: BTreeSet<Id>,
     /// If the refs are in a reftable, the number of its last update.
     pub last_update: Option<u64>,
+    /// How many digits the ids in its tables have.
+    table_digits: BTreeSet<usize>,
 }
 
 /// Whose git reads the files.
@@ -46,8 +51,8 @@ impl Refs {
         Self::read_for(Side::Host, repository, view, trees)
     }
 
-    /// In the format that the sandbox uses, and without the tables that the host has merged into others since. None of
-    /// those held an update of the sandbox's.
+    /// In the format that the sandbox uses, with the worktrees that it added, and without the tables that the host has
+    /// merged into others since. None of those held an update of the sandbox's.
     pub fn of_sandbox(repository: &RelPath, sandbox: View, trees: &mut Trees) -> io::Result<Self> {
         Self::read_for(Side::Sandbox, repository, sandbox, trees)
     }
@@ -73,11 +78,26 @@ impl Refs {
             let place = worktree.join(b"gitdir");
             let index = view.change(&worktree.join(b"index"));
             let has_lost_index = index.is_some_and(|it| it.applied().is_none_or(|new| new.kind != FileType::File));
-            if view.change(&place).is_none() && !has_lost_index && view.node(trees, &place)?.is_some() {
+            let is_lasting = view.change(&place).is_none() && !has_lost_index;
+            if (is_lasting || side == Side::Sandbox) && view.node(trees, &place)?.is_some() {
                 refs.add(side, repository, &worktree, view, trees, &mut budget)?;
             }
         }
+        refs.keep_logs_with(&refs.digits());
         Ok(refs)
+    }
+
+    /// The lengths of its ids: one in a sound repository, or none if nothing tells.
+    pub fn digits(&self) -> BTreeSet<usize> {
+        let ids = self.values().map(|(_, id)| id).chain(&self.shallow);
+        ids.map(Id::digits).chain(self.table_digits.iter().copied()).collect()
+    }
+
+    /// Git passes over a reflog's entry whose ids are of the other hash function.
+    pub fn keep_logs_with(&mut self, digits: &BTreeSet<usize>) {
+        for log in self.logs.values_mut().filter(|_| !digits.is_empty()) {
+            log.retain(|entry| entry.ids().all(|id| digits.contains(&id.digits())));
+        }
     }
 
     pub fn exists(&self, name: &RelPath) -> bool {
@@ -95,7 +115,13 @@ impl Refs {
 
     /// What `HEAD` leads to, unless its branch has no commit yet.
     pub fn checked_out(&self) -> Option<&Id> {
-        self.value(self.symbolic.get(&head()).unwrap_or(&head()))
+        self.resolve(&head())
+    }
+
+    /// What a ref leads to, through symbolic ones.
+    pub fn resolve(&self, name: &RelPath) -> Option<&Id> {
+        let chain = std::iter::successors(Some(name), |name| self.symbolic.get(*name));
+        self.value(chain.take(MAX_SYMBOLIC_DEPTH + 1).last()?)
     }
 
     /// Those that name neither an object nor another ref.
@@ -122,6 +148,7 @@ impl Refs {
         if let Some(last_update) = &mut self.last_update {
             let records = read_reftable(side, directory, view, trees, budget)?;
             *last_update = records.last_update.max(*last_update);
+            self.table_digits.extend(records.digits);
             self.loose.extend(records.refs.into_iter().filter_map(|(key, id)| Some((name(&key)?, id))));
             self.symbolic.extend(records.symbolic.iter().filter_map(|(key, to)| name(key).zip(parse_name(to))));
             for (name, entry) in records.logs.into_iter().filter_map(|((key, _), entry)| Some((name(&key)?, entry))) {
@@ -212,7 +239,8 @@ pub fn parse_packed(text: &[u8]) -> Option<BTreeMap<RelPath, Id>> {
     let (mut refs, mut follows_ref) = (BTreeMap::new(), false);
     let has_header = text.starts_with(b"# pack-refs with:") && text.ends_with(b"\n");
     for line in text.split_inclusive(|byte| *byte == b'\n').skip(has_header.into()) {
-        let line = line.strip_suffix(b"\n")?;
+        // Some versions of git end a name at a NUL, and would find a ref that we do not.
+        let line = line.strip_suffix(b"\n").filter(|line| !line.contains(&0))?;
         if let Some(peeled) = line.strip_prefix(b"^") {
             (std::mem::take(&mut follows_ref) && Id::is_full_hex(peeled)).then_some(())?;
             continue;

@@ -1,7 +1,7 @@
 //! Reads and writes one table of git's reftable format, as <https://git-scm.com/docs/reftable> has it. No I/O.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use miniz_oxide::inflate::stream::{InflateState, inflate};
 use miniz_oxide::{DataFormat, MZFlush, MZStatus};
@@ -25,6 +25,8 @@ pub struct Records {
     /// By the ref's name and the number of the update.
     pub logs: BTreeMap<(Vec<u8>, u64), LogEntry>,
     pub last_update: u64,
+    /// How many digits the tables' ids have.
+    pub digits: BTreeSet<usize>,
 }
 
 impl Records {
@@ -43,6 +45,7 @@ impl Records {
         if crc32fast::hash(summed) != u32::from_be_bytes(*sum) {
             return None;
         }
+        self.digits.insert(2 * hash_bytes);
         self.last_update = self.last_update.max(u64::from_be_bytes(take(&mut &table[16..])?));
 
         let mut at = header_bytes;
@@ -71,7 +74,8 @@ impl Records {
     }
 
     fn add_ref(&mut self, name: &[u8], kind: usize, rest: &mut &[u8], hash_bytes: usize) -> Option<()> {
-        let _update = varint(rest)?;
+        // Git would end the name at a NUL, and find a ref that we do not.
+        let _update = varint(rest).filter(|_| !name.contains(&0))?;
         self.symbolic.remove(name);
         match kind {
             0 => self.refs.remove(name),

@@ -9,6 +9,7 @@ use sandboxd_protocol::changes::Rescued;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::files::FileType;
 
+use super::carried::{self, Carried};
 use super::hazards::{self, read_error, refusal};
 use super::objects::{Id, Objects};
 use super::reflog::LogEntry;
@@ -17,7 +18,7 @@ use super::reftable;
 use super::repository::{Kind, Repository};
 use crate::Metadata;
 use crate::entry::{Entry, Trees};
-use crate::limits::{MAX_NOTES, MAX_REF_NAME_BYTES, MAX_REFS_BYTES};
+use crate::limits::{MAX_NOTES, MAX_REF_DEPTH, MAX_REF_NAME_BYTES, MAX_REFS_BYTES};
 use crate::path::RelPath;
 use crate::tree::Node;
 use crate::view::View;
@@ -30,6 +31,8 @@ pub struct Rescue {
     pub rescued: Vec<Rescued>,
     /// How many refs there are beyond those.
     pub more: u64,
+    /// The refs that the apply changes and that are sensitive.
+    pub sensitive: Vec<Carried>,
 }
 
 /// An object that needs a ref.
@@ -70,6 +73,7 @@ pub fn plan(
         let mut read = |view| Refs::read(path, view, trees).map_err(|cause| read_error(path, cause));
         let (old, mut new) = (read(View::HOST)?, read(after)?);
         hazards::check_refs(path, &old, &new, after, trees)?;
+        rescue.sensitive.extend(carried::replacements(path, &old, &new));
         let mut files = Vec::new();
         // A commit still lacks its parents if the sandbox has only dropped it, or has fetched nothing.
         let sandboxes = Objects::of(path, sandbox);
@@ -210,7 +214,8 @@ impl Rescue {
             let mut name = prefix.concat(&name);
             // One ref's name cannot be a directory of another's.
             let has_below = named.range(&name..).next().is_some_and(|(other, _)| other.is_within(&name));
-            if name.len() > MAX_REF_NAME_BYTES || has_below || name.prefixes().any(|above| named.contains_key(&above)) {
+            let is_long = name.len() > MAX_REF_NAME_BYTES || name.names().count() > MAX_REF_DEPTH;
+            if is_long || has_below || name.prefixes().any(|above| named.contains_key(&above)) {
                 name = prefix.join(id.to_string().as_bytes());
             }
             if self.rescued.len() < MAX_NOTES {

@@ -181,3 +181,18 @@ fn without_an_original_the_commit_at_the_start_stands_in() {
         assert_eq!(sandbox.on_host("echo $(cat d/f)"), "1 2 3 4 5h\n");
     });
 }
+
+#[test]
+fn a_moved_file_of_another_owner_is_not_merged_into_the_hosts() {
+    in_both_modes(|| {
+        // Only root's overlay renames a directory of the host's.
+        for inside in ["rm -r d; mv private d", "mv private/f d"].iter().filter(|_| is_privileged()) {
+            let sandbox = Sandbox::new("mkdir d private; seq 5 >d/f; seq 6 >private/f; chown 1234 private/f");
+            sandbox.run(inside);
+            sandbox.status();
+            sandbox.on_host("sed -i 1d d/f");
+            let refusal = sandbox.apply(json!({"merge": true})).unwrap_err();
+            assert!(refusal.message.contains("d/f (the sandbox moved a file with another owner"), "{refusal:?}");
+        }
+    });
+}

@@ -3,6 +3,7 @@
 use std::fs;
 
 use fastrand::Rng;
+use sandboxd_layers::Reader;
 use serde_json::json;
 
 use crate::repositories::*;
@@ -121,5 +122,28 @@ fn a_damaged_pack_gives_the_true_commits_or_says_that_it_cannot() {
             fs::write(&file, whole).unwrap();
         }
         assert!(refused > 0);
+    });
+}
+
+#[test]
+fn a_file_that_was_moved_among_the_refs_is_not_quoted() {
+    let secret = "5ec2e7".repeat(7)[..40].to_owned();
+    let before = format!(
+        "mkdir private; echo {secret} >private/key; cp -a .git copy; echo {secret} refs/heads/{secret} >copy/packed-refs
+        chmod 600 private/key copy/packed-refs; chown 1234 private/key copy/packed-refs"
+    );
+    in_both_modes(|| {
+        // Only root's overlay renames a directory of the host's.
+        let moves = ["mv private .git/refs/heads/s", "rm -rf .git; mv copy .git", "mv private/key .git/refs/heads/s"];
+        for inside in moves.iter().filter(|_| is_privileged()) {
+            let sandbox = diverged(&before, inside, "");
+            let diff = sandbox.layer.diff(
+                workspace(&sandbox.directory),
+                &params(json!({"git": true})),
+                Reader::WorkspaceOwner,
+            );
+            let (diff, list) = (diff.unwrap(), sandbox.list(json!({})));
+            assert!(diff.refusal.is_some() && !format!("{diff:?} {list:?}").contains(&secret), "{diff:#?}");
+        }
     });
 }

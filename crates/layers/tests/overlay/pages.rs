@@ -49,3 +49,20 @@ fn a_later_page_needs_no_scan_unless_its_files_or_the_request_differ() {
         assert_eq!(second_page(&on_host, json!({})), (vec![y, z(2, true)], true));
     });
 }
+
+#[test]
+fn a_later_page_sees_what_hides_a_saved_file() {
+    in_both_modes(|| {
+        let sandbox = Sandbox::new("true");
+        sandbox.run("seq -f a%g 5000 | xargs touch; mkdir x y; echo 1 | tee x/f y/f z");
+        sandbox.seal();
+        let second_page = |meanwhile| {
+            let cursor = sandbox.list(json!({})).next.unwrap();
+            sandbox.run(meanwhile);
+            let changes = sandbox.list(json!({"cursor": cursor})).changes;
+            Vec::from_iter(changes.iter().map(|it| format!("{}:{}", it.path, it.size))).join(" ")
+        };
+        assert_eq!(second_page("echo 2 >>z"), "x/f:2 y/f:2 z:4");
+        assert_eq!(second_page("rm -r y; mkdir y"), "x/f:2 y:0 z:4");
+    });
+}
