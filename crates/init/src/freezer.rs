@@ -20,12 +20,13 @@ const PAUSE: Duration = Duration::from_micros(100);
 pub struct Frozen {
     /// Those that were not stopped already, parents first.
     stopped: Vec<Pid>,
-    /// How many living processes there are below init's own children. If they did not all stop, it is not 0.
+    /// How many living processes there are beside init's helpers. If they did not all stop, it is not 0.
     pub commands: usize,
 }
 
 impl Frozen {
-    pub fn new() -> Self {
+    /// `is_helper` knows the children that init started.
+    pub fn new(is_helper: impl Fn(&Pid) -> bool) -> Self {
         let (mut frozen, mut seen) = (Self { stopped: Vec::new(), commands: 0 }, HashSet::from([Pid::INIT]));
         let give_up_at = Instant::now() + PATIENCE;
         // Each round takes one generation. A stopped parent has no further children, so the rounds end.
@@ -35,10 +36,10 @@ impl Frozen {
                 !seen.contains(pid) && (is_late || stat.parent.is_some_and(|parent| seen.contains(&parent)))
             });
             let first = frozen.stopped.len();
-            for (pid, stat) in &next {
+            for (pid, _) in &next {
                 seen.insert(*pid);
                 let states = states(*pid);
-                frozen.commands += usize::from(stat.parent != Some(Pid::INIT) && !states.iter().all(is_dead));
+                frozen.commands += usize::from(!is_helper(pid) && !states.iter().all(is_dead));
                 if !states.iter().all(is_at_rest) && rustix::process::kill_process(*pid, Signal::STOP).is_ok() {
                     frozen.stopped.push(*pid);
                 }

@@ -74,7 +74,8 @@ pub fn run(confined: Confined<'_>) -> io::Result<()> {
                 Some((Order::End { key, child }, _)) => init.end(key, child),
                 Some((Order::EndAll(key), _)) => init.end_all(key),
                 Some((Order::Freeze(key), _)) => {
-                    channel.send(&Report::Frozen(key, init.frozen.get_or_insert_with(Frozen::new).commands), &[])?
+                    let frozen = init.frozen.get_or_insert_with(|| Frozen::new(|pid| init.children.contains_key(pid)));
+                    channel.send(&Report::Frozen(key, frozen.commands), &[])?
                 }
                 Some((Order::Thaw, _)) => init.thaw(),
                 Some((Order::Measure { key, child }, _)) => {

@@ -1,13 +1,20 @@
-//! Lists the directories that a sandbox has on its scratch tmpfs, for a snapshot. Nothing here does I/O.
+//! The directories that a sandbox has on its scratch tmpfs, for a snapshot.
+//!
+//! Commands choose all that is there, so no link is followed. A tmpfs never blocks.
 
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
-use sandbox_core::plan::{MountKind, Plan, RUN_SOURCE};
+use rustix::fs::OFlags;
+use sandbox_core::plan::{MountKind, Plan, RUN_SOURCE, SHARED_DIR};
 
 use crate::git::CONFIG_COPIES;
-use crate::scratch;
+use crate::{paths, scratch};
 
-pub struct PrivateDir {
+pub struct PrivateDir<'a> {
     /// Its path in the sandbox, with `~` for the home.
     pub at: PathBuf,
     /// Its path on the tmpfs.
@@ -16,14 +23,21 @@ pub struct PrivateDir {
     pub is_cache: bool,
     /// A name in it that is the daemon's.
     pub skipped: Option<&'static str>,
-    /// The copies of the user's settings that it starts with, from its top.
-    pub seeds: Vec<PathBuf>,
+    /// What a launch puts beneath it, from its top. `None` is a directory on the way.
+    made: BTreeMap<PathBuf, Option<&'a MountKind>>,
 }
 
-pub fn private_dirs(plan: &Plan, home: &Path) -> Vec<PrivateDir> {
-    let seeds = plan.mounts.iter().filter(|mount| matches!(mount.kind, MountKind::Seed(_)));
-    let place = |file: &Path| Some(scratch::place(plan, file.parent()?)?.join(file.file_name()?));
-    let seeds = Vec::from_iter(seeds.filter_map(|mount| place(mount.at.as_path())));
+pub fn private_dirs<'a>(plan: &'a Plan, home: &Path) -> Vec<PrivateDir<'a>> {
+    let made = |top: &Path| {
+        let mounts = plan.mounts.iter().map(|mount| (mount.at.as_path(), Some(&mount.kind)));
+        let mut made = BTreeMap::new();
+        for (path, kind) in mounts.chain([SHARED_DIR, "/run/lock"].map(|path| (Path::new(path), None))) {
+            let Ok(below) = path.strip_prefix(top) else { continue };
+            below.ancestors().for_each(|dir| _ = made.entry(dir.to_owned()).or_insert(None));
+            made.insert(below.to_owned(), kind);
+        }
+        made
+    };
     let own = plan.mounts.iter().filter(|mount| matches!(mount.kind, MountKind::Private | MountKind::Cache { .. }));
     let dirs = own.filter_map(|mount| {
         let (at, place) = (mount.at.as_path(), scratch::place(plan, mount.at.as_path())?);
@@ -31,10 +45,48 @@ pub fn private_dirs(plan: &Plan, home: &Path) -> Vec<PrivateDir> {
             at: at.strip_prefix(home).map_or(at.to_owned(), |below| Path::new("~").join(below).components().collect()),
             is_cache: mount.kind != MountKind::Private,
             skipped: None,
-            seeds: seeds.iter().filter_map(|seed| Some(seed.strip_prefix(&place).ok()?.to_owned())).collect(),
+            made: made(at),
             place,
         })
     });
-    let (at, place) = ("/run".into(), RUN_SOURCE.into());
-    dirs.chain([PrivateDir { at, place, is_cache: false, skipped: Some(CONFIG_COPIES), seeds: Vec::new() }]).collect()
+    let (at, place, skipped) = (Path::new("/run"), RUN_SOURCE.into(), Some(CONFIG_COPIES));
+    dirs.chain([PrivateDir { at: at.into(), place, is_cache: false, skipped, made: made(at) }]).collect()
+}
+
+impl PrivateDir<'_> {
+    /// The copies of the user's settings that it starts with, from its top.
+    pub fn seeds(&self) -> impl Iterator<Item = &PathBuf> {
+        self.made.iter().filter(|(_, kind)| matches!(kind, Some(MountKind::Seed(_)))).map(|(path, _)| path)
+    }
+
+    /// Whether it holds only what a launch puts there. In doubt, it holds more.
+    pub fn is_untouched(&self, scratch: BorrowedFd<'_>) -> bool {
+        self.has_only_made(scratch, &self.place, Path::new(""))
+    }
+
+    /// For the directory `name` in `parent`, which is at `path`.
+    fn has_only_made(&self, parent: BorrowedFd<'_>, name: &Path, path: &Path) -> bool {
+        let opened = paths::open_beneath(parent, name, OFlags::RDONLY | OFlags::DIRECTORY).ok();
+        let Some((listed, dir)) = opened.and_then(|dir| Some((dir.try_clone().ok()?, dir))) else { return false };
+        scratch::names(listed).all(|name| {
+            let path = path.join(&name);
+            match self.made.get(&path) {
+                _ if self.skipped.is_some_and(|skipped| path == Path::new(skipped)) => true,
+                None => false,
+                Some(None | Some(MountKind::Pin | MountKind::Protect)) => self.has_only_made(dir.as_fd(), &name, &path),
+                Some(Some(MountKind::Seed(content))) => has_content(dir.as_fd(), &name, content),
+                Some(Some(MountKind::Link(target))) => {
+                    rustix::fs::readlinkat(&dir, &name, Vec::new()).is_ok_and(|it| it.as_bytes() == &target[..])
+                }
+                // No command reaches a mount point.
+                Some(Some(_)) => true,
+            }
+        })
+    }
+}
+
+fn has_content(dir: BorrowedFd<'_>, name: &Path, content: &[u8]) -> bool {
+    let (opened, mut found) = (paths::open_beneath(dir, name, OFlags::RDONLY | OFlags::NONBLOCK), Vec::new());
+    let read = |file| File::from(file).take(content.len() as u64 + 1).read_to_end(&mut found).is_ok();
+    opened.is_ok_and(read) && found == content
 }

@@ -67,12 +67,12 @@ pub struct Copy {
     pub sensitive: Vec<String>,
 }
 
-/// The directories that a sandbox has in memory.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+/// The directories that a sandbox has in memory, and has written to.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Private {
-    /// It has each of `directories` under its number, from 0.
-    pub layer: String,
+    /// It has each of `directories` under its number, from 0. Without any, there is none.
+    pub layer: Option<String>,
     pub directories: Vec<Directory>,
     /// The workspace for whose later sandboxes the changes to caches were to be kept.
     pub caches_kept_for: Option<String>,
@@ -100,7 +100,7 @@ impl Content {
     pub fn layers(&self) -> impl Iterator<Item = &String> {
         let system = self.system.iter().flat_map(|system| &system.layers);
         let copy = self.copy.iter().flat_map(|copy| copy.layers.iter().chain([&copy.history]));
-        system.chain(copy).chain(self.private.iter().map(|private| &private.layer))
+        system.chain(copy).chain(self.private.iter().flat_map(|private| &private.layer))
     }
 
     pub fn has_workspace(&self) -> bool {

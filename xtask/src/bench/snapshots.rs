@@ -46,13 +46,23 @@ fn times(setting: &Setting, flag: &str, place: &str, files: usize) -> Result<Vec
         setting.sbx(&["rm", "--discard", fork.trim()])?.run().map(|()| elapsed)
     };
     let [snapshot, fork] = in_blocks(pace, [&mut snapshot, &mut fork])?;
+    let mut forks = Vec::new();
+    let mut further = || time(|| setting.sbx(&["fork", id.trim()])?.read().map(|fork| forks.push(fork)));
+    let [further, in_a_row] = in_blocks(setting.few(40).warmed(), [&mut further, &mut sbx_run(setting)?])?;
+    forks.iter().try_for_each(|fork| setting.sbx(&["rm", "--discard", fork.trim()])?.run())?;
     let [plain] = in_blocks(setting.paused(12), [&mut sbx_run(setting)?])?;
     setting.sbx(&["rm", "--discard", id.trim()])?.run()?;
-    let row = |(work, ours)| {
+    let row = |(work, ours, theirs): (&str, Samples, &Samples)| {
         let row = Row::new(format!("{work}, `{flag}`, {files} files"), "ms", ours);
-        row.beside("a plain start", plain.clone()).target(Target::AtMost(2.0))
+        row.beside("a plain start", theirs.clone()).target(Target::AtMost(2.0))
     };
-    Ok([("The first `sbx snapshot`", first), ("`sbx snapshot`", snapshot), ("`sbx fork`", fork)].map(row).into())
+    let rows = [
+        ("The first `sbx snapshot`", first, &plain),
+        ("`sbx snapshot`", snapshot, &plain),
+        ("`sbx fork` after a change", fork, &plain),
+        ("`sbx fork`, back to back", further, &in_a_row),
+    ];
+    Ok(rows.map(row).into())
 }
 
 fn room(setting: &Setting) -> Result<Row> {

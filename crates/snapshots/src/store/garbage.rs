@@ -10,8 +10,8 @@ use sandboxd_layers::SAVED_LAYERS;
 use sandboxd_protocol::Result;
 use sandboxd_protocol::error::Context;
 
+use super::files::{HELD, RECORDS, STORE, file_names, layer_path, lock};
 use super::restoring::RESTORING;
-use super::{HELD, RECORDS, STORE, file_names, layer_path, lock};
 use crate::Record;
 
 const STEP: &str = "look for unused layers of snapshots";

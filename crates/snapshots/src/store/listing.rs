@@ -6,7 +6,7 @@ use std::path::Path;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result, text};
 
-use super::{RECORDS, file_names, new_key};
+use super::files::{RECORDS, file_names, new_key};
 use crate::{Record, limits};
 
 const ID_DIGITS: usize = 12;

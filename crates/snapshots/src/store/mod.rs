@@ -10,28 +10,27 @@
 //! A snapshot appears, and goes, by one link or rename. Whatever nothing refers to is [`garbage`]. Nothing is synced, so
 //! a snapshot reaches the disk as any write does.
 
+mod files;
 mod garbage;
 mod listing;
 mod restoring;
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{FlockOperation, Mode, OFlags};
+use rustix::fs::FlockOperation;
 use sandboxd_layers::SAVED_LAYERS;
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
 
+use self::files::{HELD, RECORDS, STORE, lock};
+pub use self::files::{layer_path, new_key, open_layer};
 pub use self::garbage::{InUse, garbage, images};
 pub use self::listing::{Listed, Name, check_name, list};
 use crate::{Record, limits};
-
-const STORE: &str = "snapshots";
-const RECORDS: &str = "snapshots/records";
-const HELD: &str = ".held-";
 
 /// While this exists nothing counts as garbage. So layers can be made that nothing refers to yet.
 pub struct Store {
@@ -164,35 +163,5 @@ impl Store {
 
     fn record_path(&self, file: &str) -> PathBuf {
         self.state.join(RECORDS).join(file)
-    }
-}
-
-pub fn new_key() -> String {
-    // The first half has the UUID's version in it.
-    let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
-    format!("{:016x}", high ^ low)
-}
-
-pub fn layer_path(state: &Path, key: &str) -> PathBuf {
-    state.join(SAVED_LAYERS).join(key)
-}
-
-/// An `O_PATH` descriptor of a layer, or with `.` of the directory that has them all.
-pub fn open_layer(state: &Path, key: &str) -> Result<OwnedFd> {
-    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    rustix::fs::open(layer_path(state, key), flags, Mode::empty()).step("open a snapshot's layer")
-}
-
-fn lock(path: &Path, operation: FlockOperation) -> io::Result<File> {
-    let file = File::open(path)?;
-    rustix::io::retry_on_intr(|| rustix::fs::flock(file.as_fd(), operation))?;
-    Ok(file)
-}
-
-/// The names in a directory of ours. None if it is missing.
-fn file_names(path: &Path) -> io::Result<Vec<String>> {
-    match fs::read_dir(path) {
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-        entries => entries?.filter_map(|entry| entry.map(|it| it.file_name().into_string().ok()).transpose()).collect(),
     }
 }

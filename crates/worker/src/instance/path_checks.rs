@@ -3,6 +3,7 @@
 //! The kernel's caches usually tell. When they do not, another thread looks, and is not waited for past a deadline.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use sandboxd_policy::{GrantedFile, Guard};
@@ -16,11 +17,12 @@ pub struct PathChecks {
     workspace: PathBuf,
     granted: Mutex<Vec<GrantedFile>>,
     guards: Mutex<Vec<Guard>>,
+    has_lost_a_grant: AtomicBool,
 }
 
 impl PathChecks {
     pub fn new(workspace: PathBuf, granted: Vec<GrantedFile>, guards: Vec<Guard>) -> Self {
-        Self { workspace, granted: Mutex::new(granted), guards: Mutex::new(guards) }
+        Self { workspace, granted: Mutex::new(granted), guards: Mutex::new(guards), has_lost_a_grant: false.into() }
     }
 
     /// For new mounts, which take the place of all that was at the paths that are `replaced`.
@@ -43,6 +45,7 @@ impl PathChecks {
             )));
         }
         for file in self.granted.lock().extract_if(.., |file| replaced.contains(file)) {
+            self.has_lost_a_grant.store(true, Ordering::Relaxed);
             warnings.add(format!(
                 "{} was moved, removed or replaced on the host, and this sandbox still has the old one; \
                 create another sandbox",
@@ -50,6 +53,11 @@ impl PathChecks {
             ));
         }
         Ok(())
+    }
+
+    /// Whether every grant is still the file that is at its path.
+    pub async fn has_all_grants(&self, warnings: &Warnings) -> bool {
+        self.check_grants(warnings).await.is_ok() && !self.has_lost_a_grant.load(Ordering::Relaxed)
     }
 
     /// A warning for each guard that has lapsed since the last check.

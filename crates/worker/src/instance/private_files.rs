@@ -23,12 +23,16 @@ const STEP: &str = "open the sandbox's private directories";
 impl Instance {
     /// Its processes must be frozen. The layer shares what it can with `earlier`.
     pub async fn save_private_files(&self, store: &Store, earlier: Option<&Private>) -> Result<Private> {
-        let scratch = self.scratch()?;
+        let (scratch, mut dirs) = (self.scratch()?, self.private_dirs());
+        dirs.retain(|dir| !dir.is_untouched(scratch.as_fd()));
+        if dirs.is_empty() {
+            return Ok(Private::default());
+        }
         let (top, room) = (rustix::fs::fstat(&scratch).step(STEP)?, rustix::fs::fstatvfs(&scratch).step(STEP)?);
         let bytes = (room.f_blocks - room.f_bfree) * room.f_frsize + (room.f_files - room.f_ffree) * ENTRY_BYTES;
         let (layer, target) = store.new_layer(Some((top.st_uid, top.st_gid)))?;
         let (mut directories, mut jobs) = (Vec::new(), Vec::new());
-        for dir in self.private_dirs().into_iter().filter(|dir| !is_empty(scratch.as_fd(), &dir.place)) {
+        for dir in dirs {
             let saved = Directory { at: text(&dir.at), is_cache: dir.is_cache };
             let before = earlier.and_then(|earlier| earlier.directories.iter().position(|other| *other == saved));
             jobs.push(Job {
@@ -41,10 +45,11 @@ impl Instance {
             });
             directories.push(saved);
         }
-        let earlier = earlier.map(|earlier| store::open_layer(Path::new(STATE), &earlier.layer)).transpose()?;
+        let earlier = earlier.and_then(|earlier| earlier.layer.as_ref());
+        let earlier = earlier.map(|key| store::open_layer(Path::new(STATE), key)).transpose()?;
         let trees = [target, scratch].into_iter().chain(earlier).collect();
         snapshots::copy(&self.supervisor, self.copier(bytes, None), trees, jobs).await?;
-        Ok(Private { layer, directories, caches_kept_for: self.caches_kept_for().await, bytes })
+        Ok(Private { layer: Some(layer), directories, caches_kept_for: self.caches_kept_for().await, bytes })
     }
 
     /// What the sandbox has at `/run`, without the mounts in it.
@@ -54,7 +59,8 @@ impl Instance {
 
     /// No command may have run yet, so nothing has looked into the overlays of its caches.
     pub async fn load_private_files(&self, saved: &Private) -> Result<()> {
-        let (scratch, layer) = (self.scratch()?, store::open_layer(Path::new(STATE), &saved.layer)?);
+        let Some(key) = &saved.layer else { return Ok(()) };
+        let (scratch, layer) = (self.scratch()?, store::open_layer(Path::new(STATE), key)?);
         let owner = |dir: &OwnedFd| rustix::fs::fstat(dir).map(|top| (top.st_uid, top.st_gid)).step(STEP);
         let (user, then) = (owner(&scratch)?, owner(&layer)?);
         let (dirs, mut jobs) = (self.private_dirs(), Vec::new());
@@ -66,7 +72,7 @@ impl Instance {
                 self.stored.keep_no_caches().await;
             }
             // The saved ones are as commands left them. Nothing else is replaced, since it could be a mount point.
-            for seed in dir.seeds.iter().filter(|seed| open(layer.as_fd(), &Path::new(&source).join(seed)).is_ok()) {
+            for seed in dir.seeds().filter(|seed| open(layer.as_fd(), &Path::new(&source).join(seed)).is_ok()) {
                 rustix::fs::unlinkat(&scratch, dir.place.join(seed), AtFlags::empty()).step(STEP)?;
             }
             jobs.push(Job {
@@ -100,7 +106,7 @@ impl Instance {
         self.stored.keeps_caches().await.then(|| text(&self.view().workspace))
     }
 
-    fn private_dirs(&self) -> Vec<PrivateDir> {
+    fn private_dirs(&self) -> Vec<PrivateDir<'_>> {
         private_dirs(&self.plan, &self.view().home)
     }
 
@@ -120,7 +126,7 @@ impl Instance {
 }
 
 /// Its path in the layer. A cache that is a mount now may have been a plain directory in the home then.
-fn source_of(dir: &PrivateDir, saved: &[Directory]) -> Option<String> {
+fn source_of(dir: &PrivateDir<'_>, saved: &[Directory]) -> Option<String> {
     let below = |(number, it): (usize, &Directory)| {
         let below = dir.at.strip_prefix(&it.at).ok()?;
         let fits = !it.is_cache || (dir.is_cache && dir.at == Path::new(&it.at));
@@ -133,10 +139,6 @@ fn open(top: BorrowedFd<'_>, path: &Path) -> rustix::io::Result<OwnedFd> {
     let (flags, how) =
         (OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
     rustix::fs::openat2(top, path, flags, Mode::empty(), how)
-}
-
-fn is_empty(scratch: BorrowedFd<'_>, place: &Path) -> bool {
-    open(scratch, place).is_ok_and(|dir| sandboxd_layers::names(dir, 1).is_ok_and(|names| names.is_empty()))
 }
 
 fn text(path: &Path) -> String {

@@ -104,13 +104,13 @@ impl Instance {
     }
 
     /// Whether a new instance with the same files would be the same to its user, if it has no processes.
-    pub fn can_be_replaced(&self) -> bool {
+    pub async fn can_be_replaced(&self) -> bool {
         // What was learned or answered about hosts ends with it, and so do git's settings that stay off the host.
         let knows_more = self.enforced.ask
             || self.network.rules().is_learning()
             || self.repository.as_ref().is_some_and(|repository| !repository.is_untouched(&self.handles));
         // A limit counts only the changes above the layers.
-        !knows_more && self.enforced.disk.is_none()
+        !knows_more && self.enforced.disk.is_none() && self.path_checks.has_all_grants(&self.warnings).await
     }
 
     /// Does what a running sandbox needs done in the background. Never returns.

@@ -232,7 +232,9 @@ impl Sandboxes {
     async fn remove_stored(&self, sandbox: &Sandbox, warnings: Vec<String>) -> Result<()> {
         let (Some(_), Some(overlay)) = (self.remove(sandbox), &sandbox.overlay) else { return Ok(()) };
         self.announce_end(sandbox, warnings);
-        overlay.remove().await
+        let removed = overlay.remove().await;
+        self.sweep_after(sandbox);
+        removed
     }
 
     /// For a sandbox that may have let go of saved layers.

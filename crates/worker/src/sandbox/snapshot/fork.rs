@@ -21,9 +21,9 @@ impl Sandboxes {
         let (prepared, saved) =
             tokio::join!(Prepared::like(&self.launcher, &self.context, parent, name), self.save(parent));
         let (mut prepared, saved) = (prepared?, saved?);
-        let left_out = saved.record.content.left_out.iter().map(|what| format!("the fork shares {what}"));
+        let left_out = saved.held.record.content.left_out.iter().map(|what| format!("the fork shares {what}"));
         prepared.start.policy.warnings.extend(left_out);
-        prepared.origin = Some(saved);
+        prepared.origin = Some(saved.held.clone());
         self.create(prepared, lifetime).await.map_err(advise_on_room)
     }
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use sandbox_core::limits::SAVED_LAYERS;
-use sandboxd_policy::{Policy, STATE};
+use sandboxd_policy::STATE;
 use sandboxd_protocol::{Error, Result};
 use sandboxd_snapshots::store::{self, Held, Name, Store};
 use sandboxd_snapshots::{Content, Copy, Record};
@@ -27,6 +27,12 @@ use crate::sandbox::system::System;
 use crate::supervisor::Supervisor;
 use crate::{blocking, deadline, limits, snapshots};
 
+pub(super) struct Saved {
+    pub held: Arc<Held>,
+    /// A sandbox that has to start again waits for this to be dropped, so that it does not hold up the call.
+    _until_answered: oneshot::Sender<()>,
+}
+
 /// How changes become a layer.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Way {
@@ -39,8 +45,7 @@ enum Way {
 #[derive(Default)]
 struct Interruption {
     frozen: Option<Arc<Instance>>,
-    /// With the policy to start it again under.
-    killed: Option<(Arc<Instance>, Policy)>,
+    killed: Option<Arc<Instance>>,
 }
 
 impl Sandboxes {
@@ -52,7 +57,7 @@ impl Sandboxes {
                 .map_err(advise_on_room)?;
         }
         let saved = self.save(sandbox).await?;
-        let record = new_record(sandbox, saved.record.content.clone());
+        let record = new_record(sandbox, saved.held.record.content.clone());
         let publish = move || {
             let _until_published = saved;
             Ok((Store::open(Path::new(STATE))?.publish(record.clone(), name)?, record))
@@ -68,9 +73,10 @@ impl Sandboxes {
     }
 
     /// The sandbox's files as they are now. Once begun it goes on to its end, even if the request is cancelled.
-    pub(super) async fn save(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<Arc<Held>> {
+    pub(super) async fn save(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<Saved> {
+        let (_until_answered, is_answered) = oneshot::channel();
         if let Some(held) = unchanged(sandbox) {
-            return Ok(held);
+            return Ok(Saved { held, _until_answered });
         }
         // Only a launcher can open a disk.
         if sandbox.running().is_none() && sandbox.system().is_some_and(|system| system.has_disk()) {
@@ -94,13 +100,14 @@ impl Sandboxes {
                 deadline::within(limits::SWEEP_DELAY, snapshots::sweep(&sandboxes.supervisor)).await;
             }
             drop(answer.send(saved));
-            if let Some((instance, policy)) = interruption.killed {
-                sandboxes.start_anew(&sandbox, instance, policy).await;
+            if let Some(instance) = interruption.killed {
+                let _ = is_answered.await;
+                sandboxes.start_anew(&sandbox, instance).await;
             }
             drop(transition);
             snapshots::sweep_soon(&sandboxes.supervisor);
         });
-        answered.await.map_err(|_| Error::not_found("the daemon is stopping"))?
+        Ok(Saved { held: answered.await.map_err(|_| Error::not_found("the daemon is stopping"))??, _until_answered })
     }
 
     /// The caller holds `transition`.
@@ -123,27 +130,21 @@ impl Sandboxes {
             interruption.frozen = Some(instance.clone());
             is_idle = *sandbox.users.borrow() == 0;
             is_idle &= instance.init.freeze().await.ok_or_else(|| sandbox.has_ended_error())? == 0;
-            let is_free = is_idle && instance.can_be_replaced();
-            let must_restart = is_free && has_new_changes(sandbox, system.as_deref()).await?;
-            let (private, policy) =
-                tokio::join!(instance.save_private_files(&store, last.and_then(|last| last.private.as_ref())), async {
-                    if must_restart { self.policy_to_restart(sandbox).await.ok() } else { None }
-                });
-            let private = content.private.insert(private?).clone();
-            // A sandbox that could not start again goes on too.
-            if !is_free || (must_restart && policy.is_none()) {
+            let private = instance.save_private_files(&store, last.and_then(|last| last.private.as_ref())).await?;
+            content.private = Some(private.clone());
+            if !is_idle || !instance.can_be_replaced().await {
                 way = Way::Copied;
-            } else if let Some(policy) = policy {
-                let private = hold(Content { private: Some(private), ..Content::default() }).await?;
+            } else if has_new_changes(sandbox, system.as_deref()).await? {
+                let due =
+                    private.layer.is_some().then(|| hold(Content { private: Some(private), ..Content::default() }));
+                let due = if let Some(held) = due { Some(Due::AtStart(held.await?)) } else { None };
                 let description = sandbox.describe(&instance).into();
                 sandbox.state.lock().stop(|instance| instance.network.ports());
                 instance.stop();
-                {
-                    let lineage = &mut *sandbox.lineage.lock();
-                    (lineage.due, lineage.phase) = (Some(Due::AtStart(private)), Phase::Restarting(description));
-                }
-                interruption.killed = interruption.frozen.take().map(|instance| (instance, policy));
-                instance.init.process.end().await;
+                let lineage = &mut *sandbox.lineage.lock();
+                (lineage.due, lineage.phase) = (due, Phase::Restarting(description));
+                // No command is left to write, so its end is not waited for. Unmounting takes longer the more files it had.
+                interruption.killed = interruption.frozen.take();
             }
         } else if let Some(due) = due {
             let due = &due.held().record.content;
@@ -169,13 +170,11 @@ impl Sandboxes {
     }
 
     /// If this fails, the next use of the sandbox tries again and says why. The caller holds `transition`.
-    async fn start_anew(self: &Arc<Self>, sandbox: &Arc<Sandbox>, old: Arc<Instance>, policy: Policy) {
+    async fn start_anew(self: &Arc<Self>, sandbox: &Arc<Sandbox>, old: Arc<Instance>) {
         old.init.process.gone().await;
         let warnings = old.release().await;
         drop(old);
-        if !sandbox.is_removed()
-            && let Ok(instance) = self.start(sandbox, policy.into()).await
-        {
+        if let Ok(instance) = self.restart(sandbox).await {
             warnings.into_iter().for_each(|warning| instance.warnings.add(warning));
         }
         sandbox.lineage.lock().phase = Phase::Usual;
