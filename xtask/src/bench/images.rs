@@ -62,7 +62,7 @@ fn import(setting: &Setting, layout: &Path, bundle: &Path) -> Result<Row> {
 }
 
 /// An OCI layout with one layer, which is compressed with gzip.
-fn layout(setting: &Setting) -> Result<PathBuf> {
+pub fn layout(setting: &Setting) -> Result<PathBuf> {
     let (tarball, layout) = (workspace::target_dir()?.join("tmp/debian.tar"), setting.scratch().join("layout"));
     if !tarball.exists() {
         fs::create_dir_all(workspace::target_dir()?.join("tmp"))?;

@@ -4,6 +4,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use super::images;
 use super::report::{Row, Target};
 use super::sampling::{Samples, in_blocks, time};
 use super::setting::Setting;
@@ -12,8 +13,12 @@ use crate::shell::{self, Run};
 
 pub fn run(setting: &Setting) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
-    // Only root's daemon can copy the host's system.
-    let kinds = [("--cow", "."), ("--root", "/opt")].into_iter().take(1 + usize::from(shell::is_root()));
+    let mut kinds = vec![("--cow", ".")];
+    // Only root can make the image, and only its daemon can copy the host's system.
+    if shell::is_root() {
+        setting.sbx(&["image", "import"])?.arg(images::layout(setting)?).arg("bench").read()?;
+        kinds.extend([("--image=bench", "/opt"), ("--root", "/opt")]);
+    }
     for (flag, place) in kinds {
         for files in [100, setting.size(100_000, 1000)] {
             rows.extend(times(setting, flag, place, files)?);
@@ -32,28 +37,29 @@ fn times(setting: &Setting, flag: &str, place: &str, files: usize) -> Result<Vec
         files / 100
     );
     exec(&fill)?;
-    let pace = setting.few(12);
+    let pace = setting.few(8);
     let after_a_change = |mut command: Command| {
         exec(&format!("date +%N >{place}/changed"))?;
         std::thread::sleep(setting.pause());
         let mut output = String::new();
         time(|| command.read().map(|read| output = read)).map(|elapsed| (elapsed, output))
     };
-    let first = Samples::one(after_a_change(setting.sbx(&["snapshot", id.trim()])?)?.0);
     let mut snapshot = || Ok(after_a_change(setting.sbx(&["snapshot", id.trim()])?)?.0);
     let mut fork = || {
         let (elapsed, fork) = after_a_change(setting.sbx(&["fork", id.trim()])?)?;
         setting.sbx(&["rm", "--discard", fork.trim()])?.run().map(|()| elapsed)
     };
+    // This one saves all the files.
+    let first = Samples::one(snapshot()?);
     let [snapshot, fork] = in_blocks(pace, [&mut snapshot, &mut fork])?;
     let mut forks = Vec::new();
     let mut further = || time(|| setting.sbx(&["fork", id.trim()])?.read().map(|fork| forks.push(fork)));
     let [further, in_a_row] = in_blocks(setting.few(40).warmed(), [&mut further, &mut sbx_run(setting)?])?;
     forks.iter().try_for_each(|fork| setting.sbx(&["rm", "--discard", fork.trim()])?.run())?;
-    let [plain] = in_blocks(setting.paused(12), [&mut sbx_run(setting)?])?;
+    let [plain] = in_blocks(setting.paused(8), [&mut sbx_run(setting)?])?;
     setting.sbx(&["rm", "--discard", id.trim()])?.run()?;
     let row = |(work, ours, theirs): (&str, Samples, &Samples)| {
-        let row = Row::new(format!("{work}, `{flag}`, {files} files"), "ms", ours);
+        let row = Row::new(format!("{work}, `{}`, {files} files", flag.trim_end_matches("=bench")), "ms", ours);
         row.beside("a plain start", theirs.clone()).target(Target::AtMost(2.0))
     };
     let rows = [
