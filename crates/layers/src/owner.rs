@@ -16,8 +16,10 @@ pub fn stored(trees: &mut Trees, entry: &Entry, new: &Node, workspace: Workspace
     let Some(source) = entry.source.as_ref().filter(|_| rustix::process::geteuid().is_root()) else {
         return Ok(new.owner);
     };
-    let (flags, wanted) = (AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH, StatxFlags::MNT_ID | StatxFlags::UID);
+    let (flags, wanted) =
+        (AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH, StatxFlags::MNT_ID | StatxFlags::BASIC_STATS);
     let top = fs::statx(workspace.directory, "", flags, wanted)?;
+    let has_roots_group = workspace.user.is_none() && top.stx_gid == 0;
     let opens_to_group = (new.mode >> 3) & !new.mode & 0o7 != 0;
     let cause = match new.owner {
         _ if fs::statx(trees.host.parent(source)?, source.name(), flags, wanted)?.stx_mnt_id != top.stx_mnt_id => {
@@ -25,7 +27,7 @@ pub fn stored(trees: &mut Trees, entry: &Entry, new: &Node, workspace: Workspace
         }
         (uid, _) if uid == workspace.user.unwrap_or(top.stx_uid) => return Ok((0, 0)),
         (0, _) => "it is root's",
-        (_, 0) if opens_to_group => "it is of root's group",
+        (_, 0) if opens_to_group && !has_roots_group => "it is of root's group",
         owner => return Ok(owner),
     };
     Err(io::Error::other(format!("{cause}, and the sandbox has renamed its directory; rename that back")))

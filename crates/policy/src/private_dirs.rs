@@ -12,7 +12,11 @@ use rustix::fs::OFlags;
 use sandbox_core::plan::{MountKind, Plan, RUN_SOURCE, SHARED_DIR};
 
 use crate::git::CONFIG_COPIES;
+use crate::view::TEMPORARY;
 use crate::{paths, scratch};
+
+/// A launcher makes it in a system of its own.
+const LOCKS: &str = "/run/lock";
 
 pub struct PrivateDir<'a> {
     /// Its path in the sandbox, with `~` for the home.
@@ -31,7 +35,8 @@ pub fn private_dirs<'a>(plan: &'a Plan, home: &Path) -> Vec<PrivateDir<'a>> {
     let made = |top: &Path| {
         let mounts = plan.mounts.iter().map(|mount| (mount.at.as_path(), Some(&mount.kind)));
         let mut made = BTreeMap::new();
-        for (path, kind) in mounts.chain([SHARED_DIR, "/run/lock"].map(|path| (Path::new(path), None))) {
+        let own = [SHARED_DIR].into_iter().chain(plan.system.is_some().then_some(LOCKS));
+        for (path, kind) in mounts.chain(own.map(|path| (Path::new(path), None))) {
             let Ok(below) = path.strip_prefix(top) else { continue };
             below.ancestors().for_each(|dir| _ = made.entry(dir.to_owned()).or_insert(None));
             made.insert(below.to_owned(), kind);
@@ -68,18 +73,23 @@ impl PrivateDir<'_> {
     fn has_only_made(&self, parent: BorrowedFd<'_>, name: &Path, path: &Path) -> bool {
         let opened = paths::open_beneath(parent, name, OFlags::RDONLY | OFlags::DIRECTORY).ok();
         let Some((listed, dir)) = opened.and_then(|dir| Some((dir.try_clone().ok()?, dir))) else { return false };
+        let is_top = path.as_os_str().is_empty();
+        let is_shared =
+            self.at.join(path) == Path::new(LOCKS) || (is_top && TEMPORARY.map(Path::new).contains(&&*self.at));
+        if !has_mode(&dir, if is_shared { 0o1777 } else { 0o755 }) {
+            return false;
+        }
         scratch::names(listed).all(|name| {
             let path = path.join(&name);
             match self.made.get(&path) {
                 _ if self.skipped.is_some_and(|skipped| path == Path::new(skipped)) => true,
                 None => false,
-                Some(None | Some(MountKind::Pin | MountKind::Protect)) => self.has_only_made(dir.as_fd(), &name, &path),
+                Some(None) => self.has_only_made(dir.as_fd(), &name, &path),
                 Some(Some(MountKind::Seed(content))) => has_content(dir.as_fd(), &name, content),
                 Some(Some(MountKind::Link(target))) => {
                     rustix::fs::readlinkat(&dir, &name, Vec::new()).is_ok_and(|it| it.as_bytes() == &target[..])
                 }
-                // No command reaches a mount point.
-                Some(Some(_)) => true,
+                Some(Some(_)) => self.has_only_made(dir.as_fd(), &name, &path) || has_content(dir.as_fd(), &name, b""),
             }
         })
     }
@@ -87,6 +97,10 @@ impl PrivateDir<'_> {
 
 fn has_content(dir: BorrowedFd<'_>, name: &Path, content: &[u8]) -> bool {
     let (opened, mut found) = (paths::open_beneath(dir, name, OFlags::RDONLY | OFlags::NONBLOCK), Vec::new());
-    let read = |file| File::from(file).take(content.len() as u64 + 1).read_to_end(&mut found).is_ok();
-    opened.is_ok_and(read) && found == content
+    let mut read = |file| File::from(file).take(content.len() as u64 + 1).read_to_end(&mut found).is_ok();
+    opened.is_ok_and(|file| has_mode(&file, 0o644) && read(file)) && found == content
+}
+
+fn has_mode(file: impl AsFd, mode: u32) -> bool {
+    rustix::fs::fstat(file).is_ok_and(|stat| stat.st_mode & 0o7777 == mode)
 }

@@ -113,10 +113,13 @@ fn holes_are_neither_copied_nor_compared() {
 #[test]
 fn a_sandbox_that_could_not_start_again_goes_on() {
     let world = World::new(Mode::User);
-    let granted = world.write("granted/file", "");
+    world.on_host("touch ../file; ln -s file ../link");
+    let granted = world.top.join("link");
     sbx(&world, &format!("create --name box --cow --ro {}", granted.display()));
     exec(&world, "box", "echo 1 >a");
     fs::remove_file(granted).unwrap();
+    refuses(&world, "fork box", "link");
+    exec(&world, "box", "true");
     sbx(&world, "snapshot box one");
     assert_eq!((exec(&world, "box", "cat a"), sbx(&world, "run --from one cat a")), ("1".into(), "1".into()));
 }

@@ -3,7 +3,7 @@
 use sandboxd_tests::{Mode, World, finish, in_every_mode, in_privileged_modes};
 use serde_json::json;
 
-use crate::support::{KEEP_BUSY, exec, refuses, sbx, try_sbx, world};
+use crate::support::{KEEP_BUSY, exec, record, refuses, sbx, try_sbx, world};
 
 in_every_mode!(
     private_directories_come_back_as_they_were,
@@ -130,6 +130,24 @@ fn writes_to_a_cache_come_along(mode: Mode) {
         assert_eq!(exec(&world, sandbox, "cd ~/.cargo/registry; ls; cat d/new"), "d fetched");
     }
     assert_eq!(world.on_host("ls ~/.cargo/registry"), "old");
+}
+
+#[test]
+fn only_what_commands_changed_in_memory_is_copied() {
+    let world = world(Mode::User);
+    world.write("home/.gitconfig", "[user]\nname = Host\n");
+    world.write("home/.cargo/registry/old", "");
+    let saved = |flags: &str, script: &str| {
+        let id = sbx(&world, &format!("create {flags}"));
+        exec(&world, &id, script);
+        sbx(&world, &format!("snapshot {id} {id}"));
+        let stored: serde_json::Value = std::fs::read_to_string(record(&world, &id)).unwrap().parse().unwrap();
+        stored["data"]["content"]["private"]["directories"].as_array().unwrap().len()
+    };
+    assert_eq!((saved("--cow", "touch a"), saved("--image small", "touch /a")), (0, 0));
+    for script in ["chmod 700 ~", "chmod 600 ~/.gitconfig", "echo >>~/.gitconfig", "mkdir /run/lock", "touch /tmp/a"] {
+        assert_eq!(saved("--cow", script), 1, "{script}");
+    }
 }
 
 #[test]

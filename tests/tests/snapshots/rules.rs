@@ -67,15 +67,17 @@ fn a_change_to_the_profile_is_sensitive_in_a_fork_too() {
 #[test]
 fn a_snapshot_brings_no_directory_of_the_hosts_and_fills_no_other_cache() {
     let mut world = World::new(Mode::User);
-    world.write("home/.cargo/registry/old", "");
     sbx(&world, "create --name box");
-    exec(&world, "box", "touch direct ~/.cargo/registry/planted");
+    exec(&world, "box", "mkdir -p ~/.cargo/registry; touch direct ~/.cargo/registry/planted");
     sbx(&world, "snapshot box one");
     let ran =
         world.connect().call("run_command", json!({ "sandbox": { "from_snapshot": "one" }, "command": "pwd; ls" }));
     assert_eq!(ran["stdout"], "/workspace\n");
     world.workspace = world.write("other/file", "").with_file_name("");
     let list = format!("ls {}/.cargo/registry", world.home.display());
+    // The cache is a plain directory at first, and an overlay once the host has one.
+    assert_eq!(sbx(&world, &format!("run --from one {list}")), "planted");
+    world.write("home/.cargo/registry/old", "");
     assert_eq!(sbx(&world, &format!("run --from one {list}")), "old\nplanted");
     assert_eq!(sbx(&world, &format!("run {list}")), "old");
 }

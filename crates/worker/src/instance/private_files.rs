@@ -65,12 +65,12 @@ impl Instance {
         let (user, then) = (owner(&scratch)?, owner(&layer)?);
         let (dirs, mut jobs) = (self.private_dirs(), Vec::new());
         let copier = if user == then { self.copier(saved.bytes, Some(self.init.process.id)) } else { Copier::Worker };
+        // A snapshot carries nothing into the caches of a workspace that its own sandbox did not write to.
+        if self.caches_kept_for().await != saved.caches_kept_for {
+            self.stored.keep_no_caches().await;
+        }
         for dir in &dirs {
             let Some(source) = source_of(dir, &saved.directories) else { continue };
-            // A snapshot carries nothing into the caches of a workspace that its own sandbox did not write to.
-            if dir.is_cache && self.caches_kept_for().await != saved.caches_kept_for {
-                self.stored.keep_no_caches().await;
-            }
             // The saved ones are as commands left them. Nothing else is replaced, since it could be a mount point.
             for seed in dir.seeds().filter(|seed| open(layer.as_fd(), &Path::new(&source).join(seed)).is_ok()) {
                 rustix::fs::unlinkat(&scratch, dir.place.join(seed), AtFlags::empty()).step(STEP)?;
@@ -84,9 +84,10 @@ impl Instance {
                 shown_as: text(&dir.at),
             });
         }
-        let is_lost = |it: &&Directory| !it.is_cache && dirs.iter().all(|dir| dir.at != Path::new(&it.at));
+        let is_lost = |it: &&Directory| dirs.iter().all(|dir| dir.at != Path::new(&it.at));
         for Directory { at, .. } in saved.directories.iter().filter(is_lost) {
-            self.warnings.add(format!("the snapshot's {at} is left out, since this sandbox has no private one"));
+            self.warnings
+                .add(format!("the snapshot's {at} is left out, since this sandbox has no such directory of its own"));
         }
         let trees = vec![scratch.try_clone().step(STEP)?, layer];
         snapshots::copy(&self.supervisor, copier, trees, jobs).await.map_err(|error| {

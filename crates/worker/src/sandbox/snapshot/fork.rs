@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use sandboxd_protocol::Result;
+use tokio::sync::oneshot;
 
 use super::{advise_on_room, check_repeatable};
 use crate::sandbox::entry::Sandbox;
@@ -18,8 +19,14 @@ impl Sandboxes {
     ) -> Result<Lease> {
         name.iter().try_for_each(|name| self.table.check_name(name))?;
         parent.check_rules().and_then(|()| check_repeatable(parent))?;
-        let (prepared, saved) =
-            tokio::join!(Prepared::like(&self.launcher, &self.context, parent, name), self.save(parent));
+        // The fork has its parent's rules, so they are resolved only once.
+        let (resolved, is_resolved) = oneshot::channel();
+        let prepare = async {
+            let prepared = Prepared::like(&self.launcher, &self.context, parent, name).await;
+            _ = resolved.send(prepared.is_ok());
+            prepared
+        };
+        let (prepared, saved) = tokio::join!(prepare, self.save(parent, async { is_resolved.await == Ok(true) }));
         let (mut prepared, saved) = (prepared?, saved?);
         let left_out = saved.held.record.content.left_out.iter().map(|what| format!("the fork shares {what}"));
         prepared.start.policy.warnings.extend(left_out);

@@ -56,7 +56,8 @@ impl Sandboxes {
                 .await
                 .map_err(advise_on_room)?;
         }
-        let saved = self.save(sandbox).await?;
+        let (sandboxes, again) = (self.clone(), sandbox.clone());
+        let saved = self.save(sandbox, async move { sandboxes.policy_to_restart(&again).await.is_ok() }).await?;
         let record = new_record(sandbox, saved.held.record.content.clone());
         let publish = move || {
             let _until_published = saved;
@@ -73,7 +74,12 @@ impl Sandboxes {
     }
 
     /// The sandbox's files as they are now. Once begun it goes on to its end, even if the request is cancelled.
-    pub(super) async fn save(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<Saved> {
+    /// `can_start` says whether its policy still resolves.
+    pub(super) async fn save(
+        self: &Arc<Self>,
+        sandbox: &Arc<Sandbox>,
+        can_start: impl Future<Output = bool> + Send + 'static,
+    ) -> Result<Saved> {
         let (_until_answered, is_answered) = oneshot::channel();
         if let Some(held) = unchanged(sandbox) {
             return Ok(Saved { held, _until_answered });
@@ -87,7 +93,7 @@ impl Sandboxes {
             let (transition, mut interruption) = (sandbox.transition.lock().await, Interruption::default());
             let saved = match unchanged(&sandbox) {
                 Some(held) => Ok(held),
-                None => sandboxes.save_files(&sandbox, &mut interruption).await.map_err(advise_on_room),
+                None => sandboxes.save_files(&sandbox, &mut interruption, can_start).await.map_err(advise_on_room),
             };
             if let Some(instance) = interruption.frozen {
                 instance.init.thaw().await;
@@ -111,7 +117,12 @@ impl Sandboxes {
     }
 
     /// The caller holds `transition`.
-    async fn save_files(&self, sandbox: &Arc<Sandbox>, interruption: &mut Interruption) -> Result<Arc<Held>> {
+    async fn save_files(
+        &self,
+        sandbox: &Arc<Sandbox>,
+        interruption: &mut Interruption,
+        can_start: impl Future<Output = bool>,
+    ) -> Result<Arc<Held>> {
         let mut content = self.outline(sandbox).await?.content;
         restoring::finish(sandbox).await?;
         let store = Arc::new(blocking::run(|| Store::open(Path::new(STATE))).await?);
@@ -130,11 +141,15 @@ impl Sandboxes {
             interruption.frozen = Some(instance.clone());
             is_idle = *sandbox.users.borrow() == 0;
             is_idle &= instance.init.freeze().await.ok_or_else(|| sandbox.has_ended_error())? == 0;
-            let private = instance.save_private_files(&store, last.and_then(|last| last.private.as_ref())).await?;
-            content.private = Some(private.clone());
-            if !is_idle || !instance.can_be_replaced().await {
+            let is_free = is_idle && instance.can_be_replaced().await;
+            let must_restart = is_free && has_new_changes(sandbox, system.as_deref()).await?;
+            let earlier = last.and_then(|last| last.private.as_ref());
+            let (private, is_stuck) =
+                tokio::join!(instance.save_private_files(&store, earlier), async { must_restart && !can_start.await });
+            let private = content.private.insert(private?).clone();
+            if !is_free || is_stuck {
                 way = Way::Copied;
-            } else if has_new_changes(sandbox, system.as_deref()).await? {
+            } else if must_restart {
                 let due =
                     private.layer.is_some().then(|| hold(Content { private: Some(private), ..Content::default() }));
                 let due = if let Some(held) = due { Some(Due::AtStart(held.await?)) } else { None };
