@@ -9,6 +9,8 @@ pub enum Action<'a> {
         program: &'a str,
         args: &'a [Vec<u8>],
     },
+    /// The text of a file that starts with `#!`, and is run by the program named there.
+    Script(&'a str),
     /// One command that a client runs on a terminal of its own, as `sbx run` does.
     ProgramOnTerminal {
         program: &'a str,

@@ -44,7 +44,9 @@ impl<'a> Call<'a> {
 
     pub(crate) fn method(&self) -> &'a str {
         match self.action {
-            Action::Line(_) | Action::Program { .. } | Action::ProgramOnTerminal { .. } => "run_command",
+            Action::Line(_) | Action::Script(_) | Action::Program { .. } | Action::ProgramOnTerminal { .. } => {
+                "run_command"
+            }
             Action::ShellExec { .. } => "shell_exec",
             Action::OpenShell { .. } => OPEN_SHELL,
             Action::File(change) => change.method,
@@ -73,6 +75,7 @@ impl<'a> Call<'a> {
         match self.action {
             Action::Line(line) | Action::ShellExec { line, .. } => classifier.line(line),
             Action::Program { program, args } => classifier.program(program, args),
+            Action::Script(script) => classifier.whole_script(script),
             Action::File(change) => classifier.file_method(change),
             Action::OpenShell { program, args } | Action::ProgramOnTerminal { program, args } => {
                 let mut analysis = classifier.program(program, args);
@@ -109,7 +112,7 @@ impl<'a> Call<'a> {
     /// The command as a person would type it. It is not yet escaped.
     pub(crate) fn command_text(&self) -> String {
         let words: Vec<std::borrow::Cow<str>> = match self.action {
-            Action::Line(line) | Action::ShellExec { line, .. } => return line.into(),
+            Action::Line(line) | Action::Script(line) | Action::ShellExec { line, .. } => return line.into(),
             Action::Connect(target) => return target.into(),
             Action::Program { program, args }
             | Action::ProgramOnTerminal { program, args }
@@ -148,6 +151,7 @@ impl<'a> Call<'a> {
             Action::Line(_) | Action::File(_) | Action::Connect(_) => {
                 add(&mut [self.command_text().as_bytes()].into_iter())
             }
+            Action::Script(script) => add(&mut ["#!", script].into_iter().map(str::as_bytes)),
             Action::ShellExec { session_id, line } => add(&mut [session_id, line].into_iter().map(str::as_bytes)),
             Action::Program { program, args }
             | Action::ProgramOnTerminal { program, args }
@@ -174,7 +178,7 @@ impl<'a> Call<'a> {
             ..AuditEntry::default()
         };
         match self.action {
-            Action::Line(line) => entry.command = Some(line.into()),
+            Action::Line(line) | Action::Script(line) => entry.command = Some(line.into()),
             Action::ShellExec { session_id, line } => {
                 (entry.session_id, entry.command) = (Some(session_id.into()), Some(line.into()));
             }
@@ -191,7 +195,9 @@ impl<'a> Call<'a> {
             Action::Connect(target) => entry.target = Some(target.into()),
         }
         entry.event = match self.action {
-            Action::Line(_) | Action::Program { .. } | Action::ShellExec { .. } => AuditEvent::Command,
+            Action::Line(_) | Action::Script(_) | Action::Program { .. } | Action::ShellExec { .. } => {
+                AuditEvent::Command
+            }
             Action::OpenShell { .. } | Action::ProgramOnTerminal { .. } => AuditEvent::Terminal,
             Action::File(_) => AuditEvent::File,
             Action::Apply { .. } => AuditEvent::Apply,

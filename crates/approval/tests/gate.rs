@@ -90,6 +90,21 @@ fn rules_and_modes_decide_in_order() {
 }
 
 #[test]
+fn a_script_is_judged_by_its_text_and_no_rule_for_its_interpreter_covers_it() {
+    let (gate, _directory) = gate();
+    let policy = policy(Mode::Ask, &["sh", "bash", "env", "make", "python3"], &["git push"]);
+    let reason = |script: &str| gate.check(&policy, &Call::new(None, "/w", Action::Script(script))).unwrap().reason;
+    for first in ["/bin/sh", " /bin/bash -eu", "/usr/bin/env bash", "/usr/bin/env -S bash -e", "/usr/local/bin/bash"] {
+        assert_eq!(reason(&format!("#!{first}\ncd a\ngit push\n")), Reason::DenyRule, "{first}");
+        assert_eq!(reason(&format!("#!{first}\nreboot\n")), Reason::Dangerous, "{first}");
+        assert_eq!(reason(&format!("#!{first}\necho git push\n")), Reason::Mutating, "{first}");
+    }
+    assert_eq!(reason(&format!("#!/bin/sh\n{}git push\n", "true\n".repeat(10_000))), Reason::DenyRule);
+    assert_eq!(reason("#!/usr/bin/python3\nimport os\nos.system('git push')\n"), Reason::DenyRule);
+    assert_eq!(reason("#!make -f\nall:\n"), Reason::Mutating);
+}
+
+#[test]
 fn a_command_on_a_terminal_is_judged_as_on_pipes_unless_it_runs_what_is_typed() {
     let (gate, _directory) = gate();
     let reason = |line: &str, deny: &[&str]| {

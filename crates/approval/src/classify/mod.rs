@@ -56,6 +56,19 @@ impl Classifier {
         self.finish()
     }
 
+    /// A file that starts with `#!`, judged as the input of the program that is named there.
+    pub fn whole_script(mut self, script: &str) -> Analysis {
+        // No words: a rule for that program must not cover whatever script it is given.
+        self.note(&[], Class::Mutating, "it runs a script");
+        self.set_input(script.as_bytes());
+        // The kernel passes all that follows the program as one argument.
+        let first = script.lines().next().unwrap_or_default().trim_start_matches("#!").trim();
+        match first.split_once([' ', '\t']) {
+            Some((program, argument)) => self.program(program, &[argument.trim_start().into()]),
+            None => self.program(first, &[]),
+        }
+    }
+
     /// A method that changes a file, judged as a command of that name.
     pub fn file_method(mut self, FileChange { method, top, path, from, options }: FileChange) -> Analysis {
         // Rules are held against a path without its `..`, which would lead out of any prefix.

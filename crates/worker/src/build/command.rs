@@ -106,6 +106,7 @@ impl Runner<'_> {
             let command = Command {
                 text: run.argv[0].clone(),
                 args: Some(run.argv[1..].iter().map(|word| word.clone().into()).collect()),
+                script: run.script.clone(),
                 cwd: Some(run.cwd.clone()),
                 env: run.proxies.clone(),
                 merge_stderr: true,

@@ -30,6 +30,8 @@ pub struct Command {
     /// A program if there are `args`, else a line for a shell.
     pub text: String,
     pub args: Option<Vec<Vec<u8>>>,
+    /// What the program holds, if that is a script of the daemon's making. The gate gets this in its place.
+    pub script: Option<String>,
     pub cwd: Option<String>,
     /// The client's directory on the host, until `cwd` has been joined to it.
     pub caller_dir: Option<String>,
@@ -90,6 +92,8 @@ impl Command {
 
     /// Puts placeholders in place of secrets that its caller's shell has expanded. Returns a warning if there were any.
     pub(super) fn mask(&mut self, secrets: &SecretValues) -> Option<String> {
+        // Only for the gate and its log: the file is written already.
+        self.script.iter_mut().for_each(|script| _ = secrets.mask_text(script));
         let in_args = Vec::from_iter(self.args.iter_mut().flatten().filter_map(|arg| secrets.mask(arg)));
         let texts = self.env.values_mut().chain([&mut self.text]).filter_map(|text| secrets.mask_text(text));
         let name = *Vec::from_iter(texts.chain(in_args)).first()?;
@@ -113,6 +117,7 @@ impl Command {
         let command = Self {
             text: request.command,
             args: request.args.map(|args| args.into_iter().map(decode).collect()).transpose()?,
+            script: None,
             cwd: request.cwd,
             caller_dir: request.caller_dir,
             as_user: request.as_user,

@@ -24,10 +24,12 @@ pub async fn run_command(
     gate: &Arc<Gate>,
     mut command: Command,
 ) -> Result<Started> {
-    let admitted = start::admit(scope, registry, gate, &mut command, |command| match &command.args {
-        Some(args) => Action::Program { program: &command.text, args },
-        None => Action::Line(&command.text),
-    });
+    let admitted =
+        start::admit(scope, registry, gate, &mut command, |command| match (&command.script, &command.args) {
+            (Some(script), _) => Action::Script(script),
+            (None, Some(args)) => Action::Program { program: &command.text, args },
+            (None, None) => Action::Line(&command.text),
+        });
     let mut admitted = admitted.await?;
     let spawn = async {
         let (ends, streams) = Ends::open(&command).step("make the command's pipes")?;
