@@ -5,6 +5,9 @@ use sandboxd_protocol::{Error, Result, text};
 
 use crate::variables::Variables;
 
+/// These can name an image, which a stage's variables have no part in. Their values are left as they are written.
+const UNEXPANDED: [&str; 2] = ["from", "mount"];
+
 pub struct Flags {
     /// What is written before a name.
     prefix: &'static str,
@@ -15,7 +18,10 @@ pub struct Flags {
 impl Flags {
     pub fn new(flags: &[Flag<'_>], variables: &Variables<'_>) -> Result<Self> {
         let expand = |flag: &Flag<'_>| {
-            let value = flag.value.as_ref().map(|value| variables.expand(&value.value)).transpose()?;
+            let value = match &flag.value {
+                Some(value) if UNEXPANDED.contains(&&*flag.name.value) => Some(value.value.to_string()),
+                value => value.as_ref().map(|value| variables.expand_list(&value.value)).transpose()?,
+            };
             Ok((flag.name.value.to_string(), value))
         };
         Ok(Self { prefix: "--", given: flags.iter().map(expand).collect::<Result<_>>()?, known: Vec::new() })

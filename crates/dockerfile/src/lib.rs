@@ -3,6 +3,7 @@
 //! It does no I/O. `lines` and `syntax` read the file, `stages` chooses what to build, and `stage` follows one stage's
 //! instructions. Where the Dockerfile reference is silent, the result is BuildKit's.
 
+mod budget;
 mod chmod;
 mod copy;
 mod flags;

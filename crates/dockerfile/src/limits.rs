@@ -3,8 +3,11 @@
 /// A Dockerfile with its here-documents, or a `.dockerignore`.
 pub const FILE_BYTES: u64 = 1 << 20;
 
-/// All that a plan's variables expand to, counted for each instruction that gets them. `ENV a=$a$a` doubles it.
-pub const EXPANDED_BYTES: usize = 32 << 20;
+/// All that planning expands, copies and compiles, counted for each instruction that gets it. `ENV a=$a$a` doubles it.
+pub const PLAN_BYTES: usize = 32 << 20;
+
+/// Images that one build names. It holds the configuration of each.
+pub const IMAGES: usize = 128;
 
 /// `${a:-${b:-…}}`.
 pub const NESTED_SUBSTITUTIONS: usize = 16;

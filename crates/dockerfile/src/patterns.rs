@@ -94,6 +94,11 @@ impl Patterns {
     }
 }
 
+/// A pattern that matches only this path. Its final slash keeps a space before that from being trimmed.
+pub fn literal(path: &str) -> String {
+    path.split('/').map(|name| String::from_iter(name.chars().flat_map(|it| ['\\', it]).chain(['/']))).collect()
+}
+
 /// Into a regular expression. The syntax is that of Go's `filepath.Match`, and `**` for any number of directories.
 fn translate(pattern: &str) -> Result<String> {
     let (mut expression, mut rest, mut is_in_class) = (String::new(), pattern.chars().peekable(), false);

@@ -6,6 +6,7 @@ use sandboxd_protocol::images::ImageConfig;
 use serde::{Deserialize, Serialize};
 
 use crate::chmod::Chmod;
+use crate::patterns;
 
 #[derive(Debug, Clone, Default)]
 pub struct Plan {
@@ -63,6 +64,7 @@ pub struct Run {
     pub proxies: BTreeMap<String, String>,
     pub user: Option<String>,
     pub cwd: String,
+    /// One comes before those beneath it.
     pub mounts: Vec<Mount>,
     /// `--network=none`.
     pub is_offline: bool,
@@ -91,6 +93,8 @@ pub struct Selection {
     pub exclude: Vec<String>,
     /// Whether a source that is a tar file stands for its content.
     pub unpacks: bool,
+    /// Whether a source that is a directory keeps its own mode and owner, as in a mount.
+    pub keeps_top: bool,
 }
 
 /// A path has no `.`, no `..` and no slash at either end.
@@ -129,6 +133,17 @@ impl Action {
         match self {
             Self::Run(run) => run.mounts.iter().map(|mount| &mount.input).collect(),
             Self::Copy(input, _) => vec![input],
+        }
+    }
+}
+
+impl Mount {
+    /// What a command has left at the target, without those of `all` that are mounted beneath it.
+    pub fn content(&self, all: &[Self]) -> Selection {
+        let beneath = all.iter().filter_map(|other| other.target.strip_prefix(&self.target)?.strip_prefix('/'));
+        Selection {
+            exclude: beneath.map(patterns::literal).collect(),
+            ..Selection::of(Source::Path(self.target[1..].to_owned()))
         }
     }
 }

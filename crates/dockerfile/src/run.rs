@@ -5,6 +5,7 @@ use sandboxd_protocol::{Error, Result};
 use crate::flags::Flags;
 use crate::lines::Line;
 use crate::plan::{Input, Mount, Selection, Source, Tree};
+use crate::variables::Variables;
 use crate::{chmod, paths};
 
 /// Where a here-document that starts with `#!` is while it runs.
@@ -44,9 +45,14 @@ pub fn is_offline(flags: &mut Flags) -> Result<bool> {
     }
 }
 
-/// `find` looks up the value of a `from`.
-pub fn mount(list: &str, cwd: &str, find: impl FnOnce(&str) -> Result<Tree>) -> Result<Mount> {
-    let mut options = Flags::in_list(list);
+/// `list` is as it is written, and so is the value of a `from` that `find` gets.
+pub fn mount(
+    list: &str,
+    variables: &Variables<'_>,
+    cwd: &str,
+    find: impl FnOnce(&str) -> Result<Tree>,
+) -> Result<Mount> {
+    let (from, mut options) = split_off_from(list, variables)?;
     let kind = options.value(&["type"])?.unwrap_or_else(|| "bind".to_owned());
     let refuse = |advice| Err(Error::unsupported(format!("a mount of type `{kind}` is not supported")).advise(advice));
     match &*kind {
@@ -64,10 +70,12 @@ pub fn mount(list: &str, cwd: &str, find: impl FnOnce(&str) -> Result<Tree>) -> 
     }
     let (mut tree, mut cache) = (Tree::Scratch, None);
     let source = if kind == "bind" {
-        tree = options.value(&["from"])?.map_or(Ok(Tree::Context), |name| find(&name))?;
+        tree = from.map_or(Ok(Tree::Context), |name| find(&name))?;
         // Whichever is asked for, what is written there is dropped.
         options.switch(&["rw", "readwrite", "ro", "readonly"])?;
         Source::Path(paths::clean(&options.value(&["source", "src"])?.unwrap_or_default()))
+    } else if from.is_some() {
+        return Err(Error::unsupported("the option `from` is not supported here").advise("leave it out"));
     } else if kind == "cache" {
         let mut id = |name| options.value(&[name])?.map_or(Ok(0), |id| id.parse::<u16>().map_err(|_| malformed(name)));
         let owner = (id("uid")?.into(), id("gid")?.into());
@@ -82,7 +90,21 @@ pub fn mount(list: &str, cwd: &str, find: impl FnOnce(&str) -> Result<Tree>) -> 
     } else {
         Source::EmptyDirectory { owner: (0, 0), mode: 0o1777 }
     };
-    options.finish().map(|()| Mount { target, input: Input { tree, selection: Selection::of(source) }, cache })
+    let selection = Selection { keeps_top: true, ..Selection::of(source) };
+    options.finish().map(|()| Mount { target, input: Input { tree, selection }, cache })
+}
+
+/// The value of `from` as it is written, and the other options with their variables expanded.
+fn split_off_from(list: &str, variables: &Variables<'_>) -> Result<(Option<String>, Flags)> {
+    let unquoted =
+        list.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).filter(|it| !it.contains(['"', '\'']));
+    let is_from = |entry: &&str| entry.get(.."from=".len()).is_some_and(|start| start.eq_ignore_ascii_case("from="));
+    let (from, others): (Vec<_>, Vec<_>) = unquoted.unwrap_or(list).split(',').partition(is_from);
+    let mut options = Flags::in_list(&variables.expand_list(&others.join(","))?);
+    if !options.all(&["from"])?.is_empty() {
+        return Err(Error::invalid("a mount's `from=` cannot come from a variable or be in quotes; write it out"));
+    }
+    Ok((Flags::in_list(&from.join(",")).value(&["from"])?, options))
 }
 
 fn malformed(option: &str) -> Error {

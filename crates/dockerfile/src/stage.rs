@@ -8,6 +8,7 @@ use parse_dockerfile::{
 use sandboxd_protocol::images::ImageConfig;
 use sandboxd_protocol::{Error, Result, Signal};
 
+use crate::budget::Budget;
 use crate::copy::{self, Arguments};
 use crate::flags::Flags;
 use crate::lines::Line;
@@ -25,8 +26,10 @@ const PROXIES: [&str; 5] = ["http_proxy", "https_proxy", "ftp_proxy", "no_proxy"
 /// What the instructions of a stage can refer to.
 pub struct Surroundings<'a> {
     pub build_args: &'a BTreeMap<String, String>,
+    /// From [`proxies`].
+    pub proxies: &'a BTreeMap<String, String>,
     pub globals: &'a BTreeMap<String, String>,
-    /// Looks up the value of a `--from`.
+    /// Looks up the value of a `--from`, as it is written.
     pub find: &'a dyn Fn(&str) -> Result<Tree>,
 }
 
@@ -36,6 +39,8 @@ pub struct State<'a> {
     pub steps: Vec<Step>,
     /// The names in its `ARG`s.
     pub declared: BTreeSet<String>,
+    /// Where each variable is in the `env` of `config`.
+    positions: BTreeMap<String, usize>,
     /// An `ENTRYPOINT` drops only the command of the base.
     has_own_command: bool,
 }
@@ -44,11 +49,19 @@ pub fn is_proxy(name: &str) -> bool {
     PROXIES.iter().any(|proxy| name.eq_ignore_ascii_case(proxy))
 }
 
+/// The variables that commands get for those of `build_args` that name a proxy.
+pub fn proxies(build_args: &BTreeMap<String, String>) -> BTreeMap<String, String> {
+    let given = build_args.iter().filter(|(name, _)| is_proxy(name));
+    given.flat_map(|(name, value)| [name.to_lowercase(), name.to_uppercase()].map(|it| (it, value.clone()))).collect()
+}
+
 impl<'a> State<'a> {
     /// `variables` have those of `config`.
     pub fn new(config: ImageConfig, variables: Variables<'a>) -> Self {
-        let mut state =
-            Self { config, variables, steps: Vec::new(), declared: BTreeSet::new(), has_own_command: false };
+        let name = |entry: &str| entry.split('=').next().unwrap_or_default().to_owned();
+        let positions = config.env.iter().enumerate().map(|(position, entry)| (name(entry), position)).collect();
+        let (steps, declared) = (Vec::new(), BTreeSet::new());
+        let mut state = Self { config, variables, steps, declared, positions, has_own_command: false };
         if !state.variables.values.contains_key("PATH") {
             state.set_variable("PATH".to_owned(), DEFAULT_PATH.to_owned());
         }
@@ -88,7 +101,7 @@ impl<'a> State<'a> {
             arguments.keeps_parents = flags.switch(&["parents"])?.unwrap_or(false);
             tree = flags.value(&["from"])?.map_or(Ok(tree), |name| (around.find)(&name))?;
         }
-        let (selection, placement) = copy::parse(arguments, flags, &self.variables, self.cwd())?;
+        let (selection, placement) = copy::parse(arguments, flags, &self.variables, self.cwd()?)?;
         Ok(Some(Action::Copy(Input { tree, selection }, placement)))
     }
 
@@ -112,11 +125,12 @@ impl<'a> State<'a> {
                 self.config.user = Some(self.variables.expand(&it.arguments.value)?).filter(|user| !user.is_empty());
             }
             Instruction::Shell(it) => self.config.shell = texts(&it.arguments),
-            Instruction::Cmd(it) => (self.config.cmd, self.has_own_command) = (self.argv(line, &it.arguments), true),
-            Instruction::Entrypoint(it) => self.set_entrypoint(self.argv(line, &it.arguments)),
+            Instruction::Cmd(it) => (self.config.cmd, self.has_own_command) = (self.argv(line, &it.arguments)?, true),
+            Instruction::Entrypoint(it) => self.set_entrypoint(self.argv(line, &it.arguments)?),
             Instruction::Expose(it) => {
                 for words in self.expand_all(&it.arguments)? {
-                    words.split_whitespace().try_for_each(|word| expose(word, &mut self.config.exposed_ports))?;
+                    let (exposed, budget) = (&mut self.config.exposed_ports, self.variables.budget);
+                    words.split_whitespace().try_for_each(|word| expose(word, exposed, budget))?;
                 }
             }
             Instruction::Volume(it) => {
@@ -162,51 +176,56 @@ impl<'a> State<'a> {
     fn run(&self, line: &Line, run: &RunInstruction<'_>, around: &Surroundings<'_>) -> Result<Run> {
         let mut flags = Flags::new(&run.options, &self.variables)?;
         let mounts = flags.all(&["mount"])?;
-        let mounts = mounts.iter().map(|list| run::mount(list, self.cwd(), around.find)).collect::<Result<_>>()?;
+        let mount = |list: &String| run::mount(list, &self.variables, self.cwd()?, around.find);
+        let mut mounts = mounts.iter().map(mount).collect::<Result<Vec<_>>>()?;
+        mounts.sort_by(|one, other| one.target.cmp(&other.target));
         let is_offline = run::is_offline(&mut flags)?;
         flags.finish()?;
         let (argv, script) = match &run.arguments {
             Command::Shell(text) => match run::text(line, text.span.start - PREAMBLE.len()) {
-                Text::ForShell(text) => (self.in_shell(text), None),
+                Text::ForShell(text) => (self.in_shell(text)?, None),
                 Text::Script(script) => (vec![run::SCRIPT.to_owned()], Some(script)),
             },
-            other => (self.argv(line, other), None),
+            other => (self.argv(line, other)?, None),
         };
-        self.variables.charge_copy()?;
-        let proxies = around.build_args.iter().filter(|(name, _)| is_proxy(name));
-        let proxies =
-            proxies.flat_map(|(name, value)| [name.to_lowercase(), name.to_uppercase()].map(|it| (it, value.clone())));
-        let (env, user, cwd) = (self.variables.values.clone(), self.config.user.clone(), self.cwd().to_owned());
-        Ok(Run { argv, script, env, proxies: proxies.collect(), user, cwd, mounts, is_offline })
+        self.variables.budget.charge_texts(around.proxies.iter().flat_map(|(name, value)| [name, value]))?;
+        let (env, user, cwd) = (self.variables.copy_values()?, self.user()?, self.cwd()?.to_owned());
+        Ok(Run { argv, script, env, proxies: around.proxies.clone(), user, cwd, mounts, is_offline })
     }
 
     fn enter(&mut self, written: &str) -> Result<Option<Action>> {
-        let destination = paths::absolute(self.cwd(), &self.variables.expand(written)?);
-        self.variables.charge(destination.len())?;
+        let destination = paths::absolute(self.cwd()?, &self.variables.expand(written)?);
         self.config.working_dir = Some(destination.clone());
         let is_root = destination == "/";
-        let placement = Placement { destination, is_directory: true, chown: self.config.user.clone(), chmod: None };
+        let placement = Placement { destination, is_directory: true, chown: self.user()?, chmod: None };
         let input = Input { tree: Tree::Scratch, selection: Selection::empty_directory() };
         Ok((!is_root).then_some(Action::Copy(input, placement)))
     }
 
-    fn cwd(&self) -> &str {
-        self.config.working_dir.as_deref().unwrap_or("/")
+    /// It is charged for the copy that the caller makes.
+    fn cwd(&self) -> Result<&str> {
+        let cwd = self.config.working_dir.as_deref().unwrap_or("/");
+        self.variables.budget.charge_texts([cwd]).map(|()| cwd)
     }
 
-    fn argv(&self, line: &Line, command: &Command<'_>) -> Vec<String> {
+    fn user(&self) -> Result<Option<String>> {
+        self.variables.budget.charge_texts(&self.config.user).map(|()| self.config.user.clone())
+    }
+
+    fn argv(&self, line: &Line, command: &Command<'_>) -> Result<Vec<String>> {
         match command {
-            Command::Exec(array) => texts(&array.value),
+            Command::Exec(array) => Ok(texts(&array.value)),
             Command::Shell(text) => self.in_shell(line.text[text.span.start - PREAMBLE.len()..].to_owned()),
             _ => self.in_shell(line.text.clone()),
         }
     }
 
-    fn in_shell(&self, text: String) -> Vec<String> {
-        match &self.config.shell[..] {
+    fn in_shell(&self, text: String) -> Result<Vec<String>> {
+        self.variables.budget.charge_texts(&self.config.shell)?;
+        Ok(match &self.config.shell[..] {
             [] => vec!["/bin/sh".to_owned(), "-c".to_owned(), text],
             shell => [shell, &[text]].concat(),
-        }
+        })
     }
 
     fn expand_all(&self, words: &[UnescapedString<'_>]) -> Result<Vec<String>> {
@@ -215,12 +234,15 @@ impl<'a> State<'a> {
 
     fn set_entrypoint(&mut self, argv: Vec<String>) {
         self.config.entrypoint = argv;
-        self.config.cmd.retain(|_| self.has_own_command);
+        if !self.has_own_command {
+            self.config.cmd.clear();
+        }
     }
 
     fn set_variable(&mut self, name: String, value: String) {
         let entry = format!("{name}={value}");
-        match self.config.env.iter_mut().find(|known| known.split('=').next() == Some(&name)) {
+        let position = *self.positions.entry(name.clone()).or_insert(self.config.env.len());
+        match self.config.env.get_mut(position) {
             Some(known) => *known = entry,
             None => self.config.env.push(entry),
         }
@@ -233,12 +255,13 @@ fn texts(words: &[UnescapedString<'_>]) -> Vec<String> {
 }
 
 /// `word` is `[HOST:]FIRST[-LAST][/PROTOCOL]`.
-fn expose(word: &str, exposed: &mut BTreeSet<String>) -> Result<()> {
+fn expose(word: &str, exposed: &mut BTreeSet<String>, budget: &Budget) -> Result<()> {
     let lower = word.rsplit(':').next().unwrap_or_default().to_lowercase();
     let (ports, protocol) = lower.split_once('/').unwrap_or((&lower, "tcp"));
     let (first, last) = ports.split_once('-').unwrap_or((ports, ports));
     match (first.parse::<u16>(), last.parse::<u16>(), protocol) {
         (Ok(first), Ok(last), "tcp" | "udp" | "sctp") if first <= last => {
+            budget.charge_texts((first..=last).map(|_| "65535/sctp"))?;
             exposed.extend((first..=last).map(|port| format!("{port}/{protocol}")));
             Ok(())
         }

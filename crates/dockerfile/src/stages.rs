@@ -1,12 +1,12 @@
 //! Plans each stage on its base, and keeps those that the target needs.
 
-use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use parse_dockerfile::Instruction;
 use sandboxd_protocol::images::{ImageConfig, Reference};
 use sandboxd_protocol::{Error, ErrorKind, Result, text};
 
+use crate::budget::Budget;
 use crate::flags::Flags;
 use crate::limits;
 use crate::lines::{self, Line, at};
@@ -28,6 +28,7 @@ struct Planner<'a> {
     options: &'a Options,
     images: &'a BTreeMap<String, ImageConfig>,
     globals: Variables<'a>,
+    proxies: BTreeMap<String, String>,
     /// An error counts only if the target needs that stage.
     planned: Vec<Result<Planned<'a>>>,
 }
@@ -42,9 +43,17 @@ struct Planned<'a> {
 /// The plan holds only if `images` has all of [`Plan::images`]. Else it says which to get, and an error is one that no
 /// configuration of theirs would mend.
 pub fn plan(file: &Dockerfile, options: &Options, images: &BTreeMap<String, ImageConfig>) -> Result<Plan> {
-    let (target, room) = (find_target(file, options.target.as_deref())?, Cell::new(limits::EXPANDED_BYTES));
-    let mut globals =
-        Variables { values: predefined(options), fixed: BTreeSet::new(), escape: file.escape, room: &room };
+    plan_within(file, options, images, &Budget::new(limits::PLAN_BYTES))
+}
+
+pub(crate) fn plan_within(
+    file: &Dockerfile,
+    options: &Options,
+    images: &BTreeMap<String, ImageConfig>,
+    budget: &Budget,
+) -> Result<Plan> {
+    let target = find_target(file, options.target.as_deref())?;
+    let mut globals = Variables::new(predefined(options), file.escape, budget);
     let mut declared = BTreeSet::from_iter(globals.values.keys().cloned());
     for line in &file.globals {
         declared.extend(with_instruction(line, |instruction| match instruction {
@@ -52,9 +61,17 @@ pub fn plan(file: &Dockerfile, options: &Options, images: &BTreeMap<String, Imag
             _ => Ok(Vec::new()),
         })?);
     }
-    let mut planner = Planner { file, options, images, globals, planned: Vec::new() };
+    let proxies = stage::proxies(&options.build_args);
+    let mut planner = Planner { file, options, images, globals, proxies, planned: Vec::new() };
     for number in 0..=target {
-        planner.planned.push(planner.stage(number));
+        let planned = planner.stage(number);
+        let kept = size_of_val(&planned) + planned.as_ref().map_or_else(|error| error.message.len(), |_| 0);
+        // Unlike any other error, this one counts in a stage that the target does not need.
+        if let Err(spent) = budget.charge(kept) {
+            let own = planned.err().filter(|error| error.kind == spent.kind);
+            return Err(own.unwrap_or_else(|| at(&file.stages[number].from.place, spent)));
+        }
+        planner.planned.push(planned);
     }
 
     let (mut plan, mut needed) = (Plan::default(), BTreeSet::from([target]));
@@ -70,6 +87,10 @@ pub fn plan(file: &Dockerfile, options: &Options, images: &BTreeMap<String, Imag
                 Tree::Stage(earlier) => _ = needed.insert(*earlier),
                 Tree::Image(name) => _ = plan.images.insert(name.clone(), place.clone()),
                 Tree::Scratch | Tree::Context => {}
+            }
+            if plan.images.len() > limits::IMAGES {
+                let most = limits::IMAGES;
+                return Err(at(place, Error::limit(format!("the build needs more than the limit of {most} images"))));
             }
         }
         plan.stages.insert(number, Stage { base, steps, config });
@@ -111,28 +132,22 @@ pub fn check_platform(platform: &str, architecture: &str) -> Result<()> {
 
 impl<'a> Planner<'a> {
     fn stage(&self, number: usize) -> Result<Planned<'a>> {
-        let (written, mut variables) = (&self.file.stages[number], self.globals.clone());
+        let (written, scratch) = (&self.file.stages[number], ImageConfig::default());
         let base = with_instruction(&written.from, |instruction| self.base(number, instruction))?;
-        let (mut config, is_tentative) = match &base {
+        let (config, earlier, is_tentative) = match &base {
             Tree::Stage(earlier) => {
-                let earlier = self.planned[*earlier].as_ref().map_err(Error::clone)?;
-                variables = earlier.state.variables.clone();
-                (earlier.state.config.clone(), earlier.is_tentative)
+                let Planned { state, is_tentative, .. } = self.planned[*earlier].as_ref().map_err(Error::clone)?;
+                (&state.config, Some(&state.variables), *is_tentative)
             }
-            _ => {
-                let found =
-                    if let Tree::Image(name) = &base { self.images.get(name) } else { Some(&ImageConfig::default()) };
-                let pairs = found.iter().flat_map(|config| &config.env).filter_map(|entry| entry.split_once('='));
-                variables.values = pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
-                (found.cloned().unwrap_or_default(), found.is_none())
-            }
+            Tree::Image(name) => (self.images.get(name).unwrap_or(&scratch), None, !self.images.contains_key(name)),
+            Tree::Scratch | Tree::Context => (&scratch, None, false),
         };
-        let copied = config.texts().map(|text| text.len() + size_of::<String>()).sum();
-        variables.charge(copied).and(variables.charge_copy()).map_err(|error| at(&written.from.place, error))?;
+        let (mut config, variables) = self.inherit(config, earlier).map_err(|error| at(&written.from.place, error))?;
         let triggers = triggers(&written.from, std::mem::take(&mut config.on_build))?;
 
         let find = |name: &str| self.source(number, name);
-        let around = Surroundings { build_args: &self.options.build_args, globals: &self.globals.values, find: &find };
+        let (build_args, globals) = (&self.options.build_args, &self.globals.values);
+        let around = Surroundings { build_args, proxies: &self.proxies, globals, find: &find };
         let mut state = State::new(config, variables);
         for line in triggers.iter().chain(&written.lines) {
             let has_variable =
@@ -145,16 +160,32 @@ impl<'a> Planner<'a> {
         Ok(Planned { base, state, is_tentative })
     }
 
+    /// Copies what a stage starts with. `earlier` are the variables of its base, if that is a stage.
+    fn inherit(&self, config: &ImageConfig, earlier: Option<&Variables<'a>>) -> Result<(ImageConfig, Variables<'a>)> {
+        let Variables { escape, budget, .. } = self.globals;
+        budget.charge_texts(config.texts().chain(&config.env))?;
+        let pairs = config.env.iter().filter_map(|entry| entry.split_once('='));
+        let pairs = pairs.map(|(name, value)| (name.to_owned(), value.to_owned()));
+        let variables =
+            earlier.map_or_else(|| Ok(Variables::new(pairs.collect(), escape, budget)), Variables::inherit)?;
+        Ok((config.clone(), variables))
+    }
+
+    /// The name of a stage or an image. The latter reaches a registry, so it must not hold a variable of another image.
+    fn expand_name(&self, written: &str) -> Result<String> {
+        let name = self.globals.expand(written)?;
+        if name.is_empty() {
+            return Err(Error::invalid(format!("`{written}` is empty; declare it with an ARG before the first FROM")));
+        }
+        Ok(name)
+    }
+
     fn base(&self, number: usize, instruction: Option<&Instruction<'_>>) -> Result<Tree> {
         let Some(Instruction::From(from)) = instruction else { return Ok(Tree::Scratch) };
         let mut flags = Flags::new(&from.options, &self.globals)?;
         flags.value(&["platform"])?.iter().try_for_each(|it| check_platform(it, self.options.architecture))?;
         flags.finish()?;
-        let name = self.globals.expand(&from.image.value)?;
-        if name.is_empty() {
-            let written = &from.image.value;
-            return Err(Error::invalid(format!("`{written}` is empty; declare it with an ARG before the first FROM")));
-        }
+        let name = self.expand_name(&from.image.value)?;
         self.file
             .stage_named(&name)
             .filter(|found| *found < number)
@@ -162,10 +193,14 @@ impl<'a> Planner<'a> {
     }
 
     /// What a `--from` in the stage `number` means.
-    fn source(&self, number: usize, name: &str) -> Result<Tree> {
+    fn source(&self, number: usize, written: &str) -> Result<Tree> {
+        let name = &self.expand_name(written)?;
         match self.file.stage_named(name).or(name.parse().ok()) {
             Some(earlier) if earlier < number => Ok(Tree::Stage(earlier)),
             Some(_) => Err(Error::invalid(format!("`{name}` is not an earlier stage; put it before this one"))),
+            None if written.contains('$') => {
+                image(name).map_err(|error| error.advise("`from` sees only an ARG before the first FROM"))
+            }
             None => image(name),
         }
     }

@@ -1,5 +1,7 @@
 //! Checks a Dockerfile's directives and the grammar of its instructions, and groups those into stages.
 
+use std::collections::BTreeMap;
+
 use parse_dockerfile::Instruction;
 use sandboxd_protocol::images::Reference;
 use sandboxd_protocol::{Error, Result, text};
@@ -40,6 +42,8 @@ pub struct Dockerfile {
     pub(crate) globals: Vec<Line>,
     /// There is at least one.
     pub(crate) stages: Vec<WrittenStage>,
+    /// The number of each stage that has a name.
+    numbers: BTreeMap<String, usize>,
 }
 
 #[derive(Debug, Clone)]
@@ -54,7 +58,12 @@ impl Dockerfile {
     /// `name` is the file's, for messages.
     pub fn parse(name: &str, content: &[u8]) -> Result<Self> {
         let (text, is_unicode) = (lines::decode(name, content)?, str::from_utf8(content).is_ok());
-        let mut file = Self { escape: directives(name, &text)?, globals: Vec::new(), stages: Vec::new() };
+        let mut file = Self {
+            escape: directives(name, &text)?,
+            globals: Vec::new(),
+            stages: Vec::new(),
+            numbers: BTreeMap::new(),
+        };
         for line in lines::split(name, &text, file.escape)? {
             let mut texts = line.heredocs.iter().map(|heredoc| &heredoc.content).chain([&line.text]);
             if !is_unicode && texts.any(|text| text.contains(char::REPLACEMENT_CHARACTER)) {
@@ -73,6 +82,7 @@ impl Dockerfile {
             (Some(Instruction::From(from)), _) => {
                 let name = from.as_.as_ref().map(|(_, name)| name.value.to_lowercase());
                 name.iter().try_for_each(|name| self.check_stage_name(name))?;
+                self.numbers.extend(name.clone().map(|name| (name, self.stages.len())));
                 self.stages.push(WrittenStage { name, from: line.clone(), lines: Vec::new() });
             }
             (_, Some(stage)) => stage.lines.push(line.clone()),
@@ -96,7 +106,7 @@ impl Dockerfile {
     }
 
     pub(crate) fn stage_named(&self, name: &str) -> Option<usize> {
-        self.stages.iter().position(|stage| stage.name.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name)))
+        self.numbers.get(&name.to_ascii_lowercase()).copied()
     }
 }
 

@@ -1,23 +1,42 @@
 //! The variables that an instruction sees, and the `NAME=value` arguments that set them.
 
-use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use sandboxd_protocol::{Error, Result};
 
+use crate::budget::Budget;
 use crate::words::{self, Expander, Quotes};
 
-#[derive(Clone)]
 pub struct Variables<'a> {
     pub values: BTreeMap<String, String>,
     /// Those that an `ENV` of this file has set, which no `ARG` changes.
     pub fixed: BTreeSet<String>,
     pub escape: char,
-    /// What is left of [`crate::limits::EXPANDED_BYTES`].
-    pub room: &'a Cell<usize>,
+    pub budget: &'a Budget,
 }
 
-impl Variables<'_> {
+impl<'a> Variables<'a> {
+    pub fn new(values: BTreeMap<String, String>, escape: char, budget: &'a Budget) -> Self {
+        Self { values, fixed: BTreeSet::new(), escape, budget }
+    }
+
+    /// For a stage that starts from the one that has these.
+    pub fn inherit(&self) -> Result<Self> {
+        self.budget.charge_texts(&self.fixed)?;
+        Ok(Self { values: self.copy_values()?, fixed: self.fixed.clone(), ..*self })
+    }
+
+    pub fn copy_values(&self) -> Result<BTreeMap<String, String>> {
+        self.budget.charge_texts(self.values.iter().flat_map(|(name, value)| [name, value]))?;
+        Ok(self.values.clone())
+    }
+
+    /// As [`Self::expand`], for the value of an option, which may then be split at its commas.
+    pub fn expand_list(&self, word: &str) -> Result<String> {
+        let list = self.expand(word)?;
+        self.budget.charge_texts(list.split(',')).map(|()| list)
+    }
+
     /// It also removes quotes.
     pub fn expand(&self, word: &str) -> Result<String> {
         self.expand_with(word, self.escape, Quotes::Removed)
@@ -28,17 +47,7 @@ impl Variables<'_> {
     }
 
     fn expand_with(&self, word: &str, escape: char, quotes: Quotes) -> Result<String> {
-        let expanded = Expander { variables: &self.values, escape, quotes, room: self.room.get() }.expand(word)?;
-        self.charge(expanded.len()).map(|()| expanded)
-    }
-
-    /// For each copy that is made of them.
-    pub fn charge_copy(&self) -> Result<()> {
-        self.charge(self.values.iter().map(|(name, value)| name.len() + value.len() + size_of::<[String; 2]>()).sum())
-    }
-
-    pub fn charge(&self, bytes: usize) -> Result<()> {
-        self.room.get().checked_sub(bytes).map(|left| self.room.set(left)).ok_or_else(words::too_large)
+        Expander { variables: &self.values, escape, quotes, budget: self.budget }.expand(word)
     }
 
     /// The arguments of `ENV` or `LABEL`: `NAME=value…`, or one name and then its value.
@@ -70,7 +79,11 @@ impl Variables<'_> {
             let name = check_name(name.to_owned())?;
             let value = match (given.get(&name), default) {
                 (None, Some(default)) => Some(self.expand(default)?),
-                (given, _) => given.or(globals.get(&name)).cloned(),
+                (given, _) => {
+                    let value = given.or(globals.get(&name));
+                    self.budget.charge_texts(value)?;
+                    value.cloned()
+                }
             };
             self.values.extend(value.filter(|_| !self.fixed.contains(&name)).map(|value| (name.clone(), value)));
             names.push(name);

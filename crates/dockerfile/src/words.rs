@@ -8,6 +8,7 @@ use std::str::Chars;
 use regex::{NoExpand, Regex};
 use sandboxd_protocol::{Error, Result, text};
 
+use crate::budget::Budget;
 use crate::limits;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,8 +22,7 @@ pub struct Expander<'a> {
     pub variables: &'a BTreeMap<String, String>,
     pub escape: char,
     pub quotes: Quotes,
-    /// The most bytes that a result may have.
-    pub room: usize,
+    pub budget: &'a Budget,
 }
 
 type Rest<'a> = Peekable<Chars<'a>>;
@@ -45,10 +45,6 @@ pub fn split(line: &str, escape: char) -> Vec<Range<usize>> {
     }
     words.extend(start.map(|start| start..line.len()));
     words
-}
-
-pub fn too_large() -> Error {
-    Error::limit(format!("the file's variables expand to more than the limit of {} MiB", limits::EXPANDED_BYTES >> 20))
 }
 
 impl Expander<'_> {
@@ -78,9 +74,6 @@ impl Expander<'_> {
                 }
                 Some(character) => result.push(character),
             }
-            if result.len() > self.room {
-                return Err(too_large());
-            }
         }
     }
 
@@ -88,6 +81,7 @@ impl Expander<'_> {
     fn variable(&self, rest: &mut Rest<'_>, depth: usize) -> Result<String> {
         let (has_braces, name) = (rest.next_if_eq(&'{').is_some(), name(rest));
         let found = self.variables.get(&name);
+        self.budget.charge(found.map_or(0, String::len))?;
         let value = found.cloned().unwrap_or_default();
         let malformed =
             || Error::invalid(format!("`${{{}` is not followed by `}}` or a known modifier", text::shorten(&name, 64)));
@@ -117,18 +111,22 @@ impl Expander<'_> {
                 let (any, kept) = if is_doubled { (".*", "(.*?)") } else { (".*?", "(.*)") };
                 let pattern = translate(&word('}', Place::Pattern)?, any);
                 let whole = if modifier == '#' { format!("^{pattern}(.*)$") } else { format!("^{kept}{pattern}$") };
-                Ok(compile(&whole)?.replace(&value, "$1").into_owned())
+                Ok(self.compile(&whole, &value)?.replace(&value, "$1").into_owned())
             }
             '/' => {
-                let pattern = compile(&translate(&word('/', Place::Pattern)?, ".*"))?;
+                let pattern = self.compile(&translate(&word('/', Place::Pattern)?, ".*"), &value)?;
                 let replacement = word('}', Place::Text)?;
-                if (value.len() + 1).saturating_mul(replacement.len()) > self.room {
-                    return Err(too_large());
-                }
+                let count = if is_doubled { pattern.find_iter(&value).count() } else { 1 };
+                self.budget.charge(count.saturating_mul(replacement.len()))?;
                 Ok(pattern.replacen(&value, usize::from(!is_doubled), NoExpand(&replacement)).into_owned())
             }
             _ => Err(malformed()),
         }
+    }
+
+    fn compile(&self, expression: &str, subject: &str) -> Result<Regex> {
+        self.budget.charge_pattern(expression, subject)?;
+        Regex::new(&format!("(?s){expression}")).map_err(|_| Error::limit("a pattern in a substitution is too long"))
     }
 }
 
@@ -160,10 +158,6 @@ fn translate(pattern: &str, any: &str) -> String {
         }
     }
     expression
-}
-
-fn compile(expression: &str) -> Result<Regex> {
-    Regex::new(&format!("(?s){expression}")).map_err(|_| Error::limit("a pattern in a substitution is too long"))
 }
 
 fn unclosed(end: char) -> Error {

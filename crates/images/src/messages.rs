@@ -44,8 +44,9 @@ pub enum Request {
     ReadArchive,
     /// Apply the layer that comes with this to the helper's root. Answered with [`Unpacked`].
     Unpack(Unpack),
-    /// Write these files of the helper's root to the file that comes with this. Answered with their [`Digest`].
-    Select(Selection),
+    /// Write these files of the helper's root to the file that comes with this, in at most this many bytes. Answered with
+    /// their [`Digest`].
+    Select(Selection, u64),
     /// Put what [`select`](crate::select) has written to the file that comes with this in the helper's root. Answered with
     /// [`Placed`].
     Place(Place),
@@ -58,6 +59,8 @@ pub struct Config {
     /// The digest of each layer's tar, the bottom one first.
     pub diff_ids: Vec<Digest>,
     pub settings: ImageConfig,
+    /// The fields that `settings` lacks, since they were malformed or too large.
+    pub dropped: Vec<String>,
 }
 
 impl Config {
@@ -69,7 +72,7 @@ impl Config {
             let most = limits::SETTINGS_BYTES >> 10;
             return Err(Error::limit(format!("the image's variables take more than the limit of {most} KiB")));
         }
-        if self.settings.texts().map(|text| text.len() + 1).sum::<usize>() > limits::CONFIG_BYTES {
+        if is_too_large(&self.settings) {
             let most = limits::CONFIG_BYTES >> 20;
             return Err(Error::limit(format!("the image's configuration takes more than the limit of {most} MiB")));
         }
@@ -82,6 +85,10 @@ impl Config {
         }
         Ok(())
     }
+}
+
+pub(crate) fn is_too_large(settings: &ImageConfig) -> bool {
+    settings.texts().map(|text| text.len() + 1).sum::<usize>() > limits::CONFIG_BYTES
 }
 
 pub fn check_layer_count(count: usize) -> Result<()> {

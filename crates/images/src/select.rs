@@ -3,7 +3,7 @@
 //! Each name is opened from its directory's descriptor, and the kernel follows no link and no `..`. So nothing outside
 //! the tree is read, however that changes meanwhile. In the tar, a source is at `NUMBER/NAME`.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::sync::LazyLock;
 
@@ -24,9 +24,9 @@ pub enum Tree<'a> {
     Image(&'a OwnedFd),
 }
 
-/// The digest is of names, content, modes and owners, and not of times.
-pub fn pack(tree: Tree<'_>, selection: &Selection, output: impl Write) -> Result<Digest> {
-    let mut selector = Selector::new(tree, selection, output);
+/// The digest is of names, content, modes and owners, and not of times. It fails rather than write more than `room` bytes.
+pub fn pack(tree: Tree<'_>, selection: &Selection, output: impl Write, room: u64) -> Result<Digest> {
+    let mut selector = Selector::new(tree, selection, Bounded { output, room });
     selection.sources.iter().try_for_each(|source| selector.add_source(source))?;
     let digest = selector.packer.hasher().take().unwrap_or_default().finish();
     selector.packer.finish().step(STEP).map(|()| digest)
@@ -34,7 +34,7 @@ pub fn pack(tree: Tree<'_>, selection: &Selection, output: impl Write) -> Result
 
 /// Fails as [`pack`] would for a source that is missing or cannot be unpacked. It enters no source.
 pub fn check(tree: Tree<'_>, selection: &Selection) -> Result<()> {
-    let selector = Selector::new(tree, selection, std::io::sink());
+    let selector = Selector::new(tree, selection, io::sink());
     for source in &selection.sources {
         let Source::Path(pattern) = source else { continue };
         selector.expand(pattern)?.iter().try_for_each(|path| selector.require(path).map(drop))?;
@@ -45,6 +45,24 @@ pub fn check(tree: Tree<'_>, selection: &Selection) -> Result<()> {
 const STEP: &str = "collect the files";
 
 static NOTHING: LazyLock<Patterns> = LazyLock::new(Patterns::default);
+
+struct Bounded<W> {
+    output: W,
+    room: u64,
+}
+
+impl<W: Write> Write for Bounded<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let most = limits::IMAGE_BYTES >> 30;
+        let too_large = || io::Error::other(format!("the step's files take more than the limit of {most} GiB"));
+        self.room = self.room.checked_sub(bytes.len() as u64).ok_or_else(too_large)?;
+        self.output.write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.output.flush()
+    }
+}
 
 struct Selector<'a, W: Write> {
     root: &'a OwnedFd,
@@ -195,11 +213,12 @@ impl<'a, W: Write> Selector<'a, W> {
         let (Found { parent, name, path, stat }, step) = (self.require(written)?, || reading(written));
         if kind_of(&stat).is_dir() {
             let dir = pack::open(&parent, &name, OFlags::DIRECTORY).step_with(step)?;
-            // Its own attributes are not copied, so they are no part of the digest.
-            let hasher = self.packer.hasher().take();
+            // Where its own attributes are not copied, they are no part of the digest.
+            let set_aside = self.packer.hasher().take_if(|_| !self.selection.keeps_top);
             let in_tar = self.add_top_directory(|packer, path| packer.add_bare_directory(path, &stat))?;
-            *self.packer.hasher() = hasher;
-            self.packer.hasher().iter_mut().for_each(|hasher| hasher.update(&in_tar));
+            if let Some(hasher) = set_aside {
+                self.packer.hasher().insert(hasher).update(&in_tar);
+            }
             return self.add_content(&dir, b"", &Top { path: &path, in_tar: &in_tar, excluded }, 0);
         }
         let last = written.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
@@ -211,7 +230,7 @@ impl<'a, W: Write> Selector<'a, W> {
     }
 
     /// Returns its path in the tar.
-    fn add_top_directory(&mut self, add: impl FnOnce(&mut Packer<W>, &[u8]) -> std::io::Result<()>) -> Result<Vec<u8>> {
+    fn add_top_directory(&mut self, add: impl FnOnce(&mut Packer<W>, &[u8]) -> io::Result<()>) -> Result<Vec<u8>> {
         let path = self.next_path(b"directory");
         add(&mut self.packer, &path).step(STEP).map(|()| path)
     }
@@ -268,4 +287,20 @@ fn join(directory: &[u8], name: &[u8]) -> Vec<u8> {
 
 fn reading(path: &[u8]) -> String {
     format!("read `{}`", text::escape(if path.is_empty() { b"." } else { path }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_files_of_an_image_take_no_more_than_their_room() {
+        let root = std::fs::File::open(env!("CARGO_MANIFEST_DIR")).unwrap().into();
+        let selection = Selection { sources: vec![Source::Path("Cargo.toml".into()); 100], ..Selection::default() };
+        let (mut whole, mut cut) = (Vec::new(), Vec::new());
+        pack(Tree::Image(&root), &selection, &mut whole, u64::MAX).unwrap();
+        pack(Tree::Image(&root), &selection, io::sink(), whole.len() as u64).unwrap();
+        let error = pack(Tree::Image(&root), &selection, &mut cut, whole.len() as u64 / 2).unwrap_err();
+        assert!(error.message.contains("more than the limit") && cut.len() <= whole.len() / 2, "{error:?}");
+    }
 }

@@ -1,11 +1,11 @@
 //! What a profile and a spec mean for a build: the rules of its commands, and the host paths that it must not copy.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 
 use sandboxd_protocol::spec::{Filesystem, Home, Spec, System};
 use sandboxd_protocol::{Error, Result};
 
+use crate::build_files::BuildFiles;
 use crate::context::Context;
 use crate::environment::{CallerEnv, PORTABLE};
 use crate::policy::{Mapping, Policy};
@@ -16,8 +16,7 @@ use crate::secrets::SecretValues;
 pub struct BuildRules {
     /// For each command's sandbox, but for the image. It shows no host path, and passes on no variable of the caller's.
     pub spec: Spec,
-    /// What a sandbox of the profile could not read, free of links.
-    pub hidden: Vec<PathBuf>,
+    pub files: BuildFiles,
     pub secrets: SecretValues,
     pub warnings: Vec<String>,
 }
@@ -54,8 +53,8 @@ impl BuildRules {
             caller_env: Some(variables),
             ..Spec::default()
         };
-        let hidden = policy.view.covers.iter().filter(|cover| cover.kind.hides()).map(|cover| cover.path.clone());
-        Ok(Self { spec, hidden: hidden.collect(), secrets: policy.secrets.values.clone(), warnings: profile.warnings })
+        let files = BuildFiles(policy.view.clone());
+        Ok(Self { spec, files, secrets: policy.secrets.values.clone(), warnings: profile.warnings })
     }
 }
 

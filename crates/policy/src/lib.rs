@@ -5,6 +5,7 @@
 //! `layout` turns that into mounts. A [`Decision`] keeps the result for later sandboxes.
 
 mod build;
+mod build_files;
 mod context;
 mod decision;
 mod environment;
@@ -40,6 +41,7 @@ pub mod widen;
 pub mod worktrees;
 
 pub use self::build::BuildRules;
+pub use self::build_files::BuildFiles;
 pub use self::context::{Account, Context};
 pub use self::decision::Decision;
 pub use self::environment::{CallerEnv, check_variable};

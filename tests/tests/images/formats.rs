@@ -110,3 +110,27 @@ fn a_configuration_is_kept_in_each_form_that_docker_reads() {
         json!([["alone"], { "a": "" }, ["/v"], null, 2000, null])
     );
 }
+
+#[test]
+fn a_setting_that_no_sandbox_uses_is_dropped_if_it_cannot_be_kept() {
+    let (world, tar) = (World::new(Mode::User), Tar::new().file("file", "").end());
+    let layout = Layout::new(&world, "oci");
+    let image = |settings: Value| {
+        let mut config = config(std::slice::from_ref(&tar));
+        (config["author"], config["config"]) = (json!(7), settings);
+        layout.finish(&[layout.manifest(&config, &[layout.layer(&tar)])])
+    };
+    for (field, value) in [
+        ("Volumes", json!([])),
+        ("Labels", json!({ "a": 1 })),
+        ("Healthcheck", json!({ "Interval": "30s" })),
+        ("Labels", json!({ "a": "a".repeat(1 << 20) })),
+    ] {
+        let stored = import(&world, image(json!({ "Env": ["A=b"], "Cmd": ["kept"], field: value })), "sample");
+        assert_eq!((&stored["config"]["env"], &stored["config"]["cmd"]), (&json!(["A=b"]), &json!(["kept"])));
+        ["as malformed or too large", field, "author"].iter().for_each(|part| contains(&stored["warnings"], part));
+    }
+    let build = json!({ "context": world.workspace, "name": "built", "dockerfile_text": "FROM sample" });
+    contains(&world.connect().call("build_image", build)["warnings"], "sample: dropped from its configuration");
+    contains(refused_import(&world, image(json!({ "Env": "A=b" }))), "configuration is malformed: `Env`");
+}

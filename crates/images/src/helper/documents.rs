@@ -2,13 +2,15 @@
 //!
 //! Unknown keys are ignored, and an optional one may be null, as the image specification asks.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use sandboxd_protocol::images::{Healthcheck, ImageConfig, Reference};
+use sandboxd_protocol::images::Reference;
 use sandboxd_protocol::{Error, Result, text};
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
 
+use super::settings::{self, Fields};
 use crate::Digest;
 use crate::messages::{self, Config, Descriptor, Manifest, SavedImage};
 
@@ -19,46 +21,9 @@ const NAME_ANNOTATIONS: [&str; 2] = ["io.containerd.image.name", "org.opencontai
 struct RawConfig {
     architecture: String,
     os: String,
-    author: Option<String>,
-    config: Option<Settings>,
+    author: Option<Box<RawValue>>,
+    config: Option<Fields>,
     rootfs: RootFs,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Settings {
-    env: Option<Vec<String>>,
-    user: Option<String>,
-    working_dir: Option<String>,
-    entrypoint: Option<Words>,
-    cmd: Option<Words>,
-    shell: Option<Words>,
-    labels: Option<BTreeMap<String, Option<String>>>,
-    exposed_ports: Option<BTreeMap<String, IgnoredAny>>,
-    volumes: Option<BTreeMap<String, IgnoredAny>>,
-    stop_signal: Option<String>,
-    healthcheck: Option<RawHealthcheck>,
-    on_build: Option<Vec<String>>,
-}
-
-/// Docker also takes one word without its brackets.
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Words {
-    Several(Vec<String>),
-    One(String),
-}
-
-/// Its times are in nanoseconds, and a number below 1 is none.
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct RawHealthcheck {
-    test: Option<Vec<String>>,
-    interval: Option<i64>,
-    timeout: Option<i64>,
-    start_period: Option<i64>,
-    start_interval: Option<i64>,
-    retries: Option<i64>,
 }
 
 #[derive(Deserialize)]
@@ -110,8 +75,8 @@ pub fn config(json: &[u8]) -> Result<Config> {
     if rootfs.r#type != "layers" {
         return Err(Error::unsupported(format!("the image's root filesystem is of type `{}`", rootfs.r#type)));
     }
-    let settings = config.unwrap_or_default().into_config(author);
-    let config = Config { diff_ids: rootfs.diff_ids.unwrap_or_default(), settings };
+    let (settings, dropped) = settings::read(config.unwrap_or_default(), author)?;
+    let config = Config { diff_ids: rootfs.diff_ids.unwrap_or_default(), settings, dropped };
     config.check().map(|()| config)
 }
 
@@ -189,42 +154,6 @@ fn with_name<'a, T>(
     };
     entries.retain(|entry| names(entry).contains(chosen));
     Ok(entries)
-}
-
-impl Settings {
-    fn into_config(self, author: Option<String>) -> ImageConfig {
-        let text = |text: Option<String>| text.filter(|text| !text.is_empty());
-        let keys = |map: Option<BTreeMap<String, _>>| BTreeSet::from_iter(map.unwrap_or_default().into_keys());
-        let words = |words| match words {
-            Some(Words::Several(words)) => words,
-            Some(Words::One(word)) => vec![word],
-            None => Vec::new(),
-        };
-        let milliseconds =
-            |time: Option<i64>| time.filter(|time| *time > 0).map(|time| time.unsigned_abs() / 1_000_000);
-        ImageConfig {
-            env: self.env.unwrap_or_default(),
-            user: text(self.user),
-            working_dir: text(self.working_dir),
-            entrypoint: words(self.entrypoint),
-            cmd: words(self.cmd),
-            shell: words(self.shell),
-            labels: self.labels.into_iter().flatten().map(|(name, value)| (name, value.unwrap_or_default())).collect(),
-            exposed_ports: keys(self.exposed_ports),
-            volumes: keys(self.volumes),
-            stop_signal: text(self.stop_signal),
-            healthcheck: self.healthcheck.map(|raw| Healthcheck {
-                test: raw.test.unwrap_or_default(),
-                interval_ms: milliseconds(raw.interval),
-                timeout_ms: milliseconds(raw.timeout),
-                start_period_ms: milliseconds(raw.start_period),
-                start_interval_ms: milliseconds(raw.start_interval),
-                retries: raw.retries.and_then(|count| count.try_into().ok()).filter(|count| *count > 0),
-            }),
-            on_build: self.on_build.unwrap_or_default(),
-            author: text(author),
-        }
-    }
 }
 
 impl RawDescriptor {

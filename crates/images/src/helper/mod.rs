@@ -10,6 +10,7 @@ mod errors;
 mod paths;
 mod pax;
 mod place;
+mod settings;
 mod tar_reader;
 mod trim;
 mod unpack;
@@ -49,8 +50,8 @@ pub fn run(helper: Unconfined<'_>) -> io::Result<()> {
         Request::ReadSaved(json, name) => answer(socket, documents::saved_image(&json, &name)),
         Request::ReadArchive => answer(socket, archive::read(file(0)?, file(1)?)),
         Request::Unpack(request) => answer(socket, unpack::unpack(file(0)?.as_fd(), &request)),
-        Request::Select(selection) => {
-            answer(socket, select::pack(Tree::Image(&walk::open_directory(CWD, "/")?), &selection, file(0)?))
+        Request::Select(selection, room) => {
+            answer(socket, select::pack(Tree::Image(&walk::open_directory(CWD, "/")?), &selection, file(0)?, room))
         }
         Request::Place(request) => answer(socket, place::place(file(0)?, &request)),
         Request::Trim(scaffolding) => answer(socket, trim::trim(&scaffolding)),

@@ -145,8 +145,9 @@ impl Addition {
     }
 
     fn write_record(&self, name: &str, config: Config) -> io::Result<Record> {
-        let record =
-            Record::new(&self.ids, config.settings, self.layers.iter().map(|(layer, _)| layer.clone()).collect());
+        let layers = self.layers.iter().map(|(layer, _)| layer.clone()).collect();
+        let (is_config_whole, dropped) = (config.dropped.is_empty(), config.dropped);
+        let record = Record { is_config_whole, dropped, ..Record::new(&self.ids, config.settings, layers) };
         files::write_json(&Record::path(&self.store, name), &record)?.sync_all()?;
         files::sync_directory(&self.store.join(RECORDS)).map(|()| record)
     }

@@ -36,7 +36,8 @@ pub struct Base {
     /// The bottom one first.
     pub layers: Vec<Layer>,
     pub config: ImageConfig,
-    pub is_config_whole: bool,
+    /// What `config` lacks, if it is not whole.
+    pub warning: Option<String>,
 }
 
 impl Build {
@@ -54,9 +55,12 @@ impl Build {
     pub fn base(&self, name_or_id: &str) -> Result<Option<Base>> {
         let _store = Locks::of_store(&self.store).step("open the store of images")?;
         let Some(opened) = held::open_record(&self.store, name_or_id, &self.ids)? else { return Ok(None) };
+        let dropped = opened.record.dropped_warning();
         let Record { layers, config, is_config_whole, .. } = opened.record;
+        let older = "it was stored without its CMD, ENTRYPOINT, labels and the like; pull or import it again";
+        let warning = dropped.or_else(|| (!is_config_whole).then(|| older.to_owned()));
         layers.iter().try_for_each(|layer| self.hold(&layer.key)).step("open the store of images")?;
-        Ok(Some(Base { layers, config, is_config_whole }))
+        Ok(Some(Base { layers, config, warning }))
     }
 
     pub fn find_step(&self, key: Digest) -> Result<Option<Layer>> {

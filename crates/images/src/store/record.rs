@@ -6,6 +6,7 @@ use std::{fs, io};
 
 use sandbox_core::system::InsideIds;
 use sandboxd_protocol::images::{ImageConfig, ImageInfo, Reference};
+use sandboxd_protocol::text;
 use serde::{Deserialize, Serialize};
 
 use super::RECORDS;
@@ -18,9 +19,12 @@ pub struct Record {
     pub ids: StoredIds,
     #[serde(flatten)]
     pub config: ImageConfig,
-    /// Without this, `config` has only the variables, the user and the working directory.
+    /// Without this, `config` lacks `dropped`, or if there are none, all but the variables, the user and the working directory.
     #[serde(default)]
     pub is_config_whole: bool,
+    /// Fields of the image's own configuration that were malformed or too large.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub dropped: Vec<String>,
     /// The bottom one first.
     pub layers: Vec<Layer>,
     /// In seconds since 1970.
@@ -43,7 +47,12 @@ impl From<&InsideIds> for StoredIds {
 impl Record {
     pub fn new(ids: &InsideIds, config: ImageConfig, layers: Vec<Layer>) -> Self {
         let stored_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().try_into().unwrap_or(u32::MAX);
-        Self { ids: ids.into(), config, is_config_whole: true, layers, stored_at }
+        Self { ids: ids.into(), config, is_config_whole: true, dropped: Vec::new(), layers, stored_at }
+    }
+
+    pub fn dropped_warning(&self) -> Option<String> {
+        let fields = text::escape(&*text::shorten(&self.dropped.join(", "), 200));
+        (!fields.is_empty()).then(|| format!("dropped from its configuration, as malformed or too large: {fields}"))
     }
 
     pub fn path(store: &Path, name: &str) -> PathBuf {
@@ -67,7 +76,7 @@ pub fn describe(entry: &Entry, record: Option<&Record>, name: Option<&str>) -> I
         size: layers.iter().fold(0, |sum, layer| layer.bytes.saturating_add(sum)),
         stored_at: humantime::format_rfc3339_seconds(stored_at).to_string(),
         config: record.map(|record| record.config.clone()).unwrap_or_default(),
-        warnings: layer::warnings(layers).chain(damaged).collect(),
+        warnings: layer::warnings(layers).chain(record.and_then(Record::dropped_warning)).chain(damaged).collect(),
     }
 }
 

@@ -41,39 +41,39 @@ impl Prepared {
         let (may_pull, caller_env, no_cache) = (asked.pull != Some(false), asked.caller_env.clone(), request.no_cache);
         let rules = blocking::open_paths(move || BuildRules::new(asked, &caller)).await?;
         check_arguments(&request, &rules)?;
-        let BuildRules { spec, hidden, mut warnings, .. } = rules;
+        let BuildRules { spec, files, mut warnings, .. } = rules;
         let (build_args, target) = (std::mem::take(&mut request.build_args), request.target.take());
         let options = Arc::new(Options { build_args, target, architecture: ARCHITECTURE });
-        let context = Arc::new(blocking::open_paths(move || Context::open(&request, &hidden)).await?);
+        let context = Arc::new(blocking::open_paths(move || Context::open(&request, &files)).await?);
 
-        // An image's variables and triggers can name further images.
+        // An image's triggers can name further images.
         let mut images = BTreeMap::<String, Base>::new();
         let plan = loop {
             let configs = images.iter().map(|(name, image)| (name.clone(), image.config.clone())).collect();
             let (context, options) = (context.clone(), options.clone());
             let plan =
                 blocking::run(move || sandboxd_dockerfile::plan(&context.dockerfile, &options, &configs)).await?;
-            let Some((name, place)) = plan.images.iter().find(|(name, _)| !images.contains_key(*name)) else {
+            let wanted = Vec::from_iter(plan.images.iter().filter(|(name, _)| !images.contains_key(*name)));
+            if wanted.is_empty() {
                 break plan;
-            };
-            let find = async || {
-                let wanted = name.clone();
-                layers.with(move |store| store.base(&wanted)).await?.ok_or_else(|| missing(name))
-            };
-            let found = match find().await {
-                Err(Error { image: Some(_), .. }) if may_pull => {
-                    let pulled = Box::pin(sandboxes.puller.pull_missing(name, caller_env.clone())).await;
-                    warnings.extend(pulled.map_err(|error| at(place, error))?);
-                    find().await
-                }
-                found => found,
-            };
-            images.insert(name.clone(), found.map_err(|error| at(place, error))?);
+            }
+            for (name, place) in wanted {
+                let find = async || {
+                    let wanted = name.clone();
+                    layers.with(move |store| store.base(&wanted)).await?.ok_or_else(|| missing(name))
+                };
+                let found = match find().await {
+                    Err(Error { image: Some(_), .. }) if may_pull => {
+                        let pulled = Box::pin(sandboxes.puller.pull_missing(name, caller_env.clone())).await;
+                        warnings.extend(pulled.map_err(|error| at(place, error))?);
+                        find().await
+                    }
+                    found => found,
+                };
+                images.insert(name.clone(), found.map_err(|error| at(place, error))?);
+            }
         };
-        let partial = images.iter().filter(|(_, image)| !image.is_config_whole);
-        warnings.extend(partial.map(|(name, _)| {
-            format!("{name} was stored without its CMD, ENTRYPOINT, labels and the like; pull or import it again")
-        }));
+        warnings.extend(images.iter().filter_map(|(name, image)| Some(format!("{name}: {}", image.warning.as_ref()?))));
         warnings.extend(context.warnings.iter().chain(&plan.warnings).cloned());
         let prepared = Self { name, context, plan, images, spec, no_cache, warnings };
         blocking::run(move || prepared.check().map(|()| prepared)).await
@@ -101,7 +101,7 @@ impl Prepared {
                 }
             }
             heights.insert(*number, height);
-            Config { diff_ids: Vec::new(), settings: stage.config.clone() }.check()?;
+            Config { settings: stage.config.clone(), ..Config::default() }.check()?;
         }
         Ok(())
     }

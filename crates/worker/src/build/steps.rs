@@ -1,18 +1,20 @@
 //! Turns each step of a plan into a layer, or finds that in the cache, and publishes the last stage.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::sync::Arc;
 
 use sandboxd_dockerfile::at;
 use sandboxd_dockerfile::plan::{Action, Input, Mount, Placement, Run, Selection, Source, Step, Tree};
 use sandboxd_images::Digest;
+use sandboxd_images::limits::IMAGE_BYTES;
 use sandboxd_images::messages::{Manner, Scaffolding};
 use sandboxd_images::store::Layer;
 use sandboxd_protocol::Result;
 use sandboxd_protocol::connection::Event;
 use sandboxd_protocol::error::{Context, ErrorKind};
 use sandboxd_protocol::images::{BuildStep, ImageInfo};
+use serde::Serialize;
 
 use super::command::{self, Runner};
 use super::prepare::Prepared;
@@ -20,7 +22,7 @@ use crate::blocking;
 use crate::images::BuildLayers;
 
 /// Part of each step's key. Raise it when the same step would give another layer.
-const CACHE_VERSION: u32 = 1;
+const CACHE_VERSION: u32 = 2;
 
 struct Builder<'a> {
     prepared: &'a Prepared,
@@ -28,12 +30,21 @@ struct Builder<'a> {
     runner: &'a Runner<'a>,
     /// The layers of the stages that are done.
     stages: BTreeMap<usize, Vec<Layer>>,
+    /// The cache mounts that this build has stored. Under `no_cache` it reads no others.
+    stored_caches: BTreeSet<String>,
     warnings: Vec<String>,
 }
 
 pub async fn build(prepared: &Prepared, layers: &BuildLayers, runner: &Runner<'_>) -> Result<ImageInfo> {
     let Prepared { plan, name, warnings, .. } = prepared;
-    let mut builder = Builder { prepared, layers, runner, stages: BTreeMap::new(), warnings: warnings.clone() };
+    let mut builder = Builder {
+        prepared,
+        layers,
+        runner,
+        stages: BTreeMap::new(),
+        stored_caches: BTreeSet::new(),
+        warnings: warnings.clone(),
+    };
     let total = plan.stages.values().map(|stage| stage.steps.len() as u64).sum();
     let (mut number, mut last) = (0, Default::default());
     for (index, stage) in &plan.stages {
@@ -67,13 +78,15 @@ impl Builder<'_> {
 
     /// The key covers the very bytes that the step then gets, however the context changes meanwhile.
     async fn layer(&mut self, below: &[Layer], action: &Action, step: BuildStep) -> Result<Layer> {
-        let (mut tars, mut digests) = (Vec::new(), Vec::new());
+        let (mut tars, mut digests, mut room) = (Vec::new(), Vec::new(), IMAGE_BYTES);
         for input in action.inputs() {
-            let (tar, digest) = self.select(input).await?;
+            let (tar, digest) = self.select(input, room).await?;
+            room = room.saturating_sub(tar.metadata().step("collect the files")?.len());
             tars.push(tar);
             digests.push(digest);
         }
-        let key = (CACHE_VERSION, below.last().map(|layer| &layer.key), action, digests);
+        let reach = if let Action::Run(run) = action { Some(self.reach(run)) } else { None };
+        let key = (CACHE_VERSION, below.last().map(|layer| &layer.key), action, digests, reach);
         let key = Digest::of(serde_json::to_vec(&key).step("name the step")?);
         if !self.prepared.no_cache
             && let Some(layer) = self.layers.with(move |store| store.find_step(key)).await?
@@ -98,14 +111,28 @@ impl Builder<'_> {
         Ok(layer)
     }
 
-    async fn select(&self, Input { tree, selection }: &Input) -> Result<(File, Digest)> {
+    /// The part of a command's key for what it can use beside its inputs: cache mounts, secrets and the SSH agent. With any
+    /// of those, its layer is for this context alone.
+    fn reach(&self, run: &Run) -> impl Serialize + use<> {
+        let Prepared { spec, context, .. } = self.prepared;
+        let caches = Vec::from_iter(run.mounts.iter().filter_map(|mount| self.cache_id(mount)));
+        // An optional secret may have no value.
+        let secrets = spec.secrets.iter().filter(|(name, _)| !run.is_offline && spec.secret_values.contains_key(*name));
+        let secrets = Vec::from_iter(secrets.map(|(name, secret)| (name.clone(), secret.hosts.clone())));
+        let has_agent = !run.is_offline && spec.network.ssh_agent == Some(true);
+        let context = (has_agent || !secrets.is_empty()).then(|| context.path.clone().into_os_string());
+        (caches, secrets, has_agent, context)
+    }
+
+    /// The tar takes at most `room` bytes.
+    async fn select(&self, Input { tree, selection }: &Input, room: u64) -> Result<(File, Digest)> {
         let (tar, selection) = (self.layers.new_file()?, selection.clone());
         if matches!(tree, Tree::Stage(_) | Tree::Image(_)) || (*tree == Tree::Scratch && selection.reads_files()) {
-            return self.layers.select(self.layers_of(tree), selection, &tar).await.map(|digest| (tar, digest));
+            return self.layers.select(self.layers_of(tree), selection, (&tar, room)).await.map(|digest| (tar, digest));
         }
         let (context, waiter) = (self.prepared.context.clone(), Arc::new(()));
         let waited_for = Arc::downgrade(&waiter);
-        blocking::run(move || context.select(&selection, &tar, waited_for).map(|digest| (tar, digest))).await
+        blocking::run(move || context.select(&selection, (&tar, room), waited_for).map(|digest| (tar, digest))).await
     }
 
     /// Also says whether the layer may be cached: not if the sandbox refused the command something, which a later
@@ -117,7 +144,7 @@ impl Builder<'_> {
         self.warnings.append(&mut ran.warnings);
         stack.push(ran.layer.clone());
         for mount in &run.mounts {
-            self.keep_cache(&stack, mount).await?;
+            self.keep_cache(&stack, mount, &run.mounts).await?;
         }
         Ok((self.layers.seal(below, ran.layer, scaffolding).await?, !ran.was_denied))
     }
@@ -132,16 +159,17 @@ impl Builder<'_> {
     ) -> Result<Option<Layer>> {
         let mut placed = Vec::new();
         for (mount, tar) in run.mounts.iter().zip(tars) {
-            let kept = match self.cache_id(mount).filter(|_| !self.prepared.no_cache) {
-                Some(id) => self.layers.with(move |store| store.open_mount(&id)).await?,
-                None => None,
-            };
+            let kept =
+                match self.cache_id(mount).filter(|id| !self.prepared.no_cache || self.stored_caches.contains(id)) {
+                    Some(id) => self.layers.with(move |store| store.open_mount(&id)).await?,
+                    None => None,
+                };
             placed.push((kept.unwrap_or(tar), Placement { destination: mount.target.clone(), ..Placement::default() }));
         }
         if let Some(content) = run.script.clone() {
             let selection = Selection::of(Source::File { name: "script".to_owned(), content });
             let (destination, chmod) = (run.argv[0].clone(), Some("755".parse()?));
-            let tar = self.select(&Input { tree: Tree::Scratch, selection }).await?.0;
+            let tar = self.select(&Input { tree: Tree::Scratch, selection }, IMAGE_BYTES).await?.0;
             placed.push((tar, Placement { destination, chmod, ..Placement::default() }));
         }
         if placed.is_empty() {
@@ -157,15 +185,17 @@ impl Builder<'_> {
     }
 
     /// Stores what a command has left in a cache mount.
-    async fn keep_cache(&self, stack: &[Layer], mount: &Mount) -> Result<()> {
+    async fn keep_cache(&mut self, stack: &[Layer], mount: &Mount, all: &[Mount]) -> Result<()> {
         let Some(id) = self.cache_id(mount) else { return Ok(()) };
         let (tar, path) = self.layers.with(|store| store.new_mount()).await?;
-        let selection = Selection::of(Source::Path(mount.target[1..].to_owned()));
-        match self.layers.select(stack, selection, &tar).await {
+        match self.layers.select(stack, mount.content(all), (&tar, IMAGE_BYTES)).await {
             // The command has removed the directory.
             Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
             Err(error) => Err(error),
-            Ok(_) => self.layers.with(move |store| store.keep_mount(&id, &path)).await,
+            Ok(_) => {
+                self.stored_caches.insert(id.clone());
+                self.layers.with(move |store| store.keep_mount(&id, &path)).await
+            }
         }
     }
 

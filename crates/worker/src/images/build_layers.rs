@@ -69,16 +69,21 @@ impl BuildLayers {
         self.with(move |store| store.adopt(&dir)).await
     }
 
-    /// Writes files of these layers to `tar`, and returns their digest.
-    pub async fn select(&self, layers: &[Layer], selection: Selection, tar: &File) -> Result<Digest> {
+    /// Writes at most `room` bytes of files of these layers to `tar`, and returns their digest.
+    pub async fn select(&self, layers: &[Layer], selection: Selection, (tar, room): (&File, u64)) -> Result<Digest> {
         let unused = self.staging.dir.new_layer(&self.staging.ids)?;
-        self.ask_in_overlay(layers, unused, Request::Select(selection), tar.as_fd()).await
+        self.ask_in_overlay(layers, unused, Request::Select(selection, room), tar.as_fd()).await
     }
 
     /// As [`Self::select`], from a directory of a system's root user.
     pub async fn select_in(&self, dir: OwnedFd, selection: Selection, tar: &File) -> Result<Digest> {
-        store_helper::ask_in(self.supervisor(), (dir, Root::Directory), Request::Select(selection), &[tar.as_fd()])
-            .await
+        store_helper::ask_in(
+            self.supervisor(),
+            (dir, Root::Directory),
+            Request::Select(selection, IMAGE_BYTES),
+            &[tar.as_fd()],
+        )
+        .await
     }
 
     /// Puts selected files in `top`, which lies on `below`. Returns what it made for them.
@@ -112,7 +117,7 @@ impl BuildLayers {
         let mut addition = Addition::new(&self.staging.dir, self.staging.ids)?;
         layers.iter().for_each(|layer| addition.push(layer.clone(), layer.path()));
         self.with(move |store| store.sync(&layers)).await?;
-        let config = Config { diff_ids: Vec::new(), settings };
+        let config = Config { settings, ..Config::default() };
         add::publish(&self.staging, addition, NewImage { id, config, name, source: None }).await
     }
 

@@ -1,5 +1,7 @@
 //! A step is done again if, and only if, something that it depends on has changed.
 
+use std::os::unix::net::UnixListener;
+
 use sandboxd_tests::{Mode, World, finish, in_every_mode};
 use serde_json::json;
 
@@ -99,5 +101,51 @@ fn a_cache_mount_lasts_for_its_context_alone() {
         world.write("workspace/Dockerfile", dockerfile);
         finish(&mut world.sbx(&["image", "build", "-t=built", &format!("--build-arg=N={number}"), context])).success();
         assert_eq!(run_in(&world, "built", "cat /all; test ! -e /c"), expected);
+    }
+}
+
+#[test]
+fn a_layer_that_was_made_with_a_cache_mount_or_a_credential_is_for_its_context_alone() {
+    let world = world(Mode::Rootless);
+    world.write("other/file", "");
+    let _agent = UnixListener::bind(world.top.join("agent")).unwrap();
+    as_root(&world, "chmod 666 agent");
+    let is_cached = |context: &str, flags: &[&str], line: &str| {
+        world.write("workspace/Dockerfile", format!("FROM small\n{line}"));
+        let mut command = world.sbx(&["image", "build", "-t=built", "-f=Dockerfile", context]);
+        let built =
+            finish(command.args(flags).env("TOKEN", "dummy-value").env("SSH_AUTH_SOCK", world.top.join("agent")));
+        built.success();
+        built.stderr.contains("(cached)")
+    };
+    let contexts = [".", ".", "../other"];
+    assert_eq!(contexts.map(|it| is_cached(it, &[], "RUN true")), [false, true, true]);
+    assert_eq!(contexts.map(|it| is_cached(it, &[], "RUN --mount=type=cache,target=/c true")), [false, true, false]);
+    for flag in ["--secret=TOKEN@api.test", "--ssh-agent"] {
+        assert_eq!(contexts.map(|it| is_cached(it, &[flag], "RUN true")), [false, true, false], "{flag}");
+    }
+    assert!(!is_cached(".", &["--secret=TOKEN@other.test"], "RUN true"));
+}
+
+#[test]
+fn no_cache_empties_a_cache_mount_once() {
+    let world = world(Mode::User);
+    let step = "RUN --mount=type=cache,target=/c printf a >>/c/all && cp /c/all /all\n";
+    build(&world, &[], &format!("FROM small\n{step}")).success();
+    build(&world, &["--no-cache"], &format!("FROM small\n{step}{step}")).success();
+    assert_eq!(run_in(&world, "built", "cat /all"), "aa");
+}
+
+#[test]
+fn mounts_nest_in_any_order_and_their_own_modes_count() {
+    let world = world(Mode::User);
+    world.write("workspace/src/file", "");
+    let dockerfile = "FROM small
+RUN --mount=type=cache,target=/m/c --mount=source=src,target=/m --mount=source=src,target=/m/c/[in] touch /m/c/kept
+RUN --mount=type=cache,target=/m/c --mount=source=src,target=/m echo $(ls /m/c) $(stat -c %a /m) >/seen";
+    for mode in ["755", "750"] {
+        world.on_host(&format!("chmod {mode} src"));
+        build(&world, &[], dockerfile).success();
+        assert_eq!(run_in(&world, "built", "cat /seen; test ! -e /m"), format!("kept {mode}"));
     }
 }

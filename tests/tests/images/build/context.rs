@@ -105,3 +105,47 @@ fn what_sandboxes_may_not_read_is_left_out() {
         contains(&built.stderr, &format!("`{path}` is left out of the context"));
     }
 }
+
+#[test]
+fn no_link_makes_another_file_the_dockerfile_or_the_ignore_file() {
+    let world = world(Mode::User);
+    ["outside/file", "home/.ssh/key", "workspace/app/.env"].iter().for_each(|path| _ = world.write(path, "[canary"));
+    ["outside/Dockerfile", "workspace/app/real"].iter().for_each(|path| _ = world.write(path, "FROM small"));
+    world.write("workspace/profile.toml", "filesystem.hide = ['app/.env']");
+    let build = |links: &str, flags: &[&str]| {
+        world.on_host(&format!("cd app; find .. -type l -delete; {links}"));
+        let mut command = world.sbx(&["image", "build", "-t=built", "--profile=./profile.toml", "app"]);
+        sandboxd_tests::finish(command.args(flags))
+    };
+    let (leads_out, is_hidden) = ("a link leads out of the context", "sandboxes may not read");
+    for (links, flags, error) in [
+        ("ln -s ../../outside/file Dockerfile", &[][..], leads_out),
+        ("ln -s .env Containerfile", &[], is_hidden),
+        ("ln -s ../../outside dir", &["-f=app/dir/file"], leads_out),
+        ("", &["-f=app/.env"], is_hidden),
+        ("ln -s ~/.ssh/key ../beside", &["-f=beside"], is_hidden),
+        ("ln -s ~/.ssh/key .dockerignore", &["-f=app/real"], leads_out),
+        ("ln -s .env real.dockerignore", &["-f=app/real"], is_hidden),
+        ("cp real ..; ln -s ../outside/file ../real.dockerignore", &["-f=real"], leads_out),
+    ] {
+        let refused = build(links, flags);
+        assert!(refused.code == Some(125) && !refused.stderr.contains("canary"), "{links}: {}", refused.stderr);
+        contains(refused.stderr, error);
+    }
+    build("ln -s real Dockerfile", &[]).success();
+    build("", &["-f=../outside/Dockerfile"]).success();
+}
+
+#[test]
+fn a_context_is_neither_hidden_nor_behind_a_planted_link() {
+    let world = world(Mode::User);
+    ["home/.ssh/keys/key", "outside/file"].iter().for_each(|path| _ = world.write(path, "dummy"));
+    world.write("workspace/Dockerfile", "FROM scratch\nCOPY . /");
+    world.on_host("ln -s ~/.ssh app; ln -s ../outside planted; ln -s outside ../own");
+    let build = |context| sandboxd_tests::finish(&mut world.sbx(&["image", "build", "-t=a", "-f=Dockerfile", context]));
+    for context in ["app", "../home/.ssh", "../home/.ssh/keys"] {
+        contains(build(context).stderr, "sandboxes may not read");
+    }
+    contains(build("planted").stderr, "a link that a command could have made");
+    build("../own").success();
+}

@@ -93,3 +93,36 @@ fn a_command_waits_for_its_approval() {
     }
     run_in(&world, "built", "test -e /approved");
 }
+
+#[test]
+fn no_variable_of_an_image_gets_into_the_name_of_another() {
+    let (world, registry) = (World::new(Mode::User), Server::start(|_| Reply::new(404, "")));
+    // Images are looked up in the order of their names, so this one's variables are known before the pull.
+    world.import_small_image("0-base", "", &["--config.env=KEY=canary"]);
+    let name = format!("{}/app:a$KEY", registry.address);
+    for (lines, error) in [
+        (format!("COPY --from={name} /a /"), "app:a"),
+        (format!("RUN --mount=from={name},target=/a true"), "app:a"),
+        (format!("ARG NAME={name}\nCOPY --from=$NAME /a /"), "declare it with an ARG before the first FROM"),
+        (format!("ARG MORE=from={name}\nRUN --mount=target=/a,$MORE true"), "cannot come from a variable"),
+    ] {
+        contains(build(&world, &[], &format!("FROM 0-base\n{lines}")).stderr, error);
+    }
+    assert!(!registry.requests("/manifests/a").is_empty() && registry.requests("canary").is_empty());
+    let global = "ARG BASE=0-base\nFROM 0-base\nARG DIR=etc\nCOPY --from=$BASE /etc /a\n\
+        RUN --mount=\"from=${BASE:?},source=$DIR,target=/b\" cmp /a/passwd /b/passwd";
+    build(&world, &[], global).success();
+}
+
+#[test]
+fn the_gate_and_the_log_get_a_script_with_its_text() {
+    let world = world(Mode::User);
+    for (script, is_denied) in [("#!/bin/sh\ngit push || true\n", true), ("#!/bin/awk -f\nBEGIN {}\n", false)] {
+        let mut params = request(&world, &format!("FROM small\nRUN <<EOF\n{script}EOF"));
+        params["sandbox"] = json!({ "approval": { "deny": ["git push"] } });
+        let refusal = world.connect().try_call("build_image", params).err();
+        assert_eq!(refusal.map(|error| error.to_string().contains("approval.deny")), is_denied.then_some(true));
+        let log = world.connect().call("read_audit", json!({}));
+        assert!(log["entries"].as_array().unwrap().iter().any(|entry| entry["command"] == script), "{log}");
+    }
+}
