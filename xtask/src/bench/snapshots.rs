@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::images;
 use super::report::{Row, Target};
@@ -24,6 +24,11 @@ pub fn run(setting: &Setting) -> Result<Vec<Row>> {
             rows.extend(times(setting, flag, place, files)?);
         }
     }
+    // So that the state directory holds only what is measured.
+    setting.sbx(&["prune"])?.read()?;
+    if shell::is_root() {
+        setting.sbx(&["image", "rm", "bench"])?.read()?;
+    }
     rows.push(room(setting)?);
     Ok(rows)
 }
@@ -38,11 +43,11 @@ fn times(setting: &Setting, flag: &str, place: &str, files: usize) -> Result<Vec
     );
     exec(&fill)?;
     let pace = setting.few(8);
-    let after_a_change = |mut command: Command| {
+    let after_a_change = |command: Command| {
         exec(&format!("date +%N >{place}/changed"))?;
         std::thread::sleep(setting.pause());
         let mut output = String::new();
-        time(|| command.read().map(|read| output = read)).map(|elapsed| (elapsed, output))
+        time(|| quietly(command).map(|read| output = read)).map(|elapsed| (elapsed, output))
     };
     let mut snapshot = || Ok(after_a_change(setting.sbx(&["snapshot", id.trim()])?)?.0);
     let mut fork = || {
@@ -53,7 +58,7 @@ fn times(setting: &Setting, flag: &str, place: &str, files: usize) -> Result<Vec
     let first = Samples::one(snapshot()?);
     let [snapshot, fork] = in_blocks(pace, [&mut snapshot, &mut fork])?;
     let mut forks = Vec::new();
-    let mut further = || time(|| setting.sbx(&["fork", id.trim()])?.read().map(|fork| forks.push(fork)));
+    let mut further = || time(|| quietly(setting.sbx(&["fork", id.trim()])?).map(|fork| forks.push(fork)));
     let [further, in_a_row] = in_blocks(setting.few(40).warmed(), [&mut further, &mut sbx_run(setting)?])?;
     forks.iter().try_for_each(|fork| setting.sbx(&["rm", "--discard", fork.trim()])?.run())?;
     let [plain] = in_blocks(setting.paused(8), [&mut sbx_run(setting)?])?;
@@ -87,4 +92,11 @@ fn room(setting: &Setting) -> Result<Row> {
     }
     let row = Row::new(format!("The state directory with {forks} forks of {mebibytes} MiB"), "MiB", stored()?);
     Ok(row.beside("before them", before).target(Target::AtMost(1.01)))
+}
+
+/// Its output. What it says of things that it leaves out is shown only if it fails.
+fn quietly(mut command: Command) -> Result<String> {
+    let output = command.output()?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    Ok(String::from_utf8(output.stdout)?)
 }
