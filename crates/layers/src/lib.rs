@@ -48,6 +48,7 @@ mod workspace;
 pub use apply::Sensitive;
 pub use base::SAVED_LAYERS;
 pub use diff::Reader;
+pub use disk::is_full as is_disk_full;
 #[doc(hidden)]
 pub use git::fuzzing;
 pub use git::gitfile::parse_gitfile;

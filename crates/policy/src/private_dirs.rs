@@ -16,7 +16,7 @@ use crate::view::TEMPORARY;
 use crate::{paths, scratch};
 
 /// A launcher makes it in a system of its own.
-const LOCKS: &str = "/run/lock";
+const RUN_LOCK: &str = "/run/lock";
 
 pub struct PrivateDir<'a> {
     /// Its path in the sandbox, with `~` for the home.
@@ -35,7 +35,7 @@ pub fn private_dirs<'a>(plan: &'a Plan, home: &Path) -> Vec<PrivateDir<'a>> {
     let made = |top: &Path| {
         let mounts = plan.mounts.iter().map(|mount| (mount.at.as_path(), Some(&mount.kind)));
         let mut made = BTreeMap::new();
-        let own = [SHARED_DIR].into_iter().chain(plan.system.is_some().then_some(LOCKS));
+        let own = [SHARED_DIR].into_iter().chain(plan.system.is_some().then_some(RUN_LOCK));
         for (path, kind) in mounts.chain(own.map(|path| (Path::new(path), None))) {
             let Ok(below) = path.strip_prefix(top) else { continue };
             below.ancestors().for_each(|dir| _ = made.entry(dir.to_owned()).or_insert(None));
@@ -75,7 +75,7 @@ impl PrivateDir<'_> {
         let Some((listed, dir)) = opened.and_then(|dir| Some((dir.try_clone().ok()?, dir))) else { return false };
         let is_top = path.as_os_str().is_empty();
         let is_shared =
-            self.at.join(path) == Path::new(LOCKS) || (is_top && TEMPORARY.map(Path::new).contains(&&*self.at));
+            self.at.join(path) == Path::new(RUN_LOCK) || (is_top && TEMPORARY.map(Path::new).contains(&&*self.at));
         if !has_mode(&dir, if is_shared { 0o1777 } else { 0o755 }) {
             return false;
         }

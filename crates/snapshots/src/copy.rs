@@ -87,7 +87,7 @@ impl Copier<'_> {
     /// `sources` are the directories that show at one path.
     fn fill(&mut self, sources: &[OwnedFd], earlier: Option<&OwnedFd>, target: BorrowedFd<'_>) -> io::Result<()> {
         let (top, mut names) = (self.owned(fs::fstat(&sources[0])?), BTreeSet::new());
-        // A helper that takes up the copy has no right to a directory of the host's root.
+        // The owner is set first: a store helper may finish this copy, and cannot write in a directory of root's.
         attributes::set_owner(target, &top)?;
         for source in sources {
             names.extend(sandboxd_layers::names(source, usize::MAX)?);

@@ -53,7 +53,7 @@ def disk_usage(*, socket: StrPath | None = None) -> list[StoredItem]:
 
 
 def prune(*, socket: StrPath | None = None) -> Pruned:
-    """Removes the caches that no sandbox is using, and nameless leftovers. Unapplied changes and names stay."""
+    """Removes unused caches and nameless leftovers. Unapplied changes stay, and so does whatever has a name."""
     pruned = call_once(socket, "prune")
     return Pruned(removed=_items(pruned["removed"]), in_use=_items(pruned["in_use"]))
 

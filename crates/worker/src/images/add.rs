@@ -155,7 +155,7 @@ pub(super) async fn publish(staging: &Staging, addition: Addition, image: NewIma
 
 pub fn advise_on_room(error: Error) -> Error {
     const ADVICE: &str = "make room in the state directory with `sbx prune` or `sbx image rm`";
-    if (error.is_errno("ENOSPC") || error.is_errno("EDQUOT")) && !error.message.ends_with(ADVICE) {
+    if sandboxd_layers::is_disk_full(&error) && !error.message.ends_with(ADVICE) {
         return error.advise(ADVICE);
     }
     error

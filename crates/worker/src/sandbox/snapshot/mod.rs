@@ -41,7 +41,7 @@ fn check_repeatable(sandbox: &Sandbox) -> Result<()> {
 }
 
 fn advise_on_room(error: Error) -> Error {
-    if error.is_errno("ENOSPC") || error.is_errno("EDQUOT") {
+    if sandboxd_layers::is_disk_full(&error) {
         return error.advise("make room in the state directory: `sbx df` shows what takes it");
     }
     error

@@ -141,13 +141,13 @@ impl Sandboxes {
             interruption.frozen = Some(instance.clone());
             is_idle = *sandbox.users.borrow() == 0;
             is_idle &= instance.init.freeze().await.ok_or_else(|| sandbox.has_ended_error())? == 0;
-            let is_free = is_idle && instance.can_be_replaced().await;
-            let must_restart = is_free && has_new_changes(sandbox, system.as_deref()).await?;
+            let is_replaceable = is_idle && instance.can_be_replaced().await;
+            let must_restart = is_replaceable && has_new_changes(sandbox, system.as_deref()).await?;
             let earlier = last.and_then(|last| last.private.as_ref());
-            let (private, is_stuck) =
+            let (private, cannot_restart) =
                 tokio::join!(instance.save_private_files(&store, earlier), async { must_restart && !can_start.await });
             let private = content.private.insert(private?).clone();
-            if !is_free || is_stuck {
+            if !is_replaceable || cannot_restart {
                 way = Way::Copied;
             } else if must_restart {
                 let due =
