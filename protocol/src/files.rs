@@ -4,18 +4,25 @@
 //! (`write_file` with `append`, `make_dir`, `make_link`, `set_mode`), then `move_path` it into place. To copy one
 //! out, call `read_file` at rising offsets and check that `version` stays the same.
 
+mod edit;
+mod search;
+
 use std::fmt;
 use std::str::FromStr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::edit::{EditFile, FileEdited};
+pub use self::search::{DEFAULT_MATCHES, MAX_MATCHES, SearchFiles, SearchMatch, SearchResults};
 use crate::method::methods;
 use crate::{Empty, Encoding, Error, Result, text};
 
 methods! {
     "read_file": ReadFile => FileContent, for All;
     "write_file": WriteFile => FileWritten, for All;
+    "edit_file": EditFile => FileEdited, for All;
+    "search_files": SearchFiles => SearchResults, for All;
     "list_dir": ListDir => Listing, for All;
     "stat_path": StatPath => FileInfo, for All;
     "make_dir": MakeDir => Empty, for All;
@@ -43,6 +50,12 @@ pub struct ReadFile {
     /// The byte to start at. Default: 0.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub offset: Option<u64>,
+    /// The line to start at, from 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start_line: Option<u64>,
+    /// How many lines at most.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_lines: Option<u64>,
     /// Default: 64 KiB. No more than 8 MiB is returned at once.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_bytes: Option<usize>,
@@ -75,6 +88,12 @@ pub struct FileContent {
     pub truncated: bool,
     /// Where to go on. Text is cut between characters.
     pub next_offset: u64,
+    /// In a read by line, the `start_line` that goes on. Absent if one line was too long and is cut.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next_line: Option<u64>,
+    /// In a read by line that reached the end, how many lines the file has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub total_lines: Option<u64>,
     /// Differs between two reads if the file changed in between.
     pub version: String,
 }

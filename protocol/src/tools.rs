@@ -246,8 +246,8 @@ mod tests {
     #[test]
     fn only_reviewed_parameters_are_offered() {
         let reviewed = "all append args backup cases cols command content cursor cwd env follow input keys \
-            kill_after_secs label match_echo max_bytes max_entries max_output_bytes merge_stderr mode offset path \
-            pattern pid raw recursive respond retries rows secret session_id shell signal stdin steps stream tag \
+            kill_after_secs label match_echo max_bytes max_entries max_lines max_output_bytes merge_stderr mode offset path \
+            pattern pid raw recursive respond retries rows secret session_id shell signal start_line stdin steps stream tag \
             timeout_ms timeout_secs type until url wait wait_ms";
         let schemas = offered();
         let names = schemas.iter().filter_map(|schema| schema["properties"].as_object()).flat_map(Map::keys);

@@ -18,11 +18,16 @@ pub struct Failure {
     pub advice: Option<String>,
 }
 
-pub type Result<T> = std::result::Result<T, Failure>;
+pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
 impl Failure {
     pub fn new(errno: Errno, advice: impl Into<String>) -> Self {
         Self { cause: errno.into(), advice: Some(advice.into()) }
+    }
+
+    /// A failure that is no system call's. It keeps its kind.
+    pub fn refusal(error: sandboxd_protocol::Error) -> Self {
+        io::Error::other(error).into()
     }
 }
 

@@ -129,6 +129,9 @@ pub const SIGNATURE_DEADLINE: Duration = Duration::from_secs(120);
 /// How long one file operation may take.
 pub const FILE_DEADLINE: Duration = Duration::from_secs(60);
 
+/// How long after its timeout a search is ended, if it has not answered.
+pub const SEARCH_GRACE: Duration = Duration::from_secs(10);
+
 /// How long output that went through a client's pipe may wait before it is in the transcript.
 pub const BACKLOG_DELAY: Duration = Duration::from_millis(20);
 

@@ -87,8 +87,12 @@ impl Classifier {
         self.changes(&own.chain(options.iter().cloned()).map(Arg::exact).collect::<Vec<_>>(), "changes files");
         // A `deny` rule holds for either end of a move, and however it spells the path.
         self.shadowed = true;
-        for spelling in path.into_iter().skip(1).chain(from.into_iter().flatten()) {
-            let words = [method.to_owned(), spelling].into_iter().chain(options.iter().cloned());
+        // What may not be written may not be edited.
+        let as_write = path.iter().filter(|_| method == "edit_file").map(|spelling| ("write_file", spelling));
+        for (method, spelling) in
+            path.iter().skip(1).chain(from.iter().flatten()).map(|it| (method, it)).chain(as_write)
+        {
+            let words = [method.to_owned(), spelling.clone()].into_iter().chain(options.iter().cloned());
             self.changes(&words.map(Arg::exact).collect::<Vec<_>>(), "changes files");
         }
         self.finish()

@@ -1,10 +1,16 @@
 //! A file method as it crosses into the sandbox, and its result as it comes back. Nothing here does I/O.
 
-use sandboxd_protocol::files::{self as wire, FileContent, FileInfo, FileWritten, Listing, Mode};
+use std::time::Duration;
+
+use sandboxd_protocol::files::{
+    self as wire, FileContent, FileEdited, FileInfo, FileWritten, Listing, Mode, SearchMatch, SearchResults,
+};
 use sandboxd_protocol::processes::refuse_other_host;
 use sandboxd_protocol::{Empty, Encoding, Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+
+use crate::limits;
 
 /// The kernel's `PATH_MAX`, less the closing NUL.
 const MAX_PATH_BYTES: usize = 4095;
@@ -20,8 +26,10 @@ pub struct Request {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
-    Read { offset: u64, max_bytes: usize, encoding: Encoding },
+    Read(Read),
     Write(Write),
+    Edit(Edit),
+    Search(Search),
     List { after: ByteBuf, max_entries: usize },
     Stat { follow: bool },
     MakeDir { mode: Option<Mode> },
@@ -29,6 +37,62 @@ pub enum Action {
     Move { to: ByteBuf, overwrite: bool },
     MakeLink { target: ByteBuf },
     SetMode { mode: Mode },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Read {
+    pub start: Start,
+    pub max_bytes: usize,
+    pub max_lines: Option<u64>,
+    pub encoding: Encoding,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Start {
+    Byte(u64),
+    /// From 1.
+    Line(u64),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Edit {
+    pub old: ByteBuf,
+    pub new: ByteBuf,
+    pub all: bool,
+    pub endings: Endings,
+}
+
+/// What the line endings in an edit's texts mean.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Endings {
+    /// `\n` and `\r\n` each stand for whichever the file has there.
+    OfFile,
+    Exact,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Search {
+    pub pattern: Option<String>,
+    pub glob: Option<String>,
+    /// `None` if ignore files do not count. The worker fills in what it holds.
+    pub ignoring: Option<Homes>,
+    pub max_matches: usize,
+    pub cursor: Option<Cursor>,
+    pub timeout: Duration,
+}
+
+/// Where commands would look for git's settings: their `HOME` and `XDG_CONFIG_HOME`.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Homes {
+    pub home: Option<String>,
+    pub config_home: Option<String>,
+}
+
+/// The last place that a search has dealt with. A path that ends in a slash is the start of that directory.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cursor {
+    pub path: ByteBuf,
+    pub line: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,11 +105,42 @@ pub struct Write {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reply {
-    Content { bytes: ByteBuf, encoding: Encoding, size: u64, truncated: bool, next_offset: u64, version: String },
+    Content(Content),
+    Edited(FileEdited),
+    Found(Found),
     Written { written: u64, backup: Option<ByteBuf> },
     Listing { entries: Vec<Info>, truncated: bool },
     Info(Info),
     Done,
+}
+
+/// As [`FileContent`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Content {
+    pub bytes: ByteBuf,
+    pub encoding: Encoding,
+    pub size: u64,
+    pub truncated: bool,
+    pub next_offset: u64,
+    pub next_line: Option<u64>,
+    pub total_lines: Option<u64>,
+    pub version: String,
+}
+
+/// As [`SearchResults`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Found {
+    /// Each path, with its line unless the search is by name.
+    pub matches: Vec<(ByteBuf, Option<Line>)>,
+    pub next: Option<Cursor>,
+    pub timed_out: bool,
+    pub skipped: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Line {
+    pub number: u64,
+    pub text: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,6 +159,8 @@ pub struct Info {
 pub enum Output {
     Content(FileContent),
     Written(FileWritten),
+    Edited(FileEdited),
+    Found(SearchResults),
     Listing(Listing),
     Info(FileInfo),
     Done(Empty),
@@ -72,11 +169,31 @@ pub enum Output {
 impl Request {
     /// Whether it changes anything, and so may need approval.
     pub fn writes(&self) -> bool {
-        !matches!(self.action, Action::Read { .. } | Action::List { .. } | Action::Stat { .. })
+        !matches!(self.action, Action::Read(_) | Action::Search(_) | Action::List { .. } | Action::Stat { .. })
     }
 
     fn new(path: String, encoding: Option<Encoding>, action: Action) -> Result<Self> {
         Ok(Self { path: decode_path("path", path, encoding)?, action, user: None })
+    }
+}
+
+impl Cursor {
+    /// As a `line`: nothing of that path is left.
+    pub const WHOLE_FILE: u64 = u64::MAX;
+
+    fn encode(&self) -> String {
+        let line = if self.line == Self::WHOLE_FILE { String::new() } else { self.line.to_string() };
+        Encoding::Base64.encode(&[line.as_bytes(), b":", &self.path].concat())
+    }
+
+    fn decode(cursor: String) -> Result<Self> {
+        let parse = || {
+            let bytes = Encoding::Base64.decode("cursor", cursor).ok().filter(|it| it.len() < 2 * MAX_PATH_BYTES)?;
+            let (line, path) = bytes.split_at(bytes.iter().position(|byte| *byte == b':')?);
+            let line = if line.is_empty() { Self::WHOLE_FILE } else { str::from_utf8(line).ok()?.parse().ok()? };
+            Some(Self { path: path[1..].to_vec().into(), line })
+        };
+        parse().ok_or_else(|| Error::invalid("`cursor` is not the `next` of a search; leave it out to start again"))
     }
 }
 
@@ -85,12 +202,71 @@ impl TryFrom<wire::ReadFile> for Request {
 
     fn try_from(params: wire::ReadFile) -> Result<Self> {
         refuse_other_host(params.run_on_host, params.target_host.as_deref())?;
-        let action = Action::Read {
-            offset: params.offset.unwrap_or(0),
+        let start = match (params.offset.unwrap_or(0), params.start_line, params.max_lines) {
+            (_, Some(0), _) => return Err(Error::invalid("start_line counts from 1")),
+            (_, _, Some(0)) => return Err(Error::invalid("max_lines must be at least 1")),
+            (1.., Some(_), _) => return Err(Error::invalid("give either offset or start_line, not both")),
+            (0, Some(line), _) => Start::Line(line),
+            (0, None, Some(_)) => Start::Line(1),
+            (offset, None, _) => Start::Byte(offset),
+        };
+        let read = Read {
+            start,
+            max_lines: params.max_lines,
             max_bytes: params.max_bytes.unwrap_or(wire::DEFAULT_READ_BYTES),
             encoding: params.encoding.unwrap_or_default(),
         };
-        Self::new(params.path, params.path_encoding, action)
+        Self::new(params.path, params.path_encoding, Action::Read(read))
+    }
+}
+
+impl TryFrom<wire::EditFile> for Request {
+    type Error = Error;
+
+    fn try_from(params: wire::EditFile) -> Result<Self> {
+        let encoding = params.encoding.unwrap_or_default();
+        let (old, new) = (encoding.decode("old", params.old)?, encoding.decode("new", params.new)?);
+        if old.is_empty() {
+            return Err(Error::invalid("`old` is empty; to make a file or add to its end, use `write_file`"));
+        } else if old == new {
+            return Err(Error::invalid("`old` and `new` are the same, so nothing would change"));
+        } else if old.len().max(new.len()) > limits::EDIT_TEXT_BYTES {
+            let limit = limits::EDIT_TEXT_BYTES >> 20;
+            return Err(Error::limit(format!("`old` and `new` can have {limit} MiB each; use `write_file`")));
+        }
+        let endings = if encoding == Encoding::Base64 { Endings::Exact } else { Endings::OfFile };
+        let edit = Edit { old: old.into(), new: new.into(), all: params.all == Some(true), endings };
+        Self::new(params.path, params.path_encoding, Action::Edit(edit))
+    }
+}
+
+impl TryFrom<wire::SearchFiles> for Request {
+    type Error = Error;
+
+    fn try_from(params: wire::SearchFiles) -> Result<Self> {
+        // Some models fill every optional parameter, with an empty string.
+        let [pattern, glob, path, cursor] =
+            [params.pattern, params.glob, params.path, params.cursor].map(|text| text.filter(|text| !text.is_empty()));
+        if pattern.iter().chain(&glob).any(|text| text.len() > limits::PATTERN_BYTES) {
+            let limit = limits::PATTERN_BYTES >> 10;
+            return Err(Error::limit(format!(
+                "`pattern` and `glob` can have {limit} KiB each; search for less at once"
+            )));
+        } else if params.max_matches == Some(0) {
+            return Err(Error::invalid("max_matches must be at least 1"));
+        }
+        let action = Action::Search(Search {
+            pattern,
+            glob,
+            ignoring: (params.no_ignore != Some(true)).then(Homes::default),
+            max_matches: params.max_matches.unwrap_or(wire::DEFAULT_MATCHES).min(wire::MAX_MATCHES),
+            cursor: cursor.map(Cursor::decode).transpose()?,
+            timeout: params.timeout_secs.map_or(limits::SEARCH_TIME, |seconds| seconds.0),
+        });
+        match path {
+            Some(path) => Self::new(path, params.path_encoding, action),
+            None => Self::new(".".into(), None, action),
+        }
     }
 }
 
@@ -174,8 +350,28 @@ impl TryFrom<wire::SetMode> for Request {
 impl From<Reply> for Output {
     fn from(reply: Reply) -> Self {
         match reply {
-            Reply::Content { bytes, encoding, size, truncated, next_offset, version } => {
-                Self::Content(FileContent { content: encoding.encode(&bytes), size, truncated, next_offset, version })
+            Reply::Content(Content {
+                bytes,
+                encoding,
+                size,
+                truncated,
+                next_offset,
+                next_line,
+                total_lines,
+                version,
+            }) => {
+                let content = encoding.encode(&bytes);
+                Self::Content(FileContent { content, size, truncated, next_offset, next_line, total_lines, version })
+            }
+            Reply::Edited(edited) => Self::Edited(edited),
+            Reply::Found(Found { matches, next, timed_out, skipped }) => {
+                let to_wire = |(path, line): (ByteBuf, Option<Line>)| {
+                    let (path, path_base64) = wire::name_to_wire(&path);
+                    let (line, text) = line.map(|line| (line.number, line.text)).unzip();
+                    SearchMatch { path, path_base64, line, text }
+                };
+                let (matches, next) = (matches.into_iter().map(to_wire).collect(), next.as_ref().map(Cursor::encode));
+                Self::Found(SearchResults { matches, truncated: next.is_some(), next, timed_out, skipped })
             }
             Reply::Written { written, backup } => {
                 Self::Written(FileWritten { written, backup: backup.map(|name| Encoding::Utf8.encode(&name)) })

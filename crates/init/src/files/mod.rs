@@ -3,12 +3,17 @@
 //! Meant for a confined child of the sandbox's init whose current directory is the workspace. Nothing here opens
 //! that process's own `/proc` entries or waits on a FIFO or device.
 
+mod draft;
+mod edit;
+mod excerpt;
 mod messages;
 mod operations;
+mod read;
+mod search;
 
 use sandboxd_protocol::{Error, Result, text};
 
-pub use self::messages::{Action, Info, Output, Reply, Request, Write};
+pub use self::messages::{Action, Edit, Endings, Homes, Info, Output, Reply, Request, Write};
 use crate::resolve;
 use crate::users::{self, User};
 
@@ -22,9 +27,9 @@ pub fn perform(request: &Request) -> Result<Reply> {
     let path = &request.path[..];
     let done = |()| Reply::Done;
     let (verb, result) = match &request.action {
-        Action::Read { offset, max_bytes, encoding } => {
-            ("read", operations::read(path, *offset, *max_bytes, *encoding))
-        }
+        Action::Read(read) => ("read", read::read(path, read).map(Reply::Content)),
+        Action::Edit(edit) => ("edit", edit::edit(path, edit).map(Reply::Edited)),
+        Action::Search(search) => ("search", search::search(path, search).map(Reply::Found)),
         Action::Write(write) => ("write", operations::write(path, write)),
         Action::List { after, max_entries } => ("list", operations::list(path, after, *max_entries)),
         Action::Stat { follow: true } => ("stat", operations::stat(path, resolve::Last::Follow)),
@@ -39,9 +44,13 @@ pub fn perform(request: &Request) -> Result<Reply> {
     };
     result.map_err(|failure| {
         let shown = |path: &[u8]| text::shorten(&text::escape(path), 300).into_owned();
-        let error = match &request.action {
-            Action::Move { to, .. } => Error::io(format!("{verb} {} to {}", shown(path), shown(to)), failure.cause),
-            _ => Error::io(format!("{verb} {}", shown(path)), failure.cause),
+        let step = match &request.action {
+            Action::Move { to, .. } => format!("{verb} {} to {}", shown(path), shown(to)),
+            _ => format!("{verb} {}", shown(path)),
+        };
+        let error = match failure.cause.downcast::<Error>() {
+            Ok(refusal) => Error { message: format!("{step}: {refusal}"), ..refusal },
+            Err(cause) => Error::io(step, cause),
         };
         failure.advice.into_iter().fold(error, Error::advise)
     })

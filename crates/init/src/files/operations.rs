@@ -1,45 +1,22 @@
-//! The system calls behind each file method.
+//! The system calls behind the file methods that take no interest in content.
 
 use std::collections::BinaryHeap;
 use std::fs::{File, Metadata};
-use std::io::{self, Read, Seek, SeekFrom, Write as _};
-use std::os::fd::{AsFd, OwnedFd};
+use std::io::{self, Read, Write as _};
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{self, Access, AtFlags, OFlags, RenameFlags};
 use rustix::io::Errno;
-use sandboxd_protocol::Encoding;
-use sandboxd_protocol::files::{MAX_CHUNK_BYTES, MAX_LIST_ENTRIES, Mode};
+use sandboxd_protocol::files::{MAX_LIST_ENTRIES, Mode};
 
+use super::draft::Draft;
 use super::messages::{Info, Reply, Write, refuse_set_id};
 use crate::path_walk::locate;
 use crate::resolve::{Failure, Last, Parents, Place, Result, require_file, resolve};
 
 /// A recursive removal holds a descriptor for each level.
 const MAX_REMOVE_DEPTH: usize = 256;
-
-pub fn read(path: &[u8], offset: u64, max_bytes: usize, encoding: Encoding) -> Result<Reply> {
-    let mut file = resolve(path, Last::Follow, Parents::Require)?.open_file(OFlags::RDONLY)?;
-    let max_bytes = max_bytes.min(MAX_CHUNK_BYTES);
-    if offset > 0 {
-        file.seek(SeekFrom::Start(offset))?;
-    }
-    // Reading one extra byte shows whether the file goes on. Its size cannot: in /proc every size is 0.
-    let mut bytes = Vec::new();
-    (&file).take(max_bytes as u64 + 1).read_to_end(&mut bytes)?;
-    let truncated = bytes.len() > max_bytes;
-    if truncated {
-        let starts_character = |end: &usize| bytes[*end] & 0xc0 != 0x80;
-        let between_characters = (max_bytes.saturating_sub(3).max(1)..=max_bytes).rev().find(starts_character);
-        bytes.truncate(between_characters.filter(|_| encoding == Encoding::Utf8).unwrap_or(max_bytes));
-    }
-    let stat = file.metadata()?;
-    let next_offset = offset + bytes.len() as u64;
-    let size = if bytes.is_empty() { stat.size() } else { stat.size().max(next_offset) };
-    let version = format!("{:x}-{:x}-{:x}.{:x}", stat.ino(), stat.size(), stat.ctime(), stat.ctime_nsec());
-    Ok(Reply::Content { bytes: bytes.into(), encoding, size, truncated, next_offset, version })
-}
 
 pub fn write(path: &[u8], write: &Write) -> Result<Reply> {
     if path.ends_with(b"/") {
@@ -50,8 +27,7 @@ pub fn write(path: &[u8], write: &Write) -> Result<Reply> {
     let mut backup = None;
     if let Some(old) = &place.found {
         require_file(old)?;
-        // A rename asks only for the directory's permission, and would replace a read-only file.
-        fs::accessat(&place.directory, &place.name, Access::WRITE_OK, AtFlags::empty())?;
+        require_writable(&place)?;
         if write.backup {
             let name = [&place.name[..], b".bak"].concat();
             install(&place.directory, &name, old_mode, &mut place.open_file(OFlags::RDONLY)?)?;
@@ -147,27 +123,22 @@ pub fn set_mode(path: &[u8], mode: Mode) -> Result<()> {
     chmod(&resolve(path, Last::Follow, Parents::Require)?, mode)
 }
 
+/// A rename asks only for the directory's permission, and would replace a read-only file.
+pub fn require_writable(place: &Place) -> Result<()> {
+    Ok(fs::accessat(&place.directory, &place.name, Access::WRITE_OK, AtFlags::empty())?)
+}
+
 /// Writes a temporary file in `directory` and renames it to `name`, so that the write is atomic. Without a mode, the
 /// umask decides.
 fn install(directory: &File, name: &[u8], mode: Option<u32>, content: &mut impl Read) -> Result<()> {
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
-    let draft = format!(".sandboxd-write-{}-{now:x}", std::process::id());
-    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    let first_mode = fs::Mode::from_raw_mode(if mode.is_some() { 0o600 } else { 0o666 });
-    let mut file = File::from(fs::openat(directory, &draft, flags, first_mode)?);
-    let mut fill = || -> Result<()> {
-        io::copy(content, &mut file)?;
-        mode.map(|mode| fs::fchmod(&file, fs::Mode::from_raw_mode(mode))).transpose()?;
-        file.sync_all()?;
-        match fs::renameat(directory, &draft, directory, name) {
-            Err(Errno::BUSY) => Err(Failure::new(Errno::BUSY, "a file that is granted by itself cannot be replaced")),
-            renamed => Ok(renamed?),
-        }
-    };
-    fill().inspect_err(|_| {
-        // The first error is the one to report.
-        let _ = fs::unlinkat(directory, &draft, AtFlags::empty());
-    })
+    let mut draft = Draft::create(directory, if mode.is_some() { 0o600 } else { 0o666 })?;
+    io::copy(content, &mut draft.file)?;
+    mode.map(|mode| fs::fchmod(&draft.file, fs::Mode::from_raw_mode(mode))).transpose()?;
+    draft.file.sync_all()?;
+    match draft.rename_to(name) {
+        Err(Errno::BUSY) => Err(Failure::new(Errno::BUSY, "a file that is granted by itself cannot be replaced")),
+        renamed => Ok(renamed?),
+    }
 }
 
 fn append(place: &Place, mode: Option<u32>, content: &[u8]) -> Result<()> {
@@ -239,9 +210,9 @@ fn info(directory: impl AsFd, name: Vec<u8>, stat: &Metadata) -> Info {
     }
 }
 
-fn open_directory(parent: impl AsFd, name: &[u8]) -> rustix::io::Result<OwnedFd> {
+pub fn open_directory(parent: impl AsFd, name: &[u8]) -> rustix::io::Result<File> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    fs::openat(parent, name, flags, fs::Mode::empty())
+    fs::openat(parent, name, flags, fs::Mode::empty()).map(File::from)
 }
 
 fn names(directory: impl AsFd) -> Result<impl Iterator<Item = rustix::io::Result<Vec<u8>>>> {

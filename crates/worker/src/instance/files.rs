@@ -1,14 +1,18 @@
 //! Has a child of a sandbox's init perform one file operation.
 
-use sandboxd_init::files::{Reply, Request};
-use sandboxd_init::messages::Role;
+use std::sync::Arc;
+
+use sandboxd_init::files::{Action, Reply, Request};
+use sandboxd_init::messages::{Key, Role};
 use sandboxd_protocol::error::Context;
 use sandboxd_protocol::{Error, Result};
 
+use super::init::Init;
 use super::running::Instance;
 use crate::limits;
 
 impl Instance {
+    /// Dropping the future ends the child.
     pub async fn perform(&self, request: &Request) -> Result<Reply> {
         let step = "reach the sandbox";
         let child = self.init.start::<Request, Result<Reply>>(Role::Files).await.step(step)?;
@@ -16,7 +20,15 @@ impl Instance {
             child.channel.send(request, &[]).await.ok()?;
             child.channel.receive().await.ok()?
         };
-        match tokio::time::timeout(limits::FILE_DEADLINE, exchange).await {
+        let deadline = match &request.action {
+            // It answers by itself when its time is up, unless it cannot even start.
+            Action::Search(search) => search.timeout + limits::SEARCH_GRACE,
+            _ => limits::FILE_DEADLINE,
+        };
+        let mut running = EndOnDrop(Some((self.init.clone(), child.key)));
+        let answer = tokio::time::timeout(deadline, exchange).await;
+        running.0 = None;
+        match answer {
             Ok(Some((reply, _))) => reply,
             Ok(None) => {
                 Err(Error::limit("the operation was cut short; the sandbox may be at its limit of memory or processes"))
@@ -26,6 +38,16 @@ impl Instance {
                 Err(Error::io("finish the file operation", rustix::io::Errno::TIMEDOUT)
                     .advise("its filesystem may be hung"))
             }
+        }
+    }
+}
+
+struct EndOnDrop(Option<(Arc<Init>, Key)>);
+
+impl Drop for EndOnDrop {
+    fn drop(&mut self) {
+        if let Some(((init, child), runtime)) = self.0.take().zip(tokio::runtime::Handle::try_current().ok()) {
+            runtime.spawn(async move { init.end(child).await });
         }
     }
 }

@@ -95,6 +95,8 @@ pub async fn call(
         terminals::list_shells(scope, registry),
         files::read_file(scope, gate),
         files::write_file(scope, gate),
+        files::edit_file(scope, gate),
+        files::search_files(scope, gate),
         files::list_dir(scope, gate),
         files::stat_path(scope, gate),
         files::make_dir(scope, gate),
