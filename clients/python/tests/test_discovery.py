@@ -42,6 +42,21 @@ def test_a_named_socket_has_no_fallback(home, socket, monkeypatch):
         assert box.run("true").ok
 
 
+def test_the_daemon_of_a_login_is_found_without_the_variable(home, socket, monkeypatch):
+    login = home / str(os.geteuid())
+    (login / "sandboxd").mkdir(parents=True)
+    (login / "sandboxd/api.sock").symlink_to(socket)
+    monkeypatch.delenv("XDG_RUNTIME_DIR")
+    monkeypatch.setenv("PATH", str(home))
+    monkeypatch.setattr(_discover, "SYSTEM_SOCKET", home / "absent.sock")
+    monkeypatch.setattr(_discover, "LOGIN_RUNTIME_DIRS", home)
+    with contextlib.closing(_discover.connect(None)) as connection:
+        assert connection.submit("hello", {}).result()["name"] == "sandboxd"
+    if os.geteuid() == 0:
+        os.chown(login, 54321, 54321)
+        assert login / "sandboxd/api.sock" not in _discover._places()
+
+
 def test_without_sbx_it_says_what_to_install(home, monkeypatch):
     monkeypatch.setenv("PATH", str(home))
     with pytest.raises(NoDaemonError, match="not in PATH; install sandboxd"):

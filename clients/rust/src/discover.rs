@@ -16,17 +16,8 @@ use crate::{Client, Error, Result};
 const IDLE: &str = "10m";
 
 /// An on-demand daemon outlives the command that started it, and so gets none of its secrets.
-const DAEMON_VARIABLES: [&str; 9] = [
-    "HOME",
-    "PATH",
-    "LANG",
-    "XDG_CONFIG_HOME",
-    "XDG_RUNTIME_DIR",
-    "DBUS_SESSION_BUS_ADDRESS",
-    "CARGO_HOME",
-    "RUSTUP_HOME",
-    "PYENV_ROOT",
-];
+const DAEMON_VARIABLES: [&str; 8] =
+    ["HOME", "PATH", "LANG", "XDG_CONFIG_HOME", "DBUS_SESSION_BUS_ADDRESS", "CARGO_HOME", "RUSTUP_HOME", "PYENV_ROOT"];
 
 impl Client {
     /// Connects to the daemon at `socket`, which must be root's or this user's.
@@ -52,7 +43,7 @@ impl Client {
         }
         let uid = rustix::process::geteuid().as_raw();
         let (socket, state) = (places::user_socket(uid), places::user_state_dir(uid));
-        let known = [PathBuf::from(places::SYSTEM_SOCKET), socket.clone(), state.join(places::SOCKET_LINK)];
+        let known = [vec![PathBuf::from(places::SYSTEM_SOCKET)], places::user_sockets(uid)].concat();
         let running = || known.iter().find_map(|path| Some(trusted(UnixStream::connect(path).ok()?, path)));
         if let Some(client) = running() {
             return client;
@@ -60,7 +51,7 @@ impl Client {
         // Of several clients that start at once, one starts the daemon and the others then find it.
         let _lock = lock_socket_dir(&socket, uid)?;
         running().unwrap_or_else(|| {
-            let started = start_daemon(&socket, &state);
+            let started = start_daemon(&socket, &state, uid);
             running().unwrap_or_else(|| started.and_then(|()| Self::connect(&socket)))
         })
     }
@@ -110,11 +101,13 @@ fn lock_socket_dir(socket: &Path, uid: u32) -> Result<File> {
     })
 }
 
-fn start_daemon(socket: &Path, state: &Path) -> Result<()> {
+fn start_daemon(socket: &Path, state: &Path, uid: u32) -> Result<()> {
     let program = daemon_program()?;
     let log = socket.with_file_name("daemon.log");
     let start = |mut command: Command| {
         let variables = DAEMON_VARIABLES.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
+        // `systemd-run` finds the user's service manager by this one.
+        let variables = variables.chain(places::xdg_runtime_dir(uid).map(|dir| (&"XDG_RUNTIME_DIR", dir.into())));
         command.arg("--socket").arg(socket).arg("--state-dir").arg(state).args(["--exit-when-idle", IDLE]);
         // The machine's configuration is for the system daemon.
         command.arg("--no-config").env_clear().envs(variables).current_dir("/").process_group(0);

@@ -19,10 +19,10 @@ struct Started<'a>(&'a World);
 
 impl Started<'_> {
     fn supervisors(&self) -> Vec<u32> {
-        let socket = self.0.home.join("sandboxd/api.sock");
+        let state = self.0.home.join(".local/state/sandboxd");
         let names_it = |pid: &u32| {
             let command_line = fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-            command_line.split('\0').any(|word| word == utf8(&socket))
+            command_line.split('\0').any(|word| word == utf8(&state))
         };
         let all: Vec<u32> = host::all().filter(names_it).collect();
         // A child has its parent's command line for a moment.
@@ -77,6 +77,26 @@ fn a_named_socket_or_a_shared_directory_starts_no_daemon() {
     world.on_host("mkdir -m 777 ~/sandboxd");
     failed(&finish(&mut unguided(&world, &["ls"])), 125, &["not yours alone"]);
     assert_eq!(started.supervisors(), [0; 0]);
+}
+
+#[test]
+fn a_client_without_the_variables_of_a_login_shares_its_daemon() {
+    let world = World::new(Mode::Rootless);
+    let started = Started(&world);
+    world.on_host("mkdir -m 700 ~/run");
+    let login = format!("/run/user/{}", world.mode.uid());
+    let prelude = format!("mount -t tmpfs tmpfs /run; mkdir -p {login}; mount --bind $HOME/run {login}");
+    let sbx = |args: &[&str], adjust: &dyn Fn(&mut Command) -> &mut Command| {
+        let mut command = world.sbx(args);
+        finish(&mut after(&prelude, world.mode.uid(), adjust(command.env_remove("SBX_SOCKET")))).success()
+    };
+    let id = sbx(&["create"], &|bare| bare);
+    // With no link in a state directory to lead to it.
+    let elsewhere = world.home.join("elsewhere");
+    assert_eq!(sbx(&["ls", "-q"], &|it| it.env("XDG_RUNTIME_DIR", &login).env("XDG_STATE_HOME", &elsewhere)), id);
+    assert_eq!(sbx(&["ls", "-q"], &|it| it.env("XDG_STATE_HOME", &elsewhere)), id);
+    let environment = fs::read_to_string(format!("/proc/{}/environ", started.supervisors()[0])).unwrap();
+    assert!(environment.contains(&format!("XDG_RUNTIME_DIR={login}")));
 }
 
 #[test]

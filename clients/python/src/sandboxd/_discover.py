@@ -17,6 +17,7 @@ from .errors import DaemonLostError, NoDaemonError, ProtocolError
 
 PROTOCOL = 1
 SYSTEM_SOCKET = Path("/run/sandboxd/api.sock")
+LOGIN_RUNTIME_DIRS = Path("/run/user")
 
 # Only a daemon that is stopped or hung takes this long to start or to greet.
 PATIENCE_SECONDS = 30.0
@@ -83,20 +84,27 @@ def _running() -> Connection | None:
 
 def _places() -> list[Path]:
     """As in the `places` module of the protocol crate."""
-    runtime, home = _own_directory("XDG_RUNTIME_DIR"), _own_directory("HOME")
-    runtime = runtime / "sandboxd" if runtime else Path(f"/tmp/sandboxd-{os.geteuid()}")
+    uid = os.geteuid()
+    named, home, in_tmp = _own_directory("XDG_RUNTIME_DIR"), _own_directory("HOME"), Path(f"/tmp/sandboxd-{uid}")
+    login = named or _if_own(LOGIN_RUNTIME_DIRS / str(uid))
+    runtimes = [login / "sandboxd" if login else in_tmp]
+    if login and not named and not in_tmp.is_symlink() and _if_own(in_tmp):
+        runtimes.append(in_tmp)
     if (chosen := Path(os.environ.get("XDG_STATE_HOME", ""))).is_absolute():
         state = chosen / "sandboxd"
     else:
-        state = home / ".local/state/sandboxd" if home else runtime / "state"
-    return [SYSTEM_SOCKET, runtime / "api.sock", state / "socket"]
+        state = home / ".local/state/sandboxd" if home else runtimes[-1] / "state"
+    return [SYSTEM_SOCKET, *(runtime / "api.sock" for runtime in runtimes), state / "socket"]
 
 
 def _own_directory(variable: str) -> Path | None:
     """After `su` or `sudo -E`, a variable can still name another user's directory."""
-    directory = Path(os.environ.get(variable, ""))
+    return _if_own(Path(os.environ.get(variable, "")))
+
+
+def _if_own(directory: Path) -> Path | None:
     with contextlib.suppress(OSError):
-        if directory.is_absolute() and directory.stat().st_uid == os.geteuid():
+        if directory.is_absolute() and directory.is_dir() and directory.stat().st_uid == os.geteuid():
             return directory
     return None
 
