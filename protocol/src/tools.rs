@@ -50,16 +50,24 @@ pub fn list(request: &ListTools) -> Tools {
 ///
 /// A parameter that is null is left out, since some models fill every optional one so.
 pub fn check_call(name: &str, arguments: Value) -> Result<Map<String, Value>> {
-    let names = || TOOLS.iter().map(|tool| tool.name);
-    let Some(tool) = TOOLS.iter().find(|tool| tool.name == name) else {
-        let known = names().collect::<Vec<_>>().join(", ");
-        return Err(Error::not_found(format!("unknown tool `{}`; the tools are {known}", text::shorten(name, 64))));
-    };
+    let tool = find(name)?;
     let Value::Object(mut arguments) = arguments else {
         return Err(Error::invalid("the arguments must be a JSON object with named parameters"));
     };
     check_object(&mut arguments, &schema::for_input(&(tool.method().params)()))?;
     Ok(arguments)
+}
+
+/// Fails if no tool has this name.
+pub fn check_name(name: &str) -> Result<()> {
+    find(name).map(drop)
+}
+
+fn find(name: &str) -> Result<&'static Tool> {
+    TOOLS.iter().find(|tool| tool.name == name).ok_or_else(|| {
+        let known = TOOLS.iter().map(|tool| tool.name).collect::<Vec<_>>().join(", ");
+        Error::not_found(format!("unknown tool `{}`; the tools are {known}", text::shorten(name, 64)))
+    })
 }
 
 /// Parameters that are the person's to give. They are not offered, and a model that sends one is refused.

@@ -49,8 +49,8 @@ fn a_model_cannot_choose_widen_or_approve() {
         assert!(refusal.starts_with(&format!("denied: `{key}`")), "{refusal}");
     }
     assert!(session.error("open_shell", json!({ "record": world.home.join("cast") })).starts_with("denied"));
-    assert!(session.error("resolve_approval", json!({})).contains("unknown tool"));
-    assert!(session.error("create_sandbox", json!({})).contains("unknown tool"));
+    session.unknown("resolve_approval");
+    session.unknown("create_sandbox");
     assert!(session.error("kill_process", json!({ "pid": pid })).starts_with("not_found"));
     assert!(session.error("shell_screen", json!({ "session_id": terminal })).starts_with("not_found"));
     assert_eq!(session.call("list_processes", json!({ "all": true }))["processes"], json!([]));

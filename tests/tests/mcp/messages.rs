@@ -1,9 +1,9 @@
 //! The protocol beneath the tools: handshakes, and messages that are wrong.
 
-use sandboxd_tests::{Mode, World};
+use sandboxd_tests::{Mode, World, eventually};
 use serde_json::{Value, json};
 
-use crate::session::Session;
+use crate::session::{Session, text};
 
 fn speaking(version: &str) -> Value {
     json!({ "_meta": {
@@ -57,24 +57,130 @@ fn a_wrong_message_is_refused_and_the_session_goes_on() {
     let mut session = Session::start(&world, &[]);
     let too_long =
         format!(r#"{{"jsonrpc":"2.0","id":"x","method":"ping","params":{{"a":"{}"}}}}"#, "a".repeat(17 << 20));
-    for (line, id, code) in [
-        ("[]", None, -32600),
-        (r#"{"id":"x","method":"ping"}"#, None, -32600),
-        (r#"{"jsonrpc":"2.0","id":1.5,"method":"ping"}"#, None, -32600),
-        (r#"{"jsonrpc":"2.0","id":"x","method":"ping","params":[]}"#, None, -32600),
-        (r#"{"jsonrpc":"2.0","id":"x","method":"prompts/list"}"#, Some("x"), -32601),
-        (r#"{"jsonrpc":"2.0","id":"x","method":"tools/call"}"#, Some("x"), -32602),
-        (r#"{"jsonrpc":"2.0","id":"x","method":"tools/call","params":{"name":5}}"#, Some("x"), -32602),
-        (&too_long, Some("x"), -32600),
-    ] {
-        // Neither of these gets an answer.
-        session.send_line("not JSON");
+    let (x, null) = (&json!("x"), &Value::Null);
+    let cases: [(&[u8], _, _); _] = [
+        (b"not JSON", null, -32700),
+        (br#"{"jsonrpc":"2.0","id":"x","method":"ping""#, null, -32700),
+        (b"{\"jsonrpc\":\"2.0\",\"id\":\"x\",\"method\":\"\xff\"}", null, -32700),
+        (b"[]", null, -32600),
+        (b"5", null, -32600),
+        (br#"[{"jsonrpc":"2.0","id":"x","method":"ping"}]"#, null, -32600),
+        (br#"{"id":"x","method":"ping"}"#, x, -32600),
+        (br#"{"jsonrpc":"2.0","id":"x"}"#, x, -32600),
+        (br#"{"jsonrpc":"2.0","method":1}"#, null, -32600),
+        (br#"{"jsonrpc":"2.0","id":null,"method":"ping"}"#, null, -32600),
+        (br#"{"jsonrpc":"2.0","id":1.5,"method":"ping"}"#, &json!(1.5), -32600),
+        (br#"{"jsonrpc":"2.0","id":"\ud83d","method":"ping"}"#, null, -32600),
+        (br#"{"jsonrpc":"2.0","id":"x","method":"\ud83d"}"#, x, -32600),
+        (br#"{"jsonrpc":"2.0","id":"x","method":"ping","\ud83d":1}"#, x, -32600),
+        (br#"{"jsonrpc":"2.0","id":"x","method":"ping","params":[]}"#, x, -32600),
+        (br#"{"jsonrpc":"2.0","id":"x","method":"prompts/list"}"#, x, -32601),
+        (br#"{"jsonrpc":"2.0","id":"x","method":"tools/call"}"#, x, -32602),
+        (br#"{"jsonrpc":"2.0","id":"x","method":"tools/call","params":{"name":5}}"#, x, -32602),
+        (br#"{"jsonrpc":"2.0","id":"x","method":"tools/call","params":{"name":"nope"}}"#, x, -32602),
+        (br#"{"jsonrpc":"2.0","id":"x","method":"tools/call","params":{"name":"\ud83d"}}"#, x, -32602),
+        (too_long.as_bytes(), x, -32600),
+        (&too_long.as_bytes()[1..], null, -32600),
+    ];
+    for (line, id, code) in cases {
+        // None of these gets an answer.
+        session.send_line(" \r");
         session.send(json!({ "method": "notifications/unknown" }));
+        session.send(json!({ "method": "notifications/cancelled", "params": [] }));
+        session.send(json!({ "id": null, "error": { "code": -32700, "message": "Parse error" } }));
         session.send_line(line);
-        let response = session.receive(|_| true);
-        assert_eq!((response["id"].as_str(), response["error"]["code"].as_i64()), (id, Some(code)), "{line:.80}");
+        let (response, line) = (session.receive(|_| true), String::from_utf8_lossy(line));
+        assert_eq!((response.get("id"), response["error"]["code"].as_i64()), (Some(id), Some(code)), "{line:.80}");
     }
     assert_eq!(session.call("run_command", json!({ "command": "echo on" }))["stdout"], "on\n");
+
+    let mut session = Session::speaking("2025-11-25", &world, &[], json!({}));
+    session.send_line("not JSON");
+    assert_eq!(session.receive(|message| message["error"]["code"] == -32700).get("id"), None);
+}
+
+#[test]
+fn arguments_that_cannot_be_held_fail_their_call() {
+    let world = World::new(Mode::User);
+    let mut session = Session::start(&world, &[]);
+    let mut write = |content: &str| {
+        let params = format!(r#"{{"name":"write_file","arguments":{{"path":"made","content":{content}}}}}"#);
+        session.send_line(format!(r#"{{"jsonrpc":"2.0","method":"tools/call","params":{params},"id":7}}"#));
+        session.result(7)
+    };
+    let deep = "[".repeat(200) + &"]".repeat(200);
+    for (content, cause) in [
+        (r#""\ud83d""#, "surrogate pair"),
+        (r#""\ude00 a""#, "surrogate pair"),
+        (r#""\ud83d\u0041""#, "surrogate pair"),
+        ("1e999", "out of range"),
+        (&deep, "recursion"),
+    ] {
+        let result = write(content);
+        assert!(result["isError"] == true && text(&result["content"][0]["text"]).contains(cause), "{result}");
+    }
+    assert_eq!(world.on_host("ls"), "");
+    assert_eq!(write(r#""\ud83d\ude00 \\ud83d""#)["isError"], false);
+    assert_eq!(world.on_host("cat made"), "😀 \\ud83d");
+}
+
+#[test]
+fn a_version_with_batches_gets_one_answer_to_each() {
+    let world = World::new(Mode::User);
+    let mut session = Session::speaking("2025-03-26", &world, &[], json!({}));
+    let request = |id, method, params| json!({ "jsonrpc": "2.0", "id": id, "method": method, "params": params });
+    let run = |id, line| {
+        request(
+            id,
+            "tools/call",
+            json!({ "name": "run_command", "arguments": { "command": line, "timeout_secs": 600 } }),
+        )
+    };
+    let notification = json!({ "jsonrpc": "2.0", "method": "notifications/initialized" });
+    world.on_host("mkfifo gate");
+    session.send_line(json!([notification, notification]).to_string());
+    // The first call ends only if the second runs beside it.
+    let (ping, initialize) = (request("c", "ping", json!({})), request("d", "initialize", json!({})));
+    let batch = json!([
+        run("a", "cat gate"),
+        run("b", "echo on >gate"),
+        notification,
+        ping,
+        initialize,
+        1,
+        run("e", "sleep 600")
+    ]);
+    session.send_line(batch.to_string());
+    session.send(json!({ "method": "notifications/cancelled", "params": { "requestId": "e" } }));
+    let answers = session.receive(|_| true);
+    let outline = answers.as_array().unwrap().iter().map(|it| json!([it["id"], it["error"]["code"]]));
+    assert_eq!(
+        Value::from_iter(outline),
+        json!([["a", null], ["b", null], ["c", null], ["d", -32600], [null, -32600]])
+    );
+    assert_eq!(answers[0]["result"]["structuredContent"]["stdout"], "on\n");
+    for batch in [json!([]), json!(vec![ping; 257])] {
+        session.send_line(batch.to_string());
+        assert_eq!(session.receive(|_| true)["error"]["code"], -32600);
+    }
+}
+
+#[test]
+fn the_end_of_input_ends_the_calls_in_flight() {
+    let world = World::new(Mode::User);
+    let mut session = Session::start(&world, &["--max-wait", "1h"]);
+    let terminal = session.call("open_shell", json!({}))["session_id"].clone();
+    let command = "trap '' INT HUP TERM; touch started.$$; sleep 600";
+    session.begin("run_command", json!({ "command": command, "timeout_secs": 600 }));
+    session.begin("shell_exec", json!({ "session_id": terminal, "command": command, "timeout_secs": 600 }));
+    eventually("both run", || world.on_host("ls | wc -l") == "2");
+    // Nobody reads this answer, which is more than the socket holds.
+    world.write("workspace/long", "\"".repeat(60_000));
+    for _ in 0..4 {
+        session.begin("read_file", json!({ "path": "long", "max_bytes": 60_000 }));
+    }
+    session.end().success();
+    assert_eq!(world.on_host("sbx ls -q"), "");
 }
 
 #[test]

@@ -32,22 +32,26 @@ impl Session {
     }
 
     pub fn with_capabilities(world: &World, flags: &[&str], capabilities: Value) -> Self {
+        Self::speaking("2025-06-18", world, flags, capabilities)
+    }
+
+    pub fn speaking(version: &str, world: &World, flags: &[&str], capabilities: Value) -> Self {
         let mut session = Self::without_handshake(world, flags);
         let client = json!({ "name": "test", "version": "1" });
-        let params = json!({ "protocolVersion": "2025-06-18", "capabilities": capabilities, "clientInfo": client });
+        let params = json!({ "protocolVersion": version, "capabilities": capabilities, "clientInfo": client });
         let id = session.request("initialize", params);
-        assert_eq!(session.result(id)["protocolVersion"], "2025-06-18");
+        assert_eq!(session.result(id)["protocolVersion"], version);
         session.send(json!({ "method": "notifications/initialized" }));
         session
     }
 
     pub fn send(&mut self, mut message: Value) {
         message["jsonrpc"] = json!("2.0");
-        self.send_line(&message.to_string());
+        self.send_line(message.to_string());
     }
 
-    pub fn send_line(&mut self, line: &str) {
-        self.stream.get_ref().write_all(format!("{line}\n").as_bytes()).unwrap();
+    pub fn send_line(&mut self, line: impl AsRef<[u8]>) {
+        self.stream.get_ref().write_all(&[line.as_ref(), b"\n"].concat()).unwrap();
     }
 
     pub fn request(&mut self, method: &str, params: Value) -> u64 {
@@ -107,6 +111,15 @@ impl Session {
         let result = self.result(id);
         assert_eq!(result["isError"], true, "{result}");
         text(&result["content"][0]["text"]).to_owned()
+    }
+
+    /// The message that refuses a tool as unknown.
+    #[track_caller]
+    pub fn unknown(&mut self, tool: &str) -> String {
+        let id = self.begin(tool, json!({}));
+        let error = &self.receive(|message| message["id"] == id)["error"];
+        assert!(error["code"] == -32602 && text(&error["message"]).starts_with("unknown tool"), "{error}");
+        text(&error["message"]).to_owned()
     }
 
     pub fn kill(mut self) {

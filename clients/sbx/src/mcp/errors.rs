@@ -2,13 +2,22 @@
 
 use serde_json::{Value, json};
 
+const PARSE_ERROR: i32 = -32700;
 const INVALID_REQUEST: i32 = -32600;
 const METHOD_NOT_FOUND: i32 = -32601;
 const INVALID_PARAMS: i32 = -32602;
 const UNSUPPORTED_VERSION: i32 = -32022;
 
-pub fn invalid_request() -> Value {
-    json!({ "code": INVALID_REQUEST, "message": "Invalid request" })
+pub fn not_json(cause: &serde_json::Error) -> Value {
+    json!({ "code": PARSE_ERROR, "message": format!("Parse error: {cause}; send one JSON message a line") })
+}
+
+pub fn invalid_request(detail: &str) -> Value {
+    json!({ "code": INVALID_REQUEST, "message": format!("Invalid request: {detail}") })
+}
+
+pub fn invalid_params(message: &str) -> Value {
+    json!({ "code": INVALID_PARAMS, "message": message })
 }
 
 pub fn unknown_method(method: &str) -> Value {
@@ -20,8 +29,7 @@ pub fn invalid_call(detail: &str) -> Value {
 }
 
 pub fn missing_meta(keys: &[&str]) -> Value {
-    let message = format!("request _meta is missing or has malformed required fields: {}", keys.join(", "));
-    json!({ "code": INVALID_PARAMS, "message": message })
+    invalid_params(&format!("request _meta is missing or has malformed required fields: {}", keys.join(", ")))
 }
 
 pub fn version(requested: &str, supported: &[&str]) -> Value {

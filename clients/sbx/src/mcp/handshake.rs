@@ -7,7 +7,8 @@ use super::errors;
 use super::input::Request;
 
 /// Dates, so they sort as text.
-const VERSIONS: [&str; 5] = ["2024-11-05", "2025-03-26", "2025-06-18", LAST_WITH_INITIALIZE, "2026-07-28"];
+const VERSIONS: [&str; 5] = ["2024-11-05", LAST_WITH_BATCHES, "2025-06-18", LAST_WITH_INITIALIZE, "2026-07-28"];
+const LAST_WITH_BATCHES: &str = "2025-03-26";
 const LAST_WITH_INITIALIZE: &str = "2025-11-25";
 
 const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
@@ -45,6 +46,20 @@ impl Handshake {
             "serverInfo": server(),
             "instructions": instructions,
         }))
+    }
+
+    pub fn takes_batches(&self) -> bool {
+        matches!(self, Self::Initialized(agreed) if agreed.version <= LAST_WITH_BATCHES)
+    }
+
+    /// The id of an error whose request has none that can be read. JSON-RPC wants null, and since 2025-11-25 MCP wants
+    /// it left out.
+    pub fn unknown_id(&self) -> Option<Value> {
+        match self {
+            Self::Open => Some(Value::Null),
+            Self::Initialized(agreed) => (agreed.version < LAST_WITH_INITIALIZE).then_some(Value::Null),
+            Self::PerRequest => None,
+        }
     }
 
     /// The terms of any other request, or the error that refuses it.

@@ -28,29 +28,16 @@ impl Peer {
         Self { output: tokio::io::stdout().into(), next_id: AtomicU64::default(), waiting }
     }
 
-    /// `outcome` is a result, or the object of an error.
-    pub async fn respond(&self, id: Option<Value>, outcome: Result<Value, Value>) {
-        let mut message = json!({});
-        match outcome {
-            Ok(result) => message["result"] = result,
-            Err(error) => message["error"] = error,
-        }
-        if let Some(id) = id {
-            message["id"] = id;
-        }
-        self.send(message).await;
-    }
-
     pub async fn notify(&self, method: &str, params: Value) {
-        self.send(json!({ "method": method, "params": params })).await;
+        self.send(&json!({ "jsonrpc": "2.0", "method": method, "params": params })).await;
     }
 
     /// `request` has a method and its parameters.
     pub async fn request(&self, mut request: Value) -> Sent {
         let (id, (sender, result)) = (self.next_id.fetch_add(1, Ordering::Relaxed), oneshot::channel());
         if self.waiting.lock().as_mut().map(|waiting| waiting.insert(id, sender)).is_some() {
-            request["id"] = id.into();
-            self.send(request).await;
+            (request["jsonrpc"], request["id"]) = ("2.0".into(), id.into());
+            self.send(&request).await;
         }
         Sent { id, result }
     }
@@ -74,11 +61,24 @@ impl Peer {
         *self.waiting.lock() = None;
     }
 
-    async fn send(&self, mut message: Value) {
-        message["jsonrpc"] = "2.0".into();
+    /// Writes a whole message, or a batch of them.
+    pub async fn send(&self, message: &Value) {
         let (line, mut output) = (format!("{message}\n"), self.output.lock().await);
         // A client that has gone closes our input too, and that ends the session.
         let _ = output.write_all(line.as_bytes()).await;
         let _ = output.flush().await;
     }
+}
+
+/// `outcome` is a result, or the object of an error.
+pub fn response(id: Option<Value>, outcome: Result<Value, Value>) -> Value {
+    let mut message = json!({ "jsonrpc": "2.0" });
+    match outcome {
+        Ok(result) => message["result"] = result,
+        Err(error) => message["error"] = error,
+    }
+    if let Some(id) = id {
+        message["id"] = id;
+    }
+    message
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sandboxd_client::Result;
+use sandboxd_client::{Error, Result};
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::approval::Approvals;
 use super::call::{Call, Params};
+use super::handshake::Terms;
 use super::toolbox::{self, Limits, Progress, Toolbox};
 
 /// As many as the daemon lets one sandbox ask at once.
@@ -37,12 +38,8 @@ impl Server {
         Self { approvals: Approvals::new(toolbox.clone()), toolbox, max_wait, interrupted: Mutex::default() }
     }
 
-    /// Every failure is a result, so that the model reads it. It has no structured content, which some clients would
-    /// hold against the tool's output schema.
     pub async fn answer(&self, call: &Call) -> Value {
-        self.run(call).await.unwrap_or_else(|error| {
-            call.terms.complete(json!({ "content": content(&toolbox::explain(&error)), "isError": true }))
-        })
+        self.run(call).await.unwrap_or_else(|error| failure(call.terms, &error))
     }
 
     async fn run(&self, call: &Call) -> Result<Value> {
@@ -109,6 +106,12 @@ impl Server {
         }
         Ok(Some(running))
     }
+}
+
+/// A tool's failure is a result, so that the model reads it. It has no structured content, which some clients would
+/// hold against the tool's output schema.
+pub fn failure(terms: Terms, error: &Error) -> Value {
+    terms.complete(json!({ "content": content(&toolbox::explain(error)), "isError": true }))
 }
 
 fn content(text: &str) -> Value {
