@@ -10,6 +10,8 @@ use sandboxd_protocol::{Error, Result};
 use serde_json::json;
 
 use crate::entry::{Entry, Trees};
+use crate::git::locate::Locator;
+use crate::git::objects::ObjectFormat;
 use crate::git::repository::Kind;
 use crate::git::{new_commits, rescue};
 use crate::limits::{MAX_DIFF_FILE_BYTES, PAGE_BYTES, PAGE_ENTRIES, PAGE_TIME};
@@ -41,6 +43,8 @@ impl Layer {
             Some((unread, trees)) => (Diff::default(), unread, trees),
             None => self.begin_diff(workspace, request, &selection, &cursor, reader)?,
         };
+        // A repository that cannot be read must not keep its user from seeing the changes.
+        let format = Locator::new(&self.metadata().workspace).object_format(&mut trees).unwrap_or(ObjectFormat::Sha1);
         let (deadline, mut bytes) = (Instant::now() + PAGE_TIME, 0);
         while page.files.len() + page.skipped.len() < PAGE_ENTRIES
             && (bytes == 0 || bytes <= PAGE_BYTES && Instant::now() <= deadline)
@@ -51,7 +55,7 @@ impl Layer {
             let patch = match (reason_to_skip(entry, &selection, request), renamed) {
                 (_, Some(source)) => Ok(Patch::rename(&source.bytes(), &entry.path.bytes())),
                 (Some(reason), _) => Err(reason),
-                (None, None) => match compare(entry, &mut trees, reader) {
+                (None, None) => match compare(entry, &mut trees, reader, format) {
                     Err(cause) if is_gone(&cause) => Err("it changed while it was being read".into()),
                     Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => Err("it cannot be read".into()),
                     Err(cause) => return Err(Error::io(format!("read {}", entry.path), cause)),
@@ -213,7 +217,7 @@ fn check_new_access(entry: &Entry, trees: &mut Trees, reader: Reader) -> io::Res
     check_access(tree, path, reader)
 }
 
-fn compare(entry: &Entry, trees: &mut Trees, reader: Reader) -> io::Result<Patch> {
+fn compare(entry: &Entry, trees: &mut Trees, reader: Reader, format: ObjectFormat) -> io::Result<Patch> {
     if entry.old.is_some() {
         check_access(&mut trees.host, &entry.path, reader)?;
     }
@@ -221,5 +225,5 @@ fn compare(entry: &Entry, trees: &mut Trees, reader: Reader) -> io::Result<Patch
     let old = blob(entry.old).map(|node| trees.host.content(&entry.path, &node).map(|bytes| Blob::new(&node, bytes)));
     let (tree, path) = trees.of(entry);
     let new = blob(entry.new).map(|node| tree.content(path, &node).map(|bytes| Blob::new(&node, bytes)));
-    Ok(Patch::between(&entry.path.bytes(), old.transpose()?.as_ref(), new.transpose()?.as_ref()))
+    Ok(Patch::between(&entry.path.bytes(), old.transpose()?.as_ref(), new.transpose()?.as_ref(), format))
 }

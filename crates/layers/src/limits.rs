@@ -54,6 +54,8 @@ pub const MAX_PATTERN_DOUBLE_STARS: usize = 4;
 pub const MAX_INDEX_BYTES: u64 = 256 << 20;
 /// A `.git` or `commondir` file, which holds one path.
 pub const MAX_LINK_FILE_BYTES: u64 = 8 << 10;
+/// The configuration of the host's repository: room for tens of thousands of branches.
+pub const MAX_CONFIG_BYTES: u64 = 4 << 20;
 /// After this long spent on indexes and ignore patterns, the remaining files are listed.
 pub const IGNORE_TIME: Duration = Duration::from_secs(20);
 /// One repository's refs and reflogs, which an apply holds in memory for both sides: some 700,000 refs.

@@ -5,6 +5,7 @@ use std::time::Instant;
 use sandboxd_protocol::files::FileType;
 use similar::{Algorithm, DiffTag};
 
+use crate::git::objects::ObjectFormat;
 use crate::limits::{DIFF_FILE_TIME, MAX_DIFF_LINES};
 use crate::tree::Node;
 
@@ -41,18 +42,18 @@ impl Patch {
         Self { text, ..Self::default() }
     }
 
-    pub fn between(path: &[u8], old: Option<&Blob>, new: Option<&Blob>) -> Self {
+    pub fn between(path: &[u8], old: Option<&Blob>, new: Option<&Blob>, format: ObjectFormat) -> Self {
         let mut patch = Self::default();
         if old.zip(new).is_some_and(|(old, new)| (old.mode == SYMLINK) != (new.mode == SYMLINK)) {
-            patch.file(path, old, None);
-            patch.file(path, None, new);
+            patch.file(path, old, None, format);
+            patch.file(path, None, new, format);
         } else if old != new {
-            patch.file(path, old, new);
+            patch.file(path, old, new, format);
         }
         patch
     }
 
-    fn file(&mut self, path: &[u8], old: Option<&Blob>, new: Option<&Blob>) {
+    fn file(&mut self, path: &[u8], old: Option<&Blob>, new: Option<&Blob>, format: ObjectFormat) {
         let (a, b) = (quote("a/", path), quote("b/", path));
         self.text += &format!("diff --git {a} {b}\n");
         let mut same_mode = String::new();
@@ -68,8 +69,9 @@ impl Patch {
         }
         let text = lines(before.unwrap_or_default()).zip(lines(after.unwrap_or_default()));
         // Git checks a binary patch against the whole object id.
-        let digits = if text.is_some() { 7 } else { 40 };
-        self.text += &format!("index {}..{}{same_mode}\n", &object_id(before)[..digits], &object_id(after)[..digits]);
+        let digits = if text.is_some() { 7 } else { format.digits() };
+        let [from, to] = [before, after].map(|bytes| object_id(format, bytes));
+        self.text += &format!("index {}..{}{same_mode}\n", &from[..digits], &to[..digits]);
         match text {
             Some((before, after)) if before == after => {}
             Some((before, after)) => {
@@ -154,11 +156,9 @@ fn range(start: usize, length: usize) -> String {
     }
 }
 
-fn object_id(bytes: Option<&[u8]>) -> String {
-    let Some(bytes) = bytes else { return "0".repeat(40) };
-    let mut hash = sha1_smol::Sha1::from(format!("blob {}\0", bytes.len()));
-    hash.update(bytes);
-    hash.digest().to_string()
+fn object_id(format: ObjectFormat, bytes: Option<&[u8]>) -> String {
+    let Some(bytes) = bytes else { return "0".repeat(format.digits()) };
+    format.id("blob", bytes.len() as u64, bytes).expect("a slice can be read").to_string()
 }
 
 /// A name as git writes it: in quotes with C escapes, unless it is plain ASCII.

@@ -10,6 +10,7 @@ use std::time::Instant;
 use gix_ignore::glob::pattern::Case;
 use gix_ignore::glob::{Pattern, wildmatch};
 
+use super::locate::Locator;
 use super::tracked::Tracked;
 use crate::entry::{Entry, Trees};
 use crate::limits::{IGNORE_TIME, MAX_IGNORE_BYTES, MAX_PATTERN_DOUBLE_STARS, MAX_PATTERN_STARS};
@@ -41,7 +42,7 @@ impl<'a> Ignored<'a> {
     pub fn new(workspace: &str, sandbox: View<'a>) -> Self {
         let deadline = Instant::now() + IGNORE_TIME;
         let side = |view| Side { view, levels: Vec::new(), budget: MAX_IGNORE_BYTES, deadline };
-        let tracked = Tracked::new(sandbox, RelPath::parse(workspace.as_bytes()).unwrap_or_default(), deadline);
+        let tracked = Tracked::new(sandbox, Locator::new(workspace), deadline);
         Self { host: side(View::HOST), sandbox: side(sandbox), tracked, directories: Vec::new() }
     }
 

@@ -10,6 +10,7 @@ pub mod gitfile;
 pub mod hazards;
 pub mod ignored;
 pub mod index;
+pub mod locate;
 pub mod new_commits;
 pub mod object_reader;
 pub mod objects;

@@ -14,6 +14,40 @@ use crate::limits::{MAX_COMMIT_BYTES, MAX_OBJECT_SEARCHES};
 use crate::path::RelPath;
 use crate::view::View;
 
+/// The hash that names a repository's objects.
+#[derive(Clone, Copy)]
+pub enum ObjectFormat {
+    Sha1,
+    Sha256,
+}
+
+impl ObjectFormat {
+    /// Of an id in hexadecimal.
+    pub fn digits(self) -> usize {
+        match self {
+            Self::Sha1 => 40,
+            Self::Sha256 => 64,
+        }
+    }
+
+    /// The id of an object with this type, size and content.
+    pub fn id(self, kind: &str, size: u64, content: impl Read) -> io::Result<Id> {
+        let (header, mut buffer) = (header(kind, size), [0; 16 << 10]);
+        let mut object = header.as_bytes().chain(content.take(size));
+        let (mut sha1, mut sha256) = (sha1_smol::Sha1::new(), Sha256::new());
+        while let length @ 1.. = object.read(&mut buffer)? {
+            match self {
+                Self::Sha1 => sha1.update(&buffer[..length]),
+                Self::Sha256 => sha256.update(&buffer[..length]),
+            }
+        }
+        Ok(Id(match self {
+            Self::Sha1 => sha1.digest().bytes().into(),
+            Self::Sha256 => sha256.finalize()[..].into(),
+        }))
+    }
+}
+
 /// The name of an object, by SHA-1 or SHA-256.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Id(Box<[u8]>);
@@ -46,13 +80,8 @@ impl Id {
 
     /// Whether this is the id of an object with this type, size and content.
     pub fn is_of(&self, kind: &str, size: u64, content: impl Read) -> io::Result<bool> {
-        let (header, mut buffer) = (header(kind, size), [0; 16 << 10]);
-        let mut object = header.as_bytes().chain(content.take(size));
-        let (is_sha1, mut sha1, mut sha256) = (self.0.len() == 20, sha1_smol::Sha1::new(), Sha256::new());
-        while let length @ 1.. = object.read(&mut buffer)? {
-            if is_sha1 { sha1.update(&buffer[..length]) } else { sha256.update(&buffer[..length]) }
-        }
-        Ok(if is_sha1 { sha1.digest().bytes() == *self.0 } else { sha256.finalize()[..] == *self.0 })
+        let format = if self.0.len() == 20 { ObjectFormat::Sha1 } else { ObjectFormat::Sha256 };
+        Ok(format.id(kind, size, content)? == *self)
     }
 
     /// Where in the directory `objects` it is, unless it is packed.

@@ -11,6 +11,35 @@ use crate::support::*;
 const GIT: &str = "git -c user.name=n -c user.email=n@example.test -c maintenance.auto=false";
 
 #[test]
+fn a_patch_names_objects_as_the_hosts_repository_does() {
+    in_both_modes(|| {
+        configure_git();
+        let init = "git init -q --object-format=sha256";
+        // Each sets up the host, and has the sandbox do something beside its changes.
+        for (host, inside) in [
+            (init.to_owned(), ""),
+            (format!("{init} .."), ""),
+            (format!("{init} --separate-git-dir ../store"), ""),
+            (format!("{init} ../r; git -C ../r worktree add -q --orphan ../host"), ""),
+            (format!(r#"{init}; sed -i 's/objectformat = sha256/objectFormat="sha256" ; set/' .git/config"#), ""),
+            (format!("{init} ..; git init -q"), ""),
+            (format!("git init -q; {init} d"), ""),
+            ("true".to_owned(), init),
+        ] {
+            let files = r"mkdir -p d; printf '\0old' | tee d/edited gone; echo old >text";
+            let sandbox = Sandbox::new(&format!("{host}; {files}"));
+            sandbox.run(&format!("{inside}\n printf '\\0new' | tee d/edited added; rm gone; echo new >text"));
+            let patch = sandbox.diff(json!({})).patch;
+            fs::write(sandbox.top.join("patch"), &patch).unwrap();
+            let text_id = sandbox.on_host("git hash-object text");
+            assert!(patch.contains(&format!("index {}..", &text_id[..7])), "{host}: {patch}");
+            let apply = r#"git apply --directory="$(git rev-parse --show-prefix)" ../patch; test ! -e gone"#;
+            assert_eq!(sandbox.on_host(&format!("{apply}; cat added d/edited text")), "\0new\0newnew\n", "{host}");
+        }
+    });
+}
+
+#[test]
 fn only_real_changes_are_listed() {
     in_both_modes(|| {
         let sandbox = Sandbox::new("mkdir d e; echo 1 | tee same edit mode gone d/kept d/lost e/f");
