@@ -2,7 +2,7 @@
 
 use std::io;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -16,7 +16,7 @@ pub const METHOD_NOT_FOUND: i32 = -32601;
 const INVALID_PARAMS: i32 = -32602;
 const SERVER_ERROR: i32 = -32000;
 
-/// A request whose parameters are not parsed yet. Without an id it gets no answer.
+/// A request whose parameters are not parsed yet. Without an id it gets no answer. Null is an id.
 #[derive(Debug)]
 pub struct Request {
     pub id: Option<Value>,
@@ -31,7 +31,7 @@ impl Request {
         #[serde(deny_unknown_fields)]
         struct Envelope<'a> {
             jsonrpc: Option<String>,
-            #[serde(borrow)]
+            #[serde(borrow, default, deserialize_with = "present")]
             id: Option<&'a RawValue>,
             method: String,
             #[serde(borrow)]
@@ -44,7 +44,7 @@ impl Request {
         }
         let plain_id = |id: &RawValue| {
             let id = Some(id.get()).filter(|id| id.len() <= 256).and_then(|id| serde_json::from_str::<Value>(id).ok());
-            id.filter(|id| id.is_string() || id.is_number())
+            id.filter(|id| id.is_string() || id.is_number() || id.is_null())
         };
         let refuse = |code, message: String| {
             let id = serde_json::from_slice::<IdOnly<'_>>(line).ok().and_then(|request| plain_id(request.id));
@@ -64,13 +64,18 @@ impl Request {
         if envelope.jsonrpc.is_some_and(|version| version != "2.0") {
             return Err(refuse(INVALID_REQUEST, "`jsonrpc` must be \"2.0\"".to_owned()));
         }
-        let bad_id = || refuse(INVALID_REQUEST, "an `id` is a number or a short string".to_owned());
+        let bad_id = || refuse(INVALID_REQUEST, "an `id` is a number, a short string or null".to_owned());
         Ok(Self {
             id: envelope.id.map(|id| plain_id(id).ok_or_else(bad_id)).transpose()?,
             method: envelope.method,
             params: envelope.params.map(RawValue::get).filter(|params| *params != "[]").unwrap_or("{}").to_owned(),
         })
     }
+}
+
+/// Keeps a null, which `Option` would take for a key that is left out.
+fn present<'a, D: Deserializer<'a>>(value: D) -> Result<Option<&'a RawValue>, D::Error> {
+    Deserialize::deserialize(value).map(Some)
 }
 
 /// What a client receives.

@@ -1,6 +1,6 @@
 //! The Connection methods: `hello`, `cancel`, `subscribe` and `attach`, and how a connection ends.
 
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::net::Shutdown;
 
 use sandboxd_client::{Error, FrameReader, FrameWriter};
@@ -22,6 +22,7 @@ in_every_mode!(
     attach_follows_a_running_command_from_an_offset,
     a_closed_connection_ends_what_it_waited_on,
     a_half_closed_connection_gets_its_answers,
+    a_half_closed_connection_is_notified_until_it_closes,
 );
 
 fn hello_describes_the_daemon(mode: Mode) {
@@ -178,6 +179,59 @@ fn a_half_closed_connection_gets_its_answers(mode: Mode) {
     for id in [json!("slow"), json!(2)] {
         let answer = answers.iter().find(|answer| answer["id"] == id).unwrap();
         assert!(answer["jsonrpc"] == "2.0" && answer["result"]["exit_code"] == 0, "{answer:#}");
+    }
+}
+
+fn a_half_closed_connection_is_notified_until_it_closes(mode: Mode) {
+    let world = World::new(mode);
+    let (mut other, _) = world.sandbox(json!({}));
+    let mut socket = world.socket_as(mode.uid()).unwrap();
+    let create = json!({ "id": 1, "method": "create_sandbox", "params": { "ephemeral": true } });
+    let lines = format!("{}\n{create}\n", json!({ "method": "subscribe" }));
+    socket.write_all(lines.as_bytes()).and(socket.shutdown(Shutdown::Write)).unwrap();
+    let mut heard = BufReader::new(socket).lines().map(|line| line.unwrap().parse::<Value>().unwrap());
+    assert!(heard.find(|line| line["id"] == 1).unwrap()["result"].is_object());
+    other.run("true");
+    assert!(heard.any(|line| line["method"] == "process_exited"));
+
+    let mut count = || other.call("list_sandboxes", json!({}))["sandboxes"].as_array().unwrap().len();
+    assert_eq!(count(), 2);
+    drop(heard);
+    eventually("its ephemeral sandbox has ended", || count() == 1);
+}
+
+#[test]
+fn a_half_closed_attachment_lasts_until_its_last_frame() {
+    let world = World::new(Mode::User);
+    let (mut wire, _) = world.sandbox(json!({}));
+    wire.call("attach", json!({ "run": { "command": "cat; echo done" } }));
+    let socket = wire.0.stream().try_clone().unwrap();
+    let (mut reader, mut writer) = wire.0.into_frames().unwrap();
+    writer.send(Up::EndOfInput).unwrap();
+    socket.shutdown(Shutdown::Write).unwrap();
+    let (output, _, outcome) = drain(&mut reader).unwrap();
+    assert_eq!((&*output[0], outcome.exit_code), ("done\n", Some(0)));
+}
+
+#[test]
+fn every_kind_of_id_is_answered() {
+    let world = World::new(Mode::User);
+    let ids = [json!(null), json!(0), json!(-1), json!(u64::MAX), json!(1.5), json!(""), json!("naïve")];
+    for id in ids {
+        let mut socket = world.socket_as(world.mode.uid()).unwrap();
+        for (method, params) in [
+            ("hello", json!(null)),
+            ("absent", json!({})),
+            ("attach", json!({})),
+            ("run_command", json!({ "command": "sleep 600" })),
+            ("cancel", json!({ "id": id })),
+        ] {
+            writeln!(socket, "{}", json!({ "id": id, "method": method, "params": params })).unwrap();
+        }
+        socket.shutdown(Shutdown::Write).unwrap();
+        let answers = Vec::from_iter(BufReader::new(socket).lines().map(|it| it.unwrap().parse::<Value>().unwrap()));
+        assert!(answers.len() == 5 && answers.iter().all(|answer| answer.get("id") == Some(&id)), "{answers:#?}");
+        assert!(answers.iter().any(|answer| answer["result"]["cancelled"] == true), "{answers:#?}");
     }
 }
 
