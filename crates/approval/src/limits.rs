@@ -4,8 +4,8 @@ use std::time::Duration;
 
 /// A longer command is unparsed, and is cut in approvals.
 pub const MAX_COMMAND_BYTES: usize = 32 << 10;
-/// How much of an unparsed command is searched for `deny` rules: the most that Linux passes as one argument.
-pub const MAX_SEARCHED_BYTES: usize = 128 << 10;
+/// How much of an unparsed command is searched for `deny` rules: the longest command line that runs.
+pub const MAX_SEARCHED_BYTES: usize = 2 << 20;
 /// From the question to the use of its answer.
 pub const APPROVAL_LIFETIME: Duration = Duration::from_secs(5 * 60);
 /// More than a person answers in an approval's lifetime.

@@ -48,6 +48,8 @@ limits! {
     CLIENT_PIPES = 8;
     /// A command's arguments and variables, as in `execve`.
     COMMAND_BYTES = 2 << 20;
+    /// One argument or variable with its closing NUL: Linux's `MAX_ARG_STRLEN`, with the smallest pages.
+    ARGUMENT_BYTES = 128 << 10;
     /// How much of a command line the registry remembers.
     SHOWN_COMMAND_BYTES = 8 << 10;
     /// A sandbox's name, or an `agent` label.

@@ -75,6 +75,24 @@ fn an_approval_cannot_be_moved_to_another_call() {
 }
 
 #[test]
+fn a_long_line_is_judged_to_its_end() {
+    let world = World::new(Mode::User);
+    let long = |end: &str| format!(": {}\n{end}", "x".repeat((2 << 20) - 100));
+    let (mut wire, _) = world.sandbox(json!({ "approval": { "mode": "auto", "deny": ["touch refused"] } }));
+    assert_eq!(wire.refusal("run_command", line(&long("touch refused"))).kind, ErrorKind::Denied);
+
+    let asked = ask(&mut wire, "run_command", line(&long("touch approved")));
+    assert_has(&pending(&mut wire)[0], json!({ "reason": "unparsed", "truncated": true }));
+    answer(&mut wire, &asked, "allow");
+    let other = json!({ "command": long("touch other"), "approval_id": asked["approval_id"] });
+    assert_eq!(wire.refusal("run_command", other).kind, ErrorKind::Denied);
+    assert_eq!(wire.call("run_command", asked)["exit_code"], 0);
+    assert_eq!(world.on_host("ls"), "approved");
+    let logged = entries(&mut wire).into_iter().find(|entry| entry["reason"] == "approved").unwrap();
+    assert!(logged["command"].as_str().unwrap().starts_with(": xxx") && logged["truncated"] == true);
+}
+
+#[test]
 fn an_approval_does_not_cover_input_that_comes_later() {
     let world = World::new(Mode::User);
     let (mut wire, _) = asking(&world);

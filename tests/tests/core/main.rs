@@ -26,6 +26,7 @@ mod inject;
 mod lifetime;
 mod limits;
 mod load;
+mod long_lines;
 mod nested;
 mod on_demand;
 mod processes;

@@ -9,7 +9,8 @@ in_every_mode!(
     its_configuration_applies,
     terminals_files_and_approval_work,
     a_copy_of_the_workspace_works,
-    it_needs_no_shell
+    it_needs_no_shell,
+    a_long_line_needs_nothing_but_a_shell,
 );
 
 fn its_configuration_applies(mode: Mode) {
@@ -79,6 +80,21 @@ fn a_copy_of_the_workspace_works(mode: Mode) {
     sbx(&world, &["apply", id]);
     assert_eq!(world.on_host("cat file"), "new");
     assert_eq!(as_root(&world, "ls -A daemon/state/users/*/changes"), "");
+}
+
+fn a_long_line_needs_nothing_but_a_shell(mode: Mode) {
+    let world = World::with_range(mode);
+    let dash = "cp -L --parents $(ldd /bin/dash | grep -o '/[^ ]*') .; rm -r bin/*; cp /bin/dash bin/sh";
+    for (image, script) in [("small", ""), ("dash", dash)] {
+        world.import_small_image(image, script, &[]);
+        let (mut wire, _) = world.sandbox(json!({ "system": { "image": image } }));
+        let (text, show) = ("it's\n".repeat(30_000), r#"read typed; echo $0 $# ${#text} $typed; true <&3 || exit 7"#);
+        let line = format!("text=\"{text}\"; {show}");
+        for user in ["root", "ann"] {
+            let ran = wire.call("run_command", json!({ "command": line, "stdin": "typed\n", "as_user": user }));
+            assert_eq!((&ran["stdout"], &ran["exit_code"]), (&json!("/bin/sh 0 150000 typed\n"), &json!(7)), "{ran}");
+        }
+    }
 }
 
 fn it_needs_no_shell(mode: Mode) {

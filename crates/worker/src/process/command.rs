@@ -1,4 +1,4 @@
-//! Checks a `run_command` request, and turns it into what a reaper can start. Nothing here does I/O.
+//! Checks a `run_command` request, and turns it into what a reaper can start. Nothing here can block.
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
@@ -16,7 +16,7 @@ use sandboxd_protocol::stream::Down;
 use sandboxd_protocol::{Error, Result, text};
 use tokio::sync::mpsc;
 
-use super::resources;
+use super::{long_line, resources};
 use crate::instance::Instance;
 use crate::limits;
 
@@ -156,9 +156,9 @@ impl Command {
         resources::check(&self.resources)?;
         self.env.iter().try_for_each(|(name, value)| check_variable(name, value))?;
         let variables = self.env.iter().map(|(name, value)| name.len() + value.len());
-        if words().map(<[u8]>::len).chain(variables).map(|bytes| bytes + size_of::<usize>()).sum::<usize>()
-            > limits::COMMAND_BYTES
-        {
+        // Each word after the first costs a pointer too.
+        let bytes = words().map(<[u8]>::len).chain(variables).reduce(|sum, bytes| sum + size_of::<usize>() + bytes);
+        if bytes > Some(limits::COMMAND_BYTES) {
             return Err(Error::limit(format!(
                 "a command is at most {} bytes; pass large data as `stdin`",
                 limits::COMMAND_BYTES
@@ -179,13 +179,16 @@ impl Command {
         path.components().collect()
     }
 
-    pub fn spawn(&self, instance: &Instance, streams: Streams, role: Role) -> Result<Spawn> {
+    /// A long command line adds one to the descriptors that it inherits.
+    pub fn spawn(&mut self, instance: &Instance, streams: Streams, role: Role) -> Result<Spawn> {
         let word =
             |bytes: &[u8]| CString::new(bytes).map_err(|_| Error::invalid("a command cannot hold a NUL character"));
         let words = |words: &[&str]| words.iter().map(|text| word(text.as_bytes())).collect::<Result<Vec<_>>>();
         let (programs, args) = match &self.args {
             Some(args) => (words(&[&self.text])?, args.iter().map(|arg| word(arg)).collect::<Result<_>>()?),
-            None => (words(&SHELLS)?, words(&["-c", "--", &self.text])?),
+            None => {
+                (words(&SHELLS)?, words(&["-c", "--", &long_line::fit(&self.text, &mut self.inherited.descriptors)?])?)
+            }
         };
         let cwd = self.directory(instance);
         let pwd = cwd.to_string_lossy();

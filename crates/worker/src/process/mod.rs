@@ -6,6 +6,7 @@ mod command;
 mod descriptors;
 mod finish;
 pub mod hints;
+mod long_line;
 mod observed;
 mod open_terminal;
 mod pipes;

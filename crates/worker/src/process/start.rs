@@ -201,6 +201,11 @@ async fn explain_failure(
             let error = Error::io(format!("enter the directory {}", cwd.display()), cause);
             Err(hints::for_directory(instance, lasting, cwd, error).await)
         }
+        Step::Execute if failed.errno == libc::E2BIG => Ok(Error::io("start the command", cause).advise(format!(
+            "Linux passes an argument or variable of less than {} KiB, and all together in a quarter of the stack's \
+             limit; send large data as `stdin`, or a long script as `command` with no `args`",
+            limits::ARGUMENT_BYTES >> 10
+        ))),
         Step::Execute if command.args.is_none() && failed.errno == libc::ENOENT => {
             Ok(Error::io("sh", cause).advise("the sandbox has no shell; give a program and its `args`"))
         }
