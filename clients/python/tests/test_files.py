@@ -1,12 +1,13 @@
 """Files, and the changes of a copy-on-write workspace."""
 
+import asyncio
 import errno
 import os
 import subprocess
 
 import pytest
 
-from sandboxd import ConflictError, Sandbox, SandboxError, SandboxWarning, _files
+from sandboxd import AsyncSandbox, ConflictError, Sandbox, SandboxError, SandboxWarning, SearchMatch, _files
 
 
 @pytest.fixture
@@ -23,6 +24,42 @@ def test_text_and_bytes_are_exact(sandbox, tmp_path):
         sandbox.read_text("a/b.txt")
     info = sandbox.stat("a/b.txt")
     assert (info.name, info.type, info.size, info.mode) == ("b.txt", "file", 5, 0o600)
+
+
+def test_lines_are_read_across_pieces(sandbox, small_chunks):
+    sandbox.write_text("f", "one\r\na long sécond\nx\ny\nlast")
+    assert sandbox.read_text("f", start_line=2, max_lines=2) == "a long sécond\nx\n"
+    assert sandbox.read_text("f", max_lines=1) == "one\r\n"
+    assert sandbox.read_text("f", start_line=4) == "y\nlast"
+    assert sandbox.read_text("f", start_line=9) == ""
+    with pytest.raises(ValueError, match="utf-16"):
+        sandbox.read_text("f", start_line=2, encoding="utf-16")
+
+
+def test_an_edit_keeps_line_endings_unless_it_is_of_bytes(sandbox):
+    sandbox.write_bytes("f", b"a\r\nb\r\na\xff")
+    with pytest.raises(ConflictError, match="occurs 2 times"):
+        sandbox.edit_file("f", "a", "c")
+    assert sandbox.edit_file("f", "a\nb", "a\nB\nC").context == "1:a\n2:B\n3:C\n4:a\ufffd"
+    assert sandbox.edit_file("f", "a", "A", all=True).replaced == 2
+    sandbox.edit_file("f", b"\r\nA\xff", b"\n\xfe")
+    assert sandbox.read_bytes("f") == b"A\r\nB\r\nC\n\xfe"
+
+
+def test_a_search_is_paged_and_gives_exact_names(tmp_path):
+    odd = os.fsdecode(b"d/\xff.py")
+
+    async def search() -> None:
+        async with AsyncSandbox(workspace=tmp_path) as sandbox:
+            await sandbox.write_text("a.txt", "one\ntwo\n")
+            await sandbox.write_text(odd, "two\n")
+            first = await sandbox.search_files("tw.", max_matches=1, timeout=100)
+            assert (first.matches, first.truncated) == ([SearchMatch("a.txt", 2, "two")], True)
+            rest = await sandbox.search_files("tw.", cursor=first.next)
+            assert (rest.matches, rest.next, rest.timed_out) == ([SearchMatch(odd, 1, "two")], None, False)
+            assert (await sandbox.search_files(glob="*.py", path="d")).matches == [SearchMatch(odd, None, None)]
+
+    asyncio.run(search())
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ use sandboxd_protocol::ErrorKind;
 use sandboxd_tests::{Mode, PATIENCE, Wire, World, eventually, finish, in_every_mode};
 use serde_json::{Value, json};
 
-use crate::{approved, asking, assert_has, entries, state};
+use crate::{answer, approved, ask, asking, assert_has, entries, state};
 
 in_every_mode!(a_command_is_logged_before_it_starts_and_after_it_ends, a_log_that_cannot_be_written_stops_the_call);
 
@@ -58,6 +58,10 @@ fn no_variable_input_or_content_is_logged() {
     let run = json!({ "command": "tee copy; echo $TOKEN $OF_SPEC", "env": env, "stdin": "hush-input " });
     assert_eq!(approved(&mut wire, "run_command", run)["stdout"], "hush-input hush-variable hush-spec\n");
     approved(&mut wire, "write_file", json!({ "path": "file", "content": "hush-content" }));
+    approved(&mut wire, "edit_file", json!({ "path": "file", "old": "hush-content", "new": "hush-edited" }));
+    let miss = ask(&mut wire, "edit_file", json!({ "path": "file", "old": "hush-editor", "new": "" }));
+    answer(&mut wire, &miss, "allow");
+    assert!(wire.refusal("edit_file", miss).message.ends_with("1:hush-edited"));
     let open = json!({ "shell": "bash", "args": ["-c", "read -rsp word: word; echo ${#word}"], "env": env });
     let session = approved(&mut wire, "open_shell", open)["session_id"].clone();
     let expect = |pattern| json!({ "session_id": session, "pattern": pattern, "timeout_secs": PATIENCE.as_secs() });

@@ -323,3 +323,29 @@ fn a_shells_lines_are_judged_in_its_directory() {
     wire.call("shell_exec", call("cd /"));
     ask(&mut wire, "shell_exec", call(line));
 }
+
+#[test]
+fn an_edit_is_approved_as_shown_and_refused_where_a_write_is() {
+    let world = World::new(Mode::User);
+    world.on_host("mkdir src keys; echo old | tee f src/f keys/f");
+    let rules =
+        json!({ "mode": "ask", "allow": ["edit_file src/*", "edit_file keys/*"], "deny": ["write_file keys/*"] });
+    let (mut wire, _) = world.sandbox(json!({ "approval": rules }));
+    let edit = |path| json!({ "path": path, "old": "old", "new": "one\ntwo" });
+    wire.call("edit_file", edit("src/f"));
+    assert_eq!(wire.refusal("edit_file", edit("src/../keys/f")).kind, ErrorKind::Denied);
+
+    for (key, other) in [("new", json!("three")), ("old", json!("o")), ("all", json!(true))] {
+        let mut asked = ask(&mut wire, "edit_file", edit("f"));
+        let shown = json!({ "command": "edit_file f", "input": "-old\\n+one\\n+two\\n" });
+        assert_has(pending(&mut wire).last().unwrap(), shown);
+        answer(&mut wire, &asked, "allow");
+        asked[key] = other;
+        wire.refusal("edit_file", asked);
+    }
+    assert_eq!(wire.call("search_files", json!({ "pattern": "old" }))["matches"].as_array().unwrap().len(), 2);
+    approved(&mut wire, "edit_file", edit("f"));
+    assert_eq!(world.on_host("cat f keys/f"), "one\ntwo\nold");
+    let logged = entries(&mut wire).into_iter().rfind(|entry| entry["event"] == "file").unwrap();
+    assert_has(&logged, json!({ "method": "edit_file", "paths": ["f"], "reason": "approved" }));
+}

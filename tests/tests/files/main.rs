@@ -2,6 +2,7 @@
 
 mod copy;
 mod damaged;
+mod editing;
 mod git;
 mod keeping;
 mod large;
@@ -9,4 +10,5 @@ mod merging;
 mod methods;
 mod random;
 mod review;
+mod searching;
 mod support;

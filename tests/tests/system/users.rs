@@ -60,6 +60,15 @@ fn commands_and_files_take_a_user(mode: Mode) {
     assert_eq!(owner["stdout"], "bob\n");
     assert_eq!(wire.call("read_file", json!({ "path": "/root/f" }))["content"], "secret\n");
     assert!(wire.refusal("read_file", json!({ "path": "/root/f", "as_user": "bob" })).is_errno("EACCES"));
+    let edit = |path, user| json!({ "path": path, "old": "x", "new": "xx", "all": true, "as_user": user });
+    for user in ["bob", "root"] {
+        wire.call("edit_file", edit("/home/bob/note", user));
+    }
+    assert_eq!(wire.run("stat -c '%U %s' /home/bob/note")["stdout"], "bob 4\n");
+    assert!(wire.refusal("edit_file", edit("/etc/passwd", "bob")).is_errno("EACCES"));
+    let search = |user| json!({ "pattern": "secret", "path": "/root/f", "as_user": user });
+    assert_eq!(wire.call("search_files", search("root"))["matches"][0]["text"], "secret");
+    assert!(wire.refusal("search_files", search("bob")).is_errno("EACCES"));
 
     // Another user's processes end with their command.
     let slow = json!({ "command": "su ann -c 'sleep 1000'", "timeout_ms": 200 });

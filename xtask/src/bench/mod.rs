@@ -23,6 +23,7 @@ mod project;
 mod report;
 mod sampling;
 mod scale;
+mod search;
 mod secrets;
 mod setting;
 mod setup;
@@ -46,7 +47,7 @@ use crate::{compile, packages};
 type Group = (&'static str, fn(Setting) -> Result<Setting>, fn(&Setting) -> Result<Vec<Row>>);
 
 /// `setup` is last, since it takes as long as all the others.
-const GROUPS: [Group; 24] = [
+const GROUPS: [Group; 25] = [
     ("pause", furnish_and_trust, start::after_a_pause),
     ("start", furnish_and_trust, start::back_to_back),
     ("first", furnish_and_trust, start::first),
@@ -69,6 +70,7 @@ const GROUPS: [Group; 24] = [
     ("network", Ok, network::run),
     ("secrets", Ok, secrets::run),
     ("changes", Ok, changes::run),
+    ("search", Ok, search::run),
     ("approval", Ok, approval::run),
     ("setup", Ok, setup::run),
 ];

@@ -164,6 +164,8 @@ class Sandbox:
     read_text = _blocking(AsyncSandbox.read_text)
     write_bytes = _blocking(AsyncSandbox.write_bytes)
     write_text = _blocking(AsyncSandbox.write_text)
+    edit_file = _blocking(AsyncSandbox.edit_file)
+    search_files = _blocking(AsyncSandbox.search_files)
     list_dir = _blocking(AsyncSandbox.list_dir)
     stat = _blocking(AsyncSandbox.stat)
     exists = _blocking(AsyncSandbox.exists)

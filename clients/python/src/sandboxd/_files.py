@@ -14,7 +14,7 @@ from typing import Any
 from ._connection import Json
 from ._options import StrPath, listed
 from ._process import User, user_parameter
-from ._results import Change, Commit, FileInfo, as_bytes, encode, exact_name, parse
+from ._results import Change, Commit, FileEdited, FileInfo, SearchMatch, SearchResults, as_bytes, encode, exact_name, parse
 from ._session import CHUNK_BYTES, Session, warn
 from .errors import ConflictError, SandboxError
 
@@ -32,24 +32,22 @@ class Files:
 
     async def read_bytes(self, path: StrPath, *, limit: int | None = None, as_user: User | None = None) -> bytes:
         """The whole file. One of more than `limit` bytes raises an `OSError` with `EFBIG`, and is not read."""
-        data, version = bytearray(), None
-        while True:
-            most = CHUNK_BYTES if limit is None else min(CHUNK_BYTES, limit + 1)
-            piece = await self._on("read_file", path, as_user, offset=len(data), max_bytes=most, encoding="base64")
-            data += base64.b64decode(piece["content"])
-            if limit is not None and max(piece["size"], len(data)) > limit:
-                raise OSError(errno.EFBIG, f"the file is over the limit of {limit} bytes", os.fspath(path))
-            version = version or piece["version"]
-            if version != piece["version"]:
-                raise ConflictError(f"{os.fspath(path)!r} changed while it was read; read it when its writer is done")
-            if not piece["truncated"]:
-                return bytes(data)
+        return await self._read(path, as_user, limit=limit)
 
     async def read_text(
-        self, path: StrPath, *, encoding: str = "utf-8", errors: str = "strict", as_user: User | None = None
+        self,
+        path: StrPath,
+        *,
+        encoding: str = "utf-8",
+        errors: str = "strict",
+        start_line: int | None = None,
+        max_lines: int | None = None,
+        as_user: User | None = None,
     ) -> str:
-        """Line ends are kept as they are."""
-        return (await self.read_bytes(path, as_user=as_user)).decode(encoding, errors)
+        """The whole file, or `max_lines` lines from `start_line`, which counts from 1. Line ends stay as they are."""
+        if (start_line, max_lines) != (None, None) and b"\n".decode(encoding, "replace") != "\n":
+            raise ValueError(f"lines cannot be counted in {encoding}; read the whole file")
+        return (await self._read(path, as_user, start_line=start_line, max_lines=max_lines)).decode(encoding, errors)
 
     async def write_bytes(
         self, path: StrPath, data: bytes, *, mode: int | None = None, append: bool = False, as_user: User | None = None
@@ -70,6 +68,36 @@ class Files:
     ) -> None:
         """As `write_bytes`, in UTF-8."""
         await self.write_bytes(path, as_bytes(text), mode=mode, append=append, as_user=as_user)
+
+    async def edit_file(
+        self, path: StrPath, old: str | bytes, new: str | bytes, *, all: bool = False, as_user: User | None = None
+    ) -> FileEdited:
+        """Replaces the one occurrence of `old`, or `all`. None, or several, is a `ConflictError` that shows the lines.
+
+        In text, `\\n` stands for the file's own line ending. Bytes are exact.
+        """
+        texts = {"old": old, "new": new}
+        if not (isinstance(old, str) and isinstance(new, str)):
+            texts = {"old": encode(old), "new": encode(new), "encoding": "base64"}
+        return parse(FileEdited, await self._on("edit_file", path, as_user, all=all, **texts))
+
+    async def search_files(
+        self,
+        pattern: str | None = None,
+        *,
+        glob: str | None = None,
+        path: StrPath = ".",
+        no_ignore: bool = False,
+        max_matches: int | None = None,
+        cursor: str | None = None,
+        timeout: float | None = None,
+        as_user: User | None = None,
+    ) -> SearchResults:
+        """One page of the lines that match ripgrep's `pattern`, or without one, of the files that match `glob`."""
+        paging = {"max_matches": max_matches, "cursor": cursor, "timeout_secs": timeout}
+        page = await self._on("search_files", path, as_user, pattern=pattern, glob=glob, no_ignore=no_ignore, **paging)
+        matches = [parse(SearchMatch, one, path=exact_name(one, "path")) for one in page["matches"]]
+        return parse(SearchResults, {"timed_out": False, "skipped": []} | page, matches=matches)
 
     async def list_dir(self, path: StrPath = ".", *, as_user: User | None = None) -> list[FileInfo]:
         """Sorted by name. Links in it are not followed."""
@@ -186,6 +214,33 @@ class Files:
         except OSError as failure:
             failure.filename = os.fspath(path)
             raise
+
+    async def _read(
+        self,
+        path: StrPath,
+        as_user: User | None,
+        *,
+        limit: int | None = None,
+        start_line: int | None = None,
+        max_lines: int | None = None,
+    ) -> bytes:
+        data, version, start = bytearray(), None, {"start_line": start_line}
+        most = CHUNK_BYTES if limit is None else min(CHUNK_BYTES, limit + 1)
+        while True:
+            piece = await self._on(
+                "read_file", path, as_user, max_bytes=most, max_lines=max_lines, encoding="base64", **start
+            )
+            data += (content := base64.b64decode(piece["content"]))
+            if limit is not None and max(piece["size"], len(data)) > limit:
+                raise OSError(errno.EFBIG, f"the file is over the limit of {limit} bytes", os.fspath(path))
+            version = version or piece["version"]
+            if version != piece["version"]:
+                raise ConflictError(f"{os.fspath(path)!r} changed while it was read; read it when its writer is done")
+            if max_lines is not None:
+                max_lines -= content.count(b"\n")
+            if not piece["truncated"] or max_lines == 0:
+                return bytes(data)
+            start = {"offset": piece["next_offset"]}
 
     async def _pages(self, method: str, paths: Sequence[StrPath] | None, **params: Any) -> list[Json]:
         if paths is not None:

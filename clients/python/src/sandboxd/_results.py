@@ -82,6 +82,35 @@ class FileInfo:
 
 
 @dataclass(frozen=True)
+class FileEdited:
+    replaced: int
+    context: str
+    """The changed lines and those around them, each as `NUMBER:TEXT`."""
+
+
+@dataclass(frozen=True)
+class SearchMatch:
+    path: str
+    line: int | None
+    """From 1. None in a search by name."""
+    text: str | None
+    """A long line is cut around the match, with `…` at each cut."""
+
+
+@dataclass(frozen=True)
+class SearchResults:
+    """One page of a search, sorted by path and then line."""
+
+    matches: Sequence[SearchMatch]
+    truncated: bool
+    next: str | None
+    """If it is truncated, the `cursor` that goes on."""
+    timed_out: bool
+    skipped: Sequence[str]
+    """What could not be read to its end, as `PATH: CAUSE`."""
+
+
+@dataclass(frozen=True)
 class Change:
     """How one path of a copy-on-write workspace differs from the host's."""
 

@@ -8,6 +8,7 @@ mod edit;
 mod excerpt;
 mod messages;
 mod operations;
+mod parameters;
 mod read;
 mod search;
 

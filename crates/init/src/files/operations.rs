@@ -1,4 +1,4 @@
-//! The system calls behind the file methods that take no interest in content.
+//! The system calls behind the file methods that do not look at content.
 
 use std::collections::BinaryHeap;
 use std::fs::{File, Metadata};
@@ -11,7 +11,8 @@ use rustix::io::Errno;
 use sandboxd_protocol::files::{MAX_LIST_ENTRIES, Mode};
 
 use super::draft::Draft;
-use super::messages::{Info, Reply, Write, refuse_set_id};
+use super::messages::{Info, Reply, Write};
+use super::parameters::refuse_set_id;
 use crate::path_walk::locate;
 use crate::resolve::{Failure, Last, Parents, Place, Result, require_file, resolve};
 

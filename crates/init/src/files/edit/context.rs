@@ -1,17 +1,16 @@
 //! The changed lines of an edited file, with their neighbours. Nothing here does I/O.
 
-use std::ops::Range;
-
 use memchr::memchr_iter;
 
+use super::replace::Edited;
 use crate::files::excerpt::{lines, show, without_bom};
 use crate::limits;
 
 /// The unchanged lines on each side of a change.
 const NEIGHBOURS: usize = 2;
 
-/// Each line as `NUMBER:TEXT`, with `…` between groups and where the rest is left out. `changes` are in rising order.
-pub fn around(content: &[u8], changes: &[Range<usize>]) -> String {
+/// Each line as `NUMBER:TEXT`, with `…` between groups and where the rest is left out.
+pub fn around(Edited { content, count, first_changes: changes }: &Edited) -> String {
     let line_at = |offset: usize| memchr_iter(b'\n', &content[..offset]).count();
     let wanted = Vec::from_iter(changes.iter().map(|change| {
         line_at(change.start).saturating_sub(NEIGHBOURS)
@@ -27,8 +26,7 @@ pub fn around(content: &[u8], changes: &[Range<usize>]) -> String {
             continue;
         }
         if shown.len() >= limits::EXCERPT_LINES {
-            shown.push("…".to_owned());
-            break;
+            return shown.join("\n") + "\n…";
         }
         if previous.replace(index).is_some_and(|previous| previous + 1 < index) {
             shown.push("…".to_owned());
@@ -36,5 +34,6 @@ pub fn around(content: &[u8], changes: &[Range<usize>]) -> String {
         let focus = changes.iter().find(|change| (start..end).contains(&change.start));
         shown.push(format!("{}:{}", index + 1, show(line, focus.map_or(0, |change| change.start - start))));
     }
+    shown.extend((*count > changes.len() as u64).then(|| "…".to_owned()));
     shown.join("\n")
 }

@@ -33,19 +33,12 @@ pub fn none(content: &[u8], old: &[u8]) -> Error {
         return Error::conflict("`old` is not in it, and no line is like it; read the file again");
     };
     let found = Vec::from_iter(lines(content).skip(start).take(wanted.len()));
-    // The first line of `old` may be the end of a line, and its last the start of one.
-    let fits = |index: usize| {
-        let (want, line) = (without_ending(wanted[index]), without_ending(found[index]));
-        match (index == 0, wanted[index].ends_with(b"\n")) {
-            (true, false) => memmem::find(line, want).is_some(),
-            (false, false) => line.starts_with(want),
-            (true, true) => line.ends_with(want) && found[index].ends_with(b"\n"),
-            (false, true) => line == want && found[index].ends_with(b"\n"),
-        }
-    };
-    let misfit = (0..found.len()).find(|index| !fits(*index));
+    let misfit = found.iter().zip(&wanted).enumerate().position(|(index, (line, want))| {
+        want.ends_with(b"\n") && !line.ends_with(b"\n")
+            || !fits(without_ending(line), without_ending(want), &wanted, index)
+    });
     let cause = match misfit {
-        Some(index) => format!("line {} {}", start + index + 1, difference(found[index], wanted[index])),
+        Some(index) => format!("line {} {}", start + index + 1, difference(found[index], &wanted, index)),
         None if found.len() < wanted.len() => "the file ends before `old` does".to_owned(),
         None => "its line endings or byte order mark differ".to_owned(),
     };
@@ -64,25 +57,36 @@ fn numbered(index: usize, line: &[u8], focus: usize) -> String {
     format!("\n{}:{}", index + 1, show(line, focus).split('\t').map(text::escape).collect::<Vec<_>>().join("\t"))
 }
 
-/// How a line of the file differs from the line of `old` that it should be.
-fn difference(line: &[u8], want: &[u8]) -> String {
-    let (line, want) = (without_ending(line), without_ending(want));
-    if line.ends_with(want) && !want.is_empty() && indentation(line) == indentation(want) && line.len() == want.len() {
+/// How a line of the file differs from the line of `old` that it should be, which is `wanted[index]`.
+fn difference(whole_line: &[u8], wanted: &[&[u8]], index: usize) -> String {
+    let (line, want) = (without_ending(whole_line), without_ending(wanted[index]));
+    let has_same_text = fits(&squeezed(line), &squeezed(want), wanted, index);
+    // The first line of `old` may leave its indentation out.
+    let is_indented = index > 0 || want.first().is_some_and(u8::is_ascii_whitespace);
+    if fits(line, want, wanted, index) {
         "is the last, and has no line ending".into()
     } else if line.contains(&b'\r') {
         "has a carriage return alone, which `old` must have as `\\r`".into()
-    } else if str::from_utf8(line).is_err() {
+    } else if !has_same_text && str::from_utf8(line).is_err() {
         "has bytes that are not UTF-8, which `old` must leave out".into()
-    } else if squeezed(line) != squeezed(want) && !squeezed(line).starts_with(&squeezed(want)) {
+    } else if !has_same_text {
         "has other text".into()
-    } else if indentation(line) != indentation(want) && !want.trim_ascii().is_empty() {
+    } else if is_indented && indentation(line) != indentation(want) && !want.trim_ascii().is_empty() {
         format!("has an indentation of {}, and `old` of {}", indentation(line), indentation(want))
-    } else if line.trim_ascii_end() == want.trim_ascii_end() {
+    } else if line.trim_ascii_end().ends_with(want.trim_ascii_end()) {
         "differs in trailing whitespace".into()
-    } else if squeezed(line) == squeezed(want) {
-        "differs in whitespace".into()
     } else {
-        "has other text".into()
+        "differs in whitespace".into()
+    }
+}
+
+/// Whether `want` can be `line`, given that the first line of `old` may be the end of one, and its last the start.
+fn fits(line: &[u8], want: &[u8], wanted: &[&[u8]], index: usize) -> bool {
+    match (index == 0, wanted[index].ends_with(b"\n")) {
+        (true, false) => memmem::find(line, want).is_some(),
+        (false, false) => line.starts_with(want),
+        (true, true) => line.ends_with(want),
+        (false, true) => line == want,
     }
 }
 

@@ -49,9 +49,13 @@ pub fn edit(path: &[u8], edit: &Edit) -> Result<FileEdited> {
                 return Err(Failure::refusal(mismatch::several(&original.content, count, &lines)));
             }
             Err(Refusal::TooLarge) => return Err(too_large()),
+            Err(Refusal::NoChange) => {
+                let error = Error::invalid("`new` differs only in line endings or a byte order mark, which are kept");
+                return Err(Failure::refusal(error.advise("to change those, use `write_file`")));
+            }
             Ok(edited) => {
                 if original.replace_with(&edited.content)? == Stored::Done {
-                    let context = context::around(&edited.content, &edited.first_changes);
+                    let context = context::around(&edited);
                     return Ok(FileEdited { replaced: edited.count, context });
                 }
             }

@@ -8,14 +8,14 @@ use std::time::Instant;
 use memchr::{memchr, memchr_iter, memmem, memrchr};
 use similar::Algorithm;
 
-use crate::files::excerpt::{lines, without_bom, without_ending};
+use crate::files::excerpt::{BOM, lines, without_ending};
 use crate::files::messages::{Edit, Endings};
 use crate::limits;
 
 pub struct Edited {
     pub content: Vec<u8>,
     pub count: u64,
-    /// Where in `content` the first replacements differ from what was there: more than an excerpt can show.
+    /// Where in `content` the first replacements differ from what was there.
     pub first_changes: Vec<Range<usize>>,
 }
 
@@ -27,18 +27,20 @@ pub enum Refusal {
         lines: Vec<(usize, usize)>,
     },
     TooLarge,
+    /// `old` and `new` differ only in what an edit keeps.
+    NoChange,
 }
 
 pub fn replace(content: &[u8], edit: &Edit) -> Result<Edited, Refusal> {
     match replace_with(content, edit, edit.endings) {
-        // It ends between the two bytes of a line ending.
-        Err(Refusal::NoMatch) if edit.old.ends_with(b"\r") => replace_with(content, edit, Endings::Exact),
+        // It may end between the two bytes of a line ending.
+        Err(Refusal::NoMatch) if edit.old.contains(&b'\r') => replace_with(content, edit, Endings::Exact),
         result => result,
     }
 }
 
 /// `text` with `\n` for each `\r\n`.
-pub fn with_lf(text: &[u8]) -> Cow<'_, [u8]> {
+fn with_lf(text: &[u8]) -> Cow<'_, [u8]> {
     if memchr(b'\r', text).is_none() {
         return text.into();
     }
@@ -51,19 +53,8 @@ pub fn with_lf(text: &[u8]) -> Cow<'_, [u8]> {
 }
 
 fn replace_with(content: &[u8], edit: &Edit, endings: Endings) -> Result<Edited, Refusal> {
-    let (mut body, mut old, mut new) = (content, &edit.old[..], &edit.new[..]);
-    // A read returns the byte order mark, so `old` may start with it. It stays whether or not `new` has it.
-    if endings == Endings::OfFile && !without_bom(old).is_empty() {
-        body = without_bom(content);
-        if body.len() < content.len()
-            && without_bom(old).len() < old.len()
-            && with_lf(content).starts_with(&with_lf(old))
-        {
-            (old, new) = (without_bom(old), without_bom(new));
-        }
-    }
     let comparable = |text| if endings == Endings::OfFile { with_lf(text) } else { Cow::Borrowed(text) };
-    let (haystack, old, plain_new) = (comparable(body), comparable(old), comparable(new));
+    let (haystack, old, new) = (comparable(content), comparable(&edit.old), comparable(&edit.new));
     let finder = memmem::Finder::new(&old);
     let first = finder.find(&haystack).ok_or(Refusal::NoMatch)?;
     if !edit.all
@@ -72,57 +63,55 @@ fn replace_with(content: &[u8], edit: &Edit, endings: Endings) -> Result<Edited,
         return Err(several(&haystack, &finder, [first, first + 1 + second]));
     }
 
-    let first_ending = memchr(b'\n', body).filter(|_| endings == Endings::OfFile).map(|at| ending_at(body, at));
-    let origins = LazyCell::new(|| line_origins(&old, &plain_new));
     let mut edited = Edited { content: Vec::with_capacity(content.len() + new.len()), count: 0, first_changes: vec![] };
-    edited.content.extend_from_slice(&content[..content.len() - body.len()]);
-    let mut offsets = Offsets { original: body, comparable: &haystack, reached: (0, 0) };
-    let (mut copied, mut line_end) = (0, 0);
+    // A read returns the byte order mark, so `old` may start with it.
+    if endings == Endings::OfFile && first == 0 && old.starts_with(BOM) && !new.starts_with(BOM) {
+        edited.content.extend_from_slice(BOM);
+    }
+    let last_newline = memrchr(b'\n', content).filter(|_| endings == Endings::OfFile);
+    let origins = LazyCell::new(|| line_origins(&old, &new));
+    let mut offsets = Offsets { original: content, comparable: &haystack, reached: (0, 0) };
+    let (mut copied, mut next_newline) = (0, 0);
     for at in finder.find_iter(&haystack) {
         let (start, end) = (offsets.original(at), offsets.original(at + old.len()));
-        edited.content.extend_from_slice(&body[copied..start]);
+        edited.content.extend_from_slice(&content[copied..start]);
         let from = edited.content.len();
-        if first_ending.is_some() {
+        if let Some(last_newline) = last_newline {
             // Searching again for each match in one long line would take quadratic time.
-            if line_end <= end {
-                line_end = memchr(b'\n', &body[end..]).map_or(body.len(), |at| end + at);
+            if next_newline <= end {
+                next_newline = memchr(b'\n', &content[end..]).map_or(content.len(), |at| end + at);
             }
-            let last_newline = if line_end < body.len() { Some(line_end) } else { None };
-            let mut found: Vec<_> =
-                memchr_iter(b'\n', &body[start..end]).map(|at| ending_at(body, start + at)).collect();
-            found.extend(last_newline.map(|at| ending_at(body, at)));
+            let newlines = memchr_iter(b'\n', &content[start..end]).map(|at| start + at);
+            let found =
+                Vec::from_iter(newlines.chain([next_newline.min(last_newline)]).map(|at| ending_at(content, at)));
             let is_mixed = found.iter().any(|ending| *ending != found[0]);
-            for (index, line) in lines(&plain_new).enumerate() {
-                let Some(text) = line.strip_suffix(b"\n") else {
-                    edited.content.extend_from_slice(line);
-                    break;
-                };
-                let origin = if is_mixed { origins[index] } else { 0 };
-                edited.content.extend_from_slice(text);
-                edited
-                    .content
-                    .extend_from_slice(found.get(origin).or(found.last()).or(first_ending.as_ref()).unwrap_or(&LF));
+            for (index, line) in lines(&new).enumerate() {
+                let text = line.strip_suffix(b"\n");
+                edited.content.extend_from_slice(text.unwrap_or(line));
+                edited.content.extend(text.map_or(&[][..], |_| found[if is_mixed { origins[index] } else { 0 }]));
             }
         } else {
-            edited.content.extend_from_slice(new);
+            edited.content.extend_from_slice(&edit.new);
         }
-        if edited.content.len() + (body.len() - end) > limits::EDITED_FILE_BYTES {
+        if edited.content.len() > limits::EDITED_FILE_BYTES {
             return Err(Refusal::TooLarge);
         }
-        if edited.first_changes.len() <= limits::EXCERPT_LINES {
-            let differing = differing(&body[start..end], &edited.content[from..]);
+        if edited.first_changes.len() < limits::EXCERPT_LINES {
+            let differing = differing(&content[start..end], &edited.content[from..]);
             edited.first_changes.push(from + differing.start..from + differing.end);
         }
         (copied, edited.count) = (end, edited.count + 1);
     }
-    edited.content.extend_from_slice(&body[copied..]);
-    Ok(edited)
+    edited.content.extend_from_slice(&content[copied..]);
+    match edited.content.len() {
+        length if length > limits::EDITED_FILE_BYTES => Err(Refusal::TooLarge),
+        _ if edited.content == content => Err(Refusal::NoChange),
+        _ => Ok(edited),
+    }
 }
 
-const LF: &[u8] = b"\n";
-
 fn ending_at(text: &[u8], newline: usize) -> &'static [u8] {
-    if text[..newline].ends_with(b"\r") { b"\r\n" } else { LF }
+    if text[..newline].ends_with(b"\r") { b"\r\n" } else { b"\n" }
 }
 
 /// Translates rising offsets in a text that may have lost its carriage returns into those of the original.

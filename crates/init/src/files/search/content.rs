@@ -13,6 +13,9 @@ use crate::files::excerpt;
 use crate::files::messages::Line;
 use crate::limits;
 
+/// Such a file fits the 64 KiB that a searcher starts with, even once it is decoded from UTF-16.
+const SMALL_FILE_BYTES: u64 = 32 << 10;
+
 pub fn compile(pattern: &str) -> Result<RegexMatcher> {
     let mut builder = RegexMatcherBuilder::new();
     // In this order, `$` matches before `\r\n` too, and a pattern may still name `\r`.
@@ -37,29 +40,37 @@ pub struct Scanner {
 
 impl Scanner {
     pub fn new(matcher: RegexMatcher) -> Self {
-        let mut builder = SearcherBuilder::new();
-        builder.binary_detection(BinaryDetection::quit(0)).heap_limit(Some(limits::SEARCHED_LINE_BYTES));
-        Self { matcher, searcher: builder.build() }
+        Self { matcher, searcher: new_searcher() }
     }
 
     /// Calls `found` for each line until that returns false. An error says why the file was not read to its end.
     pub fn scan(&mut self, file: &Candidate<'_>, found: impl FnMut(Option<Line>) -> bool) -> Result<(), String> {
-        let Some(opened) = file.open().map_err(describe)? else { return Ok(()) };
-        let mut sink =
-            Lines { matcher: &self.matcher, after: file.after_line, found, has_match: false, is_binary: false };
-        match self.searcher.search_reader(&self.matcher, opened, &mut sink) {
+        let Some((opened, size)) = file.open().map_err(describe)? else { return Ok(()) };
+        let mut sink = Lines { matcher: &self.matcher, after: file.after_line, found, has_match: false, nul_at: None };
+        let result = self.searcher.search_reader(&self.matcher, opened, &mut sink);
+        // A searcher drops the whole buffer that has a NUL. One that a long line has grown would drop more of the next
+        // file, so results would depend on which thread took it.
+        if size > SMALL_FILE_BYTES {
+            self.searcher = new_searcher();
+        }
+        match (result, sink.nul_at) {
             // The searcher's only error of its own.
-            Err(cause) if cause.raw_os_error().is_none() => {
+            (Err(cause), _) if cause.raw_os_error().is_none() => {
                 Err(format!("a line is longer than {} MiB", limits::SEARCHED_LINE_BYTES >> 20))
             }
-            Err(cause) => Err(describe(cause)),
-            // Binary files are many, and worth a word only if this one was taken for text.
-            Ok(()) if sink.is_binary && (sink.has_match || file.is_named) => {
-                Err("it is binary: it has a NUL byte".into())
+            (Err(cause), _) => Err(describe(cause)),
+            // Binary files are many, and worth a word only if this one could be taken for text.
+            (Ok(()), Some(offset)) if sink.has_match || file.is_named || offset > SMALL_FILE_BYTES => {
+                Err(format!("it counts as binary, as byte {offset} is NUL"))
             }
-            Ok(()) => Ok(()),
+            (Ok(()), _) => Ok(()),
         }
     }
+}
+
+fn new_searcher() -> Searcher {
+    let mut builder = SearcherBuilder::new();
+    builder.binary_detection(BinaryDetection::quit(0)).heap_limit(Some(limits::SEARCHED_LINE_BYTES)).build()
 }
 
 struct Lines<'a, F> {
@@ -68,7 +79,7 @@ struct Lines<'a, F> {
     after: u64,
     found: F,
     has_match: bool,
-    is_binary: bool,
+    nul_at: Option<u64>,
 }
 
 impl<F: FnMut(Option<Line>) -> bool> Sink for Lines<'_, F> {
@@ -85,8 +96,8 @@ impl<F: FnMut(Option<Line>) -> bool> Sink for Lines<'_, F> {
         Ok((self.found)(Some(Line { number, text: excerpt::show(bytes, focus) })))
     }
 
-    fn binary_data(&mut self, _: &Searcher, _: u64) -> io::Result<bool> {
-        self.is_binary = true;
+    fn binary_data(&mut self, _: &Searcher, offset: u64) -> io::Result<bool> {
+        self.nul_at = Some(offset);
         Ok(true)
     }
 }

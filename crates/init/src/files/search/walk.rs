@@ -259,14 +259,15 @@ impl Batch {
 }
 
 impl Candidate<'_> {
-    /// `None` if it has gone, or something else has taken its place.
-    pub fn open(&self) -> io::Result<Option<File>> {
+    /// Returns it with its size, or `None` if it has gone, or something else has taken its place.
+    pub fn open(&self) -> io::Result<Option<(File, u64)>> {
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         let file = match fs::openat(self.directory, self.name, flags, Mode::empty()) {
             Err(Errno::NOENT | Errno::LOOP) => return Ok(None),
             opened => File::from(opened?),
         };
         // A listing gives the type of what is beneath a mount, and a device can be mounted on a file.
-        Ok((FileType::from_raw_mode(fs::fstat(&file)?.st_mode) == FileType::RegularFile).then_some(file))
+        let stat = file.metadata()?;
+        Ok(stat.is_file().then_some((file, stat.len())))
     }
 }

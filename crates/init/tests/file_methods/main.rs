@@ -1,5 +1,9 @@
 //! The file methods, from JSON parameters through the binary channel to JSON results.
 
+mod edit;
+mod lines;
+mod search;
+
 use std::fs;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -13,7 +17,7 @@ use serde_json::{Value, json};
 
 fn call<M: Method + TryInto<Request, Error = Error>>(params: Value) -> Result<M::Output> {
     let request: Request = parse_params::<M>(&params.to_string())?.try_into()?;
-    assert_eq!(request.writes(), !["read_file", "list_dir", "stat_path"].contains(&M::NAME));
+    assert_eq!(request.writes(), !["read_file", "search_files", "list_dir", "stat_path"].contains(&M::NAME));
     let reply = files::perform(&postcard::from_bytes(&postcard::to_stdvec(&request).unwrap()).unwrap());
     let reply: Result<Reply> = postcard::from_bytes(&postcard::to_stdvec(&reply).unwrap()).unwrap();
     Ok(serde_json::from_value(json!(Output::from(reply?))).unwrap())
