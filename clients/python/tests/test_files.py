@@ -46,11 +46,11 @@ def test_an_edit_keeps_line_endings_unless_it_is_of_bytes(sandbox):
     assert sandbox.read_bytes("f") == b"A\r\nB\r\nC\n\xfe"
 
 
-def test_a_search_is_paged_and_gives_exact_names(tmp_path):
+def test_a_search_is_paged_and_gives_exact_names(socket):
     odd = os.fsdecode(b"d/\xff.py")
 
     async def search() -> None:
-        async with AsyncSandbox(workspace=tmp_path) as sandbox:
+        async with AsyncSandbox(None, socket=socket) as sandbox:
             await sandbox.write_text("a.txt", "one\ntwo\n")
             await sandbox.write_text(odd, "two\n")
             first = await sandbox.search_files("tw.", max_matches=1, timeout=100)

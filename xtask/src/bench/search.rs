@@ -10,7 +10,7 @@ use super::sampling::{in_blocks, time, timed};
 use super::setting::Setting;
 use crate::shell::Run;
 
-/// Each with its name in the table. Both match only the definition in the last file.
+/// Each with its name in the table. Both match one line, so every file is read.
 const PATTERNS: [(&str, &str); 2] = [("a word", "rare_symbol"), ("a regular expression", r"(?i)fn\s+\w+_symbol\(")];
 
 pub fn run(setting: &Setting) -> Result<Vec<Row>> {
