@@ -15,7 +15,7 @@ pub use self::steps::{
 };
 use crate::keys::keys;
 use crate::method::{Callers, methods};
-use crate::processes::{Resources, Status, Written};
+use crate::processes::{Denial, Resources, Status, Written};
 use crate::spec::Spec;
 use crate::{Empty, Encoding, Millis, Pid, Seconds};
 
@@ -110,6 +110,9 @@ pub struct Executed {
     pub password_prompt: bool,
     /// The shell itself has ended.
     pub eof: bool,
+    /// What the sandbox refused the command, and no earlier result has told.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub denials: Vec<Denial>,
     /// What a person should know, such as a guard that has stopped guarding.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
@@ -230,6 +233,9 @@ pub struct Reached {
     pub reason: Option<Miss>,
     /// Bytes before `output` that are no longer kept.
     pub dropped_bytes: u64,
+    /// What the sandbox refused the latest command, and no earlier result has told.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub denials: Vec<Denial>,
 }
 
 /// Shows a terminal's screen as a person would see it. Use it for editors, pagers and menus. It consumes nothing.
@@ -246,6 +252,24 @@ pub struct Screen {
     pub cursor: Cursor,
     /// A full-screen program has switched to the alternate screen.
     pub alternate: bool,
+    /// Text that stands out from the plain text around it, such as a menu's selection. In reading order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub highlights: Vec<Highlight>,
+    /// How many more there are. Those that are kept are the likeliest to mark a selection.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub omitted_highlights: Option<usize>,
+}
+
+/// A run of text in one row.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Highlight {
+    /// From 0.
+    pub row: usize,
+    /// From 0. A wide character takes two columns.
+    pub col: usize,
+    pub text: String,
+    /// Such as `reverse`, `bold green` or `white on #0178d4`.
+    pub style: String,
 }
 
 /// Counted from 0.

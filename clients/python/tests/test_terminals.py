@@ -2,7 +2,7 @@
 
 import pytest
 
-from sandboxd import BusyError, Case, ExpectError, InvalidError, Sandbox, SandboxGoneError
+from sandboxd import BusyError, Case, ExpectError, Highlight, InvalidError, Sandbox, SandboxGoneError
 
 # How long a test waits for something that should happen at once.
 PATIENCE = 120
@@ -99,3 +99,18 @@ def test_a_terminal_of_a_destroyed_sandbox_says_so(sandbox, socket):
         Sandbox.connect(sandbox.id, socket=socket).destroy()
         with pytest.raises(SandboxGoneError):
             term.expect("never", timeout=PATIENCE)
+
+
+def test_a_screen_has_highlights(sandbox):
+    with sandbox.terminal(r"printf 'one\n \033[7mtwo\033[m'") as term:
+        term.wait(timeout=PATIENCE)
+        screen = term.screen()
+        assert (screen.highlights, screen.omitted_highlights) == ((Highlight(1, 1, "two", "reverse"),), 0)
+
+
+def test_a_command_in_a_shell_has_denials(sandbox):
+    with sandbox.terminal() as term:
+        assert [denial.target for denial in term.exec("touch /usr/one", timeout=PATIENCE).denials] == ["/usr/one"]
+        assert term.exec("true", timeout=PATIENCE).denials == ()
+        term.send_line("touch /usr/two")
+        assert [denial.target for denial in term.wait("command", timeout=PATIENCE).denials] == ["/usr/two"]

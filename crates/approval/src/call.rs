@@ -206,3 +206,8 @@ impl<'a> Call<'a> {
         entry
     }
 }
+
+/// Whether a command line is known only to read.
+pub fn only_reads(line: &str) -> bool {
+    Classifier::new(None).line(line).class() == Class::ReadOnly
+}

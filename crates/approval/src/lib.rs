@@ -19,7 +19,7 @@ mod rules;
 mod shell;
 
 pub use action::{Action, FileChange};
-pub use call::Call;
+pub use call::{Call, only_reads};
 pub use gate::{Admitted, Gate};
 pub use policy::Policy;
 pub use sandboxd_audit::AuditLog;

@@ -65,6 +65,7 @@ impl Attachment {
     /// Types the person's bytes, of which nothing is remembered, however long the program takes over them.
     pub async fn write_all(&self, mut bytes: &[u8]) -> Result<()> {
         self.check_writable()?;
+        self.terminal.note_typing(bytes);
         while !bytes.is_empty() {
             bytes = &bytes[self.terminal.deliver(bytes).await?..];
         }

@@ -43,6 +43,9 @@ impl Terminal {
         .await?;
         let (mut steps, mut room) = (Vec::new(), BATCH_OUTPUT_BYTES);
         for (index, (name, step)) in checked.iter().enumerate() {
+            if matches!(step, Checked::Exec(_)) {
+                self.note_step(index).await;
+            }
             let ran = self.run_step(step, params.timeout_secs).await;
             let (mut result, error) = ran.unwrap_or_else(|error| (Map::new(), Some(error.message)));
             fit(&mut result, &mut room);

@@ -56,6 +56,7 @@ impl Terminal {
         let deadline = deadline(step.timeout_secs.or(default_timeout));
         self.within(deadline, |state| state.eof || !state.shell_is_starting()).await;
         self.regain_prompt().await?;
+        self.lock().begin_command(&step.command);
         let line = self.store_command(&step.command)?;
         all_taken(self.deliver(line.as_bytes()).await?, line.len())?;
         let done = |state: &State| state.eof || matches!(phase(state), Some(Phase::Done { .. }));
@@ -84,7 +85,17 @@ impl Terminal {
             output = JOB_REPORT.replace_all(&output, "").into_owned();
         }
         let (cwd, warnings) = (shell.cwd.clone(), Vec::new());
-        Ok(Executed { status, exit_code, output, cwd, dropped_bytes, password_prompt, eof, warnings })
+        Ok(Executed {
+            status,
+            exit_code,
+            output,
+            cwd,
+            dropped_bytes,
+            password_prompt,
+            eof,
+            warnings,
+            denials: Vec::new(),
+        })
     }
 
     async fn regain_prompt(&self) -> Result<()> {

@@ -143,6 +143,10 @@ impl Entry {
                 worker.serve(reply, async move { terminal.finish(exit_code, last_bytes).await });
             }
             Control::Directory(reply) => worker.serve(reply, async move { terminal.directory().await }),
+            Control::EndedCommand(reply) => {
+                let ended = terminal.lock().ended_command();
+                worker.reply(reply, ended);
+            }
             Control::Redraw(reply) => {
                 let redraw = terminal.lock().screen.redraw();
                 worker.reply(reply, redraw.into());

@@ -1,5 +1,6 @@
 //! Typing into a terminal: when the program is ready for input, and which keys a text is.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use sandboxd_protocol::processes::Written;
@@ -51,6 +52,12 @@ impl Input {
         }
         Ok(Self { bytes, secret: step.secret, is_text: step.encoding == Encoding::Utf8 })
     }
+
+    /// With nothing of a secret but its line ends.
+    fn masked(&self) -> Cow<'_, [u8]> {
+        let mask = |byte: &u8| if ends_line(byte) { *byte } else { 0 };
+        if self.secret { self.bytes.iter().map(mask).collect() } else { Cow::Borrowed(&self.bytes) }
+    }
 }
 
 impl Terminal {
@@ -80,6 +87,7 @@ impl Terminal {
         if input.secret {
             self.patiently(SECRET_TIME, is_ready_for_secret).await;
         }
+        self.note_typing(&input.masked());
         // Before the writer is taken, so that a Ctrl-C does not wait behind a line for a stopped program.
         let reader = if input.bytes.iter().any(ends_line) { self.settle().await } else { Reader::Waiting };
         let Some(mut writer) = self.writer().await else { return Ok(Written { written: 0 }) };

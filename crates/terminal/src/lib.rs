@@ -14,8 +14,10 @@ mod expect;
 #[doc(hidden)]
 pub mod fuzzing;
 mod helper;
+mod highlights;
 mod input;
 mod keys;
+mod last_command;
 mod launch;
 pub mod limits;
 mod matcher;

@@ -20,6 +20,10 @@ pub const ROWS: u16 = terminals::MOST_ROWS;
 pub const COLS: u16 = terminals::MOST_COLS;
 /// Combining marks on one cell of the screen. No script needs more.
 pub const COMBINING_MARKS: usize = 8;
+/// Highlights of one screen: a menu's worth, in about as many tokens as the screen's text.
+pub const HIGHLIGHTS: usize = 32;
+/// How much of the end of a command's output is examined for denials.
+pub const EXAMINED_BYTES: usize = 32 << 10;
 /// The longest pattern.
 pub const PATTERN_BYTES: usize = 8 << 10;
 /// Capture groups of one pattern. The memory of a search grows with their square.

@@ -107,6 +107,8 @@ pub enum Control {
     },
     /// Where the shell was at its last prompt.
     Directory(ReplyTo<Option<String>>),
+    /// The command that was last given, if it has ended.
+    EndedCommand(ReplyTo<Option<EndedCommand>>),
     /// Escape sequences that draw the screen.
     Redraw(ReplyTo<ByteBuf>),
     Resize(Size, ReplyTo<Result<()>>),
@@ -120,6 +122,19 @@ pub struct Finished {
     pub last_output: ByteBuf,
     /// Why the recording was cut short.
     pub warning: Option<String>,
+    pub last_command: Option<EndedCommand>,
+}
+
+/// A shell's command, or the program of a terminal that has no shell.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct EndedCommand {
+    /// A shell's command line, if it is known.
+    pub line: Option<String>,
+    /// The shell's directory. `None` without a shell.
+    pub cwd: Option<String>,
+    pub exit_code: i32,
+    /// The end of its clean text.
+    pub output: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -166,6 +181,10 @@ pub enum Request {
     StopsByDefault(ReplyTo<bool>),
     /// Kill every process that was started in the terminal, and reply when they are gone.
     KillTree(ReplyTo<()>),
+    /// A line is about to be typed at the shell's prompt.
+    LineTyped,
+    /// The exec step of a batch with this index is about to run.
+    StepBegins(usize, ReplyTo<()>),
     /// A case tagged `needs_user` has matched. `prompt` is the start of the text that it matched.
     NeedsUser { label: Option<String>, prompt: String },
 }

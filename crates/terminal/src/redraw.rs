@@ -60,8 +60,13 @@ pub fn redraw<T>(term: &Term<T>, region: &str) -> String {
     out + if mode.contains(TermMode::APP_KEYPAD) { "\x1b=" } else { "\x1b>" }
 }
 
-/// What a cell shows.
-pub fn characters(cell: &Cell) -> impl Iterator<Item = char> {
+/// What cells show.
+pub fn text(cells: &[Cell]) -> String {
+    let spacers = Flags::WIDE_CHAR_SPACER | Flags::LEADING_WIDE_CHAR_SPACER;
+    cells.iter().filter(|cell| !cell.flags.intersects(spacers)).flat_map(characters).collect()
+}
+
+fn characters(cell: &Cell) -> impl Iterator<Item = char> {
     let base = if cell.c.is_control() { ' ' } else { cell.c };
     std::iter::once(base).chain(cell.zerowidth().unwrap_or_default().iter().copied())
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use alacritty_terminal::event::{Event, EventListener};
 use alacritty_terminal::grid::Dimensions;
 use alacritty_terminal::index::{Column, Line};
-use alacritty_terminal::term::cell::{Cell, Flags};
+use alacritty_terminal::term::cell::Cell;
 use alacritty_terminal::term::{Config, Term, TermMode};
 use alacritty_terminal::vte::ansi::{Processor, Timeout};
 use memchr::memmem;
@@ -20,15 +20,14 @@ use sandboxd_output::limits::SEQUENCE_BYTES;
 use sandboxd_protocol::terminals::{self, Cursor};
 
 use crate::limits::{COLS, COMBINING_MARKS, SAVED_SCREEN_BYTES};
-use crate::redraw::{self, characters};
 use crate::size::Size;
+use crate::{highlights, redraw};
 
 const BACKLOG_BYTES: usize = 128 << 10;
 /// How many cells the backlog's sequences may touch, so that rendering it never takes long.
 const BACKLOG_CELLS: usize = 2 << 20;
 /// How many changes of style are kept from text that is dropped.
 const KEPT_STYLES: usize = 16;
-const SPACERS: Flags = Flags::WIDE_CHAR_SPACER.union(Flags::LEADING_WIDE_CHAR_SPACER);
 
 /// About the memory that a screen takes once it is rendered, with its main and its alternate grid.
 pub fn bytes_for_screen(size: Size) -> usize {
@@ -68,7 +67,7 @@ impl Screen {
         if drawn.len() <= SAVED_SCREEN_BYTES {
             return drawn;
         }
-        let terminals::Screen { lines, cursor, alternate } = self.snapshot();
+        let terminals::Screen { lines, cursor, alternate, .. } = self.snapshot();
         let mut text = lines.join("\r\n");
         text.truncate(text.floor_char_boundary(SAVED_SCREEN_BYTES));
         let switch = if alternate { "\x1b[?1049h" } else { "" };
@@ -117,15 +116,16 @@ impl Screen {
 
     pub fn snapshot(&mut self) -> terminals::Screen {
         let term = self.render();
-        let line = |row| {
-            let cells = term.grid()[Line(row as i32)][..].iter().filter(|cell| !cell.flags.intersects(SPACERS));
-            cells.flat_map(characters).collect::<String>().trim_end_matches(' ').to_owned()
-        };
-        let cursor = term.grid().cursor.point;
+        let rows: Vec<_> = (0..term.screen_lines()).map(|row| &term.grid()[Line(row as i32)][..]).collect();
+        let point = term.grid().cursor.point;
+        let cursor = Cursor { row: point.line.0.max(0) as usize, col: point.column.0 };
+        let (highlights, omitted) = highlights::find(&rows, cursor.row);
         terminals::Screen {
-            lines: (0..term.screen_lines()).map(line).collect(),
-            cursor: Cursor { row: cursor.line.0.max(0) as usize, col: cursor.column.0 },
+            lines: rows.iter().map(|cells| redraw::text(cells).trim_end_matches(' ').to_owned()).collect(),
+            cursor,
             alternate: term.mode().contains(TermMode::ALT_SCREEN),
+            highlights,
+            omitted_highlights: (omitted > 0).then_some(omitted),
         }
     }
 
@@ -292,7 +292,9 @@ mod tests {
         let saved = screen.save();
         let mut restored = Screen::restore(size, saved.clone());
         assert!(
-            saved.len() < SAVED_SCREEN_BYTES && restored.snapshot() == screen.snapshot() && restored.save() == saved
+            saved.len() < SAVED_SCREEN_BYTES
+                && restored.snapshot().lines == screen.snapshot().lines
+                && restored.save() == saved
         );
     }
 }

@@ -11,6 +11,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
 use crate::echo::Echoes;
+use crate::last_command::LastCommand;
 use crate::limits::READER_LAG_BYTES;
 use crate::messages::{FromHelper, InputWait, Request, TerminalId, ToHelper};
 use crate::pty::Pty;
@@ -77,6 +78,7 @@ pub struct State {
     /// Why the recording was cut short.
     pub warning: Option<String>,
     pub shell: Option<Shell>,
+    pub last_command: LastCommand,
     /// When there was last input or output.
     pub active_at: Instant,
     /// A call is using the unread position.
@@ -118,6 +120,7 @@ impl State {
             recording: None,
             warning: None,
             shell: None,
+            last_command: LastCommand::default(),
             active_at: Instant::now(),
             claimed: false,
             last_reader: None,

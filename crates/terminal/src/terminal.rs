@@ -60,7 +60,7 @@ impl Terminal {
         let output_bytes = state.transcript.raw.end();
         let last_output =
             state.transcript.raw.copy(output_bytes.saturating_sub(last_bytes as u64)..output_bytes).into();
-        Finished { output_bytes, last_output, warning: state.warning.clone() }
+        Finished { output_bytes, last_output, warning: state.warning.clone(), last_command: state.ended_command() }
     }
 
     /// Notes which call has just been answered, for [`Self::take_back`].

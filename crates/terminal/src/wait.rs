@@ -74,6 +74,7 @@ impl Terminal {
             password_prompt: state.at_password_prompt(),
             reason: (!reached).then_some(if state.eof { Miss::Eof } else { Miss::Timeout }),
             dropped_bytes,
+            denials: Vec::new(),
         })
     }
 

@@ -3,6 +3,7 @@
 /// These need only bash, dash and coreutils.
 mod basic {
     mod cli;
+    mod denials;
     mod enter;
     mod expect;
     mod harness;
@@ -14,6 +15,7 @@ mod basic {
     mod shell;
     mod stalls;
 }
+mod highlights;
 mod jobs;
 mod lab;
 mod person;

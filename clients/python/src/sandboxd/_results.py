@@ -200,6 +200,8 @@ class Executed:
     output: str
     cwd: str
     password_prompt: bool
+    denials: Sequence[Denial] = ()
+    """What the sandbox has refused the command so far."""
 
 
 @dataclass(frozen=True)
@@ -210,9 +212,22 @@ class Reached:
     output: str
     exit_code: int | None
     password_prompt: bool
+    denials: Sequence[Denial] = ()
+    """What the sandbox refused the latest command, and no earlier result has told."""
 
     def __bool__(self) -> bool:
         return self.reached
+
+
+@dataclass(frozen=True)
+class Highlight:
+    """Text that stands out in a row of a screen. `row` and `col` count from 0."""
+
+    row: int
+    col: int
+    text: str
+    style: str
+    """Such as `reverse`, `bold green` or `white on #0178d4`."""
 
 
 @dataclass(frozen=True)
@@ -223,6 +238,10 @@ class Screen:
     cursor: tuple[int, int]
     """Row and column, from 0."""
     alternate: bool
+    highlights: Sequence[Highlight] = ()
+    """What stands out from the plain text, such as a menu's selection."""
+    omitted_highlights: int = 0
+    """How many more there are."""
 
     def __str__(self) -> str:
         return "\n".join(self.lines).rstrip("\n")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from ._connection import Json
-from ._results import Case, Executed, Match, Reached, Screen, as_bytes, encode, parse
+from ._results import Case, Denial, Executed, Highlight, Match, Reached, Screen, as_bytes, encode, parse
 from ._session import Session, seconds, warn
 from .errors import BusyError, ExpectError
 
@@ -76,7 +76,7 @@ class AsyncTerminal:
     async def exec(self, command: str, *, timeout: float | None = 30) -> Executed:
         """Runs a command in this terminal's shell. It is left running if it asks for input or time runs out."""
         answer = await self._call("shell_exec", command=command, timeout_secs=seconds(timeout))
-        executed = parse(Executed, warn(answer))
+        executed = parse(Executed, warn(answer), denials=_denials(answer))
         self._remember(f"$ {command}\n{executed.output}")
         return executed
 
@@ -84,7 +84,8 @@ class AsyncTerminal:
         self, until: Literal["input", "idle", "command", "exit", "handback"] = "exit", *, timeout: float | None = 30
     ) -> Reached:
         """Waits for the terminal to reach a state, and reads the output until then."""
-        state = parse(Reached, await self._call("shell_wait", until=until, timeout_secs=seconds(timeout)))
+        answer = await self._call("shell_wait", until=until, timeout_secs=seconds(timeout))
+        state = parse(Reached, answer, denials=_denials(answer))
         if state:
             self._remember(state.output)
         return state
@@ -95,7 +96,13 @@ class AsyncTerminal:
 
     async def screen(self) -> Screen:
         screen = await self._call("shell_screen")
-        return parse(Screen, screen, cursor=(screen["cursor"]["row"], screen["cursor"]["col"]))
+        return parse(
+            Screen,
+            screen,
+            cursor=(screen["cursor"]["row"], screen["cursor"]["col"]),
+            highlights=tuple(parse(Highlight, run) for run in screen.get("highlights", ())),
+            omitted_highlights=screen.get("omitted_highlights", 0),
+        )
 
     async def resize(self, rows: int, cols: int) -> None:
         await self._call("shell_resize", rows=rows, cols=cols)
@@ -136,6 +143,10 @@ class AsyncTerminal:
         failure = ExpectError(_printable(f"{problem}\n--- transcript ---\n{transcript}\n--- screen ---\n{screen}"))
         failure.reason, failure.transcript, failure.screen = match.reason or "fail", transcript, screen
         raise failure
+
+
+def _denials(answer: Json) -> tuple[Denial, ...]:
+    return tuple(parse(Denial, denial) for denial in answer.get("denials", ()))
 
 
 def _parts(text: str | bytes) -> list[str | bytes]:

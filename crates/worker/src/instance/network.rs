@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -38,6 +39,8 @@ pub struct Network {
     changing: tokio::sync::Mutex<u32>,
     /// By their number on the host.
     ports: Mutex<BTreeMap<u16, Published>>,
+    /// How many refusals the log had after the last [`Self::flush_denials`].
+    flushed: AtomicU64,
 }
 
 /// Parses a policy's network rules, and refuses it if they or its secrets are malformed.
@@ -65,9 +68,10 @@ impl Network {
         backend: Backend,
         warnings: Arc<Warnings>,
     ) -> Result<Arc<Self>> {
-        let (backend, (proxy, changing, ports)) = (Arc::new(backend), Default::default());
+        let (backend, (proxy, changing, ports, flushed)) = (Arc::new(backend), Default::default());
         let (mode, rules) = (written.mode.unwrap_or(NetworkMode::None), Mutex::new((written, Arc::new(rules))));
-        let network = Arc::new(Self { rules, mode, supervisor, init, backend, warnings, proxy, changing, ports });
+        let network =
+            Arc::new(Self { rules, mode, supervisor, init, backend, warnings, proxy, changing, ports, flushed });
         if network.rules().needs_listeners() {
             network.proxy().await?;
         }
@@ -187,6 +191,13 @@ impl Network {
             Some(())
         };
         deadline::within(limits::ANSWER_DEADLINE, flush).await;
+        self.flushed.store(self.log().refusals(), Ordering::Relaxed);
+    }
+
+    /// Whether something has been refused since the last flush, or the proxy that would know has yet to start.
+    pub fn may_have_denials(&self) -> bool {
+        self.log().refusals() != self.flushed.load(Ordering::Relaxed)
+            || (self.mode == NetworkMode::Allowlist && self.init.is_network_used() && self.current().is_none())
     }
 
     /// Closes the published ports, and sends on what the sandbox wrote before its commands ended. It does not wait long

@@ -250,6 +250,16 @@ impl Instance {
 
     pub async fn counts(&self) -> Counts {
         self.network.flush_denials().await;
+        self.counts_so_far()
+    }
+
+    /// As [`Self::counts`], but it asks no other process unless there is a sign that the network has refused something.
+    pub async fn counts_if_quiet(&self) -> Counts {
+        if self.network.may_have_denials() { self.counts().await } else { self.counts_so_far() }
+    }
+
+    /// Without a connection that was refused a moment ago, and that the proxy has yet to report.
+    pub fn counts_so_far(&self) -> Counts {
         self.counters.read(self.network.log().refusals())
     }
 }

@@ -31,6 +31,8 @@ pub struct Listener {
     pub job: Job,
     /// Gets the label of a case tagged `needs_user`, and the text that it matched.
     pub on_needs_user: Box<dyn Fn(Option<String>, String) + Send + Sync>,
+    /// Hears that a command begins, with its index if it is a step of a batch.
+    pub on_command: Box<dyn Fn(Option<usize>) + Send + Sync>,
 }
 
 impl TerminalHelper {
@@ -75,6 +77,11 @@ async fn serve(link: Arc<Link<ToHelper, FromHelper>>, helper: Weak<TerminalHelpe
             Request::Probe(reply) => link.serve(reply, probe(job)),
             Request::StopsByDefault(reply) => link.serve(reply, async move { job.stops_by_default().await }),
             Request::KillTree(reply) => link.serve(reply, async move { job.kill_all().await }),
+            Request::LineTyped => (listener.on_command)(None),
+            Request::StepBegins(index, reply) => {
+                (listener.on_command)(Some(index));
+                link.reply(reply, ());
+            }
             Request::NeedsUser { label, prompt } => (listener.on_needs_user)(label, prompt),
         }
     }

@@ -5,18 +5,20 @@ use std::sync::Arc;
 use sandboxd_approval::{Action, Call, Gate};
 use sandboxd_protocol::approval::{AuditEntry, AuditEvent, Decision, Reason};
 use sandboxd_protocol::terminals::{
-    Batched, Closed, Executed, ListShells, OpenShell, Opened, ShellBatch, ShellClose, ShellExec, ShellExpect,
+    Batched, Closed, Executed, ListShells, OpenShell, Opened, Reached, ShellBatch, ShellClose, ShellExec, ShellExpect,
     ShellExpectCases, ShellInfo, ShellKeys, ShellRead, ShellResize, ShellScreen, ShellSignal, ShellWait, ShellWrite,
     Shells,
 };
 use sandboxd_protocol::{Empty, Error, Method, Result};
 use sandboxd_terminal::Size;
 use sandboxd_terminal::limits::STALL_TIME;
+use sandboxd_terminal::messages::EndedCommand;
+use serde::Deserialize;
 use tokio::time::Instant;
 
 use crate::audit::{self, AuditedCall};
 use crate::instance::Instance;
-use crate::process::{self, Process, Registry};
+use crate::process::{self, Process, Registry, Terminal};
 use crate::sandbox::Scope;
 
 pub async fn open_shell(
@@ -46,9 +48,17 @@ pass_on! {
     shell_read: ShellRead,
     shell_expect: ShellExpect,
     shell_expect_cases: ShellExpectCases,
-    shell_wait: ShellWait,
     shell_signal: ShellSignal,
     shell_screen: ShellScreen,
+}
+
+pub async fn shell_wait(scope: &Scope, registry: &Registry, request: ShellWait) -> Result<Reached> {
+    let (_, terminal) = registry.find_terminal(scope, &request.session_id)?;
+    let (mut reached, undelivered) = terminal.call_provisionally(request).await?;
+    terminal.examine_latest().await;
+    reached.denials = terminal.denials.take(None);
+    undelivered.delivered();
+    Ok(reached)
 }
 
 pub async fn shell_resize(scope: &Scope, registry: &Registry, request: ShellResize) -> Result<Empty> {
@@ -73,8 +83,13 @@ pub async fn shell_exec(
     let (process, terminal) = registry.find_terminal(scope, &request.session_id)?;
     let instance = catch_up(scope, &process).await?;
     let admitted = admit(scope, gate, &process, &[&request.command], request.approval_id.take().as_deref()).await?;
-    let started = Instant::now();
+    let (started, line, beginning) = (Instant::now(), request.command.clone(), terminal.denials.beginning().await);
     let result = terminal.call_provisionally(request).await;
+    if result.is_ok() {
+        drop(beginning)
+    } else {
+        beginning.refused()
+    }
     let entry = match &result {
         Ok((executed, _)) => AuditEntry {
             exit_code: executed.exit_code,
@@ -85,10 +100,12 @@ pub async fn shell_exec(
     };
     admitted.iter().for_each(|admitted| log_end(&process, admitted, started, entry.clone()));
     let (mut executed, undelivered) = result?;
+    examine(&terminal, None, line, &executed).await;
     executed.warnings = match instance {
         Some(instance) => instance.check_for_warnings().await,
         None => Vec::new(),
     };
+    executed.denials = terminal.denials.take(None);
     undelivered.delivered();
     Ok(executed)
 }
@@ -101,8 +118,9 @@ pub async fn shell_batch(scope: &Scope, registry: &Registry, gate: &Arc<Gate>, r
     let admitted =
         admit(scope, gate, &process, &request.commands().collect::<Vec<_>>(), request.approval_id.as_deref()).await?;
     let started = Instant::now();
-    let result = terminal.call(request).await;
-    let mut ran = result.iter().flat_map(|batched| &batched.steps).filter(|step| step.step_type == "exec");
+    let lines: Vec<String> = request.commands().map(str::to_owned).collect();
+    let result = terminal.call_provisionally(request).await;
+    let mut ran = result.iter().flat_map(|(batched, _)| &batched.steps).filter(|step| step.step_type == "exec");
     for admitted in &admitted {
         let entry = match ran.next() {
             Some(step) => {
@@ -115,7 +133,29 @@ pub async fn shell_batch(scope: &Scope, registry: &Registry, gate: &Arc<Gate>, r
         };
         log_end(&process, admitted, started, entry);
     }
-    result
+    let (mut batched, undelivered) = result?;
+    for (step, line) in batched.steps.iter_mut().filter(|step| step.step_type == "exec").zip(lines) {
+        let Ok(executed) = Executed::deserialize(&step.result) else { continue };
+        examine(&terminal, Some(step.index), line, &executed).await;
+        match terminal.denials.take(Some(step.index)) {
+            denials if denials.is_empty() => step.result.remove("denials"),
+            denials => step.result.insert("denials".to_owned(), serde_json::json!(denials)),
+        };
+    }
+    terminal.denials.end_batch();
+    undelivered.delivered();
+    Ok(batched)
+}
+
+/// Looks for the denials of a command of `shell_exec`, or of a `step` of a batch.
+async fn examine(terminal: &Terminal, step: Option<usize>, line: String, executed: &Executed) {
+    let ended = executed.exit_code.map(|exit_code| EndedCommand {
+        line: Some(line),
+        cwd: Some(executed.cwd.clone()),
+        exit_code,
+        output: String::from_utf8_lossy(process::hints::examined(executed.output.as_bytes())).into_owned(),
+    });
+    terminal.denials.examine(step, ended).await;
 }
 
 pub async fn list_shells(scope: &Scope, registry: &Registry, request: ListShells) -> Result<Shells> {

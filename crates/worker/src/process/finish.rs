@@ -9,17 +9,17 @@ use sandboxd_init::messages::Exit;
 use sandboxd_protocol::Error;
 use sandboxd_protocol::approval::AuditEntry;
 use sandboxd_protocol::connection::Event;
-use sandboxd_protocol::processes::{Denial, DenialKind, Outcome, Status};
+use sandboxd_protocol::processes::{Denial, Outcome, Status};
 use tokio::sync::watch;
 
 use super::command::Command;
+use super::denials::{self, Ended};
 use super::hints::Ending;
+use super::observed;
 use super::record::{Process, Streams};
 use super::registry::Registry;
 use super::start::{Admitted, Started};
-use super::{hints, observed};
 use crate::instance::UnlistedJob;
-use crate::limits;
 use crate::sandbox::disk_meter;
 
 pub(super) struct Run {
@@ -87,7 +87,7 @@ impl Run {
             learned: network.rules().is_learning().then(|| network.log().learned().profile),
             ..ending(exit, failure)
         };
-        outcome.denials.extend(observed::foreign_call(&outcome));
+        outcome.denials.extend(observed::foreign_call(outcome.exit_code));
         if admitted.lease.is_some() {
             if !exit.left_nothing {
                 admitted.instance().init.process.end().await;
@@ -103,31 +103,17 @@ impl Run {
             self;
         let (pid, admitted) = (slot.pid, &audited.admitted);
         let Traffic { input_bytes, output_bytes, error_bytes, complaints } = traffic;
-        let end = if outcome.exit_code == Some(0) { Ending::Success } else { Ending::Failure };
-        if end.has_complaint(&complaints) {
-            let as_reader = (admitted.only_as_reader && end == Ending::Failure).then(|| hints::as_reader(&complaints));
-            let inferred = hints::for_command(&in_use.instance, cwd, complaints, end).await;
-            let saw_network = outcome.denials.iter().any(|denial| denial.kind == DenialKind::Network);
-            let is_seen = |it: &Denial| (saw_network && it.kind == DenialKind::Network) || outcome.denials.contains(it);
-            let inferred: Vec<_> = inferred.into_iter().filter(|denial| !is_seen(denial)).collect();
-            outcome.denials.extend(as_reader.flatten().filter(|_| inferred.is_empty()).into_iter().chain(inferred));
-        }
-        outcome.denials.truncate(limits::DENIALS);
-        if lease.is_none() && !sandbox.is_for_a_build() {
-            hints::offer_widening(&mut outcome.denials, &in_use.instance.view(), sandbox.record.label());
-        }
+        let ending = if outcome.exit_code == Some(0) { Ending::Success } else { Ending::Failure };
+        let ended = Ended { ending, cwd, complaints, only_as_reader: admitted.only_as_reader };
+        denials::add_inferred(&mut outcome.denials, &in_use.instance, ended).await;
+        let lasting = (lease.is_none() && !sandbox.is_for_a_build()).then(|| sandbox.record.label());
+        denials::complete(&mut outcome.denials, &in_use.instance, lasting);
         outcome.warnings = process.take_warnings();
         let instance = in_use.instance.clone();
         disk_meter::check(&sandbox, &instance).await;
         drop(in_use);
-        // Those of the network were published as they happened.
-        for denial in outcome.denials.iter().filter(|denial| denial.kind != DenialKind::Network) {
-            registry.events.publish(|| Event::Denial {
-                sandbox_id: sandbox.record.id.clone(),
-                pid: Some(pid),
-                denial: denial.clone(),
-            });
-        }
+        let is_new = |denial: &&Denial| !process.terminal().is_some_and(|it| it.denials.was_published(denial));
+        denials::publish(outcome.denials.iter().filter(is_new), &registry.events, &sandbox.record.id, pid);
         outcome.warnings.extend(match lease {
             Some(_) => instance.close().await,
             None => instance.check_for_warnings().await,

@@ -3,6 +3,7 @@
 mod attachment;
 mod client_pipe;
 mod command;
+mod denials;
 mod descriptors;
 mod finish;
 pub mod hints;
@@ -16,6 +17,7 @@ mod resources;
 mod run_command;
 mod start;
 mod terminal;
+mod terminal_denials;
 mod transcript;
 
 pub use self::attachment::Attachment;
@@ -28,4 +30,4 @@ pub use self::record::{KillOnDrop, Process, Streams};
 pub use self::registry::Registry;
 pub use self::run_command::run_command;
 pub use self::start::Started;
-pub use self::terminal::session_id;
+pub use self::terminal::{Terminal, session_id};

@@ -1,6 +1,6 @@
 //! The denials that were observed: what the kernel's counters and the network say was refused while a command ran.
 
-use sandboxd_protocol::processes::{Denial, DenialKind, Outcome};
+use sandboxd_protocol::processes::{Denial, DenialKind};
 use sandboxd_protocol::values::Size;
 
 use crate::instance::{Counts, Instance};
@@ -16,8 +16,8 @@ pub fn denials(instance: &Instance, before: Counts, after: Counts) -> Vec<Denial
 
 /// The filter kills with `SIGSYS` for a call of another architecture, and for nothing else. A shell in between turns
 /// that signal into the same exit code.
-pub fn foreign_call(outcome: &Outcome) -> Option<Denial> {
-    (outcome.exit_code == Some(128 + libc::SIGSYS)).then(foreign_program)
+pub fn foreign_call(exit_code: Option<i32>) -> Option<Denial> {
+    (exit_code == Some(128 + libc::SIGSYS)).then(foreign_program)
 }
 
 pub fn foreign_program() -> Denial {

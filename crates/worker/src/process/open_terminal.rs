@@ -19,8 +19,9 @@ use super::finish::{Run, Traffic};
 use super::hints;
 use super::record::Streams;
 use super::registry::Registry;
-use super::start::{self, Spawned, Started};
+use super::start::{self, Admitted, Spawned, Started};
 use super::terminal::{Terminal, reserve_screen};
+use super::terminal_denials::{Origin, TerminalDenials};
 use crate::instance::{Instance, TerminalHelper};
 use crate::sandbox::Scope;
 use crate::{blocking, limits};
@@ -108,7 +109,8 @@ pub async fn open_terminal(
         }
         let names = (pid, admitted.sandbox.record.id.clone());
         let (supervisor, events) = (instance.supervisor.clone(), registry.events.clone());
-        let terminal = Terminal::new(names, (size, screen), job.handle(), helper.clone(), supervisor, events);
+        let denials = TerminalDenials::new(origin(&admitted, asked), admitted.counts);
+        let terminal = Terminal::new(names, (size, screen), job.handle(), helper.clone(), supervisor, events, denials);
         let owner = answers_queries.map(|answers_queries| AttachOptions {
             offset: Some(0),
             read_only: false,
@@ -124,8 +126,25 @@ pub async fn open_terminal(
     let (job, terminal, attachment, helper, startup, warnings) = begin.await.map_err(|error| admitted.failed(error))?;
     admitted.warnings.extend(warnings);
     let (started, run) = Run::register(admitted, asked, job, Streams::Terminal(terminal.clone()));
+    // Its client takes the denials from the outcome.
+    if is_one_command {
+        terminal.denials.complete();
+    }
     tokio::spawn(see_through(run, terminal, helper, startup));
     Ok((started, attachment))
+}
+
+fn origin(admitted: &Admitted, command: &Command) -> Origin {
+    let ((program, args), record) = (command.shown(), &admitted.sandbox.record);
+    Origin {
+        instance: Arc::downgrade(admitted.instance()),
+        events: admitted.registry.events.clone(),
+        sandbox_id: record.id.clone(),
+        pid: admitted.slot.pid,
+        lasting: admitted.lease.is_none().then(|| record.label().to_owned()),
+        program: Vec::from_iter([&program].into_iter().chain(&args).map(|word| text::quote(word))).join(" "),
+        cwd: command.directory(admitted.instance()),
+    }
 }
 
 async fn shell_of_image(instance: &Instance) -> &'static str {
@@ -163,13 +182,15 @@ async fn see_through(run: Run, terminal: Arc<Terminal>, helper: Arc<TerminalHelp
     };
     drop((helper, startup));
     let finished = terminal.finish(outcome.exit_code.unwrap_or_default(), hints::EXAMINED_BYTES).await;
-    let Finished { output_bytes, last_output, warning } =
+    let Finished { output_bytes, last_output, warning, last_command } =
         finished.unwrap_or_else(|error| Finished { warning: Some(error.message), ..Finished::default() });
     if let Some(warning) = warning.map(|warning| text::shorten(&warning, limits::HELPER_TEXT_CHARACTERS).into_owned()) {
         tracing::warn!("{}", text::escape(&warning));
         process.warn(warning);
     }
-    let complaints = last_output[last_output.len().saturating_sub(hints::EXAMINED_BYTES)..].to_vec();
+    terminal.denials.examine(None, last_command).await;
+    terminal.denials.complete();
+    let complaints = hints::examined(&last_output).to_vec();
     let traffic = Traffic { input_bytes: None, output_bytes, error_bytes: None, complaints };
     // The end of a fresh sandbox waits for its helper, so neither of these may wait for the other.
     tokio::join!(run.report(outcome, traffic), terminal.leave_helper());

@@ -20,6 +20,7 @@ use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
 use tokio::sync::{RwLock, Semaphore};
 
+use super::terminal_denials::TerminalDenials;
 use crate::budget::Reservation;
 use crate::events::Events;
 use crate::helper::helper_died;
@@ -35,6 +36,7 @@ const POSITION_BYTES: usize = 16;
 
 pub struct Terminal {
     pub(super) pid: Pid,
+    pub denials: Arc<TerminalDenials>,
     listener: Arc<Listener>,
     supervisor: Arc<Supervisor>,
     /// Each call holds this for reading, so that the terminal leaves its helper only between calls.
@@ -112,6 +114,7 @@ impl Terminal {
         helper: Arc<TerminalHelper>,
         supervisor: Arc<Supervisor>,
         events: Events,
+        denials: Arc<TerminalDenials>,
     ) -> Arc<Self> {
         let summary = Summary { size, exit_code: None, attached: 0, needs_user: false, closed: false };
         let known = Known { summary, typists: 0, last_attachment: OWNER, screen, saved: None, output_bytes: 0 };
@@ -128,10 +131,12 @@ impl Terminal {
                 prompt,
             });
         });
-        let listener = Arc::new(Listener { job, on_needs_user });
+        let counted = denials.clone();
+        let on_command = Box::new(move |step| counted.begin(step));
+        let listener = Arc::new(Listener { job, on_needs_user, on_command });
         helper.listen(pid, listener.clone());
         let place = RwLock::new(Place::Live(InHelper(helper, pid)));
-        Arc::new(Self { pid, listener, supervisor, place, known, restoring: Default::default() })
+        Arc::new(Self { pid, denials, listener, supervisor, place, known, restoring: Default::default() })
     }
 
     pub fn summary(&self) -> Summary {
@@ -175,6 +180,16 @@ impl Terminal {
     /// Where the shell was at its last prompt. This waits for its first.
     pub async fn directory(&self) -> Option<String> {
         self.ask(|reply| ToHelper::Control(self.pid, Control::Directory(reply))).await.ok()?
+    }
+
+    /// Looks for new denials of the latest command, which may still be running.
+    pub async fn examine_latest(&self) {
+        if self.summary().exit_code.is_some() {
+            deadline::within(limits::HELPER_DEADLINE, self.denials.completed()).await;
+        } else if !self.denials.is_examined() {
+            let ended = self.ask(|reply| ToHelper::Control(self.pid, Control::EndedCommand(reply))).await;
+            self.denials.examine(None, ended.ok().flatten()).await;
+        }
     }
 
     pub async fn resize(&self, size: Size) -> Result<()> {

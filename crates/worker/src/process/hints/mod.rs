@@ -15,6 +15,7 @@ use std::sync::mpsc;
 use sandboxd_protocol::Error;
 use sandboxd_protocol::processes::{Denial, DenialKind};
 use sandboxd_protocol::spec::NetworkMode;
+pub use sandboxd_terminal::limits::EXAMINED_BYTES;
 
 use self::complaints::{Complaint, candidates};
 use self::files::{about_file, unseen};
@@ -23,9 +24,6 @@ pub use self::widen::offer_widening;
 use super::observed;
 use crate::instance::Instance;
 use crate::{blocking, limits};
-
-/// How much of the end of a command's error output is examined.
-pub const EXAMINED_BYTES: usize = 32 << 10;
 
 /// Words in a `NotPermitted` line, what it is about, and the hint.
 const ACTIONS: [(&[&str], &str, &str); 2] = [
@@ -55,6 +53,18 @@ impl Ending {
     pub fn has_complaint(self, errors: &[u8]) -> bool {
         if self == Self::Success { Complaint::may_outlast_success(errors) } else { !errors.is_empty() }
     }
+}
+
+/// The part of a command's error output that is examined.
+pub fn examined(errors: &[u8]) -> &[u8] {
+    &errors[errors.len().saturating_sub(EXAMINED_BYTES)..]
+}
+
+/// Whether `output` may tell of a connection that failed. Every command in a terminal is asked, so this is quick.
+pub fn mentions_connecting(output: &[u8]) -> bool {
+    ["onnect", "nreachable", "ECONN", "UNREACH"]
+        .iter()
+        .any(|it| memchr::memmem::find(examined(output), it.as_bytes()).is_some())
 }
 
 /// From the end of a command's error output.
