@@ -30,7 +30,7 @@ pub const EDITED_FILE_BYTES: usize = 32 << 20;
 pub const EDIT_TEXT_BYTES: usize = 1 << 20;
 
 /// How long an edit waits for others that have locked or keep changing its file.
-pub const EDIT_WAIT: Duration = Duration::from_secs(10);
+pub const EDIT_WAIT: Duration = Duration::from_secs(30);
 
 /// How long the lines of `old` and `new` are compared, in a file with mixed line endings. Then a rougher pairing does.
 pub const EDIT_DIFF_TIME: Duration = Duration::from_secs(1);

@@ -80,7 +80,7 @@ fn it_has_the_sandboxs_rights(mode: Mode) {
         assert_eq!(errno(&mut wire, "search_files", json!({ "pattern": "word", "path": path })), expected, "{path}");
     }
     let devices = wire.call("search_files", json!({ "pattern": ".", "path": "/dev" }));
-    assert_eq!(json!([devices["matches"], devices["truncated"]]), json!([[], false]));
+    assert_eq!(devices, json!({ "matches": [], "truncated": false }));
     assert!(wire.refusal("search_files", json!({ "path": "/proc" })).message.contains("kernel's own"));
 }
 

@@ -14,7 +14,18 @@ from typing import Any
 from ._connection import Json
 from ._options import StrPath, listed
 from ._process import User, user_parameter
-from ._results import Change, Commit, FileEdited, FileInfo, SearchMatch, SearchResults, as_bytes, encode, exact_name, parse
+from ._results import (
+    Change,
+    Commit,
+    FileEdited,
+    FileInfo,
+    SearchMatch,
+    SearchResults,
+    as_bytes,
+    encode,
+    exact_name,
+    parse,
+)
 from ._session import CHUNK_BYTES, Session, warn
 from .errors import ConflictError, SandboxError
 

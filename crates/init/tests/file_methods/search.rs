@@ -131,6 +131,7 @@ fn bad_input_is_named() {
         ("pattern", json!("(?<=a)b"), "look-around"),
         ("pattern", json!("a\nb"), "one line at a time"),
         ("pattern", json!("a".repeat(9000)), "8 KiB"),
+        ("pattern", json!(r"\x00"), "NUL byte are not searched"),
         ("glob", json!("*.{c"), "`glob` is refused"),
         ("max_matches", json!(0), "at least 1"),
         ("cursor", json!("page 2"), "not the `next`"),

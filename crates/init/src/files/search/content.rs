@@ -19,15 +19,17 @@ const SMALL_FILE_BYTES: u64 = 32 << 10;
 pub fn compile(pattern: &str) -> Result<RegexMatcher> {
     let mut builder = RegexMatcherBuilder::new();
     // In this order, `$` matches before `\r\n` too, and a pattern may still name `\r`.
-    builder.multi_line(true).crlf(true).line_terminator(Some(b'\n'));
+    builder.multi_line(true).crlf(true).line_terminator(Some(b'\n')).ban_byte(Some(0));
     builder.size_limit(limits::REGEX_BYTES).dfa_size_limit(limits::REGEX_BYTES).build(pattern).map_err(|error| {
+        let message = error.to_string();
         let advice = match error.kind() {
             grep_regex::ErrorKind::NotAllowed(_) => "it is matched against one line at a time",
+            grep_regex::ErrorKind::Banned(_) => "files with a NUL byte are not searched",
+            _ if message.contains("size limit") => "make its repetitions smaller",
             _ => "the syntax is ripgrep's, in which `\\` makes a character such as `(` plain",
         };
         // The lines before the last repeat the pattern.
-        let error = error.to_string();
-        let cause = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
+        let cause = message.lines().last().unwrap_or_default().trim_start_matches("error: ");
         Error::invalid(format!("`pattern` is refused: {}", text::escape(cause))).advise(advice)
     })
 }

@@ -20,8 +20,9 @@ impl Glob {
         let (start, end) = (if rest.starts_with('#') { "\\" } else { "" }, if rest.ends_with('/') { "**" } else { "" });
         let line = if negation.is_empty() { format!("{start}{rest}{end}") } else { format!("!{rest}") };
         let matcher = OverrideBuilder::new(".").add(&line).and_then(|builder| builder.build());
-        let invalid =
-            |cause: ignore::Error| Error::invalid(format!("`glob` is refused: {}", text::escape(cause.to_string())));
+        let invalid = |cause: ignore::Error| {
+            Error::invalid(format!("`glob` is refused: {}", text::shorten(&text::escape(cause.to_string()), 500)))
+        };
         Ok(Self { matcher: matcher.map_err(invalid)?, excludes: !negation.is_empty() })
     }
 

@@ -132,7 +132,7 @@ impl Page {
         self.complete.notify_all();
         if has_not_moved(&mut state) {
             let slow = state.open.front().and_then(|part| Some(part.batch.path(part.batch.files().next()?.0)));
-            let what = slow.map_or("the first directory".into(), |path| text::escape(path));
+            let what = slow.map_or("the first directory".into(), text::escape);
             let advice = "raise `timeout_secs`, simplify `pattern`, or leave that out with `glob`";
             return Err(Error::limit(format!("all the time went on {what}")).advise(advice));
         }

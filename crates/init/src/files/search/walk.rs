@@ -132,15 +132,19 @@ impl Walk {
             return Err(io::Error::other("the kernel's own directories are not searched"));
         }
         let room = limits::SEARCH_NAMES - self.levels.iter().map(|level| level.entries.len()).sum::<usize>();
+        // There, devices are mounted on empty files, whose type is what a listing gives. Opening one can have effects.
+        let may_hide_devices = directory.real.starts_with(b"/dev/");
         let mut entries = Vec::new();
         let mut listing = RawDir::new(&directory.file, self.buffer.spare_capacity_mut());
         while let Some(entry) = listing.next() {
             let entry = entry?;
             let name = entry.file_name().to_bytes();
             let file_type = match entry.file_type() {
-                FileType::Unknown => fs::statat(&directory.file, name, AtFlags::SYMLINK_NOFOLLOW)
-                    .map_or(FileType::Unknown, |stat| FileType::from_raw_mode(stat.st_mode)),
-                known => known,
+                listed if listed == FileType::Unknown || may_hide_devices => {
+                    fs::statat(&directory.file, name, AtFlags::SYMLINK_NOFOLLOW)
+                        .map_or(FileType::Unknown, |stat| FileType::from_raw_mode(stat.st_mode))
+                }
+                listed => listed,
             };
             if entries.len() == room {
                 return Err(io::Error::other(format!("it has more than {} entries", limits::SEARCH_NAMES)));
@@ -266,7 +270,6 @@ impl Candidate<'_> {
             Err(Errno::NOENT | Errno::LOOP) => return Ok(None),
             opened => File::from(opened?),
         };
-        // A listing gives the type of what is beneath a mount, and a device can be mounted on a file.
         let stat = file.metadata()?;
         Ok(stat.is_file().then_some((file, stat.len())))
     }
