@@ -68,7 +68,7 @@ keys! {
         pub record: Option<String>,
         /// For a person: leave pagers on.
         pub pagers: bool,
-        /// Start a bash or sh exactly as given, without the hooks that `shell_exec` needs.
+        /// Start a shell exactly as given, without the hooks that `shell_exec` needs.
         pub no_hooks: bool,
         /// Limits, niceness and processors for the program. Default: the daemon's.
         pub resources: Option<Resources>,
@@ -113,6 +113,9 @@ pub struct Executed {
     /// What the sandbox refused the command, and no earlier result has told.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub denials: Vec<Denial>,
+    /// It cannot be known whether the command needs input, as behind `ssh`. `status` then goes by its output.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub uncertain: bool,
     /// What a person should know, such as a guard that has stopped guarding.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
@@ -207,7 +210,7 @@ pub struct ShellWait {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Until {
-    /// The foreground job is blocked reading the terminal.
+    /// The program can go on only with input.
     #[default]
     Input,
     /// Output has paused.
@@ -231,6 +234,9 @@ pub struct Reached {
     pub password_prompt: bool,
     /// Why the state was not reached.
     pub reason: Option<Miss>,
+    /// It cannot be known whether the program needs input, as behind `ssh`. `reached` then goes by its output.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub uncertain: bool,
     /// Bytes before `output` that are no longer kept.
     pub dropped_bytes: u64,
     /// What the sandbox refused the latest command, and no earlier result has told.

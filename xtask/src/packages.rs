@@ -24,6 +24,7 @@ pub const TEST: &[&str] = &[
     "default-jdk-headless",
     "docker-registry",
     "e2fsprogs",
+    "fish",
     "gdb",
     "git",
     "golang-go",
@@ -60,6 +61,7 @@ pub const TEST: &[&str] = &[
     "valgrind",
     "vim",
     "xz-utils",
+    "zsh",
     "zstd",
 ];
 

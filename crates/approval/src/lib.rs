@@ -16,7 +16,7 @@ mod pattern;
 mod pending;
 mod policy;
 mod rules;
-mod shell;
+pub mod shell;
 
 pub use action::{Action, FileChange};
 pub use call::{Call, only_reads};

@@ -86,6 +86,10 @@ pub enum Request {
     SignalForeground(i32),
     /// Answered with `Event::Input`.
     ProbeInput,
+    /// Answered with `Event::Need`.
+    ProbeNeed,
+    /// Answered with `Event::Leader`.
+    ProbeLeader,
     /// Answered with `Event::StopsByDefault`.
     ProbeStop,
 }
@@ -154,7 +158,11 @@ pub enum Event {
     Exited(Exit),
     Usage(Usage),
     /// Whether the foreground job is blocked reading the terminal.
-    Input(crate::input_wait::InputWait),
+    Input(crate::probe::InputWait),
+    /// Whether the foreground job can go on only with input.
+    Need(crate::probe::InputNeed),
+    /// What the command is now, if it can be inspected.
+    Leader(Option<crate::probe::Leader>),
     /// Whether the command neither catches nor ignores `SIGTSTP`.
     StopsByDefault(bool),
     /// A job has stopped, and not because the worker had it sent `SIGSTOP`.

@@ -1,8 +1,12 @@
 //! Parses `/proc/PID/stat`. The process is hostile, and chooses the name in it.
 
 use std::io;
+use std::time::Duration;
 
 use rustix::process::Pid;
+
+/// The unit of the times in `/proc`, on every architecture that we run on.
+const TICK_MILLIS: u64 = 10;
 
 /// The fields that we use, of a process or of one thread.
 #[derive(Debug, PartialEq, Eq)]
@@ -18,6 +22,8 @@ pub struct Stat {
     /// That of the children which it has waited for.
     pub reaped_ticks: u64,
     pub resident_pages: u64,
+    /// 0 if we may not trace it.
+    pub stack_start: u64,
     /// The signals below 32 that it ignores or catches, as a mask whose lowest bit is signal 1.
     pub handled_signals: u64,
 }
@@ -30,6 +36,11 @@ impl Stat {
 
     pub fn of(pid: Pid) -> io::Result<Self> {
         Self::read(&format!("/proc/{}", pid.as_raw_nonzero()))
+    }
+
+    /// Its own, and that of the children which it has waited for.
+    pub fn processor_time(&self) -> Duration {
+        Duration::from_millis(self.own_ticks.saturating_add(self.reaped_ticks).saturating_mul(TICK_MILLIS))
     }
 
     fn parse(stat: &[u8]) -> Option<Self> {
@@ -46,6 +57,7 @@ impl Stat {
             own_ticks: field(14)? + field(15)?,
             reaped_ticks: field(16)? + field(17)?,
             resident_pages: field(24)?,
+            stack_start: field(28)?,
             handled_signals: field(33)? | field(34)?,
         })
     }
@@ -63,7 +75,7 @@ mod tests {
 
     #[test]
     fn a_name_cannot_forge_a_field() {
-        let stat = b"9 (a) S 1 1 \xff) R 7 8 8 0 -1 0 0 0 0 0 1 2 3 4 20 0 1 0 5 4096 11 0 0 0 0 0 0 0 0 16 2 0\n";
+        let stat = b"9 (a) S 1 1 \xff) R 7 8 8 0 -1 0 0 0 0 0 1 2 3 4 20 0 1 0 5 4096 11 0 0 0 6 0 0 0 0 16 2 0\n";
         let expected = Stat {
             state: 'R',
             parent: Pid::from_raw(7),
@@ -72,6 +84,7 @@ mod tests {
             own_ticks: 3,
             reaped_ticks: 7,
             resident_pages: 11,
+            stack_start: 6,
             handled_signals: 18,
         };
         assert_eq!(Stat::parse(stat), Some(expected));

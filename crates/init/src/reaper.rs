@@ -12,10 +12,10 @@ use sandbox_core::sys::{self, SingleThreaded};
 use sandboxd_ipc::Channel;
 
 use crate::child_events::ChildEvents;
-use crate::input_wait::{self, InputWait};
 use crate::job_control::{self, ControllingTerminal};
 use crate::listener::Listener;
 use crate::messages::{Cut, Event, Exit, Failed, Grouping, Request, Spawn, Step, Usage};
+use crate::probe::{self, InputNeed, InputWait};
 use crate::proc_stat::Stat;
 use crate::spawn::Descriptors;
 use crate::{process_tree, read_only, resources, spawn};
@@ -106,9 +106,15 @@ impl Reaper<'_, '_> {
             }
             Request::ProbeInput => {
                 let job = self.command.and_then(process_tree::foreground_job);
-                let wait = job.map(|(terminal, group)| input_wait::probe(terminal, group));
+                let wait = job.map(|(terminal, group)| probe::input_wait(terminal, group));
                 self.tell(&Event::Input(wait.unwrap_or(InputWait::NotReading)), &[]);
             }
+            Request::ProbeNeed => {
+                let job = self.command.and_then(process_tree::foreground_job);
+                let need = job.map(|(terminal, group)| probe::input_need(terminal, group));
+                self.tell(&Event::Need(need.unwrap_or(InputNeed::No)), &[]);
+            }
+            Request::ProbeLeader => self.tell(&Event::Leader(self.command.and_then(probe::leader)), &[]),
             Request::ProbeStop => {
                 let stat = self.command.and_then(|command| Stat::of(command).ok());
                 let stops = stat.is_some_and(|stat| stat.handled_signals & 1 << (libc::SIGTSTP - 1) == 0);

@@ -7,11 +7,11 @@ use tokio::time::Instant;
 
 use crate::limits::{CHUNK_BYTES, END_OF_FILE_KEYS};
 use crate::messages::{AttachOptions, Chunk, Request};
+use crate::need::{Question, Woken};
 use crate::raw_output::{self, check_offset};
 use crate::state::{Attached, PROBE_TIME, State};
 use crate::terminal::{Terminal, deadline};
 use crate::transcript::View;
-use crate::wait::Woken;
 
 /// A person at a terminal. When the last one who can type is dropped, the terminal is handed back.
 pub struct Attachment {
@@ -78,10 +78,10 @@ impl Attachment {
         self.check_writable()?;
         let mut left = END_OF_FILE_KEYS;
         while left > 0 {
-            match self.terminal.input_wanted_or(deadline(None), |state| state.eof).await {
+            match self.terminal.ask_until(Question::Takes, deadline(None), |state| state.eof).await {
                 Woken::Done => break,
-                Woken::Timeout => {}
-                Woken::WantsInput => {
+                Woken::Timeout { .. } => {}
+                Woken::WantsInput { .. } => {
                     let key = self.terminal.pty()?.modes()?.special_codes[SpecialCodeIndex::VEOF];
                     self.terminal.deliver(&[key]).await?;
                     left -= 1;

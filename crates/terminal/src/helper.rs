@@ -10,7 +10,6 @@ use sandboxd_ipc::{CallId, Incoming, Json, Link, Peer};
 use sandboxd_protocol::{Error, Result};
 
 use crate::attach::Attachment;
-use crate::launch::Hooks;
 use crate::messages::{AttachmentCall, AttachmentId, Control, MethodCall, OWNER, Open, TerminalId, ToHelper};
 use crate::pty::Pty;
 use crate::recording_file::RecordingFile;
@@ -83,8 +82,8 @@ impl Helper {
             Some(path) => Some(RecordingFile::new(next()?, path, limits::RECORDING_BYTES)),
             None => None,
         };
-        let hooks = open.hooks_key.zip(self.shared_dir.clone()).map(|(key, directory)| Hooks::new(key, directory));
-        let state = State { shell: hooks.map(Shell::new), ..State::new(open.size) };
+        let shell = open.hooks.zip(self.shared_dir.clone()).map(|(hooks, directory)| Shell::new(hooks, directory));
+        let state = State { shell, ..State::new(open.size) };
         let terminal = Terminal::new(id, state, self.worker.clone());
         terminal.start(pty, recording);
         // No other task has run yet, so the owner misses nothing.

@@ -66,7 +66,8 @@ impl State {
             Some(shell) => (shell.status, shell.output_end),
             None => (self.final_code()?, self.transcript.clean.end()),
         };
-        let (output, _) = self.transcript.read(View::Clean, end.saturating_sub(EXAMINED_BYTES as u64).max(*start)..end);
+        let start = self.shell.as_ref().map_or(*start, |shell| shell.output_start.min(end).max(*start));
+        let (output, _) = self.transcript.read(View::Clean, end.saturating_sub(EXAMINED_BYTES as u64).max(start)..end);
         let output = String::from_utf8_lossy(&output[output.iter().take_while(|it| is_continuation(**it)).count()..]);
         // Its echo is no complaint, whatever it says.
         let lines = line.iter().flat_map(|line| line.lines()).take(ECHOED_LINES);

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use sandboxd_init::probe;
 use sandboxd_ipc::{CallId, Json, ReplyTo};
 use sandboxd_protocol::processes::ReadProcessOutput;
 use sandboxd_protocol::terminals::{
@@ -43,12 +44,20 @@ pub enum ToHelper {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Open {
     pub size: Size,
-    /// From [`crate::StartupFile::key`]. Without it there is no `shell_exec`.
-    pub hooks_key: Option<String>,
+    /// Without them there is no `shell_exec`.
+    pub hooks: Option<Hooks>,
     /// The path of the recording's file, for messages.
     pub recording: Option<String>,
     /// Someone who is attached from the first byte on.
     pub owner: Option<AttachOptions>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Hooks {
+    /// What the shell's marks carry.
+    pub key: String,
+    /// The shell reads them as it starts. Otherwise the helper types them in when they are first needed.
+    pub at_start: bool,
 }
 
 /// What is left of a terminal that has ended.
@@ -176,7 +185,11 @@ pub enum Request {
     /// Signal the terminal's foreground process group.
     Signal(Json<Signal>, ReplyTo<()>),
     /// Tell whether the foreground job is blocked reading the terminal.
-    Probe(ReplyTo<InputWait>),
+    Probe(ReplyTo<Option<probe::InputWait>>),
+    /// Tell whether it can go on only with input.
+    ProbeNeed(ReplyTo<Option<probe::InputNeed>>),
+    /// Describe the terminal's own program.
+    ProbeLeader(ReplyTo<Option<probe::Leader>>),
     /// Tell whether the terminal's own program neither catches nor ignores `SIGTSTP`.
     StopsByDefault(ReplyTo<bool>),
     /// Kill every process that was started in the terminal, and reply when they are gone.
@@ -191,7 +204,8 @@ pub enum Request {
 
 pub type FromHelper = (TerminalId, Request);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+/// The answer to [`Request::Probe`], or the lack of one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum InputWait {
     Reading,
     /// The job is asleep in some other call.
@@ -202,4 +216,16 @@ pub enum InputWait {
     Unanswered,
     /// The job cannot be inspected. The helper then goes by the terminal's modes and output.
     Unknown,
+}
+
+impl From<Option<probe::InputWait>> for InputWait {
+    fn from(answer: Option<probe::InputWait>) -> Self {
+        match answer {
+            Some(probe::InputWait::Reading) => Self::Reading,
+            Some(probe::InputWait::NotReading) => Self::NotReading,
+            Some(probe::InputWait::Busy(time)) => Self::Busy(time),
+            Some(probe::InputWait::Unknown) => Self::Unknown,
+            None => Self::Unanswered,
+        }
+    }
 }

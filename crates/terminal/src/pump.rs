@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::limits::DRAIN_BYTES;
@@ -12,7 +13,7 @@ use crate::pty::Pty;
 use crate::recording::Recording;
 use crate::recording_file::RecordingFile;
 use crate::state::{Shared, State};
-use crate::threads;
+use crate::{drain, threads};
 
 /// How much is read before other tasks get their turn.
 const TURN_BYTES: usize = 32 << 10;
@@ -32,7 +33,7 @@ enum Turn {
 
 pub async fn run(shared: Arc<Shared>, pty: Arc<Pty>, mut file: Option<RecordingFile>) {
     let mut budget = DRAIN_BYTES;
-    let mut silence = None;
+    let (mut silence, mut draining) = (None, JoinSet::new());
     loop {
         let (turn, changed) = {
             let mut state = shared.lock();
@@ -40,6 +41,11 @@ pub async fn run(shared: Arc<Shared>, pty: Arc<Pty>, mut file: Option<RecordingF
             let turn = take_turn(&mut state, &pty, &mut budget);
             if silence.is_none() || state.active_at != before.1 {
                 silence = state.redactor.patience().map(|limit| Box::pin(outlast(&shared, limit)));
+            }
+            if state.shell.as_mut().is_some_and(|shell| std::mem::take(&mut shell.awaits_drain)) {
+                draining.abort_all();
+                while draining.try_join_next().is_some() {}
+                draining.spawn(drain::run(shared.clone()));
             }
             (turn, state.transcript.raw.end() > before.0)
         };
@@ -67,7 +73,7 @@ pub async fn run(shared: Arc<Shared>, pty: Arc<Pty>, mut file: Option<RecordingF
             },
         }
     }
-    drop(pty);
+    drop((pty, draining));
     shared.update(|state| {
         release(state);
         state.transcript.finish();
@@ -148,8 +154,7 @@ impl State {
     fn end(&mut self) -> bool {
         self.eof = self.exit_code.is_some() || self.abandoned;
         if let Some(shell) = self.shell.as_mut().filter(|_| self.eof) {
-            shell.hooks = None;
-            shell.command.iter_mut().for_each(|command| command.script = None);
+            shell.end();
         }
         self.eof
     }

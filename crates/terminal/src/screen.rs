@@ -34,6 +34,13 @@ pub fn bytes_for_screen(size: Size) -> usize {
     2 * size.screen_lines() * size.columns() * size_of::<Cell>()
 }
 
+/// What a program has asked of the screen.
+pub struct Modes {
+    pub alternate: bool,
+    pub bracketed_paste: bool,
+    pub hidden_cursor: bool,
+}
+
 pub struct Screen {
     size: Size,
     emulator: Option<Box<Emulator>>,
@@ -112,6 +119,15 @@ impl Screen {
 
     pub fn application_cursor(&mut self) -> bool {
         self.render().mode().contains(TermMode::APP_CURSOR)
+    }
+
+    pub fn modes(&mut self) -> Modes {
+        let mode = self.render().mode();
+        Modes {
+            alternate: mode.contains(TermMode::ALT_SCREEN),
+            bracketed_paste: mode.contains(TermMode::BRACKETED_PASTE),
+            hidden_cursor: !mode.contains(TermMode::SHOW_CURSOR),
+        }
     }
 
     pub fn snapshot(&mut self) -> terminals::Screen {

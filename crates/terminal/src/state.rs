@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rustix::termios::Termios;
+use sandboxd_init::probe::Leader;
 use sandboxd_ipc::{CallId, Link, ReplyTo};
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
@@ -54,7 +55,12 @@ impl Shared {
     }
 
     pub async fn probe(&self) -> InputWait {
-        self.ask(Request::Probe, PROBE_TIME).await.unwrap_or(InputWait::Unanswered)
+        self.ask(Request::Probe, PROBE_TIME).await.flatten().into()
+    }
+
+    /// The terminal's own program, if it can be inspected.
+    pub async fn leader(&self) -> Option<Leader> {
+        self.ask(Request::ProbeLeader, PROBE_TIME).await.flatten()
     }
 
     /// `None` if the worker does not answer within `limit`.
@@ -174,7 +180,7 @@ impl State {
 
     /// Whether it is a shell that has yet to show its first prompt.
     pub fn shell_is_starting(&self) -> bool {
-        self.shell.as_ref().is_some_and(|shell| shell.prompts == 0)
+        self.shell.as_ref().is_some_and(|shell| shell.is_starting)
     }
 
     /// `None` once the terminal is hung up.

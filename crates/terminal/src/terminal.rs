@@ -121,10 +121,11 @@ impl Terminal {
     }
 
     pub(crate) async fn send_signal(&self, signal: Option<Signal>) -> Result<Empty> {
-        self.pty()?;
-        self.lock().shell.iter_mut().for_each(|shell| shell.typed_ahead = true);
-        let sent =
-            self.shared().ask(|reply| Request::Signal(Json(signal.unwrap_or(Signal::INT)), reply), STALL_TIME).await;
+        let (signal, is_for_shell) = (signal.unwrap_or(Signal::INT), !self.pty()?.job_in_foreground());
+        if let Some(shell) = &mut self.lock().shell {
+            (shell.typed_ahead, shell.is_interrupted) = (true, is_for_shell && signal == Signal::INT);
+        }
+        let sent = self.shared().ask(|reply| Request::Signal(Json(signal), reply), STALL_TIME).await;
         let silent = || Error::io("signal the foreground job", rustix::io::Errno::TIMEDOUT).advise("try shell_close");
         sent.ok_or_else(silent).map(|()| Empty {})
     }
@@ -210,7 +211,7 @@ impl Drop for Claim<'_> {
         let mut state = self.0.lock();
         state.claimed = false;
         if let Some(command) = state.shell.as_mut().and_then(|shell| shell.command.as_mut()) {
-            command.capture = None;
+            command.output = None;
         }
     }
 }

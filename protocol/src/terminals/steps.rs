@@ -33,11 +33,11 @@ macro_rules! with_step {
 }
 
 with_step! {
-    /// Runs a command in a terminal's bash or sh, and returns only its output and exit code. The directory and
+    /// Runs a command in a terminal's shell, as if typed, and returns only its output and exit code. The directory and
     /// variables last. If it is `waiting_for_input`, answer with `shell_write`; if it is still `running`, follow it
     /// with `shell_wait` or stop it with `shell_signal`.
     pub struct ShellExec, ExecStep {
-        /// As in a script: several lines and heredocs are fine.
+        /// Several lines and heredocs are fine.
         pub command: String,
         /// Return after this long, leaving the command running. Default: 30.
         #[serde(default, skip_serializing_if = "Option::is_none")]

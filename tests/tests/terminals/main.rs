@@ -20,3 +20,8 @@ mod jobs;
 mod lab;
 mod person;
 mod programs;
+mod relays;
+mod shells {
+    mod differential;
+    mod lasting;
+}

@@ -1,6 +1,6 @@
 //! A person at a terminal of their own, played by expectrl, who starts `sbx` from a shell with job control.
 
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use expectrl::session::OsSession;
@@ -19,12 +19,19 @@ impl Person {
     pub fn new(world: &World) -> Self {
         // Unlike bash, dash does not repair the terminal's settings after a command.
         let mut command = world.command("dash");
-        command.arg("-i").env("PS1", "outside> ").stdin(Stdio::inherit());
-        let mut person = Self { session: OsSession::spawn(command).unwrap(), sbx: None };
-        person.resize(30, 100);
+        command.arg("-i").env("PS1", "outside> ");
+        let mut person = Self::at(command, 30, 100);
         // Without the trap, a command that Ctrl-C killed would take the rest of its line with it.
         person.send("trap : INT; stty sane erase ^H; settings=$(stty -g); echo set$?\n");
         person.expect("set0\r\noutside> ");
+        person
+    }
+
+    /// At any program.
+    pub fn at(mut command: Command, rows: u16, cols: u16) -> Self {
+        command.stdin(Stdio::inherit());
+        let mut person = Self { session: OsSession::spawn(command).unwrap(), sbx: None };
+        person.resize(rows, cols);
         person
     }
 

@@ -202,6 +202,8 @@ class Executed:
     password_prompt: bool
     denials: Sequence[Denial] = ()
     """What the sandbox has refused the command so far."""
+    uncertain: bool = False
+    """It cannot be known whether the command needs input, as behind `ssh`. `status` then goes by its output."""
 
 
 @dataclass(frozen=True)
@@ -214,6 +216,8 @@ class Reached:
     password_prompt: bool
     denials: Sequence[Denial] = ()
     """What the sandbox refused the latest command, and no earlier result has told."""
+    uncertain: bool = False
+    """As in `Executed`."""
 
     def __bool__(self) -> bool:
         return self.reached

@@ -76,7 +76,7 @@ class AsyncTerminal:
     async def exec(self, command: str, *, timeout: float | None = 30) -> Executed:
         """Runs a command in this terminal's shell. It is left running if it asks for input or time runs out."""
         answer = await self._call("shell_exec", command=command, timeout_secs=seconds(timeout))
-        executed = parse(Executed, warn(answer), denials=_denials(answer))
+        executed = parse(Executed, warn(answer), **_remarks(answer))
         self._remember(f"$ {command}\n{executed.output}")
         return executed
 
@@ -85,7 +85,7 @@ class AsyncTerminal:
     ) -> Reached:
         """Waits for the terminal to reach a state, and reads the output until then."""
         answer = await self._call("shell_wait", until=until, timeout_secs=seconds(timeout))
-        state = parse(Reached, answer, denials=_denials(answer))
+        state = parse(Reached, answer, **_remarks(answer))
         if state:
             self._remember(state.output)
         return state
@@ -145,8 +145,10 @@ class AsyncTerminal:
         raise failure
 
 
-def _denials(answer: Json) -> tuple[Denial, ...]:
-    return tuple(parse(Denial, denial) for denial in answer.get("denials", ()))
+def _remarks(answer: Json) -> dict[str, Any]:
+    """The fields that the daemon sends only when they say something."""
+    denials = tuple(parse(Denial, denial) for denial in answer.get("denials", ()))
+    return {"denials": denials, "uncertain": answer.get("uncertain", False)}
 
 
 def _parts(text: str | bytes) -> list[str | bytes]:

@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use sandboxd_init::input_wait::InputWait;
 use sandboxd_init::messages::{Cut, Event, Exit, Failed, Key, Request, Role, Spawn, Streams, Usage};
+use sandboxd_init::probe::{InputNeed, InputWait, Leader};
 use sandboxd_protocol::Signal;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 
@@ -115,6 +115,14 @@ impl Job {
 
     pub async fn probe_input(&self) -> Option<InputWait> {
         if let Event::Input(wait) = self.ask(Request::ProbeInput).await? { Some(wait) } else { None }
+    }
+
+    pub async fn probe_need(&self) -> Option<InputNeed> {
+        if let Event::Need(need) = self.ask(Request::ProbeNeed).await? { Some(need) } else { None }
+    }
+
+    pub async fn probe_leader(&self) -> Option<Leader> {
+        if let Event::Leader(leader) = self.ask(Request::ProbeLeader).await? { leader } else { None }
     }
 
     /// Whether the command neither catches nor ignores `SIGTSTP`.

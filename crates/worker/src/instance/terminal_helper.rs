@@ -8,10 +8,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sandbox_core::control::{ChildId, HelperKind};
-use sandboxd_init::input_wait;
 use sandboxd_ipc::{Incoming, Json, Link};
 use sandboxd_protocol::{Result, Signal};
-use sandboxd_terminal::messages::{FromHelper, InputWait, Request, TerminalId, ToHelper};
+use sandboxd_terminal::messages::{FromHelper, Request, TerminalId, ToHelper};
 
 use super::job::Job;
 use crate::helper::Helper;
@@ -74,7 +73,9 @@ async fn serve(link: Arc<Link<ToHelper, FromHelper>>, helper: Weak<TerminalHelpe
         let job = listener.job.clone();
         match request {
             Request::Signal(Json(signal), reply) => link.serve(reply, signal_foreground(job, signal)),
-            Request::Probe(reply) => link.serve(reply, probe(job)),
+            Request::Probe(reply) => link.serve(reply, async move { job.probe_input().await }),
+            Request::ProbeNeed(reply) => link.serve(reply, async move { job.probe_need().await }),
+            Request::ProbeLeader(reply) => link.serve(reply, async move { job.probe_leader().await }),
             Request::StopsByDefault(reply) => link.serve(reply, async move { job.stops_by_default().await }),
             Request::KillTree(reply) => link.serve(reply, async move { job.kill_all().await }),
             Request::LineTyped => (listener.on_command)(None),
@@ -100,15 +101,5 @@ async fn signal_foreground(job: Job, signal: Signal) {
     tokio::select! {
         () = answered => {}
         _ = job.wait() => {}
-    }
-}
-
-async fn probe(job: Job) -> InputWait {
-    match job.probe_input().await {
-        Some(input_wait::InputWait::Reading) => InputWait::Reading,
-        Some(input_wait::InputWait::Unknown) => InputWait::Unknown,
-        Some(input_wait::InputWait::NotReading) => InputWait::NotReading,
-        Some(input_wait::InputWait::Busy(time)) => InputWait::Busy(time),
-        None => InputWait::Unanswered,
     }
 }

@@ -10,7 +10,7 @@ use sandboxd_init::files;
 use sandboxd_init::messages::Streams as Wiring;
 use sandboxd_protocol::terminals::OpenShell;
 use sandboxd_protocol::{Error, ErrorKind, Result, text};
-use sandboxd_terminal::StartupFile;
+use sandboxd_terminal::Installed;
 use sandboxd_terminal::messages::{AttachOptions, Finished, OWNER, Open, ToHelper};
 
 use super::attachment::Attachment;
@@ -118,8 +118,7 @@ pub async fn open_terminal(
             answers_queries,
         });
         let attachment = owner.map(|options| terminal.count_in(OWNER, options, Arc::downgrade(&helper)));
-        let hooks_key = startup.as_ref().map(|file| file.key().to_owned());
-        let open = Open { size, hooks_key, recording, owner };
+        let open = Open { size, hooks: startup.as_ref().map(Installed::hooks), recording, owner };
         helper.call_with(fds, |reply| ToHelper::Open(pid, open, reply)).await??;
         Ok((job, terminal, attachment, helper, startup, warnings))
     };
@@ -169,7 +168,7 @@ async fn open_recording(instance: Arc<Instance>, path: String) -> Result<(String
     .await
 }
 
-async fn see_through(run: Run, terminal: Arc<Terminal>, helper: Arc<TerminalHelper>, startup: Option<StartupFile>) {
+async fn see_through(run: Run, terminal: Arc<Terminal>, helper: Arc<TerminalHelper>, startup: Option<Installed>) {
     let (process, registry) = (run.process.clone(), run.registry().clone());
     let kill_if_helper_dies = async {
         helper.died().await;

@@ -123,7 +123,7 @@ fn bad_input_harms_nothing() {
         ("keys", json!({ "keys": ["a", "Entr"] }), InvalidParams, "`Enter`"),
         ("signal", json!({ "signal": "SIGNOPE" }), InvalidParams, "unknown signal"),
         ("resize", json!({ "rows": 0, "cols": 80 }), InvalidParams, "0 rows"),
-        ("exec", json!({ "command": "true" }), Unsupported, "bash or sh"),
+        ("exec", json!({ "command": "true" }), Unsupported, "bash, zsh, fish or sh"),
         ("batch", json!({ "steps": [send, { "type": "expect", "pattern": "[" }] }), InvalidParams, "steps[1]"),
         ("batch", json!({ "steps": [send, { "type": "keys", "key": "a" }] }), InvalidParams, "`keys`"),
     ] {

@@ -124,7 +124,7 @@ fn a_secret_that_the_shell_wraps_or_scrolls_is_masked() {
         // Not letters, which turn up by chance in the name of the directory in the prompt.
         session.send_secret(&format!("export TOKEN={}\n", "@%".repeat(80)));
         session.wait(Until::Command);
-        session.check_exec("echo ${#TOKEN}; exit", "160\n", 0);
+        session.check_exec("echo ${#TOKEN}; exit", "160\nexit\n", 0);
         session.finish();
         let shown = format!("{} {}", lab.recording(name).1, session.transcript());
         assert!(!shown.contains("@%"), "{name}: {shown:?}");

@@ -9,8 +9,8 @@ use crate::lab::Lab;
 
 const SHELLS: [&str; 2] = ["bash", "dash"];
 
-in_every_mode!(commands_behave_as_in_a_script);
-fn commands_behave_as_in_a_script(mode: Mode) {
+in_every_mode!(a_command_gives_its_own_output_and_code);
+fn a_command_gives_its_own_output_and_code(mode: Mode) {
     let lab = Lab::new(mode);
     let long = "x".repeat(9000);
     let until_gone = |target| format!("while kill {target} 2>/dev/null; do sleep 0.01; done");
@@ -29,7 +29,6 @@ fn commands_behave_as_in_a_script(mode: Mode) {
         ("f", "yes\n", 0),
         ("PS1=\"(venv) $PS1\"; echo a", "a\n", 0),
         ("PS1='> '; PROMPT_COMMAND=; echo b", "b\n", 0),
-        ("echo c; return 4", "c\n", 4),
         ("sleep 1000 &", "", 0),
         (&format!("job=$!; {}; true & {}; printf d; sleep 0", until_gone("$job"), until_gone("-0 $!")), "d", 0),
         ("echo '[1]+  Done already'", "[1]+  Done already\n", 0),

@@ -1,0 +1,184 @@
+//! The shells that `shell_exec` can drive, and the scripts that each is given. It does no I/O.
+//!
+//! A command must reach the shell's parser as if it were typed, since `eval` and `.` change `set -e`, PIPESTATUS and
+//! the text of errors. Typing it would expose it to completion and to limits on a line's length. So it is put in a
+//! file, from which a hook moves it to the line editor's buffer, or to an alias where there is no such editor.
+
+use std::sync::LazyLock;
+
+use regex::Regex;
+use sandbox_core::plan::SHARED_DIR;
+use sandboxd_protocol::text;
+
+/// A longer command is given to `eval`. A line editor would draw all of it, in time that grows with the square.
+const TYPED_BYTES: usize = 64 << 10;
+
+/// Follows a command, to put back the hooks that it may have removed. It keeps `$?` and `$_`, but not PIPESTATUS.
+const REPAIR: &str =
+    r#"{ __sbx_hush "$_"; } 2>/dev/null; __sbx_repair; { __sbx_return "$__sbx_word" && : "$_"; } 2>/dev/null"#;
+
+/// A command that reads a file.
+static SOURCE: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"(?:^|[;&|({\n]|then|do)\s*(?:source|\.)[ \t]").expect("it is valid"));
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Dialect {
+    /// bash, or a POSIX sh. The hooks find out which, as `sh` may be either.
+    #[default]
+    Bourne,
+    Zsh,
+    Fish,
+}
+
+/// How a shell takes a command now.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Way {
+    /// A key has the hooks load the command into the line editor.
+    Key,
+    /// One line loads it into an alias, and the next names that.
+    #[default]
+    Alias,
+}
+
+/// A command line that starts a shell which reads its commands from the terminal.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Interactive {
+    pub dialect: Dialect,
+    /// At its prompt the terminal is not in canonical mode.
+    pub has_editor: bool,
+}
+
+impl Interactive {
+    /// `arguments` start with the program's name.
+    pub fn of<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Option<Self> {
+        let mut arguments = arguments.into_iter();
+        // A login shell's name starts with a dash.
+        let mut names = arguments.by_ref().map(|path| path.rsplit('/').next().unwrap_or(path).trim_start_matches('-'));
+        let (dialect, mut has_editor) = match names.find(|name| *name != "busybox")? {
+            "sh" | "dash" | "ash" => (Dialect::Bourne, false),
+            "bash" => (Dialect::Bourne, true),
+            "zsh" => (Dialect::Zsh, true),
+            "fish" => (Dialect::Fish, true),
+            _ => return None,
+        };
+        while let Some(argument) = arguments.next() {
+            match argument {
+                "--rcfile" | "--init-file" | "--init-command" | "-o" | "+o" | "-O" | "+O" => drop(arguments.next()),
+                "-C" if dialect == Dialect::Fish => drop(arguments.next()),
+                "--noediting" => has_editor = false,
+                _ if argument.starts_with("--") && !argument.starts_with("--command") => {}
+                _ if argument.starts_with(['-', '+']) && !argument.contains('c') => {}
+                _ => return None,
+            }
+        }
+        Some(Self { dialect, has_editor })
+    }
+}
+
+impl Dialect {
+    /// The script that installs the hooks. `prompts` is the number of the last prompt, and `preamble` runs first.
+    pub fn hooks(self, key: &str, prompts: u64, preamble: &str) -> String {
+        const COMMON: &str = include_str!("hooks/common.sh");
+        let (parts, builtin): (&[&str], _) = match self {
+            Self::Bourne => (&[COMMON, include_str!("hooks/sh.sh"), include_str!("hooks/bash.sh")], "command"),
+            Self::Zsh => (&[COMMON, include_str!("hooks/zsh.zsh")], "builtin"),
+            Self::Fish => (&[include_str!("hooks/fish.fish")], "builtin"),
+        };
+        let script = parts.join("\n").replace("@KEY@", key).replace("@COUNT@", &prompts.to_string());
+        // The preamble holds the user's text, so it comes last.
+        script.replace("@DIRECTORY@", SHARED_DIR).replace("@BUILTIN@", builtin).replace("@PREAMBLE@", preamble)
+    }
+
+    /// The line that has a shell read its hooks. A space answers a start-up question with "no", and the next one keeps
+    /// the line out of the history. Its status is that of the last command, which must not end a shell under `set -e`.
+    pub fn line_for_hooks(self, path: &str) -> String {
+        if self == Self::Fish { format!("  source {path}\n") } else { format!("  . {path} && :\n") }
+    }
+
+    /// The script through which the hooks take a command.
+    pub fn script(self, command: &str, way: Way) -> String {
+        let command = command.trim_start_matches('\n');
+        let command = command.strip_suffix('\n').filter(|rest| !rest.ends_with('\\')).unwrap_or(command);
+        if self == Self::Fish {
+            let how = if command.len() > TYPED_BYTES { "eval" } else { "check" };
+            return format!("__sbx_choose {how} '{}'\n", command.replace('\\', r"\\").replace('\'', r"\'"));
+        }
+        let (is_one_line, sources) = (!command.contains('\n'), SOURCE.is_match(command));
+        let how = match command.rsplit_once('\n') {
+            _ if command.len() > TYPED_BYTES => "eval",
+            // The lines are parsed together, so one of them could not use an alias that another has defined.
+            Some((earlier, _)) if self == Self::Bourne && (earlier.contains("alias ") || SOURCE.is_match(earlier)) => {
+                "eval"
+            }
+            None if is_plainly_whole(command) => "type",
+            _ => "check",
+        };
+        let may_remove_hooks = ["PROMPT_COMMAND", "_functions"].iter().any(|name| command.contains(name))
+            || (sources && !command.contains('|'));
+        // Braces make one command of several lines, so that an interrupt ends them all.
+        let (before, after) = match way {
+            Way::Alias => ("", format!("\n{REPAIR}")),
+            Way::Key if may_remove_hooks => ("{ ", format!("\n{REPAIR}; }}")),
+            Way::Key if is_one_line => ("", String::new()),
+            Way::Key => ("{ ", "\n}".to_owned()),
+        };
+        let choice = format!("__sbx_choose {how} {} {} {}", quote(command), quote(before), quote(&after));
+        match way {
+            Way::Key => choice + "\n",
+            Way::Alias => {
+                let shown = quote(&text::escape(&*text::shorten(command, 200)));
+                format!("{{ __sbx_hush \"$_\"; }} 2>/dev/null; {choice}; __sbx_alias {shown}\n")
+            }
+        }
+    }
+}
+
+impl Way {
+    /// What to type for a command whose script is at `path`.
+    pub fn keys(self, path: &str) -> String {
+        match self {
+            Self::Key => "\x1e\r".to_owned(),
+            Self::Alias => format!(" . {path}\n __sbx\n"),
+        }
+    }
+}
+
+/// Whether a text has only blank lines and comments. A shell shows no sign of having taken those.
+pub fn is_blank(command: &str) -> bool {
+    command.split('\n').map(|line| line.trim_start_matches([' ', '\t'])).all(|it| it.is_empty() || it.starts_with('#'))
+}
+
+/// Saves the shell the process with which it would find that out.
+fn is_plainly_whole(line: &str) -> bool {
+    let parsed = sandboxd_approval::shell::parse(line);
+    parsed.complete && !parsed.needs_bash && !line.contains("<<") && !line.ends_with('\\')
+}
+
+/// Always with quotes, as zsh expands some words that other shells do not.
+fn quote(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_shell_that_reads_the_terminal_is_interactive() {
+        for (line, dialect) in [
+            ("/bin/bash", Some(Dialect::Bourne)),
+            ("-bash --rcfile my.rc -O extglob -i", Some(Dialect::Bourne)),
+            ("/bin/busybox ash -l", Some(Dialect::Bourne)),
+            ("zsh -f --no-rcs", Some(Dialect::Zsh)),
+            ("fish --no-config -C greet", Some(Dialect::Fish)),
+            ("bash script", None),
+            ("bash -lc read", None),
+            ("fish --command=read", None),
+            ("busybox vi sh", None),
+            ("python3", None),
+            ("", None),
+        ] {
+            assert_eq!(Interactive::of(line.split(' ')).map(|shell| shell.dialect), dialect, "{line}");
+        }
+    }
+}
