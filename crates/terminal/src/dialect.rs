@@ -13,6 +13,9 @@ use sandboxd_protocol::text;
 /// A longer command is given to `eval`. A line editor would draw all of it, in time that grows with the square.
 const TYPED_BYTES: usize = 64 << 10;
 
+/// A line editor reads a paste byte by byte, so for a longer line a file is quicker.
+const PASTED_BYTES: usize = 100;
+
 /// Follows a command, to put back the hooks that it may have removed. It keeps `$?` and `$_`, but not PIPESTATUS.
 const REPAIR: &str =
     r#"{ __sbx_hush "$_"; } 2>/dev/null; __sbx_repair; { __sbx_return "$__sbx_word" && : "$_"; } 2>/dev/null"#;
@@ -95,6 +98,15 @@ impl Dialect {
         if self == Self::Fish { format!("  source {path}\n") } else { format!("  . {path} && :\n") }
     }
 
+    /// What to type for a short line that needs nothing of bash's hooks. It takes about a third less time than a script.
+    pub fn paste(self, command: &str, way: Way) -> Option<String> {
+        let is_special = |key: char| key.is_control() || "!^".contains(key);
+        // The hooks take their mark out of PS1 as they load a script.
+        let is_plain = command.len() <= PASTED_BYTES && !command.contains(is_special) && !command.contains("PS1");
+        ((self, way) == (Self::Bourne, Way::Key) && is_plain && !may_remove_hooks(command) && is_plainly_whole(command))
+            .then(|| format!("\x1b[200~{command}\x1b[201~\r"))
+    }
+
     /// The script through which the hooks take a command.
     pub fn script(self, command: &str, way: Way) -> String {
         let command = command.trim_start_matches('\n');
@@ -103,23 +115,20 @@ impl Dialect {
             let how = if command.len() > TYPED_BYTES { "eval" } else { "check" };
             return format!("__sbx_choose {how} '{}'\n", command.replace('\\', r"\\").replace('\'', r"\'"));
         }
-        let (is_one_line, sources) = (!command.contains('\n'), SOURCE.is_match(command));
         let how = match command.rsplit_once('\n') {
             _ if command.len() > TYPED_BYTES => "eval",
             // The lines are parsed together, so one of them could not use an alias that another has defined.
             Some((earlier, _)) if self == Self::Bourne && (earlier.contains("alias ") || SOURCE.is_match(earlier)) => {
                 "eval"
             }
-            None if is_plainly_whole(command) => "type",
+            _ if is_plainly_whole(command) => "type",
             _ => "check",
         };
-        let may_remove_hooks = ["PROMPT_COMMAND", "_functions"].iter().any(|name| command.contains(name))
-            || (sources && !command.contains('|'));
         // Braces make one command of several lines, so that an interrupt ends them all.
         let (before, after) = match way {
             Way::Alias => ("", format!("\n{REPAIR}")),
-            Way::Key if may_remove_hooks => ("{ ", format!("\n{REPAIR}; }}")),
-            Way::Key if is_one_line => ("", String::new()),
+            Way::Key if may_remove_hooks(command) => ("{ ", format!("\n{REPAIR}; }}")),
+            Way::Key if !command.contains('\n') => ("", String::new()),
             Way::Key => ("{ ", "\n}".to_owned()),
         };
         let choice = format!("__sbx_choose {how} {} {} {}", quote(command), quote(before), quote(&after));
@@ -148,10 +157,17 @@ pub fn is_blank(command: &str) -> bool {
     command.split('\n').map(|line| line.trim_start_matches([' ', '\t'])).all(|it| it.is_empty() || it.starts_with('#'))
 }
 
-/// Saves the shell the process with which it would find that out.
-fn is_plainly_whole(line: &str) -> bool {
-    let parsed = sandboxd_approval::shell::parse(line);
-    parsed.complete && !parsed.needs_bash && !line.contains("<<") && !line.ends_with('\\')
+/// Saves the shell the process with which it would find that out. A here-document is left to the shell, whose lines
+/// would run as commands if it found an error before them.
+fn is_plainly_whole(command: &str) -> bool {
+    let parsed = sandboxd_approval::shell::parse(command);
+    parsed.complete && !parsed.needs_bash && !command.contains("<<") && !command.trim_end_matches('\n').ends_with('\\')
+}
+
+/// A file that is read may replace a prompt's hooks. With a pipeline beside it, PIPESTATUS is more likely to matter.
+fn may_remove_hooks(command: &str) -> bool {
+    ["PROMPT_COMMAND", "precmd_functions"].iter().any(|name| command.contains(name))
+        || (SOURCE.is_match(command) && !command.contains('|'))
 }
 
 /// Always with quotes, as zsh expands some words that other shells do not.

@@ -105,13 +105,20 @@ impl Shell {
         (self.directory, self.script) = (None, None);
     }
 
-    /// Stores a command, and returns what to type to run it.
+    /// Returns what to type to run a command.
     pub fn offer_command(&mut self, command: &str) -> Result<String> {
-        // A key that is read late, at another prompt, finds no file of that prompt's.
-        let path = self.store(format!("{}.{}", self.key, self.prompts), &self.dialect.script(command, self.way))?;
+        let keys = match self.dialect.paste(command, self.way).filter(|_| !self.line_begun) {
+            Some(keys) => keys,
+            None => {
+                // A key that is read late, at another prompt, finds no file of that prompt's.
+                let name = format!("{}.{}", self.key, self.prompts);
+                let path = self.store(name, &self.dialect.script(command, self.way))?;
+                self.on_a_new_line(&self.way.keys(&path))
+            }
+        };
         let phase = if self.way == Way::Alias { Phase::Loading } else { Phase::Sent };
         self.command = Some(Command { phase, output: Some(CommandOutput::new(command, self.last_job)) });
-        Ok(self.on_a_new_line(&self.way.keys(&path)))
+        Ok(keys)
     }
 
     /// Stores hooks for a shell that is at a prompt of its own, and returns what to type to install them. That prompt
@@ -149,7 +156,7 @@ impl Shell {
 
     /// Notes that the prompt which was announced is there.
     pub fn reach_prompt(&mut self) {
-        (self.is_drawing, self.at_prompt) = (false, true);
+        (self.is_starting, self.is_drawing, self.at_prompt) = (false, false, true);
         if let Some(command) = self.command.as_mut().filter(|command| command.phase == Phase::Ended) {
             command.phase = Phase::Done { status: self.status, output_end: self.output_end };
         }
@@ -190,7 +197,8 @@ impl Shell {
         let [status, job, way, when] = value.split(';').collect::<Vec<_>>()[..] else { return None };
         (self.status, self.prompts, self.last_job) = (status.parse().ok()?, number, job.parse().ok());
         self.way = if way == "key" { Way::Key } else { Way::Alias };
-        (self.is_starting, self.is_interrupted, self.offers) = (false, false, 0);
+        // The first prompt may have lacked its last mark.
+        (self.is_starting, self.is_interrupted, self.offers) = (self.is_starting && number == 1, false, 0);
         self.end_output(offset);
         self.output_end = self.ending_at.take().unwrap_or(offset);
         match &mut self.command {

@@ -94,4 +94,4 @@ unset __sbx_keymap
 export -n PS0 PS1 PROMPT_COMMAND
 __sbx_repair
 __sbx_status=$__sbx_first
-{ __sbx_return && return; } 2>/dev/null
+{ __sbx_return "$0" && return; } 2>/dev/null

@@ -64,7 +64,7 @@ __sbx_choose() {
 # $1 is what people who watch see.
 __sbx_alias() {
     __sbx_shown=$1 __sbx_last=$__sbx_word __sbx_ps2=${PS2-} PS2= __sbx_piped=
-    [ ! -p /proc/$$/fd/2 ] || __sbx_piped=yes
+    [ -t 2 ] || [ ! -p /proc/$$/fd/2 ] || __sbx_piped=yes
     alias __sbx="{ { __sbx_begin $__sbx_status \"\$__sbx_last\" && : \"\$_\"; } 2>/dev/null; $__sbx_line
 }"
     __sbx_line=
@@ -75,8 +75,7 @@ __sbx_begin() {
     unalias __sbx
     PS2=$__sbx_ps2
     [ -z "$__sbx_piped" ] || __sbx_drain
-    @BUILTIN@ printf '%s\n' "$__sbx_shown" >/dev/tty
-    __sbx_mark S
+    @BUILTIN@ printf '%s\n\033]7770;@KEY@;S;%s;\007' "$__sbx_shown" "$__sbx_count" >/dev/tty
     return "$1"
 }
 

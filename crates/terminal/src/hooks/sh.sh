@@ -13,16 +13,20 @@ if [ -z "${BASH_VERSION-}" ]; then
     }
 
     __sbx_repair() {
-        set -- "${PS1-}"
-        case $1 in *"$__sbx_direct"*) set -- "${1%%"$__sbx_direct"*}${1#*"$__sbx_direct"}" ;; esac
-        case $1 in *"$__sbx_indirect"*) set -- "${1%%"$__sbx_indirect"*}${1#*"$__sbx_indirect"}" ;; esac
-        # Unsetting it ends its export, so that a shell below this one has no marks.
+        if [ -t 2 ] && { [ -t 1 ] || ! __sbx_is_piped; }; then set -- "$__sbx_direct"; else set -- "$__sbx_indirect"; fi
+        # Unsetting PS1 ends its export, so that a shell below this one has no marks.
+        set -- "$1" "${PS1-}"
         unset PS1 __sbx_text
-        if [ -t 2 ] && ! __sbx_is_piped; then PS1=$__sbx_direct$1; else PS1=$__sbx_indirect$1; fi
+        case $2 in
+            "$1"*) PS1=$2 ;;
+            *"$__sbx_direct"*) PS1=$1${2%%"$__sbx_direct"*}${2#*"$__sbx_direct"} ;;
+            *"$__sbx_indirect"*) PS1=$1${2%%"$__sbx_indirect"*}${2#*"$__sbx_indirect"} ;;
+            *) PS1=$1$2 ;;
+        esac
     }
 
     __sbx_repair
     __sbx_status=$__sbx_first
-    { __sbx_return && return; } 2>/dev/null
+    { __sbx_return "$0" && return; } 2>/dev/null
     return
 fi

@@ -81,4 +81,4 @@ __sbx_repair() {
 zle -N __sbx_load
 __sbx_repair
 __sbx_status=$__sbx_first
-{ __sbx_return && return; } 2>/dev/null
+{ __sbx_return "$0" && return; } 2>/dev/null

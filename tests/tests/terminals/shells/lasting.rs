@@ -139,6 +139,7 @@ fn a_users_own_prompt_is_kept_and_is_no_output() {
         session.check_exec(setup, "", 0);
         check_works(&mut session);
         session.expect("mine3>");
+        session.check_exec("echo a!\necho b", "a!\nb\n", 0);
     }
 }
 
