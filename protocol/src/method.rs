@@ -27,6 +27,8 @@ pub enum Callers {
     All,
     /// No restricted connection. The text completes "cannot …" in the refusal.
     Unrestricted(&'static str),
+    /// As `Unrestricted`, and also a restricted connection that `use_sandbox` has given `snapshots`.
+    WithSnapshots(&'static str),
 }
 
 impl Callers {

@@ -139,6 +139,10 @@ pub struct UseSandbox {
     /// arguments can be forwarded unread.
     #[serde(default)]
     pub restrict: bool,
+    /// With `restrict`: let the connection take, list, restore and remove a few temporary snapshots of this sandbox,
+    /// which end with it. It sees no others.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub snapshots: bool,
 }
 
 keys! {

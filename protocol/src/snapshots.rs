@@ -8,11 +8,11 @@ use crate::method::methods;
 use crate::sandboxes::CreatedSandbox;
 
 methods! {
-    "snapshot_sandbox": SnapshotSandbox => SnapshotInfo, for Unrestricted("take a snapshot");
-    "restore_sandbox": RestoreSandbox => Restored, for Unrestricted("restore a snapshot");
+    "snapshot_sandbox": SnapshotSandbox => SnapshotInfo, for WithSnapshots("take a snapshot");
+    "restore_sandbox": RestoreSandbox => Restored, for WithSnapshots("restore a snapshot");
     "fork_sandbox": ForkSandbox => CreatedSandbox, for Unrestricted("create another");
-    "list_snapshots": ListSnapshots => Snapshots, for Unrestricted("list snapshots");
-    "remove_snapshot": RemoveSnapshot => Snapshots, for Unrestricted("remove a snapshot");
+    "list_snapshots": ListSnapshots => Snapshots, for WithSnapshots("list snapshots");
+    "remove_snapshot": RemoveSnapshot => Snapshots, for WithSnapshots("remove a snapshot");
 }
 
 /// Saves a sandbox's own system, its copy-on-write workspace and its private directories. Its processes pause
@@ -20,7 +20,8 @@ methods! {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SnapshotSandbox {
-    /// An id or a name.
+    /// An id or a name. Only a restricted connection may leave it out.
+    #[serde(default)]
     pub sandbox_id: String,
     /// A name to use in place of the snapshot's id: letters, digits, `-`, `_` and `.`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -67,10 +68,14 @@ pub enum Part {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RestoreSandbox {
-    /// An id or a name.
+    /// An id or a name. Only a restricted connection may leave it out.
+    #[serde(default)]
     pub sandbox_id: String,
     /// An id or a name.
     pub snapshot_id: String,
+    /// The id from an `approval_required` error, when repeating that call. Only a restricted connection is asked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub approval_id: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]

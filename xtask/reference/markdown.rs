@@ -58,7 +58,12 @@ fn method(name: &str, definitions: &Value) -> [String; 5] {
     [
         format!("### `{name}`"),
         text(params).to_owned(),
-        if callers.callers == Callers::All { "" } else { "A restricted connection may not call it." }.to_owned(),
+        match callers.callers {
+            Callers::All => "",
+            Callers::Unrestricted(_) => "A restricted connection may not call it.",
+            Callers::WithSnapshots(_) => "A restricted connection may call it only if it was given `snapshots`.",
+        }
+        .to_owned(),
         or(table("Parameter", fields(params, list(&params["required"]))), "It takes no parameters."),
         or(table("Result field", fields(result, &[])), "The result is `{}`."),
     ]

@@ -66,7 +66,8 @@ impl Command {
             Self::Snapshots { quiet, action: None } => list(context, quiet),
             Self::Snapshots { action: Some(Action::Rm { snapshots }), .. } => remove(context, snapshots),
             Self::Restore { sandbox: sandbox_id, snapshot: snapshot_id } => {
-                let restored = context.daemon.connect()?.call(&RestoreSandbox { sandbox_id, snapshot_id })?;
+                let restored =
+                    context.daemon.connect()?.call(&RestoreSandbox { sandbox_id, snapshot_id, approval_id: None })?;
                 if context.json {
                     return output::json(&restored).map(|()| 0);
                 }

@@ -168,6 +168,9 @@ pub const FAILED_STEP_OUTPUT_BYTES: usize = 1000;
 /// How long the cleanup after a pull or import waits for killed helpers to be gone.
 pub const KILLED_HELPER_PATIENCE: Duration = Duration::from_secs(5);
 
+/// The snapshots that restricted connections hold of one sandbox. Each can be a copy of all that it has in memory.
+pub const TEMPORARY_SNAPSHOTS: usize = 8;
+
 /// How long after a sandbox has let go of layers the unused ones are deleted. Forks end in crowds.
 pub const SWEEP_DELAY: Duration = Duration::from_secs(1);
 

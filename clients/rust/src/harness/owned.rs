@@ -30,7 +30,7 @@ impl OwnedSandbox {
     #[track_caller]
     pub fn client(&self) -> Client {
         let mut client = or_panic("connect", (self.connect)());
-        or_panic("use the sandbox", client.call(&UseSandbox { sandbox_id: self.id.clone(), restrict: false }));
+        or_panic("use the sandbox", client.call(&UseSandbox { sandbox_id: self.id.clone(), ..UseSandbox::default() }));
         client
     }
 }

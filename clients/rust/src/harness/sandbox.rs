@@ -95,7 +95,11 @@ impl Sandbox {
     /// Ends its processes, and puts back the files of a snapshot.
     #[track_caller]
     pub fn restore(&self, snapshot: &SnapshotInfo) -> Restored {
-        let request = RestoreSandbox { sandbox_id: self.id().to_owned(), snapshot_id: snapshot.snapshot_id.clone() };
+        let request = RestoreSandbox {
+            sandbox_id: self.id().to_owned(),
+            snapshot_id: snapshot.snapshot_id.clone(),
+            approval_id: None,
+        };
         or_panic("restore a snapshot", self.client().call(&request))
     }
 

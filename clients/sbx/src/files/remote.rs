@@ -43,7 +43,7 @@ macro_rules! write_call {
 impl Remote {
     pub fn open(context: &Context, sandbox_id: String) -> Result<Self> {
         let mut client = context.daemon.connect()?;
-        client.call(&UseSandbox { sandbox_id, restrict: false })?;
+        client.call(&UseSandbox { sandbox_id, ..UseSandbox::default() })?;
         Ok(Self { client })
     }
 

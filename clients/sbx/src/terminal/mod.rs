@@ -151,7 +151,7 @@ impl Shell {
                     "a sandbox's rules are set when it is made; leave out the sandbox's name, or all flags but -w, -e and --as"
                 );
                 let mut client = context.daemon.connect()?;
-                let sandbox = client.call(&UseSandbox { sandbox_id, restrict: false })?;
+                let sandbox = client.call(&UseSandbox { sandbox_id, ..UseSandbox::default() })?;
                 (client, OpenShell { env: place.variables(), sandbox_id: Some(sandbox.sandbox_id), ..request })
             }
             None => {

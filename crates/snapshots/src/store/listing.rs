@@ -23,7 +23,7 @@ pub struct Listed {
 }
 
 impl Name {
-    pub(super) fn new(name: Option<String>) -> Self {
+    pub fn new(name: Option<String>) -> Self {
         Self { id: new_key()[..ID_DIGITS].to_owned(), name }
     }
 

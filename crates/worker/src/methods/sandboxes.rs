@@ -18,7 +18,7 @@ use sandboxd_protocol::{Empty, Error, Result};
 use crate::blocking;
 use crate::instance::{Launch, network_rules};
 use crate::process::Registry;
-use crate::sandbox::{Lease, Lifetime, Overlay, Sandbox, Scope, resolve};
+use crate::sandbox::{Lease, Lifetime, Overlay, Restriction, Sandbox, Scope, resolve};
 
 pub async fn create_sandbox(scope: &Scope, request: CreateSandbox) -> Result<CreatedSandbox> {
     let sandboxes = &scope.sandboxes;
@@ -40,11 +40,14 @@ pub(super) async fn hand_over(scope: &Scope, lease: Lease, lifetime: Lifetime) -
 }
 
 pub async fn use_sandbox(scope: &Scope, request: UseSandbox) -> Result<CreatedSandbox> {
+    if request.snapshots && !request.restrict {
+        return Err(Error::invalid("`snapshots` is for `restrict`; any other connection has them already"));
+    }
     let sandbox = scope.sandbox_or_stored(&request.sandbox_id).await?;
     let description = sandbox.describe(&scope.sandboxes.enter(&sandbox).await?.instance);
     scope.choose(sandbox);
     if request.restrict {
-        scope.restrict();
+        scope.restrict(if request.snapshots { Restriction::WithSnapshots } else { Restriction::OpenMethods });
     }
     Ok(description)
 }

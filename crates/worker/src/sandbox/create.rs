@@ -57,6 +57,7 @@ impl Sandboxes {
             self.create_overlay(&record, &start.policy, origin.as_deref().filter(|_| !is_in_two_steps)).await?;
         let sandbox = Sandbox::new(record, overlay, None, State::Starting);
         if let Some(origin) = &origin {
+            sandbox.temporary_snapshots.origin.lock().extend(origin.record.content.layers().cloned());
             let (snapshot, copy) = (origin.name.clone(), origin.record.content.copy.as_ref());
             *sandbox.lineage.lock() = Lineage {
                 last: Some(origin.clone()),

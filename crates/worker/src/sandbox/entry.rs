@@ -18,6 +18,7 @@ use super::overlay::Overlay;
 use super::record::Record;
 use super::state::State;
 use super::system::System;
+use super::temporary::TemporarySnapshots;
 use crate::instance::Instance;
 
 pub struct Sandbox {
@@ -34,6 +35,7 @@ pub struct Sandbox {
     /// Held while it is being launched, or its overlay is being unmounted or changed.
     pub(super) transition: tokio::sync::Mutex<()>,
     pub(super) lineage: Mutex<Lineage>,
+    pub temporary_snapshots: TemporarySnapshots,
     /// How many commands and calls are using it.
     pub(super) users: watch::Sender<usize>,
 }
@@ -63,6 +65,7 @@ impl Sandbox {
             state: Mutex::new(state),
             transition: Default::default(),
             lineage: Mutex::default(),
+            temporary_snapshots: TemporarySnapshots::new(),
             users: Default::default(),
         })
     }

@@ -127,7 +127,7 @@ impl Sandboxes {
         };
         match &sandbox.overlay {
             Some(_) if discard => {
-                sandbox.state.lock().end();
+                self.mark_ended(sandbox);
                 let _transition = sandbox.transition.lock().await;
                 let mut warnings = stop(sandbox).await;
                 warnings.extend(remove_system(sandbox).await);
@@ -179,7 +179,7 @@ impl Sandboxes {
     /// A sandbox with no overlay is out of the table when this returns.
     /// The rest is done by a task, which the result waits for.
     fn end(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> impl Future<Output = Ended> + use<> {
-        sandbox.state.lock().end();
+        self.mark_ended(sandbox);
         sandbox.secrets.lock().0.clear();
         let removed = sandbox.overlay.is_none().then(|| self.remove(sandbox)).flatten();
         let (sandboxes, sandbox) = (self.clone(), sandbox.clone());
@@ -217,6 +217,15 @@ impl Sandboxes {
             Ended { warnings, is_kept }
         });
         async { task.await.unwrap_or_default() }
+    }
+
+    fn mark_ended(&self, sandbox: &Sandbox) {
+        sandbox.state.lock().end();
+        if sandbox.temporary_snapshots.close() {
+            // A copy that is kept for review would hold on to the last one.
+            sandbox.lineage.lock().last = None;
+            snapshots::sweep_soon(&self.supervisor);
+        }
     }
 
     /// Takes it out of the table, and kills what runs in it. Returns its last state, unless it had been removed.

@@ -21,6 +21,7 @@ mod snapshot;
 mod state;
 mod system;
 mod table;
+mod temporary;
 mod widen;
 
 pub use self::entry::{InUse, Sandbox};
@@ -28,5 +29,6 @@ pub use self::lifecycle::{Lease, Lifetime, Sandboxes};
 pub use self::overlay::{Overlay, Overlays};
 pub use self::prepared::{Prepared, resolve};
 pub use self::record::Record;
-pub use self::scope::Scope;
+pub use self::scope::{Restriction, Scope};
 pub use self::system::Systems;
+pub use self::temporary::Temporary;

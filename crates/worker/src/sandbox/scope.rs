@@ -24,9 +24,16 @@ pub struct Scope {
 #[derive(Default)]
 struct Choices {
     default: Option<Arc<Sandbox>>,
-    is_restricted: bool,
+    restriction: Option<Restriction>,
     /// Ephemeral sandboxes.
     leases: Vec<Lease>,
+}
+
+/// What a connection that is bound to its default sandbox may call.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Restriction {
+    OpenMethods,
+    WithSnapshots,
 }
 
 impl Scope {
@@ -36,11 +43,11 @@ impl Scope {
 
     /// Refuses a call that this connection may not make.
     pub fn authorize(&self, callers: Callers) -> Result<()> {
-        match callers {
-            Callers::Unrestricted(action) if self.choices.lock().is_restricted => {
+        match (callers, self.choices.lock().restriction) {
+            (Callers::All, _) | (_, None) | (Callers::WithSnapshots(_), Some(Restriction::WithSnapshots)) => Ok(()),
+            (Callers::Unrestricted(action) | Callers::WithSnapshots(action), Some(_)) => {
                 Err(Error::denied(format!("this connection is restricted to one sandbox and cannot {action}")))
             }
-            Callers::Unrestricted(_) | Callers::All => Ok(()),
         }
     }
 
@@ -51,15 +58,16 @@ impl Scope {
     /// The one sandbox that a restricted connection sees.
     pub fn own_sandbox(&self) -> Option<Arc<Sandbox>> {
         let choices = self.choices.lock();
-        choices.default.clone().filter(|_| choices.is_restricted)
+        choices.default.clone().filter(|_| choices.restriction.is_some())
     }
 
     pub fn choose(&self, sandbox: Arc<Sandbox>) {
         self.choices.lock().default = Some(sandbox);
     }
 
-    pub fn restrict(&self) {
-        self.choices.lock().is_restricted = true;
+    /// The first restriction stays.
+    pub fn restrict(&self, restriction: Restriction) {
+        self.choices.lock().restriction.get_or_insert(restriction);
     }
 
     /// Ends a sandbox with this connection.

@@ -8,4 +8,4 @@ mod usage;
 
 pub use self::layers::{Copier, copy, copy_layer, merge_layers};
 pub use self::sweep::{sweep, sweep_soon};
-pub use self::usage::{prune, usage};
+pub use self::usage::{measure_layers, prune, usage};

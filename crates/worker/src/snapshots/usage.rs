@@ -62,21 +62,25 @@ async fn measured(supervisor: &Supervisor, mut items: Vec<Unmeasured>) -> Result
     let mut counted = BTreeSet::new();
     items.iter_mut().for_each(|(_, keys)| keys.retain(|key| counted.insert(key.clone())));
     let keys = Vec::from_iter(items.iter().flat_map(|(_, keys)| keys.clone()));
-    let sizes: Vec<u64> = if keys.is_empty() {
-        Vec::new()
-    } else if rustix::process::getuid().is_root() {
-        let layers = store::open_layer(Path::new(STATE), ".")?;
-        blocking::run(move || Ok(measure::layers(layers.as_fd(), &keys))).await?
-    } else {
-        let layers = [store::open_layer(Path::new(STATE), ".")?];
-        images::ask_about_trees(supervisor, None, &layers, Request::MeasureEach(keys)).await?
-    };
-    let mut sizes = sizes.into_iter();
+    let mut sizes = measure_layers(supervisor, keys).await?.into_iter();
     let sized = |(item, keys): Unmeasured| StoredItem {
         bytes: sizes.by_ref().take(keys.len()).fold(0, u64::saturating_add),
         ..item
     };
     Ok(items.into_iter().map(sized).collect())
+}
+
+/// The bytes of each. A file that several have counts for the first.
+pub async fn measure_layers(supervisor: &Supervisor, keys: Vec<String>) -> Result<Vec<u64>> {
+    if keys.is_empty() {
+        return Ok(Vec::new());
+    }
+    let layers = store::open_layer(Path::new(STATE), ".")?;
+    if rustix::process::getuid().is_root() {
+        blocking::run(move || Ok(measure::layers(layers.as_fd(), &keys))).await
+    } else {
+        images::ask_about_trees(supervisor, None, &[layers], Request::MeasureEach(keys)).await
+    }
 }
 
 fn snapshot(Listed { name, record }: &Listed) -> Unmeasured {

@@ -100,7 +100,7 @@ impl Toolbox {
         let sandbox = pull::call(&mut for_person, &request)?;
         sandbox.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
         let mut for_model = context.daemon.connect()?;
-        for_model.call(&UseSandbox { sandbox_id: sandbox.sandbox_id.clone(), restrict: true })?;
+        for_model.call(&UseSandbox { sandbox_id: sandbox.sandbox_id.clone(), restrict: true, snapshots: false })?;
         for_person.call(&Subscribe { sandbox_id: Some(sandbox.sandbox_id.clone()) })?;
         let link = |client| Link::new(client).context("set up the connection to the daemon");
         Ok(Self {

@@ -3,6 +3,7 @@
 mod fork;
 mod restore;
 mod save;
+mod temporary;
 
 use sandboxd_policy::Mapping;
 use sandboxd_protocol::{Error, Result};
