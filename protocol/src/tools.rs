@@ -1,15 +1,18 @@
 //! The tools for a model: which methods they are, their schemas in each provider's form, and the check of a
 //! model's arguments. No tool has a way to choose, widen or approve policy.
 
+mod catalog;
 mod schema;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+pub use self::catalog::ToolSet;
+use self::catalog::{Effect, Tool};
 use crate::keys::keys;
 use crate::method::{Description, methods};
-use crate::{Error, Result, files, network, processes, terminals, text};
+use crate::{Error, Result, files, network, processes, snapshots, terminals, text};
 
 methods! {
     "list_tools": ListTools => Tools, for All;
@@ -21,6 +24,8 @@ keys! {
     pub struct ListTools {
         /// Default: `anthropic`.
         pub format: Format,
+        /// Default: all but `snapshots`.
+        pub sets: Vec<ToolSet>,
     }
 }
 
@@ -41,33 +46,71 @@ pub struct Tools {
     pub tools: Vec<Value>,
 }
 
+/// The tools that one model has.
+#[derive(Debug, Clone, Default)]
+pub struct Offer {
+    /// If it is empty, all but [`ToolSet::Snapshots`].
+    pub sets: Vec<ToolSet>,
+}
+
 /// `list_tools`.
 pub fn list(request: &ListTools) -> Tools {
-    Tools { tools: TOOLS.iter().map(|tool| tool.describe(request.format)).collect() }
+    Tools { tools: Offer { sets: request.sets.clone() }.describe(request.format) }
 }
 
-/// Checks a model's call, and returns the parameters for the method of that name.
-///
-/// A parameter that is null is left out, since some models fill every optional one so.
+/// As [`Offer::check_call`], for the default sets.
 pub fn check_call(name: &str, arguments: Value) -> Result<Map<String, Value>> {
-    let tool = find(name)?;
-    let Value::Object(mut arguments) = arguments else {
-        return Err(Error::invalid("the arguments must be a JSON object with named parameters"));
-    };
-    check_object(&mut arguments, &schema::for_input(&(tool.method().params)()))?;
-    Ok(arguments)
+    Offer::default().check_call(name, arguments)
 }
 
-/// Fails if no tool has this name.
-pub fn check_name(name: &str) -> Result<()> {
-    find(name).map(drop)
-}
+impl Offer {
+    pub fn has(&self, set: ToolSet) -> bool {
+        if self.sets.is_empty() { set != ToolSet::Snapshots } else { self.sets.contains(&set) }
+    }
 
-fn find(name: &str) -> Result<&'static Tool> {
-    TOOLS.iter().find(|tool| tool.name == name).ok_or_else(|| {
-        let known = TOOLS.iter().map(|tool| tool.name).collect::<Vec<_>>().join(", ");
-        Error::not_found(format!("unknown tool `{}`; the tools are {known}", text::shorten(name, 64)))
-    })
+    pub fn describe(&self, format: Format) -> Vec<Value> {
+        self.tools().map(|tool| tool.describe(self, format)).collect()
+    }
+
+    /// Fails if the model has no tool of this name.
+    pub fn check_name(&self, name: &str) -> Result<()> {
+        self.find(name).map(drop)
+    }
+
+    /// Checks a model's call, and returns the parameters for the method of that name.
+    ///
+    /// A parameter that is null is left out, since some models fill every optional one so.
+    pub fn check_call(&self, name: &str, arguments: Value) -> Result<Map<String, Value>> {
+        let tool = self.find(name)?;
+        let Value::Object(mut arguments) = arguments else {
+            return Err(Error::invalid("the arguments must be a JSON object with named parameters"));
+        };
+        check_object(&mut arguments, &schema::for_input(&(tool.method().params)()))?;
+        Ok(arguments)
+    }
+
+    /// Whether `text` names, in backquotes, a method that the model cannot call.
+    pub fn lacks_method_in(&self, text: &str) -> bool {
+        // A method with a name of one word, such as `cancel`, is more often some other word.
+        let mut names = text.split('`').skip(1).step_by(2).filter(|name| name.contains('_'));
+        names.any(|name| self.tools().all(|tool| tool.name != name) && crate::method_names().any(|it| it == name))
+    }
+
+    /// `text` without the sentences that would send the model to a tool that it lacks.
+    pub fn without_lacking(&self, text: &str) -> String {
+        text.split_inclusive(". ").filter(|it| !self.lacks_method_in(it)).collect::<String>().trim_end().to_owned()
+    }
+
+    fn tools(&self) -> impl Iterator<Item = &'static Tool> {
+        catalog::SETS.into_iter().filter(|(set, _)| self.has(*set)).flat_map(|(_, tools)| tools)
+    }
+
+    fn find(&self, name: &str) -> Result<&'static Tool> {
+        self.tools().find(|tool| tool.name == name).ok_or_else(|| {
+            let known = self.tools().map(|tool| tool.name).collect::<Vec<_>>().join(", ");
+            Error::not_found(format!("unknown tool `{}`; the tools are {known}", text::shorten(name, 64)))
+        })
+    }
 }
 
 /// Parameters that are the person's to give. They are not offered, and a model that sends one is refused.
@@ -87,91 +130,29 @@ const WITHHELD: [&str; 9] = [
 const UNLISTED: [&str; 8] =
     ["encoding", "args_encoding", "path_encoding", "open_stdin", "agent", "idle_ms", "no_hooks", "pagers"];
 
-struct Tool {
-    name: &'static str,
-    title: &'static str,
-    effect: Effect,
-    /// Added to the method's description.
-    advice: &'static str,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Effect {
-    /// Changes nothing in the sandbox.
-    Reads,
-    /// Only adds, and a second time adds nothing.
-    Adds,
-    /// May overwrite, remove or end something in the sandbox.
-    Changes,
-    /// Runs or drives a program, which may do all that the sandbox allows.
-    Runs,
-    /// Reads from the network.
-    Fetches,
-}
-
-const fn tool(name: &'static str, title: &'static str, effect: Effect, advice: &'static str) -> Tool {
-    Tool { name, title, effect, advice }
-}
-
-const TOOLS: [Tool; 25] = [
-    tool(
-        "run_command",
-        "Run a command",
-        Effect::Runs,
-        "Try this first. Each call starts a new shell without a terminal; for a program that asks questions use \
-         `open_shell`. `denials` lists what the sandbox's rules refused.",
-    ),
-    tool("wait_for_process", "Wait for a command", Effect::Reads, "Get its output with `read_process_output`."),
-    tool("read_process_output", "Read a command's output", Effect::Reads, ""),
-    tool("kill_process", "Signal a command", Effect::Changes, "`pid` is from `run_command`, not from `ps`."),
-    tool("list_processes", "List commands", Effect::Reads, ""),
-    tool("process_stats", "Measure a command", Effect::Reads, ""),
-    tool("open_shell", "Open a terminal", Effect::Runs, "The `shell_` tools take its `session_id`."),
-    tool("shell_exec", "Run a command in a terminal", Effect::Runs, ""),
-    tool("shell_write", "Type into a terminal", Effect::Runs, ""),
-    tool("shell_keys", "Press keys in a terminal", Effect::Runs, ""),
-    tool("shell_read", "Read a terminal", Effect::Reads, ""),
-    tool("shell_expect", "Wait for a pattern", Effect::Reads, ""),
-    tool(
-        "shell_expect_cases",
-        "Wait for patterns and answer",
-        Effect::Runs,
-        "Tag a prompt `needs_user` if only the person can answer it, such as a password.",
-    ),
-    tool("shell_wait", "Wait for a terminal", Effect::Reads, ""),
-    tool("shell_batch", "Run a dialogue in a terminal", Effect::Runs, ""),
-    tool("shell_signal", "Signal a terminal's job", Effect::Changes, ""),
-    tool("shell_screen", "See a terminal's screen", Effect::Reads, ""),
-    tool("shell_close", "Close a terminal", Effect::Changes, ""),
-    tool("read_file", "Read a file", Effect::Reads, "To search files, use `run_command` with grep."),
-    tool("write_file", "Write a file", Effect::Changes, ""),
-    tool("list_dir", "List a directory", Effect::Reads, ""),
-    tool("stat_path", "Describe a path", Effect::Reads, ""),
-    tool("make_dir", "Make a directory", Effect::Adds, ""),
-    tool("remove_path", "Remove a path", Effect::Changes, ""),
-    tool("fetch_url", "Fetch a URL", Effect::Fetches, ""),
-];
-
 impl Tool {
     fn method(&self) -> &'static Description {
-        let mut methods =
-            [processes::METHODS, terminals::METHODS, files::METHODS, network::METHODS].into_iter().flatten();
-        methods.find(|method| method.name == self.name).expect("every tool is a method of these families")
+        let families = [processes::METHODS, terminals::METHODS, files::METHODS, network::METHODS, snapshots::METHODS];
+        families
+            .into_iter()
+            .flatten()
+            .find(|it| it.name == self.name)
+            .expect("every tool is a method of these families")
     }
 
-    fn describe(&self, format: Format) -> Value {
-        let Self { name, title, effect, advice } = *self;
+    fn describe(&self, offer: &Offer, format: Format) -> Value {
+        let Self { name, title, effect, advice, brief } = *self;
         let mut input = schema::for_input(&(self.method().params)());
-        let summary = input.as_object_mut().and_then(|input| input.remove("description")).unwrap_or_default();
-        let description = format!("{} {advice}", summary.as_str().unwrap_or_default());
-        let description = description.trim_end();
         schema::remove_properties(&mut input, &[&WITHHELD[..], &UNLISTED].concat());
-        // A harness cuts results to a size of its own, so the method's default would mislead.
-        for size in ["max_bytes", "max_output_bytes"] {
-            if let Some(size) = input["properties"].get_mut(size) {
-                size["description"] = json!("How many bytes to return at most, if the default is too few or too many.");
-            }
+        for (key, text) in brief {
+            let described = if key.is_empty() { &mut input } else { &mut input["properties"][key] };
+            described["description"] = json!(text);
         }
+        let summary = input.as_object_mut().and_then(|input| input.remove("description")).unwrap_or_default();
+        // Only MCP has a way to return one.
+        let advice = if (name, format) == ("read_file", Format::Mcp) { "Shows an image as one." } else { advice };
+        let description = offer.without_lacking(&format!("{} {advice}", summary.as_str().unwrap_or_default()));
+        schema::rewrite_descriptions(&mut input, &|text| offer.without_lacking(text));
         match format {
             Format::Anthropic => json!({ "name": name, "description": description, "input_schema": input }),
             Format::Openai => json!({
@@ -183,7 +164,7 @@ impl Tool {
                 "title": title,
                 "description": description,
                 "inputSchema": input,
-                "outputSchema": self.output_schema(),
+                "outputSchema": self.output_schema(offer),
                 "annotations": {
                     "title": title,
                     "readOnlyHint": matches!(effect, Effect::Reads | Effect::Fetches),
@@ -195,9 +176,10 @@ impl Tool {
         }
     }
 
-    fn output_schema(&self) -> Value {
+    fn output_schema(&self, offer: &Offer) -> Value {
         let mut output = schema::for_output(&(self.method().result)());
         schema::remove_properties(&mut output, &["sandbox_id", "enforced"]);
+        schema::rewrite_descriptions(&mut output, &|text| offer.without_lacking(text));
         output["properties"]["note"] =
             json!({ "type": "string", "description": "What was refused or left out, and what to do next." });
         output
@@ -237,9 +219,13 @@ mod tests {
     use super::*;
     use crate::ErrorKind;
 
+    fn all() -> Offer {
+        Offer { sets: catalog::SETS.map(|(set, _)| set).into() }
+    }
+
     /// Every schema in every tool's input, the nested ones included.
     fn offered() -> Vec<Value> {
-        let tools = list(&ListTools { format: Format::Anthropic }).tools;
+        let tools = all().describe(Format::Anthropic);
         let mut schemas: Vec<Value> = tools.iter().map(|tool| tool["input_schema"].clone()).collect();
         let mut next = 0;
         while let Some(schema) = schemas.get(next).cloned() {
@@ -253,10 +239,11 @@ mod tests {
     /// A method's new parameter fails this until somebody has decided that a model may give it.
     #[test]
     fn only_reviewed_parameters_are_offered() {
-        let reviewed = "all append args backup cases cols command content cursor cwd env follow input keys \
-            kill_after_secs label match_echo max_bytes max_entries max_lines max_output_bytes merge_stderr mode offset path \
-            pattern pid raw recursive respond retries rows secret session_id shell signal start_line stdin steps stream tag \
-            timeout_ms timeout_secs type until url wait wait_ms";
+        let reviewed = "all append args backup cases cols command content cursor cwd env follow glob input keys \
+            kill_after_secs label match_echo max_bytes max_entries max_lines max_matches max_output_bytes \
+            merge_stderr mode name new no_ignore offset old path pattern pid raw recursive respond retries rows \
+            secret session_id shell signal snapshot_id start_line stdin steps stream tag timeout_ms timeout_secs \
+            type until url wait wait_ms";
         let schemas = offered();
         let names = schemas.iter().filter_map(|schema| schema["properties"].as_object()).flat_map(Map::keys);
         assert_eq!(names.map(String::as_str).collect::<BTreeSet<_>>(), reviewed.split_whitespace().collect());
@@ -278,7 +265,7 @@ mod tests {
     #[test]
     fn the_three_forms_hold_the_same_tools() {
         let [anthropic, openai, mcp] =
-            [Format::Anthropic, Format::Openai, Format::Mcp].map(|format| list(&ListTools { format }).tools);
+            [Format::Anthropic, Format::Openai, Format::Mcp].map(|format| all().describe(format));
         for ((anthropic, openai), mcp) in anthropic.iter().zip(&openai).zip(&mcp) {
             assert_eq!([&openai["function"]["name"], &mcp["name"]], [&anthropic["name"]; 2]);
             assert_eq!([&openai["function"]["parameters"], &mcp["inputSchema"]], [&anthropic["input_schema"]; 2]);
@@ -286,6 +273,26 @@ mod tests {
             assert_eq!(mcp["outputSchema"]["type"], "object");
             assert!(!WITHHELD.iter().any(|key| anthropic.to_string().contains(&format!("`{key}`"))), "{anthropic}");
         }
+    }
+
+    #[test]
+    fn no_choice_of_sets_names_a_tool_that_it_lacks() {
+        for (set, _) in catalog::SETS {
+            let offer = Offer { sets: vec![set] };
+            let listed = json!(offer.describe(Format::Mcp)).to_string();
+            for name in crate::method_names().filter(|name| name.contains('_') && offer.check_name(name).is_err()) {
+                assert!(!listed.contains(name), "{set:?} names {name}");
+            }
+        }
+        assert!(list(&ListTools::default()).tools[0]["description"].as_str().unwrap().contains("`open_shell`"));
+    }
+
+    /// With o200k_base a token is about 4.4 bytes of this text, and the two sets are to stay under 1,800 tokens.
+    #[test]
+    fn commands_and_files_are_cheap() {
+        let offer = Offer { sets: vec![ToolSet::Commands, ToolSet::Files] };
+        let bytes = json!(offer.describe(Format::Anthropic)).to_string().len();
+        assert!(bytes < 7400, "{bytes}");
     }
 
     #[test]

@@ -28,6 +28,16 @@ pub fn remove_properties(schema: &mut Value, names: &[&str]) {
     }
 }
 
+/// Rewrites the descriptions at every depth, and removes those that become empty.
+pub fn rewrite_descriptions(schema: &mut Value, rewrite: &impl Fn(&str) -> String) {
+    let Value::Object(keywords) = schema else { return };
+    let text = keywords.remove("description").and_then(|text| text.as_str().map(rewrite));
+    keywords.extend(text.filter(|text| !text.is_empty()).map(|text| ("description".to_owned(), text.into())));
+    let properties = keywords.get_mut("properties").and_then(Value::as_object_mut);
+    properties.into_iter().flat_map(Map::values_mut).for_each(|property| rewrite_descriptions(property, rewrite));
+    keywords.get_mut("items").into_iter().for_each(|items| rewrite_descriptions(items, rewrite));
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Direction {
     /// An optional value is left out, so it need not be nullable.

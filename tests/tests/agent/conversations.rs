@@ -56,6 +56,16 @@ fn the_guide_and_the_notes_are_read_through_the_sandbox() {
 }
 
 #[test]
+fn the_model_has_only_the_chosen_tools() {
+    let world = World::new(Mode::User);
+    let server = Server::start(Api::Anthropic, [calls("run_command", json!({ "command": "true" })), says("No.")]);
+    server.run(&world, &["--tools", "files", "Run"]).success();
+    assert!(!server.requests()[0].to_string().contains("run_command"));
+    assert!(server.results()[0].contains("unknown tool"));
+    assert!(server.run(&world, &["--tools", "commands", "Run"]).stderr.contains("add `files`"));
+}
+
+#[test]
 fn text_is_escaped_on_the_way_to_a_terminal() {
     let world = World::new(Mode::User);
     let prints =

@@ -2,6 +2,11 @@
 
 mod approvals;
 mod calls;
+mod files;
+mod installed;
 mod messages;
 mod official;
 mod session;
+mod sets;
+mod snapshots;
+mod terminals;

@@ -13,6 +13,7 @@ pub struct Session {
     stream: BufReader<UnixStream>,
     server: Child,
     last_id: u64,
+    pub instructions: String,
     /// What has come and was not waited for yet.
     inbox: Vec<Value>,
 }
@@ -28,7 +29,7 @@ impl Session {
         let end = || OwnedFd::from(theirs.try_clone().unwrap());
         let server = world.sbx(&["mcp"]).args(flags).stdin(end()).stdout(end()).stderr(Stdio::piped()).spawn().unwrap();
         drop(theirs);
-        Self { stream: BufReader::new(ours), server, last_id: 0, inbox: Vec::new() }
+        Self { stream: BufReader::new(ours), server, last_id: 0, instructions: String::new(), inbox: Vec::new() }
     }
 
     pub fn with_capabilities(world: &World, flags: &[&str], capabilities: Value) -> Self {
@@ -40,7 +41,9 @@ impl Session {
         let client = json!({ "name": "test", "version": "1" });
         let params = json!({ "protocolVersion": version, "capabilities": capabilities, "clientInfo": client });
         let id = session.request("initialize", params);
-        assert_eq!(session.result(id)["protocolVersion"], version);
+        let agreed = session.result(id);
+        assert_eq!(agreed["protocolVersion"], version);
+        session.instructions = text(&agreed["instructions"]).to_owned();
         session.send(json!({ "method": "notifications/initialized" }));
         session
     }

@@ -13,6 +13,7 @@ mod usage;
 
 use anyhow::{Result, ensure};
 use sandboxd_protocol::approval::Mode;
+use sandboxd_protocol::tools::ToolSet;
 
 use self::history::Entry;
 use self::model::{Endpoint, EndpointArgs, Model};
@@ -73,7 +74,9 @@ impl Args {
         let workspace = spec.workspace.clone();
         let id = if self.resume_latest { Some(store.latest(workspace.as_deref())?) } else { self.resume };
         let saved = id.map(|id| store.resume(&id, endpoint.api)).transpose()?;
-        let model = Model::new(endpoint.clone())?;
+        let offer = self.toolbox.offer();
+        ensure!(offer.has(ToolSet::Files), "the agent keeps its guide and notes in files; add `files` to `--tools`");
+        let model = Model::new(endpoint.clone(), &offer)?;
 
         let toolbox = Toolbox::open(context, &self.toolbox, spec, Mode::Ask)?;
         let result = async {

@@ -4,6 +4,7 @@ mod approval;
 mod call;
 mod errors;
 mod handshake;
+mod image;
 mod input;
 mod peer;
 mod server;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sandboxd_client::{Error, Result};
+use sandboxd_protocol::tools::Offer;
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
@@ -14,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::approval::Approvals;
 use super::call::{Call, Params};
 use super::handshake::Terms;
+use super::image;
 use super::toolbox::{self, Limits, Progress, Toolbox};
 
 /// As many as the daemon lets one sandbox ask at once.
@@ -36,6 +38,10 @@ struct Running {
 impl Server {
     pub fn new(toolbox: Arc<Toolbox>, max_wait: Duration) -> Self {
         Self { approvals: Approvals::new(toolbox.clone()), toolbox, max_wait, interrupted: Mutex::default() }
+    }
+
+    pub fn offer(&self) -> &Offer {
+        &self.toolbox.offer
     }
 
     pub async fn answer(&self, call: &Call) -> Value {
@@ -74,7 +80,9 @@ impl Server {
                         );
                         toolbox::add_note(&mut result, &note);
                     }
-                    let mut answer = json!({ "content": content(&result.to_string()), "isError": false });
+                    let image = image::take(&self.toolbox, request, &mut result, &limits).await?;
+                    let blocks = Value::from_iter([text_block(&result.to_string())].into_iter().chain(image));
+                    let mut answer = json!({ "content": blocks, "isError": false });
                     answer["structuredContent"] = result;
                     return Ok(call.terms.complete(answer));
                 }
@@ -111,9 +119,9 @@ impl Server {
 /// A tool's failure is a result, so that the model reads it. It has no structured content, which some clients would
 /// hold against the tool's output schema.
 pub fn failure(terms: Terms, error: &Error) -> Value {
-    terms.complete(json!({ "content": content(&toolbox::explain(error)), "isError": true }))
+    terms.complete(json!({ "content": [text_block(&toolbox::explain(error))], "isError": true }))
 }
 
-fn content(text: &str) -> Value {
-    json!([{ "type": "text", "text": text }])
+fn text_block(text: &str) -> Value {
+    json!({ "type": "text", "text": text })
 }

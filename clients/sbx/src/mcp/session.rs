@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use sandboxd_protocol::tools::{self, Format, ListTools};
+use sandboxd_protocol::tools::Format;
 use sandboxd_protocol::{Error, text};
 use serde_json::{Value, json};
 use tokio::task::{JoinHandle, JoinSet};
@@ -141,10 +141,13 @@ impl Session {
         match request.method.as_str() {
             "ping" if is_initialized => ready(json!({})),
             "server/discover" => ready(handshake::discovery(&self.instructions)),
-            "tools/list" => ready(terms.list(&tools::list(&ListTools { format: Format::Mcp }).tools)),
+            "tools/list" => ready(terms.list(&self.server.offer().describe(Format::Mcp))),
             "tools/call" => {
                 let params = Params::parse(request.params).map_err(|detail| errors::invalid_call(&detail))?;
-                tools::check_name(&params.name).map_err(|unknown| errors::invalid_params(&unknown.message))?;
+                self.server
+                    .offer()
+                    .check_name(&params.name)
+                    .map_err(|unknown| errors::invalid_params(&unknown.message))?;
                 if let Some(cause) = bad_arguments {
                     return ready(server::failure(terms, &Error::invalid(format!("arguments: {cause}")).into()));
                 }

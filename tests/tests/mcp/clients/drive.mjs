@@ -32,5 +32,9 @@ const { session_id } = await call("open_shell", { shell: "bash", args: ["greet.s
 await call("shell_expect", { session_id, pattern: "Name: " });
 await call("shell_write", { session_id, input: "Ada\n" });
 seen.prompt = await call("shell_expect", { session_id, pattern: "Hello, (\\w+)!" });
+seen.found = await call("search_files", { pattern: "Hello" });
+const image = (await client.callTool({ name: "read_file", arguments: { path: ".dot.png" } })).content[1];
+seen.image = [image.mimeType, image.data];
+seen.unknown = await call("no_such_tool", {}).catch((error) => error.code);
 await client.close();
 console.log(JSON.stringify(seen));

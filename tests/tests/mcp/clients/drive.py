@@ -8,7 +8,7 @@ import json
 import os
 import sys
 
-from mcp import Client, StdioServerParameters
+from mcp import Client, MCPError, StdioServerParameters
 from mcp.types import ElicitResult
 
 questions = []
@@ -38,6 +38,13 @@ async def main(mode):
         await call("shell_expect", session_id=session, pattern="Name: ")
         await call("shell_write", session_id=session, input="Ada\n")
         seen["prompt"] = await call("shell_expect", session_id=session, pattern=r"Hello, (\w+)!")
+        seen["found"] = await call("search_files", pattern="Hello")
+        image = (await client.call_tool("read_file", {"path": ".dot.png"})).content[1]
+        seen["image"] = [image.mime_type, image.data]
+        try:
+            await call("no_such_tool")
+        except MCPError as error:
+            seen["unknown"] = error.code
     print(json.dumps(seen))
 
 

@@ -12,7 +12,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use sandboxd_protocol::tools::{self, Format, ListTools};
+use sandboxd_protocol::tools::{Format, Offer};
 use serde_json::{Value, json};
 
 pub use self::endpoint::{Endpoint, EndpointArgs};
@@ -37,12 +37,12 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn new(endpoint: Endpoint) -> Result<Self> {
+    pub fn new(endpoint: Endpoint, offer: &Offer) -> Result<Self> {
         let format = match endpoint.api {
             Api::Anthropic => Format::Anthropic,
             Api::Openai => Format::Openai,
         };
-        Ok(Self { http: Http::new(&endpoint)?, tools: tools::list(&ListTools { format }).tools, endpoint })
+        Ok(Self { http: Http::new(&endpoint)?, tools: offer.describe(format), endpoint })
     }
 
     /// The next reply. Nothing of an attempt that failed is kept, so no call of a cut stream runs.

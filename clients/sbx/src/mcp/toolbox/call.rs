@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use sandboxd_client::{Error, Result};
 use sandboxd_protocol::terminals::{ShellSignal, ShellWait, Until};
+use sandboxd_protocol::tools::{Offer, ToolSet};
 use sandboxd_protocol::{ErrorKind, Seconds, Signal};
+use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::command;
@@ -16,11 +18,14 @@ use super::wait::{DEFAULT_WAIT, Limits, cancelled};
 const LARGEST_RESULT: usize = 64 << 10;
 /// What a result holds beside the bytes that a model asked for.
 const RESULT_FIELDS: usize = 1000;
+/// What a call still gets if its approval came just before the deadline.
+const LEAST_WAIT: Duration = Duration::from_secs(1);
 /// How long an interrupted command has to end before it is killed.
 const INTERRUPT_GRACE: Duration = Duration::from_secs(1);
 
 pub struct Call<'a> {
     link: &'a Link,
+    offer: &'a Offer,
     tool: &'a str,
     params: Map<String, Value>,
     /// The size of the result.
@@ -29,23 +34,29 @@ pub struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    pub fn new(link: &'a Link, tool: &'a str, params: Map<String, Value>, usual: usize, limits: &'a Limits) -> Self {
+    pub fn new(
+        link: &'a Link,
+        offer: &'a Offer,
+        tool: &'a str,
+        params: Map<String, Value>,
+        usual: usize,
+        limits: &'a Limits,
+    ) -> Self {
         let asked = ["max_bytes", "max_output_bytes"].iter().find_map(|key| params.get(*key)?.as_u64()).unwrap_or(0);
         let budget = usual.max(asked.min(LARGEST_RESULT as u64) as usize + RESULT_FIELDS);
-        Self { link, tool, params, budget, limits }
+        Self { link, offer, tool, params, budget, limits }
     }
 
     pub async fn run(mut self) -> Result<Value> {
         if self.limits.cancel.is_cancelled() {
             return Err(cancelled());
         }
-        let shortened = self.shorten_wait();
         let result = match self.tool {
             "run_command" => command::run(self.link, &self.params, self.budget, self.limits).await,
-            "read_file" | "read_process_output" => self.page("max_bytes", self.budget, shortened).await,
-            "list_dir" => self.page("max_entries", self.budget / 64, shortened).await,
-            "shell_batch" => self.batch().await,
-            _ => self.forward(shortened).await,
+            "read_file" | "read_process_output" => return self.page("max_bytes", self.budget).await,
+            "list_dir" => return self.page("max_entries", self.budget / 64).await,
+            "search_files" => return self.page("max_matches", self.budget / 80).await,
+            _ => self.forward().await,
         };
         match result {
             Err(error) if error.kind() == Some(ErrorKind::Cancelled) && self.limits.cancel.is_cancelled() => {
@@ -56,28 +67,38 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Brings the call's own timeout within the deadline, and returns it if it had to.
-    fn shorten_wait(&mut self) -> Option<Duration> {
-        let (key, per_second, default) = match self.tool {
+    /// The parameter that says how long the call waits, its units in a second, and its default.
+    fn timeout(&self) -> Option<(&'static str, f64, Duration)> {
+        Some(match self.tool {
             "wait_for_process" => ("timeout_ms", 1000.0, DEFAULT_WAIT),
             "read_process_output" | "shell_read" => ("wait_ms", 1000.0, Duration::ZERO),
-            "shell_exec" | "shell_expect" | "shell_expect_cases" | "shell_wait" | "fetch_url" => {
+            "shell_exec" | "shell_expect" | "shell_expect_cases" | "shell_wait" | "fetch_url" | "search_files" => {
                 ("timeout_secs", 1.0, DEFAULT_WAIT)
             }
             _ => return None,
-        };
+        })
+    }
+
+    /// Brings the call's own timeout within the deadline, and returns it if it had to.
+    fn shorten_wait(&mut self) -> Option<Duration> {
+        let (key, per_second, default) = self.timeout()?;
         let wanted = match self.params.get(key) {
             Some(given) => serde_json::from_value::<Seconds>((given.as_f64()? / per_second).into()).ok()?.0,
             None => default,
         };
-        let left = self.limits.shortens(wanted)?;
+        // A search that finds more than fits is made again, so it leaves time for that.
+        let shares = if self.tool == "search_files" { 2 } else { 1 };
+        let left = self.limits.shortens(wanted.saturating_mul(shares))? / shares;
         self.params.insert(key.to_owned(), (left.as_secs_f64() * per_second).into());
         Some(left)
     }
 
-    async fn forward(&self, shortened: Option<Duration>) -> Result<Value> {
-        let result = self.link.call_until(self.tool, &self.params, self.limits.cancel.cancelled()).await?;
-        let mut result = for_model(result);
+    async fn forward(&mut self) -> Result<Value> {
+        let shortened = self.shorten_wait();
+        let mut result = for_model(match self.timeout() {
+            Some(_) => self.link.call_until(self.tool, &self.params, self.limits.cancel.cancelled()).await?,
+            None => in_time(self.link, self.tool, &self.params, self.limits).await?,
+        });
         if let Some(waited) = shortened.filter(|_| self.limits.shortens(Duration::from_millis(1)).is_some()) {
             let seconds = waited.as_secs_f64();
             compact::add_note(
@@ -88,46 +109,25 @@ impl<'a> Call<'a> {
         Ok(result)
     }
 
-    /// Asks for less until it fits, so that the offset or cursor in the result is exact.
-    async fn page(&mut self, key: &str, most: usize, shortened: Option<Duration>) -> Result<Value> {
+    /// Asks for less until it fits, so that the offset or cursor in the result is exact. Nothing is cut out of a page,
+    /// even if its one item is too large.
+    async fn page(&mut self, key: &str, usual: usize) -> Result<Value> {
         let mut amount = match self.params.get(key).map(Value::as_u64) {
-            Some(Some(asked)) => asked.min(most as u64) as usize,
-            Some(None) => return self.forward(shortened).await,
-            None => most,
+            Some(Some(asked)) => asked.min(self.budget as u64) as usize,
+            Some(None) => return self.forward().await,
+            None => usual,
         };
         loop {
             self.params.insert(key.to_owned(), amount.into());
-            let mut page = self.forward(shortened).await?;
-            if let (Some(size), Some(next)) = (page["size"].as_u64(), page["next_offset"].as_u64())
-                && page["truncated"] == true
-            {
-                let more = size.saturating_sub(next);
-                compact::add_note(&mut page, &format!("{more} more bytes follow; read on with offset {next}."));
-            }
+            let mut page = self.forward().await?;
+            compact::say_how_to_go_on(&mut page, self.budget);
             let size = compact::size(&page);
+            let items = page["matches"].as_array().or(page["entries"].as_array());
+            amount = items.map_or(amount, Vec::len);
             if size <= self.budget || amount <= 1 {
                 return Ok(page);
             }
             amount = (amount * self.budget / size * 19 / 20).max(1);
-        }
-    }
-
-    /// Each step has a timeout of its own, so the whole is stopped at the deadline instead.
-    async fn batch(&self) -> Result<Value> {
-        let stop = async {
-            tokio::select! {
-                () = self.limits.cancel.cancelled() => {}
-                () = self.limits.expired() => {}
-            }
-        };
-        match self.link.call_until(self.tool, &self.params, stop).await {
-            Err(error) if error.kind() == Some(ErrorKind::Cancelled) && !self.limits.cancel.is_cancelled() => {
-                Err(Error::Refused(sandboxd_protocol::Error::limit(
-                    "the batch took longer than one call may, so its later steps were not run; the terminal's program \
-                     goes on: see how far it got with shell_screen, and wait with shell_wait or shell_expect",
-                )))
-            }
-            result => result.map(for_model),
         }
     }
 
@@ -154,8 +154,33 @@ impl<'a> Call<'a> {
         match self.tool {
             "fetch_url" => "to see more, give a larger max_bytes",
             "shell_screen" => "to see it all, use a smaller terminal",
-            tool if tool.starts_with("shell_") => "to see it all, send the output to a file and use read_file",
+            "edit_file" => "to see it all, use read_file",
+            tool if tool.starts_with("shell_") && self.offer.has(ToolSet::Files) => {
+                "to see it all, send the output to a file and use read_file"
+            }
             _ => "to see more, ask for less at once",
         }
+    }
+}
+
+/// For a method with no timeout of its own: stops waiting for it at the deadline.
+pub async fn in_time(link: &Link, method: &str, params: &impl Serialize, limits: &Limits) -> Result<Value> {
+    let stop = async {
+        tokio::select! {
+            () = limits.cancel.cancelled() => {}
+            _ = async { tokio::join!(limits.expired(), tokio::time::sleep(LEAST_WAIT)) } => {}
+        }
+    };
+    match link.call_until(method, params, stop).await {
+        Err(error) if error.kind() == Some(ErrorKind::Cancelled) && !limits.cancel.is_cancelled() => {
+            Err(Error::Refused(sandboxd_protocol::Error::limit(match method {
+                "shell_batch" => {
+                    "the batch took longer than one call may, so its later steps were not run; the terminal's program \
+                     goes on: see how far it got with shell_screen, and wait with shell_wait or shell_expect"
+                }
+                _ => "it took longer than one call may, and can still take effect; check before you repeat it",
+            })))
+        }
+        result => result,
     }
 }

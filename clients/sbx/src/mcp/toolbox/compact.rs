@@ -6,6 +6,11 @@ use serde_json::Value;
 /// A text is not cut shorter than this while there is a list to shorten.
 const SHORTEST_TEXT: usize = 200;
 
+/// What is never cut, since a part of it would mislead. The daemon bounds these lists.
+const WHOLE: [&str; 3] = ["note", "denials", "highlights"];
+/// The room that the rest of a result has beside those, whatever the budget.
+const LEAST_ROOM: usize = 1500;
+
 /// The size of a result as a model gets it.
 pub fn size(result: &Value) -> usize {
     result.to_string().len()
@@ -27,6 +32,8 @@ pub fn largest(most: usize, budget: usize, render: impl Fn(usize) -> Value) -> V
 
 /// Cuts the middle out of the longest texts, and if that is not enough, out of the longest lists.
 pub fn fit(result: Value, budget: usize, advice: &str) -> Value {
+    let whole = parts(&result).flat_map(|part| WHOLE.iter().filter_map(|key| part.get(key))).map(size).sum::<usize>();
+    let budget = if whole > 0 { budget.max(whole + LEAST_ROOM) } else { budget };
     if size(&result) <= budget {
         return result;
     }
@@ -55,8 +62,10 @@ pub fn add_note(result: &mut Value, sentence: &str) {
 pub fn for_model(mut result: Value) -> Value {
     let forget_sandbox = |value: &mut Value| drop(value.as_object_mut().map(|fields| fields.remove("sandbox_id")));
     forget_sandbox(&mut result);
-    result.get_mut("processes").and_then(Value::as_array_mut).into_iter().flatten().for_each(forget_sandbox);
-    if result["denials"].as_array().is_some_and(|denials| !denials.is_empty()) {
+    for list in ["processes", "snapshots"] {
+        result.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten().for_each(forget_sandbox);
+    }
+    if parts(&result).any(has_denials) {
         add_note(
             &mut result,
             "The sandbox's rules refused what `denials` lists. It is not an outage, and a retry fails the same way. \
@@ -64,6 +73,37 @@ pub fn for_model(mut result: Value) -> Value {
         );
     }
     result
+}
+
+/// Adds a note to a page of a file or of a search that is not the last.
+pub fn say_how_to_go_on(page: &mut Value, budget: usize) {
+    // Fewer matches might not make this list shorter.
+    if let Some(Value::Array(skipped)) = page.get("skipped").cloned() {
+        page["skipped"] = largest(skipped.len(), budget / 4, |kept| {
+            let rest = (kept < skipped.len()).then(|| "and more".into());
+            skipped[..kept].iter().cloned().chain(rest).collect()
+        });
+    }
+    let left =
+        page["size"].as_u64().zip(page["next_offset"].as_u64()).map(|(size, next)| (size.saturating_sub(next), next));
+    let note = match (left, page["next_line"].as_u64()) {
+        _ if page["truncated"] != true => return,
+        (Some((more, _)), Some(line)) => format!("{more} more bytes follow; read on with start_line {line}."),
+        (Some((more, next)), None) => format!("{more} more bytes follow; read on with offset {next}."),
+        _ if page["next"].is_string() => "This is not all; repeat the call with `next` as its cursor.".to_owned(),
+        _ if page["timed_out"] == true => "The time was up before one file was searched; search less.".to_owned(),
+        _ => return,
+    };
+    add_note(page, &note);
+}
+
+/// A result, and those of its steps if it is a batch's.
+fn parts(result: &Value) -> impl Iterator<Item = &Value> {
+    [result].into_iter().chain(result["steps"].as_array().into_iter().flatten())
+}
+
+fn has_denials(result: &Value) -> bool {
+    result["denials"].as_array().is_some_and(|denials| !denials.is_empty())
 }
 
 fn cut_value(value: &Value, text_bytes: usize, list_items: usize, advice: &str, left_out: &mut usize) -> Value {
@@ -76,13 +116,15 @@ fn cut_value(value: &Value, text_bytes: usize, list_items: usize, advice: &str, 
         }
         Value::Array(items) => {
             let kept = items.len().min(list_items);
-            *left_out += items.len() - kept;
-            let ends = items[..kept / 2].iter().chain(&items[items.len() - kept.div_ceil(2)..]);
-            ends.map(|item| cut_value(item, text_bytes, list_items, advice, left_out)).collect()
+            let middle = kept / 2..items.len() - kept.div_ceil(2);
+            let kept =
+                Vec::from_iter(items.iter().enumerate().filter(|(at, it)| !middle.contains(at) || has_denials(it)));
+            *left_out += items.len() - kept.len();
+            kept.into_iter().map(|(_, item)| cut_value(item, text_bytes, list_items, advice, left_out)).collect()
         }
         Value::Object(fields) => {
             let mut cut = |key: &str, field: &Value| match key {
-                "note" => field.clone(),
+                _ if WHOLE.contains(&key) => field.clone(),
                 _ => cut_value(field, text_bytes, list_items, advice, left_out),
             };
             fields.iter().map(|(key, field)| (key.clone(), cut(key, field))).collect()
@@ -107,6 +149,21 @@ mod tests {
             assert!(output.starts_with("first") && output.ends_with("last") && !output.contains('\u{fffd}'));
             assert_eq!((&cut["cwd"], &cut["exit_code"]), (&json!("/src"), &json!(1)));
         }
+    }
+
+    #[test]
+    fn denials_and_highlights_stay_whole() {
+        let (denials, output) = (json!([{ "hint": "h".repeat(600) }]), "x".repeat(5000));
+        let mut steps = vec![json!({ "output": output }); 100];
+        steps[50]["denials"] = denials.clone();
+        let cut = fit(for_model(json!({ "steps": steps })), 4000, "ask");
+        assert!(size(&cut) <= 4000 && cut["note"].as_str().unwrap().contains("not an outage"));
+        assert!(parts(&cut).any(|step| step["denials"] == denials));
+
+        let highlights = json!(vec![json!({ "text": "t".repeat(300) }); 32]);
+        let cut = fit(json!({ "lines": vec!["l".repeat(100); 100], "highlights": highlights }), 2000, "ask");
+        assert_eq!(cut["highlights"], highlights);
+        assert!(cut["lines"].as_array().unwrap().len() > 10);
     }
 
     #[test]

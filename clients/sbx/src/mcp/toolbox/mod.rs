@@ -17,11 +17,13 @@ use parking_lot::Mutex;
 use sandboxd_client::{Error, Result};
 use sandboxd_protocol::approval::{Answer, CONNECT_METHOD, ListApprovals, Mode, PendingApproval, ResolveApproval};
 use sandboxd_protocol::connection::Subscribe;
+use sandboxd_protocol::files::{FileContent, ReadFile};
 use sandboxd_protocol::network::ListLearnedHosts;
 use sandboxd_protocol::project::{ChosenProfile, WhichProfile};
 use sandboxd_protocol::sandboxes::{CreateSandbox, CreatedSandbox, DestroySandbox, UseSandbox};
 use sandboxd_protocol::spec::{NetworkMode, Spec};
-use sandboxd_protocol::{ErrorKind, tools};
+use sandboxd_protocol::tools::{Offer, ToolSet};
+use sandboxd_protocol::{Encoding, ErrorKind};
 use serde_json::{Map, Value};
 
 use self::call::Call;
@@ -34,6 +36,8 @@ use crate::{approval, output, pull};
 
 /// Room for a result's fixed fields and notes, and some output.
 const SMALLEST_RESULT: usize = 2000;
+/// Room for what [`explain`] adds to an error.
+const ERROR_WORDS: usize = 100;
 /// Calls whose approval is remembered for when they are repeated: as many as the daemon keeps for a sandbox.
 const ASKED_CALLS: usize = 32;
 /// An approval that expires tells nobody, so one that is waited for is looked at this often.
@@ -45,12 +49,22 @@ pub struct ToolboxArgs {
     /// The size of a tool's result, unless the model asks for more. Longer output keeps its head and tail
     #[arg(long, value_name = "N", default_value_t = 8000, help_heading = None)]
     result_bytes: usize,
+    /// Which tools to offer, of commands, files, terminals, network and snapshots [default: all but snapshots]
+    #[arg(long, value_name = "SET[,SET]", value_delimiter = ',', value_parser = tool_set, help_heading = None)]
+    tools: Vec<ToolSet>,
     #[command(flatten)]
     pub spec: SpecArgs,
 }
 
+impl ToolboxArgs {
+    pub fn offer(&self) -> Offer {
+        Offer { sets: self.tools.clone() }
+    }
+}
+
 pub struct Toolbox {
     pub sandbox: CreatedSandbox,
+    pub offer: Offer,
     for_model: Link,
     for_person: Link,
     result_bytes: usize,
@@ -66,8 +80,18 @@ pub struct Toolbox {
 }
 
 /// The tools that `--as` applies to.
-const AS_A_USER: [&str; 8] =
-    ["run_command", "open_shell", "read_file", "write_file", "list_dir", "stat_path", "make_dir", "remove_path"];
+const AS_A_USER: [&str; 10] = [
+    "run_command",
+    "open_shell",
+    "read_file",
+    "write_file",
+    "edit_file",
+    "search_files",
+    "list_dir",
+    "stat_path",
+    "make_dir",
+    "remove_path",
+];
 
 /// How a model's call went, if it was not an error.
 pub enum Progress {
@@ -100,11 +124,13 @@ impl Toolbox {
         let sandbox = pull::call(&mut for_person, &request)?;
         sandbox.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
         let mut for_model = context.daemon.connect()?;
-        for_model.call(&UseSandbox { sandbox_id: sandbox.sandbox_id.clone(), restrict: true, snapshots: false })?;
+        let (offer, sandbox_id) = (args.offer(), sandbox.sandbox_id.clone());
+        for_model.call(&UseSandbox { sandbox_id, restrict: true, snapshots: offer.has(ToolSet::Snapshots) })?;
         for_person.call(&Subscribe { sandbox_id: Some(sandbox.sandbox_id.clone()) })?;
         let link = |client| Link::new(client).context("set up the connection to the daemon");
         Ok(Self {
             sandbox,
+            offer,
             for_model: link(for_model)?,
             for_person: link(for_person)?,
             result_bytes: args.result_bytes,
@@ -130,19 +156,21 @@ impl Toolbox {
             names => format!("{network} Use ${} in request headers as you would the real key.", names.join(" and $")),
         };
         let start = self.cwd.as_ref().map(|cwd| format!(" Commands start in {cwd}.")).unwrap_or_default();
+        let choice = self.offer.without_lacking(
+            "Use `run_command` for most things. Use `open_shell` and the shell_ tools for programs that ask questions \
+             or fill the screen. Some calls wait for the user's approval.",
+        );
         format!(
             "These tools work in one Linux sandbox. Its workspace is {}, and relative paths start there.{start} \
-             {network} Files and background commands last between calls. Use run_command for most things, and \
-             open_shell with the shell_ tools for programs that ask questions or fill the screen. Some calls wait for \
-             the user's approval. A denial or a refusal is a decision, not an outage: do not retry it or work around \
-             it, and tell the user what you need.",
+             {network} Files and background commands last between calls. {choice} A denial or a refusal is a \
+             decision, not an outage: do not retry it or work around it, and tell the user what you need.",
             self.sandbox.workspace
         )
     }
 
     /// Runs a model's call, and returns a result of a size that is fit for it.
     pub async fn call(&self, tool: &str, arguments: Value, limits: &Limits) -> Result<Progress> {
-        let arguments = tools::check_call(tool, arguments)?;
+        let arguments = self.offer.check_call(tool, arguments)?;
         let mut approval_id = {
             let mut asked = self.asked.lock();
             let index = asked.iter().position(|asked| asked.tool == tool && asked.arguments == arguments);
@@ -171,15 +199,24 @@ impl Toolbox {
             if let Some(user) = self.as_user.as_ref().filter(|_| AS_A_USER.contains(&tool)) {
                 params.insert("as_user".to_owned(), user.as_str().into());
             }
-            match Call::new(&self.for_model, tool, params, self.result_bytes, limits).run().await {
+            match Call::new(&self.for_model, &self.offer, tool, params, self.result_bytes, limits).run().await {
                 Err(Error::Refused(error)) if error.approval_id.is_some() => approval_id = error.approval_id,
                 // The approval has expired, so the question is put again.
                 Err(Error::Refused(error)) if approval_id.as_ref().is_some_and(|id| is_unknown(id, &error)) => {
                     approval_id = None
                 }
+                Err(Error::Refused(error)) => return Err(self.error_for_model(error).into()),
                 result => return result.map(Progress::Done),
             }
         }
+    }
+
+    /// The exact start of a file that a model has asked for.
+    pub async fn read_bytes(&self, path: &str, most: usize, limits: &Limits) -> Result<FileContent> {
+        let (path, as_user) = (path.to_owned(), self.as_user.clone());
+        let request =
+            ReadFile { path, as_user, max_bytes: Some(most), encoding: Some(Encoding::Base64), ..ReadFile::default() };
+        Ok(serde_json::from_value(call::in_time(&self.for_model, "read_file", &request, limits).await?)?)
     }
 
     /// Gives a person's answer. If the approval was answered elsewhere or has expired, that stands.
@@ -240,6 +277,20 @@ impl Toolbox {
         }
     }
 
+    /// Cuts an error to the size of a result, and drops advice that names a tool which the model lacks. Advice follows
+    /// `; ` in the first line.
+    fn error_for_model(&self, mut error: sandboxd_protocol::Error) -> sandboxd_protocol::Error {
+        let (first, rest) = error.message.split_at(error.message.find('\n').unwrap_or(error.message.len()));
+        let clauses =
+            first.split("; ").enumerate().filter(|(index, it)| *index == 0 || !self.offer.lacks_method_in(it));
+        error.message = clauses.map(|(_, clause)| clause).collect::<Vec<_>>().join("; ") + rest;
+        let end = error.message.floor_char_boundary(self.result_bytes - ERROR_WORDS);
+        if end < error.message.len() {
+            error.message.replace_range(end.., "…");
+        }
+        error
+    }
+
     async fn pending(&self, approval_id: &str) -> Result<Option<PendingApproval>> {
         Ok(self.open_approvals().await?.into_iter().find(|approval| approval.approval_id == approval_id))
     }
@@ -253,14 +304,13 @@ impl Toolbox {
 /// An error as a model is told it.
 pub fn explain(error: &Error) -> String {
     let message = error.to_string();
-    let message = sandboxd_protocol::text::shorten(&message, SMALLEST_RESULT / 2);
     let is_from_system = matches!(error, Error::Refused(error) if error.errno.is_some());
     match error.kind() {
         Some(ErrorKind::Denied) if !is_from_system => {
             format!("denied: {message}. This is a decision, not an outage: do not retry it.")
         }
         Some(kind) => format!("{}: {message}", output::name(&kind)),
-        None => message.into_owned(),
+        None => message,
     }
 }
 
@@ -268,6 +318,11 @@ pub fn explain(error: &Error) -> String {
 pub fn wants_person<'a>(arguments: &'a Value, result: &Value) -> Option<&'a str> {
     let last = result["steps"].as_array().and_then(|steps| steps.last()).unwrap_or(result);
     arguments["session_id"].as_str().filter(|_| last["tag"] == "needs_user")
+}
+
+fn tool_set(name: &str) -> Result<ToolSet, String> {
+    serde_json::from_value(name.trim().into())
+        .map_err(|_| "the sets are commands, files, terminals, network and snapshots".to_owned())
 }
 
 /// Whether it is this approval that was not found, and not the call's program or terminal.
