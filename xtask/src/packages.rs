@@ -31,6 +31,7 @@ pub const TEST: &[&str] = &[
     "gpg",
     "gpg-agent",
     "iproute2",
+    "ipython3",
     "less",
     "make",
     "mmdebstrap",

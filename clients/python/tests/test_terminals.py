@@ -114,3 +114,15 @@ def test_a_command_in_a_shell_has_denials(sandbox):
         assert term.exec("true", timeout=PATIENCE).denials == ()
         term.send_line("touch /usr/two")
         assert [denial.target for denial in term.wait("command", timeout=PATIENCE).denials] == ["/usr/two"]
+
+
+def test_text_that_is_drawn_over_is_left_out(sandbox):
+    with sandbox.terminal(r"printf 's\bsleep\n\n\n\033[3A\033[5C 1\n'") as term:
+        assert term.wait(timeout=PATIENCE).output == "sleep 1\n"
+
+
+def test_a_line_is_not_taken_for_a_paste(sandbox):
+    with sandbox.terminal(r"stty raw -echo; printf '\033[?2004h'; dd bs=99 count=1 status=none | wc -c") as term:
+        term.wait("input", timeout=PATIENCE)
+        term.send_line("hello")
+        assert term.wait(timeout=PATIENCE).output == "5\n"

@@ -41,9 +41,9 @@ pub struct CommandOutput {
 
 impl CommandOutput {
     /// `last_job` is the shell's `$!`.
-    pub fn new(command: &str, last_job: Option<u32>) -> Self {
+    pub fn new(command: &str, last_job: Option<u32>, columns: u16) -> Self {
         Self {
-            text: Capture::default(),
+            text: Capture::new(columns),
             late: None,
             keeps_late: false,
             returns_to_skip: 0,
@@ -65,7 +65,7 @@ impl CommandOutput {
 
     pub fn pass_line_mark(&mut self) {
         self.returns_to_skip = 2;
-        self.late.get_or_insert_default();
+        self.late.get_or_insert_with(|| Capture::new(self.text.columns()));
     }
 
     pub fn keep_late(&mut self) {

@@ -10,6 +10,7 @@ use memchr::memmem;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{KNOWN_ECHOES, PENDING_ECHOES};
+use crate::transcript::Transcript;
 
 /// How many comparisons of a line sent with a line of output may fail before the search is given up.
 const PATIENCE: usize = 50_000;
@@ -17,7 +18,9 @@ const PATIENCE: usize = 50_000;
 const LINE_BYTES: usize = 64 << 10;
 /// How much of a line must be repeated unbroken, to tell where its echo starts.
 const HEAD_BYTES: usize = 4;
-const PROMPT_ENDS: [&[u8]; 8] = [b"$ ", b"# ", b"> ", b"% ", b") ", b"]: ", b"... ", "\u{276f} ".as_bytes()];
+/// How many lines are looked for again if their echo is drawn over.
+const REDRAWN_LINES: usize = 32;
+const PROMPT_ENDS: [&[u8]; 9] = [b"$ ", b"# ", b"> ", b"% ", b") ", b"]: ", b"... ", b"...: ", "\u{276f} ".as_bytes()];
 
 /// Who is going to repeat a line.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,10 +39,17 @@ pub struct Echoes {
     typing: Option<Sent>,
     pending: VecDeque<Sent>,
     known: VecDeque<Echo>,
-    /// The last line of output so far, and its offset.
+    /// The last lines that were found, each with the end of its echo.
+    found: VecDeque<(Sent, u64)>,
+    /// The last line of output so far.
     line: Vec<u8>,
-    line_start: u64,
+    /// For each unbroken piece of that line, its index there and its offset.
+    pieces: Vec<(usize, u64)>,
+    /// The clean text has been taken up to here.
+    taken: u64,
     failures: usize,
+    /// The screen's width.
+    columns: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -91,8 +101,36 @@ impl Echoes {
         }
     }
 
-    /// Takes the next piece of clean text.
-    pub fn output(&mut self, mut text: &[u8]) {
+    /// Takes the text that was just added to the transcript.
+    pub fn follow(&mut self, transcript: &Transcript, added: &[u8]) {
+        let end = transcript.clean.end();
+        self.columns = transcript.columns.into();
+        if let Some(part) = transcript.retracted.after(self.taken).filter(|part| part.start < self.taken) {
+            self.go_back(transcript.line_start(part.start));
+        }
+        for piece in transcript.retracted.left_of(self.taken.max(transcript.clean.tail_start())..end) {
+            self.taken = piece.start;
+            match added.len().checked_sub((end - piece.start) as usize) {
+                Some(start) => self.output(&added[start..][..(piece.end - piece.start) as usize]),
+                None => self.output(&transcript.clean.copy(piece)),
+            }
+        }
+        self.taken = end;
+    }
+
+    /// Forgets the output from the line that starts at `offset` on.
+    fn go_back(&mut self, offset: u64) {
+        while self.known.pop_back_if(|echo| echo.text.end >= offset).is_some() {}
+        while let Some((sent, end)) = self.found.pop_back_if(|(_, end)| *end >= offset) {
+            // What was left of it for the next row is part of it again.
+            self.pending.pop_front_if(|left| left.from == end && sent.text.ends_with(&left.text));
+            self.pending.push_front(sent);
+        }
+        self.skip(0);
+        self.taken = offset;
+    }
+
+    fn output(&mut self, mut text: &[u8]) {
         while !self.pending.is_empty()
             && let Some(end) = memchr::memchr(b'\n', text)
         {
@@ -122,16 +160,20 @@ impl Echoes {
             let long = sent.text.len() > 2 * HEAD_BYTES;
             self.start_of(sent).filter(|start| long || begun(start)).or_else(|| tail.into_iter().find(begun))
         });
-        starts.min().map(|start| self.line_start + start as u64)
+        starts.min().map(|start| self.offset(start))
     }
 
     fn judge_line(&mut self) {
         let found = self.pending.iter().enumerate().find_map(|(index, sent)| {
             let start = self.start_of(sent)?;
             let mut rest = self.line[start..].iter();
-            sent.text.iter().all(|byte| rest.any(|other| other == byte)).then_some((index, start))
+            let is_whole = sent.text.iter().all(|byte| rest.any(|other| other == byte));
+            // An editor that wraps a line itself goes on with it after a prompt in the next row.
+            let fills_row = sent.echoer != Echoer::Kernel && self.line.len() + 1 >= self.columns.max(2 * HEAD_BYTES);
+            let left = sent.text.strip_prefix(&self.line[start..]).filter(|_| fills_row);
+            Some((index, start, if is_whole { Vec::new() } else { left?.to_vec() }))
         });
-        let Some((index, start)) = found else {
+        let Some((index, start, left)) = found else {
             self.failures += self.pending.len() * (1 + self.line.len() / 256);
             if self.failures > PATIENCE {
                 self.pending.clear();
@@ -139,20 +181,26 @@ impl Echoes {
             return;
         };
         let length = self.end_of(&self.pending[index], start);
-        let end = self.line_start + length as u64;
+        let end = self.offset(length);
         if self.known.len() == KNOWN_ECHOES {
             self.known.pop_front();
         }
-        self.known.push_back(Echo { text: self.line_start + start as u64..end, ends_line: length == self.line.len() });
+        self.known.push_back(Echo { text: self.offset(start)..end, ends_line: length == self.line.len() });
         let may_be_kernels = match self.pending[index].echoer {
             Echoer::KernelThenEditor => true,
             Echoer::EditorOrBoth => !self.follows_prompt(start),
             Echoer::Kernel | Echoer::Editor => false,
         };
         match &mut self.pending[index] {
-            sent if may_be_kernels => (sent.echoer, sent.from) = (Echoer::Editor, end),
+            sent if may_be_kernels && left.is_empty() => (sent.echoer, sent.from) = (Echoer::Editor, end),
             // Echoes come in order, so those of earlier lines will not come any more.
-            _ => drop(self.pending.drain(..=index)),
+            _ => {
+                self.found.extend(self.pending.drain(..=index).next_back().map(|sent| (sent, end)));
+                self.found.drain(..self.found.len().saturating_sub(REDRAWN_LINES));
+                if !left.is_empty() {
+                    self.pending.push_front(Sent { text: left, is_verbatim: true, from: end, echoer: Echoer::Editor });
+                }
+            }
         }
     }
 
@@ -174,8 +222,13 @@ impl Echoes {
     }
 
     fn may_start(&self, sent: &Sent, start: usize) -> bool {
-        let Some(distance) = (self.line_start + start as u64).checked_sub(sent.from) else { return false };
-        let at_once = distance == 0 || (distance == 1 && self.line[..start].ends_with(b"\r"));
+        if self.offset(start) < sent.from {
+            return false;
+        }
+        let at_once = match self.line[..start].strip_suffix(b"\r").unwrap_or(&self.line[..start]).len() {
+            0 => self.offset(0) <= sent.from,
+            before => self.offset(before - 1) < sent.from,
+        };
         matches!(sent.echoer, Echoer::Kernel | Echoer::KernelThenEditor) || at_once || self.follows_prompt(start)
     }
 
@@ -187,13 +240,24 @@ impl Echoes {
         if self.line.len() + text.len() > LINE_BYTES {
             self.skip(0);
         }
+        if self.pieces.is_empty() || self.offset(self.line.len()) != self.taken {
+            self.pieces.push((self.line.len(), self.taken));
+        }
         self.line.extend_from_slice(text);
+        self.taken += text.len() as u64;
     }
 
     /// Moves past the line so far and `more` bytes.
     fn skip(&mut self, more: usize) {
-        self.line_start += (self.line.len() + more) as u64;
+        self.taken += more as u64;
         self.line.clear();
+        self.pieces.clear();
+    }
+
+    /// Where a byte of the line is in the clean text.
+    fn offset(&self, index: usize) -> u64 {
+        let before = &self.pieces[..self.pieces.partition_point(|(start, _)| *start <= index)];
+        before.last().map_or(self.taken, |(start, offset)| offset + (index - start) as u64)
     }
 }
 

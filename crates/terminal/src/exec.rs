@@ -51,7 +51,8 @@ impl Terminal {
             let cwd = self.lock().shell.as_ref().ok_or_else(no_shell)?.cwd.clone();
             return Ok(Executed { status: ExecStatus::Exited, exit_code: Some(0), cwd, ..Executed::default() });
         }
-        let keys = self.lock().shell.as_mut().ok_or_else(no_shell)?.offer_command(&step.command)?;
+        let columns = self.lock().transcript.columns;
+        let keys = self.lock().shell.as_mut().ok_or_else(no_shell)?.offer_command(&step.command, columns)?;
         self.type_own(&keys).await?;
         let done = |state: &State| state.eof || matches!(phase(state), Some(Phase::Done { .. }));
         let woken = loop {

@@ -10,7 +10,7 @@ const PATTERN_RANGES: usize = 2000;
 
 /// Feeds `output` whole, and again in pieces of `piece` bytes.
 pub fn output(pattern: &str, output: &[u8], piece: usize) {
-    let mut whole = Transcript::default();
+    let mut whole = Transcript::new(10);
     let mut screen = Screen::new(Size::new(4, 10).expect("it is a valid size"));
     whole.push(output, |token, _| screen.push(token));
     let text = whole.read(View::Clean, 0..whole.clean.end()).0;
@@ -21,7 +21,7 @@ pub fn output(pattern: &str, output: &[u8], piece: usize) {
     screen.redraw();
 
     let patterns = Vec::from_iter(Pattern::new(pattern, &mut { PATTERN_RANGES }).map(|pattern| (0, pattern)));
-    let (mut cut, mut window, mut found) = (Transcript::default(), Window::new(View::Clean, 0), None);
+    let (mut cut, mut window, mut found) = (Transcript::new(10), Window::new(View::Clean, 0), None);
     for bytes in output.chunks(piece).chain([&[][..]]) {
         cut.push(bytes, |_, _| {});
         window.extend(&cut, None, cut.clean.end());

@@ -14,7 +14,7 @@ use sandboxd_protocol::terminals::Highlight;
 use crate::limits::HIGHLIGHTS;
 use crate::redraw;
 
-/// On a painted screen, a style that has most of the text and this many rows is that of a dialog, and not a selection.
+/// On a painted screen, the commonest of the styles with this many rows is that of a dialog, and not a selection.
 const DIALOG_ROWS: usize = 3;
 const COLORS: [&str; 8] = ["black", "red", "green", "yellow", "blue", "magenta", "cyan", "white"];
 const ATTRIBUTES: [(Flags, &str); 6] = [
@@ -147,7 +147,7 @@ fn plain_styles(rows: &[&[Cell]], runs: &[Run]) -> Vec<Style> {
     let on_paint = styles()
         .filter(|style| style.background() == paint)
         .max_by_key(|style| (usage[style].rows, !style.flags.intersects(EMPHASIS), usage[style].cells));
-    let of_dialog = styles().max_by_key(|style| usage[style].cells).filter(|style| usage[style].rows >= DIALOG_ROWS);
+    let of_dialog = styles().filter(|style| usage[style].rows >= DIALOG_ROWS).max_by_key(|style| usage[style].cells);
     on_paint.into_iter().chain(of_dialog).collect()
 }
 

@@ -46,6 +46,8 @@ pub const KEYS: usize = 4096;
 pub const PENDING_ECHOES: usize = 512;
 /// Echoes whose place in the transcript is remembered.
 pub const KNOWN_ECHOES: usize = 4096;
+/// Stretches of kept output that an editor has drawn over. An older one shows again, on a line of its own.
+pub const RETRACTIONS: usize = 8192;
 /// Secret lines that are masked in the output; the oldest is forgotten first.
 pub const SECRETS: usize = 64;
 /// The longest secret input: room for a private key.

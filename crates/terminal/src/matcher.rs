@@ -69,6 +69,8 @@ pub struct Window {
     text: Vec<u8>,
     /// For each unbroken piece, its index in `text` and its offset in the transcript.
     pieces: VecDeque<(usize, u64)>,
+    /// Where the unread text starts in the transcript.
+    unread: u64,
     /// The transcript has been taken up to here.
     taken: u64,
     /// The text before this index is there only as context.
@@ -78,12 +80,15 @@ pub struct Window {
 
 impl Window {
     pub fn new(view: View, unread: u64) -> Self {
-        Self { view, taken: unread, pieces: [(0, unread)].into(), ..Self::default() }
+        Self { view, unread, taken: unread, pieces: [(0, unread)].into(), ..Self::default() }
     }
 
     /// Takes the transcript's new text up to `end`, without the echoes.
     pub fn extend(&mut self, transcript: &Transcript, echoes: Option<&Echoes>, end: u64) {
         let view = self.view;
+        if view == View::Clean {
+            self.drop_retracted(transcript);
+        }
         let in_view = |offset| transcript.convert(View::Clean, offset, view);
         let from = transcript.convert(view, self.taken, View::Clean);
         for Echo { text, ends_line } in echoes.into_iter().flat_map(|echoes| echoes.after(from)) {
@@ -95,12 +100,36 @@ impl Window {
         self.take(transcript, end);
     }
 
+    /// Forgets what an editor has drawn over since it was taken.
+    fn drop_retracted(&mut self, transcript: &Transcript) {
+        let Some(part) = transcript.retracted.after(self.taken).filter(|part| part.start < self.taken) else { return };
+        if let Some((line, _)) = transcript.redrawn_line(self.unread) {
+            // All of it counts as the last byte that is retracted, so a match in it consumes it.
+            *self = Self { text: line, pieces: [(0, part.end - 1)].into(), unread: self.unread, ..Self::default() };
+        } else {
+            let mut length = self.text.len();
+            while length > 0 && self.offset(length - 1) >= part.start {
+                length -= 1;
+            }
+            self.text.truncate(length);
+            self.pieces.retain(|(index, _)| *index < length);
+            (self.floor, self.searched) = (self.floor.min(length), self.searched.min(length));
+        }
+        self.skip_to(part.end);
+    }
+
     fn take(&mut self, transcript: &Transcript, end: u64) {
         let buffer = transcript.buffer(self.view);
         if self.taken < buffer.tail_start() {
             self.skip_to(buffer.tail_start());
         }
         let length = self.text.len();
+        while let Some(part) =
+            transcript.retracted.after(self.taken).filter(|it| self.view == View::Clean && it.start < end)
+        {
+            buffer.copy_to(self.taken..part.start, &mut self.text);
+            self.skip_to(part.end);
+        }
         buffer.copy_to(self.taken..end, &mut self.text);
         self.taken = self.taken.max(end);
         if self.view == View::Clean {
@@ -154,8 +183,10 @@ impl Window {
     }
 
     fn offset(&self, index: usize) -> u64 {
-        let (start, offset) = self.pieces[self.pieces.partition_point(|(start, _)| *start <= index) - 1];
-        offset + (index - start) as u64
+        let next = self.pieces.partition_point(|(start, _)| *start <= index);
+        let (start, offset) = self.pieces[next - 1];
+        (offset + (index - start) as u64)
+            .min(self.pieces.get(next).map_or(u64::MAX, |(_, next)| next.saturating_sub(1)))
     }
 }
 
@@ -166,7 +197,7 @@ mod tests {
 
     use super::*;
 
-    const PARTS: [&[u8]; 18] = [
+    const PARTS: [&[u8]; 28] = [
         b"a",
         b"word ",
         b"\r",
@@ -184,6 +215,16 @@ mod tests {
         b"\xf0\x9f\x98\x80",
         b"\x1b[G",
         b"\x08",
+        b"\x1b[A",
+        b"\x1b[B",
+        b"\x1b[2C",
+        b"\x1b[3D",
+        b"\x1b[K",
+        b"\x1b[J",
+        b"\x1b[P",
+        b"\x1b[2@",
+        b"       ",
+        b"\t",
         b"\x1bP",
     ];
 
@@ -197,24 +238,28 @@ mod tests {
             (from, length, unbounded) in (0..40usize, 1..12usize, any::<bool>()),
         ) {
             let bytes = [b"x", &*parts.concat()].concat();
-            let mut whole = Transcript::default();
+            let mut whole = Transcript::new(8);
             whole.push(&bytes, |_, _| {});
             let text = String::from_utf8(whole.read(View::Clean, 0..whole.clean.end()).0).unwrap();
             prop_assert!(!text.contains(['\x1b', '\r']));
+            prop_assume!(!text.is_empty());
             let part: String = text.chars().skip(from % text.chars().count()).take(length).collect();
             let source = format!("{}{}", if unbounded { "(?s)^x?.*" } else { "" }, regex::escape(&part));
             let patterns = [(0, Pattern::new(&source, &mut 10_000).unwrap())];
 
-            let (mut cut, mut window, mut found) = (Transcript::default(), Window::new(View::Clean, 0), None);
+            let (mut cut, mut window, mut found) = (Transcript::new(8), Window::new(View::Clean, 0), None);
             let (mut rest, mut sizes) = (&bytes[..], sizes.iter().cycle());
             while !rest.is_empty() {
                 cut.push(rest.split_off(..rest.len().min(*sizes.next().unwrap())).unwrap(), |_, _| {});
                 window.extend(&cut, None, cut.clean.end());
-                found = found.or(window.search(&patterns).map(|(_, _, range)| range));
+                if let Some((_, _, range)) = window.search(&patterns).filter(|_| found.is_none()) {
+                    found = Some(cut.read(View::Clean, 0..range.end).0);
+                }
                 window.advance();
             }
             prop_assert_eq!(cut.read(View::Clean, 0..cut.clean.end()).0, text.as_bytes());
-            prop_assert!(text[..found.unwrap().end as usize].ends_with(&part));
+            prop_assert_eq!(&window.text, text.as_bytes());
+            prop_assert!(found.unwrap().ends_with(part.as_bytes()));
         }
     }
 }

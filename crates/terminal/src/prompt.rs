@@ -1,6 +1,5 @@
 //! Waits for a shell's prompt, and gives hooks to a shell that has none.
 
-use sandboxd_output::HeadTail;
 use sandboxd_protocol::Result;
 use tokio::time::Instant;
 
@@ -14,8 +13,6 @@ use crate::terminal::Terminal;
 
 /// How often hooks are typed with no effect. The first line may go to a question that the shell asks as it starts.
 const OFFERS: u8 = 2;
-/// More than the last line of a prompt has.
-const PROMPT_BYTES: u64 = 4096;
 
 impl Terminal {
     /// Waits until the shell is at its prompt with nothing left to run, and tells whether it is.
@@ -79,7 +76,7 @@ impl Terminal {
         let keys = {
             let state = &mut *self.lock();
             let is_canonical = state.modes().is_none_or(|modes| pty::is_canonical(&modes));
-            let offset = line_start(&state.transcript.clean);
+            let offset = state.transcript.line_start(state.transcript.clean.end());
             let Some(shell) = state.shell.as_mut().filter(|_| state.active_at == active_at) else { return false };
             // With its hooks, the shell is in `read`. An interrupt would have ended that, so then they were removed.
             let has_hooks = shell.image == Some(leader.image) && !shell.is_interrupted;
@@ -91,10 +88,4 @@ impl Terminal {
         };
         self.type_own(&keys).await.is_ok()
     }
-}
-
-/// Where the last line starts, or the most of it that could be a prompt.
-fn line_start(text: &HeadTail) -> u64 {
-    let tail = text.copy(text.end().saturating_sub(PROMPT_BYTES)..text.end());
-    text.end() - tail.iter().rev().take_while(|byte| **byte != b'\n').count() as u64
 }

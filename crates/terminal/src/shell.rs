@@ -106,7 +106,7 @@ impl Shell {
     }
 
     /// Returns what to type to run a command.
-    pub fn offer_command(&mut self, command: &str) -> Result<String> {
+    pub fn offer_command(&mut self, command: &str, columns: u16) -> Result<String> {
         let keys = match self.dialect.paste(command, self.way).filter(|_| !self.line_begun) {
             Some(keys) => keys,
             None => {
@@ -117,7 +117,7 @@ impl Shell {
             }
         };
         let phase = if self.way == Way::Alias { Phase::Loading } else { Phase::Sent };
-        self.command = Some(Command { phase, output: Some(CommandOutput::new(command, self.last_job)) });
+        self.command = Some(Command { phase, output: Some(CommandOutput::new(command, self.last_job, columns)) });
         Ok(keys)
     }
 

@@ -87,6 +87,8 @@ pub struct State {
     pub last_command: LastCommand,
     /// When there was last input or output.
     pub active_at: Instant,
+    /// When text was last typed, unless a key has followed it.
+    pub text_typed_at: Option<Instant>,
     /// A call is using the unread position.
     pub claimed: bool,
     /// The last call that used it, and where it was before that call last moved it.
@@ -119,7 +121,7 @@ impl State {
     pub fn new(size: Size) -> Self {
         Self {
             pty: None,
-            transcript: Transcript::default(),
+            transcript: Transcript::new(size.cols()),
             screen: Screen::new(size),
             echoes: Echoes::default(),
             redactor: Redactor::default(),
@@ -128,6 +130,7 @@ impl State {
             shell: None,
             last_command: LastCommand::default(),
             active_at: Instant::now(),
+            text_typed_at: None,
             claimed: false,
             last_reader: None,
             expect_seen: None,
@@ -151,7 +154,7 @@ impl State {
                 shell.push(token, offset);
             }
         });
-        self.echoes.output(&text);
+        self.echoes.follow(&self.transcript, &text);
         self.active_at = Instant::now();
         let answers = self.screen.take_answers();
         if let Some(pty) = &self.pty

@@ -115,6 +115,7 @@ impl Terminal {
         self.shared().update(|state| {
             pty.resize(size)?;
             state.screen.resize(size);
+            state.transcript.columns = size.cols();
             state.recording.iter_mut().for_each(|recording| recording.resize(size));
             Ok(())
         })

@@ -15,9 +15,11 @@ mod basic {
     mod shell;
     mod stalls;
 }
+mod editors;
 mod highlights;
 mod jobs;
 mod lab;
+mod pastes;
 mod person;
 mod programs;
 mod relays;
