@@ -20,7 +20,9 @@ const LINE_BYTES: usize = 64 << 10;
 const HEAD_BYTES: usize = 4;
 /// How many lines are looked for again if their echo is drawn over.
 const REDRAWN_LINES: usize = 32;
-const PROMPT_ENDS: [&[u8]; 9] = [b"$ ", b"# ", b"> ", b"% ", b") ", b"]: ", b"... ", b"...: ", "\u{276f} ".as_bytes()];
+/// IPython's prompt for a further row, which blanks may follow.
+const INDENTED_PROMPT: &[u8] = b" ...:";
+const PROMPT_ENDS: [&[u8]; 8] = [b"$ ", b"# ", b"> ", b"% ", b") ", b"]: ", b"... ", "\u{276f} ".as_bytes()];
 
 /// Who is going to repeat a line.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -171,7 +173,7 @@ impl Echoes {
             // An editor that wraps a line itself goes on with it after a prompt in the next row.
             let fills_row = sent.echoer != Echoer::Kernel && self.line.len() + 1 >= self.columns.max(2 * HEAD_BYTES);
             let left = sent.text.strip_prefix(&self.line[start..]).filter(|_| fills_row);
-            Some((index, start, if is_whole { Vec::new() } else { left?.to_vec() }))
+            Some((index, start, if is_whole { Vec::new() } else { left?.trim_ascii_start().to_vec() }))
         });
         let Some((index, start, left)) = found else {
             self.failures += self.pending.len() * (1 + self.line.len() / 256);
@@ -233,7 +235,8 @@ impl Echoes {
     }
 
     fn follows_prompt(&self, start: usize) -> bool {
-        PROMPT_ENDS.iter().any(|end| self.line[..start].ends_with(end))
+        let before = &self.line[..start];
+        PROMPT_ENDS.iter().any(|end| before.ends_with(end)) || before.trim_ascii_end().ends_with(INDENTED_PROMPT)
     }
 
     fn extend_line(&mut self, text: &[u8]) {

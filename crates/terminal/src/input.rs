@@ -30,7 +30,7 @@ const SECRET_TIME: Duration = Duration::from_secs(5);
 
 /// How long Enter waits after text, for a program that takes a quicker one for part of a paste. Codex allows 120 ms.
 const PASTE_TIME: Duration = Duration::from_millis(150);
-/// Text that was typed this long ago is no paste any more, even to a program that was slow to read it.
+/// Text that was typed this long ago, and has been read, starts no paste any more.
 const RECENT_TEXT: Duration = Duration::from_secs(1);
 /// The longest sequence of a key, such as `\x1b[15;5~`.
 const KEY_BYTES: usize = 7;
@@ -108,6 +108,7 @@ impl Terminal {
             self.patiently(SECRET_TIME, is_ready_for_secret).await;
         }
         self.note_typing(&input.masked());
+        self.forget_old_text();
         // Before the writer is taken, so that a Ctrl-C does not wait behind a line for a stopped program.
         let reader = if input.bytes.iter().any(ends_line) { self.settle().await } else { Reader::Waiting };
         let Some(mut writer) = self.writer().await else { return Ok(Written { written: 0 }) };
@@ -140,7 +141,8 @@ impl Terminal {
             }
             let keys = if is_text { enter::keys(text, first, later) } else { text.to_vec() };
             let is_last = typed + text.len() == input.bytes.len();
-            let written = match keys.strip_suffix(b"\r") {
+            // After ESC, it is the end of Alt-Enter.
+            let written = match keys.strip_suffix(b"\r").filter(|line| !line.ends_with(b"\x1b")) {
                 Some(line) if (is_last || is_dialogue) && is_raw(&modes) && !self.is_at_plain_editor() => {
                     let pause = Some(PASTE_TIME).filter(|_| is_last);
                     self.type_and_submit(writer, line, input, reader, pause).await?
@@ -172,7 +174,7 @@ impl Terminal {
         if written < line.len() {
             return Ok(written);
         }
-        let follows_text = self.lock().text_typed_at.is_some_and(|at| at.elapsed() < RECENT_TEXT);
+        let follows_text = self.lock().text_typed_at.is_some();
         if !line.is_empty() {
             // A program that was not seen to wait before may never be.
             let has_read = |state: &State, job| match state.pty.as_ref() {
@@ -189,6 +191,11 @@ impl Terminal {
             return Ok(written + 1);
         }
         Ok(written + self.type_keys(writer, b"\r", input, reader).await?)
+    }
+
+    fn forget_old_text(&self) {
+        let State { text_typed_at, pty, .. } = &mut *self.lock();
+        text_typed_at.take_if(|at| at.elapsed() >= RECENT_TEXT && !pty.as_ref().is_some_and(|pty| pty.input_queued()));
     }
 
     fn is_at_plain_editor(&self) -> bool {

@@ -47,7 +47,7 @@ fn patterns_pass_over_an_echo_that_is_drawn_again() {
         // After the first time there is a history to suggest from, and the last line wraps before its 41.
         for zeros in [0, 0, 55] {
             session.send(&format!("{}\n", line.replace("41", &format!("{}41", "0 + ".repeat(zeros)))));
-            assert_eq!(session.expect(r"\b4[12]\b").captures, ["42"], "{program}");
+            assert_eq!(session.expect(r"\b4[12]\b").captures, ["42"], "{program}: {:?}", session.transcript());
             session.wait(Until::Input);
         }
     }

@@ -72,11 +72,13 @@ fn each_line_of_a_dialogue_submits_and_only_the_end_of_a_document() {
 }
 
 #[test]
-fn base64_is_typed_at_once() {
+fn base64_and_alt_enter_are_typed_at_once() {
     let lab = Lab::new(Mode::User);
     let mut session = start(&lab, "0.12");
     session.check("write", json!({ "input": Encoding::Base64.encode(b"hi\r"), "encoding": "base64" }), json!({}));
     assert_eq!(verdict(&mut session), "pasted 2");
+    session.press(&["M-Enter"]);
+    assert_eq!(verdict(&mut session), "pasted 1");
 }
 
 #[test]
