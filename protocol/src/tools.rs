@@ -93,7 +93,7 @@ impl Offer {
     pub fn lacks_method_in(&self, text: &str) -> bool {
         // A method with a name of one word, such as `cancel`, is more often some other word.
         let mut names = text.split('`').skip(1).step_by(2).filter(|name| name.contains('_'));
-        names.any(|name| self.tools().all(|tool| tool.name != name) && crate::method_names().any(|it| it == name))
+        names.any(|name| self.tools().all(|tool| tool.name != name) && methods().any(|it| it.name == name))
     }
 
     /// `text` without the sentences that would send the model to a tool that it lacks.
@@ -132,12 +132,7 @@ const UNLISTED: [&str; 8] =
 
 impl Tool {
     fn method(&self) -> &'static Description {
-        let families = [processes::METHODS, terminals::METHODS, files::METHODS, network::METHODS, snapshots::METHODS];
-        families
-            .into_iter()
-            .flatten()
-            .find(|it| it.name == self.name)
-            .expect("every tool is a method of these families")
+        methods().find(|it| it.name == self.name).expect("every tool is a method of these families")
     }
 
     fn describe(&self, offer: &Offer, format: Format) -> Value {
@@ -184,6 +179,11 @@ impl Tool {
             json!({ "type": "string", "description": "What was refused or left out, and what to do next." });
         output
     }
+}
+
+/// The methods of the families that have tools.
+fn methods() -> impl Iterator<Item = &'static Description> {
+    [processes::METHODS, terminals::METHODS, files::METHODS, network::METHODS, snapshots::METHODS].into_iter().flatten()
 }
 
 /// Follows the schema into the steps of a batch and their cases, but not into `env`, whose keys are data.
@@ -281,7 +281,8 @@ mod tests {
             let offer = Offer { sets: vec![set] };
             let listed = json!(offer.describe(Format::Mcp)).to_string();
             for name in crate::method_names().filter(|name| name.contains('_') && offer.check_name(name).is_err()) {
-                assert!(!listed.contains(name), "{set:?} names {name}");
+                let mut words = listed.split(|it: char| !it.is_ascii_lowercase() && it != '_');
+                assert!(!words.any(|word| word == name), "{set:?} names {name}");
             }
         }
         assert!(list(&ListTools::default()).tools[0]["description"].as_str().unwrap().contains("`open_shell`"));

@@ -58,7 +58,7 @@ pub fn add_note(result: &mut Value, sentence: &str) {
     result["note"] = note.into();
 }
 
-/// Leaves out what a model cannot use, and says in words what the sandbox refused.
+/// Leaves out what a model cannot use, and says in words what the sandbox refused or cannot tell.
 pub fn for_model(mut result: Value) -> Value {
     let forget_sandbox = |value: &mut Value| drop(value.as_object_mut().map(|fields| fields.remove("sandbox_id")));
     forget_sandbox(&mut result);
@@ -70,6 +70,13 @@ pub fn for_model(mut result: Value) -> Value {
             &mut result,
             "The sandbox's rules refused what `denials` lists. It is not an outage, and a retry fails the same way. \
              Only the user can lift a rule: if you need that, pass on the hint.",
+        );
+    }
+    // Few clients show a model the output schema, which explains the field.
+    if parts(&result).any(|part| part["uncertain"] == true) {
+        add_note(
+            &mut result,
+            "Whether the program needs input cannot be known here. Judge by its output, or wait again.",
         );
     }
     result
@@ -156,7 +163,9 @@ mod tests {
         let (denials, output) = (json!([{ "hint": "h".repeat(600) }]), "x".repeat(5000));
         let mut steps = vec![json!({ "output": output }); 100];
         steps[50]["denials"] = denials.clone();
+        steps[99]["uncertain"] = true.into();
         let cut = fit(for_model(json!({ "steps": steps })), 4000, "ask");
+        assert!(cut["note"].as_str().unwrap().contains("cannot be known"));
         assert!(size(&cut) <= 4000 && cut["note"].as_str().unwrap().contains("not an outage"));
         assert!(parts(&cut).any(|step| step["denials"] == denials));
 
