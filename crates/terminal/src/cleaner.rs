@@ -16,6 +16,8 @@ use crate::rows::Rows;
 const REACH_BYTES: usize = 3 << 10;
 /// How large that text may grow while it is edited.
 const EDITED_BYTES: usize = 4 << 10;
+/// The sequences that switch screens, without their last letter.
+const ALTERNATE_SCREEN: [&[u8]; 3] = [b"\x1b[?47", b"\x1b[?1047", b"\x1b[?1049"];
 
 /// Clean text, in which each `\r` ends text that has been drawn over.
 #[derive(Default)]
@@ -168,7 +170,7 @@ impl Cleaner {
     fn sequence(&mut self, sequence: &[u8], out: &mut Cleaned) {
         let (parameters, action) = match sequence {
             [_, b'[', .., b'm'] => return,
-            [_, b'[', b'?', mode @ .., action @ (b'h' | b'l')] if matches!(mode, b"47" | b"1047" | b"1049") => {
+            [switch @ .., action @ (b'h' | b'l')] if ALTERNATE_SCREEN.contains(&switch) => {
                 self.is_full_screen = *action == b'h';
                 return self.start_afresh(out);
             }

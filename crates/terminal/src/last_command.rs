@@ -4,25 +4,13 @@ use sandboxd_protocol::text::is_continuation;
 
 use crate::limits::{EXAMINED_BYTES, STALL_TIME};
 use crate::messages::{EndedCommand, Request};
-use crate::state::State;
+use crate::state::{LastCommand, State};
 use crate::terminal::Terminal;
 use crate::transcript::View;
 use crate::writer::ends_line;
 
 /// How many of a command's lines are looked for in its output.
 const ECHOED_LINES: usize = 32;
-
-#[derive(Default)]
-pub struct LastCommand {
-    /// Its text. `None` if that is too long, or was edited with keys.
-    line: Option<String>,
-    /// What has been typed at the prompt for the next.
-    typing: Vec<u8>,
-    /// Where it begins in the clean text.
-    start: u64,
-    /// The number of the prompt at which it was given.
-    prompt: u64,
-}
 
 impl Terminal {
     /// Notes input that is about to be typed. A line at a shell's prompt begins a command.

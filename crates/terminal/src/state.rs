@@ -12,7 +12,6 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
 use crate::echo::Echoes;
-use crate::last_command::LastCommand;
 use crate::limits::READER_LAG_BYTES;
 use crate::messages::{FromHelper, InputWait, Request, TerminalId, ToHelper};
 use crate::pty::Pty;
@@ -105,6 +104,19 @@ pub struct State {
     pub abandoned: bool,
     /// The program has ended, and all its output is in the transcript.
     pub eof: bool,
+}
+
+/// The command that a shell was last given.
+#[derive(Default)]
+pub struct LastCommand {
+    /// Its text. `None` if that is too long, or was edited with keys.
+    pub line: Option<String>,
+    /// What has been typed at the prompt for the next.
+    pub typing: Vec<u8>,
+    /// Where it begins in the clean text.
+    pub start: u64,
+    /// The number of the prompt at which it was given.
+    pub prompt: u64,
 }
 
 /// What the terminal knows of one attachment.

@@ -1,5 +1,6 @@
 //! The clean text of real line editors, which back up and draw again.
 
+use sandboxd_protocol::processes::Denial;
 use sandboxd_protocol::terminals::Until;
 use sandboxd_tests::Mode;
 use serde_json::json;
@@ -58,4 +59,16 @@ fn shell_exec_gives_the_last_drawing_of_several_lines() {
     let lab = Lab::new(Mode::User);
     let frames = r"printf 'a 1%%\nb 1%%\n\033[2Aa done\n\033[Kb done\n'";
     lab.open("bash", &[]).check_exec(frames, "a done\nb done\n", 0);
+}
+
+#[test]
+fn a_denial_is_found_behind_each_shells_editor() {
+    let lab = Lab::new(Mode::User);
+    let targets = |denials: Vec<Denial>| Vec::from_iter(denials.into_iter().map(|denial| denial.target));
+    for program in ["bash", "dash", "zsh", "fish"] {
+        let mut shell = lab.open(program, &[]);
+        assert_eq!(targets(shell.exec("echo >/usr/one").denials), ["/usr/one"], "{program}");
+        shell.send("echo >/usr/two\n");
+        assert_eq!(targets(shell.wait(Until::Command).denials), ["/usr/two"], "{program}");
+    }
 }

@@ -93,17 +93,6 @@ fn a_denial_is_its_own_commands_and_is_published_once() {
 }
 
 #[test]
-fn each_shell_has_them_in_its_own_words() {
-    let lab = Lab::new(Mode::User);
-    for program in ["bash", "dash"] {
-        let mut shell = lab.open(program, &[]);
-        assert_eq!(targets(&shell.exec("echo >/usr/one").denials), ["/usr/one"], "{program}");
-        shell.send("echo >/usr/two\n");
-        assert_eq!(targets(&shell.wait(Until::Command).denials), ["/usr/two"], "{program}");
-    }
-}
-
-#[test]
 fn a_program_without_a_shell_has_its_denials_at_its_end() {
     let lab = Lab::new(Mode::User);
     lab.world.write(lab.world.workspace.join("log"), LOG);

@@ -134,7 +134,8 @@ pub fn as_reader(errors: &[u8]) -> Option<Denial> {
 
 fn infer(rules: &Rules, cwd: &Path, errors: &[u8], ending: Ending, found: &dyn Fn(Denial)) {
     let mut given: Vec<String> = Vec::new();
-    for line in String::from_utf8_lossy(errors).lines() {
+    // fish names the file of a redirection in one line, and the cause in the next.
+    for line in String::from_utf8_lossy(errors).replace("'\nopen: ", "': ").lines() {
         let lower = line.to_lowercase();
         let complaint = Complaint::in_line(&lower).filter(|it| ending == Ending::Failure || it.outlasts_success());
         let Some(complaint) = complaint else { continue };
