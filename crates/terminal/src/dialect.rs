@@ -7,8 +7,14 @@
 use std::sync::LazyLock;
 
 use regex::Regex;
+use rustix::termios::Termios;
 use sandbox_core::plan::SHARED_DIR;
+use sandboxd_approval::shell;
+use sandboxd_init::probe::Reading;
 use sandboxd_protocol::text;
+use serde::{Deserialize, Serialize};
+
+use crate::pty;
 
 /// A longer command is given to `eval`. A line editor would draw all of it, in time that grows with the square.
 const TYPED_BYTES: usize = 64 << 10;
@@ -24,7 +30,7 @@ const REPAIR: &str =
 static SOURCE: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"(?:^|[;&|({\n]|then|do)\s*(?:source|\.)[ \t]").expect("it is valid"));
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Dialect {
     /// bash, or a POSIX sh. The hooks find out which, as `sh` may be either.
     #[default]
@@ -47,8 +53,15 @@ pub enum Way {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Interactive {
     pub dialect: Dialect,
-    /// At its prompt the terminal is not in canonical mode.
-    pub has_editor: bool,
+    editor: Editor,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Editor {
+    Present,
+    /// `sh` may be any of several shells.
+    Unknown,
+    TurnedOff,
 }
 
 impl Interactive {
@@ -57,24 +70,35 @@ impl Interactive {
         let mut arguments = arguments.into_iter();
         // A login shell's name starts with a dash.
         let mut names = arguments.by_ref().map(|path| path.rsplit('/').next().unwrap_or(path).trim_start_matches('-'));
-        let (dialect, mut has_editor) = match names.find(|name| *name != "busybox")? {
-            "sh" | "dash" | "ash" => (Dialect::Bourne, false),
-            "bash" => (Dialect::Bourne, true),
-            "zsh" => (Dialect::Zsh, true),
-            "fish" => (Dialect::Fish, true),
+        let (dialect, mut editor) = match names.find(|name| *name != "busybox")? {
+            "sh" | "dash" | "ash" => (Dialect::Bourne, Editor::Unknown),
+            "bash" => (Dialect::Bourne, Editor::Present),
+            "zsh" => (Dialect::Zsh, Editor::Present),
+            "fish" => (Dialect::Fish, Editor::Present),
             _ => return None,
         };
         while let Some(argument) = arguments.next() {
             match argument {
                 "--rcfile" | "--init-file" | "--init-command" | "-o" | "+o" | "-O" | "+O" => drop(arguments.next()),
                 "-C" if dialect == Dialect::Fish => drop(arguments.next()),
-                "--noediting" => has_editor = false,
+                "--noediting" => editor = Editor::TurnedOff,
                 _ if argument.starts_with("--") && !argument.starts_with("--command") => {}
                 _ if argument.starts_with(['-', '+']) && !argument.contains('c') => {}
                 _ => return None,
             }
         }
-        Some(Self { dialect, has_editor })
+        Some(Self { dialect, editor })
+    }
+
+    /// Whether it reads as it does at its prompt, and not as its `read` does. `modes` are the terminal's.
+    pub fn is_like_prompt(self, reading: Reading, modes: &Termios) -> bool {
+        match (pty::is_canonical(modes), self.editor) {
+            (false, _) => true,
+            (true, _) if !pty::echoes(modes) => false,
+            (true, Editor::Present) => false,
+            (true, Editor::Unknown) => reading == Reading::Lines,
+            (true, Editor::TurnedOff) => true,
+        }
     }
 }
 
@@ -157,11 +181,15 @@ pub fn is_blank(command: &str) -> bool {
     command.split('\n').map(|line| line.trim_start_matches([' ', '\t'])).all(|it| it.is_empty() || it.starts_with('#'))
 }
 
-/// Saves the shell the process with which it would find that out. A here-document is left to the shell, whose lines
-/// would run as commands if it found an error before them.
+/// Saves the shell the process with which it would find that out. Our parser is lenient about compound commands, and
+/// after an error in one line the shell would run the next.
 fn is_plainly_whole(command: &str) -> bool {
-    let parsed = sandboxd_approval::shell::parse(command);
-    parsed.complete && !parsed.needs_bash && !command.contains("<<") && !command.trim_end_matches('\n').ends_with('\\')
+    if command.contains('\n') || command.contains("<<") || command.ends_with('\\') {
+        return false;
+    }
+    let parsed = shell::parse(command);
+    let mut forms = parsed.script.iter().flat_map(|pipeline| &pipeline.commands).map(|command| &command.form);
+    parsed.complete && !parsed.needs_bash && forms.all(|form| matches!(form, shell::Form::Simple { .. }))
 }
 
 /// A file that is read may replace a prompt's hooks. With a pipeline beside it, PIPESTATUS is more likely to matter.

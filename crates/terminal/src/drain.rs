@@ -21,6 +21,7 @@ pub async fn run(shared: Arc<Shared>) {
         let pipes = InputWait::from(shared.leader().await.and_then(|leader| leader.pipes));
         match patience.next_look(pipes) {
             Some(look_at) if pipes != InputWait::Reading => sleep_until(look_at).await,
+            _ if pipes == InputWait::Unanswered => return,
             _ => break,
         }
     }

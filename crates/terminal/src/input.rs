@@ -16,6 +16,7 @@ use crate::keys::{self, Key};
 use crate::limits::{PACED_LINES, SECRET_BYTES, SECRETS};
 use crate::messages::InputWait;
 use crate::pty;
+use crate::redact::LineEnd;
 use crate::state::State;
 use crate::terminal::Terminal;
 use crate::writer::{Writer, ends_line};
@@ -234,8 +235,9 @@ impl Terminal {
         } else {
             state.redactor.add_echoed(secret);
         }
-        if is_edited && state.shell.as_ref().is_some_and(|shell| shell.at_prompt) {
-            state.redactor.blank_line();
+        if let Some(shell) = state.shell.as_ref().filter(|shell| is_edited && (shell.at_prompt || shell.is_drawing)) {
+            let end = if shell.marks_lines() { LineEnd::Mark } else { LineEnd::LineFeed };
+            state.redactor.blank_line(end);
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Decides what to start for `open_shell`, and writes the start-up file that gives bash or sh its hooks.
+//! Decides what to start for `open_shell`, and writes the start-up file that gives a shell its hooks.
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
@@ -12,10 +12,13 @@ use uuid::Uuid;
 
 use crate::dialect::{Dialect, Interactive};
 use crate::messages::Hooks;
-use crate::script::{SCRIPT_MODE, Script};
+use crate::script::{Folder, SCRIPT_MODE, Script};
 use crate::size::Size;
 
 const PAGER_VARIABLES: [&str; 4] = ["PAGER", "GIT_PAGER", "MANPAGER", "SYSTEMD_PAGER"];
+
+/// zsh takes no other name, and the other shells take any.
+const STARTUP_FILE: &str = ".zshenv";
 
 /// What to start on the slave side of a PTY, as the leader of a new session.
 #[derive(Debug)]
@@ -43,36 +46,57 @@ pub fn plan(params: &OpenShell, default_shell: &str, key: Uuid) -> Result<Launch
     env.extend(params.env.clone());
     let mut args = params.args.clone();
     let key = format!("{:015x}", key.as_u64_pair().1 >> 4 ^ key.as_u64_pair().0 >> 4);
-    let path = format!("{SHARED_DIR}/{}", startup_name(&key));
+    let shell = Interactive::of([program].into_iter().chain(params.args.iter().map(String::as_str)));
+    let integration = shell.filter(|_| !params.no_hooks).map(|Interactive { dialect, .. }| {
+        let preamble = add_startup_file(program, params, &format!("{SHARED_DIR}/{key}"), &mut args, &mut env);
+        Integration { dialect, preamble, key }
+    });
+    Ok(Launch { program: program.to_owned(), args, env, size, integration })
+}
+
+/// Has a shell read our file in `directory` as it starts, if it can. Returns what that file must do before the hooks.
+fn add_startup_file(
+    program: &str,
+    params: &OpenShell,
+    directory: &str,
+    args: &mut Vec<String>,
+    env: &mut BTreeMap<String, String>,
+) -> Option<String> {
+    let path = format!("{directory}/{STARTUP_FILE}");
     let only = |allowed: &[&str]| params.args.iter().all(|arg| allowed.contains(&arg.as_str()));
     let has = |flag: &str| params.args.iter().any(|arg| arg == flag);
-    let preamble = match program.rsplit('/').next() {
-        _ if params.no_hooks => None,
-        Some("bash") if only(&["-i", "-l", "--login", "--norc", "--noprofile", "--noediting"]) => {
+    // Returns the line that gives the variable its value back.
+    let mut borrow = |name: &str, value: &str| match env.insert(name.to_owned(), value.to_owned()) {
+        Some(own) => format!("{name}={}", text::quote(&own)),
+        None => format!("unset {name}"),
+    };
+    let preamble = match program.rsplit('/').next()? {
+        "bash" if only(&["-i", "-l", "--login", "--norc", "--noprofile", "--noediting"]) => {
             // A login shell would ignore `--rcfile`, so our file reads what bash would have.
-            args = vec!["--rcfile".to_owned(), path];
+            *args = vec!["--rcfile".to_owned(), path];
             args.extend(has("--noediting").then(|| "--noediting".to_owned()));
             args.push("-i".to_owned());
-            Some(match has("-l") || has("--login") {
+            match has("-l") || has("--login") {
                 true if !has("--noprofile") => LOGIN_FILES.to_owned(),
                 false if !has("--norc") => "[ ! -r ~/.bashrc ] || . ~/.bashrc".to_owned(),
                 _ => String::new(),
-            })
+            }
         }
-        Some("sh" | "dash" | "ash") if only(&["-i", "-l"]) => Some(match env.insert("ENV".to_owned(), path) {
-            Some(own) => format!("ENV={}\n[ ! -r \"$ENV\" ] || . \"$ENV\"", text::quote(&own)),
-            None => "unset ENV".to_owned(),
-        }),
-        _ => None,
+        "sh" | "dash" | "ash" if only(&["-i", "-l"]) => borrow("ENV", &path) + "\n[ ! -r \"${ENV-}\" ] || . \"$ENV\"",
+        "zsh" if only(&["-i", "-l", "--login"]) => {
+            return Some(borrow("ZDOTDIR", directory) + "\n[ ! -r ${ZDOTDIR:-~}/.zshenv ] || . ${ZDOTDIR:-~}/.zshenv");
+        }
+        "fish" => {
+            args.push(format!("--init-command=source {path}"));
+            return Some(String::new());
+        }
+        _ => return None,
     };
-    let preamble = preamble.map(|preamble| match params.env.get("PS1") {
+    Some(match params.env.get("PS1") {
         // The system's own start-up file may have replaced it.
         Some(prompt) => format!("{preamble}\nPS1={}", text::quote(prompt)),
         None => preamble,
-    });
-    let is_shell = Interactive::of([program].into_iter().chain(params.args.iter().map(String::as_str))).is_some();
-    let integration = (is_shell && !params.no_hooks).then_some(Integration { preamble, key });
-    Ok(Launch { program: program.to_owned(), args, env, size, integration })
+    })
 }
 
 const LOGIN_FILES: &str = r#"[ ! -r /etc/profile ] || . /etc/profile
@@ -81,13 +105,10 @@ for __sbx_file in ~/.bash_profile ~/.bash_login ~/.profile; do
 done
 unset __sbx_file"#;
 
-fn startup_name(key: &str) -> String {
-    format!("{key}.sh")
-}
-
 /// The hooks of an interactive shell, not yet written.
 #[derive(Debug)]
 pub struct Integration {
+    dialect: Dialect,
     /// What the start-up file runs before the hooks. Without one, the helper types them in when they are first needed.
     preamble: Option<String>,
     key: String,
@@ -96,25 +117,28 @@ pub struct Integration {
 impl Integration {
     /// Writes any start-up file in `directory`, which the sandbox sees read-only at [`SHARED_DIR`].
     pub fn install(self, directory: Arc<OwnedFd>) -> Result<Installed> {
+        let Self { dialect, preamble, key } = self;
         let write = |preamble: String| {
-            let text = Dialect::Bourne.hooks(&self.key, 0, &preamble);
-            let (script, written) = Script::create(directory, startup_name(&self.key), &text)?;
+            let folder = Folder::create(directory, key.clone())?;
+            let (script, written) =
+                Script::create(folder.directory(), STARTUP_FILE.to_owned(), &dialect.hooks(&key, 0, &preamble))?;
             // The shell may be another user, whatever the worker's umask is. A helper's is 0.
-            rustix::fs::fchmod(written, SCRIPT_MODE).step("make the shell's file readable").map(|()| script)
+            rustix::fs::fchmod(written, SCRIPT_MODE).step("make the shell's file readable").map(|()| (script, folder))
         };
-        Ok(Installed { file: self.preamble.map(write).transpose()?, key: self.key })
+        Ok(Installed { file: preamble.map(write).transpose()?, dialect, key })
     }
 }
 
 /// Its start-up file is removed when this is dropped.
 #[derive(Debug)]
 pub struct Installed {
-    file: Option<Script>,
+    file: Option<(Script, Folder)>,
+    dialect: Dialect,
     key: String,
 }
 
 impl Installed {
     pub fn hooks(&self) -> Hooks {
-        Hooks { key: self.key.clone(), at_start: self.file.is_some() }
+        Hooks { key: self.key.clone(), at_start: self.file.as_ref().map(|_| self.dialect) }
     }
 }

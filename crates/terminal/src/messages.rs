@@ -13,6 +13,7 @@ use sandboxd_protocol::{Method, Result, Signal};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use crate::dialect::Dialect;
 use crate::size::Size;
 
 /// The process number of the terminal's program.
@@ -56,8 +57,8 @@ pub struct Open {
 pub struct Hooks {
     /// What the shell's marks carry.
     pub key: String,
-    /// The shell reads them as it starts. Otherwise the helper types them in when they are first needed.
-    pub at_start: bool,
+    /// Those that the shell reads as it starts. Otherwise the helper types them in when they are first needed.
+    pub at_start: Option<Dialect>,
 }
 
 /// What is left of a terminal that has ended.

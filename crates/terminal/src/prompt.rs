@@ -6,7 +6,6 @@ use tokio::time::Instant;
 use crate::dialect::Interactive;
 use crate::input::all_taken;
 use crate::need::{LONGEST_PAUSE, Question, Woken};
-use crate::pty;
 use crate::shell::Shell;
 use crate::state::State;
 use crate::terminal::Terminal;
@@ -75,13 +74,13 @@ impl Terminal {
         let Some(leader) = self.shared().leader().await else { return false };
         let keys = {
             let state = &mut *self.lock();
-            let is_canonical = state.modes().is_none_or(|modes| pty::is_canonical(&modes));
             let offset = state.transcript.line_start(state.transcript.clean.end());
+            let Some((reading, modes)) = leader.reading.zip(state.modes()) else { return false };
             let Some(shell) = state.shell.as_mut().filter(|_| state.active_at == active_at) else { return false };
             // With its hooks, the shell is in `read`. An interrupt would have ended that, so then they were removed.
             let has_hooks = shell.image == Some(leader.image) && !shell.is_interrupted;
             let found = Interactive::of(leader.arguments.iter().map(String::as_str));
-            let found = found.filter(|found| !(found.has_editor && is_canonical));
+            let found = found.filter(|found| found.is_like_prompt(reading, &modes));
             let Some(found) = found.filter(|_| !has_hooks && shell.offers < OFFERS) else { return false };
             let Ok(keys) = shell.offer_hooks(found.dialect, offset) else { return false };
             keys

@@ -8,7 +8,7 @@ use memchr::memmem;
 use sandboxd_output::Scanner;
 
 use crate::limits::SECRETS;
-use crate::shell::MARK;
+use crate::shell::{self, MARK};
 
 /// A secret shorter than this would be found all over the output, so it is masked only as the very next output.
 const DISTINCT_BYTES: usize = 4;
@@ -20,7 +20,15 @@ pub struct Redactor {
     held: Vec<u8>,
     echo_due: bool,
     /// While this is set, all text is masked until the end of the line, and escape sequences are left whole.
-    blanking: Option<Scanner>,
+    blanking: Option<(Scanner, LineEnd)>,
+}
+
+/// What shows that a shell's editor has finished repeating a line.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LineEnd {
+    LineFeed,
+    /// The mark of the line's start, or of the next prompt. An editor may print line feeds as it draws.
+    Mark,
 }
 
 impl Redactor {
@@ -35,20 +43,21 @@ impl Redactor {
     }
 
     /// For a line that a shell's editor is about to repeat, which may wrap it, scroll it or draw it again.
-    pub fn blank_line(&mut self) {
-        self.blanking = Some(Scanner::default());
+    pub fn blank_line(&mut self, end: LineEnd) {
+        self.blanking = Some((Scanner::default(), end));
     }
 
     fn blank(&mut self, bytes: &mut [u8]) {
         for byte in bytes {
-            self.blanking.take_if(|_| *byte == b'\n');
-            let Some(scanner) = &mut self.blanking else { return };
-            let was_in_sequence = scanner.is_in_sequence();
-            scanner.feed(&[*byte], &mut |_| {});
+            let Some((scanner, end)) = &mut self.blanking else { return };
+            let (was_in_sequence, mut has_ended) =
+                (scanner.is_in_sequence(), *end == LineEnd::LineFeed && *byte == b'\n');
+            scanner.feed(&[*byte], &mut |token| has_ended |= shell::follows_line(token));
             // A byte beyond ASCII breaks a sequence off, and is text.
             if *byte >= b'!' && !scanner.is_in_sequence() && !(was_in_sequence && byte.is_ascii()) {
                 *byte = b'*';
             }
+            self.blanking.take_if(|_| has_ended);
         }
     }
 

@@ -39,3 +39,31 @@ impl Drop for Script {
         let _ = rustix::fs::unlinkat(&self.directory, &self.name, AtFlags::empty());
     }
 }
+
+/// A directory for one shell's start-up file, which is removed when this is dropped after that file.
+#[derive(Debug)]
+pub struct Folder {
+    parent: Arc<OwnedFd>,
+    name: String,
+    opened: Arc<OwnedFd>,
+}
+
+impl Folder {
+    pub fn create(parent: Arc<OwnedFd>, name: String) -> Result<Self> {
+        let (mode, flags) = (Mode::from_raw_mode(0o755), OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC);
+        let opened = rustix::fs::mkdirat(&parent, &name, mode)
+            .and_then(|()| rustix::fs::openat(&parent, &name, flags, Mode::empty()))
+            .and_then(|opened| rustix::fs::fchmod(&opened, mode).map(|()| Arc::new(opened)));
+        Ok(Self { opened: opened.step("create a directory for the shell")?, parent, name })
+    }
+
+    pub fn directory(&self) -> Arc<OwnedFd> {
+        self.opened.clone()
+    }
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        let _ = rustix::fs::unlinkat(&self.parent, &self.name, AtFlags::REMOVEDIR);
+    }
+}

@@ -56,8 +56,10 @@ pub struct Shell {
     pub offers: u8,
     /// Something may have been typed at the prompt.
     pub line_begun: bool,
-    /// It has stopped itself, or is about to, and nobody is seeing to that yet.
+    /// It may have stopped itself, or be about to, and nobody is seeing to that yet.
     pub awaits_drain: bool,
+    /// It has done that at some time.
+    is_piped: bool,
     pub status: i32,
     pub cwd: String,
     /// The process that it last started in the background.
@@ -93,7 +95,13 @@ pub enum Phase {
 
 impl Shell {
     pub fn new(Hooks { key, at_start }: Hooks, directory: Arc<OwnedFd>) -> Self {
-        Self { key, is_starting: at_start, directory: Some(directory), ..Self::default() }
+        Self {
+            key,
+            is_starting: at_start.is_some(),
+            dialect: at_start.unwrap_or_default(),
+            directory: Some(directory),
+            ..Self::default()
+        }
     }
 
     /// One that has ended in `cwd`.
@@ -134,15 +142,24 @@ impl Shell {
     }
 
     pub fn sent(&mut self, input: &[u8]) {
+        // A key that sends a signal also discards output, which may hold the mark of a shell that then stops.
+        self.awaits_drain |= self.is_piped && input.iter().any(|key| matches!(key, 0x03 | 0x1a | 0x1c));
         for byte in input {
-            // Ctrl-C brings a new prompt, as a line does.
-            self.line_begun = !matches!(byte, b'\n' | b'\r' | 0x03);
-            if !self.line_begun {
-                self.typed_ahead |= !self.at_prompt || *byte == 0x03;
-                self.at_prompt &= *byte == 0x03;
-                self.is_interrupted = false;
+            match byte {
+                b'\n' | b'\r' => {
+                    self.typed_ahead |= !self.at_prompt;
+                    (self.at_prompt, self.line_begun, self.is_interrupted) = (false, false, false);
+                }
+                // Ctrl-C brings a new prompt, as a line does, unless the shell ignores it.
+                0x03 => self.typed_ahead = true,
+                _ => self.line_begun = true,
             }
         }
+    }
+
+    /// Whether each line that is entered now is followed by a mark, after its echo.
+    pub fn marks_lines(&self) -> bool {
+        self.way == Way::Key
     }
 
     /// Takes a token of output that is at `offset` in the clean text.
@@ -171,7 +188,7 @@ impl Shell {
             "E" if number > self.prompts => self.announce_prompt(number, value, offset)?,
             // A POSIX sh has counted its next prompt by the time it waits.
             "W" if number >= self.prompts => {
-                (self.awaits_drain, self.ending_at) = (true, None);
+                (self.awaits_drain, self.is_piped, self.ending_at) = (true, true, None);
                 self.output()?.keep_late();
             }
             _ if number != self.prompts => {}
@@ -235,6 +252,13 @@ impl Shell {
     fn on_a_new_line(&self, keys: &str) -> String {
         if self.line_begun { format!("\x05\x15{keys}") } else { keys.to_owned() }
     }
+}
+
+/// Whether a token is a mark that comes only after the echo of a line.
+pub fn follows_line(token: Token) -> bool {
+    let Token::Command(content) = token else { return false };
+    let kind = content.strip_prefix(MARK.as_bytes()).and_then(|rest| rest.split(|byte| *byte == b';').nth(1));
+    matches!(kind, Some(b"S" | b"E"))
 }
 
 pub fn no_shell() -> Error {

@@ -124,7 +124,8 @@ impl Terminal {
     pub(crate) async fn send_signal(&self, signal: Option<Signal>) -> Result<Empty> {
         let (signal, is_for_shell) = (signal.unwrap_or(Signal::INT), !self.pty()?.job_in_foreground());
         if let Some(shell) = &mut self.lock().shell {
-            (shell.typed_ahead, shell.is_interrupted) = (true, is_for_shell && signal == Signal::INT);
+            shell.typed_ahead = true;
+            shell.is_interrupted = is_for_shell && signal == Signal::INT;
         }
         let sent = self.shared().ask(|reply| Request::Signal(Json(signal), reply), STALL_TIME).await;
         let silent = || Error::io("signal the foreground job", rustix::io::Errno::TIMEDOUT).advise("try shell_close");

@@ -85,7 +85,11 @@ fn a_spinner_that_takes_keys_is_not_waiting() {
         "import select, tty\ntty.setcbreak(0)\nfor turn in range(25):\n    \
         print('\\r' + '-/|'[turn % 3], end='', flush=True); select.select([0], [], [], 0.05)\nprint('finished')",
     );
-    check_runs_to_its_end(&mut lab.open("bash", &[]), "python3 -IS spin.py");
+    let mut session = lab.open("bash", &[]);
+    check_runs_to_its_end(&mut session, "python3 -IS spin.py");
+    let listening = "import os, threading as t; t.Thread(target=os.read, args=(0, 1), daemon=True).start(); \
+        t.Event().wait(0.8); print('finished')";
+    check_runs_to_its_end(&mut session, &format!("python3 -ISc \"{listening}\""));
 }
 
 #[test]

@@ -40,10 +40,14 @@ pub enum Wait {
         fds: Vec<u64>,
         has_timeout: bool,
     },
+    /// Blocked in a `read` of more than one byte.
+    Read([u64; 1]),
     /// Asleep for a set time.
     Sleep,
     /// Asleep in some other call.
-    Other,
+    Other {
+        has_timeout: bool,
+    },
     /// Runnable, or waiting for a disk.
     Running,
     Stopped,
@@ -101,17 +105,18 @@ impl Inspector {
         Ok(false)
     }
 
-    /// Those that can be inspected.
-    pub fn descriptors(&self, pid: Pid) -> io::Result<Vec<Descriptor>> {
-        let mut descriptors = Vec::new();
+    /// Whether `is_wanted` holds for one of a process's descriptors that can be inspected.
+    pub fn has_descriptor(&self, pid: Pid, is_wanted: impl Fn(&Descriptor) -> bool) -> io::Result<bool> {
         for entry in fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().take(MAX_DESCRIPTORS) {
             self.check_time()?;
             // The link's own mode shows how the file was opened.
             let (Ok(target), Ok(link)) = (fs::read_link(entry.path()), entry.metadata()) else { continue };
             let [is_readable, is_writable] = [0o400, 0o200].map(|bit| link.permissions().mode() & bit != 0);
-            descriptors.push(Descriptor { target: target.to_string_lossy().into_owned(), is_readable, is_writable });
+            if is_wanted(&Descriptor { target: target.to_string_lossy().into_owned(), is_readable, is_writable }) {
+                return Ok(true);
+            }
         }
-        Ok(descriptors)
+        Ok(false)
     }
 
     pub fn check_time(&self) -> io::Result<()> {
@@ -138,6 +143,7 @@ impl Inspector {
         let int = |register: u64| register & u64::from(u32::MAX);
         let is_millis = |register: u64| register as i32 >= 0;
         let (fds, has_timeout) = match number {
+            libc::SYS_read if third > 1 => return Ok(Some(Wait::Read([int(first)]))),
             // Newer versions of `cat` move their input with `splice`, whose first argument is the source too.
             libc::SYS_read | libc::SYS_readv | libc::SYS_preadv2 | libc::SYS_splice => (vec![int(first)], false),
             libc::SYS_recvfrom | libc::SYS_recvmsg => (vec![int(first)], false),
@@ -156,7 +162,7 @@ impl Inspector {
                 (polled(thread, first, int(second))?, is_millis(third))
             }
             libc::SYS_restart_syscall | libc::SYS_nanosleep | libc::SYS_clock_nanosleep => (Vec::new(), true),
-            _ => return Ok(Some(Wait::Other)),
+            _ => return Ok(Some(Wait::Other { has_timeout: number == libc::SYS_futex && fourth != 0 })),
         };
         let mut sources = Vec::new();
         self.add_sources(thread, fds, MAX_EPOLL_DEPTH, &mut sources)?;
@@ -187,7 +193,11 @@ impl Inspector {
 impl Thread {
     /// The descriptors that it waits on for input.
     pub fn fds(&self) -> &[u64] {
-        if let Wait::Input { fds, .. } = &self.wait { fds } else { &[] }
+        match &self.wait {
+            Wait::Input { fds, .. } => fds,
+            Wait::Read(fd) => fd,
+            _ => &[],
+        }
     }
 
     /// The link of a descriptor in `/proc`. Empty if it has been closed.
@@ -202,7 +212,7 @@ impl Thread {
         Some(libc::makedev(136, index))
     }
 
-    fn device(&self, fd: u64) -> Option<u64> {
+    pub fn device(&self, fd: u64) -> Option<u64> {
         let file = fs::metadata(format!("{}/fd/{fd}", self.path)).ok()?;
         file.file_type().is_char_device().then(|| file.rdev())
     }

@@ -6,7 +6,7 @@ use std::io;
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::inspect::{self, Inspector, Wait};
+use super::inspect::{self, CONTROLLING_TERMINAL, Descriptor, Inspector, Wait};
 use super::job::{InputWait, without_reader};
 use crate::proc_stat::Stat;
 
@@ -19,9 +19,18 @@ pub struct Leader {
     pub image: u64,
     /// Empty if they are too long.
     pub arguments: Vec<String>,
+    /// If it is itself blocked reading the terminal, which is also its standard input.
+    pub reading: Option<Reading>,
     /// While it or its subshell is stopped, what the readers of its output and errors are doing. `Reading` means that all, and those
     /// behind them, have passed on what they were given.
     pub pipes: Option<InputWait>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reading {
+    /// In a `read` with room for more than a byte.
+    Lines,
+    Keys,
 }
 
 pub(crate) fn leader(pid: Pid) -> Option<Leader> {
@@ -30,37 +39,54 @@ pub(crate) fn leader(pid: Pid) -> Option<Leader> {
     Some(Leader {
         image: stat.stack_start,
         arguments: line.split_terminator('\0').map(str::to_owned).collect(),
+        reading: stat.foreground.and_then(|(terminal, _)| reading(pid, terminal).ok()?),
         pipes: readers_of_output(pid).unwrap_or(Some(InputWait::Unknown)),
     })
+}
+
+fn reading(pid: Pid, terminal: u64) -> io::Result<Option<Reading>> {
+    let (inspector, devices) = (Inspector::new(), [terminal, CONTROLLING_TERMINAL]);
+    for thread in inspector.threads(pid)? {
+        if thread.device(0).is_some_and(|input| devices.contains(&input)) && inspector.reads_from(&thread, &devices)? {
+            return Ok(Some(if matches!(thread.wait, Wait::Read(_)) { Reading::Lines } else { Reading::Keys }));
+        }
+    }
+    Ok(None)
 }
 
 /// Looks at each reader after the writer before it, so that no output passes unseen from one to the next.
 fn readers_of_output(first: Pid) -> io::Result<Option<InputWait>> {
     let inspector = Inspector::new();
-    let (processes, mut others) = (inspector.processes()?, Vec::new());
-    let is_waiting = |stat: &Stat| stat.group == Some(first) && stat.state == 'T';
-    if !processes.iter().any(|(_, stat)| is_waiting(stat)) {
+    let mut others = inspector.processes()?;
+    if others.extract_if(.., |(_, stat)| stat.group == Some(first) && stat.state == 'T').count() == 0 {
         return Ok(None);
     }
-    for (pid, stat) in processes.into_iter().filter(|(pid, stat)| *pid != first && !is_waiting(stat)) {
-        others.push((pid, stat, inspector.descriptors(pid)?));
-    }
+    others.retain(|(pid, _)| *pid != first);
     let mut writers = VecDeque::from([first]);
     while let Some(writer) = writers.pop_front() {
-        inspector.check_time()?;
         let outputs = [1, 2].map(|fd| inspect::target(&format!("/proc/{writer}"), fd));
-        let is_output = |target: &String| outputs.contains(target) && !target.starts_with("/dev/");
-        for (pid, stat, _) in
-            others.extract_if(.., |(.., files)| files.iter().any(|file| file.is_readable && is_output(&file.target)))
-        {
+        let is_read =
+            |file: &Descriptor| file.is_readable && outputs.contains(&file.target) && !is_device(&file.target);
+        let mut unrelated = Vec::new();
+        for (pid, stat) in others {
+            if !inspector.has_descriptor(pid, is_read)? {
+                unrelated.push((pid, stat));
+                continue;
+            }
             let threads = inspector.threads(pid)?;
-            let reads = threads.iter().any(|thread| matches!(thread.wait, Wait::Input { .. }));
             match without_reader(&threads, stat.processor_time()) {
-                InputWait::NotReading if reads => writers.push_back(pid),
+                InputWait::NotReading if threads.iter().any(|thread| !thread.fds().is_empty()) => {
+                    writers.push_back(pid)
+                }
                 _ if threads.is_empty() => {}
                 wait => return Ok(Some(wait)),
             }
         }
+        others = unrelated;
     }
     Ok(Some(InputWait::Reading))
+}
+
+fn is_device(path: &str) -> bool {
+    path.starts_with("/dev/") && !path.starts_with("/dev/shm/")
 }

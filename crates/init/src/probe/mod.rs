@@ -10,7 +10,7 @@ mod need;
 
 pub use self::job::InputWait;
 pub(crate) use self::job::input_wait;
-pub use self::leader::Leader;
 pub(crate) use self::leader::leader;
+pub use self::leader::{Leader, Reading};
 pub(crate) use self::need::input_need;
 pub use self::need::{Doubt, InputNeed};

@@ -97,30 +97,27 @@ impl Probe {
             let is_at_work = |thread: &Thread| matches!(thread.wait, Wait::Running | Wait::Sleep);
             doubts.extend(children.iter().any(is_at_work).then_some(Doubt::Child));
         }
-        let (mut own, has_threads) = (None, threads.len() > 1);
         for (thread, fd) in sources(threads) {
             self.inspector.check_time()?;
             let target = thread.target(fd);
             if target == "anon_inode:[timerfd]" {
                 doubts.push(Doubt::Timer);
-            } else if target.starts_with("pipe:") || target.starts_with("socket:") {
-                let own = match &mut own {
-                    Some(own) => own,
-                    None => own.insert(self.inspector.descriptors(pid)?),
-                };
-                if !has_other_end(own, &target) {
-                    doubts.push(Doubt::Peer);
-                    break;
-                }
+            } else if (target.starts_with("pipe:") || target.starts_with("socket:"))
+                && !self.inspector.has_descriptor(pid, |other| is_other_end(&target, other))?
+            {
+                doubts.push(Doubt::Peer);
+                break;
             }
         }
-        let has_timer = |thread: &Thread| match &thread.wait {
-            // A runtime's own threads keep timers for their housekeeping.
-            Wait::Input { has_timeout, .. } => *has_timeout && (!has_threads || reads_a_terminal(thread)),
+        let has_timer = |(index, thread): (usize, &Thread)| match &thread.wait {
+            // Beside the main thread and the reader, a runtime's threads keep timers for their housekeeping.
+            Wait::Input { has_timeout, .. } | Wait::Other { has_timeout } => {
+                *has_timeout && (index == 0 || reads_a_terminal(thread))
+            }
             Wait::Sleep | Wait::Running => true,
-            Wait::Other | Wait::Stopped | Wait::Hidden => false,
+            Wait::Read(_) | Wait::Stopped | Wait::Hidden => false,
         };
-        doubts.extend(threads.iter().any(has_timer).then_some(Doubt::Timer));
+        doubts.extend(threads.iter().enumerate().any(has_timer).then_some(Doubt::Timer));
         Ok(doubts.into_iter().min())
     }
 
@@ -147,14 +144,14 @@ fn reads_a_terminal(thread: &Thread) -> bool {
     thread.fds().iter().map(|fd| thread.target(*fd)).any(|path| path == "/dev/tty" || path.starts_with("/dev/pts/"))
 }
 
-/// Whether a pipe or a socket is one through which an event loop wakes itself. The two sockets of a pair are made one
-/// after the other, which `/proc` shows no better than by their numbers.
-fn has_other_end(own: &[Descriptor], target: &str) -> bool {
+/// An event loop holds both ends of the pipe or socket through which it wakes itself. The two sockets of a pair are
+/// made one after the other, which `/proc` shows no better than by their numbers.
+fn is_other_end(target: &str, other: &Descriptor) -> bool {
     let number = |target: &str| target.strip_prefix("socket:[")?.strip_suffix(']')?.parse::<u64>().ok();
-    own.iter().any(|other| match number(target).zip(number(&other.target)) {
+    match number(target).zip(number(&other.target)) {
         Some((socket, other_socket)) => socket.abs_diff(other_socket) == 1 && is_local(socket),
         None => other.target == target && other.is_writable && target.starts_with("pipe:"),
-    })
+    }
 }
 
 /// Whether a socket is a connected one of the Unix domain, with no address.

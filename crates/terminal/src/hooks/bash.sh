@@ -9,12 +9,12 @@ __sbx_last_hook='{ __sbx_hush; } 2>/dev/null; __sbx_prompt'
 __sbx_load() {
     local __sbx_line=
     if [[ -e @DIRECTORY@/@KEY@.$__sbx_count ]]; then
-        . @DIRECTORY@/@KEY@.$__sbx_count
+        . "@DIRECTORY@/@KEY@.$__sbx_count"
         # A syntax error in `eval` can leave bash unable to see the next reserved word, until it reads a line.
         if [[ ${__sbx_text+set} ]]; then __sbx_line+=$'\n'; fi
         READLINE_LINE=$__sbx_line READLINE_POINT=${#__sbx_line}
         PS1=${PS1//"$__sbx_drawn"}
-        if [[ $__sbx_line == *!* || $__sbx_line == ^* ]]; then __sbx_histchars=${histchars-unset} histchars=; fi
+        if [[ $__sbx_line == *!* || $__sbx_line == *^* ]]; then __sbx_histchars=${histchars-unset} histchars=; fi
     fi
     __sbx_unhush
 }
@@ -54,11 +54,11 @@ __sbx_prompt() {
     fi
     ((++__sbx_count))
     builtin printf '\e]7770;@KEY@;D;%s;%s\a\e]7770;@KEY@;E;%s;%s;%s;%s;%s\a' \
-        $__sbx_count "${PWD-}" $__sbx_count "$__sbx_status" "${!-}" $way $when >/dev/tty
+        "$__sbx_count" "${PWD-}" "$__sbx_count" "$__sbx_status" "${!-}" "$way" "$when" >/dev/tty
     PS1=${PS1-}
     PS1=${PS1//"$__sbx_drawn"}
     if [[ $when == drawn ]]; then PS1+=$__sbx_drawn; fi
-    __sbx_mark_start $way $when
+    __sbx_mark_start "$way" "$when"
     if [[ ${__sbx_histchars+saved} && ! ${histchars-set} ]]; then
         if [[ $__sbx_histchars == unset ]]; then unset histchars; else histchars=$__sbx_histchars; fi
     fi
@@ -88,9 +88,10 @@ __sbx_repair() {
 }
 
 for __sbx_keymap in emacs vi-insert vi-command; do
-    bind -m $__sbx_keymap -x '"\C-^": { __sbx_hush "$_"; } 2>/dev/null; __sbx_load "$_"' 2>/dev/null
+    bind -m "$__sbx_keymap" -x '"\C-^": { __sbx_hush "$_"; } 2>/dev/null; __sbx_load "$_"' 2>/dev/null
 done
 unset __sbx_keymap
+HISTCONTROL=ignorespace${HISTCONTROL:+:$HISTCONTROL}
 export -n PS0 PS1 PROMPT_COMMAND
 __sbx_repair
 __sbx_status=$__sbx_first

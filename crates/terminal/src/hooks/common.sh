@@ -38,14 +38,24 @@ __sbx_drain() {
 }
 
 __sbx_is_piped() {
-    [ -p /proc/$$/fd/1 ] || [ -p /proc/$$/fd/2 ]
+    [ -p "/proc/$$/fd/1" ] || [ -p "/proc/$$/fd/2" ]
 }
 
-# Whether a text is whole commands. None is run, and a parser that fails can be left confused, so it is a subshell's.
+# Whether a text is whole commands. A parser that fails can be left confused, so it is a subshell's. A stray word
+# could end one of the two constructs, but not both.
 __sbx_parses() {
-    [ "$([ -z "${ZSH_VERSION-}" ] || setopt no_short_loops; eval "@BUILTIN@ printf whole; exit; { until :; do :
-$1
-done; }" 2>/dev/null)" = whole ]
+    [ "$({
+        [ -z "${ZSH_VERSION-}" ] || setopt no_short_loops
+        __sbx_fits '{' "$1" '}' && __sbx_fits 'until :; do' "$1" done && @BUILTIN@ printf whole
+    } 2>/dev/null)" = whole ]
+}
+
+# Parses $2 between $1 and $3, and runs none of it.
+__sbx_fits() {
+    eval "return 0; $1 :
+$2
+$3"
+    return 1
 }
 
 # Sets __sbx_line to what the shell is to read for the text $2, between $3 and $4. $1 is `type`, `check` or `eval`.
@@ -64,7 +74,7 @@ __sbx_choose() {
 # $1 is what people who watch see.
 __sbx_alias() {
     __sbx_shown=$1 __sbx_last=$__sbx_word __sbx_ps2=${PS2-} PS2= __sbx_piped=
-    [ -t 2 ] || [ ! -p /proc/$$/fd/2 ] || __sbx_piped=yes
+    [ -t 2 ] || [ ! -p "/proc/$$/fd/2" ] || __sbx_piped=yes
     alias __sbx="{ { __sbx_begin $__sbx_status \"\$__sbx_last\" && : \"\$_\"; } 2>/dev/null; $__sbx_line
 }"
     __sbx_line=
@@ -81,7 +91,7 @@ __sbx_begin() {
 
 # Says which program has the hooks, by the start of its stack, so that sandboxd can tell when `exec` has replaced it.
 __sbx_identify() {
-    IFS= read -r __sbx_stat </proc/$$/stat || return 0
+    IFS= read -r __sbx_stat <"/proc/$$/stat" || return 0
     eval "set -- ${__sbx_stat##*) }"
     __sbx_mark H "${26}"
 }

@@ -4,7 +4,7 @@ if [ -z "${BASH_VERSION-}" ]; then
     # No variable holds a finished mark, so printing them forges none.
     __sbx_direct=$(printf '\033]7770;@KEY@;D;$__sbx_count;${PWD-}\007\033]7770;@KEY@;E;$((__sbx_count += 1));$?;${!-};alias;now\007')
     # For redirected streams. It costs a process, and expands to nothing.
-    __sbx_indirect='${__sbx_x#[x$((__sbx_count += 1))]}$(__sbx_prompt $? "${!-}" 2>/dev/null)' __sbx_x=x
+    __sbx_indirect='${__sbx_x#[x$((__sbx_count += 1))]}$(__sbx_prompt "$?" "${!-}" 2>/dev/null)' __sbx_x=x
 
     __sbx_prompt() {
         if __sbx_is_piped; then __sbx_drain; fi

@@ -6,7 +6,7 @@ __sbx_load() {
     { __sbx_hush; set +x; } 2>/dev/null
     if [[ -e @DIRECTORY@/@KEY@.$__sbx_count ]]; then
         local __sbx_line
-        . @DIRECTORY@/@KEY@.$__sbx_count
+        . "@DIRECTORY@/@KEY@.$__sbx_count"
         BUFFER=$__sbx_line CURSOR=${#__sbx_line}
         __sbx_as_script
     fi
@@ -49,6 +49,8 @@ __sbx_end() {
 __sbx_prompt() {
     {
         __sbx_hush
+        # A start-up file may have set it since the hooks were read.
+        [[ $__sbx_count != 0 ]] || unset HISTFILE
         eval "$__sbx_restore"
         __sbx_restore= __sbx_text= __sbx_count=$((__sbx_count + 1)) PS1=${PS1//"$__sbx_drawn"}
         __sbx_mark D "${PWD-}"
@@ -79,6 +81,8 @@ __sbx_repair() {
 }
 
 zle -N __sbx_load
+# This comes after the hooks of the first prompt, which a start-up file may have replaced.
+sched +0 '[[ $__sbx_count != 0 ]] || __sbx_prompt'
 __sbx_repair
 __sbx_status=$__sbx_first
 { __sbx_return "$0" && return; } 2>/dev/null

@@ -47,6 +47,8 @@ fn hooks_are_typed_only_at_a_shells_prompt() {
         ("bash", "read -e line; echo \"<$line>\""),
         ("dash", "read line; echo \"<$line>\""),
         ("fish", "read -P '' line; echo \"<$line>\""),
+        ("bash", "echo 'read line </dev/tty; echo \"<$line>\"' >script; exec sh <script"),
+        ("bash", "echo 'read line; echo \"<$line>\"' >rc; ENV=./rc exec dash"),
         ("bash", "exec bash -c 'read -e line; echo \"<$line>\"'"),
         ("bash", "echo 'read line; echo \"<$line>\"' >rc; exec bash --rcfile rc"),
     ] {
@@ -56,8 +58,72 @@ fn hooks_are_typed_only_at_a_shells_prompt() {
         session.send("mine\n");
         session.expect("<mine>");
     }
+    for (shell, line) in [("zsh", "touch half \\\n"), ("dash", "trap : INT; until read line; do :; done\n")] {
+        let mut session = lab.open(shell, &[]);
+        session.send(line);
+        session.wait(Until::Input);
+        if shell == "dash" {
+            session.check("signal", json!({}), json!({}));
+        }
+        session.refuse("exec", json!({ "command": "true" }), ErrorKind::Busy, "away from its prompt");
+    }
     let mut session = lab.open_with(json!({ "shell": "zsh", "no_hooks": true }));
     session.refuse("exec", json!({ "command": "true" }), ErrorKind::Unsupported, "shell_write");
+}
+
+#[test]
+fn zsh_and_fish_read_the_users_files() {
+    let lab = Lab::new(Mode::User);
+    lab.world.write("workspace/.zshenv", "early=1");
+    lab.world.write("workspace/.zshrc", "late=2 HISTFILE=history; precmd_functions=()");
+    lab.world.write("workspace/.config/fish/config.fish", "set early 1; set late 2");
+    for shell in ["zsh", "fish"] {
+        let env = json!({ "HOME": lab.world.workspace, "XDG_CONFIG_HOME": lab.world.workspace.join(".config") });
+        let mut session = lab.open_with(json!({ "shell": shell, "env": env }));
+        session.check_exec(r#"echo "$early $late $ZDOTDIR$HISTFILE""#, "1 2 \n", 0);
+        assert!(!session.transcript().contains("/run/sbx"), "{shell}");
+    }
+}
+
+#[test]
+fn a_secret_at_any_prompt_is_masked() {
+    let lab = Lab::new(Mode::User);
+    let wide = json!({ "TERM": "dumb", "PS1": format!("{}> ", "-".repeat(100)) });
+    for (shell, env) in [("zsh", json!({})), ("fish", json!({})), ("bash", wide)] {
+        let mut session = lab.open_with(json!({ "shell": shell, "env": env }));
+        session.send_secret(&format!(" export A_LONG_NAME_FOR_A_TOKEN='{}'\n", "@=".repeat(80)));
+        session.wait(Until::Command);
+        session.check_exec("printenv A_LONG_NAME_FOR_A_TOKEN | wc -c", "161\n", 0);
+        assert!(!session.transcript().contains("@="), "{shell}");
+    }
+}
+
+#[test]
+fn odd_settings_change_no_command() {
+    let lab = Lab::new(Mode::User);
+    for shell in BOURNE {
+        let mut session = open(&lab, shell);
+        session.check_exec("IFS=0123456789ek; trap '' INT", "", 0);
+        for _ in 0..11 {
+            session.check_exec("echo 'a\n^b'", "a\n^b\n", 0);
+        }
+        session.check("write", json!({ "input": "echo half " }), json!({}));
+        session.wait(Until::Input);
+        session.press(&["C-c"]);
+        session.check_exec("echo whole", "whole\n", 0);
+    }
+}
+
+#[test]
+fn a_shell_that_waits_for_a_pipe_is_continued_after_any_interrupt() {
+    let lab = Lab::new(Mode::User);
+    let mut session = lab.open("bash", &[]);
+    session.check_exec("exec > >(trap '' INT; exec cat)", "", 0);
+    // It stops with no mark, as if Ctrl-C had discarded that.
+    session.send("trap '' INT; echo stopping >&2; kill -STOP $$\n");
+    session.expect("stopping\n");
+    session.press(&["C-c"]);
+    check_works(&mut session);
 }
 
 #[test]
@@ -161,11 +227,26 @@ fn a_text_that_is_not_whole_gives_the_shells_error_alone() {
     let lab = Lab::new(Mode::User);
     for shell in SHELLS {
         let mut session = open(&lab, shell);
-        for command in ["echo 'a", "echo $(", "echo ${a", "echo a |", "if true", "if (\ntouch ran\nfi"] {
+        for command in [
+            "echo 'a",
+            "echo $(",
+            "echo ${a",
+            "echo a |",
+            "if true",
+            "if (\ntouch ran\nfi",
+            "true\ndone\ntouch ran\nuntil :; do :",
+        ] {
+            if shell == "fish" && command.contains("done") {
+                continue;
+            }
             let result = session.exec(command);
             let is_alone = !["eval", "sbx", "until"].iter().any(|word| result.output.contains(word));
             assert!(result.exit_code > Some(0) && !result.output.is_empty() && is_alone, "{shell}: {result:?}");
             session.check_exec("alias other=true\necho next", "next\n", 0);
+        }
+        if !["zsh", "fish"].contains(&shell) {
+            session.check("exec", json!({ "command": "if true; then\nfi\ntouch ran" }), json!({ "exit_code": 2 }));
+            session.check("exec", json!({ "command": "( )" }), json!({ "exit_code": 2 }));
         }
         for command in ["", " \n", "# it's a comment"] {
             session.check_exec(command, "", 0);
