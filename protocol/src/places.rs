@@ -46,7 +46,8 @@ fn user_runtime_dir(uid: u32) -> PathBuf {
 
 /// That of a daemon which was started without the variable while the user had no login. Anyone could have made it.
 fn earlier_runtime_dir(uid: u32) -> Option<PathBuf> {
-    Some(in_tmp(uid)).filter(|dir| own_dir("XDG_RUNTIME_DIR", uid).is_none() && is_own(dir.symlink_metadata(), uid))
+    let is_closed = |dir: &Path| dir.symlink_metadata().is_ok_and(|it| it.mode() & 0o022 == 0 && is_own(Ok(it), uid));
+    Some(in_tmp(uid)).filter(|dir| own_dir("XDG_RUNTIME_DIR", uid).is_none() && is_closed(dir))
 }
 
 fn in_tmp(uid: u32) -> PathBuf {

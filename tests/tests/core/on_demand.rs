@@ -100,6 +100,25 @@ fn a_client_without_the_variables_of_a_login_shares_its_daemon() {
 }
 
 #[test]
+fn a_directory_in_tmp_that_others_can_write_is_not_used() {
+    let world = World::new(Mode::Rootless);
+    let uid = world.mode.uid();
+    world.on_host("mkdir -m 700 ~/run; mkdir -m 777 ~/open");
+    // The client finds this `sandboxd`, which only says how it was started.
+    let fake = world.write("home/bin/sandboxd", "#!/bin/sh\necho \"$@\" >&2\n");
+    world.on_host("chmod +x ~/bin/sandboxd; cp \"$(command -v sbx)\" ~/bin");
+    let prelude = format!(
+        "mount -t tmpfs tmpfs /run; mkdir -p /run/user/{uid} /run/tmp/sandboxd-{uid} /run/tmp/bin; \
+        mount --bind $HOME/run /run/user/{uid}; mount --bind $HOME/open /run/tmp/sandboxd-{uid}; \
+        mount --bind {} /run/tmp/bin; mount --rbind /run/tmp /tmp; unset HOME",
+        utf8(fake.parent().unwrap())
+    );
+    let mut sbx = world.command("/tmp/bin/sbx");
+    let started = finish(&mut after(&prelude, uid, sbx.arg("ls").env_remove("SBX_SOCKET")));
+    failed(&started, 125, &[&format!("--state-dir /run/user/{uid}/sandboxd/state")]);
+}
+
+#[test]
 fn the_system_daemon_is_preferred() {
     let world = World::new(Mode::User);
     let started = Started(&world);

@@ -7,6 +7,7 @@ import contextlib
 import os
 import re
 import socket
+import stat
 import struct
 import subprocess
 from collections.abc import Iterator
@@ -88,7 +89,7 @@ def _places() -> list[Path]:
     named, home, in_tmp = _own_directory("XDG_RUNTIME_DIR"), _own_directory("HOME"), Path(f"/tmp/sandboxd-{uid}")
     login = named or _if_own(LOGIN_RUNTIME_DIRS / str(uid))
     runtimes = [login / "sandboxd" if login else in_tmp]
-    if login and not named and not in_tmp.is_symlink() and _if_own(in_tmp):
+    if login and not named and _is_ours_alone(in_tmp):
         runtimes.append(in_tmp)
     if (chosen := Path(os.environ.get("XDG_STATE_HOME", ""))).is_absolute():
         state = chosen / "sandboxd"
@@ -107,6 +108,13 @@ def _if_own(directory: Path) -> Path | None:
         if directory.is_absolute() and directory.is_dir() and directory.stat().st_uid == os.geteuid():
             return directory
     return None
+
+
+def _is_ours_alone(directory: Path) -> bool:
+    with contextlib.suppress(OSError):
+        found = directory.lstat()
+        return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o022
+    return False
 
 
 def _dial(path: Path) -> socket.socket:
