@@ -1,5 +1,6 @@
 //! The protocol beneath the tools: handshakes, and messages that are wrong.
 
+use rustix::process::{Pid, Signal, kill_process};
 use sandboxd_tests::{Mode, World, eventually};
 use serde_json::{Value, json};
 
@@ -181,6 +182,31 @@ fn the_end_of_input_ends_the_calls_in_flight() {
     }
     session.end().success();
     assert_eq!(world.on_host("sbx ls -q"), "");
+}
+
+/// As when the daemon is busy with a large snapshot, or its host no longer answers.
+#[test]
+fn the_server_does_not_wait_for_a_slow_daemon_to_end_the_sandbox() {
+    struct Stopped(Pid);
+    impl Drop for Stopped {
+        fn drop(&mut self) {
+            let _ = kill_process(self.0, Signal::CONT);
+        }
+    }
+    let world = World::new(Mode::User);
+    let mut session = Session::start(&world, &["--cow"]);
+    session.call("write_file", json!({ "path": "new", "content": "text" }));
+    let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", world.daemon.id())).unwrap();
+    let children = children.split_whitespace().map(|pid| Pid::from_raw(pid.parse().unwrap()).unwrap());
+    let stopped = Vec::from_iter(children.filter(|pid| kill_process(*pid, Signal::STOP).is_ok()).map(Stopped));
+    session.close_input();
+    eventually("the server has left", || session.has_exited());
+    drop(stopped);
+    let said = session.end().stderr;
+    let id = world.on_host("sbx ls -q");
+    assert!(said.contains("still ending") && said.contains(&format!("`sbx apply {id}`")), "{said}");
+    eventually("the sandbox has ended", || world.on_host("sbx ls").contains("stopped"));
+    assert_eq!(world.on_host(&format!("sbx apply {id} >&2; cat new")), "text");
 }
 
 #[test]

@@ -134,6 +134,10 @@ impl Session {
         self.stream.get_ref().shutdown(Shutdown::Write).unwrap();
     }
 
+    pub fn has_exited(&mut self) -> bool {
+        self.server.try_wait().unwrap().is_some()
+    }
+
     pub fn end(self) -> Finished {
         self.close_input();
         self.server.wait_with_output().unwrap().into()

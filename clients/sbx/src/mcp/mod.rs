@@ -16,14 +16,17 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use sandboxd_protocol::approval::Mode;
+use tokio::time::Instant;
 
 use self::server::Server;
 use self::toolbox::{Toolbox, ToolboxArgs};
 use crate::context::Context;
-use crate::spec;
+use crate::{output, spec};
 
 /// No call needs to wait longer, and a deadline this far off cannot overflow the clock.
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
+/// From the end of the input. The official clients signal a server that is still there after two seconds.
+const LEAVE_WITHIN: Duration = Duration::from_millis(1800);
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
@@ -56,8 +59,16 @@ impl Mcp {
         );
         let toolbox = Arc::new(Toolbox::open(context, &self.toolbox, self.toolbox.spec.to_spec()?, Mode::Auto)?);
         let served = session::serve(Server::new(toolbox.clone(), self.max_wait), toolbox.briefing()).await;
-        toolbox.close().await;
-        served.map(|()| 0)
+        let ended = served.as_ref().map_or_else(|_| Instant::now(), |ended| *ended);
+        if tokio::time::timeout_at(ended + LEAVE_WITHIN, toolbox.close()).await.is_err() {
+            // The daemon goes on with it, since the sandbox ends with our connection.
+            let id = &toolbox.sandbox.sandbox_id;
+            output::note(format!(
+                "the sandbox {id} is still ending; if it keeps changes, see them with `sbx diff {id}`, take them with \
+                 `sbx apply {id}`"
+            ));
+        }
+        served.map(|_| 0)
     }
 }
 

@@ -8,6 +8,7 @@ use sandboxd_protocol::tools::Format;
 use sandboxd_protocol::{Error, text};
 use serde_json::{Value, json};
 use tokio::task::{JoinHandle, JoinSet};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::call::{Call, Params};
@@ -17,8 +18,7 @@ use super::input::{Input, Line, Message, Request};
 use super::peer::{self, Peer};
 use super::server::{self, Server};
 
-/// How long calls may still take when the input has ended. A script may close it right after its last request, and the
-/// official clients signal a server that is still there after two seconds.
+/// How long calls may still take when the input has ended. A script may close it right after its last request.
 const LAST_ANSWERS: Duration = Duration::from_secs(1);
 
 struct Session {
@@ -38,8 +38,8 @@ enum Answer {
     Running(JoinHandle<Option<Value>>),
 }
 
-/// Serves on standard input and output, until the input ends.
-pub async fn serve(server: Server, instructions: String) -> Result<()> {
+/// Serves on standard input and output, until the input ends. Returns when that was.
+pub async fn serve(server: Server, instructions: String) -> Result<Instant> {
     let mut session = Session {
         server: Arc::new(server),
         instructions,
@@ -52,11 +52,12 @@ pub async fn serve(server: Server, instructions: String) -> Result<()> {
     while let Some(line) = input.next().await {
         session.take_line(line)?;
     }
+    let ended = Instant::now();
     session.peer.end_of_input();
     let _ = tokio::time::timeout(LAST_ANSWERS, async { while session.answers.join_next().await.is_some() {} }).await;
     // The calls' tasks go on, to pass this to the daemon.
     session.calls.iter().for_each(|(_, cancel)| cancel.cancel());
-    Ok(())
+    Ok(ended)
 }
 
 impl Session {
