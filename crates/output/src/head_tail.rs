@@ -148,8 +148,13 @@ impl HeadTail {
     /// Unless it [fits](Self::fits), a line between the halves says how many bytes are left out. That line ends with
     /// `advice`, which is given the offset of the gap.
     pub fn excerpt(&self, most: usize, advice: impl FnOnce(usize) -> String) -> Vec<u8> {
+        self.counted_excerpt(most, advice).0
+    }
+
+    /// An [excerpt](Self::excerpt), and how many bytes it leaves out.
+    pub fn counted_excerpt(&self, most: usize, advice: impl FnOnce(usize) -> String) -> (Vec<u8>, u64) {
         if self.fits(most) {
-            return self.copy(0..self.end);
+            return (self.copy(0..self.end), 0);
         }
         let half = most / 2;
         let (head_end, tail_start) = match self.dropped() {
@@ -165,7 +170,8 @@ impl HeadTail {
         let start = (0..4).find(|start| is_boundary(&tail, *start)).unwrap_or(0);
         let (head, tail) = (&head[..end], &tail[start..]);
         let left_out = self.end - (head.len() + tail.len()) as u64;
-        [head, format!("\n[... {left_out} bytes left out; {} ...]\n", advice(end)).as_bytes(), tail].concat()
+        let gap = format!("\n[... {left_out} bytes left out; {} ...]\n", advice(end));
+        ([head, gap.as_bytes(), tail].concat(), left_out)
     }
 }
 

@@ -104,6 +104,34 @@ fn long_output_keeps_its_ends_and_says_how_to_read_the_rest() {
 }
 
 #[test]
+fn the_fields_of_a_cut_result_say_so() {
+    let world = World::new(Mode::User);
+    world.write("workspace/page", "x".repeat(20_000));
+    let mut session = Session::start(&world, &["--approval", "off"]);
+    let server = "exec python3 -m http.server --bind 127.0.0.1 8123";
+    session.call("run_command", json!({ "command": server, "wait": false }));
+    let mut fetch = json!({ "url": "http://127.0.0.1:8123/page" });
+    eventually("the server listens", || {
+        let id = session.begin("fetch_url", fetch.clone());
+        session.result(id)["isError"] == false
+    });
+    assert_eq!(session.call("fetch_url", fetch.clone())["truncated"], true);
+    fetch["max_bytes"] = 30_000.into();
+    assert_eq!(session.call("fetch_url", fetch)["truncated"], false);
+
+    let terminal = session.call("open_shell", json!({}))["session_id"].clone();
+    let gap = regex::Regex::new(r"(?s)^(.*)\n\[\.\.\. (\d+) bytes left out; .* \.\.\.\]\n(.*)$").unwrap();
+    // The second is more than the daemon keeps.
+    for lines in [5000, 200_000] {
+        let whole = (1..=lines).map(|line| format!("{line}\n").len()).sum::<usize>();
+        let ran = session.call("shell_exec", json!({ "session_id": terminal, "command": format!("seq {lines}") }));
+        let (_, [head, count, tail]) = gap.captures(text(&ran["output"])).unwrap().extract();
+        let left_out = whole - head.len() - tail.len();
+        assert_eq!((count.parse().ok(), &ran["dropped_bytes"]), (Some(left_out), &json!(left_out)));
+    }
+}
+
+#[test]
 fn files_and_directories_come_in_pages_that_lose_nothing() {
     let world = World::new(Mode::User);
     let whole = "\"é€\"\t\u{1}\n".repeat(2000);

@@ -97,17 +97,23 @@ fn an_image_is_known_by_its_content() {
     };
     let png = decode(PNG);
     let padded = |length| [&png[..], &vec![0; length - png.len()]].concat();
-    for (mime_type, content) in [
+    let images = [
         ("image/png", &png[..]),
         ("image/png", &padded(3 << 20)),
         ("image/jpeg", b"\xff\xd8\xff\xc0\0\x0b\x08\0\x02\0\x03\x01\x01\x11\0\xff\xd9"),
         ("image/gif", b"GIF89a\x01\0\x01\0\0\0\0,\0\0\0\0\x01\0\x01\0\0\x02\0;"),
         ("image/webp", b"RIFF\x1a\0\0\0WEBPVP8L\x0d\0\0\0\x2f\0\0\0\x10\x07\x10\x11\x11\x88\x88\xfe\x07\0"),
-    ] {
+    ];
+    for (mime_type, content) in images {
         let result = read(content, json!({}));
         let (block, described) = (&result["content"][1], &result["structuredContent"]);
         assert_eq!([&block["type"], &block["mimeType"], &described["content"]], ["image", mime_type, ""]);
         assert!(decode(text(&block["data"])) == content && described["truncated"] == false);
+    }
+    // A file that is still being written would fail the rest of the conversation.
+    for (_, content) in images.iter().filter(|(_, content)| content.len() < 100) {
+        let result = read(&content[..content.len() - 1], json!({}));
+        assert!(result["content"][1].is_null() && result.to_string().contains("lacks the end"), "{result}");
     }
     let wide = [&png[..16], &8001_u32.to_be_bytes(), &png[20..]].concat();
     for (content, cause) in [(padded((3 << 20) + 1), "3145729 bytes"), (wide, "8001x1 pixels")] {

@@ -1,4 +1,4 @@
-//! Returns a file that `read_file` finds to be an image as one. Only its header is parsed.
+//! Returns a file that `read_file` finds to be an image as one. Only its header and its end are looked at.
 
 use imagesize::{ImageSize, ImageType};
 use sandboxd_client::Result;
@@ -6,7 +6,7 @@ use sandboxd_protocol::{Encoding, Error};
 use serde_json::{Value, json};
 
 use super::call::Params;
-use super::toolbox::{Limits, Toolbox};
+use super::toolbox::{Limits, Toolbox, add_note};
 
 /// A provider fails every later request of a conversation that has an image which it refuses. So these are within the
 /// lowest limits among them: 5 MB of base64, and 8,000 pixels.
@@ -23,11 +23,11 @@ pub async fn take(toolbox: &Toolbox, call: &Params, page: &mut Value, limits: &L
     };
     let file = toolbox.read_bytes(path, MOST_BYTES, limits).await?;
     let bytes = Encoding::Base64.decode("content", file.content.clone())?;
-    let mime_type = match imagesize::image_type(&bytes) {
-        Ok(ImageType::Png) => "image/png",
-        Ok(ImageType::Jpeg) => "image/jpeg",
-        Ok(ImageType::Gif) => "image/gif",
-        Ok(ImageType::Webp) => "image/webp",
+    let (mime_type, has_end) = match imagesize::image_type(&bytes) {
+        Ok(ImageType::Png) => ("image/png", bytes.windows(8).any(|it| it == b"IEND\xae\x42\x60\x82")),
+        Ok(ImageType::Jpeg) => ("image/jpeg", bytes.windows(2).any(|it| it == b"\xff\xd9")),
+        Ok(ImageType::Gif) => ("image/gif", bytes.ends_with(b"\0;")),
+        Ok(ImageType::Webp) => ("image/webp", webp_has_end(&bytes)),
         _ => return Ok(None),
     };
     let too_large = |size| {
@@ -43,11 +43,20 @@ pub async fn take(toolbox: &Toolbox, call: &Params, page: &mut Value, limits: &L
     let Ok(ImageSize { width: width @ 1.., height: height @ 1.. }) = imagesize::blob_size(&bytes) else {
         return Ok(None);
     };
-    if width.max(height) > MOST_PIXELS_A_SIDE {
+    if !has_end {
+        add_note(page, &format!("It begins as an {mime_type} but lacks the end of one, so it is not shown."));
+        return Ok(None);
+    } else if width.max(height) > MOST_PIXELS_A_SIDE {
         return Err(too_large(format!("{width}x{height} pixels")).into());
     }
     *page = serde_json::to_value(&file)?;
     let data = std::mem::replace(&mut page["content"], "".into());
     page["note"] = format!("It is an {mime_type} of {width}x{height} pixels, which follows.").into();
     Ok(Some(json!({ "type": "image", "mimeType": mime_type, "data": data })))
+}
+
+/// After `RIFF` comes the length of all that follows it.
+fn webp_has_end(bytes: &[u8]) -> bool {
+    let length = bytes.get(4..).and_then(<[u8]>::split_first_chunk);
+    length.is_some_and(|(length, rest)| u32::from_le_bytes(*length) as usize <= rest.len())
 }

@@ -1,6 +1,7 @@
 //! Cuts a result to a size that a model's context can afford. Nothing here does I/O.
 
 use sandboxd_output::HeadTail;
+use sandboxd_protocol::text::gap_mark;
 use serde_json::Value;
 
 /// A text is not cut shorter than this while there is a list to shorten.
@@ -115,12 +116,7 @@ fn has_denials(result: &Value) -> bool {
 
 fn cut_value(value: &Value, text_bytes: usize, list_items: usize, advice: &str, left_out: &mut usize) -> Value {
     match value {
-        Value::String(text) => {
-            let mut whole = HeadTail::unbounded();
-            whole.push(text.as_bytes());
-            let cut = whole.excerpt(text_bytes, |_| advice.to_owned());
-            if cut.len() < text.len() { String::from_utf8_lossy(&cut).into() } else { value.clone() }
-        }
+        Value::String(text) => cut_text(text, 0, text_bytes, advice).0.into(),
         Value::Array(items) => {
             let kept = items.len().min(list_items);
             let middle = kept / 2..items.len() - kept.div_ceil(2);
@@ -134,10 +130,33 @@ fn cut_value(value: &Value, text_bytes: usize, list_items: usize, advice: &str, 
                 _ if WHOLE.contains(&key) => field.clone(),
                 _ => cut_value(field, text_bytes, list_items, advice, left_out),
             };
-            fields.iter().map(|(key, field)| (key.clone(), cut(key, field))).collect()
+            let mut cut: Value = fields.iter().map(|(key, field)| (key.clone(), cut(key, field))).collect();
+            // The fields that say what is missing count our cut too.
+            if value["truncated"] == false && cut["body"] != value["body"] {
+                cut["truncated"] = true.into();
+            }
+            // Only a command's result, which has a `cwd`, counts what is missing from the middle.
+            if let (Some(output), Some(dropped), true) =
+                (value["output"].as_str(), value["dropped_bytes"].as_u64(), fields.contains_key("cwd"))
+            {
+                let (output, dropped) = cut_text(output, dropped, text_bytes, advice);
+                (cut["output"], cut["dropped_bytes"]) = (output.into(), dropped.into());
+            }
+            cut
         }
         _ => value.clone(),
     }
+}
+
+/// The ends of `text`, and how many bytes are missing between them. The daemon has left `dropped` out already.
+fn cut_text(text: &str, dropped: u64, most: usize, advice: &str) -> (String, u64) {
+    let mut whole = HeadTail::unbounded();
+    let (head, tail) = text.split_once(&gap_mark(dropped)).filter(|_| dropped > 0).unwrap_or((text, ""));
+    whole.push(head.as_bytes());
+    whole.skip(if head.len() < text.len() { dropped } else { 0 });
+    whole.push(tail.as_bytes());
+    let (cut, missing) = whole.counted_excerpt(most, |_| advice.to_owned());
+    if cut.len() < text.len() { (String::from_utf8_lossy(&cut).into(), missing) } else { (text.to_owned(), dropped) }
 }
 
 #[cfg(test)]
