@@ -1,6 +1,6 @@
 //! Finds the lines of one file that match a pattern.
 
-use std::io;
+use std::io::{self, Read};
 
 use grep_matcher::Matcher;
 use grep_regex::{RegexMatcher, RegexMatcherBuilder};
@@ -38,18 +38,26 @@ pub fn compile(pattern: &str) -> Result<RegexMatcher> {
 pub struct Scanner {
     matcher: RegexMatcher,
     searcher: Searcher,
+    small_file: Vec<u8>,
 }
 
 impl Scanner {
     pub fn new(matcher: RegexMatcher) -> Self {
-        Self { matcher, searcher: new_searcher() }
+        Self { matcher, searcher: new_searcher(), small_file: Vec::with_capacity(SMALL_FILE_BYTES as usize) }
     }
 
     /// Calls `found` for each line until that returns false. An error says why the file was not read to its end.
     pub fn scan(&mut self, file: &Candidate<'_>, found: impl FnMut(Option<Line>) -> bool) -> Result<(), String> {
         let Some((opened, size)) = file.open().map_err(describe)? else { return Ok(()) };
         let mut sink = Lines { matcher: &self.matcher, after: file.after_line, found, has_match: false, nul_at: None };
-        let result = self.searcher.search_reader(&self.matcher, opened, &mut sink);
+        let result = if (1..=SMALL_FILE_BYTES).contains(&size) {
+            // Most files: this takes one system call in place of three, and counts no lines unless one matches.
+            self.small_file.clear();
+            opened.take(size).read_to_end(&mut self.small_file).map_err(describe)?;
+            self.searcher.search_slice(&self.matcher, &self.small_file, &mut sink)
+        } else {
+            self.searcher.search_reader(&self.matcher, opened, &mut sink)
+        };
         // A searcher drops the whole buffer that has a NUL. One that a long line has grown would drop more of the next
         // file, so results would depend on which thread took it.
         if size > SMALL_FILE_BYTES {
