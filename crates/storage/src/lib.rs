@@ -38,8 +38,8 @@ pub fn copy_path(state: &Path, id: &str) -> PathBuf {
     state.join(copies::CHANGES).join(id)
 }
 
-/// What a directory takes on disk, without what may not be read.
+/// What a directory takes on disk, without what may not be read. One that is too deep to measure exceeds any limit.
 pub fn size_of(path: &Path) -> u64 {
     let parts = path.parent().and_then(|parent| std::fs::File::open(parent).ok()).zip(path.file_name());
-    parts.map_or(0, |(parent, name)| measure::tree(parent, name, measure::allocated))
+    parts.map_or(0, |(parent, name)| measure::at_most(parent, name))
 }

@@ -18,20 +18,29 @@ pub fn allocated(status: &Status) -> u64 {
 
 /// The sum of `size` over `name` and all that is beneath it.
 pub fn tree(parent: impl AsFd, name: impl AsRef<OsStr>, size: fn(&Status) -> u64) -> u64 {
-    Walk { size, entries_left: MAX_MEASURED_ENTRIES }.visit(parent.as_fd(), name.as_ref(), 0)
+    Walk { size, entries_left: MAX_MEASURED_ENTRIES, unseen: 0 }.visit(parent.as_fd(), name.as_ref(), 0)
+}
+
+/// What it takes on disk, to hold against a limit: `u64::MAX` if it is too deep to tell.
+pub fn at_most(parent: impl AsFd, name: &OsStr) -> u64 {
+    Walk { size: allocated, entries_left: MAX_MEASURED_ENTRIES, unseen: u64::MAX }.visit(parent.as_fd(), name, 0)
 }
 
 struct Walk {
     size: fn(&Status) -> u64,
     entries_left: usize,
+    /// What the content of a directory that is too deep counts for.
+    unseen: u64,
 }
 
 impl Walk {
     fn visit(&mut self, parent: BorrowedFd<'_>, name: &OsStr, depth: usize) -> u64 {
         let Ok(Some(status)) = Status::at(parent, name) else { return 0 };
         let own = (self.size)(&status);
-        if !status.is_dir() || depth == MAX_MEASURED_DEPTH {
+        if !status.is_dir() {
             return own;
+        } else if depth == MAX_MEASURED_DEPTH {
+            return own.saturating_add(self.unseen);
         }
         let Ok(directory) = beneath::directory(parent, name) else { return own };
         let names = beneath::names(&directory, self.entries_left).unwrap_or_default();

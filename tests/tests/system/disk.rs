@@ -5,7 +5,7 @@ use sandboxd_tests::{Mode, World, eventually, finish, in_every_mode, in_privileg
 use crate::support::{as_root, assert_fails, exec, sbx, world};
 
 in_privileged_modes!(a_full_disk_refuses_writes_and_lasts);
-in_every_mode!(a_copy_and_a_named_home_are_measured);
+in_every_mode!(a_deep_directory_hides_nothing_from_the_limit, a_copy_and_a_named_home_are_measured);
 
 /// It writes 1 MiB about every 10 ms, up to 2 GiB.
 fn fill(file: &str) -> String {
@@ -62,4 +62,11 @@ fn the_configuration_bounds_a_disk() {
     });
     world.run(&["--root", "--disk", "32M"], "true").success();
     assert_fails(&world.run(&["--root", "--disk", "33M"], "true"), "a `disk` of at most 32 MiB");
+}
+
+fn a_deep_directory_hides_nothing_from_the_limit(mode: Mode) {
+    let world = World::new(mode);
+    let script = "deep=$(printf 'd/%.0s' $(seq 300)); mkdir -p $deep; head -c 24M /dev/zero >$deep/file; sleep 20";
+    let killed = world.run(&["--cow", "--disk", "16M"], script);
+    assert!(killed.code == Some(137) && killed.stderr.contains("more than its limit"), "{killed:?}");
 }
