@@ -32,8 +32,14 @@ pub struct Launch {
     pub integration: Option<Integration>,
 }
 
-/// Plans a terminal. `default_shell` is the sandbox's bash, else its sh. `key` must be random: it keeps output from forging marks.
-pub fn plan(params: &OpenShell, default_shell: &str, key: Uuid) -> Result<Launch> {
+/// Plans a terminal. `default_shell` is the sandbox's bash, else its sh. `inherited` are the sandbox's
+/// variables. `key` must be random: it keeps output from forging marks.
+pub fn plan(
+    params: &OpenShell,
+    default_shell: &str,
+    inherited: &BTreeMap<String, String>,
+    key: Uuid,
+) -> Result<Launch> {
     let size = Size::new(params.rows.unwrap_or(24), params.cols.unwrap_or(80))?;
     let program = params.shell.as_deref().unwrap_or(default_shell);
     if program.is_empty() {
@@ -48,7 +54,8 @@ pub fn plan(params: &OpenShell, default_shell: &str, key: Uuid) -> Result<Launch
     let key = format!("{:015x}", key.as_u64_pair().1 >> 4 ^ key.as_u64_pair().0 >> 4);
     let shell = Interactive::of([program].into_iter().chain(params.args.iter().map(String::as_str)));
     let integration = shell.filter(|_| !params.no_hooks).map(|Interactive { dialect, .. }| {
-        let preamble = add_startup_file(program, params, &format!("{SHARED_DIR}/{key}"), &mut args, &mut env);
+        let directory = format!("{SHARED_DIR}/{key}");
+        let preamble = add_startup_file(program, params, inherited, &directory, &mut args, &mut env);
         Integration { dialect, preamble, key }
     });
     Ok(Launch { program: program.to_owned(), args, env, size, integration })
@@ -58,6 +65,7 @@ pub fn plan(params: &OpenShell, default_shell: &str, key: Uuid) -> Result<Launch
 fn add_startup_file(
     program: &str,
     params: &OpenShell,
+    inherited: &BTreeMap<String, String>,
     directory: &str,
     args: &mut Vec<String>,
     env: &mut BTreeMap<String, String>,
@@ -66,8 +74,12 @@ fn add_startup_file(
     let only = |allowed: &[&str]| params.args.iter().all(|arg| allowed.contains(&arg.as_str()));
     let has = |flag: &str| params.args.iter().any(|arg| arg == flag);
     // Returns the line that gives the variable its value back.
-    let mut borrow = |name: &str, value: &str| match env.insert(name.to_owned(), value.to_owned()) {
-        Some(own) => format!("{name}={}", text::quote(&own)),
+    let mut borrow = |name: &str, value: &str| match env
+        .insert(name.to_owned(), value.to_owned())
+        .as_ref()
+        .or(inherited.get(name))
+    {
+        Some(own) => format!("{name}={}", text::quote(own)),
         None => format!("unset {name}"),
     };
     let preamble = match program.rsplit('/').next()? {

@@ -42,12 +42,13 @@ pub async fn open_terminal(
 ) -> Result<(Started, Option<Attachment>)> {
     let default_shell = blocking::run(|| Ok(if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" }));
     let spec = request.sandbox.take();
-    let mut launch = sandboxd_terminal::plan(&request, default_shell.await?, uuid::Uuid::new_v4())?;
-    let unplanned = request.shell.is_none().then(|| request.clone());
+    let (mut default_shell, key, unplanned) = (default_shell.await?, uuid::Uuid::new_v4(), request.clone());
+    // It is planned again once the sandbox is known.
+    let launch = sandboxd_terminal::plan(&request, default_shell, &Default::default(), key)?;
     let bytes = |args: Vec<String>| Some(args.into_iter().map(String::into_bytes).collect());
     // The gate and the registry see what was asked for, without the shell's hooks.
     let asked = &mut Command {
-        text: launch.program.clone(),
+        text: launch.program,
         args: bytes(request.args),
         cwd: request.cwd,
         caller_dir: request.caller_dir,
@@ -68,10 +69,11 @@ pub async fn open_terminal(
         if is_one_command { Action::ProgramOnTerminal { program, args } } else { Action::OpenShell { program, args } }
     });
     let mut admitted = admitted.await?;
-    if let Some(request) = unplanned.filter(|_| admitted.instance().enforced.image.is_some()) {
-        launch = sandboxd_terminal::plan(&request, shell_of_image(admitted.instance()).await, uuid::Uuid::new_v4())?;
-        asked.text.clone_from(&launch.program);
+    if unplanned.shell.is_none() && admitted.instance().enforced.image.is_some() {
+        default_shell = shell_of_image(admitted.instance()).await;
     }
+    let launch = sandboxd_terminal::plan(&unplanned, default_shell, &admitted.instance().env, key)?;
+    asked.text.clone_from(&launch.program);
     let (answers_queries, inherited) = owner.map(|owner| (owner.answers_queries, owner.inherited)).unzip();
 
     let (instance, pid, size) = (admitted.instance(), admitted.slot.pid, launch.size);

@@ -72,6 +72,19 @@ fn hooks_are_typed_only_at_a_shells_prompt() {
 }
 
 #[test]
+fn a_shell_reads_the_files_that_the_sandboxs_variables_name() {
+    let world = sandboxd_tests::World::new(Mode::User);
+    world.write("workspace/dots/.zshrc", "mine=yes");
+    let variables = json!({ "ZDOTDIR": "dots", "ENV": "./dots/.zshrc" });
+    let (mut wire, _) = world.sandbox(json!({ "env": { "set": variables } }));
+    for shell in ["zsh", "dash"] {
+        let session = wire.call("open_shell", json!({ "shell": shell }))["session_id"].clone();
+        let executed = crate::lab::exec(&mut wire, &session, "echo $mine $ZDOTDIR $ENV");
+        assert_eq!(executed["output"], "yes dots ./dots/.zshrc\n", "{shell}");
+    }
+}
+
+#[test]
 fn zsh_and_fish_read_the_users_files() {
     let lab = Lab::new(Mode::User);
     lab.world.write("workspace/.zshenv", "early=1");
