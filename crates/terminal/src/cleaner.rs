@@ -64,6 +64,8 @@ impl Cleaner {
         match token.simplified() {
             Token::Text(text) => self.text(text, out),
             Token::Control(0x08) => self.edit(out, Rows::backspace),
+            // A vertical tab and a form feed move down, and add no text.
+            Token::Control(0x0b | 0x0c) => self.start_afresh(out),
             Token::Sequence(sequence) => self.sequence(sequence, out),
             Token::Control(_) | Token::Command(_) => {}
         }
@@ -73,6 +75,14 @@ impl Cleaner {
     pub fn finish(&mut self, out: &mut Cleaned) {
         if let Some(rows) = self.rows.take() {
             self.give_exactly(rows.text(), out);
+        }
+    }
+
+    /// Gives the text behind the last change, which otherwise waits for the cursor's next move.
+    pub fn flush(&mut self, out: &mut Cleaned) {
+        if let Some(rows) = self.rows.take() {
+            self.give_rest(&rows, out);
+            self.keep(rows, out);
         }
     }
 
@@ -176,6 +186,7 @@ impl Cleaner {
             }
             [_, b'[', parameters @ .., action] => (parameters, *action),
             [_, b'M'] => (&[][..], b'A'),
+            [_, b'D' | b'E'] => return self.start_afresh(out),
             [_, b'8' | b'c'] => (&[][..], b'u'),
             _ => return,
         };
@@ -209,12 +220,9 @@ impl Cleaner {
             (b'K', Some(0)) => self.erase(out, Rows::erase_right),
             (b'K', Some(2)) => self.erase(out, Rows::erase_row),
             (b'J', Some(0)) => self.erase(out, Rows::erase_below),
-            _ => {
-                if let Some(rows) = self.rows.take() {
-                    self.give_rest(&rows, out);
-                    self.keep(rows, out);
-                }
-            }
+            // Whole rows move, and the cursor is no longer among the same ones.
+            (b'L' | b'M' | b'S' | b'T', Some(_)) => self.start_afresh(out),
+            _ => self.flush(out),
         }
     }
 
@@ -235,6 +243,10 @@ impl Cleaner {
             self.keep(rows, out);
         } else {
             self.start_afresh(out);
+            // What comes next is no new version of the line that the cursor has left.
+            if column == 0 && std::mem::take(&mut self.mid_line) {
+                out.text.push(b'\n');
+            }
             (self.returned, self.is_lost) = (column == 0, column != 0);
         }
     }
@@ -260,7 +272,11 @@ impl Cleaner {
     fn erase(&mut self, out: &mut Cleaned, action: impl FnOnce(&mut Rows)) {
         let Some(mut rows) = self.take_rows(out) else { return };
         action(&mut rows);
-        self.give_rest(&rows, out);
+        // The lines below are likely to be drawn next. Giving them for each line would crowd older text out.
+        let through_line = &rows.text()[..rows.line_end()];
+        if through_line.starts_with(&self.given) {
+            self.give_exactly(through_line, out);
+        }
         self.keep(rows, out);
     }
 

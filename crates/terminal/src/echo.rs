@@ -81,7 +81,7 @@ impl Echoes {
             match byte {
                 b'\n' | b'\r' => {
                     if let Some(line) = self.typing.take().filter(|line| !line.text.is_empty()) {
-                        if self.pending.len() == PENDING_ECHOES {
+                        if self.pending.len() >= PENDING_ECHOES {
                             self.pending.pop_front();
                         }
                         self.pending.push_back(Sent { echoer, ..line });
@@ -120,10 +120,13 @@ impl Echoes {
         self.taken = end;
     }
 
-    /// Forgets the output from the line that starts at `offset` on.
+    /// Forgets the output from the line that starts at `offset` on. The kernel repeats nothing twice, so its echoes stay
+    /// where they were, and what a program draws over them is output.
     fn go_back(&mut self, offset: u64) {
-        while self.known.pop_back_if(|echo| echo.text.end >= offset).is_some() {}
-        while let Some((sent, end)) = self.found.pop_back_if(|(_, end)| *end >= offset) {
+        let kernels = self.found.iter().rfind(|(sent, _)| sent.echoer == Echoer::Kernel);
+        let redrawn_from = kernels.map_or(offset, |(_, end)| offset.max(end + 1));
+        while self.known.pop_back_if(|echo| echo.text.end >= redrawn_from).is_some() {}
+        while let Some((sent, end)) = self.found.pop_back_if(|(_, end)| *end >= redrawn_from) {
             // What was left of it for the next row is part of it again.
             self.pending.pop_front_if(|left| left.from == end && sent.text.ends_with(&left.text));
             self.pending.push_front(sent);

@@ -40,6 +40,7 @@ impl State {
     pub fn begin_command(&mut self, line: &str) {
         self.last_command = LastCommand {
             line: (line.len() <= EXAMINED_BYTES).then(|| line.to_owned()),
+            has_secret: line.contains('\0'),
             typing: Vec::new(),
             start: self.transcript.clean.end(),
             prompt: self.shell.as_ref().map_or(0, |shell| shell.prompts),
@@ -48,13 +49,15 @@ impl State {
 
     /// The last command, once it has ended. Without a shell, that is the terminal's program.
     pub fn ended_command(&self) -> Option<EndedCommand> {
-        let LastCommand { line, start, prompt, .. } = &self.last_command;
+        let LastCommand { line, has_secret, start, prompt, .. } = &self.last_command;
         let at_prompt = self.shell.as_ref().filter(|shell| shell.at_prompt && shell.prompts > *prompt);
         let (exit_code, end) = match at_prompt {
             Some(shell) => (shell.status, shell.output_end),
             None => (self.final_code()?, self.transcript.clean.end()),
         };
         let start = self.shell.as_ref().map_or(*start, |shell| shell.output_start.min(end).max(*start));
+        // Its complaints may quote a part of the secret, which is not masked, and denials go to every subscriber.
+        let start = if *has_secret { end } else { start };
         let (output, _) = self.transcript.read(View::Clean, end.saturating_sub(EXAMINED_BYTES as u64).max(start)..end);
         let output = String::from_utf8_lossy(&output[output.iter().take_while(|it| is_continuation(**it)).count()..]);
         // Its echo is no complaint, whatever it says.

@@ -103,7 +103,9 @@ impl Window {
     /// Forgets what an editor has drawn over since it was taken.
     fn drop_retracted(&mut self, transcript: &Transcript) {
         let Some(part) = transcript.retracted.after(self.taken).filter(|part| part.start < self.taken) else { return };
-        if let Some((line, _)) = transcript.redrawn_line(self.unread) {
+        if part.start < self.unread
+            && let Some((line, _)) = transcript.redrawn_line(self.unread)
+        {
             // All of it counts as the last byte that is retracted, so a match in it consumes it.
             *self = Self { text: line, pieces: [(0, part.end - 1)].into(), unread: self.unread, ..Self::default() };
         } else {

@@ -197,7 +197,8 @@ impl Rows {
         self.row().end >= self.line_cells()
     }
 
-    fn line_end(&self) -> usize {
+    /// The index at which the cursor's line ends.
+    pub fn line_end(&self) -> usize {
         line_end(&self.text, self.line)
     }
 

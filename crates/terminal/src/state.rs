@@ -111,7 +111,9 @@ pub struct State {
 pub struct LastCommand {
     /// Its text. `None` if that is too long, or was edited with keys.
     pub line: Option<String>,
-    /// What has been typed at the prompt for the next.
+    /// Some of it was secret input.
+    pub has_secret: bool,
+    /// What has been typed at the prompt for the next, with a NUL for each byte of a secret.
     pub typing: Vec<u8>,
     /// Where it begins in the clean text.
     pub start: u64,

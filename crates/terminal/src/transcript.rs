@@ -107,6 +107,7 @@ impl Transcript {
     pub fn finish(&mut self) {
         let mut cleaned = Cleaned::default();
         self.scanner.finish(&mut |token| self.cleaner.push(token, &mut cleaned));
+        self.cleaner.flush(&mut cleaned);
         self.add(cleaned);
         self.finished = true;
     }

@@ -72,3 +72,67 @@ fn a_denial_is_found_behind_each_shells_editor() {
         assert_eq!(targets(shell.wait(Until::Command).denials), ["/usr/two"], "{program}");
     }
 }
+
+#[test]
+fn a_pattern_spans_two_changes_to_a_line_that_was_read() {
+    let lab = Lab::new(Mode::User);
+    // The pause only lets the call see the line between the changes.
+    let mut session = lab.script(r"printf 'state: old'; read -s; printf '\b\b\bnew 1'; sleep 0.2; printf '\b2'; read");
+    session.expect("old");
+    session.wait(Until::Input);
+    session.send("\n");
+    assert_eq!(session.expect("new 2").output, "\nstate: new 2");
+}
+
+#[test]
+fn an_answer_that_a_program_draws_over_its_echo_is_output() {
+    let lab = Lab::new(Mode::User);
+    let mut session = lab.script(r"read -p 'Name: ' name; read -s; printf '\e[A\e[2KHello %s\n' $name; read");
+    session.wait(Until::Input);
+    session.send("Bobby\n");
+    session.wait(Until::Input);
+    session.send("\n");
+    session.expect("Hello Bobby");
+}
+
+#[test]
+fn text_that_stays_on_the_screen_stays_in_the_output() {
+    let lab = Lab::new(Mode::User);
+    let mut shell = lab.open("bash", &[]);
+    for (printed, text) in [
+        (r"a\nb\nc\n\e[3Ax", "x\nb\nc"),
+        (r"a\nold\n\e[A\e[Lnew\n", "a\nold\nnew\n"),
+        (r"old\n\eD\e[Anew\n", "old\nnew\n"),
+        (r"old\n\v\e[Anew\n", "old\nnew\n"),
+        (r"last\e[5Ftop\n", "last\ntop\n"),
+    ] {
+        let command = format!("printf '{printed}'");
+        assert_eq!(lab.script(&command).wait(Until::Exit).output.trim_end(), text.trim_end(), "{printed}");
+        assert_eq!(shell.exec(&command).output.trim_end(), text.trim_end(), "{printed}");
+    }
+}
+
+#[test]
+fn no_denial_quotes_a_part_of_a_secret_line() {
+    let lab = Lab::new(Mode::User);
+    for program in ["bash", "dash"] {
+        let mut shell = lab.open(program, &[]);
+        shell.wait(Until::Command);
+        shell.check("write", json!({ "input": "touch /usr/dummy-secret\n", "secret": true }), json!({}));
+        let reached = shell.wait(Until::Command);
+        assert_eq!((reached.exit_code, reached.denials), (Some(1), Vec::new()), "{program}");
+        shell.send("touch /usr/plain\n");
+        assert_eq!(shell.wait(Until::Command).denials.len(), 1, "{program}");
+    }
+}
+
+#[test]
+fn many_drawings_of_a_list_do_not_crowd_out_the_text_before_it() {
+    let lab = Lab::new(Mode::User);
+    let frame = r"for row in {1..30}; do printf '\e[2K%s of layer %50s\n' $1 $row; done";
+    let line =
+        format!(r"draw() {{ {frame}; }}; echo first; for n in {{1..60}}; do draw $n; printf '\e[30A'; done; draw all");
+    let reached = lab.script(&line).wait(Until::Exit);
+    let rows = String::from_iter((1..=30).map(|row| format!("all of layer {row:50}\n")));
+    assert_eq!((reached.dropped_bytes, reached.output), (0, format!("first\n{rows}")));
+}

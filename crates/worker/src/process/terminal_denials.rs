@@ -181,11 +181,14 @@ impl TerminalDenials {
         }
         if ending == Ending::Success {
             let line = if cwd.is_some() { line? } else { self.origin.program.clone() };
-            if blocking::run(move || Ok(sandboxd_approval::only_reads(&line))).await.ok()? {
+            let is_short = line.len() <= hints::EXAMINED_BYTES;
+            if is_short && blocking::run(move || Ok(sandboxd_approval::only_reads(&line))).await.ok()? {
                 return None;
             }
         }
-        let cwd = cwd.map(PathBuf::from).filter(|cwd| cwd.is_absolute()).unwrap_or_else(|| self.origin.cwd.clone());
+        // The helper may send anything, and each part of the path is looked up on the host.
+        let cwd = cwd.filter(|cwd| cwd.starts_with('/') && cwd.len() < libc::PATH_MAX as usize);
+        let cwd = cwd.map_or_else(|| self.origin.cwd.clone(), PathBuf::from);
         Some(Ended { ending, cwd, complaints: complaints.to_vec(), only_as_reader: false })
     }
 }
