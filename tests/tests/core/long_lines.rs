@@ -74,6 +74,19 @@ fn a_long_line_leaves_relayed_descriptors_alone() {
 }
 
 #[test]
+fn a_long_line_that_cannot_be_loaded_fails() {
+    let world = World::new(Mode::User);
+    let (mut wire, _) = world.sandbox(json!({}));
+    for start in ["exec 3<&-", "exec 3>trace", "exec 3>&1"] {
+        world.write("workspace/start", start);
+        let ran =
+            wire.call("run_command", json!({ "command": padded("true", TOO_LONG), "env": { "BASH_ENV": "./start" } }));
+        has(&ran, json!({ "exit_code": 127 }));
+        contains(text(&ran["stderr"]), "needs descriptor 3");
+    }
+}
+
+#[test]
 fn an_argument_or_variable_that_linux_refuses_is_explained() {
     let (world, long) = (World::new(Mode::User), "x".repeat(TOO_LONG));
     let (mut wire, _) = world.sandbox(json!({}));

@@ -35,7 +35,13 @@ pub fn fit(line: &str, descriptors: &mut BTreeMap<u16, OwnedFd>) -> Result<Strin
     let pieces = Vec::from_iter(pieces(line));
     descriptors.insert(number, as_parameters(&pieces).step("store the command line")?);
     let parameters = String::from_iter((1..=pieces.len()).map(|position| format!("${{{position}}}")));
-    Ok(format!(r#". /proc/self/fd/{number}; exec {number}<&-; eval "set --;{parameters}""#))
+    // bash reads `BASH_ENV` first, which may close that descriptor or put another there.
+    let load = format!("[ -f /proc/self/fd/{number} ] && . /proc/self/fd/{number}");
+    let check = format!(
+        r#": "${{{}?a long command line needs descriptor {number}, so leave it alone in BASH_ENV}}""#,
+        pieces.len()
+    );
+    Ok(format!(r#"{load}; {check}; exec {number}<&-; eval "set --;{parameters}""#))
 }
 
 fn pieces(mut rest: &str) -> impl Iterator<Item = &str> {
