@@ -14,6 +14,7 @@ use crate::support::*;
 in_every_mode!(
     all_else_about_a_file_is_kept,
     it_is_refused_where_a_write_is,
+    no_set_id_bit_outlives_an_edit,
     a_full_disk_leaves_the_old_content,
     edits_at_once_are_all_kept,
     a_copy_takes_only_an_edit_that_succeeds,
@@ -71,21 +72,45 @@ fn it_is_refused_where_a_write_is(mode: Mode) {
     let world = World::new(mode);
     let shown = world.write("shown/file", "old");
     world.on_host(&format!(
-        "{GIT} init -q; mkdir -p kept .git/hooks; echo old | tee .env kept/f locked .git/hooks/pre-commit; chmod 444 locked
+        "{GIT} init -q; mkdir -p kept .git/hooks; echo old | tee .env kept/f single locked .git/hooks/pre-commit
+        chmod 444 locked
         ln -s ../shown/file ro; ln -s /proc/self/fd/0 own; ln -s loop loop"
     ));
-    let filesystem = json!({ "read": [shown.parent()], "hide": [".env"], "protect": ["kept"] });
+    let filesystem = json!({ "read": [shown.parent()], "hide": [".env"], "protect": ["kept", "single"] });
     let (mut wire, _) = world.sandbox(json!({ "filesystem": filesystem }));
     inside(&mut wire, "mkfifo fifo");
     let before = snapshot(&world.workspace);
-    for path in ["ro", "kept/f", "locked", ".env", ".git/hooks/pre-commit", "own", "loop", "fifo", "/dev/zero", "kept"]
-    {
+    for path in [
+        "ro",
+        "kept/f",
+        "single",
+        "locked",
+        ".env",
+        ".git/hooks/pre-commit",
+        "own",
+        "loop",
+        "fifo",
+        "/dev/zero",
+        "kept",
+    ] {
         let write = wire.refusal("write_file", json!({ "path": path, "content": "new" }));
         let edit = wire.refusal("edit_file", old_to_new(path));
         assert_eq!((edit.errno, edit.message.replacen("edit", "write", 1)), (write.errno, write.message));
     }
     assert_eq!(errno(&mut wire, "edit_file", old_to_new("missing/f")), "ENOENT");
     assert_eq!((snapshot(&world.workspace), fs::read(shown).unwrap()), (before, b"old".into()));
+}
+
+fn no_set_id_bit_outlives_an_edit(mode: Mode) {
+    let world = World::new(mode);
+    world.on_host(
+        "printf 'an old' | tee plain linked cut; ln linked twin; ln cut cut-twin; chmod 6755 plain linked cut",
+    );
+    let (mut wire, _) = world.sandbox(json!({}));
+    for (path, new) in [("plain", "newer"), ("linked", "newer"), ("cut", "")] {
+        wire.call("edit_file", json!({ "path": path, "old": "old", "new": new }));
+        assert_eq!(world.workspace.join(path).metadata().unwrap().mode() & 0o7777, 0o755, "{path}");
+    }
 }
 
 fn a_full_disk_leaves_the_old_content(mode: Mode) {

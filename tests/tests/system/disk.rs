@@ -1,10 +1,11 @@
 //! `--disk`: a filesystem of that size where the daemon is root, and measuring elsewhere.
 
 use sandboxd_tests::{Mode, World, eventually, finish, in_every_mode, in_privileged_modes};
+use serde_json::json;
 
 use crate::support::{as_root, assert_fails, exec, sbx, world};
 
-in_privileged_modes!(a_full_disk_refuses_writes_and_lasts);
+in_privileged_modes!(a_full_disk_refuses_writes_and_lasts, an_edit_that_does_not_fit_keeps_no_room);
 in_every_mode!(a_deep_directory_hides_nothing_from_the_limit, a_copy_and_a_named_home_are_measured);
 
 /// It writes 1 MiB about every 10 ms, up to 2 GiB.
@@ -31,6 +32,15 @@ fn a_full_disk_refuses_writes_and_lasts(mode: Mode) {
     sbx(&world, &["rm", "box"]);
     eventually("the loop device is free", || loops(&world) == "0");
     assert_fails(&world.run_in_image(&["--disk", "1M"], "true"), "not a size from 16M up");
+}
+
+fn an_edit_that_does_not_fit_keeps_no_room(mode: Mode) {
+    let world = world(mode);
+    sbx(&world, &["create", "--name", "box", "--image", "small", "--disk", "16M"]);
+    exec(&world, "box", "printf %020d 0 >/f; ln /f /twin").success();
+    let edit = json!({ "sandbox_id": "box", "path": "/f", "old": "0", "new": "1".repeat(1 << 20), "all": true });
+    assert!(world.connect().refusal("edit_file", edit).is_errno("ENOSPC"));
+    assert_eq!(exec(&world, "box", "head -c 4000000 /dev/zero >/more && cat /f").success(), "0".repeat(20));
 }
 
 #[test]

@@ -90,7 +90,11 @@ impl Original<'_> {
         if start < content.len() {
             match fs::fallocate(&file, FallocateFlags::KEEP_SIZE, start as u64, (content.len() - start) as u64) {
                 Ok(()) | Err(Errno::OPNOTSUPP) => {}
-                Err(errno) => return Err(errno.into()),
+                Err(errno) => {
+                    // ext4 keeps what it could reserve, all the room that was left, until the file is truncated.
+                    let _ = file.metadata().and_then(|now| file.set_len(now.len()));
+                    return Err(errno.into());
+                }
             }
         }
         let put = |content: &[u8]| -> io::Result<()> {
