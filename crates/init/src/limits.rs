@@ -68,6 +68,9 @@ pub const SEARCH_NAMES: usize = 1_000_000;
 /// One ignore file, or one of git's files that says where to find one.
 pub const IGNORE_FILE_BYTES: u64 = 1 << 20;
 
+/// The paths and lines on a page of a search. The worker's one thread writes them as JSON, up to 7 times as long.
+pub const PAGE_BYTES: usize = 1 << 20;
+
 /// The paths that a page of a search names as skipped. The rest are counted.
 pub const SKIPPED_PATHS: usize = 10;
 

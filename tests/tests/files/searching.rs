@@ -116,3 +116,34 @@ fn a_slow_search_stalls_nothing_and_can_be_stopped(mode: Mode) {
     let too_large = wire.refusal("search_files", json!({ "pattern": r"(\w{1000}){1000}" }));
     assert!(too_large.kind == ErrorKind::InvalidParams && too_large.message.contains("size limit"), "{too_large:?}");
 }
+
+#[test]
+fn a_carriage_return_hides_no_match() {
+    let world = World::new(Mode::User);
+    world.write("workspace/f", "word\r\n\r\nword\n1%\r99% $done\n");
+    let (mut wire, _) = world.sandbox(json!({}));
+    for (pattern, lines) in [
+        (r"\r$", &[1, 2][..]),
+        ("^word.$", &[1]),
+        ("1.*done", &[4]),
+        ("^99|%$", &[]),
+        ("é$|word$", &[1, 3]),
+        (r"^$|\Anone", &[2]),
+        (r"[$]d|\$x", &[4]),
+    ] {
+        let found = wire.0.call(&SearchFiles { pattern: Some(pattern.into()), ..SearchFiles::default() }).unwrap();
+        assert_eq!(Vec::from_iter(found.matches.iter().filter_map(|it| it.line)), lines, "{pattern}");
+    }
+}
+
+#[test]
+fn long_paths_make_more_pages_and_not_larger_ones() {
+    let world = World::new(Mode::User);
+    let path = format!("{}/", "d".repeat(250)).repeat(12) + "f";
+    fs::create_dir_all(world.workspace.join(&path).parent().unwrap()).unwrap();
+    fs::write(world.workspace.join(&path), "word\n".repeat(1000)).unwrap();
+    let (mut wire, _) = world.sandbox(json!({}));
+    let request = SearchFiles { pattern: Some("word".into()), max_matches: Some(2000), ..SearchFiles::default() };
+    assert_eq!(wire.0.call(&request).unwrap().matches.len(), (1usize << 20).div_ceil(path.len() + 4));
+    assert!(search(&mut wire, request).lines().eq((1..=1000).map(|line| format!("{path}:{line}:word"))));
+}

@@ -1,10 +1,12 @@
 //! Finds the lines of one file that match a pattern.
 
+use std::convert::Infallible;
 use std::io::{self, Read};
 
 use grep_matcher::Matcher;
 use grep_regex::{RegexMatcher, RegexMatcherBuilder};
 use grep_searcher::{BinaryDetection, Searcher, SearcherBuilder, Sink, SinkMatch};
+use regex_syntax::ast::{self, AssertionKind, Ast};
 use sandboxd_protocol::{Error, Result, text};
 
 use super::skipped::describe;
@@ -18,8 +20,8 @@ const SMALL_FILE_BYTES: u64 = 32 << 10;
 
 pub fn compile(pattern: &str) -> Result<RegexMatcher> {
     let mut builder = RegexMatcherBuilder::new();
-    // In this order, `$` matches before `\r\n` too, and a pattern may still name `\r`.
-    builder.multi_line(true).crlf(true).line_terminator(Some(b'\n')).ban_byte(Some(0));
+    builder.multi_line(true).line_terminator(Some(b'\n')).ban_byte(Some(0));
+    let pattern = &with_either_ending(pattern);
     builder.size_limit(limits::REGEX_BYTES).dfa_size_limit(limits::REGEX_BYTES).build(pattern).map_err(|error| {
         let message = error.to_string();
         let advice = match error.kind() {
@@ -32,6 +34,35 @@ pub fn compile(pattern: &str) -> Result<RegexMatcher> {
         let cause = message.lines().last().unwrap_or_default().trim_start_matches("error: ");
         Error::invalid(format!("`pattern` is refused: {}", text::escape(cause))).advise(advice)
     })
+}
+
+/// Lets each `$` match before `\r\n` too. The regex crate's own mode for that would hide `\r` from `.` and from `\r$`.
+fn with_either_ending(pattern: &str) -> String {
+    struct LineEnds(Vec<usize>);
+
+    impl ast::Visitor for LineEnds {
+        type Output = Vec<usize>;
+        type Err = Infallible;
+
+        fn visit_pre(&mut self, node: &Ast) -> Result<(), Infallible> {
+            if let Ast::Assertion(assertion) = node {
+                self.0.extend((assertion.kind == AssertionKind::EndLine).then_some(assertion.span.start.offset));
+            }
+            Ok(())
+        }
+
+        fn finish(self) -> Result<Vec<usize>, Infallible> {
+            Ok(self.0)
+        }
+    }
+
+    let mut pattern = pattern.to_owned();
+    // Building it will say what is wrong with one that does not parse.
+    if let Ok(parsed) = ast::parse::Parser::new().parse(&pattern) {
+        let Ok(ends) = ast::visit(&parsed, LineEnds(Vec::new()));
+        ends.into_iter().rev().for_each(|at| pattern.replace_range(at..=at, r"(?:\r?$)"));
+    }
+    pattern
 }
 
 /// One thread's buffers.

@@ -31,6 +31,8 @@ struct State {
     found: usize,
     /// What is in its final order.
     matches: Vec<(ByteBuf, Option<Line>)>,
+    /// Their paths and lines.
+    bytes: usize,
     skipped: Vec<String>,
     more_skipped: usize,
     /// How far that reaches: a batch, a file in it, and a line of that.
@@ -159,10 +161,14 @@ impl State {
         while let Some(part) = self.open.front_mut().filter(|_| !self.is_full) {
             for (file, event) in part.events.drain(..) {
                 match event {
-                    Event::Match(_) if self.matches.len() == self.max_matches => return self.is_full = true,
+                    Event::Match(_) if self.matches.len() == self.max_matches || self.bytes >= limits::PAGE_BYTES => {
+                        return self.is_full = true;
+                    }
                     Event::Match(line) => {
                         let number = line.as_ref().map_or(Cursor::WHOLE_FILE, |line| line.number);
-                        self.matches.push((part.batch.path(file).into(), line));
+                        let path = part.batch.path(file);
+                        self.bytes += path.len() + line.as_ref().map_or(0, |line| line.text.len());
+                        self.matches.push((path.into(), line));
                         self.reached = Some((part.batch.clone(), file, number));
                     }
                     Event::Skipped(problem) => {
