@@ -7,9 +7,9 @@ use std::path::PathBuf;
 use sandboxd_tests::{Finished, Mode, World, eventually, finish, in_every_mode};
 use serde_json::json;
 
-use crate::in_both_formats;
+use crate::in_every_api;
 use crate::script::{Api, Reply, Step, calls, says};
-use crate::server::{KEY, Server, events};
+use crate::server::{KEY, Server, events, messages};
 
 fn saved(world: &World, id: &str) -> PathBuf {
     world.home.join(format!(".local/state/sandboxd/conversations/{id}.jsonl"))
@@ -76,7 +76,7 @@ fn text_is_escaped_on_the_way_to_a_terminal() {
     assert!(run.stderr.contains("\\u{1b}[2Jwiped") && !run.stderr.contains('\x1b'), "{run:?}");
 }
 
-in_both_formats!(json_events_tell_all, a_conversation_is_resumed, a_killed_run_is_resumed);
+in_every_api!(json_events_tell_all, a_conversation_is_resumed, a_killed_run_is_resumed);
 
 fn json_events_tell_all(api: Api) {
     let world = World::new(Mode::User);
@@ -106,7 +106,7 @@ fn a_conversation_is_resumed(api: Api) {
     assert_eq!(server.run(&world, &["--resume", &id, "third"]).success(), "Three.");
     assert_eq!(server.run(&world, &["--continue", "fourth"]).success(), "Four.");
     let order = regex::Regex::new("first.*One.*second.*Two.*third.*Three.*fourth").unwrap();
-    assert!(order.is_match(&server.last_request()["messages"].to_string()));
+    assert!(order.is_match(&messages(&server.last_request()).to_string()));
     assert_eq!(world.on_host("ls -A"), "");
     let elsewhere =
         server.run(&world, &["--workspace", world.top.join("bin").to_str().unwrap(), "--continue", "fifth"]);
@@ -137,7 +137,7 @@ fn a_history_that_cannot_be_resumed_is_left_alone() {
     let first = "{\"version\":1,\"api\":\"anthropic\",\"workspace\":null,\"system\":\"Be brief.\"}\n\
                  {\"type\":\"user\",\"text\":\"Are you there?\"}\n";
     for (content, advice) in [
-        (first.replace(":1,", ":2,"), "later release"),
+        (first.replace(":1,", ":3,"), "later release"),
         (first.replace("anthropic", "openai"), "`--provider openai`"),
         (format!("{first}nonsense\n"), "line 3"),
     ] {

@@ -3,7 +3,7 @@
 use sandboxd_tests::{Mode, World, finish};
 use serde_json::json;
 
-use crate::in_both_formats;
+use crate::in_every_api;
 use crate::script::{Api, Reply, Step, calls, says};
 use crate::server::{KEY, Server, events};
 
@@ -11,7 +11,7 @@ fn status(code: u16, headers: &'static str) -> Step {
     Step::Status(code, headers, format!("Not with {KEY}"))
 }
 
-in_both_formats!(wrong_calls_are_answered_in_order, broken_streams_are_retried, every_stop_reason_is_handled);
+in_every_api!(wrong_calls_are_answered_in_order, broken_streams_are_retried, every_stop_reason_is_handled);
 
 fn wrong_calls_are_answered_in_order(api: Api) {
     let world = World::new(Mode::User);
@@ -65,6 +65,12 @@ fn every_stop_reason_is_handled(api: Api) {
             ("length", true, "done"),
             ("content_filter", true, "refusal"),
             ("insufficient_system_resource", true, "done"),
+            ("something_new", true, "unknown"),
+        ],
+        Api::Responses => &[
+            ("max_output_tokens", false, "max_tokens"),
+            ("max_output_tokens", true, "done"),
+            ("content_filter", true, "refusal"),
             ("something_new", true, "unknown"),
         ],
     };

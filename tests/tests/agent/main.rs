@@ -5,11 +5,14 @@ mod failures;
 mod people;
 #[path = "../approval/person.rs"]
 mod person;
+mod responses;
+mod responses_form;
 mod script;
 mod server;
+mod servers;
 
-/// Turns each `fn name(api: Api)` into the tests `name::anthropic` and `name::openai`.
-macro_rules! in_both_formats {
+/// Turns each `fn name(api: Api)` into the tests `name::anthropic`, `name::openai` and `name::responses`.
+macro_rules! in_every_api {
     ($($name:ident),* $(,)?) => {
         $(mod $name {
             #[test]
@@ -21,7 +24,12 @@ macro_rules! in_both_formats {
             fn openai() {
                 super::$name($crate::script::Api::Openai);
             }
+
+            #[test]
+            fn responses() {
+                super::$name($crate::script::Api::Responses);
+            }
         })*
     };
 }
-pub(crate) use in_both_formats;
+pub(crate) use in_every_api;

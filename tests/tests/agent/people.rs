@@ -5,13 +5,13 @@ use std::process::Stdio;
 use sandboxd_tests::{Finished, Mode, World, eventually, finish};
 use serde_json::{Value, json};
 
-use crate::in_both_formats;
+use crate::in_every_api;
 use crate::person::Person;
 use crate::script::{Api, Reply, Step, calls, says};
 use crate::server::{Server, events};
 
 fn at_terminal(server: &Server, world: &World, args: &[&str]) -> Person {
-    Person::start(server.serve(world.command("setsid")), &[&["sbx", "agent"], args].concat(), "")
+    Person::start(server.serve(world.command("setsid")), &[&["sbx"], server.subcommand(), args].concat(), "")
 }
 
 fn hangs() -> Reply {
@@ -22,7 +22,7 @@ fn wait_until_it_hangs(world: &World) {
     eventually("the command has started", || std::fs::remove_file(world.workspace.join("started")).is_ok());
 }
 
-in_both_formats!(it_fixes_a_test_and_answers_a_prompt);
+in_every_api!(it_fixes_a_test_and_answers_a_prompt);
 
 fn it_fixes_a_test_and_answers_a_prompt(api: Api) {
     let world = World::new(Mode::User);

@@ -2,15 +2,31 @@
 
 use serde_json::{Value, json};
 
+use crate::responses_form::{self, pieces};
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Api {
     Anthropic,
+    /// Chat Completions.
     Openai,
+    Responses,
+}
+
+impl Api {
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::Anthropic => "/v1/messages",
+            Self::Openai => "/v1/chat/completions",
+            Self::Responses => "/v1/responses",
+        }
+    }
 }
 
 /// One answer of the server's.
 pub enum Step {
     Reply(Reply),
+    /// These events, and the message that they must come back as.
+    Events(Vec<Value>, Value),
     /// All of a reply but its end, after which the connection closes.
     Cut(Reply),
     /// A reply's start, and then an error in the stream.
@@ -28,6 +44,8 @@ pub struct Reply {
     pub calls: Vec<(String, String)>,
     /// In place of the usual stop reason.
     pub stop: Option<&'static str>,
+    /// In place of the usual counts of input and of cached tokens.
+    pub tokens: Option<[u64; 2]>,
 }
 
 pub fn says(text: &str) -> Step {
@@ -54,11 +72,38 @@ impl Reply {
         match api {
             Api::Anthropic => self.as_anthropic(calls.collect(), number),
             Api::Openai => self.as_openai(calls.collect(), number),
+            Api::Responses => self.as_responses(calls.collect(), number),
         }
     }
 
+    fn tokens(&self) -> [u64; 2] {
+        self.tokens.unwrap_or([100, 40])
+    }
+
+    fn as_responses(&self, calls: Vec<Call<'_>>, number: usize) -> (Vec<String>, Value) {
+        let mut items = vec![responses_form::reasoning(number)];
+        if !self.text.is_empty() || calls.is_empty() {
+            items.push(responses_form::message(
+                &self.text,
+                if calls.is_empty() { "final_answer" } else { "commentary" },
+            ));
+        }
+        let mut kept = items.clone();
+        for Call { id, name, written, replayed } in &calls {
+            items.push(responses_form::function_call(id, name, written));
+            kept.push(responses_form::function_call(id, name, replayed));
+        }
+        let mut events = Vec::from_iter(responses_form::stream(&items, self.stop, self.tokens()).iter().map(frame));
+        // A reply that is cut loses two events. With this, its calls are still whole.
+        events.insert(events.len() - 1, ": keep-alive\n\n".to_owned());
+        (events, kept.into())
+    }
+
     fn as_anthropic(&self, calls: Vec<Call<'_>>, number: usize) -> (Vec<String>, Value) {
-        let usage = json!({ "input_tokens": 60, "cache_read_input_tokens": 40, "output_tokens": 1 });
+        let [input, cached] = self.tokens();
+        // This API counts cached tokens apart.
+        let fresh = if self.tokens.is_none() { input - cached } else { input };
+        let usage = json!({ "input_tokens": fresh, "cache_read_input_tokens": cached, "output_tokens": 1 });
         let mut events = vec![json!({ "type": "message_start", "message": { "content": [], "usage": usage } })];
         let mut content = Vec::new();
         let mut block = |start: Value, deltas: Vec<Value>, whole: Value| {
@@ -95,7 +140,6 @@ impl Reply {
         let usage = json!({ "input_tokens": null, "output_tokens": 10 });
         events.push(json!({ "type": "message_delta", "delta": { "stop_reason": stop }, "usage": usage }));
         events.push(json!({ "type": "message_stop" }));
-        let frame = |event: &Value| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap());
         (events.iter().map(frame).collect(), json!({ "role": "assistant", "content": content }))
     }
 
@@ -122,8 +166,9 @@ impl Reply {
         }
         let stop = self.stop.unwrap_or(if calls.is_empty() { "stop" } else { "tool_calls" });
         let chunk = |delta: Value, stop: Option<&str>| json!({ "choices": [{ "index": 0, "delta": delta, "finish_reason": stop }] });
-        let usage =
-            json!({ "prompt_tokens": 100, "completion_tokens": 10, "prompt_tokens_details": { "cached_tokens": 40 } });
+        let [input, cached] = self.tokens();
+        let details = json!({ "cached_tokens": cached });
+        let usage = json!({ "prompt_tokens": input, "completion_tokens": 10, "prompt_tokens_details": details });
         let mut events: Vec<String> =
             deltas.into_iter().map(|delta| format!("data: {}\n\n", chunk(delta, None))).collect();
         events.push(format!("data: {}\n\n", chunk(json!({}), Some(stop))));
@@ -132,13 +177,15 @@ impl Reply {
     }
 }
 
+/// An event as it is on the wire, named for its type if it has one.
+pub fn frame(event: &Value) -> String {
+    let name = event["type"].as_str().map(|name| format!("event: {name}\n")).unwrap_or_default();
+    format!("{name}data: {event}\n\n")
+}
+
 struct Call<'a> {
     id: String,
     name: &'a str,
     written: &'a str,
     replayed: String,
-}
-
-fn pieces(text: &str) -> Vec<String> {
-    text.chars().collect::<Vec<_>>().chunks(7).map(String::from_iter).collect()
 }

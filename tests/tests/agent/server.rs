@@ -9,14 +9,16 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with};
 use sandboxd_tests::{Finished, World, finish};
 use serde_json::{Value, json};
 
-use crate::script::{Api, Reply, Step};
+use crate::responses_form;
+use crate::script::{Api, Reply, Step, frame};
 
 pub const KEY: &str = "dummy-key-for-the-scripted-server";
 
 pub struct Server {
     api: Api,
     listener: TcpListener,
-    requests: Arc<Mutex<Vec<Value>>>,
+    /// Each with its path and query.
+    requests: Arc<Mutex<Vec<(String, Value)>>>,
 }
 
 impl Server {
@@ -28,7 +30,7 @@ impl Server {
             let mut sent = Vec::new();
             while let Ok((stream, _)) = listener.accept() {
                 let (head, request) = read_request(&stream);
-                requests.lock().unwrap().push(request.clone());
+                requests.lock().unwrap().push((target(&head).to_owned(), request.clone()));
                 let step = check(api, &head, &request, &sent).and_then(|()| script.next().ok_or("the script is over"));
                 let (number, step) = step.unwrap_or_else(|fault| (0, Step::Status(400, "", fault.to_owned())));
                 // The agent may hang up as soon as it has what it needs.
@@ -41,13 +43,22 @@ impl Server {
     /// Points a command, whose environment is otherwise plain, at this server.
     pub fn serve(&self, mut command: Command) -> Command {
         let (prefix, path) = if self.api == Api::Anthropic { ("ANTHROPIC", "") } else { ("OPENAI", "/v1") };
-        command.env(format!("{prefix}_BASE_URL"), format!("http://{}{path}", self.listener.local_addr().unwrap()));
+        command.env(format!("{prefix}_BASE_URL"), self.origin() + path);
         command.env(format!("{prefix}_API_KEY"), KEY).env(format!("{prefix}_MODEL"), "scripted");
         command
     }
 
+    pub fn origin(&self) -> String {
+        format!("http://{}", self.listener.local_addr().unwrap())
+    }
+
+    /// The first arguments of `sbx` for this server.
+    pub fn subcommand(&self) -> &'static [&'static str] {
+        if self.api == Api::Responses { &["agent", "--api", "responses"] } else { &["agent"] }
+    }
+
     pub fn agent(&self, world: &World, args: &[&str]) -> Command {
-        self.serve(world.sbx(&[&["agent"], args].concat()))
+        self.serve(world.sbx(&[self.subcommand(), args].concat()))
     }
 
     pub fn run(&self, world: &World, args: &[&str]) -> Finished {
@@ -55,7 +66,11 @@ impl Server {
     }
 
     pub fn requests(&self) -> Vec<Value> {
-        self.requests.lock().unwrap().clone()
+        self.requests.lock().unwrap().iter().map(|(_, request)| request.clone()).collect()
+    }
+
+    pub fn targets(&self) -> Vec<String> {
+        self.requests.lock().unwrap().iter().map(|(target, _)| target.clone()).collect()
     }
 
     pub fn last_request(&self) -> Value {
@@ -66,7 +81,7 @@ impl Server {
     pub fn results(&self) -> Vec<String> {
         let request = self.last_request();
         let parts = parts(&request).filter(|part| answered(part).is_some());
-        parts.map(|part| part["content"].as_str().unwrap().to_owned()).collect()
+        parts.map(|part| part.get("output").unwrap_or(&part["content"]).as_str().unwrap().to_owned()).collect()
     }
 
     /// It holds a port of its own, and never listens.
@@ -90,40 +105,42 @@ fn read_request(stream: &TcpStream) -> (String, Value) {
     (head, serde_json::from_reader(stream.take(length)).unwrap())
 }
 
+fn target(head: &str) -> &str {
+    head.strip_prefix("POST ").and_then(|rest| rest.split(' ').next()).unwrap_or_default()
+}
+
+/// The list that holds the conversation.
+pub fn messages(request: &Value) -> &Value {
+    request.get("input").unwrap_or(&request["messages"])
+}
+
 /// The messages, and after each its blocks and calls.
 fn parts(request: &Value) -> impl Iterator<Item = &Value> {
-    request["messages"].as_array().unwrap().iter().flat_map(|message| {
+    messages(request).as_array().unwrap().iter().flat_map(|message| {
         let inner = ["content", "tool_calls"].into_iter().filter_map(|field| message[field].as_array()).flatten();
         [message].into_iter().chain(inner)
     })
 }
 
 fn answered(part: &Value) -> Option<&str> {
-    part["tool_use_id"].as_str().or(part["tool_call_id"].as_str())
+    part["tool_use_id"].as_str().or(part["tool_call_id"].as_str()).or(part.get("output").and(part["call_id"].as_str()))
 }
 
 fn check(api: Api, head: &str, request: &Value, sent: &[Value]) -> Result<(), &'static str> {
     let require = |holds: bool, fault| if holds { Ok(()) } else { Err(fault) };
-    let (lines, schema) = match api {
-        Api::Anthropic => (
-            [
-                "POST /v1/messages ".to_owned(),
-                format!("x-api-key: {KEY}\r"),
-                "anthropic-version: 2023-06-01\r".to_owned(),
-            ],
-            &request["tools"][0]["input_schema"],
-        ),
-        Api::Openai => (
-            [
-                "POST /v1/chat/completions ".to_owned(),
-                format!("authorization: Bearer {KEY}\r"),
-                "application/json".to_owned(),
-            ],
-            &request["tools"][0]["function"]["parameters"],
-        ),
+    let headers = match api {
+        Api::Anthropic => [format!("x-api-key: {KEY}\r"), "anthropic-version: 2023-06-01\r".to_owned()],
+        _ => [format!("authorization: Bearer {KEY}\r"), "application/json".to_owned()],
     };
-    require(lines.iter().all(|line| head.contains(line)), "the path or a header is wrong")?;
-    require(request["stream"] == true && request["model"] == "scripted" && schema.is_object(), "a field is wrong")?;
+    require(target(head).split('?').next() == Some(api.path()), "the path is wrong")?;
+    require(headers.iter().all(|line| head.contains(line)), "a header is wrong")?;
+    require(request["stream"] == true && request["model"] == "scripted", "a field is wrong")?;
+    let schema = match api {
+        Api::Anthropic => &request["tools"][0]["input_schema"],
+        Api::Openai => &request["tools"][0]["function"]["parameters"],
+        Api::Responses => return responses_form::check(request, sent),
+    };
+    require(schema.is_object(), "a tool has another form")?;
     require(api == Api::Openai || request["max_tokens"].is_u64(), "max_tokens is required")?;
     let mut open = std::collections::VecDeque::new();
     for part in parts(request) {
@@ -158,7 +175,7 @@ fn play(
     sent: &mut Vec<Value>,
 ) -> io::Result<()> {
     let render = |mut reply: Reply| {
-        let (ids, request) = (regex::Regex::new(r#"session_id\\":\\"(\w+)"#).unwrap(), request["messages"].to_string());
+        let (ids, request) = (regex::Regex::new(r#"session_id\\":\\"(\w+)"#).unwrap(), messages(request).to_string());
         if let Some(id) = ids.captures_iter(&request).last() {
             reply.calls.iter_mut().for_each(|(_, written)| *written = written.replace("$terminal", &id[1]));
         }
@@ -179,6 +196,10 @@ fn play(
             let (events, message) = render(reply);
             sent.push(message);
             (events, true)
+        }
+        Step::Events(events, message) => {
+            sent.push(message);
+            (events.iter().map(frame).collect(), true)
         }
         Step::Cut(reply) => {
             let mut events = render(reply).0;

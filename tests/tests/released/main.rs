@@ -10,6 +10,9 @@ mod stored;
 #[path = "../mcp/session.rs"]
 mod mcp;
 #[allow(dead_code)]
+#[path = "../agent/responses_form.rs"]
+mod responses_form;
+#[allow(dead_code)]
 #[path = "../agent/script.rs"]
 mod script;
 #[allow(dead_code)]

@@ -2,11 +2,26 @@
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 pub enum Api {
-    /// Messages.
-    Anthropic,
-    /// Chat Completions.
-    Openai,
+    /// Anthropic's Messages.
+    #[serde(rename = "anthropic")]
+    Messages,
+    /// OpenAI's Chat Completions.
+    #[serde(rename = "openai")]
+    Chat,
+    /// OpenAI's Responses.
+    #[serde(rename = "responses")]
+    Responses,
+}
+
+impl Api {
+    /// As `--api` takes it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Messages => "messages",
+            Self::Chat => "chat",
+            Self::Responses => "responses",
+        }
+    }
 }

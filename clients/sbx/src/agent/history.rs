@@ -14,9 +14,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::api::Api;
-use crate::output;
 
-const FORMAT_VERSION: u64 = 1;
+/// Version 2 adds the Responses API. Other conversations are still saved as version 1, which every release opens.
+const FORMAT_VERSION: u64 = 2;
 
 #[derive(Serialize, Deserialize)]
 struct Header {
@@ -33,7 +33,7 @@ pub enum Entry {
     User {
         text: String,
     },
-    /// The message as the server sent it, and the ids of its calls.
+    /// The message as the server sent it, or for Responses the list of its items, and the ids of its calls.
     Assistant {
         message: Value,
         calls: Vec<String>,
@@ -82,7 +82,8 @@ impl Store {
 
     pub fn begin(&self, api: Api, workspace: Option<String>, system: String) -> History {
         let id = format!("{:012x}", RandomState::new().hash_one(std::process::id()) >> 16);
-        let header = Header { version: FORMAT_VERSION, api, workspace, system };
+        let version = if api == Api::Responses { FORMAT_VERSION } else { 1 };
+        let header = Header { version, api, workspace, system };
         History { path: self.path(&id), id, file: None, header, entries: Vec::new() }
     }
 
@@ -101,7 +102,8 @@ impl Store {
         Ok(latest.context("this workspace has no saved conversation; start one without `--continue`")?.1)
     }
 
-    pub fn resume(&self, id: &str, api: Api) -> Result<History> {
+    /// `accept` gets the conversation's API, and can refuse it while the file is still untouched.
+    pub fn resume(&self, id: &str, accept: impl FnOnce(Api) -> Result<()>) -> Result<History> {
         let path = self.path(id);
         let is_id = !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_hexdigit());
         ensure!(is_id && path.exists(), "there is no conversation `{id}`; the saved ones are in {}", self.0.display());
@@ -120,11 +122,7 @@ impl Store {
             bail!("{shown} has format version {later}, which is from a later release; resume it with that one");
         }
         let header: Header = serde_json::from_value(header).with_context(|| damaged(1))?;
-        let held = output::name(&header.api);
-        ensure!(
-            header.api == api,
-            "the conversation {id} is in another API's form; resume it with `--provider {held}`"
-        );
+        accept(header.api)?;
         let entries =
             lines.zip(2..).map(|(line, number)| serde_json::from_slice(line).with_context(|| damaged(number)));
         let entries = entries.collect::<Result<_>>()?;

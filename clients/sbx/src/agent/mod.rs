@@ -65,7 +65,7 @@ impl Args {
         let task = (!self.task.is_empty()).then(|| self.task.join(" "));
         ensure!(task.as_ref().is_none_or(|task| !task.trim().is_empty()), "the task is empty; say what to do");
         self.options.interactive |= task.is_none();
-        let endpoint = self.endpoint.resolve(|name| std::env::var(name).ok())?;
+        let mut endpoint = self.endpoint.resolve(|name| std::env::var(name).ok())?;
         let mut spec = self.toolbox.spec.to_spec()?;
         endpoint.keep_key_out_of(&mut spec)?;
         let store = history::Store::open()?;
@@ -73,7 +73,7 @@ impl Args {
         spec.filesystem.hide.push(crate::spec::absolute(store.directory())?);
         let workspace = spec.workspace.clone();
         let id = if self.resume_latest { Some(store.latest(workspace.as_deref())?) } else { self.resume };
-        let saved = id.map(|id| store.resume(&id, endpoint.api)).transpose()?;
+        let saved = id.map(|id| store.resume(&id, |api| endpoint.go_on_in(api))).transpose()?;
         let offer = self.toolbox.offer();
         ensure!(offer.has(ToolSet::Files), "the agent keeps its guide and notes in files; add `files` to `--tools`");
         let model = Model::new(endpoint.clone(), &offer)?;

@@ -1,25 +1,33 @@
 //! The conversations of `sbx agent`, in the form of each API.
 
+use std::collections::BTreeSet;
+
 use sandboxd_tests::{Mode, World};
 use serde_json::{Value, json};
 
-use super::{json_lines, load_sample, save_sample};
+use super::{json_lines, load_sample, samples, save_sample};
 use crate::script::{Api, Reply, Step, says};
 use crate::server::{Server, events};
 use crate::{assert_within, frozen};
 
-const SAMPLES: [(Api, &str); 2] = [(Api::Anthropic, "history-anthropic.jsonl"), (Api::Openai, "history-openai.jsonl")];
+/// Each with the directory of its first sample.
+const SAMPLES: [(Api, &str, &str); 3] = [
+    (Api::Anthropic, "0.1.0", "history-anthropic.jsonl"),
+    (Api::Openai, "0.1.0", "history-openai.jsonl"),
+    (Api::Responses, "histories-2", "history-responses.jsonl"),
+];
 
 const CONVERSATIONS: &str = "home/.local/state/sandboxd/conversations";
 
 #[test]
 fn a_history_resumes_whole() {
-    for (release, (api, name)) in frozen::releases().iter().flat_map(|it| SAMPLES.map(|sample| (it, sample))) {
+    let paths = |(api, first, name)| BTreeSet::from_iter(samples(first, name)).into_iter().map(move |path| (api, path));
+    for (api, path) in SAMPLES.into_iter().flat_map(paths) {
         let world = World::new(Mode::User);
         // The server takes back only the messages that it has sent.
         let (server, id) = converse(&world, api);
         world.on_host(&format!("rm ../{CONVERSATIONS}/{id}.jsonl"));
-        let sample = load_sample(&world, &release.join(name));
+        let sample = load_sample(&world, &path);
         world.write(format!("{CONVERSATIONS}/abc.jsonl"), &sample);
         assert_eq!(server.run(&world, &["--continue", "Again"]).success(), "Resumed.");
 
@@ -36,7 +44,7 @@ fn a_history_resumes_whole() {
 #[test]
 #[ignore = "`cargo xtask freeze` runs it"]
 fn freeze_histories() {
-    for (api, name) in SAMPLES {
+    for (api, _, name) in SAMPLES {
         let world = World::new(Mode::User);
         world.write("workspace/AGENTS.md", "Only the sample's system prompt has this line.");
         let (_server, id) = converse(&world, api);
@@ -56,8 +64,14 @@ fn converse(world: &World, api: Api) -> (Server, String) {
 fn request(api: Api, lines: &[Value]) -> Value {
     let [header, question, calls, first, second, answer, again] = lines else { panic!("{lines:#?}") };
     let (calls, answer) = (&calls["message"], &answer["message"]);
+    let says = |role, text: &Value| json!({ "role": role, "content": text });
+    if api == Api::Responses {
+        let results = [first, second].map(|it| json!({ "call_id": it["id"], "output": it["content"] }));
+        let [question, again] = [question, again].map(|it| [says("user", &it["text"])]);
+        let input = [&question[..], calls.as_array().unwrap(), &results, answer.as_array().unwrap(), &again].concat();
+        return json!({ "instructions": header["system"], "input": input });
+    }
     if api == Api::Openai {
-        let says = |role, text: &Value| json!({ "role": role, "content": text });
         let [first, second] = [first, second].map(|it| json!({ "tool_call_id": it["id"], "content": it["content"] }));
         let [question, again] = [question, again].map(|it| says("user", &it["text"]));
         return json!({ "messages": [says("system", &header["system"]), question, calls, first, second, answer, again] });

@@ -1,17 +1,21 @@
-//! Which server, model and key to use, from the flags and the providers' usual variables.
+//! Which server, API, model and key to use, from the flags and the providers' usual variables.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use sandboxd_protocol::secrets::SecretValue;
 use sandboxd_protocol::spec::Spec;
 use serde_json::{Map, Value};
-use ureq::http::Uri;
 
+use super::base_url::BaseUrl;
 use crate::agent::api::Api;
 
 /// A shorter key is a placeholder for a local server, and may well be part of other text.
 const SHORTEST_SECRET: usize = 8;
 /// Sent as a bearer token, where Anthropic's own key has a header of its own.
 const ANTHROPIC_TOKEN: &str = "ANTHROPIC_AUTH_TOKEN";
+/// The fields of Chat Completions that Responses lacks, or has in another form.
+const CHAT_FIELDS: &str = "audio frequency_penalty function_call functions logit_bias logprobs max_completion_tokens \
+    max_tokens messages modalities n prediction presence_penalty reasoning_effort response_format seed stop \
+    stream_options tool_choice tools verbosity web_search_options";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
@@ -19,6 +23,9 @@ pub struct EndpointArgs {
     /// anthropic, deepseek, or openai for any compatible server [default: the one whose variables are set]
     #[arg(long, value_name = "NAME", value_parser = PROVIDERS.map(|provider| provider.name), hide_possible_values = true)]
     provider: Option<String>,
+    /// messages, chat (Chat Completions) or responses [default: responses at OpenAI itself, chat at compatible servers]
+    #[arg(long, value_name = "NAME", hide_possible_values = true)]
+    api: Option<Api>,
     /// The model [default: $ANTHROPIC_MODEL, $OPENAI_MODEL or $DEEPSEEK_MODEL, else the provider's usual one]
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
@@ -39,7 +46,10 @@ pub struct EndpointArgs {
 #[derive(Clone)]
 pub struct Endpoint {
     pub api: Api,
-    pub url: Uri,
+    /// Those that a resumed conversation may be in.
+    possible_apis: Vec<Api>,
+    pub base_url: BaseUrl,
+    pub is_providers_own: bool,
     pub model: String,
     pub extra_body: Map<String, Value>,
     pub max_retries: u32,
@@ -52,27 +62,38 @@ enum Key {
     Bearer(String),
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 struct Provider {
     /// In upper case, also the start of its variables' names.
     name: &'static str,
-    api: Api,
+    apis: &'static [Api],
     base_url: &'static str,
     model: &'static str,
 }
 
-const PROVIDERS: [Provider; 3] = [
-    Provider {
-        name: "anthropic",
-        api: Api::Anthropic,
-        base_url: "https://api.anthropic.com",
-        model: "claude-sonnet-5-6",
-    },
-    Provider { name: "openai", api: Api::Openai, base_url: "https://api.openai.com/v1", model: "gpt-5.5" },
-    Provider { name: "deepseek", api: Api::Openai, base_url: "https://api.deepseek.com", model: "deepseek-flash" },
-];
+const ANTHROPIC: Provider = Provider {
+    name: "anthropic",
+    apis: &[Api::Messages],
+    base_url: "https://api.anthropic.com",
+    model: "claude-sonnet-5-6",
+};
+const OPENAI: Provider = Provider {
+    name: "openai",
+    apis: &[Api::Chat, Api::Responses],
+    base_url: "https://api.openai.com/v1",
+    model: "gpt-5.5",
+};
+const DEEPSEEK: Provider =
+    Provider { name: "deepseek", base_url: "https://api.deepseek.com", model: "deepseek-flash", ..OPENAI };
+const PROVIDERS: [Provider; 3] = [ANTHROPIC, OPENAI, DEEPSEEK];
 
 impl Provider {
+    /// Whether that is the provider's own server, or a regional one such as `eu.api.openai.com`.
+    fn serves(&self, base_url: &BaseUrl) -> bool {
+        let own = BaseUrl::parse(self.base_url);
+        own.is_ok_and(|own| format!(".{}", base_url.host().to_lowercase()).ends_with(&format!(".{}", own.host())))
+    }
+
     fn variable(&self, ending: &str) -> String {
         format!("{}_{ending}", self.name.to_uppercase())
     }
@@ -83,15 +104,17 @@ impl EndpointArgs {
     pub fn resolve(self, lookup: impl Fn(&str) -> Option<String>) -> Result<Endpoint> {
         let lookup = |name: &str| lookup(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
         let own = |provider: &Provider, ending| lookup(&provider.variable(ending));
-        let token = |provider: &Provider| lookup(ANTHROPIC_TOKEN).filter(|_| provider.api == Api::Anthropic);
-        let first = |test: &dyn Fn(&Provider) -> bool| PROVIDERS.into_iter().find(test);
-        // Compatible servers' addresses end in /v1, and Anthropic's do not.
-        let looks_compatible = self.base_url.as_ref().is_some_and(|url| url.trim_end_matches('/').ends_with("/v1"));
-        let named = self.provider.as_deref().or(looks_compatible.then_some("openai"));
-        let provider = first(&|provider| Some(provider.name) == named)
+        let token = |provider: &Provider| lookup(ANTHROPIC_TOKEN).filter(|_| *provider == ANTHROPIC);
+        let given_url = self.base_url.as_deref().map(BaseUrl::parse).transpose()?;
+        let api = self.api.or(given_url.as_ref().and_then(|url| url.api));
+        let speaks = |provider: &Provider| api.is_none_or(|api| provider.apis.contains(&api));
+        let first = |test: &dyn Fn(&Provider) -> bool| PROVIDERS.into_iter().filter(speaks).find(test);
+        let provider = (PROVIDERS.into_iter().find(|provider| Some(provider.name) == self.provider.as_deref()))
+            .or_else(|| first(&|it| *it == OPENAI && given_url.as_ref().is_some_and(BaseUrl::looks_compatible)))
             .or_else(|| first(&|provider| own(provider, "BASE_URL").is_some()))
             .or_else(|| first(&|provider| own(provider, "API_KEY").or(token(provider)).is_some()))
-            .or_else(|| first(&|provider| provider.name == "openai" && self.base_url.is_some()));
+            .or_else(|| first(&|provider| given_url.is_some() && (api.is_some() || *provider == OPENAI)))
+            .or_else(|| first(&|_| api.is_some() && self.api_key.is_none()));
         let Some(provider) = provider else {
             ensure!(
                 self.api_key.is_none(),
@@ -104,7 +127,7 @@ impl EndpointArgs {
         };
 
         let key = self.api_key.or_else(|| own(&provider, "API_KEY"));
-        let key = key.map(if provider.api == Api::Anthropic { Key::Anthropic } else { Key::Bearer });
+        let key = key.map(if provider == ANTHROPIC { Key::Anthropic } else { Key::Bearer });
         let key = key.or_else(|| token(&provider).map(Key::Bearer));
         let base_url = self.base_url.or_else(|| own(&provider, "BASE_URL"));
         ensure!(key.is_some() || base_url.is_some(), "no API key is set; set {}", provider.variable("API_KEY"));
@@ -112,11 +135,22 @@ impl EndpointArgs {
             key.iter().flat_map(|key| key.secret().bytes()).all(|byte| byte.is_ascii_graphic()),
             "the API key holds a space or a character that is not ASCII; copy it again"
         );
+        let base_url = BaseUrl::parse(base_url.as_deref().unwrap_or(provider.base_url))?;
+        let (is_providers_own, extra_body) = (provider.serves(&base_url), self.extra_body.unwrap_or_default());
+        let named_api = api.or(base_url.api);
+        if let Some(api) = named_api.filter(|api| !provider.apis.contains(api)) {
+            bail!("the provider {} has no API `{}`; {}", provider.name, api.name(), flags_for(api));
+        }
+        // OpenAI's newer models take tools only in Responses, which many compatible servers lack.
+        let is_for_chat = CHAT_FIELDS.split(' ').any(|field| extra_body.contains_key(field));
+        let prefers_responses = provider == OPENAI && is_providers_own && !is_for_chat;
         Ok(Endpoint {
-            api: provider.api,
-            url: url(provider.api, base_url.as_deref().unwrap_or(provider.base_url))?,
+            api: named_api.unwrap_or(if prefers_responses { Api::Responses } else { provider.apis[0] }),
+            possible_apis: named_api.map_or_else(|| provider.apis.to_vec(), |api| vec![api]),
+            base_url,
+            is_providers_own,
             model: self.model.or_else(|| own(&provider, "MODEL")).unwrap_or_else(|| provider.model.to_owned()),
-            extra_body: self.extra_body.unwrap_or_default(),
+            extra_body,
             max_retries: self.max_retries,
             key,
         })
@@ -124,12 +158,19 @@ impl EndpointArgs {
 }
 
 impl Endpoint {
+    /// Takes on the API of a saved conversation, unless the user has chosen another.
+    pub fn go_on_in(&mut self, api: Api) -> Result<()> {
+        ensure!(self.possible_apis.contains(&api), "that conversation is in another API's form; {}", flags_for(api));
+        self.api = api;
+        Ok(())
+    }
+
     pub fn headers(&self) -> impl Iterator<Item = (&'static str, String)> {
         let key = self.key.as_ref().map(|key| match key {
             Key::Anthropic(secret) => ("x-api-key", secret.clone()),
             Key::Bearer(secret) => ("authorization", format!("Bearer {secret}")),
         });
-        key.into_iter().chain((self.api == Api::Anthropic).then(|| ("anthropic-version", "2023-06-01".to_owned())))
+        key.into_iter().chain((self.api == Api::Messages).then(|| ("anthropic-version", "2023-06-01".to_owned())))
     }
 
     /// Takes the key out of the environment that a profile may inherit from, and refuses a spec that sets it.
@@ -166,14 +207,9 @@ impl Key {
     }
 }
 
-fn url(api: Api, base: &str) -> Result<Uri> {
-    let trimmed = base.trim_end_matches('/');
-    let url = match api {
-        Api::Anthropic => format!("{}/v1/messages", trimmed.strip_suffix("/v1").unwrap_or(trimmed)),
-        Api::Openai => format!("{trimmed}/chat/completions"),
-    };
-    let url = url.parse::<Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
-    url.with_context(|| format!("`{base}` is not a base URL; write it like http://localhost:11434/v1"))
+fn flags_for(api: Api) -> String {
+    let provider = if ANTHROPIC.apis.contains(&api) { ANTHROPIC } else { OPENAI };
+    format!("it needs `--provider {}` and `--api {}`", provider.name, api.name())
 }
 
 fn object(text: &str) -> Result<Map<String, Value>, String> {
@@ -192,7 +228,7 @@ mod tests {
         let args = EndpointArgs::from_arg_matches(&command.get_matches_from(flags.split_whitespace())).unwrap();
         let value = |name: &str, word: &str| Some(word.strip_prefix(name)?.strip_prefix('=')?.to_owned());
         match args.resolve(|name| variables.split(' ').find_map(|word| value(name, word))) {
-            Ok(endpoint) => format!("{} {:?}", endpoint.url, endpoint.headers().next()),
+            Ok(endpoint) => format!("{} {:?}", endpoint.base_url.of(endpoint.api), endpoint.headers().next()),
             Err(error) => error.to_string(),
         }
     }
@@ -202,11 +238,7 @@ mod tests {
         let both = "ANTHROPIC_API_KEY=a OPENAI_API_KEY=o";
         for (flags, variables, expected) in [
             ("", both, r#"https://api.anthropic.com/v1/messages Some(("x-api-key", "a"))"#),
-            (
-                "--provider openai",
-                both,
-                r#"https://api.openai.com/v1/chat/completions Some(("authorization", "Bearer o"))"#,
-            ),
+            ("--provider openai", both, r#"https://api.openai.com/v1/responses Some(("authorization", "Bearer o"))"#),
             (
                 "",
                 "DEEPSEEK_API_KEY=d",
@@ -225,5 +257,28 @@ mod tests {
         }
         assert!(chosen("--base-url localhost:11434", "").contains("is not a base URL"));
         assert!(chosen("", "ANTHROPIC_API_KEY=").starts_with("no API key is set"));
+    }
+
+    #[test]
+    fn the_api_is_the_named_one_or_the_servers_best() {
+        let (openai, both) = ("OPENAI_API_KEY=o", "ANTHROPIC_API_KEY=a OPENAI_API_KEY=o");
+        for (flags, variables, expected) in [
+            ("", openai, "https://api.openai.com/v1/responses "),
+            ("--base-url https://eu.api.openai.com/v1", both, "https://eu.api.openai.com/v1/responses "),
+            ("--base-url http://api.openai.com.test/v1", both, "http://api.openai.com.test/v1/chat/completions "),
+            ("--api chat", both, "https://api.openai.com/v1/chat/completions "),
+            (r#"--extra-body {"reasoning_effort":"none"}"#, openai, "https://api.openai.com/v1/chat/completions "),
+            (r#"--extra-body {"reasoning":{"effort":"low"}}"#, openai, "https://api.openai.com/v1/responses "),
+            ("--api responses --base-url http://a.test", "ANTHROPIC_API_KEY=a", "http://a.test/responses None"),
+            ("--api messages --base-url http://a.test/v1", openai, "http://a.test/v1/messages None"),
+            ("--base-url http://a.test/v1?v=1", "ANTHROPIC_API_KEY=a", "http://a.test/v1/chat/completions?v=1 None"),
+            ("--base-url http://a.test/d/responses?v=1", "ANTHROPIC_API_KEY=a", "http://a.test/d/responses?v=1 None"),
+            ("", "OPENAI_BASE_URL=http://a.test/v1/responses", "http://a.test/v1/responses None"),
+            ("--api responses", "ANTHROPIC_API_KEY=a", "no API key is set; set OPENAI_API_KEY"),
+            ("--api chat --api-key k", "", "say whose key that is"),
+            ("--api responses --provider anthropic", both, "the provider anthropic has no API `responses`"),
+        ] {
+            assert!(chosen(flags, variables).starts_with(expected), "{flags}: {}", chosen(flags, variables));
+        }
     }
 }

@@ -15,8 +15,10 @@ use ureq::unversioned::transport::DefaultConnector;
 use ureq::{Agent, Body, Error, Proxy, Timeout};
 
 use super::endpoint::Endpoint;
+use super::remedy;
 use super::reply::Failure;
 use super::resolver::SystemResolver;
+use crate::agent::api::Api;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long the server may be silent. A local model can take minutes over a long prompt.
@@ -45,11 +47,11 @@ impl Events {
 
 impl Http {
     pub fn new(endpoint: &Endpoint) -> Result<Self> {
-        let host = endpoint.url.host().unwrap_or_default().trim_matches(['[', ']']);
+        let host = endpoint.base_url.host();
         let is_local = host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback());
         let roots = rustls_native_certs::load_native_certs().certs;
         ensure!(
-            !roots.is_empty() || endpoint.url.scheme_str() != Some("https"),
+            !roots.is_empty() || !endpoint.base_url.is_https(),
             "no certificate authorities were found; install ca-certificates, or set SSL_CERT_FILE"
         );
         #[allow(deprecated, reason = "it lacks post-quantum key exchange, but is far lighter to build than AWS-LC")]
@@ -87,8 +89,9 @@ impl Http {
     }
 
     fn open(&self, body: &str) -> Result<Body, Failure> {
-        let url = &self.endpoint.url;
-        let mut request = self.agent.post(url).content_type("application/json");
+        let Endpoint { base_url, api, .. } = &*self.endpoint;
+        let url = base_url.shown(*api);
+        let mut request = self.agent.post(base_url.of(*api)).content_type("application/json");
         for (name, value) in self.endpoint.headers() {
             request = request.header(name, value);
         }
@@ -113,15 +116,23 @@ impl Http {
         // The status says enough if the body cannot be read.
         let _ = body.into_reader().take(ERROR_BYTES).read_to_end(&mut bytes);
         let message = error_message(&self.endpoint.without_key(&String::from_utf8_lossy(&bytes)));
-        let advice = match head.status.as_u16() {
+        let (api, status) = (self.endpoint.api, head.status.as_u16());
+        let cause = format!("{} answered {status}: {message}", self.endpoint.base_url.shown(api));
+        if let Some(remedy) = remedy::for_message(api, &message).filter(|_| status != 429) {
+            return Failure::Permanent(format!("{cause}; {remedy}"));
+        }
+        let advice = match status {
             200..=299 => "; that is no event stream, so check `--base-url`",
             300..=399 => "; redirects are not followed, so give the new address as `--base-url`",
             401 | 403 => "; check the key",
+            404 | 405 | 501 if api == Api::Responses => {
+                "; check `--base-url` and `--model`, or give `--api chat` if the server lacks the Responses API"
+            }
             404 => "; check `--base-url` and `--model`",
             _ => "",
         };
-        let cause = format!("{} answered {}: {message}{advice}", self.endpoint.url, head.status.as_u16());
-        let is_transient = matches!(head.status.as_u16(), 408 | 409 | 429 | 500..);
+        let cause = cause + advice;
+        let is_transient = matches!(status, 408 | 409 | 429 | 500..);
         if header(&head.headers, "x-should-retry").and_then(|word| word.parse().ok()).unwrap_or(is_transient) {
             Failure::Transient(cause, retry_after(&head.headers, SystemTime::now()))
         } else {
@@ -155,7 +166,7 @@ fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
     number("retry-after-ms", 1000.0).or_else(|| number("retry-after", 1.0)).or_else(date)
 }
 
-/// Gives `deliver` the data of each whole event, until it returns false. Both APIs repeat an event's name in its data.
+/// Gives `deliver` the data of each whole event, until it returns false. Each API repeats an event's name in its data.
 fn read_events(stream: impl BufRead, mut deliver: impl FnMut(String) -> bool) -> Result<(), Failure> {
     let (mut stream, mut data) = (stream.take(REPLY_BYTES), Vec::new());
     for line in stream.by_ref().split(b'\n') {

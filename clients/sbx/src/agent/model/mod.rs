@@ -1,12 +1,17 @@
 //! The model: sends it the conversation, reads its reply as it comes, and tries again when that fails.
 
-mod anthropic;
+mod base_url;
+mod chat;
+mod content;
 mod endpoint;
 mod http;
 mod json;
-mod openai;
+mod messages;
+mod remedy;
 mod reply;
 mod resolver;
+mod responses;
+mod truncation;
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
@@ -19,6 +24,7 @@ pub use self::endpoint::{Endpoint, EndpointArgs};
 use self::http::{Events, Http};
 use self::reply::Failure;
 pub use self::reply::{Reply, Stop, ToolCall};
+use self::truncation::Truncation;
 use super::api::Api;
 use super::history::History;
 use super::report::{Event, Report};
@@ -34,22 +40,30 @@ pub struct Model {
     endpoint: Endpoint,
     http: Http,
     tools: Vec<Value>,
+    /// For a server that the user names. The providers' own refuse a prompt that does not fit.
+    truncation: Option<Truncation>,
 }
 
 impl Model {
     pub fn new(endpoint: Endpoint, offer: &Offer) -> Result<Self> {
         let format = match endpoint.api {
-            Api::Anthropic => Format::Anthropic,
-            Api::Openai => Format::Openai,
+            Api::Messages => Format::Anthropic,
+            Api::Chat | Api::Responses => Format::Openai,
         };
-        Ok(Self { http: Http::new(&endpoint)?, tools: offer.describe(format), endpoint })
+        let mut tools = offer.describe(format);
+        if endpoint.api == Api::Responses {
+            tools = tools.into_iter().map(responses::tool).collect();
+        }
+        let truncation = (!endpoint.is_providers_own).then(|| Truncation::new(&tools));
+        Ok(Self { http: Http::new(&endpoint)?, tools, truncation, endpoint })
     }
 
     /// The next reply. Nothing of an attempt that failed is kept, so no call of a cut stream runs.
-    pub async fn reply(&self, history: &History, report: &Report) -> Result<Reply> {
+    pub async fn reply(&mut self, history: &History, report: &Report) -> Result<Reply> {
         let mut body = match self.endpoint.api {
-            Api::Anthropic => anthropic::request(history),
-            Api::Openai => openai::request(history),
+            Api::Messages => messages::request(history),
+            Api::Chat => chat::request(history),
+            Api::Responses => responses::request(history),
         };
         body.extend([("model".to_owned(), json!(self.endpoint.model)), ("tools".to_owned(), json!(self.tools))]);
         body.extend(self.endpoint.extra_body.clone());
@@ -58,7 +72,17 @@ impl Model {
         let mut attempt = 0;
         loop {
             let (cause, asked_pause, retries) = match self.read(self.http.post(body.clone()), report).await {
-                Ok(reply) => return Ok(reply),
+                Ok(reply) => {
+                    if let Some(message) = &self.truncation.as_mut().and_then(|it| it.check(history, reply.usage)) {
+                        report.event(&Event::Notice { message });
+                    }
+                    return Ok(reply);
+                }
+                Err(Failure::Blocked(reason)) => {
+                    report.event(&Event::Notice { message: &self.endpoint.without_key(&reason) });
+                    let (message, usage) = Default::default();
+                    return Ok(Reply { message, calls: Vec::new(), stop: Stop::Refused, usage });
+                }
                 Err(Failure::Unreachable(cause)) => (cause, None, RETRIES_IF_UNREACHABLE),
                 Err(Failure::Transient(cause, pause)) => (cause, pause, u32::MAX),
                 Err(Failure::Permanent(cause)) => (cause, None, 0),
@@ -78,8 +102,9 @@ impl Model {
 
     async fn read(&self, events: Events, report: &Report) -> Result<Reply, Failure> {
         match self.endpoint.api {
-            Api::Anthropic => anthropic::read(events, report).await,
-            Api::Openai => openai::read(events, report).await,
+            Api::Messages => messages::read(events, report).await,
+            Api::Chat => chat::read(events, report).await,
+            Api::Responses => responses::read(events, report).await,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What one request to the model comes to, in either wire format: a reply, or a failure.
+//! What one request to the model comes to, in any wire format: a reply, or a failure.
 
 use std::time::Duration;
 
@@ -39,10 +39,16 @@ pub enum Failure {
     /// Another attempt may succeed, after the pause that the server asks for.
     Transient(String, Option<Duration>),
     Permanent(String),
+    /// The provider's policy forbids the request, for this reason.
+    Blocked(String),
 }
 
 impl Failure {
+    pub fn transient(cause: String) -> Self {
+        Self::Transient(cause, None)
+    }
+
     pub fn broken(cause: impl std::fmt::Display) -> Self {
-        Self::Transient(format!("the model's reply broke off: {cause}"), None)
+        Self::transient(format!("the model's reply broke off: {cause}"))
     }
 }

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
 
-use super::http::{self, Events};
+use super::http::Events;
 use super::json::{append, count, parse_arguments, text};
+use super::remedy;
 use super::reply::{Failure, Reply, Stop, ToolCall};
+use crate::agent::api::Api;
 use crate::agent::history::{Entry, History};
 use crate::agent::report::{Event, Report};
 use crate::agent::usage::Usage;
@@ -75,13 +77,11 @@ pub async fn read(mut events: Events, report: &Report) -> Result<Reply, Failure>
             }
             "message_stop" => return finish(blocks, text(&stop), &Value::Object(usage)),
             "error" => {
-                let cause = format!("the model's server failed: {}", http::error_message(&data));
-                return Err(match text(&event["error"]["type"]) {
-                    "overloaded_error" | "api_error" | "rate_limit_error" | "timeout_error" => {
-                        Failure::Transient(cause, None)
-                    }
-                    _ => Failure::Permanent(cause),
-                });
+                let failure = match text(&event["error"]["type"]) {
+                    "overloaded_error" | "api_error" | "rate_limit_error" | "timeout_error" => Failure::transient,
+                    _ => Failure::Permanent,
+                };
+                return Err(remedy::for_stream(Api::Messages, &data, failure));
             }
             // Pings, the ends of blocks, and the kinds of event that the API may add.
             _ => {}

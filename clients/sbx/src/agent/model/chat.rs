@@ -1,12 +1,13 @@
 //! The wire format of OpenAI's Chat Completions API, as DeepSeek, Ollama, llama.cpp and others also speak it.
 
-use std::hash::{BuildHasher, RandomState};
-
 use serde_json::{Map, Value, json};
 
-use super::http::{self, Events};
-use super::json::{append, count, parse_arguments, text};
-use super::reply::{Failure, Reply, Stop, ToolCall};
+use super::content::Content;
+use super::http::Events;
+use super::json::{append, call_id, count, function_call, text};
+use super::remedy;
+use super::reply::{Failure, Reply, Stop};
+use crate::agent::api::Api;
 use crate::agent::history::{Entry, History};
 use crate::agent::report::{Event, Report};
 use crate::agent::usage::Usage;
@@ -29,6 +30,7 @@ pub fn request(history: &History) -> Map<String, Value> {
 /// A reply so far.
 struct PartialReply {
     message: Value,
+    content: Content,
     /// Each with the `index` that its pieces come under.
     calls: Vec<(Value, Value)>,
     stop: Option<String>,
@@ -38,6 +40,7 @@ struct PartialReply {
 pub async fn read(mut events: Events, report: &Report) -> Result<Reply, Failure> {
     let mut partial = PartialReply {
         message: json!({ "role": "assistant" }),
+        content: Content::default(),
         calls: Vec::new(),
         stop: None,
         usage: Usage::default(),
@@ -53,7 +56,7 @@ pub async fn read(mut events: Events, report: &Report) -> Result<Reply, Failure>
         };
         let chunk: Value = serde_json::from_str(&data).map_err(Failure::broken)?;
         if !chunk["error"].is_null() {
-            return Err(Failure::broken(http::error_message(&data)));
+            return Err(remedy::for_stream(Api::Chat, &data, Failure::transient));
         }
         let (choice, usage) = (&chunk["choices"][0], &chunk["usage"]);
         for (field, piece) in choice["delta"].as_object().into_iter().flatten() {
@@ -63,11 +66,15 @@ pub async fn read(mut events: Events, report: &Report) -> Result<Reply, Failure>
             partial.stop = Some(text(&choice["finish_reason"]).to_owned());
         }
         if usage.is_object() {
-            partial.usage = Usage {
-                input_tokens: count(&usage["prompt_tokens"]),
-                cached_tokens: count(&usage["prompt_tokens_details"]["cached_tokens"]),
-                output_tokens: count(&usage["completion_tokens"]),
-            };
+            // OpenAI's name for it, DeepSeek's, that of gateways to Anthropic, and llama.cpp's.
+            let cached = [
+                &usage["prompt_tokens_details"]["cached_tokens"],
+                &usage["prompt_cache_hit_tokens"],
+                &usage["cache_read_input_tokens"],
+                &chunk["timings"]["cache_n"],
+            ];
+            let cached = cached.into_iter().map(count).max().unwrap_or(0);
+            partial.usage = Usage::new(count(&usage["prompt_tokens"]), cached, count(&usage["completion_tokens"]));
         }
     }
 }
@@ -79,7 +86,8 @@ impl PartialReply {
         match (field, piece) {
             ("role", _) | (_, Value::Null) => {}
             ("tool_calls", _) => piece.as_array().into_iter().flatten().for_each(|piece| self.add_to_call(piece)),
-            ("content" | "refusal", Value::String(text)) => {
+            ("content", _) => self.content.add(piece, report),
+            ("refusal", Value::String(text)) => {
                 report.event(&Event::Text { text });
                 append(&mut self.message[field], text);
             }
@@ -120,33 +128,23 @@ impl PartialReply {
     }
 
     fn finish(self) -> Result<Reply, Failure> {
-        let Self { mut message, calls: drafts, stop, usage } = self;
+        let Self { mut message, content, calls: drafts, stop, usage } = self;
         let (mut replayed, mut calls) = (Vec::new(), Vec::new());
         for (_, mut call) in drafts {
-            if !call["id"].is_string() {
-                call["id"] = format!("call_{:016x}", RandomState::new().hash_one(calls.len())).into();
-            }
-            let written = &mut call["function"]["arguments"];
-            if text(written).trim().is_empty() {
-                *written = "{}".into();
-            }
-            let arguments = parse_arguments(text(written)).map_err(|(cause, substitute)| {
-                *written = substitute.to_string().into();
-                cause
-            });
-            let (id, name) = (text(&call["id"]).to_owned(), text(&call["function"]["name"]).to_owned());
-            calls.push(ToolCall { id, name, arguments });
+            calls.push(function_call(call_id(&mut call["id"]), &mut call["function"]));
             replayed.push(call);
         }
+        let is_refused = content.has_refusal() || !text(&message["refusal"]).is_empty();
+        message["content"] = content.finish();
         // `content` may be null only beside calls, and a list of calls may not be empty.
-        if message["content"].is_null() {
-            message["content"] = if replayed.is_empty() { "".into() } else { Value::Null };
+        if message["content"].is_null() && replayed.is_empty() {
+            message["content"] = "".into();
         }
         if !replayed.is_empty() {
             message["tool_calls"] = replayed.into();
         }
         let stop = match stop.as_deref() {
-            _ if !text(&message["refusal"]).is_empty() => Stop::Refused,
+            _ if is_refused => Stop::Refused,
             None | Some("stop" | "tool_calls" | "function_call") => Stop::Complete,
             Some("length") => Stop::TokenLimit,
             Some("content_filter") => Stop::Refused,
