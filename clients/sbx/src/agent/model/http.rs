@@ -6,8 +6,6 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
-use sandboxd_protocol::text;
-use serde_json::Value;
 use tokio::sync::mpsc;
 use ureq::http::{HeaderMap, Response};
 use ureq::tls::{Certificate, TlsConfig};
@@ -115,7 +113,7 @@ impl Http {
         let mut bytes = Vec::new();
         // The status says enough if the body cannot be read.
         let _ = body.into_reader().take(ERROR_BYTES).read_to_end(&mut bytes);
-        let message = error_message(&self.endpoint.without_key(&String::from_utf8_lossy(&bytes)));
+        let message = remedy::error_message(&self.endpoint.without_key(&String::from_utf8_lossy(&bytes)));
         let (api, status) = (self.endpoint.api, head.status.as_u16());
         let cause = format!("{} answered {status}: {message}", self.endpoint.base_url.shown(api));
         if let Some(remedy) = remedy::for_message(api, &message).filter(|_| status != 429) {
@@ -139,13 +137,6 @@ impl Http {
             Failure::Permanent(cause)
         }
     }
-}
-
-/// The sentence in an error's body, wherever this server puts it.
-pub fn error_message(body: &str) -> String {
-    let json: Value = serde_json::from_str(body).unwrap_or_default();
-    let message = [&json["error"]["message"], &json["error"], &json["message"]].into_iter().find_map(Value::as_str);
-    text::shorten(message.unwrap_or(body).trim(), 500).into_owned()
 }
 
 fn is_cut(cause: &io::Error) -> bool {

@@ -1,6 +1,8 @@
 //! Knows the errors of servers that no retry mends and the user can, and says how.
 
-use super::http::error_message;
+use sandboxd_protocol::text;
+use serde_json::Value;
+
 use super::reply::Failure;
 use crate::agent::api::Api;
 
@@ -37,4 +39,11 @@ pub fn for_stream(api: Api, data: &str, otherwise: fn(String) -> Failure) -> Fai
         Some(remedy) => Failure::Permanent(format!("{cause}; {remedy}")),
         None => otherwise(cause),
     }
+}
+
+/// The sentence in an error's body, wherever this server puts it.
+pub fn error_message(body: &str) -> String {
+    let json: Value = serde_json::from_str(body).unwrap_or_default();
+    let message = [&json["error"]["message"], &json["error"], &json["message"]].into_iter().find_map(Value::as_str);
+    text::shorten(message.unwrap_or(body).trim(), 500).into_owned()
 }
