@@ -16,6 +16,9 @@ use crate::path::RelPath;
 use crate::tree::{Access, Tree};
 use crate::view::{self, View};
 
+/// How much of a configuration is parsed, which can take over 100 times its size. Git writes the format at the top.
+const PARSED_CONFIG_BYTES: usize = 64 << 10;
+
 /// All of its paths are from the root directory.
 pub struct Locator {
     pub workspace: RelPath,
@@ -31,10 +34,7 @@ impl Locator {
         let Some((_, git)) = self.nearest(trees, &self.workspace)? else { return Ok(ObjectFormat::Sha1) };
         let config = self.common_directory(trees, git)?.join(b"config");
         let config = self.read(trees, View::HOST, &config, &mut { MAX_CONFIG_BYTES })?.unwrap_or_default();
-        // Git follows no include for an extension.
-        let config = gix_config::File::from_bytes_no_includes(&config, Metadata::api(), Default::default());
-        let name = config.map_err(|_| io::ErrorKind::InvalidData)?.string("extensions.objectFormat");
-        Ok(if name.is_some_and(|name| name == "sha256") { ObjectFormat::Sha256 } else { ObjectFormat::Sha1 })
+        format_in(&config)
     }
 
     /// The top and the git directory of the host's nearest work tree at or above `directory`.
@@ -86,6 +86,29 @@ impl Locator {
             Some(inside) => view.read(trees, &inside, budget),
             None if self.kind(trees, view, path)? != Some(FileType::File) => Ok(None),
             None => view::read_within(&Tree::open(CWD, "/", Access::AsIs)?.file(path)?, budget).map(Some),
+        }
+    }
+}
+
+fn format_in(config: &[u8]) -> io::Result<ObjectFormat> {
+    let whole_lines = |start: &[u8]| start.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
+    let start = &config[..config.get(..PARSED_CONFIG_BYTES).map_or(config.len(), whole_lines)];
+    // Git follows no include for an extension.
+    let config = gix_config::File::from_bytes_no_includes(start, Metadata::api(), Default::default());
+    let name = config.map_err(|_| io::ErrorKind::InvalidData)?.string("extensions.objectFormat");
+    Ok(if name.is_some_and(|name| name == "sha256") { ObjectFormat::Sha256 } else { ObjectFormat::Sha1 })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_start_of_a_huge_configuration_is_parsed() {
+        let start = "[extensions]\n\tobjectformat = sha256";
+        let huge = format!("{start}\n{}[not valid", "[branch \"b\"]\n".repeat(PARSED_CONFIG_BYTES));
+        for config in [start, &huge] {
+            assert!(matches!(format_in(config.as_bytes()), Ok(ObjectFormat::Sha256)));
         }
     }
 }
