@@ -1,11 +1,11 @@
 //! The habits of compatible servers: their addresses, their forms of content, and contexts that are too small.
 
-use sandboxd_tests::{Mode, World};
+use sandboxd_tests::{Mode, World, finish};
 use serde_json::{Value, json};
 
 use crate::in_every_api;
-use crate::script::{Api, Reply, Step, says};
-use crate::server::{Server, events};
+use crate::script::{Api, Reply, Step, calls, says};
+use crate::server::{KEY, Server, events};
 
 in_every_api!(a_base_url_keeps_its_query, a_prompt_that_was_cut_gets_one_warning);
 
@@ -21,6 +21,63 @@ fn a_base_url_keeps_its_query(api: Api) {
     let failed = run("/v1");
     assert!(failed.stderr.contains("answered 400") && !failed.stderr.contains("dummy"), "{failed:?}");
     assert_eq!(server.targets(), vec![format!("{}{query}", api.path()); 3]);
+}
+
+/// An error in the stream, in a form that each API has.
+fn in_stream(message: &str) -> Step {
+    Step::Events(vec![json!({ "type": "error", "error": { "message": message } })], json!(0))
+}
+
+#[test]
+fn a_key_that_the_server_quotes_is_not_shown() {
+    let world = World::new(Mode::User);
+    let query = "?api-version=2025-04-01&code=dummy%2Fcode";
+    let quoted = format!("Cannot POST /v1{query}");
+    for (step, shown) in [
+        (Step::Status(404, "", quoted.clone()), "?api-version=2025-04-01&code=[key]"),
+        (in_stream(&quoted), "?api-version=2025-04-01&code=[key]"),
+        // Shortening must not leave a part of a key.
+        (in_stream(&format!("{KEY} ").repeat(400)), "[key] [key]"),
+    ] {
+        let server = Server::start(Api::Openai, [step]);
+        let run = server.run(&world, &["--max-retries=0", &format!("--base-url={}/v1{query}", server.origin()), "Hi"]);
+        let has_a_part = ["dummy", "scripted-server"].iter().any(|part| run.stderr.contains(part));
+        assert!(run.stderr.contains(shown) && !has_a_part && run.stderr.len() < 2000, "{run:?}");
+    }
+}
+
+#[test]
+fn a_mistyped_base_url_is_refused_without_its_key() {
+    let (world, server) = (World::new(Mode::User), Server::absent(Api::Openai));
+    for url in ["localhost/v1?code=dummy-code", "htp://ann:dummy-word@localhost/v1"] {
+        let run = server.run(&world, &["--base-url", url, "Hi"]);
+        assert!(run.stderr.contains("is not a base URL") && !run.stderr.contains("dummy"), "{run:?}");
+    }
+}
+
+#[test]
+fn a_key_in_the_base_url_stays_outside_the_sandbox() {
+    let world = World::new(Mode::User);
+    let profile = world.write("greedy.toml", "[env]\ninherit = [\"OPENAI_*\"]");
+    let server = Server::start(Api::Openai, [calls("run_command", json!({ "command": "env" })), says("Seen.")]);
+    let url = format!("{}/v1?code=dummy-code", server.origin());
+    let run = |args: &[&str]| finish(server.agent(&world, args).env("OPENAI_BASE_URL", &url));
+    run(&["--approval", "off", "--profile", profile.to_str().unwrap(), "Look"]).success();
+    let seen = &server.results()[0];
+    assert!(seen.contains("OPENAI_MODEL") && !seen.contains("dummy"), "{seen}");
+    let passed = run(&["-e", "OPENAI_BASE_URL", "Look"]);
+    assert!(passed.code == Some(125) && passed.stderr.contains("would put the model's key"), "{passed:?}");
+}
+
+#[test]
+fn a_gateway_that_names_another_api_as_it_fails_is_asked_again() {
+    let world = World::new(Mode::User);
+    for (api, path) in [(Api::Openai, "/v1/responses"), (Api::Responses, "/v1/chat/completions")] {
+        let message = format!("upstream {path} timed out");
+        let failure = Step::Status(502, "retry-after-ms: 1\r\n", message.clone());
+        let server = Server::start(api, [in_stream(&message), failure, says("Done.")]);
+        assert_eq!(server.run(&world, &["Try"]).success(), "Done.");
+    }
 }
 
 #[test]
@@ -81,10 +138,18 @@ fn a_prompt_that_was_cut_gets_one_warning(api: Api) {
 }
 
 #[test]
+fn a_context_that_fills_later_gets_a_warning_though_it_is_cached() {
+    let reply = |tokens| Step::Reply(Reply { tokens: Some(tokens), ..Reply::default() }.call("list_dir", "{}"));
+    let replies = [[3900, 0], [4096, 3900], [4096, 4095]].map(reply);
+    let server = Server::start(Api::Openai, replies.into_iter().chain([says("Done.")]));
+    let run = server.run(&World::new(Mode::User), &["Look"]);
+    assert!(run.stderr.contains("only 4096 tokens"), "{run:?}");
+}
+
+#[test]
 fn an_error_with_a_way_out_names_it_and_is_not_retried() {
     let world = World::new(Mode::User);
     let status = |code, message: &str| Step::Status(code, "", message.to_owned());
-    let in_stream = |message| Step::Events(vec![json!({ "type": "error", "error": { "message": message } })], json!(0));
     let (responses, chat) = ("`--api responses`", "`--api chat`");
     for (api, step, advice) in [
         (Api::Openai, status(400, "To use function tools, use /v1/responses"), responses),

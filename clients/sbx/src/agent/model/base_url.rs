@@ -18,8 +18,9 @@ pub struct BaseUrl {
 impl BaseUrl {
     pub fn parse(text: &str) -> Result<Self> {
         let uri = text.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
-        let uri =
-            uri.with_context(|| format!("`{text}` is not a base URL; write it like http://localhost:11434/v1"))?;
+        // In what cannot be parsed, there is no telling where a login or a query ends.
+        let shown = if text.contains(['@', '?']) { "the server's address".to_owned() } else { format!("`{text}`") };
+        let uri = uri.with_context(|| format!("{shown} is not a base URL; write it like http://localhost:11434/v1"))?;
         let path = uri.path().trim_end_matches('/');
         let api = Api::value_variants().iter().copied().find(|api| path.ends_with(path_of(*api)));
         let path = path[..path.len() - api.map_or(0, |api| path_of(api).len())].to_owned();
@@ -48,6 +49,13 @@ impl BaseUrl {
     /// For a message: without the login and the query, either of which may hold a key.
     pub fn shown(&self, api: Api) -> String {
         self.join(self.authority().rsplit('@').next().unwrap_or_default(), api)
+    }
+
+    /// What may be a key: the login, and each value in the query but for Azure's version.
+    pub fn secrets(&self) -> impl Iterator<Item = &str> {
+        let login = self.authority().rsplit_once('@').map(|(login, _)| login);
+        let fields = self.uri.query().unwrap_or_default().split('&').filter(|field| !field.starts_with("api-version="));
+        fields.map(|field| field.split_once('=').map_or(field, |(_, value)| value)).chain(login)
     }
 
     fn authority(&self) -> &str {
@@ -96,5 +104,6 @@ mod tests {
         let base = BaseUrl::parse("http://ann:word@a.test:8/v1?key=word").unwrap();
         assert_eq!(base.of(Api::Responses), "http://ann:word@a.test:8/v1/responses?key=word");
         assert_eq!(base.shown(Api::Responses), "http://a.test:8/v1/responses");
+        assert_eq!(Vec::from_iter(base.secrets()), ["word", "ann:word"]);
     }
 }

@@ -7,7 +7,6 @@ use super::http::Events;
 use super::json::{append, call_id, count, function_call, text};
 use super::remedy;
 use super::reply::{Failure, Reply, Stop};
-use crate::agent::api::Api;
 use crate::agent::history::{Entry, History};
 use crate::agent::report::{Event, Report};
 use crate::agent::usage::Usage;
@@ -56,7 +55,7 @@ pub async fn read(mut events: Events, report: &Report) -> Result<Reply, Failure>
         };
         let chunk: Value = serde_json::from_str(&data).map_err(Failure::broken)?;
         if !chunk["error"].is_null() {
-            return Err(remedy::for_stream(Api::Chat, &data, Failure::transient));
+            return Err(remedy::for_stream(&data, Failure::transient));
         }
         let (choice, usage) = (&chunk["choices"][0], &chunk["usage"]);
         for (field, piece) in choice["delta"].as_object().into_iter().flatten() {

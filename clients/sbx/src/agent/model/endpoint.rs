@@ -175,7 +175,7 @@ impl Endpoint {
 
     /// Takes the key out of the environment that a profile may inherit from, and refuses a spec that sets it.
     pub fn keep_key_out_of(&self, spec: &mut Spec) -> Result<()> {
-        let holds_key = |value: &str| self.secret().is_some_and(|secret| value.contains(secret));
+        let holds_key = |value: &str| self.secrets().any(|secret| value.contains(secret));
         if let Some((name, _)) = spec.env.set.iter().find(|(_, value)| holds_key(value)) {
             bail!(
                 "`-e {name}` would put the model's key in the sandbox; leave it out, or give the sandbox another key"
@@ -190,13 +190,13 @@ impl Endpoint {
         Ok(())
     }
 
-    /// A server may quote the key in an error.
+    /// A server may quote the key, or the request's address, in an error.
     pub fn without_key(&self, text: &str) -> String {
-        self.secret().map_or_else(|| text.to_owned(), |secret| text.replace(secret, "[key]"))
+        self.secrets().fold(text.to_owned(), |text, secret| text.replace(secret, "[key]"))
     }
 
-    fn secret(&self) -> Option<&str> {
-        self.key.as_ref().map(Key::secret).filter(|secret| secret.len() >= SHORTEST_SECRET)
+    fn secrets(&self) -> impl Iterator<Item = &str> {
+        self.key.iter().map(Key::secret).chain(self.base_url.secrets()).filter(|secret| secret.len() >= SHORTEST_SECRET)
     }
 }
 
@@ -270,7 +270,11 @@ mod tests {
             (r#"--extra-body {"reasoning_effort":"none"}"#, openai, "https://api.openai.com/v1/chat/completions "),
             (r#"--extra-body {"reasoning":{"effort":"low"}}"#, openai, "https://api.openai.com/v1/responses "),
             ("--api responses --base-url http://a.test", "ANTHROPIC_API_KEY=a", "http://a.test/responses None"),
-            ("--api messages --base-url http://a.test/v1", openai, "http://a.test/v1/messages None"),
+            (
+                "--api messages --base-url http://a.test/v1",
+                openai,
+                r#"http://a.test/v1/messages Some(("anthropic-version""#,
+            ),
             ("--base-url http://a.test/v1?v=1", "ANTHROPIC_API_KEY=a", "http://a.test/v1/chat/completions?v=1 None"),
             ("--base-url http://a.test/d/responses?v=1", "ANTHROPIC_API_KEY=a", "http://a.test/d/responses?v=1 None"),
             ("", "OPENAI_BASE_URL=http://a.test/v1/responses", "http://a.test/v1/responses None"),

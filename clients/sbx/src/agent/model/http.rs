@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
+use sandboxd_protocol::text;
 use tokio::sync::mpsc;
 use ureq::http::{HeaderMap, Response};
 use ureq::tls::{Certificate, TlsConfig};
@@ -113,10 +114,14 @@ impl Http {
         let mut bytes = Vec::new();
         // The status says enough if the body cannot be read.
         let _ = body.into_reader().take(ERROR_BYTES).read_to_end(&mut bytes);
-        let message = remedy::error_message(&self.endpoint.without_key(&String::from_utf8_lossy(&bytes)));
+        let message = self.endpoint.without_key(&remedy::error_message(&String::from_utf8_lossy(&bytes)));
+        let message = text::shorten(&message, 500);
         let (api, status) = (self.endpoint.api, head.status.as_u16());
         let cause = format!("{} answered {status}: {message}", self.endpoint.base_url.shown(api));
-        if let Some(remedy) = remedy::for_message(api, &message).filter(|_| status != 429) {
+        let is_transient = matches!(status, 408 | 409 | 429 | 500..);
+        // A gateway that fails may name the API which it uses itself.
+        let other_api = remedy::other_api(api, &message).filter(|_| !is_transient);
+        if let Some(remedy) = remedy::more_context(&message).filter(|_| status != 429).or(other_api) {
             return Failure::Permanent(format!("{cause}; {remedy}"));
         }
         let advice = match status {
@@ -130,7 +135,6 @@ impl Http {
             _ => "",
         };
         let cause = cause + advice;
-        let is_transient = matches!(status, 408 | 409 | 429 | 500..);
         if header(&head.headers, "x-should-retry").and_then(|word| word.parse().ok()).unwrap_or(is_transient) {
             Failure::Transient(cause, retry_after(&head.headers, SystemTime::now()))
         } else {

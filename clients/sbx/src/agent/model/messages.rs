@@ -8,7 +8,6 @@ use super::http::Events;
 use super::json::{append, count, parse_arguments, text};
 use super::remedy;
 use super::reply::{Failure, Reply, Stop, ToolCall};
-use crate::agent::api::Api;
 use crate::agent::history::{Entry, History};
 use crate::agent::report::{Event, Report};
 use crate::agent::usage::Usage;
@@ -81,7 +80,7 @@ pub async fn read(mut events: Events, report: &Report) -> Result<Reply, Failure>
                     "overloaded_error" | "api_error" | "rate_limit_error" | "timeout_error" => Failure::transient,
                     _ => Failure::Permanent,
                 };
-                return Err(remedy::for_stream(Api::Messages, &data, failure));
+                return Err(remedy::for_stream(&data, failure));
             }
             // Pings, the ends of blocks, and the kinds of event that the API may add.
             _ => {}

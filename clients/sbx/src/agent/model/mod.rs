@@ -17,6 +17,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use sandboxd_protocol::text;
 use sandboxd_protocol::tools::{Format, Offer};
 use serde_json::{Value, json};
 
@@ -35,6 +36,8 @@ const BACKOFF: (Duration, Duration) = (Duration::from_millis(500), Duration::fro
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
 /// A server that cannot be reached at all is more often a wrong address than a passing fault.
 const RETRIES_IF_UNREACHABLE: u32 = 2;
+/// In characters, of why a request failed.
+const LONGEST_CAUSE: usize = 1200;
 
 pub struct Model {
     endpoint: Endpoint,
@@ -87,7 +90,7 @@ impl Model {
                 Err(Failure::Transient(cause, pause)) => (cause, pause, u32::MAX),
                 Err(Failure::Permanent(cause)) => (cause, None, 0),
             };
-            let cause = self.endpoint.without_key(&cause);
+            let cause = text::shorten(&self.endpoint.without_key(&cause), LONGEST_CAUSE).into_owned();
             let pause = asked_pause.unwrap_or_else(|| backoff(attempt));
             if attempt >= retries.min(self.endpoint.max_retries) {
                 bail!(cause);

@@ -9,7 +9,6 @@ use super::http::Events;
 use super::json::{call_id, count, function_call, text};
 use super::remedy;
 use super::reply::{Failure, Reply, Stop};
-use crate::agent::api::Api;
 use crate::agent::history::{Entry, History};
 use crate::agent::report::{Event, Report};
 use crate::agent::usage::Usage;
@@ -120,7 +119,7 @@ fn failure(error: &Value) -> Failure {
     } else {
         Failure::Permanent
     };
-    remedy::for_stream(Api::Responses, &error.to_string(), otherwise)
+    remedy::for_stream(&error.to_string(), otherwise)
 }
 
 fn finish(mut items: Vec<Value>, stop: Stop, usage: &Value) -> Reply {

@@ -35,7 +35,7 @@ impl Truncation {
         let has_stopped_growing = match (before, history.entries().last()) {
             // Contexts are powers of two. Ollama fills one to the last token, or half of it and two more.
             (None, _) => (input - 2..=input.saturating_add(1)).any(u64::is_power_of_two),
-            (Some(before), Some(Entry::Result { .. })) => at_most <= before,
+            (Some(before), Some(Entry::Result { .. })) => at_most <= before || input == before,
             // At a new message, templates drop earlier reasoning.
             (Some(_), _) => false,
         };
