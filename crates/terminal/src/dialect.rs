@@ -181,15 +181,15 @@ pub fn is_blank(command: &str) -> bool {
     command.split('\n').map(|line| line.trim_start_matches([' ', '\t'])).all(|it| it.is_empty() || it.starts_with('#'))
 }
 
-/// Saves the shell the process with which it would find that out. Our parser is lenient about compound commands, and
-/// after an error in one line the shell would run the next.
+/// Saves the shell the process with which it would find that out. Only lines of simple commands count: our parser is
+/// lenient about compound ones, and after an error in one line the shell would run the next.
 fn is_plainly_whole(command: &str) -> bool {
-    if command.contains('\n') || command.contains("<<") || command.ends_with('\\') {
-        return false;
-    }
-    let parsed = shell::parse(command);
-    let mut forms = parsed.script.iter().flat_map(|pipeline| &pipeline.commands).map(|command| &command.form);
-    parsed.complete && !parsed.needs_bash && forms.all(|form| matches!(form, shell::Form::Simple { .. }))
+    command.split('\n').all(|line| {
+        let parsed = shell::parse(line);
+        let mut forms = parsed.script.iter().flat_map(|pipeline| &pipeline.commands).map(|command| &command.form);
+        let is_simple = parsed.complete && forms.all(|form| matches!(form, shell::Form::Simple { .. }));
+        is_simple && !parsed.needs_bash && !line.contains("<<") && !line.ends_with('\\')
+    })
 }
 
 /// A file that is read may replace a prompt's hooks. With a pipeline beside it, PIPESTATUS is more likely to matter.

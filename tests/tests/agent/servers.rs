@@ -112,7 +112,7 @@ fn a_prompt_that_was_cut_gets_one_warning(api: Api) {
     let world = World::new(Mode::User);
     let long_task = "word ".repeat(9000);
     // The task, the input and cached tokens of each reply, and the count that the warning names.
-    let cases: [(&str, &[[u64; 2]], Option<u64>); 9] = [
+    let cases: [(_, &[[u64; 2]], Option<u64>); _] = [
         ("Look", &[[2050, 0], [2050, 2049]], Some(2050)),
         ("Look", &[[4096, 0], [4096, 0]], Some(4096)),
         ("Look", &[[900, 0]], Some(900)),
