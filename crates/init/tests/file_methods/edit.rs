@@ -94,6 +94,7 @@ fn a_miss_shows_the_nearest_lines_and_how_they_differ() {
         "line 6 is the last, and has no line ending",
         "5:\tlet sum = second(2, 3);\n6:}",
     );
+    check_refusal("a = 1\nb = 2\n", "b = 3", "line 2 has other text", "2:b = 2");
     check_refusal(code, "quite unlike", "no line is like it", "");
     check_refusal("one\n", "one\ntwo", "the file ends before", "1:one");
     check_refusal("", " \n", "no line is like it", "");
