@@ -67,7 +67,7 @@ fn readers_of_output(first: Pid) -> io::Result<Option<InputWait>> {
         let outputs = [1, 2].map(|fd| inspect::target(&format!("/proc/{writer}"), fd));
         let is_read =
             |file: &Descriptor| file.is_readable && outputs.contains(&file.target) && !is_device(&file.target);
-        let mut unrelated = Vec::new();
+        let (mut unrelated, mut asleep, mut parents) = (Vec::new(), Vec::new(), Vec::new());
         for (pid, stat) in others {
             if !inspector.has_descriptor(pid, is_read)? {
                 unrelated.push((pid, stat));
@@ -76,11 +76,20 @@ fn readers_of_output(first: Pid) -> io::Result<Option<InputWait>> {
             let threads = inspector.threads(pid)?;
             match without_reader(&threads, stat.processor_time()) {
                 InputWait::NotReading if threads.iter().any(|thread| !thread.fds().is_empty()) => {
-                    writers.push_back(pid)
+                    writers.push_back(pid);
+                    parents.extend(stat.parent);
                 }
+                InputWait::NotReading => asleep.push((pid, stat.parent)),
                 _ if threads.is_empty() => {}
                 wait => return Ok(Some(wait)),
             }
+        }
+        // A subshell that waits for the reader below it holds the pipe too.
+        while let Some(parent) = parents.pop() {
+            parents.extend(asleep.extract_if(.., |(pid, _)| *pid == parent).filter_map(|(_, above)| above));
+        }
+        if !asleep.is_empty() {
+            return Ok(Some(InputWait::NotReading));
         }
         others = unrelated;
     }
