@@ -152,7 +152,13 @@ impl World {
         };
         std::thread::scope(|scope| scope.spawn(write).join().unwrap()).unwrap();
         let owner = Some(self.mode.uid());
-        path.ancestors().take_while(|part| *part != self.top).for_each(|part| lchown(part, owner, owner).unwrap());
+        for part in path.ancestors().take_while(|part| *part != self.top) {
+            match lchown(part, owner, owner) {
+                // A command that was waiting for the file may have removed it already.
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound && part == path => {}
+                result => result.unwrap(),
+            }
+        }
         path
     }
 
