@@ -48,7 +48,7 @@ impl Terminal {
         }
     }
 
-    /// Types lines of ours at the prompt. We know where the shell stops after them.
+    /// Types the keys that load hooks or a command. Their marks show where the shell is, so they are not typed ahead.
     pub(crate) async fn type_own(&self, keys: &str) -> Result<()> {
         all_taken(self.deliver(keys.as_bytes()).await?, keys.len())?;
         self.lock().shell.iter_mut().for_each(|shell| shell.typed_ahead = false);
@@ -77,7 +77,8 @@ impl Terminal {
             let offset = state.transcript.line_start(state.transcript.clean.end());
             let Some((reading, modes)) = leader.reading.zip(state.modes()) else { return false };
             let Some(shell) = state.shell.as_mut().filter(|_| state.active_at == active_at) else { return false };
-            // With its hooks, the shell is in `read`. An interrupt would have ended that, so then they were removed.
+            // A shell with hooks that reads and shows no prompt mark is in its `read` built-in. An interrupt ends that,
+            // so if there is still no mark after one, the hooks have been removed.
             let has_hooks = shell.image == Some(leader.image) && !shell.is_interrupted;
             let found = Interactive::of(leader.arguments.iter().map(String::as_str));
             let found = found.filter(|found| found.is_like_prompt(reading, &modes));

@@ -56,9 +56,9 @@ pub struct Shell {
     pub offers: u8,
     /// Something may have been typed at the prompt.
     pub line_begun: bool,
-    /// It may have stopped itself, or be about to, and nobody is seeing to that yet.
+    /// It may have stopped itself for its pipes, or be about to. The pump clears this as it starts a `drain` task.
     pub awaits_drain: bool,
-    /// It has done that at some time.
+    /// It has stopped for its pipes before, so it may do so at any prompt.
     is_piped: bool,
     pub status: i32,
     pub cwd: String,
@@ -67,7 +67,7 @@ pub struct Shell {
     /// Where the last line's output starts in the clean text, if the shell has said so, and where it ends.
     pub output_start: u64,
     pub output_end: u64,
-    /// The same for the command that is ending, if that is before its prompt.
+    /// Where the current command's output ended, if a mark has said so ahead of the next prompt.
     ending_at: Option<u64>,
     pub command: Option<Command>,
 }
@@ -81,7 +81,7 @@ pub struct Command {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
-    /// The first of two lines has been typed, and its prompt is not where the shell stops.
+    /// With [`Way::Alias`], the shell has yet to run the first of our two lines. The prompt between them is skipped.
     Loading,
     Sent,
     Running,

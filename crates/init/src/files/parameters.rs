@@ -9,7 +9,7 @@ use super::messages::{Action, Cursor, Edit, Endings, Homes, Read, Request, Searc
 use crate::limits;
 
 /// The kernel's `PATH_MAX`, less the closing NUL.
-const MAX_PATH_BYTES: usize = 4095;
+const MAX_PATH_BYTES: usize = limits::PATH_BYTES - 1;
 
 impl Request {
     fn new(path: String, encoding: Option<Encoding>, action: Action) -> Result<Self> {

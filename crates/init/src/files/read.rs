@@ -9,6 +9,7 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 use sandboxd_protocol::Encoding;
 use sandboxd_protocol::files::MAX_CHUNK_BYTES;
+use sandboxd_protocol::text::is_continuation;
 
 use super::excerpt::refuse_utf16;
 use super::messages::{Content, Read, Start};
@@ -79,7 +80,7 @@ fn length_to_return(bytes: &[u8], read: &Read) -> usize {
     }
     let is_by_line = read.max_lines.is_some() || matches!(read.start, Start::Line(_));
     let after_line = is_by_line.then(|| line_ends().next_back()).flatten();
-    let starts_character = |end: &usize| bytes[*end] & 0xc0 != 0x80;
+    let starts_character = |end: &usize| !is_continuation(bytes[*end]);
     let between_characters = (max_bytes.saturating_sub(3).max(1)..=max_bytes).rev().find(starts_character);
     after_line.or(between_characters.filter(|_| read.encoding == Encoding::Utf8)).unwrap_or(max_bytes)
 }

@@ -40,8 +40,8 @@ pub enum Wait {
         fds: Vec<u64>,
         has_timeout: bool,
     },
-    /// Blocked in a `read` of more than one byte.
-    Read([u64; 1]),
+    /// Blocked in a `read` of more than one byte from this descriptor.
+    Read(u64),
     /// Asleep for a set time.
     Sleep,
     /// Asleep in some other call.
@@ -143,7 +143,7 @@ impl Inspector {
         let int = |register: u64| register & u64::from(u32::MAX);
         let is_millis = |register: u64| register as i32 >= 0;
         let (fds, has_timeout) = match number {
-            libc::SYS_read if third > 1 => return Ok(Some(Wait::Read([int(first)]))),
+            libc::SYS_read if third > 1 => return Ok(Some(Wait::Read(int(first)))),
             // Newer versions of `cat` move their input with `splice`, whose first argument is the source too.
             libc::SYS_read | libc::SYS_readv | libc::SYS_preadv2 | libc::SYS_splice => (vec![int(first)], false),
             libc::SYS_recvfrom | libc::SYS_recvmsg => (vec![int(first)], false),
@@ -195,7 +195,7 @@ impl Thread {
     pub fn fds(&self) -> &[u64] {
         match &self.wait {
             Wait::Input { fds, .. } => fds,
-            Wait::Read(fd) => fd,
+            Wait::Read(fd) => std::slice::from_ref(fd),
             _ => &[],
         }
     }

@@ -21,8 +21,8 @@ pub struct Leader {
     pub arguments: Vec<String>,
     /// If it is itself blocked reading the terminal, which is also its standard input.
     pub reading: Option<Reading>,
-    /// While it or its subshell is stopped, what the readers of its output and errors are doing. `Reading` means that all, and those
-    /// behind them, have passed on what they were given.
+    /// While it or its subshell is stopped, what the readers of its output and errors are doing. `Reading` means that
+    /// they, and the readers of their own output, have passed on all that they were given.
     pub pipes: Option<InputWait>,
 }
 

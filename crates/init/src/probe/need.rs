@@ -149,13 +149,13 @@ fn reads_a_terminal(thread: &Thread) -> bool {
 fn is_other_end(target: &str, other: &Descriptor) -> bool {
     let number = |target: &str| target.strip_prefix("socket:[")?.strip_suffix(']')?.parse::<u64>().ok();
     match number(target).zip(number(&other.target)) {
-        Some((socket, other_socket)) => socket.abs_diff(other_socket) == 1 && is_local(socket),
+        Some((socket, other_socket)) => socket.abs_diff(other_socket) == 1 && is_unnamed_unix_socket(socket),
         None => other.target == target && other.is_writable && target.starts_with("pipe:"),
     }
 }
 
-/// Whether a socket is a connected one of the Unix domain, with no address.
-fn is_local(socket: u64) -> bool {
+/// In the table, a connected socket has the state `03`, and one with no address ends with its inode number.
+fn is_unnamed_unix_socket(socket: u64) -> bool {
     let (table, socket) = (super::inspect::read("/proc/net/unix").unwrap_or_default(), socket.to_string());
     table
         .lines()

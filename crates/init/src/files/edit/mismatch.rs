@@ -137,9 +137,9 @@ fn most_equal_lines(content: &[u8], wanted: &[Vec<u8>]) -> Option<(usize, usize)
     best.map(|(weight, Reverse(start))| (weight, start))
 }
 
-/// The shortest line that has the most of the trigrams of `wanted`, if that is at least a third of them.
+/// The shortest line that has the most of the n-grams of `wanted`, if that is at least a third of them.
 fn most_similar_line(content: &[u8], wanted: &[u8]) -> Option<usize> {
-    // One wrong byte spoils every trigram of a short text, so that is cut finer.
+    // One wrong byte spoils every trigram of a short text, so it gets shorter n-grams.
     let size = (wanted.len() / 4 + 1).min(3);
     let mut last_seen: BTreeMap<&[u8], usize> = wanted.windows(size).map(|gram| (gram, usize::MAX)).collect();
     let grams = last_seen.len();

@@ -62,6 +62,7 @@ pub fn examined(errors: &[u8]) -> &[u8] {
 
 /// Whether `output` may tell of a connection that failed. Every command in a terminal is asked, so this is quick.
 pub fn mentions_connecting(output: &[u8]) -> bool {
+    // Without their first letters, the words match in either case.
     ["onnect", "nreachable", "ECONN", "UNREACH"]
         .iter()
         .any(|it| memchr::memmem::find(examined(output), it.as_bytes()).is_some())
